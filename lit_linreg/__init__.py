@@ -1,0 +1,55 @@
+"""Linear regression with Lightning: SGD beside the analytic solution, and the gap between them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lit_linreg.callbacks.analytic import AnalyticSolution
+    from lit_linreg.data.arrays import Arrays, Synthetic
+    from lit_linreg.data.table import Boston, Table
+    from lit_linreg.errors import DivergedError, FitWarning, InputError
+    from lit_linreg.model import LinearRegression
+    from lit_linreg.report.results import Results
+    from lit_linreg.solving import Solution, solve
+
+__version__ = "0.1.0"
+__all__ = [
+    "AnalyticSolution",
+    "Arrays",
+    "Boston",
+    "DivergedError",
+    "FitWarning",
+    "InputError",
+    "LinearRegression",
+    "Results",
+    "Solution",
+    "Synthetic",
+    "Table",
+    "solve",
+]
+
+# Names load on first use: Lightning takes seconds to import, and `--help` and `solve` do without.
+_HOMES = {
+    "AnalyticSolution": "callbacks.analytic",
+    "Arrays": "data.arrays",
+    "Boston": "data.table",
+    "DivergedError": "errors",
+    "FitWarning": "errors",
+    "InputError": "errors",
+    "LinearRegression": "model",
+    "Results": "report.results",
+    "Solution": "solving",
+    "Synthetic": "data.arrays",
+    "Table": "data.table",
+    "solve": "solving",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__():
+        return [*__all__, "__version__"]

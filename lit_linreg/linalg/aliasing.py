@@ -1,0 +1,52 @@
+"""Which terms repeat earlier ones. This is the only place where collinearity is decided."""
+
+import torch
+from torch import Tensor
+
+from lit_linreg.linalg.rows import zeros
+from lit_linreg.linalg.triangular import back_solve, norms
+
+ROUNDING = 1e-13  # above the error of numbers saved with 15 digits, as spreadsheets save them
+SUSPECT = 1e-3  # a column that keeps more of its length than this stands by itself
+PANEL = 64
+
+
+def independent_terms(factor: Tensor, magnitude: Tensor) -> Tensor:
+    """A mask (p,) of the columns of `factor` that earlier columns do not explain.
+
+    Gram-Schmidt from left to right, so the later column loses. What is left of a column is
+    compared with the rounding error of the sum that explains it, which is set by `magnitude`,
+    the columns' lengths before centring. No threshold depends on a column's unit.
+    """
+    height, width = factor.shape
+    basis, upper = zeros(height, height), zeros(height, height)  # factor[:, kept] = basis @ upper
+    kept: list[int] = []
+    lengths = norms(factor)
+    for first in range(0, width, PANEL):
+        old = len(kept)  # whole panels are taken off the old basis at once, for speed
+        on_old, panel = _project_out(basis[:, :old], factor[:, first : first + PANEL])
+        for place in range(panel.shape[1]):
+            term, rank = first + place, len(kept)
+            if rank == height or lengths[term] == 0:
+                continue
+            on_new, left = _project_out(basis[:, old:rank], panel[:, place])
+            parts = torch.cat([on_old[:, place], on_new])
+            if norms(left) < SUSPECT * lengths[term]:
+                left = _project_out(basis[:, :rank], left)[1]
+                recipe = back_solve(upper[:rank, :rank], parts[:, None])[:, 0]
+                if norms(left) <= ROUNDING * (magnitude[term] + recipe.abs() @ magnitude[kept]):
+                    continue
+            upper[:rank, rank], upper[rank, rank] = parts, norms(left)
+            basis[:, rank] = left / upper[rank, rank]
+            kept.append(term)
+    mask = torch.zeros(width, dtype=torch.bool)
+    mask[kept] = True
+    return mask
+
+
+def _project_out(basis: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Coordinates on an orthonormal basis and the remainder. Twice over keeps it orthogonal."""
+    first = basis.T @ columns
+    left = columns - basis @ first
+    second = basis.T @ left
+    return first + second, left - basis @ second

@@ -1,0 +1,109 @@
+"""The fast pass: the weighted Gram matrix of the columns [x, y, 1], less a shift."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from itertools import chain
+
+import numpy as np
+import torch
+from threadpoolctl import ThreadpoolController
+from torch import Tensor
+
+from lit_linreg.linalg.rows import Block, Rows, block_rows
+
+SAMPLE_ROWS = 1024
+
+
+def shifted_gram(rows: Rows) -> tuple[int, Tensor, Tensor]:
+    """The row count, a shift near the means (p + k,), and the Gram matrix about it.
+
+    The shift is common to all blocks and ranks, so merging them is plain addition.
+    """
+    blocks = iter(rows)
+    first = next(blocks, None)
+    shift = _rough_mean(rows, first)
+    gram, count = rows.zeros(len(shift) + 1, len(shift) + 1), 0
+    every = chain([] if first is None else [first], blocks)
+    on_cpu = rows.ranks.device.type == "cpu"
+    for size, part in (_on_threads if on_cpu else _on_device)(every, shift.to(gram.device)):
+        gram += part
+        count += size
+    return sum(rows.ranks.collect(count)), shift, rows.ranks.sum(gram)
+
+
+def augmented(block: Block, shift: Tensor) -> Tensor:
+    """sqrt(weight) * [x - shift, y - shift, 1], shaped (n, p + k + 1)."""
+    columns = torch.cat([block.x, block.y, block.y.new_ones(len(block.y), 1)], dim=1)
+    columns[:, :-1] -= shift
+    return columns if block.weight is None else columns.mul_(block.weight.sqrt()[:, None])
+
+
+def _rough_mean(rows: Rows, block: Block | None) -> Tensor:
+    total = rows.zeros(rows.terms + rows.targets + 1)
+    if block is not None:
+        sample = block.take(slice(None, None, max(1, len(block.x) // SAMPLE_ROWS)))
+        values = torch.cat([sample.x, sample.y], dim=1)
+        total[:-1] = values[0] + (values - values[0]).mean(0)  # exact for a constant column
+        total[-1] = 1
+    total = rows.ranks.sum(total)
+    return total[:-1] / total[-1].clamp(min=1)
+
+
+def _on_device(blocks: Iterable[Block], shift: Tensor) -> Iterator[tuple[int, Tensor]]:
+    for block in blocks:
+        columns = augmented(block, shift)
+        yield len(columns), columns.T @ columns
+
+
+def _on_threads(blocks: Iterable[Block], shift: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """One block to a core: BLAS shares a tall, thin product among cores poorly.
+
+    Results come back in order, so the sum does not depend on timing.
+    """
+    workers = max(1, min(torch.get_num_threads(), 2**27 // _block_entries(len(shift))))
+    running: deque[Future[tuple[int, Tensor]]] = deque()
+    share = max(1, torch.get_num_threads() // workers)
+    with _thread_pools().limit(limits=share, user_api="blas"), ThreadPoolExecutor(workers) as pool:
+        for block in blocks:
+            running.append(pool.submit(_symmetric_product, block, shift))
+            if len(running) > workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def _block_entries(width: int) -> int:
+    return width * (block_rows(width) + width)
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+@np.errstate(all="ignore")  # the caller checks that the sum is finite
+def _symmetric_product(block: Block, shift: Tensor) -> tuple[int, Tensor]:
+    """NumPy computes half of a.T @ a where torch computes all. Slices stay in the cache."""
+    x, y, centre = block.x.numpy(), block.y.numpy(), shift.numpy()
+    (n, p), k = x.shape, y.shape[1]
+    step = n if p > 256 else max(1024, 2**16 // max(p, 1))
+    left, right = np.empty_like(x[:step]), np.ones((k + 1, min(n, step)))
+    x_shift = np.broadcast_to(centre[:p], left.shape)
+    if p < 64 and left.flags.c_contiguous:
+        x_shift = x_shift.copy()  # one long loop in place of a short one for each row
+    gram = np.zeros((p + k + 1, p + k + 1))
+    for start in range(0, n, step):
+        rows, size = slice(start, start + step), min(step, n - start)
+        a, b = np.subtract(x[rows], x_shift[:size], out=left[:size]), right[:, :size]
+        np.subtract(y[rows].T, centre[p:, None], out=b[:k])
+        if block.weight is not None:
+            b[k] = np.sqrt(block.weight.numpy()[rows])
+            a *= b[k, :, None]
+            b[:k] *= b[k]
+        gram[:p, :p] += a.T @ a
+        gram[p:, :p] += b @ a
+        gram[p:, p:] += b @ b.T
+    gram[:p, p:] = gram[p:, :p].T
+    return n, torch.from_numpy(gram)

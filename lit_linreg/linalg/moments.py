@@ -1,0 +1,103 @@
+"""Moments: all that least squares needs to know about the rows, in a few small tensors."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lit_linreg.linalg.gram import augmented, shifted_gram
+from lit_linreg.linalg.rows import EPSILON, Rows, zeros
+from lit_linreg.linalg.triangular import condition_number, forward_solve, norms, triangle
+
+SMALL_ENTRIES = 200_000  # up to here the careful methods cost milliseconds, so they always run
+MOST_GRAM_LOSS = 1e6  # a Gram matrix may magnify rounding errors this much: 10 digits remain
+CONSTANT_SPREAD = 4 * EPSILON  # as a share of the column's own magnitude
+
+
+class UnusableRowsError(ValueError):
+    """There are no rows, or their squares are not finite."""
+
+
+@dataclass(frozen=True)
+class Moments:
+    """For any w, the centred rows' squared error is |factor w - projected|^2 + rest."""
+
+    rows: int
+    weight: float  # the sum of the rows' weights
+    x_mean: Tensor  # (p,)
+    y_mean: Tensor  # (k,)
+    factor: Tensor  # (m, p) upper triangular; the column of a constant term is exactly zero
+    projected: Tensor  # (m, k)
+    rest: Tensor  # (k,)
+    gram_condition: float | None  # None where the factor came from QR
+
+    @cached_property
+    def x_spread(self) -> Tensor:
+        """Standard deviations, (p,)."""
+        return norms(self.factor) / self.weight**0.5  # type: ignore[no-any-return]
+
+    @cached_property
+    def y_variance(self) -> Tensor:
+        return (self.projected.square().sum(0) + self.rest) / self.weight
+
+    @property
+    def small(self) -> bool:
+        return self.rows * (len(self.x_mean) + len(self.y_mean)) <= SMALL_ENTRIES
+
+
+def measure_moments(rows: Rows) -> Moments:
+    """One Gram pass, then a QR pass if that is cheap or the Gram matrix would lose digits."""
+    count, shift, gram = shifted_gram(rows)
+    if count == 0:
+        raise UnusableRowsError("there are no rows to fit")
+    if not gram.isfinite().all():
+        raise UnusableRowsError("a value is missing, infinite or beyond 1e150 in size")
+    p, k, weight = rows.terms, rows.targets, float(gram[-1, -1])
+    mean = shift + gram[-1, :-1] / weight
+    blank = Moments(count, weight, mean[:p], mean[p:], zeros(0, p), zeros(0, k), zeros(k), None)
+    quick = None if blank.small else _by_cholesky(blank, gram)
+    return quick or _by_qr(blank, rows)
+
+
+def _varies(squares: Tensor, mean: Tensor, weight: float) -> Tensor:
+    return (squares.clamp(min=0) / weight).sqrt() > CONSTANT_SPREAD * mean.abs()
+
+
+def _by_cholesky(blank: Moments, gram: Tensor) -> Moments | None:
+    p, sums = len(blank.x_mean), gram[-1, :-1]
+    centred = torch.addr(gram[:-1, :-1], sums, sums / blank.weight, alpha=-1)
+    varies = _varies(centred.diagonal(), torch.cat([blank.x_mean, blank.y_mean]), blank.weight)
+    # A shift far from the mean costs digits as well: the centring above cancels.
+    cancelled = (gram.diagonal()[:-1] / centred.diagonal())[varies]
+    centred *= varies * varies[:, None]
+    centred.diagonal()[:p][~varies[:p]] = 1
+    factor, failed = torch.linalg.cholesky_ex(centred[:p, :p], upper=True)
+    if failed or not len(cancelled):
+        return None
+    condition = condition_number(factor)
+    if not condition**2 * float(cancelled.max()) <= MOST_GRAM_LOSS:
+        return None
+    projected = forward_solve(factor, centred[:p, p:])
+    rest = (centred.diagonal()[p:] - projected.square().sum(0)).clamp(min=0)
+    return replace(
+        blank, factor=factor * varies[:p], projected=projected, rest=rest, gram_condition=condition
+    )
+
+
+def _by_qr(blank: Moments, rows: Rows) -> Moments:
+    """QR of [1, x, y], block on block. The ones take out what rounding left of the means."""
+    p, mean = rows.terms, torch.cat([blank.x_mean, blank.y_mean])
+    own, shift = rows.zeros(0, len(mean) + 1), mean.to(rows.ranks.device)
+    for block in rows:
+        own = triangle(torch.cat([own, augmented(block, shift).roll(1, dims=1)]))
+    whole = zeros(0, own.shape[1])
+    for rank, height in enumerate(rows.ranks.collect(len(own))):
+        if height:  # one rank's factor at a time, so that memory does not grow with the ranks
+            part = rows.ranks.sum(own if rank == rows.ranks.rank else zeros(height, own.shape[1]))
+            whole = triangle(torch.cat([whole, part])) if len(whole) else part
+    mean = mean + whole[0, 1:] / whole[0, 0]
+    centred = whole[1:, 1:] * _varies(whole[1:, 1:].square().sum(0), mean, blank.weight)
+    return replace(
+        blank, x_mean=mean[:p], y_mean=mean[p:], factor=centred[:, :p], projected=centred[:, p:]
+    )

@@ -1,0 +1,104 @@
+"""Rows as the mathematics sees them: blocks that can be read again, shared among ranks."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+EPSILON = torch.finfo(torch.float64).eps
+FEWEST_BLOCK_ROWS = 2048
+
+
+def block_rows(width: int) -> int:
+    """The most rows in a block: about 16 MB, but enough of them to keep a product efficient."""
+    return max(2 * FEWEST_BLOCK_ROWS, 2**21 // max(width, 1))
+
+
+def zeros(*shape: int, device: torch.device | None = None) -> Tensor:
+    return torch.zeros(shape, dtype=torch.float64, device=device)
+
+
+class Block(NamedTuple):
+    """Some rows. Also the batch that the DataModules yield."""
+
+    x: Tensor  # (n, p) float64
+    y: Tensor  # (n, k) float64
+    weight: Tensor | None = None  # (n,) positive
+    cluster: Tensor | None = None  # (n,) group codes from 0
+    row: Tensor | None = None  # (n,) place in the input, among the rows used
+
+    def apply(self, change: Callable[[Tensor], Tensor]) -> "Block":
+        parts: list[Any] = [None if part is None else change(part) for part in self]
+        return Block(*parts)
+
+    def take(self, rows: slice | Tensor) -> "Block":
+        return self.apply(lambda part: part[rows])
+
+    def weighted(self, values: Tensor) -> Tensor:
+        """Each row of `values` (n, any) times its weight."""
+        return values if self.weight is None else values * self.weight[:, None]
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The processes that share the rows. The default is one process on the CPU."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    def sum(self, part: Tensor) -> Tensor:
+        """The sum over ranks, on the CPU. Every rank must call it."""
+        if self.size > 1:
+            part = part.to(self.device, copy=True).contiguous()
+            dist.all_reduce(part)
+        return part.cpu()
+
+    def collect(self, item: T) -> list[T]:
+        """Each rank's item, in rank order. Every rank must call it."""
+        items = [item] * self.size
+        if self.size > 1:
+            dist.all_gather_object(items, item)
+        return items
+
+
+@dataclass(frozen=True)
+class Rows:
+    """This rank's share of some rows. Each iteration is one pass, in blocks of a good size."""
+
+    read: Callable[[], Iterable[Block]]
+    terms: int
+    targets: int
+    ranks: Ranks = field(default_factory=Ranks)
+
+    def __iter__(self) -> Iterator[Block]:
+        most = block_rows(self.terms)
+        waiting: list[Block] = []
+        count = 0
+        for block in self.read():
+            for start in range(0, len(block.x), most):
+                waiting.append(block.take(slice(start, start + most)))
+                count += len(waiting[-1].x)
+                if count >= FEWEST_BLOCK_ROWS:
+                    yield join(waiting)
+                    waiting, count = [], 0
+        if waiting:
+            yield join(waiting)
+
+    def zeros(self, *shape: int) -> Tensor:
+        """An accumulator on the rows' device."""
+        return zeros(*shape, device=self.ranks.device)
+
+
+def join(blocks: list[Block]) -> Block:
+    if len(blocks) == 1:
+        return blocks[0]
+    parts: list[Any] = [
+        None if same[0] is None else torch.cat(same) for same in zip(*blocks, strict=True)
+    ]
+    return Block(*parts)

@@ -1,0 +1,93 @@
+"""The schema: which columns a model takes, and how they become terms."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+from lit_linreg.errors import InputError, listing
+
+Kind = Literal["number", "date", "label"]
+MOST_TERMS = 5000  # a dense solve holds several p x p matrices, of 200 MB each at this size
+MISSING_LEVEL = ""
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: Kind = "number"
+    fill: float | None = None  # stands in for a missing number or date
+    day_first: bool | None = None  # how the training file wrote dates such as 03/04/2024
+    levels: tuple[str, ...] = ()  # sorted, with the missing level last
+    shares: tuple[float, ...] = ()  # of the training weight; an unseen level is encoded as these
+    reference: bool = True  # the first level has no term
+
+    @property
+    def terms(self) -> list[str]:
+        if self.kind != "label":
+            return [self.name]
+        return [f"{self.name}[{level_name(level)}]" for level in self.levels[self.reference :]]
+
+
+def level_name(level: str) -> str:
+    return "(missing)" if level == MISSING_LEVEL else level
+
+
+@dataclass(frozen=True)
+class Schema:
+    columns: tuple[Column, ...]
+    targets: tuple[str, ...]
+    sample_weight: str | None = None
+    cluster: str | None = None
+
+    @classmethod
+    def numbered(cls, features: int, targets: int) -> "Schema":
+        """For arrays, whose columns have no names."""
+        check_size({"x": features, "y": targets if targets > MOST_TERMS else 0})
+        return cls(tuple(map(Column, numbered("x", features))), tuple(numbered("y", targets)))
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "Schema":
+        columns = tuple(
+            Column(**{**each, "levels": tuple(each["levels"]), "shares": tuple(each["shares"])})
+            for each in saved["columns"]
+        )
+        return cls(**{**saved, "columns": columns, "targets": tuple(saved["targets"])})
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def terms(self) -> list[str]:
+        return [term for column in self.columns for term in column.terms]
+
+    @property
+    def labels(self) -> list[Column]:
+        return [column for column in self.columns if column.kind == "label"]
+
+    @property
+    def reference_levels(self) -> dict[str, str]:
+        return {each.name: level_name(each.levels[0]) for each in self.labels if each.reference}
+
+    def for_model(self, bias: bool, ridge: bool) -> "Schema":
+        """Ridge keeps every level. With no bias, the first label column's levels stand for it."""
+        whole = {each.name for each in self.labels[: None if ridge else int(not bias)]}
+        columns = tuple(replace(each, reference=each.name not in whole) for each in self.columns)
+        check_size({column.name: len(column.terms) for column in columns})
+        return replace(self, columns=columns)
+
+
+def numbered(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}{place}" for place in range(count)]
+
+
+def check_size(terms: dict[str, int]) -> None:
+    """Refuse more terms than a dense solve takes. `terms` has the count of each column."""
+    total = sum(terms.values())
+    if total == 0:
+        raise InputError("There are no features to fit on; see --data.features and --data.drop.")
+    if total > MOST_TERMS:
+        widest = sorted(terms, key=lambda name: -terms[name])
+        raise InputError(
+            f"The columns make at least {total:,} terms, and a dense solve takes at most "
+            f"{MOST_TERMS:,}. The widest: {listing((f'{n} ({terms[n]:,})' for n in widest), 5)}. "
+            "Leave some out with --data.drop or --data.features."
+        )
