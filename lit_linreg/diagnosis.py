@@ -14,13 +14,19 @@ def problem_notes(problem: Problem, analytic: Analytic, schema: Schema) -> list[
     moments, terms, notes = problem.moments, schema.terms, []
     flat = (moments.x_spread == 0) & (~problem.kept | problem.bias)
     if names := listing(compress(terms, flat.tolist())):
-        notes.append(Note("constant", f"Constant in the training rows, so given weight 0: {names}."))
+        notes.append(
+            Note("constant", f"Constant in the training rows, so given weight 0: {names}.")
+        )
     if names := listing(compress(terms, (~problem.kept & ~flat).tolist())):
         notes.append(
-            Note("collinear", f"Aliased (collinear with earlier terms), so given weight 0: {names}.")
+            Note(
+                "collinear", f"Aliased (collinear with earlier terms), so given weight 0: {names}."
+            )
         )
     if names := listing(compress(schema.targets, (moments.y_variance == 0).tolist())):
-        notes.append(Note("constant_target", f"The target is constant, so R2 is undefined: {names}."))
+        notes.append(
+            Note("constant_target", f"The target is constant, so R2 is undefined: {names}.")
+        )
     if len(terms) + problem.bias > moments.rows and not problem.penalised:
         message = (
             f"There are more parameters ({len(terms) + problem.bias:,}) than training rows "

@@ -23,6 +23,17 @@ class Note:
     code: str
     message: str
 
+    @property
+    def serious(self) -> bool:
+        """Whether it is a warning. The others only say how the data was read."""
+        return self.code in _SERIOUS
+
+
+_SERIOUS = frozenset(
+    {"not_converged", "more_terms_than_rows", "few_digits", "ridge_at_edge"}
+    | {"unseen_levels", "rows_not_predicted", "split_changed", "no_weights"}
+)
+
 
 def listing(items: Iterable[str], most: int = 8) -> str:
     """`a, b and 40 more`: wide tables must not flood a message."""
@@ -33,3 +44,8 @@ def listing(items: Iterable[str], most: int = 8) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that a label cannot drive a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -47,7 +47,7 @@ def solve(
     analytic = least_squares(problem, data.rows())
     notes = problem_notes(problem, analytic, data.schema)
     for note in notes:
-        if note.code not in ("constant", "collinear"):
+        if note.serious:
             warnings.warn(note.message, FitWarning, stacklevel=3)
     aliased = (~problem.kept).nonzero().flatten().tolist()
     return Solution(analytic.fit.weight, analytic.fit.bias, problem.ridge, aliased, notes)

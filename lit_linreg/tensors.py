@@ -43,8 +43,12 @@ def as_matrix(values: Values, name: str) -> Matrix:
 def as_float64(matrix: Matrix) -> Tensor:
     if isinstance(matrix, Tensor):
         return matrix.double()
-    array = np.asarray(matrix, dtype=np.float64)
-    if any(stride < 0 or stride % 8 for stride in array.strides):
+    return as_tensor(np.asarray(matrix, dtype=np.float64))
+
+
+def as_tensor(array: NDArray[Any]) -> Tensor:
+    """A view where torch can make one."""
+    if any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.copy()
     with warnings.catch_warnings(action="ignore"):  # about read-only arrays, which we only read
         return torch.from_numpy(array)

@@ -34,6 +34,7 @@ class Uncertainty:
     scale: Tensor  # (k,)
     residual_sd: Tensor  # (k,) of a row of weight 1
     f_statistic: Tensor  # (k,) Wald's, that every weight is zero
+    kept: Tensor  # (1 + p,) false for an absent bias and an aliased term
     degrees_of_freedom: int  # rows less parameters
     clusters: int | None
 
@@ -43,11 +44,12 @@ class Uncertainty:
 
     @property
     def weight_se(self) -> Tensor:
-        return self.scale[:, None] * self.root[:, 1:].square().sum(2).sqrt()
+        errors = self.scale[:, None] * self.root[:, 1:].square().sum(2).sqrt()
+        return errors.where(self.kept[1:], torch.nan)
 
     @property
     def bias_se(self) -> Tensor:
-        return self.mean_se(zeros(1, len(self.fit.centre)))[0]
+        return self.mean_se(zeros(1, len(self.fit.centre)))[0].where(self.kept[0], torch.nan)
 
     def mean_se(self, x: Tensor) -> Tensor:
         """The standard error of the fitted value at each row, (n, k)."""
@@ -82,9 +84,12 @@ def estimate_uncertainty(
     basis[0, :bias], basis[1:][kept, bias:] = total**-0.5, inverse(upper)
     residual_sd = (mse * total / freedom).sqrt()
     effects = fit.weight[:, kept] @ upper.T  # (k, r) the weights in q's coordinates
+    fitted = torch.cat([torch.tensor([problem.bias]), kept])
     if kind == "classical":
         wald = effects.square().sum(1) / residual_sd.square() / slopes
-        return Uncertainty(kind, fit, basis[None], residual_sd, residual_sd, wald, freedom, None)
+        return Uncertainty(
+            kind, fit, basis[None], residual_sd, residual_sd, wald, fitted, freedom, None
+        )
     clusters = None
     if kind == "cluster":
         meat, clusters = _cluster_meat(rows, fit, basis, cluster_codes)
@@ -96,7 +101,9 @@ def estimate_uncertainty(
     values, vectors = torch.linalg.eigh(meat)
     root = basis @ (vectors * values.clamp(min=0).sqrt()[:, None])
     wald = _wald(effects, meat[:, bias:, bias:]) / slopes
-    return Uncertainty(kind, fit, root, torch.ones_like(mse), residual_sd, wald, freedom, clusters)
+    return Uncertainty(
+        kind, fit, root, torch.ones_like(mse), residual_sd, wald, fitted, freedom, clusters
+    )
 
 
 def _wald(effects: Tensor, covariance: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""From files and arrays to batches: reading, the schema, the store of rows, the DataModules."""

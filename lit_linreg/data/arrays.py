@@ -1,0 +1,172 @@
+"""DataModules for numbers already in memory."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+
+from lit_linreg.data.batches import Stream
+from lit_linreg.data.encoding import Packed
+from lit_linreg.data.module import BatchSize, Loaded, RowData
+from lit_linreg.data.prepared import Account, Query, ranks_of
+from lit_linreg.data.split import Indices, Order
+from lit_linreg.errors import InputError
+from lit_linreg.linalg.rows import block_rows
+from lit_linreg.schema import Schema
+from lit_linreg.tensors import LARGEST, Matrices, Matrix, Values, as_float64
+
+
+class Arrays(RowData):
+    """NumPy arrays or tensors of any real type.
+
+    Args:
+        x: Rows by features; a vector is one feature.
+        y: Rows by targets; a vector is one target.
+        sample_weight: A precision weight for each row. Zero is the same as no row.
+        cluster: A group id for each row, for clustered standard errors.
+        test_fraction: The share of the rows held out to score the fit.
+        val_fraction: The share held out to watch each epoch, and to choose a ridge.
+        split: `random`, or `ordered` to hold out the last rows.
+        seed: Of the split and the shuffle.
+        batch_size: Rows in a step, over all devices.
+    """
+
+    def __init__(
+        self,
+        x: Values,
+        y: Values,
+        sample_weight: Values | None = None,
+        cluster: Values | None = None,
+        test_fraction: float = 0.2,
+        val_fraction: float = 0.0,
+        split: Order = "random",
+        seed: int = 0,
+        batch_size: BatchSize = "auto",
+    ) -> None:
+        super().__init__(test_fraction, val_fraction, split, seed, batch_size)
+        self._data = Matrices.of(x, y, sample_weight, cluster)
+
+    def load(self, streamed: bool) -> Loaded:
+        data = self._data
+        used = np.arange(len(data.x)) if data.weight is None else data.weight.numpy().nonzero()[0]
+        row = np.empty(len(used), dtype=np.int64)
+        row[self.split.places(np.arange(len(used)), len(used))] = np.arange(len(used))
+        order, digests = used[row], []
+        store: Packed = {"row": row}
+        for key, part in {"numbers": data.x, "y": data.y, "weight": data.weight}.items():
+            if part is not None:
+                store[key], found = self._gather(part, order)
+                digests += found
+        if data.cluster is not None:
+            store["cluster"] = data.cluster.numpy()[order]
+        checksum = xxhash.xxh3_64_hexdigest(b"".join(digests))
+        dropped = len(data.x) - len(used)
+        account = Account(type(self).__name__, len(used), dropped, data.cluster_codes, checksum)
+        return Loaded(data.schema, account, store)
+
+    def load_for(self, schema: Schema) -> Loaded:
+        self._check_widths(schema)
+        return self._loaded or self.load(False)
+
+    def queries(self, schema: Schema) -> Iterable[Query]:
+        self._check_widths(schema)
+        return Stream(self._queries)
+
+    def _queries(self) -> Iterator[Query]:
+        x, device = self._data.x, ranks_of(self.trainer).device
+        for start in range(0, len(x), step := block_rows(x.shape[1])):
+            yield Query(as_float64(x[start : start + step]).to(device), None, {})
+
+    def _check_widths(self, schema: Schema) -> None:
+        own, wanted = (
+            (self._data.x.shape[1], self._data.y.shape[1]),
+            (len(schema.terms), len(schema.targets)),
+        )
+        if own != wanted or schema.labels:
+            raise InputError(
+                f"The model takes {wanted[0]} terms and gives {wanted[1]} targets, but x and y "
+                f"have {own[0]} and {own[1]} columns of numbers. A model with labels needs a Table."
+            )
+
+    def _gather(self, part: Matrix, order: Indices) -> tuple[NDArray[np.float64], list[bytes]]:
+        """The rows in this order as float64, with checksums. Each block is checked while cached."""
+        if isinstance(part, torch.Tensor):
+            part = (part.float() if part.dtype == torch.bfloat16 else part).cpu().numpy()
+        source: NDArray[Any] = part
+        gathered = np.empty((len(order), *source.shape[1:]))
+        step = max(1, 2**17 // gathered[0].size)
+
+        def fill(start: int) -> bytes:
+            block, rows = gathered[start : start + step], order[start : start + step]
+            if source.dtype == np.float64 and source.flags.c_contiguous:
+                source.take(rows, 0, block, "clip")  # with no temporary
+            else:
+                block[:] = source[rows]
+            if not (block.min() >= -LARGEST and block.max() <= LARGEST):  # false with NaN
+                raise self._data.blame()
+            return xxhash.xxh3_64_digest(block.data)
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return gathered, list(pool.map(fill, range(0, len(order), step)))
+
+
+class Synthetic(Arrays):
+    """Rows with a planted answer. By default x = 0, 1, ..., 10 and y = 2x + 1.
+
+    Args:
+        rows: How many. One input runs evenly from 0 to 10; several are standard normal.
+        inputs: Features. By default, as many as `weight` has, or 1.
+        outputs: Targets. By default, as many as `weight` or `bias` has, or 1.
+        weight: One number for all, a list for each input, or outputs x inputs. By default
+            2, 3, 4, ... row by row.
+        bias: One number for all, or one for each output.
+        noise: The standard deviation of normal noise added to y.
+        test_fraction: The share of the rows held out to score the fit.
+        val_fraction: The share held out to watch each epoch, and to choose a ridge.
+        split: `random`, or `ordered` to hold out the last rows.
+        seed: Of the rows, the split and the shuffle.
+        batch_size: Rows in a step, over all devices.
+    """
+
+    def __init__(
+        self,
+        rows: int = 11,
+        inputs: int | None = None,
+        outputs: int | None = None,
+        weight: float | list[float] | list[list[float]] | None = None,
+        bias: float | list[float] = 1.0,
+        noise: float = 0.0,
+        test_fraction: float = 0.0,
+        val_fraction: float = 0.0,
+        split: Order = "random",
+        seed: int = 0,
+        batch_size: BatchSize = "auto",
+    ) -> None:
+        try:
+            given = np.atleast_2d(np.array(0 if weight is None else weight, dtype=np.float64))
+            inputs = given.shape[1] if inputs is None else inputs
+            outputs = max(len(given), np.size(bias)) if outputs is None else outputs
+            Schema.numbered(inputs, outputs)  # refuses too many terms
+            if weight is None:
+                given = 2.0 + np.arange(outputs * inputs).reshape(outputs, inputs)
+            self.planted_weight = np.broadcast_to(given, (outputs, inputs))
+            self.planted_bias = np.broadcast_to(np.array(bias, dtype=np.float64), (outputs,))
+            random = np.random.default_rng(seed)
+            x = np.linspace([0], [10], rows) if inputs == 1 else random.normal(size=(rows, inputs))
+            y = (
+                x @ self.planted_weight.T
+                + self.planted_bias
+                + random.normal(0, noise, (rows, outputs))
+            )
+        except InputError:
+            raise
+        except ValueError:
+            raise InputError(
+                "--data.weight must be shaped outputs x inputs and --data.bias have a value for "
+                "each output; --data.rows, --data.noise and --data.seed cannot be negative."
+            ) from None
+        super().__init__(x, y, None, None, test_fraction, val_fraction, split, seed, batch_size)

@@ -1,0 +1,86 @@
+"""Someone else's DataLoader of (x, y) batches, seen as rows."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from lightning import Trainer
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+
+from lit_linreg.data.prepared import Account, Prepared, ranks_of, together
+from lit_linreg.errors import InputError
+from lit_linreg.linalg.rows import Block, Ranks, Rows
+from lit_linreg.schema import Schema
+
+
+def as_block(batch: Any) -> Block:
+    """Our own batch as it is; another's (x, y) or (x, y, weight) as 2-D float64."""
+    if isinstance(batch, Block):
+        return batch
+    pair = isinstance(batch, tuple | list) and len(batch) in (2, 3)
+    if not pair or not all(isinstance(part, Tensor) and part.ndim for part in batch):
+        raise InputError("A batch must be tensors (x, y) or (x, y, weight), with rows first.")
+    x, y, *weight = (part.double() for part in batch)
+    x, y = (part[:, None] if part.ndim == 1 else part for part in (x, y))
+    if x.ndim != 2 or y.ndim != 2 or len(x) != len(y) or any(w.numel() != len(x) for w in weight):
+        shapes = ", ".join(str(tuple(part.shape)) for part in batch)
+        raise InputError(f"A batch must be rows x features and rows x targets, not {shapes}.")
+    return Block(x, y, *(part.flatten() for part in weight))
+
+
+def prepare_foreign(trainer: Trainer) -> Prepared:
+    loader = trainer.fit_loop._data_source.dataloader()
+    if isinstance(loader, Iterator):
+        raise InputError("The training data is read several times, so it cannot be an iterator.")
+    ranks = ranks_of(trainer)
+    with together(ranks):
+        with torch.random.fork_rng(devices=[]):
+            first = next(iter(loader), None)
+        if first is None:
+            raise InputError("The training loader has no batches.")
+        first = as_block(first)
+        schema = Schema.numbered(first.x.shape[1], first.y.shape[1])
+    train = _rows(loader, schema, ranks)
+    source = trainer.fit_loop.epoch_loop.val_loop._data_source
+    val = source.dataloader() if source.is_defined() else None
+    val_rows = None if val is None or val == [] else _rows(val, schema, ranks)
+    size = sum(ranks.collect(len(first.x)))
+    sizes = {
+        name: sum(rows.ranks.collect(sum(len(block.x) for block in rows)))
+        for name, rows in {"train": train, "val": val_rows}.items()
+        if rows is not None
+    }
+    owner = trainer.datamodule or loader  # type: ignore[attr-defined]
+    account, steps = Account(type(owner).__name__, sum(sizes.values())), -(-sizes["train"] // size)
+    return Prepared(schema, account, train, val_rows, None, sizes, size, steps, size)
+
+
+def _rows(loader: Iterable[Any], schema: Schema, ranks: Ranks) -> Rows:
+    """Each row once, however the loader shuffles, pads its shards or drops its last batch."""
+    device = ranks.device
+    if isinstance(loader, DataLoader) and not isinstance(
+        loader.dataset, torch.utils.data.IterableDataset
+    ):
+        plain = type(loader.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+        if plain and loader.batch_size is not None:
+            share = range(ranks.rank, len(loader.dataset), ranks.size)  # type: ignore[arg-type]
+            loader = DataLoader(
+                loader.dataset,
+                loader.batch_size,
+                sampler=share,
+                num_workers=loader.num_workers,
+                collate_fn=loader.collate_fn,
+            )
+        elif not isinstance(loader.sampler, DistributedSampler):
+            ranks = Ranks(device=device)  # Lightning has not sharded it yet: every rank has it all
+
+    def read() -> Iterator[Block]:
+        with torch.random.fork_rng(devices=[]):  # our passes must not change the training's shuffle
+            for batch in loader:
+                block = as_block(batch).apply(lambda part: part.detach().to(device))
+                if block.weight is not None and not (block.weight >= 0).all():
+                    raise InputError("A batch has a weight that is negative or missing.")
+                yield block if block.weight is None else block.take(block.weight > 0)
+
+    return Rows(read, len(schema.terms), len(schema.targets), ranks)

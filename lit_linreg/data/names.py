@@ -1,0 +1,76 @@
+"""Column names, as users type them and as files spell them."""
+
+import difflib
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+
+from lit_linreg.errors import InputError, listing
+
+Names = str | Sequence[str | int] | None
+_UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|rownames")
+
+
+def tidy(text: str) -> str:
+    """Without the differences that cannot be seen: outer and no-break spaces, Unicode forms."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip(" \t\r\n\0\ufeff\u200b")
+
+
+def fold(name: str) -> str:
+    return re.sub(r"[\s_]+", " ", tidy(name).casefold())
+
+
+def unnamed(name: str) -> bool:
+    """The row index that R or pandas saved, or a column with no header."""
+    return bool(_UNNAMED.fullmatch(name))
+
+
+def name_list(names: Names, header: Sequence[str] = ()) -> list[str]:
+    """`a`, `a,b`, `[a,b]` or a list. A name in `header` is whole, commas and brackets included."""
+    if names is None:
+        return []
+    if isinstance(names, str | int):
+        text = str(names).strip()
+        if fold(text) in map(fold, header):
+            return [text]
+        inside = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+        return [name.strip().strip("'\"") for name in inside.split(",") if name.strip()]
+    return [str(name) for name in names]
+
+
+class Header:
+    """A file's column names. The exact spelling wins; failing that, case and spaces are ignored."""
+
+    def __init__(self, file: str, names: Sequence[str]) -> None:
+        self.file, self.names = file, list(names)
+        self._folded: dict[str, list[int]] = defaultdict(list)
+        for place, name in enumerate(names):
+            self._folded[fold(name)].append(place)
+
+    def matches(self, name: str) -> list[int]:
+        alike = self._folded.get(fold(name), [])
+        return [place for place in alike if self.names[place] == tidy(name)] or alike
+
+    def places(self, name: str, purpose: str) -> list[int]:
+        """Where `name` is, at least once. `purpose` says who asks, for the error."""
+        if found := self.matches(name):
+            return found
+        near = difflib.get_close_matches(fold(name), list(self._folded), n=1)
+        hint = f" Did you mean '{self.names[self._folded[near[0]][0]]}'?" if near else ""
+        raise InputError(
+            f"{self.file} has no column '{name}' ({purpose}).{hint} "
+            f"Its columns: {listing(filter(None, self.names), 20)}."
+        )
+
+    def place(self, name: str, purpose: str) -> int:
+        found = self.places(name, purpose)
+        if len(found) > 1:
+            raise InputError(
+                f"{self.file}: the header '{name}' is repeated, in columns "
+                f"{listing(str(place + 1) for place in found)}. Rename or delete all but one."
+            )
+        return found[0]
+
+    def spelling(self, name: str, purpose: str) -> str:
+        return self.names[self.place(name, purpose)]

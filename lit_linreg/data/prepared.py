@@ -1,0 +1,84 @@
+"""What the data layer hands to the model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from lightning import Trainer
+from torch import Tensor
+
+from lit_linreg.errors import InputError, Note
+from lit_linreg.linalg.moments import Moments, UnusableRowsError, measure_moments
+from lit_linreg.linalg.rows import Ranks, Rows
+from lit_linreg.schema import Schema
+
+
+@dataclass(frozen=True)
+class Account:
+    """Where the rows came from, and what became of them."""
+
+    name: str
+    rows: int = 0  # used, over all splits
+    dropped: int = 0
+    cluster_codes: int = 0
+    checksum: str = ""
+    notes: list[Note] = field(default_factory=list)
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "Account":
+        return cls(**{**saved, "notes": [Note(**note) for note in saved["notes"]]})
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Data ready to fit."""
+
+    schema: Schema
+    account: Account
+    train: Rows
+    val: Rows | None
+    test: Rows | None
+    sizes: dict[str, int]  # rows in each split, over all ranks
+    batch_size: int  # over all ranks
+    steps: int  # in an epoch
+    batch_rows: float  # in a typical batch, which the loss is divided by
+
+    @cached_property
+    def moments(self) -> Moments:
+        try:
+            return measure_moments(self.train)
+        except UnusableRowsError as error:
+            raise InputError(f"{self.account.name} cannot be fitted: {error}.") from None
+
+
+class Query(NamedTuple):
+    """A batch to predict. Where x is missing it is NaN, and so is the prediction."""
+
+    x: Tensor
+    weight: Tensor | None
+    kept: dict[str, pa.Array]  # input columns to copy to the output
+
+
+def ranks_of(trainer: Trainer | None) -> Ranks:
+    if trainer is None:
+        return Ranks()
+    device = trainer.strategy.root_device
+    if device.type == "mps":
+        raise InputError("Apple's GPU has no float64: use Trainer(accelerator='cpu').")
+    return Ranks(trainer.global_rank, trainer.world_size, device)
+
+
+@contextmanager
+def together(ranks: Ranks) -> Iterator[None]:
+    """Bad input on any rank is raised on all of them, so that none is left waiting."""
+    try:
+        yield
+    except InputError as error:
+        ranks.collect(str(error))
+        raise
+    for rank, message in enumerate(ranks.collect("")):
+        if message:
+            raise InputError(f"{message} (on rank {rank})")

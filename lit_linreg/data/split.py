@@ -1,0 +1,83 @@
+"""The one shuffle, and the split that follows from it."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_linreg.errors import InputError, counted
+
+Order = Literal["random", "ordered"]
+Name = Literal["train", "val", "test"]
+Indices = NDArray[np.int64]
+ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class Split:
+    """The store holds the training rows first, then the validation rows, then the test rows."""
+
+    test_fraction: float
+    val_fraction: float
+    order: Order
+    seed: int
+
+    def __post_init__(self) -> None:
+        fractions = (self.test_fraction, self.val_fraction)
+        if not (min(fractions) >= 0 and sum(fractions) < 1):
+            raise InputError(
+                "--data.test_fraction and --data.val_fraction must be at least 0, and together "
+                f"less than 1, not {fractions[0]} and {fractions[1]}."
+            )
+        if self.order not in ("random", "ordered") or self.seed < 0:
+            raise InputError("--data.split is 'random' or 'ordered', and --data.seed is from 0 up.")
+
+    def spans(self, rows: int) -> dict[Name, range]:
+        test, val = (math.ceil(round(rows * f, 6)) for f in (self.test_fraction, self.val_fraction))
+        train = rows - test - val
+        if train < 1:
+            raise InputError(
+                f"With {counted(rows, 'row')}, none is left to train on. Lower "
+                "--data.test_fraction and --data.val_fraction."
+            )
+        return {
+            "train": range(train),
+            "val": range(train, train + val),
+            "test": range(train + val, rows),
+        }
+
+    def places(self, row: Indices, rows: int) -> Indices:
+        """Where these rows of the input, out of `rows`, stand in the store."""
+        if self.order == "random":
+            return _shuffled(row, rows, self.seed)
+        train, places = len(self.spans(rows)["train"]), row.copy()
+        places[row < train] = _shuffled(row[row < train], train, self.seed)
+        return places
+
+
+def _shuffled(row: Indices, rows: int, seed: int) -> Indices:
+    """A seeded permutation of range(rows) that needs no table, so any stretch can be had alone.
+
+    An odd multiple and a folding of the high bits each permute the integers of some width.
+    Values that land past the end go round again.
+    """
+    bits = max(4, (rows - 1).bit_length())
+    mask, half = np.uint64(2**bits - 1), np.uint64(bits // 2)
+    keys = np.random.SeedSequence(seed).generate_state(2 * ROUNDS, np.uint64).reshape(ROUNDS, 2)
+
+    def mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        for factor, term in keys:
+            values *= factor | np.uint64(1)
+            values += term
+            values &= mask
+            values ^= values >> half
+        return values
+
+    places = mixed(row.astype(np.uint64))
+    outside = np.flatnonzero(places >= rows)
+    while len(outside):
+        places[outside] = again = mixed(places[outside])
+        outside = outside[again >= rows]
+    return places.view(np.int64)
