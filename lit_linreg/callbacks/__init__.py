@@ -1,0 +1,7 @@
+"""Callbacks: the analytic solution, the report, checkpoints, predictions and the lessons' prints."""
+
+from lit_linreg.callbacks.analytic import AnalyticSolution
+from lit_linreg.callbacks.printing import PrintLayer, PrintLoss
+from lit_linreg.callbacks.reporting import Report
+
+__all__ = ["AnalyticSolution", "PrintLayer", "PrintLoss", "Report"]

@@ -1,0 +1,80 @@
+"""How a command ends: one message, and the right exit status."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from lit_linreg.errors import DivergedError, InputError, printable
+
+GRACE_SECONDS = 5
+_BAD_PATH = (
+    PermissionError,
+    FileNotFoundError,
+    FileExistsError,
+    IsADirectoryError,
+    NotADirectoryError,
+)
+
+
+class Stopped(BaseException):
+    """A signal arrived. Lightning would turn SIGTERM into status 0, and Ctrl-C into 1."""
+
+
+def process_rank() -> int:
+    """As Lightning's launcher, torchrun or SLURM gave it, before there is a Trainer to ask."""
+    names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
+    return next((int(os.environ[name]) for name in names if name in os.environ), 0)
+
+
+@contextmanager
+def stoppable() -> Iterator[None]:
+    def stop(number: int, frame: FrameType | None) -> None:
+        for each in before:  # a second signal must not break into the tidying up
+            signal.signal(each, signal.SIG_IGN)
+        raise Stopped(128 + number)
+
+    numbers = [signal.SIGINT, signal.SIGTERM] * (
+        threading.current_thread() is threading.main_thread()
+    )
+    before = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """An error that is not listed here is a fault of ours, and keeps its traceback."""
+    try:
+        try:
+            yield
+        except InputError as error:
+            _leave(2, f"Error: {error}", shared=True)
+        except DivergedError as error:
+            _leave(1, f"Error: {error}", shared=True)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise SystemExit(1) from None
+        except OSError as error:
+            _leave(2 if isinstance(error, _BAD_PATH) else 1, f"Error: {error}")
+        except MemoryError:
+            _leave(1, "Error: out of memory. Lower --data.memory_mb or --data.batch_size.")
+    except Stopped as stopped:
+        _leave(stopped.args[0], "" if process_rank() else "Interrupted.")
+
+
+def _leave(status: int, message: str, shared: bool = False) -> None:
+    if shared and process_rank():
+        # Every rank has this error, and rank 0 tells it. A launcher ends all ranks as soon as
+        # one has left, so give rank 0 the time.
+        time.sleep(GRACE_SECONDS)
+    elif message:
+        print(printable(message), file=sys.stderr, flush=True)
+    raise SystemExit(status) from None

@@ -1,0 +1,45 @@
+"""The short help. LightningCLI's whole one is behind --help-all."""
+
+COMMANDS = ("fit", "validate", "test", "predict")
+
+_OPENING = """\
+lit-linreg: linear regression by SGD, beside the analytic solution.
+
+usage: lit-linreg {fit,validate,test,predict} [options]
+
+  lit-linreg fit --data Boston
+  lit-linreg fit --data.path houses.csv --data.target price --run_dir runs/houses
+  lit-linreg test --ckpt_path runs/houses/model.ckpt
+  lit-linreg predict --ckpt_path runs/houses/model.ckpt --data.path new.csv --output out.csv
+"""
+_FIT = """
+fit
+  --data.path PATH          CSV, TSV, Parquet, Excel or .npy: a file, folder or glob
+  --data.target NAMES       the column to predict, or several: a,b
+  --data.features NAMES     the columns to use (all the others); or --data.drop NAMES
+  --data.categorical NAMES  further columns to read as labels
+  --data.missing MODE       for missing numbers: drop (the default), mean or error
+  --data.test_fraction F    the share of rows held out (0.2)
+  --data NAME               Boston or Synthetic, in place of a path
+  --model.solver NAME       sgd (the default), or analytic alone
+  --model.ridge ALPHA       a number, or auto
+  --trainer.devices N       GPUs or CPU processes (1)
+  --run_dir DIR             where results go (runs/<data name>/version_N)
+  --config FILE             options from YAML; --print_config shows them all
+  --ckpt_path FILE          resume from this model.ckpt
+"""
+_USE = """
+validate, test, predict
+  --ckpt_path FILE          a run's model.ckpt (required)
+  --data.path PATH          use every row of this table
+  --output FILE             scores as JSON; predictions as CSV or Parquet (predictions.csv)
+  --keep NAMES              predict: input columns to copy through
+  --interval LEVEL          predict: add prediction intervals, such as 0.95
+"""
+_CLOSING = """
+Every option: lit-linreg fit --help-all, and for tables lit-linreg fit --data.help Table"""
+
+
+def short_help(command: str) -> str:
+    middle = _FIT if command == "fit" else _USE if command in COMMANDS else _FIT + _USE
+    return _OPENING + middle + _CLOSING

@@ -1,0 +1,1 @@
+"""One `Results` record, and the ways to show it: terminal, figures, JSON and CSV."""

@@ -1,0 +1,44 @@
+"""results.json, coefficients.csv and model.json."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lit_linreg.files import spreadsheet_text, write_text
+from lit_linreg.report.results import Results, plain
+from lit_linreg.schema import Column, Schema
+
+MODEL_FORMAT = 1
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(plain(value), indent=1, ensure_ascii=False) + "\n")
+
+
+def write_documents(folder: Path, results: Results, schema: Schema) -> None:
+    write_json(folder / "results.json", results.to_dict())
+    frame = results.to_frame()
+    frame[["target", "term"]] = frame[["target", "term"]].map(spreadsheet_text)
+    write_text(folder / "coefficients.csv", frame.to_csv(index=False))
+    served = results.sgd or results.analytic
+    model = {
+        "format": MODEL_FORMAT,
+        "targets": results.targets,
+        "columns": [_column(column) for column in schema.columns],
+        "terms": results.terms,
+        "weight": served.weight,
+        "bias": served.bias,
+    }
+    write_json(folder / "model.json", model)
+
+
+def _column(column: Column) -> dict[str, Any]:
+    entry: dict[str, Any] = {"name": column.name, "kind": column.kind}
+    if column.kind != "label":
+        return entry | {"fill": column.fill}
+    first = int(column.reference)
+    return entry | {
+        "reference": column.levels[0] if first else None,
+        "levels": column.levels[first:],
+        "shares": column.shares[first:],
+    }

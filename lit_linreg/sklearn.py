@@ -1,0 +1,134 @@
+"""A scikit-learn estimator on the same code. It needs the `sklearn` extra."""
+
+import logging
+import warnings
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+from lit_linreg.errors import FitWarning, InputError
+from lit_linreg.linalg.analytic import least_squares
+from lit_linreg.linalg.problem import Fit, Problem, Ridge
+from lit_linreg.linalg.uncertainty import Kind, UndefinedError, estimate_uncertainty
+from lit_linreg.solving import pose_matrices
+from lit_linreg.tensors import Matrices
+
+
+class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """Least squares or ridge. It writes no files and prints nothing.
+
+    Args:
+        solver: `analytic`, or `sgd` to train with Lightning.
+        ridge: The `alpha` of `Ridge`, or `auto` to pick one for each target.
+        fit_intercept: Whether to fit a bias.
+        standardize_penalty: Penalise standardised coefficients.
+        standard_errors: `classical`, `hc1`, `hc3`, or `cluster` with `fit(..., cluster=ids)`.
+        max_epochs: Of SGD.
+
+    Attributes:
+        coef_: (features,), or (targets, features) for a 2-D y. An aliased feature has 0.
+        intercept_: A number, or (targets,).
+        coef_se_: The analytic solution's standard errors, NaN where they are undefined.
+        intercept_se_: Likewise.
+        ridge_: The alpha used, for each target.
+        aliased_: The places of the constant and collinear features.
+    """
+
+    def __init__(
+        self,
+        solver: str = "analytic",
+        ridge: Ridge = 0.0,
+        fit_intercept: bool = True,
+        standardize_penalty: bool = False,
+        standard_errors: Kind = "classical",
+        max_epochs: int = 100,
+    ) -> None:
+        self.solver = solver
+        self.ridge = ridge
+        self.fit_intercept = fit_intercept
+        self.standardize_penalty = standardize_penalty
+        self.standard_errors = standard_errors
+        self.max_epochs = max_epochs
+
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        cluster: ArrayLike | None = None,
+    ) -> Self:
+        if self.solver not in ("analytic", "sgd"):
+            raise InputError(f"solver must be 'analytic' or 'sgd', not {self.solver!r}.")
+        kinds = ("classical", "hc1", "hc3") if cluster is None else ("cluster",)
+        if self.standard_errors not in kinds:
+            raise InputError(
+                "standard_errors must be 'classical', 'hc1' or 'hc3', or be 'cluster' and go with "
+                f"fit(..., cluster=ids); it is {self.standard_errors!r}."
+            )
+        x, targets = validate_data(self, X, y, multi_output=True, y_numeric=True)
+        if sample_weight is not None:
+            sample_weight = _check_sample_weight(sample_weight, x, dtype=np.float64)
+        data = Matrices.of(x, targets, sample_weight, cluster)
+        problem = pose_matrices(data, self.fit_intercept, self.ridge, self.standardize_penalty)
+        best = least_squares(problem, data.rows()).fit
+        fit = best if self.solver == "analytic" else self._descend(data)
+
+        def shaped(values: torch.Tensor) -> Any:
+            return values.numpy()[0] if targets.ndim == 1 else values.numpy()
+
+        self.coef_, self.intercept_ = shaped(fit.weight), shaped(fit.bias)
+        self.coef_se_, self.intercept_se_ = map(shaped, self._errors(problem, data, best))
+        self.ridge_, self.aliased_ = shaped(problem.ridge), np.flatnonzero(~problem.kept.numpy())
+        return self
+
+    def predict(self, X: ArrayLike) -> NDArray[np.float64]:
+        check_is_fitted(self)
+        predicted: NDArray[np.float64] = validate_data(self, X, reset=False) @ self.coef_.T
+        return predicted + self.intercept_  # type: ignore[no-any-return]
+
+    def _errors(self, problem: Problem, data: Matrices, fit: Fit) -> list[torch.Tensor]:
+        rows = data.rows()
+        squares = [block.weighted((block.y - fit(block.x)).square()).sum(0) for block in rows]
+        mse = torch.stack(squares).sum(0) / problem.moments.weight
+        try:
+            found = estimate_uncertainty(
+                problem, rows, fit, mse, self.standard_errors, data.cluster_codes
+            )
+        except UndefinedError:
+            return [fit.weight * torch.nan, fit.bias * torch.nan]
+        return [found.weight_se, found.bias_se]
+
+    def _descend(self, data: Matrices) -> Fit:
+        from lightning import Trainer  # slow to import, and needed only here
+
+        from lit_linreg.data.arrays import Arrays
+        from lit_linreg.model import LinearRegression
+
+        model = LinearRegression(
+            bias=self.fit_intercept,
+            ridge=self.ridge,
+            standardize_penalty=self.standardize_penalty,
+            tolerance=1e-9,  # scikit-learn's users compare predictions to 1e-7
+        )
+        before = logging.root.manager.disable
+        logging.disable(logging.WARNING)
+        try:
+            with (
+                warnings.catch_warnings(record=True, action="always") as caught,
+                torch.random.fork_rng([]),
+            ):
+                Trainer(
+                    accelerator="cpu", devices=1, max_epochs=self.max_epochs, barebones=True
+                ).fit(model, Arrays(data.x, data.y, data.weight, test_fraction=0))
+        finally:
+            logging.disable(before)
+        if any(warning.category is FitWarning for warning in caught):
+            warnings.warn(
+                "SGD has not converged: raise max_epochs.", ConvergenceWarning, stacklevel=3
+            )
+        return model.current_fit()
