@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from lit_linreg.callbacks.analytic import AnalyticSolution
     from lit_linreg.data.arrays import Arrays, Synthetic
-    from lit_linreg.data.table import Boston, Table
+    from lit_linreg.data.boston import Boston
+    from lit_linreg.data.table import Table
     from lit_linreg.errors import DivergedError, FitWarning, InputError
     from lit_linreg.model import LinearRegression
     from lit_linreg.report.results import Results
@@ -32,7 +33,7 @@ __all__ = [
 _HOMES = {
     "AnalyticSolution": "callbacks.analytic",
     "Arrays": "data.arrays",
-    "Boston": "data.table",
+    "Boston": "data.boston",
     "DivergedError": "errors",
     "FitWarning": "errors",
     "InputError": "errors",

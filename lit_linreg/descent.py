@@ -112,6 +112,10 @@ class Descent:
         return 0 < self.options.tolerance >= self.gradient.norm
 
     @property
+    def converged(self) -> bool:
+        return self.gradient.norm**2 <= CONVERGED_GAP
+
+    @property
     def improved(self) -> bool:
         """Whether the weights are no worse than at the start, and so worth saving."""
         return self._start is not None and bool((self.gradient.objective <= self._start).all())
@@ -120,13 +124,13 @@ class Descent:
         """Take a snapshot. False means that the epoch did harm, and is to be done more gently."""
         gradient = full_gradient(self.problem, self.data.train, fit, self.white)
         options = self.options
+        # The automatic rate assumes shuffled rows, which another's loader may not give.
+        guarded = options.lr == "auto" and options.variance_reduction and not options.momentum
         if self._start is None:
             self._start = gradient.objective.maximum(self.problem.baseline)
-        # The automatic rate assumes shuffled rows, which another's loader may not give.
-        elif options.lr == "auto" and options.variance_reduction and not options.momentum:
-            if not gradient.norm <= max(self.gradient.norm, TOLERANCE):
-                self.halvings += 1
-                return False
+        elif guarded and not gradient.norm <= max(self.gradient.norm, TOLERANCE):
+            self.halvings += 1
+            return False
         if not (gradient.objective <= BLOWN_UP * self._start).all():
             raise DivergedError(self._divergence(gradient, epochs))
         device = self.data.train.ranks.device

@@ -1,5 +1,6 @@
 """What we tell users: errors that stop a run, and notes that do not."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -33,6 +34,13 @@ _SERIOUS = frozenset(
     {"not_converged", "more_terms_than_rows", "few_digits", "ridge_at_edge"}
     | {"unseen_levels", "rows_not_predicted", "split_changed", "no_weights"}
 )
+
+
+def warn_of(notes: Iterable[Note], stacklevel: int = 1) -> None:
+    """Raise the serious ones as warnings. `stacklevel` counts from the caller."""
+    for note in notes:
+        if note.serious:
+            warnings.warn(note.message, FitWarning, stacklevel=stacklevel + 1)
 
 
 def listing(items: Iterable[str], most: int = 8) -> str:

@@ -33,7 +33,7 @@ class Fitted(LightningModule):
         super().__init__()
         # A NumPy number would be saved, and then refuse to load.
         plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in vars(options).items()}
-        self.options = options
+        self.options = Options(**plain)
         self._set_hparams(plain)
         self._hparams_initial, self._hparams_name = dict(plain), "kwargs"
         self._log_hyperparams = False  # Report logs them at the end, beside real metrics
@@ -69,7 +69,7 @@ class Fitted(LightningModule):
     def to_linear(self) -> nn.Linear:
         """A plain float64 `nn.Linear` in the data's units, with the same predictions."""
         fit, bias = self.current_fit(), self.linear.bias is not None
-        layer = nn.Linear(*reversed(fit.weight.shape), bias, "meta")  # type: ignore[call-arg]
+        layer = nn.Linear(self.linear.in_features, self.linear.out_features, bias, "meta")
         layer.weight = nn.Parameter(fit.weight)
         if bias:
             layer.bias = nn.Parameter(fit.bias)
@@ -82,13 +82,18 @@ class Fitted(LightningModule):
             input_sample = self.scaling.centre.repeat(2, 1)
         if isinstance(input_sample, Tensor) and len(input_sample) == 1:
             input_sample = input_sample.repeat(2, 1)  # torch would take a size of 1 for fixed
-        kwargs = {"input_names": ["x"], "output_names": ["y"], "verbose": False} | kwargs
+        kwargs = {"input_names": ["x"], "output_names": ["y"], "verbose": False, **kwargs}
         if not {"dynamic_axes", "dynamic_shapes"} & kwargs.keys():
             if kwargs.get("dynamo", True):
                 kwargs["dynamic_shapes"] = ({0: "rows"},)
             else:
                 kwargs["dynamic_axes"] = {kwargs["input_names"][0]: {0: "rows"}}
-        return super().to_onnx(file_path, input_sample, **{"external_data": False} | kwargs)
+        training = self.training
+        try:
+            self.eval()
+            return super().to_onnx(file_path, input_sample, **{"external_data": False} | kwargs)
+        finally:
+            self.train(training)
 
     def _require_fit(self) -> None:
         if self.schema is None:

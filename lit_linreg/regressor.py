@@ -12,8 +12,8 @@ from lit_linreg.checkpoint import KEY
 from lit_linreg.data.foreign import as_block, prepare_foreign
 from lit_linreg.data.module import RowData
 from lit_linreg.data.prepared import Prepared
-from lit_linreg.descent import CONVERGED_GAP, STRUCTURAL, Descent, Options
-from lit_linreg.errors import FitWarning, InputError, Note
+from lit_linreg.descent import STRUCTURAL, Descent, Options
+from lit_linreg.errors import InputError, Note, warn_of
 from lit_linreg.fitted import Fitted
 from lit_linreg.linalg.analytic import Analytic, least_squares
 from lit_linreg.linalg.problem import Problem, pose
@@ -80,9 +80,11 @@ class Regressor(Fitted):
         if self.options.solver == "analytic":
             self.trainer.fit_loop.min_epochs = self.trainer.fit_loop.epoch_loop.min_steps = None
             self.trainer.should_stop = True
+        else:
+            self._review()  # here, since a resumed run with no epochs left never starts training
 
     def on_train_start(self) -> None:
-        self._review()
+        self.trainer.should_stop |= self.descent.arrived
 
     def on_train_epoch_start(self) -> None:
         # Set here, because a resumed optimizer brings back the values that it was saved with.
@@ -93,27 +95,26 @@ class Regressor(Fitted):
         rate = self.descent.rate(self.epochs)
         self.epochs += 1
         self._review()
+        self.trainer.should_stop |= self.descent.arrived
         log_epoch(self, {"train/loss": self.descent.loss}, {"lr": rate})
 
     def _review(self) -> None:
         if not self.descent.review(self.current_fit(), self.epochs):
             self.linear.load_state_dict(self._passing["reviewed"])
         self._passing["reviewed"] = {k: v.clone() for k, v in self.linear.state_dict().items()}
-        self.trainer.should_stop |= self.descent.arrived
 
     def on_fit_end(self) -> None:
         notes = self.job.data.account.notes if self.results is None else self.results.notes
-        if self.results is None and hasattr(getattr(self, "descent", None), "gradient"):
-            if self.descent.gradient.norm**2 > CONVERGED_GAP:
-                message = f"SGD has not converged. {self.descent.advice(self.epochs)}"
-                notes = [*notes, Note("not_converged", message)]
+        unjudged = self.results is None and self.options.solver == "sgd"
+        if unjudged and not self.descent.converged:
+            message = f"SGD has not converged. {self.descent.advice(self.epochs)}"
+            notes = [*notes, Note("not_converged", message)]
         if not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._warn(notes)
 
     def _warn(self, notes: list[Note]) -> None:
-        for note in notes:
-            if note.serious and self.trainer.is_global_zero:
-                warnings.warn(note.message, FitWarning, stacklevel=1)
+        if self.trainer.is_global_zero:
+            warn_of(notes)
 
     def teardown(self, stage: str) -> None:
         """Let go of the data, so that the model is small and can be pickled."""
@@ -159,14 +160,14 @@ class Regressor(Fitted):
     def on_validation_epoch_end(self) -> None:
         scores = self._score("val")
         if self.trainer.state.fn != "fit":
-            log_epoch(self, {"val/loss": scores["val/mse"], **scores})
+            _log_exactly(self, {"val/loss": scores["val/mse"], **scores})
         elif not self.trainer.sanity_checking:
             log_epoch(self, {"val/loss": scores["val/mse"]})
 
     on_test_epoch_start, test_step = on_validation_epoch_start, validation_step
 
     def on_test_epoch_end(self) -> None:
-        log_epoch(self, self._score("test"))
+        _log_exactly(self, self._score("test"))
 
     def _score(self, split: str) -> dict[str, float]:
         with warnings.catch_warnings(action="ignore"):  # a rank may have had no rows
@@ -182,8 +183,15 @@ def log_epoch(
     module: LightningModule, monitored: dict[str, float], others: dict[str, float] | None = None
 ) -> None:
     """Log by epoch. Callbacks such as EarlyStopping can watch the `monitored` values."""
-    for name, value in monitored.items():  # the same on every rank, so "max" changes nothing
-        exact = torch.tensor(value, dtype=torch.float64, device=module.device)
-        module.log(name, exact, logger=False, sync_dist=True, reduce_fx="max", batch_size=1)
+    _log_exactly(module, monitored, logger=False)
     for logger in module.loggers:
         logger.log_metrics({**monitored, **(others or {})}, step=module.current_epoch)
+
+
+def _log_exactly(
+    module: LightningModule, values: dict[str, float], logger: bool | None = None
+) -> None:
+    """A Python float would round to float32. The ranks agree, so "max" changes nothing."""
+    for name, value in values.items():
+        exact = torch.tensor(value, dtype=torch.float64, device=module.device)
+        module.log(name, exact, logger=logger, sync_dist=True, reduce_fx="max", batch_size=1)

@@ -11,7 +11,8 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from lit_linreg.errors import FitWarning, InputError
+from lit_linreg.diagnosis import problem_notes
+from lit_linreg.errors import FitWarning, InputError, warn_of
 from lit_linreg.linalg.analytic import least_squares
 from lit_linreg.linalg.problem import Fit, Problem, Ridge
 from lit_linreg.linalg.uncertainty import Kind, UndefinedError, estimate_uncertainty
@@ -75,7 +76,9 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
             sample_weight = _check_sample_weight(sample_weight, x, dtype=np.float64)
         data = Matrices.of(x, targets, sample_weight, cluster)
         problem = pose_matrices(data, self.fit_intercept, self.ridge, self.standardize_penalty)
-        best = least_squares(problem, data.rows()).fit
+        analytic = least_squares(problem, data.rows())
+        warn_of(problem_notes(problem, analytic, data.schema), stacklevel=2)
+        best = analytic.fit
         fit = best if self.solver == "analytic" else self._descend(data)
 
         def shaped(values: torch.Tensor) -> Any:

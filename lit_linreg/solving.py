@@ -1,14 +1,13 @@
 """The analytic solution alone, for arrays. It needs no Trainer and does not import Lightning."""
 
 import math
-import warnings
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lit_linreg.diagnosis import problem_notes
-from lit_linreg.errors import FitWarning, InputError, Note
+from lit_linreg.errors import InputError, Note, warn_of
 from lit_linreg.linalg.analytic import least_squares
 from lit_linreg.linalg.moments import UnusableRowsError, measure_moments
 from lit_linreg.linalg.problem import Problem, Ridge, pose
@@ -46,9 +45,7 @@ def solve(
     problem = pose_matrices(data, bias, ridge, standardize_penalty)
     analytic = least_squares(problem, data.rows())
     notes = problem_notes(problem, analytic, data.schema)
-    for note in notes:
-        if note.serious:
-            warnings.warn(note.message, FitWarning, stacklevel=3)
+    warn_of(notes, stacklevel=3)
     aliased = (~problem.kept).nonzero().flatten().tolist()
     return Solution(analytic.fit.weight, analytic.fit.bias, problem.ridge, aliased, notes)
 

@@ -26,7 +26,7 @@ def as_matrix(values: Values, name: str) -> Matrix:
         matrix, numeric = values.detach(), not values.is_complex() and not values.is_sparse
     else:
         if isinstance(values, np.ma.MaskedArray):
-            values = values.astype(np.float64).filled(np.nan)
+            values = np.ma.filled(values.astype(np.float64), np.nan)
         try:
             matrix = np.asarray(values)
             matrix = matrix.astype(np.float64) if matrix.dtype == object else matrix

@@ -1,4 +1,4 @@
-"""Callbacks: the analytic solution, the report, checkpoints, predictions and the lessons' prints."""
+"""Callbacks: the analytic solution, reports, checkpoints, predictions and the lessons' prints."""
 
 from lit_linreg.callbacks.analytic import AnalyticSolution
 from lit_linreg.callbacks.printing import PrintLayer, PrintLoss

@@ -1,6 +1,7 @@
 """What the user typed, and the defaults that it and a checkpoint imply."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ TRAINER_OPTIONS = (
     "gradient_clip_val",
     "gradient_clip_algorithm",
 )
-NAME_OPTIONS = ("target", "features", "drop", "categorical", "columns")
+_FILE = re.compile(r"[/\\]|\.(csv|tsv|parquet|xlsx|npy)$", re.IGNORECASE)
 
 
 def flattened(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -100,11 +101,7 @@ def implied_words(command: str, given: dict[str, Any], saved: dict[str, Any]) ->
             "Name the data: --data.path FILE --data.target COLUMN, --data Boston or "
             "--data Synthetic. See lit-linreg --help."
         )
-    if (
-        "data" in given
-        and (Path(data).is_file() or "/" in data)
-        or str(data).lower().endswith(".csv")
-    ):
+    if data not in DATA_CLASSES and (Path(str(data)).exists() or _FILE.search(str(data))):
         raise InputError(f"--data takes Boston, Synthetic or Table. For a file: --data.path {data}")
     same = str(data).rpartition(".")[2] == saved.get("data")
     defaults = {

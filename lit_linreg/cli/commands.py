@@ -24,7 +24,7 @@ from lit_linreg.cli.arguments import given_options, implied_words, kept_options,
 from lit_linreg.cli.devices import check_world, device_options, launched, ranks_ended
 from lit_linreg.cli.exits import process_rank
 from lit_linreg.cli.run_folder import RunFolder
-from lit_linreg.data import arrays, table  # noqa: F401  --data finds classes among those imported
+from lit_linreg.data import arrays, boston  # noqa: F401  --data looks among imported classes
 from lit_linreg.data.names import Names
 from lit_linreg.errors import InputError, printable
 from lit_linreg.model import LinearRegression

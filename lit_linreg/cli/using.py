@@ -49,9 +49,9 @@ def _refuse_fit_options(cli: "Cli") -> None:
     fixed = [k for k in cli.given if k.startswith(("model.", "analytic.")) or k[5:] in FIT_ONLY]
     changed = [k for k in fixed if k in flags and flags[k] != cli.saved.get(k)]
     target = flags.get("data.target") if "data.target" in cli.given else None
-    if target is not None and not str(target).lower().endswith(".npy"):
-        if [*map(fold, name_list(target, schema.targets))] != [*map(fold, schema.targets)]:
-            changed.append("data.target")
+    named = [] if str(target).lower().endswith(".npy") else name_list(target, schema.targets)
+    if named and [*map(fold, named)] != [*map(fold, schema.targets)]:
+        changed.append("data.target")
     if changed:
         raise InputError(
             f"--{changed[0]} was settled by the fit, so {cli.command} cannot change it."

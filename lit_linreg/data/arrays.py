@@ -152,7 +152,7 @@ class Synthetic(Arrays):
             outputs = max(len(given), np.size(bias)) if outputs is None else outputs
             Schema.numbered(inputs, outputs)  # refuses too many terms
             if weight is None:
-                given = 2.0 + np.arange(outputs * inputs).reshape(outputs, inputs)
+                given = 2 + np.arange(outputs * inputs, dtype=np.float64).reshape(outputs, inputs)
             self.planted_weight = np.broadcast_to(given, (outputs, inputs))
             self.planted_bias = np.broadcast_to(np.array(bias, dtype=np.float64), (outputs,))
             random = np.random.default_rng(seed)

@@ -47,7 +47,10 @@ class RowData(LightningDataModule):
         self.batch_size = batch_size
         self.all_rows = False  # score every row, not the held-out ones
         self.notes: list[Note] = []  # from the last scoring or prediction
-        self._forget()
+        self._loaded: Loaded | None = None
+        self._prepared: Prepared | None = None
+        self._wanted: object = None  # what `_prepared` was made for
+        self._batches: dict[Name, Iterable[Block]] = {}
 
     def load(self, streamed: bool) -> Loaded:
         """Read the rows and learn their schema. `streamed` allows doing without a store."""
@@ -62,8 +65,10 @@ class RowData(LightningDataModule):
         raise NotImplementedError
 
     def setup(self, stage: str) -> None:
-        if stage == "fit":
-            self.prepare()
+        if stage == "fit" and self.prepare().val is None and self.trainer is not None:
+            # As if we had no val_dataloader, for this fit: Lightning warns of an empty one.
+            source = self.trainer.fit_loop.epoch_loop.val_loop._data_source
+            source.instance = self.trainer.lightning_module
 
     def prepare(self) -> Prepared:
         """The rows as the attached model needs them. The result, with its moments, is kept."""
@@ -137,12 +142,6 @@ class RowData(LightningDataModule):
     def __getstate__(self) -> dict[str, Any]:
         """Spawned ranks and copies read the rows for themselves."""
         return {**vars(self), "_loaded": None, "_prepared": None, "_batches": {}}
-
-    def _forget(self) -> None:
-        self._loaded: Loaded | None = None
-        self._prepared: Prepared | None = None
-        self._wanted: object = None
-        self._batches: dict[Name, Iterable[Block]] = {}
 
     @property
     def _model(self) -> object:

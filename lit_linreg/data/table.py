@@ -1,4 +1,4 @@
-"""DataModules for tables with named columns."""
+"""The DataModule for tables with named columns."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -30,6 +30,11 @@ from lit_linreg.data.survey import Survey, row_notes, survey
 from lit_linreg.errors import InputError, Note, listing
 from lit_linreg.linalg.rows import block_rows
 from lit_linreg.schema import Schema
+
+if TYPE_CHECKING:
+    Location = str | os.PathLike[str] | pd.DataFrame
+else:  # LightningCLI would open the file, and look in it for the config of one of those classes
+    Location = str
 
 
 class Table(RowData):
@@ -62,7 +67,7 @@ class Table(RowData):
 
     def __init__(
         self,
-        path: str | os.PathLike[str] | pd.DataFrame,
+        path: Location,
         target: Names = None,
         features: Names = None,
         drop: Names = None,
@@ -213,49 +218,3 @@ def _account(table: Surveyed, schema: Schema, notes: list[Note]) -> Account:
     notes = [*plan.notes, *notes, *level_notes(schema, found)]
     dropped, clusters = found.rows - found.used, len(found.clusters)
     return Account(plan.source.name, found.used, dropped, clusters, found.checksum, notes)
-
-
-class Boston(Table):
-    """Boston housing (Harrison and Rubinfeld, 1978): the first 404 rows train, the last 102 test.
-
-    Column B encodes a racist assumption; `--data.drop B` leaves it out.
-
-    Args:
-        target: The column or columns to predict.
-        features: The columns to use. By default, all the others.
-        drop: Columns to leave out.
-        categorical: Columns to read as labels.
-        sample_weight: A column of precision weights.
-        cluster: A column of group ids, for clustered standard errors.
-        test_fraction: The share of the rows held out to score the fit.
-        val_fraction: The share held out to watch each epoch, and to choose a ridge.
-        split: `ordered` holds out the last rows; or `random`.
-        seed: Of the split and the shuffle.
-        batch_size: Rows in a step, over all devices.
-    """
-
-    def __init__(
-        self,
-        target: Names = "MEDV",
-        features: Names = None,
-        drop: Names = None,
-        categorical: Names = None,
-        sample_weight: str | None = None,
-        cluster: str | None = None,
-        test_fraction: float = 0.2,
-        val_fraction: float = 0.0,
-        split: Order = "ordered",
-        seed: int = 0,
-        batch_size: BatchSize = "auto",
-    ) -> None:
-        path = Path(__file__).with_name("boston_data.csv")  # where a wheel has it
-        if not path.exists():
-            path = path.parents[2] / "data" / path.name
-        columns: list[Any] = [target, features, drop, categorical, sample_weight, cluster]
-        super().__init__(
-            path, *columns, "drop", test_fraction, val_fraction, split, seed, batch_size
-        )
-
-    def load(self, streamed: bool) -> Loaded:
-        loaded = super().load(streamed)
-        return replace(loaded, account=replace(loaded.account, name="Boston Housing"))

@@ -163,7 +163,8 @@ def _coefficients(axes: Axes, results: Results) -> None:
 def _scaled_residuals(results: Results) -> NDArray[np.float64]:
     sample = results.traces.train
     residuals: NDArray[np.float64] = sample.y[:, 0] - sample.analytic[:, 0]
-    return residuals * np.sqrt(sample.weight / sample.weight.mean())
+    residuals *= np.sqrt(sample.weight / sample.weight.mean())
+    return residuals
 
 
 def _residuals(axes: Axes, results: Results) -> None:

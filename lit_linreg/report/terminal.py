@@ -48,9 +48,8 @@ def scores_table(heading: str, targets: Sequence[str], metrics: Metrics) -> str:
 
 def _opening(results: Results) -> list[str]:
     rows = ", ".join(f"{count:,} {name}" for name, count in results.rows.items() if count)
-    lines = [
-        f"{results.data}: {listing(results.targets)} from {counted(len(results.terms), 'term')}. Rows: {rows}."
-    ]
+    terms = counted(len(results.terms), "term")
+    lines = [f"{results.data}: {listing(results.targets)} from {terms}. Rows: {rows}."]
     for kind, title in {
         "number": "Numbers",
         "date": "Dates, as days since 1970",

@@ -102,9 +102,8 @@ def _arrow(series: "pd.Series[Any]") -> pa.Array:
         series = series.dt.to_timestamp()
     try:
         array = pa.array(series, from_pandas=True)
-        if pa.types.is_dictionary(array.type) and not isinstance(array, pa.ChunkedArray):
-            if isinstance(array.type.value_type, pa.BaseExtensionType):  # pd.cut's intervals
-                raise TypeError
+        if isinstance(getattr(array.type, "value_type", None), pa.BaseExtensionType):
+            raise TypeError  # pd.cut's intervals
     except (pa.ArrowException, TypeError, OverflowError):  # objects of mixed kinds: read as text
         array = pa.array(series.astype(object).map(str, na_action="ignore"), from_pandas=True)
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array

@@ -114,7 +114,7 @@ class Source:
         """Parse text once, and keep the cells for later passes in a file that has no name."""
         if self.typed:
             return
-        spool = tempfile.SpooledTemporaryFile(dir=folder)  # noqa: SIM115  it lives as long as we do
+        spool = tempfile.SpooledTemporaryFile(dir=str(folder))  # noqa: SIM115  closed with us
         weakref.finalize(self, spool.close)
         for chunk in self.chunks(names, "Reading"):
             if spool.tell() > SPOOL_BYTES:

@@ -1,0 +1,65 @@
+"""The Boston housing table."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from lit_linreg.data.module import BatchSize, Loaded
+from lit_linreg.data.names import Names
+from lit_linreg.data.split import Order
+from lit_linreg.data.table import Table
+
+
+class Boston(Table):
+    """Boston housing (Harrison and Rubinfeld, 1978): the first 404 rows train, the last 102 test.
+
+    Column B encodes a racist assumption; `--data.drop B` leaves it out.
+
+    Args:
+        target: The column or columns to predict.
+        features: The columns to use. By default, all the others.
+        drop: Columns to leave out.
+        categorical: Columns to read as labels.
+        sample_weight: A column of precision weights.
+        cluster: A column of group ids, for clustered standard errors.
+        test_fraction: The share of the rows held out to score the fit.
+        val_fraction: The share held out to watch each epoch, and to choose a ridge.
+        split: `ordered` holds out the last rows; or `random`.
+        seed: Of the split and the shuffle.
+        batch_size: Rows in a step, over all devices.
+    """
+
+    def __init__(
+        self,
+        target: Names = "MEDV",
+        features: Names = None,
+        drop: Names = None,
+        categorical: Names = None,
+        sample_weight: str | None = None,
+        cluster: str | None = None,
+        test_fraction: float = 0.2,
+        val_fraction: float = 0.0,
+        split: Order = "ordered",
+        seed: int = 0,
+        batch_size: BatchSize = "auto",
+    ) -> None:
+        path = Path(__file__).with_name("boston_data.csv")  # where a wheel has it
+        if not path.exists():
+            path = path.parents[2] / "data" / path.name
+        super().__init__(
+            path,
+            target,
+            features,
+            drop,
+            categorical,
+            sample_weight,
+            cluster,
+            test_fraction=test_fraction,
+            val_fraction=val_fraction,
+            split=split,
+            seed=seed,
+            batch_size=batch_size,
+        )
+
+    def load(self, streamed: bool) -> Loaded:
+        loaded = super().load(streamed)
+        return replace(loaded, account=replace(loaded.account, name="Boston Housing"))

@@ -1,0 +1,58 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from lit_linreg.cli import main
+from tests.support import Outcome
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=15,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """Each test works in an empty folder, and keeps away from the user's cache."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def lit(capsys):
+    """Runs a command in this process: `lit("fit --data Boston")`, with further whole words."""
+
+    def run(line, *words, status=0):
+        capsys.readouterr()
+        try:
+            main([*line.split(), *words])
+            code = 0
+        except SystemExit as stop:
+            code = stop.code
+        outcome = Outcome(code, *capsys.readouterr())
+        assert code == status, outcome
+        return outcome
+
+    return run
+
+
+@pytest.fixture
+def refused(lit):
+    """Runs a command that must exit 2 with one line, and returns that line."""
+
+    def run(line, *words):
+        outcome = lit(line, *words, status=2)
+        assert outcome.err.count("\n") == 1
+        return outcome.err
+
+    return run

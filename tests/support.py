@@ -1,0 +1,124 @@
+"""What several test files share."""
+
+import json
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from lightning import Trainer
+
+from lit_linreg import AnalyticSolution, FitWarning, LinearRegression
+
+ROOT = Path(__file__).parents[1]
+CASES = ROOT / "tests" / "cases"
+REFERENCE = ROOT.parent / "shared" / "reference"
+COMMAND = [sys.executable, "-m", "lit_linreg"]
+needs_reference = pytest.mark.skipif(not REFERENCE.is_dir(), reason="no reference data")
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def prose(self):
+        """The output with its lines unwrapped."""
+        return " ".join(self.out.split())
+
+
+def start(line, command=COMMAND, **options):
+    """A command in a new process, on one thread, since tests run side by side."""
+    return subprocess.Popen(
+        [*command, *line.split()],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    outcome = Outcome(process.returncode, out, err)
+    assert status is None or outcome.status == status, outcome
+    return outcome
+
+
+def trainer(*callbacks, **options):
+    quiet = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
+    defaults = {"accelerator": "cpu", "max_epochs": 100, **quiet}
+    return Trainer(callbacks=list(callbacks), **defaults | options)
+
+
+def fitted(data, errors="auto", **options):
+    """A model with its `results`. Tests find the warnings among its notes."""
+    model = LinearRegression(**options)
+    with warnings.catch_warnings(action="ignore", category=FitWarning):
+        trainer(AnalyticSolution(errors)).fit(model, data)
+    return model
+
+
+def analytic(data, errors="auto", **options):
+    return fitted(data, errors, solver="analytic", **options).results
+
+
+def predictions(model, data):
+    with warnings.catch_warnings(action="ignore", category=FitWarning):
+        return torch.cat(trainer().predict(model, data)).numpy()
+
+
+def notes(results):
+    return {note.code: note.message for note in results.notes}
+
+
+def saved(folder="run", name="results.json"):
+    return json.loads((Path(folder) / name).read_text(encoding="utf-8"))
+
+
+def close(actual, desired, rtol=1e-10, atol=0.0):
+    np.testing.assert_allclose(np.asarray(actual, dtype=float), desired, rtol=rtol, atol=atol)
+
+
+def houses(rows=61, seed=0):
+    """Numbers, labels and dates, with a weight and a group."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "area": random.uniform(900, 2500, rows).round(2),
+            "rooms": random.integers(1, 7, rows),
+            "district": random.choice(["North", "South", "Öst End"], rows),
+            "sold": pd.Timestamp("2023-01-01")
+            + pd.to_timedelta(random.integers(0, 700, rows), "D"),
+            "w": random.integers(1, 4, rows).astype(float),
+            "street": random.integers(0, 9, rows),
+        }
+    )
+    price = 150 * frame.area + 9000 * frame.rooms + 20000 * (frame.district == "South")
+    return frame.assign(price=(price + random.normal(0, 5000, rows)).round(2))
+
+
+def design(frame):
+    """The terms of `houses`, made without the package: a constant first."""
+    days = (frame.sold - pd.Timestamp("1970-01-01")).dt.days
+    dummies = [frame.district == level for level in ("South", "Öst End")]
+    columns = [np.ones(len(frame)), frame.area, frame.rooms, *dummies, days]
+    return np.column_stack(columns).astype(float)
+
+
+def with_bias(fit, suffix=""):
+    """The first target's bias and weights in one vector, in statsmodels' order."""
+    return np.r_[getattr(fit, f"bias{suffix}")[0], getattr(fit, f"weight{suffix}")[0]]

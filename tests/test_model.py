@@ -1,0 +1,142 @@
+"""SGD, through a stock Trainer."""
+
+import numpy as np
+import pytest
+import torch
+from lightning import Callback
+from torch import nn
+
+from lit_linreg import (
+    AnalyticSolution,
+    Arrays,
+    Boston,
+    DivergedError,
+    FitWarning,
+    InputError,
+    LinearRegression,
+    Synthetic,
+    Table,
+)
+from tests.support import close, fitted, houses, notes, trainer
+
+
+def awkward(name):
+    random = np.random.default_rng(0)
+    x, weight = random.normal(size=(3001, 6)), None
+    y = x @ np.arange(6.0) + random.normal(size=len(x))
+    match name:
+        case "units":
+            x = x * 10.0 ** np.array([-9, -3, 0, 3, 6, 9]) + [0, 0, 1e6, 0, 0, 0]
+        case "correlated":
+            x = x[:, :1] + 1e-4 * x
+        case "aliased":
+            x = np.column_stack([x, x[:, 0] - x[:, 1], np.ones(len(x))])
+        case "heavy tails":
+            x = random.standard_cauchy(x.shape)
+        case "seen once":
+            x = np.column_stack([x, np.eye(len(x), 30)])
+        case "sorted":
+            x, y = x[y.argsort()], np.sort(y)
+        case "uneven weights":
+            weight = random.lognormal(0, 3, len(x))
+        case "unlike targets":
+            y = np.column_stack([1e8 * y, 1e-8 * x[:, 0] ** 3, np.full(len(x), 0.1)])
+        case "three rows":
+            x, y = x[:3, :1], y[:3]
+        case "no signal":
+            y = random.normal(1e6, 1, len(x))
+    return x, y, weight
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("units", "correlated", "aliased", "heavy tails", "seen once", "sorted"),
+        *("uneven weights", "unlike targets", "three rows", "no signal"),
+    ],
+)
+def test_the_defaults_converge_within_30_epochs(name):
+    x, y, weight = awkward(name)
+    model = fitted(Arrays(x, y, weight, test_fraction=0))
+    assert model.results.gap <= 1e-10
+    assert model.results.sgd.epochs <= 30
+    # Again without the package's own yardstick.
+    root, y = (
+        np.ones((len(x), 1)) if weight is None else weight[:, None] ** 0.5,
+        y.reshape(len(x), -1),
+    )
+    scaled = np.column_stack([np.ones(len(x)), (x - x.mean(0)) / (x.std(0) + (x.std(0) == 0))])
+    best = scaled @ np.linalg.lstsq(root * scaled, root * y, rcond=1e-10)[0]
+    excess = np.average((model(x).detach().numpy() - best) ** 2, 0, root[:, 0] ** 2)
+    assert (excess <= 2e-10 * y.var(0) + 1e-24 * y.mean(0) ** 2).all()
+
+
+@pytest.mark.parametrize(
+    "options", [{"bias": False}, {"momentum": 0.5}, {"scaling": "standardize"}, {"scaling": "none"}]
+)
+def test_other_settings_converge_on_easy_data(options):
+    assert fitted(Synthetic(rows=500, inputs=3, noise=1), **options).results.converged
+
+
+def test_textbook_minibatch_sgd_says_what_holds_it_back():
+    results = fitted(Synthetic(rows=200, inputs=3, noise=5), variance_reduction=False).results
+    assert 1e-10 < results.gap < 1e-3
+    assert "--model.variance_reduction true" in notes(results)["not_converged"]
+
+
+def test_the_weights_are_bit_identical_without_the_callback():
+    alone = LinearRegression()
+    trainer().fit(alone, Boston())
+    assert isinstance(alone.linear, nn.Linear)
+    torch.testing.assert_close(alone.state_dict(), fitted(Boston()).state_dict(), rtol=0, atol=0)
+
+
+def test_falling_short_warns_even_without_the_callback():
+    with pytest.warns(FitWarning, match="not converged"):
+        trainer(max_epochs=1).fit(LinearRegression(), Boston())
+
+
+def test_a_tolerance_of_zero_runs_every_epoch():
+    assert fitted(Synthetic(), tolerance=0).results.sgd.epochs == 100
+
+
+@pytest.mark.parametrize("options", [{"scaling": "none", "lr": 0.01}, {"lr": 1.2}])
+def test_divergence_names_a_rate_that_is_stable(options):
+    with pytest.raises(DivergedError) as caught:
+        fitted(Boston(), **options)
+    rate = float(str(caught.value).split("--model.lr ")[1].split(". ")[0])
+    gaps = fitted(Boston(), **options | {"lr": rate}).results.traces.gaps
+    assert gaps[-1] < gaps[0] / 2
+
+
+def test_every_row_is_used_once_an_epoch_in_a_new_order():
+    class Watch(Callback):
+        def on_train_epoch_start(self, *_):
+            epochs.append([])
+
+        def on_train_batch_start(self, trainer, module, batch, index):
+            epochs[-1] += batch.row.tolist()
+
+    epochs = []
+    trainer(Watch(), AnalyticSolution()).fit(LinearRegression(), Synthetic(rows=301, noise=1))
+    assert all(sorted(rows) == list(range(301)) for rows in epochs)
+    assert epochs[0] != epochs[1]
+
+
+def test_a_model_can_be_fitted_again_on_other_data():
+    model = fitted(Table(houses(), "price"))
+    trainer(AnalyticSolution()).fit(model, Synthetic())
+    close(model(torch.tensor([[20.0]])).detach(), [[41]], 1e-4)
+
+
+def test_input_of_the_wrong_shape_is_refused():
+    with pytest.raises(InputError, match="no weights yet"):
+        LinearRegression()(torch.ones(3, 1))
+    with pytest.raises(InputError, match="13 terms"):
+        fitted(Boston(), solver="analytic")(torch.ones(3, 1))
+
+
+@pytest.mark.parametrize("option", [{"lr": 0}, {"momentum": 1}, {"scaling": "z"}, {"solver": "qr"}])
+def test_bad_options_are_refused(option):
+    with pytest.raises(InputError, match=f"--model.{next(iter(option))}"):
+        LinearRegression(**option)

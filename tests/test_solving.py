@@ -1,0 +1,150 @@
+import tracemalloc
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import Ridge
+
+from lit_linreg import FitWarning, InputError, solve
+from tests.support import close
+
+
+def exact(x, y):
+    """Least squares with a bias, in rational arithmetic."""
+    rows = [[Fraction(1), *map(Fraction, row)] for row in np.column_stack([x, y])]
+    size = len(rows[0]) - 1
+    system = [[sum(r[i] * r[j] for r in rows) for j in range(size + 1)] for i in range(size)]
+    for i in range(size):
+        pivot = system[i] = [value / system[i][i] for value in system[i]]
+        for j in set(range(size)) - {i}:
+            system[j] = [a - system[j][i] * b for a, b in zip(system[j], pivot, strict=True)]
+    return [float(row[-1]) for row in system]
+
+
+def answer(solution):
+    return np.r_[solution.bias[0], solution.weight[0]]
+
+
+def planted(rows=50, width=4, seed=0):
+    random = np.random.default_rng(seed)
+    x, weight = random.integers(-99, 99, (rows, width)).astype(float), np.arange(1.0, width + 1)
+    return x, x @ weight + 7, weight
+
+
+def test_the_line():
+    found = solve(range(11), [2 * x + 1 for x in range(11)])
+    assert (found.weight.tolist(), found.bias.tolist()) == ([[2.0]], [1.0])
+
+
+@pytest.mark.parametrize("noise", [0, 1e3, 1e7])
+@pytest.mark.parametrize("degree", [2, 5, 7])
+def test_polynomials_keep_every_digit(degree, noise):
+    x = np.arange(21.0)[:, None] ** np.arange(1, degree + 1)
+    y = 1 + x.sum(1) + noise * np.random.default_rng(0).normal(size=21).round(2)
+    close(answer(solve(x, y)), exact(x, y), 3e-15)
+
+
+def test_a_large_ill_conditioned_problem_keeps_every_digit():
+    x = np.tile(np.arange(21.0)[:, None] ** np.arange(1, 6), (3000, 1))
+    y = 1 + x.sum(1) + 1e6 * np.repeat([1, -1], len(x) // 2)  # the residuals cancel exactly
+    close(answer(solve(x, y)), np.ones(6), 3e-15)
+
+
+@pytest.mark.parametrize("rows", [60, 120_000])
+def test_units_and_offsets_cost_nothing(rows):
+    x, y, weight = planted(rows)
+    scale, shift = 2.0 ** np.array([-60, 0, 40, 0]), np.array([0, 2.0**26, 0, 0])
+    close(solve(x * scale + shift, y).weight[0], weight / scale, 1e-12)
+
+
+@pytest.mark.parametrize("rows", [40, 60_000])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_later_of_collinear_columns_loses(rows, seed):
+    x, y, weight = planted(rows, seed=seed)
+    wider = np.column_stack([x, 0.1 * x[:, 1], np.full(rows, 0.1), x[:, 0] / 3 - x[:, 2] + 5])
+    found = solve(wider, y)
+    assert found.aliased == [4, 5, 6]
+    close(answer(found), [7, *weight, 0, 0, 0])
+    assert [note.code for note in found.notes] == ["constant", "collinear"]
+
+
+def test_a_weight_is_a_repeated_row():
+    random = np.random.default_rng(1)
+    x, y, times = random.normal(size=(30, 3)), random.normal(size=30), random.integers(0, 4, 30)
+    repeated = exact(x.repeat(times, 0), y.repeat(times))
+    close(answer(solve(x, y, sample_weight=times)), repeated, 1e-14)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        *(lambda a, t=t: a.astype(t) for t in ("int8", "float16", ">f4", "object")),
+        *(lambda a, t=t: torch.tensor(a).to(t) for t in (torch.int32, torch.bfloat16)),
+        np.asfortranarray,
+        lambda a: a[::-1].copy()[::-1],
+        lambda a: torch.tensor(a, requires_grad=True),
+        lambda a: a.tolist(),
+    ],
+)
+def test_any_numeric_array(convert):
+    x, y, weight = planted()
+    close(answer(solve(convert(x), y)), [7, *weight], 1e-14)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("shape", [(80, 6), (6, 25), (30_000, 12)])
+@pytest.mark.parametrize("alpha", [1e-2, 300.0])
+def test_ridge_is_scikit_learns(alpha, shape, bias):
+    random = np.random.default_rng(2)
+    x = random.normal(2, 1, shape) * random.uniform(0.1, 9, shape[1])
+    y, w = random.normal(size=(shape[0], 3)) + x[:, :3], random.uniform(0.1, 3, shape[0])
+    theirs = Ridge(alpha, fit_intercept=bias, solver="svd").fit(x, y, sample_weight=w)
+    ours = solve(x, y, sample_weight=w, bias=bias, ridge=alpha)
+    close(ours.weight, theirs.coef_, 1e-8, 1e-13)
+    close(ours.bias, theirs.intercept_, 1e-8)
+
+
+def test_a_standardised_penalty_ignores_units():
+    x, y, _ = planted()
+    theirs = Ridge(5.0).fit(x / x.std(0), y).coef_ / x.std(0)
+    close(solve(x * 1e6, y, ridge=5.0, standardize_penalty=True).weight[0], theirs / 1e6)
+
+
+def test_x_is_not_copied():
+    x, y, _ = planted(400_000, 25)
+    solve(x[:9000], y[:9000])
+    tracemalloc.start()
+    solve(x, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 5
+
+
+def test_doubtful_answers_warn():
+    x, y, _ = planted()
+    with pytest.warns(FitWarning, match="more parameters"):
+        solve(x[:3], y[:3])
+    with pytest.warns(FitWarning, match="support only about"):
+        solve(np.column_stack([x, x[:, 0] + 1e-8 * np.cos(y)]), y)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": [[1.0], [np.nan], [3]]}, r"x\[1, 0\] is nan"),
+        ({"x": np.ma.masked_equal([1, 2, 3], 2)}, r"x\[1, 0\] is nan"),
+        ({"y": [1, 2, np.inf]}, r"y\[2, 0\] is inf"),
+        ({"y": [1, 2]}, "x has 3 rows, but y has 2"),
+        ({"x": ["a", "b", "c"]}, "real numbers"),
+        ({"x": [1j, 2, 3]}, "real numbers"),
+        ({"x": np.ones((3, 2, 2))}, "rows by columns"),
+        ({"x": np.ones((3, 5001))}, "at most 5,000"),
+        ({"sample_weight": [1, -1, 1]}, r"sample_weight\[1\] is -1"),
+        ({"sample_weight": [0, 0, 0]}, "is zero"),
+        ({"ridge": -1}, "ridge"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    with pytest.raises(InputError, match=message):
+        solve(**{"x": [1, 2, 3], "y": [2, 4, 7]} | change)
