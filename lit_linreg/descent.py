@@ -8,7 +8,7 @@ from typing import Literal
 from torch import Tensor
 
 from lit_linreg.data.prepared import Prepared
-from lit_linreg.errors import DivergedError, InputError, counted
+from lit_linreg.errors import DivergedError, InputError
 from lit_linreg.linalg.gradient import Gradient, full_gradient
 from lit_linreg.linalg.problem import Fit, Problem, Ridge
 from lit_linreg.linalg.whitening import Method, coordinates, curvatures, largest_row, stable_rate
@@ -152,27 +152,30 @@ class Descent:
 
     def advice(self, epochs: int) -> str:
         """Why SGD is short of the minimum, and what to try. Every rank must ask for it."""
-        options, reasons = self.options, []
+        options, reasons, flags = self.options, [], []
         if self.arrived:
             return f"It stopped at --model.tolerance {options.tolerance:g}; try {TOLERANCE:g}."
         if options.scaling != "whiten":
-            least, greatest = self.curvatures
-            reason = f"The loss has condition number {greatest / max(least, 1e-300):.3g}"
-            speed = 4 * self.rate(epochs) * least * self.data.steps / self.data.train.targets
-            left = math.log(max(self.gradient.norm**2 / CONVERGED_GAP, 1)) * (1 - options.momentum)
-            reason += ": a rate that is safe in its steepest direction crawls in its flattest"
-            if 0 < speed < left:
-                reason += f", which needs about {float(f'{left / speed:.2g}'):,.0f} more epochs"
-            reasons.append(f"{reason}. Try --model.scaling whiten.")
+            reasons.append(self._crawl(epochs))
+            flags.append("--model.scaling whiten")
         if self.data.steps > 1 and not options.variance_reduction:
-            reasons.append("Minibatch noise sets a floor: try --model.variance_reduction true.")
-        if options.lr != "auto":
-            reasons.append(
-                "Try --model.lr auto."
-                if reasons
-                else f"Try --model.lr auto ({self.stable_rate:.2g})."
-            )
-        if options.momentum:
-            reasons.append("Try --model.momentum 0.")
-        more = f"raise --trainer.max_epochs (it ran {counted(epochs, 'epoch')})."
-        return " ".join([*reasons, f"Or {more}" if reasons else more[0].upper() + more[1:]])
+            reasons.append("Minibatch noise sets a floor.")
+            flags.append("--model.variance_reduction true")
+        flags += ["--model.lr auto"] * (options.lr != "auto")
+        flags += ["--model.momentum 0"] * bool(options.momentum)
+        remedy = f"Try {' '.join(flags)}, or raise" if flags else "Raise"
+        return " ".join([*reasons, f"{remedy} --trainer.max_epochs."])
+
+    def _crawl(self, epochs: int) -> str:
+        least, greatest = self.curvatures
+        reason = (
+            f"The loss has condition number {greatest / max(least, 1e-300):.3g}: a rate that is "
+            "safe in its steepest direction crawls in its flattest"
+        )
+        # The gap along the flattest direction shrinks by the factor exp(-speed) in an epoch.
+        speed = 4 * self.rate(epochs) * least * self.data.steps / self.data.train.targets
+        speed /= 1 - self.options.momentum
+        left = math.log(max(self.gradient.norm**2 / CONVERGED_GAP, 1))
+        if 0 < speed < left:
+            reason += f", which needs about {float(f'{left / speed:.2g}'):,.0f} more epochs"
+        return f"{reason}."

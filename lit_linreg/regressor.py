@@ -56,7 +56,7 @@ class Regressor(Fitted):
         self.job = job = Job(data, options)
         self.uncertainty = self.results = None
         self.trained_on = {"name": data.account.name, "means": data.moments.x_mean}
-        self.trained_on |= module.identity() if ours else {}
+        self.trained_on |= module.identity(data.account) if ours else {}
         if options.solver == "analytic":
             self.build(data.schema, coordinates(job.problem, "none"), options.bias)
             self._assign(job.analytic.fit.weight, job.analytic.fit.bias)
@@ -135,6 +135,8 @@ class Regressor(Fitted):
         self.epochs = checkpoint[KEY]["epochs"]
         if not hasattr(self, "job"):
             return
+        if 0 <= (most := self.trainer.max_epochs or 0) < self.epochs:
+            raise InputError(f"--trainer.max_epochs is {most}, but {self.epochs} have been run.")
         for name in STRUCTURAL:
             if (saved := checkpoint["hyper_parameters"][name]) != self.hparams[name]:
                 raise InputError(f"--model.{name} cannot change on resume: the run has {saved}.")
@@ -171,7 +173,8 @@ class Regressor(Fitted):
 
     def _score(self, split: str) -> dict[str, float]:
         with warnings.catch_warnings(action="ignore"):  # a rank may have had no rows
-            self.scores = {k: v.cpu() for k, v in self._passing.pop("metrics").compute().items()}
+            scores = self._passing.pop("metrics").compute()
+        self.scores = {name: value.cpu().reshape(-1) for name, value in scores.items()}
         return {f"{split}/{name}": float(value.mean()) for name, value in self.scores.items()}
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:

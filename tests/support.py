@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -54,6 +55,14 @@ def finish(process, status=0):
     outcome = Outcome(process.returncode, out, err)
     assert status is None or outcome.status == status, outcome
     return outcome
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 240
+    while not condition():
+        if process.poll() is not None or time.monotonic() > deadline:
+            pytest.fail(f"it never happened: {finish(process, status=None)}")
+        time.sleep(0.005)
 
 
 def trainer(*callbacks, **options):

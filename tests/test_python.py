@@ -50,6 +50,15 @@ def test_a_stock_trainer_leaves_a_whole_checkpoint(solver):
     close(loaded.uncertainty.weight_se, model.results.analytic.weight_se, 0)
 
 
+def test_new_data_is_scored_whole():
+    x = np.random.default_rng(0).normal(size=(40, 2))
+    model = fitted(Arrays(x[:30], x[:30, 0] ** 3), solver="analytic")
+    scores = trainer().test(model, Arrays(x[30:], x[30:, 0] ** 3), verbose=False)[0]
+    close(scores["test/mae"], abs(model(x[30:]).detach()[:, 0].numpy() - x[30:, 0] ** 3).mean())
+    with pytest.warns(FitWarning, match="training rows may be among"):
+        trainer().test(model, Arrays(x[:30], x[:30, 0] ** 3, seed=1), verbose=False)
+
+
 def test_other_loggers_get_the_scalars_and_report_writes_the_files():
     logger = CSVLogger(".")
     trainer(AnalyticSolution(), Report(), logger=logger).fit(LinearRegression(), Boston())

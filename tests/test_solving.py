@@ -10,6 +10,13 @@ from lit_linreg import FitWarning, InputError, solve
 from tests.support import close
 
 
+@pytest.fixture(autouse=True)
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
 def exact(x, y):
     """Least squares with a bias, in rational arithmetic."""
     rows = [[Fraction(1), *map(Fraction, row)] for row in np.column_stack([x, y])]

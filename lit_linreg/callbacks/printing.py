@@ -16,6 +16,10 @@ class PrintLoss(Callback):
         if trainer.is_global_zero:
             print(f"epoch {model.epochs + 1}, loss {model.descent.loss:.6g}")
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            print()
+
 
 class PrintLayer(Callback):
     """Prints the trained `nn.Linear`, its weight and its bias, in the data's units."""

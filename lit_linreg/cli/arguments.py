@@ -26,7 +26,29 @@ TRAINER_OPTIONS = (
     "gradient_clip_val",
     "gradient_clip_algorithm",
 )
+_NAME_FLAGS = (
+    "--keep",
+    *(f"--data.{name}" for name in ("target", "features", "drop", "categorical", "columns")),
+)
+_PLAIN_NAMES = re.compile(r"|[^\W\d][\w,]*|.*\.npy|--.*", re.IGNORECASE)
 _FILE = re.compile(r"[/\\]|\.(csv|tsv|parquet|xlsx|npy)$", re.IGNORECASE)
+
+
+def with_names_quoted(words: Sequence[str]) -> list[str]:
+    """The parser reads values as YAML, where `1e3`, `#1` and `a: b` are not text."""
+    quoted = list(words)
+    for place, word in enumerate(words):
+        flag, equals, text = word.partition("=")
+        flag = flag.replace(".init_args", "")
+        text = text if equals else "".join(words[place + 1 : place + 2])
+        if flag in _NAME_FLAGS and not _PLAIN_NAMES.fullmatch(text):
+            value = json.dumps([text])  # a string by itself would be read as YAML again
+        elif flag == "--data.separator" and text in ("#", "~"):
+            value = "hash" if text == "#" else "tilde"
+        else:
+            continue
+        quoted[place + (not equals)] = f"{flag}={value}" if equals else value
+    return quoted
 
 
 def flattened(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

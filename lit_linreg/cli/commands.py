@@ -20,10 +20,17 @@ from lit_linreg.callbacks.printing import EpochBar
 from lit_linreg.callbacks.saving import SaveModel
 from lit_linreg.checkpoint import AtomicCheckpointIO, read_checkpoint
 from lit_linreg.cli import using
-from lit_linreg.cli.arguments import given_options, implied_words, kept_options, saved_options
+from lit_linreg.cli.arguments import (
+    given_options,
+    implied_words,
+    kept_options,
+    saved_options,
+    with_names_quoted,
+)
 from lit_linreg.cli.devices import check_world, device_options, launched, ranks_ended
 from lit_linreg.cli.exits import process_rank
 from lit_linreg.cli.run_folder import RunFolder
+from lit_linreg.cli.usage import brief
 from lit_linreg.data import arrays, boston  # noqa: F401  --data looks among imported classes
 from lit_linreg.data.names import Names
 from lit_linreg.errors import InputError, printable
@@ -42,15 +49,11 @@ TRAINER_DEFAULTS = {
 def run_command(command: str, words: Sequence[str]) -> None:
     if command == "predict" and launched() and process_rank():
         return  # rank 0 predicts every row
-    words = ["--help" if word == "--help-all" else word for word in words]
+    words = ["--help" if word == "--help-all" else word for word in with_names_quoted(words)]
     given = given_options(words)
-    if any(word.startswith(("--help", "--data.help")) for word in words):
-        given = {"data": "Synthetic"}
-    elif any(word.startswith("--print_config") for word in words) and not given.keys() & {
-        "data.path",
-        "ckpt_path",
-    }:
-        given.setdefault("data", "Synthetic")
+    if any(word.startswith(("--help", "--data.help", "--print_config")) for word in words):
+        if not given.keys() & {"data", "data.path", "ckpt_path"}:
+            given["data"] = "Synthetic"
     elif command != "fit" and "ckpt_path" not in given:
         raise InputError(f"{command} needs a trained model: give --ckpt_path RUN/model.ckpt.")
     checkpoint = read_checkpoint(str(given["ckpt_path"])) if "ckpt_path" in given else None
@@ -67,17 +70,9 @@ def _quiet() -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):
             yield
     except (ArgumentError, MisconfigurationException) as error:
-        raise InputError(_brief(error)) from None
+        raise InputError(brief(error)) from None
     finally:
         logging.disable(before)
-
-
-def _brief(error: BaseException) -> str:
-    """Our own error if there is one behind this, or else the parser's in one line."""
-    cause: BaseException | None = error
-    while cause is not None and not isinstance(cause, InputError):
-        cause = cause.__cause__ or cause.__context__
-    return str(cause) if cause else " ".join(str(error).split())[:400] + " (see lit-linreg --help)"
 
 
 class Cli(LightningCLI):
@@ -117,10 +112,8 @@ class Cli(LightningCLI):
             parser.add_lightning_class_args(AnalyticSolution, "analytic")
             return
         parser.add_argument("--output", type=str | None, help="The file to write.")
-        for flag in (
-            "--run_dir",
-            "--analytic.standard_errors",
-        ):  # so that a fit's config is accepted
+        # These two are here so that a fit's config is accepted.
+        for flag in ("--run_dir", "--analytic.standard_errors"):
             parser.add_argument(flag, type=str | None, help="Only for fit.")
         if self.command == "predict":
             parser.add_argument("--keep", type=Names, help="Input columns to copy through.")
@@ -131,11 +124,12 @@ class Cli(LightningCLI):
 
     def instantiate_classes(self) -> None:
         self.options = self.config[self.command]
-        self.flags = self._rerun_config()
+        self.config_text = self._rerun_config()
+        self.flags: dict[str, Any] = yaml.safe_load(self.config_text)
         try:
             super().instantiate_classes()
         except (ValueError, TypeError) as error:
-            raise InputError(_brief(error)) from None
+            raise InputError(brief(error)) from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config_init[self.command].trainer.as_dict()
@@ -163,23 +157,23 @@ class Cli(LightningCLI):
             options.run_dir,
             data or self.flags["data"]["class_path"].rpartition(".")[2].lower(),
             options.ckpt_path,
-            yaml.safe_dump(self.flags, sort_keys=False, allow_unicode=True),
+            self.config_text,
             tensorboard=config["logger"] in (None, True),
             writers=(report, saver),
         )
         callbacks = [self.config_init.fit.analytic, self.folder, report, EpochBar()]
         return callbacks + [saver] * (config["enable_checkpointing"] is not False)
 
-    def _rerun_config(self) -> dict[str, Any]:
-        """The options of this command, such that they start a new run from any folder."""
-        flags: dict[str, Any] = yaml.safe_load(
-            self._parser(self.command).dump(self.options, skip_none=False)
-        )
-        data = flags["data"].get("init_args", {})
+    def _rerun_config(self) -> str:
+        """The options of this command as YAML, such that they start a new run from any folder."""
+        options = self.options.clone()
+        for key in ("run_dir", "ckpt_path"):
+            options.pop(key)
         for key in ("path", "cache_dir", "target"):
-            if data.get(key) and (key != "target" or str(data[key]).lower().endswith(".npy")):
-                data[key] = str(Path(data[key]).expanduser().absolute())
-        return {key: value for key, value in flags.items() if key not in ("run_dir", "ckpt_path")}
+            value = options.get(flag := f"data.init_args.{key}")
+            if value and (key != "target" or str(value).lower().endswith(".npy")):
+                options[flag] = str(Path(value).expanduser().absolute())
+        return self._parser(self.command).dump(options, skip_none=False, skip_validation=True)
 
     def _run_subcommand(self, subcommand: str) -> None:
         trainer = self.trainer

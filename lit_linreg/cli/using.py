@@ -91,7 +91,7 @@ def _score(cli: "Cli") -> str:
     if cli.options.output and cli.trainer.is_global_zero:
         write_json(Path(cli.options.output), metrics)
     assert cli.model.schema is not None
-    heading = "all rows" if "data.path" in cli.given else "held-out rows"
+    heading = cli.datamodule.scored if isinstance(cli.datamodule, RowData) else ""
     return scores_table(heading, cli.model.schema.targets, metrics)
 
 

@@ -93,14 +93,14 @@ class Arrays(RowData):
             )
 
     def _gather(self, part: Matrix, order: Indices) -> tuple[NDArray[np.float64], list[bytes]]:
-        """The rows in this order as float64, with checksums. Each block is checked while cached."""
+        """The rows in this order as checked float64, and checksums of them as they were given."""
         if isinstance(part, torch.Tensor):
             part = (part.float() if part.dtype == torch.bfloat16 else part).cpu().numpy()
         source: NDArray[Any] = part
         gathered = np.empty((len(order), *source.shape[1:]))
         step = max(1, 2**17 // gathered[0].size)
 
-        def fill(start: int) -> bytes:
+        def fill(start: int) -> None:
             block, rows = gathered[start : start + step], order[start : start + step]
             if source.dtype == np.float64 and source.flags.c_contiguous:
                 source.take(rows, 0, block, "clip")  # with no temporary
@@ -108,10 +108,13 @@ class Arrays(RowData):
                 block[:] = source[rows]
             if not (block.min() >= -LARGEST and block.max() <= LARGEST):  # false with NaN
                 raise self._data.blame()
-            return xxhash.xxh3_64_digest(block.data)
+
+        def digest(start: int) -> bytes:
+            return xxhash.xxh3_64_digest(np.ascontiguousarray(source[start : start + step]).data)
 
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return gathered, list(pool.map(fill, range(0, len(order), step)))
+            list(pool.map(fill, range(0, len(order), step)))
+            return gathered, list(pool.map(digest, range(0, len(source), step)))
 
 
 class Synthetic(Arrays):

@@ -12,7 +12,7 @@ from lit_linreg.data.encoding import Packed
 from lit_linreg.data.prepared import Account, Prepared, Query, ranks_of, together
 from lit_linreg.data.split import Name, Order, Split
 from lit_linreg.data.store import Expander, tensors
-from lit_linreg.errors import InputError, Note
+from lit_linreg.errors import InputError, Note, counted
 from lit_linreg.linalg.rows import Block, Ranks, Rows, block_rows
 from lit_linreg.progress import track
 from lit_linreg.schema import Schema
@@ -46,6 +46,8 @@ class RowData(LightningDataModule):
         self.split = Split(test_fraction, val_fraction, split, seed)
         self.batch_size = batch_size
         self.all_rows = False  # score every row, not the held-out ones
+        self.source = ""  # the absolute path, if the rows are in files
+        self.scored = ""  # in words, which rows were last scored
         self.notes: list[Note] = []  # from the last scoring or prediction
         self._loaded: Loaded | None = None
         self._prepared: Prepared | None = None
@@ -134,10 +136,10 @@ class RowData(LightningDataModule):
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         return batch  # it was made there
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self, account: Account) -> dict[str, Any]:
         """What a checkpoint keeps to recognise its data."""
-        checksum = "" if self._loaded is None else self._loaded.account.checksum
-        return {"checksum": checksum, "split": list(astuple(self.split))}
+        split = [*astuple(self.split), account.rows]
+        return {"source": self.source, "checksum": account.checksum, "split": split}
 
     def __getstate__(self) -> dict[str, Any]:
         """Spawned ranks and copies read the rows for themselves."""
@@ -160,29 +162,32 @@ class RowData(LightningDataModule):
             loaded = self.load_for(schema)
             self.notes = list(loaded.account.notes)
             span = range(loaded.account.rows)
-            if not self.all_rows:
+            self.scored = f"all {counted(len(span), 'row')}"
+            if not self.all_rows and self._was_trained_on(loaded.account):
                 span = self.split.spans(len(span))[name]
-                self._check_held_out(name, span, loaded.account)
+                self.scored = counted(len(span), "held-out row")
+            if not span:
+                raise InputError(
+                    f"No rows were held out as '{name}' (--data.{name}_fraction was 0). "
+                    "Name a file to score with --data.path."
+                )
         return _batches(loaded, schema, ranks, {name: span}, 0)[name]
 
-    def _check_held_out(self, name: Name, span: range, account: Account) -> None:
-        trained = getattr(self._model, "trained_on", None) or {}
-        if not span:
-            raise InputError(
-                f"No rows were held out as '{name}' (--data.{name}_fraction was 0). "
-                "Name a file to score with --data.path."
-            )
-        if trained.get("checksum", account.checksum) != account.checksum:
-            if trained.get("name") == account.name:
+    def _was_trained_on(self, account: Account) -> bool:
+        """Other data is new to the model, so none of it needs holding out."""
+        now = self.identity(account)
+        then = now | getattr(self._model, "trained_on", {})
+        if then["checksum"] != now["checksum"]:
+            if self.source and then["source"] == self.source:
                 raise InputError(
                     f"{account.name} has changed since the fit, so its held-out rows are not "
                     "known. To score all of its rows, name it with --data.path."
                 )
-        elif trained and trained["split"] != list(astuple(self.split)):
-            message = (
-                "The split is not that of the fit, so training rows may be among those scored."
-            )
+            return False
+        if then["split"] != now["split"]:
+            message = "The split is not that of the fit: training rows may be among those scored."
             self.notes.append(Note("split_changed", message))
+        return True
 
 
 def _batches(

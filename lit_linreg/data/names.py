@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from lit_linreg.errors import InputError, listing
 
-Names = str | Sequence[str | int] | None
+Names = str | int | Sequence[str | int] | None
 _UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|rownames")
 
 
@@ -30,6 +30,8 @@ def name_list(names: Names, header: Sequence[str] = ()) -> list[str]:
     """`a`, `a,b`, `[a,b]` or a list. A name in `header` is whole, commas and brackets included."""
     if names is None:
         return []
+    if not isinstance(names, str | int) and len(names) == 1:
+        (names,) = names
     if isinstance(names, str | int):
         text = str(names).strip()
         if fold(text) in map(fold, header):
@@ -58,6 +60,7 @@ class Header:
             return found
         near = difflib.get_close_matches(fold(name), list(self._folded), n=1)
         hint = f" Did you mean '{self.names[self._folded[near[0]][0]]}'?" if near else ""
+        hint += " It has one column only: see --data.separator." * (len(self.names) == 1)
         raise InputError(
             f"{self.file} has no column '{name}' ({purpose}).{hint} "
             f"Its columns: {listing(filter(None, self.names), 20)}."

@@ -57,8 +57,10 @@ def plan_fit(source: Source, wishes: Wishes, scratch: Path) -> Plan:
 
     targets, named = spelled(wishes.target, "target"), spelled(wishes.features, "features")
     labels = spelled(wishes.categorical, "categorical")
-    weight = spelled(wishes.sample_weight and [wishes.sample_weight], "sample_weight")
-    cluster = spelled(wishes.cluster and [wishes.cluster], "cluster")
+    weight = spelled(wishes.sample_weight, "sample_weight")
+    cluster = spelled(wishes.cluster, "cluster")
+    if len(weight) > 1 or len(cluster) > 1:
+        raise InputError("--data.sample_weight and --data.cluster each take one column.")
     dropped = {
         header.names[place]
         for name in name_list(wishes.drop, header.names)

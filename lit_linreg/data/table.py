@@ -93,6 +93,8 @@ class Table(RowData):
         if missing not in ("drop", "mean", "error") or decimal not in (None, ".", ","):
             raise InputError("--data.missing is drop, mean or error, and --data.decimal is . or ,")
         self.path = path if isinstance(path, pd.DataFrame) else os.fspath(path)
+        if isinstance(self.path, str):
+            self.source = str(Path(self.path).expanduser().absolute())
         self.all_rows = target is None
         self.keep: Names = None  # columns that go along with the rows to predict
         self._target_file = None

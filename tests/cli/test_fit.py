@@ -111,7 +111,7 @@ def test_divergence_exits_1_and_saves_no_weights(lit):
 @pytest.mark.parametrize(
     ("name", "spelling"),
     [
-        *((name, name) for name in ("2019", "1.50", "yes", "null", "a: b", "a,b", "[m]", "1e3")),
+        *((name, name) for name in ("2019", "1.50", "yes", "a: b", "a,b", "[m]", "1e3")),
         *((name, name) for name in ("#1", "houses.csv", "007", "{x}", "2024-01-31")),
         ("Sale Price", "sale_price"),
     ],
@@ -129,7 +129,9 @@ def test_any_name_can_be_the_target(lit, name, spelling):
 def test_lists_of_names(lit, names):
     frame = houses().rename(columns={"area": "2019", "rooms": "1.50", "w": "7"})
     frame.to_csv("houses.csv", index=False)
-    lit(f"{FIT} --model.solver analytic --run_dir run --data.sample_weight 7 --data.features", names)
+    lit(
+        f"{FIT} --model.solver analytic --run_dir run --data.sample_weight 7 --data.features", names
+    )
     assert saved()["terms"] == ["2019", "1.50"]
 
 

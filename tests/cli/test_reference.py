@@ -13,10 +13,19 @@ from tests.support import CASES, REFERENCE, close, needs_reference, saved
 EXPECTED = json.loads((CASES / "expected.json").read_text())
 FIT_ALL = "fit --run_dir run --data.test_fraction 0 --data.target"
 BOSTON = {
-    **{"CRIM": -0.2021352972, "ZN": 0.0441276341, "INDUS": 0.0526739364, "CHAS": 1.8847431487},
-    **{"NOX": -14.9281486819, "RM": 4.7603867318, "AGE": 0.0028873453, "DIS": -1.3002527814},
-    **{"RAD": 0.4616619530, "TAX": -0.0155434673, "PTRATIO": -0.8116323690, "B": -0.0019717443},
-    **{"LSTAT": -0.5322734312},
+    "CRIM": -0.2021352972,
+    "ZN": 0.0441276341,
+    "INDUS": 0.0526739364,
+    "CHAS": 1.8847431487,
+    "NOX": -14.9281486819,
+    "RM": 4.7603867318,
+    "AGE": 0.0028873453,
+    "DIS": -1.3002527814,
+    "RAD": 0.4616619530,
+    "TAX": -0.0155434673,
+    "PTRATIO": -0.8116323690,
+    "B": -0.0019717443,
+    "LSTAT": -0.5322734312,
 }
 NOTES = {
     "dummy_trap": "collinear",
@@ -107,11 +116,15 @@ def test_boston_as_it_circulates(lit, file, flags, mses):
 @needs_reference
 def test_boston_with_no_header_names_the_option(refused):
     path = str(REFERENCE / "boston" / "housing.data")
-    assert "14 columns in order with --data.columns" in refused(FIT_ALL, "MEDV", "--data.path", path)
+    assert "14 columns in order with --data.columns" in refused(
+        FIT_ALL, "MEDV", "--data.path", path
+    )
 
 
 def digits(found, certified):
-    errors = [abs(Decimal(found[k]) - Decimal(v)) / (abs(Decimal(v)) or 1) for k, v in certified.items()]
+    errors = [
+        abs(Decimal(found[k]) - Decimal(v)) / (abs(Decimal(v)) or 1) for k, v in certified.items()
+    ]
     return -math.log10(max(*errors, 1e-15))
 
 
@@ -123,7 +136,10 @@ def digits(found, certified):
 )
 def test_nist(lit, name):
     folder = REFERENCE / "nist"
-    certified, limit = saved(folder, "certified.json")[name], saved(folder, "float64_limit.json")[name]
+    certified, limit = (
+        saved(folder, "certified.json")[name],
+        saved(folder, "float64_limit.json")[name],
+    )
     lit(FIT_ALL, "y", f"--data.path={folder / name}.csv", f"--model.bias={certified['intercept']}")
     results = saved()
     assert digits(by_term(results), certified["coef"]) >= limit["coef"] - 0.5

@@ -69,6 +69,12 @@ def test_a_changed_training_file_has_no_held_out_rows(lit, refused):
     assert "has changed since the fit" in refused(TEST)
 
 
+def test_other_rows_would_make_another_split(lit):
+    TRAIN.assign(area=TRAIN.area.where(TRAIN.index > 2)).to_csv("train.csv", index=False)
+    lit(FIT)
+    assert "training rows may be among" in lit(f"{TEST} --data.missing mean").prose
+
+
 def test_columns_match_by_name(run, lit):
     changed = NEW.drop(columns="price").assign(extra="?").iloc[:, ::-1].rename(columns=str.upper)
     changed.to_csv("new.csv", sep=";", decimal=",", date_format="%d.%m.%Y", index=False)

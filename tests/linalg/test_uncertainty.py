@@ -56,8 +56,9 @@ def test_prediction_intervals_need_only_the_checkpoint(lit, kind, tmp_path):
     frame.to_csv("train.csv", index=False)
     new.drop(columns=["price", "street"]).to_csv("new.csv", index=False)
     lit(
-        "fit --data.path train.csv --data.target price --data.sample_weight w --data.cluster street "
-        f"--data.test_fraction 0 --analytic.standard_errors {kind} --run_dir run"
+        "fit --data.path train.csv --data.target price --data.sample_weight w "
+        f"--data.cluster street --data.test_fraction 0 --analytic.standard_errors {kind} "
+        "--run_dir run"
     )
     (tmp_path / "train.csv").unlink()
     lit("predict --ckpt_path run/model.ckpt --data.path new.csv --interval 0.9")

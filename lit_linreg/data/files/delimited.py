@@ -15,7 +15,7 @@ from lit_linreg.errors import InputError
 
 SEPARATORS = (",", ";", "\t", "|")
 SPACES = " "  # any run of them
-_SPELLED = {"tab": "\t", "\\t": "\t", "space": SPACES}
+_SPELLED = {"tab": "\t", "\\t": "\t", "space": SPACES, "hash": "#", "tilde": "~"}
 
 
 def delimited_part(path: Path, layout: Layout) -> Part:

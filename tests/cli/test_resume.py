@@ -1,0 +1,116 @@
+"""Crashes, signals and resuming."""
+
+import random
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from lit_linreg import LinearRegression
+from tests.support import finish, houses, saved, start, wait_for
+
+FIT = "fit --data.path t.csv --data.target price --data.batch_size 8 --trainer.accelerator cpu"
+RESUME = "fit --ckpt_path run/model.ckpt --run_dir run --trainer.accelerator cpu"
+# Noisy and with momentum, so that a difference in any state would last to the end.
+RESTLESS = "--model.variance_reduction false --model.momentum 0.5 --model.tolerance 0"
+CHECKPOINT = Path("run/model.ckpt")
+
+
+@pytest.fixture(autouse=True)
+def table():
+    houses().to_csv("t.csv", index=False)
+
+
+def epochs_saved():
+    return torch.load(CHECKPOINT)["lit_linreg"]["epochs"] if CHECKPOINT.exists() else -1
+
+
+def outcome(folder):
+    return saved(folder) | {"data": None}  # a resumed run names its data by the absolute path
+
+
+def test_killed_at_random_moments_a_run_ends_bit_equal(lit):
+    line, moments = f"{FIT} {RESTLESS} --trainer.max_epochs 250", random.Random(0)
+    for attempt in (f"{line} --run_dir run", RESUME, RESUME):
+        before, process = epochs_saved(), start(attempt)
+        wait_for(lambda before=before: epochs_saved() > before, process)
+        time.sleep(moments.uniform(0, 0.3))
+        process.kill()
+        finish(process, status=-signal.SIGKILL)
+    assert 0 < epochs_saved() < 250
+    lit(RESUME)
+    lit(f"{line} --run_dir whole")
+    assert outcome("run") == outcome("whole")
+
+
+@pytest.mark.parametrize("epochs", [0, 1, 4, 100])
+def test_a_default_run_resumes_bit_equal(lit, epochs):
+    lit(f"{FIT} --data.val_fraction 0.1 --run_dir whole")
+    lit(f"{FIT} --data.val_fraction 0.1 --run_dir run --trainer.max_epochs {epochs}")
+    lit(f"{RESUME} --trainer.max_epochs 100")
+    assert outcome("run") == outcome("whole")
+
+
+@pytest.mark.parametrize(
+    ("number", "devices"), [(signal.SIGTERM, 1), (signal.SIGINT, 1), (signal.SIGTERM, 2)]
+)
+def test_a_signal_leaves_a_checkpoint(number, devices):
+    line = f"{FIT} {RESTLESS} --trainer.max_epochs -1 --trainer.devices {devices} --run_dir run"
+    process = start(line)
+    wait_for(lambda: epochs_saved() > 0, process)
+    process.send_signal(number)
+    assert finish(process, status=128 + number).err == "Interrupted.\n"
+    assert LinearRegression.load_from_checkpoint(CHECKPOINT).linear.weight.any()
+
+
+def test_a_flag_on_resume_is_honoured_or_refused(lit, refused):
+    lit(f"{FIT} --run_dir run --trainer.max_epochs 2")
+    before = {path: path.read_bytes() for path in Path("run").glob("*.*")}
+    for flags, message in [
+        ("--model.ridge 1", "--model.ridge cannot change"),
+        ("--model.scaling none", "--model.scaling cannot change"),
+        ("--model.solver analytic", "--model.solver cannot change"),
+        ("--model.bias false", "--model.bias cannot change"),
+        ("--seed_everything 1", "--seed_everything cannot change"),
+        ("--trainer.max_epochs 1", "max_epochs"),
+        ("--data.seed 1", "data has changed"),
+        ("--data.drop area", "data has changed"),
+        ("--data.sample_weight w", "data has changed"),
+        ("--data Boston", "data has changed"),
+    ]:
+        assert message in refused(f"{RESUME} {flags}")
+    assert before == {path: path.read_bytes() for path in Path("run").glob("*.*")}
+    flags = "--model.lr 0.001 --data.batch_size 5 --trainer.max_epochs 3"
+    lit(f"{RESUME} {flags} --analytic.standard_errors hc1")
+    assert [saved()["sgd"][key] for key in ("lr", "batch_size", "epochs")] == [0.001, 5, 3]
+    assert saved()["analytic"]["standard_errors"] == "hc1"
+    assert torch.load(CHECKPOINT)["optimizer_states"][0]["param_groups"][0]["lr"] == 0.001
+
+
+def test_changed_data_is_refused_and_moved_data_is_not(lit, refused):
+    lit(f"{FIT} --run_dir run --trainer.max_epochs 2")
+    Path("t.csv").rename("moved.csv")
+    houses().replace({"rooms": {6: 7}}).to_csv("t.csv", index=False)
+    assert "data has changed" in refused(RESUME)
+    lit(f"{RESUME} --data.path moved.csv --trainer.max_epochs 99")
+    assert saved()["converged"]
+
+
+def test_divergence_on_resume_keeps_the_good_checkpoint(lit):
+    lit(f"{FIT} --run_dir run --trainer.max_epochs 2")
+    good = CHECKPOINT.read_bytes()
+    lit(f"{RESUME} --trainer.max_epochs 99 --model.lr 5", status=1)
+    assert CHECKPOINT.read_bytes() == good
+
+
+def test_a_failed_save_keeps_the_last_checkpoint(lit, monkeypatch):
+    def fail(checkpoint, file):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    lit(f"{FIT} --run_dir run --trainer.max_epochs 2")
+    monkeypatch.setattr(torch, "save", fail)
+    assert "No space left" in lit(f"{RESUME} --trainer.max_epochs 99", status=1).err
+    assert epochs_saved() == 2
