@@ -1,5 +1,6 @@
 """From surveyed chunks to encoded rows: learning the schema, and applying it."""
 
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from lit_linreg.data.cells.labels import UNSEEN, Codes, Labels, sorted_levels
 from lit_linreg.data.files.part import Chunk
+from lit_linreg.data.names import fold
 from lit_linreg.data.plan import Plan
 from lit_linreg.data.split import Indices, Split
 from lit_linreg.data.survey import Survey, required, usable
@@ -125,11 +127,11 @@ def level_notes(schema: Schema, found: Survey) -> list[Note]:
             examples = listing(map(level_name, new), 3)
             unseen.append(f"{column.name} ({counted(sum(new.values()), 'row')}: {examples})")
         for level in column.levels:
-            spellings[level.casefold()].append(level)
+            spellings[fold(unicodedata.normalize("NFKC", level)).rstrip(".")].append(level)
         alike += [f"{column.name} ({' / '.join(s)})" for s in spellings.values() if len(s) > 1]
     notes = []
     if alike:
-        message = f"Labels that differ only in case are separate levels: {listing(alike)}."
+        message = f"Labels that differ only in case or marks are separate levels: {listing(alike)}."
         notes.append(Note("labels_differ_in_case", message))
     if unseen:
         message = (

@@ -142,22 +142,13 @@ def _coefficients(axes: Axes, results: Results) -> None:
     axes.axvline(0, color="0.7", lw=1, zorder=0)
     names = [_short(results.terms[term], 26) for term in shown]
     axes.set_yticks(places, names, fontsize=9)
-    axes.set_ylim(len(shown) - 0.4, -0.6)
+    axes.set_ylim(len(shown) - 0.4, -0.6 - 0.12 * len(shown))  # with room for the legend
     left = min(0.3, 0.05 + 0.0095 * max(map(len, names)))
     axes.set_position((left, 0.12, 0.97 - left, 0.78))
-    title = (
-        "Coefficients"
-        if len(shown) == len(results.terms)
-        else f"The {len(shown)} Largest Coefficients"
-    )
-    _label(
-        axes,
-        results,
-        title,
-        f"change in {_short(results.targets[0], 25)} per standard deviation of the term",
-        "",
-    )
-    axes.legend()
+    title = f"The {len(shown)} Largest " * (len(shown) < len(results.terms)) + "Coefficients"
+    change = f"change in {_short(results.targets[0], 25)} per standard deviation of the term"
+    _label(axes, results, title, change, "")
+    axes.legend(loc="upper right", ncols=2)
 
 
 def _scaled_residuals(results: Results) -> NDArray[np.float64]:

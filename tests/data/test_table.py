@@ -46,10 +46,10 @@ def test_numbers_as_labels_sort_by_value():
     assert results.terms == ["n[2]", "n[10]"]
 
 
-def test_labels_that_differ_in_case_draw_a_note():
-    assert (
-        "North / north" in notes(from_csv(with_cell("district", "north")))["labels_differ_in_case"]
-    )
+@pytest.mark.parametrize("spelling", ["north", "North.", "\uff2eorth"])
+def test_labels_that_differ_in_case_draw_a_note(spelling):
+    note = notes(from_csv(with_cell("district", spelling)))["labels_differ_in_case"]
+    assert f"North / {spelling}" in note
 
 
 def test_ids_and_free_text_are_left_out_unless_named():
