@@ -5,7 +5,6 @@ import warnings
 from argparse import ArgumentError
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -27,7 +26,8 @@ from lit_linreg.cli.arguments import (
     saved_options,
     with_names_quoted,
 )
-from lit_linreg.cli.devices import check_world, device_options, launched, ranks_ended
+from lit_linreg.cli.config_file import rerun_config
+from lit_linreg.cli.devices import check_world, device_options, keep_signals, launched, ranks_ended
 from lit_linreg.cli.exits import process_rank
 from lit_linreg.cli.run_folder import RunFolder
 from lit_linreg.cli.usage import brief
@@ -124,7 +124,7 @@ class Cli(LightningCLI):
 
     def instantiate_classes(self) -> None:
         self.options = self.config[self.command]
-        self.config_text = self._rerun_config()
+        self.config_text = rerun_config(self._parser(self.command), self.options)
         self.flags: dict[str, Any] = yaml.safe_load(self.config_text)
         try:
             super().instantiate_classes()
@@ -164,19 +164,9 @@ class Cli(LightningCLI):
         callbacks = [self.config_init.fit.analytic, self.folder, report, EpochBar()]
         return callbacks + [saver] * (config["enable_checkpointing"] is not False)
 
-    def _rerun_config(self) -> str:
-        """The options of this command as YAML, such that they start a new run from any folder."""
-        options = self.options.clone()
-        for key in ("run_dir", "ckpt_path"):
-            options.pop(key)
-        for key in ("path", "cache_dir", "target"):
-            value = options.get(flag := f"data.init_args.{key}")
-            if value and (key != "target" or str(value).lower().endswith(".npy")):
-                options[flag] = str(Path(value).expanduser().absolute())
-        return self._parser(self.command).dump(options, skip_none=False, skip_validation=True)
-
     def _run_subcommand(self, subcommand: str) -> None:
         trainer = self.trainer
+        keep_signals(trainer)
         if subcommand != "predict":
             check_world(trainer)
         with progress.shown(self.bars and trainer.is_global_zero), ranks_ended(trainer):

@@ -60,6 +60,24 @@ def check_world(trainer: Trainer) -> None:
         )
 
 
+def keep_signals(trainer: Trainer) -> None:
+    """Leave SIGTERM to `exits.stoppable`.
+
+    Lightning's handler starts a broadcast at whatever point it interrupts, which can hang the
+    ranks, and its check for the signal makes the host wait for the device in every step.
+    """
+    hooks = {
+        "register_signal_handlers": trainer._signal_connector,
+        "_broadcast_sigterm_tensor": trainer.fit_loop.epoch_loop,
+    }
+    for name, owner in hooks.items():
+        setattr(owner, name, _nothing)
+
+
+def _nothing() -> None:
+    """A function with a name, since spawned ranks get the Trainer by pickle."""
+
+
 @contextmanager
 def ranks_ended(trainer: Trainer) -> Iterator[None]:
     """No rank that we started outlives a failure, and losing a rank is told in one line."""

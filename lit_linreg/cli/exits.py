@@ -33,10 +33,13 @@ def process_rank() -> int:
 
 @contextmanager
 def stoppable() -> Iterator[None]:
+    deaf_until = 0.0
+
     def stop(number: int, frame: FrameType | None) -> None:
-        for each in before:  # a second signal must not break into the tidying up
-            signal.signal(each, signal.SIG_IGN)
-        raise Stopped(128 + number)
+        nonlocal deaf_until
+        if time.monotonic() >= deaf_until:  # a second signal must not break into the tidying up
+            deaf_until = time.monotonic() + GRACE_SECONDS
+            raise Stopped(128 + number)
 
     numbers = [signal.SIGINT, signal.SIGTERM] * (
         threading.current_thread() is threading.main_thread()

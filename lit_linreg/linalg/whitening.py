@@ -81,7 +81,9 @@ def largest_row(problem: Problem, rows: Rows, frame: Coordinates) -> float:
         squares = scaled.square_().sum(1, keepdim=True) + problem.bias
         largest = torch.maximum(largest, block.weighted(squares).max())
     mean_weight = problem.moments.weight / problem.moments.rows
-    return max(rows.ranks.collect(float(largest))) / mean_weight
+    found = max(rows.ranks.collect(float(largest))) / mean_weight
+    # Whitened, it is the row count times a leverage, and no leverage is above 1.
+    return found if matrix is None else min(found, problem.moments.rows)
 
 
 def stable_rate(curvature: float, row: float, batch: float, steps: int, whitened: bool) -> float:

@@ -52,12 +52,13 @@ def fit(setting: Setting, folder: Path, flags: str) -> tuple[float, float, Any]:
 def analytic_on_parquet(setting: Setting) -> None:
     rows = setting.rows(10_000_000)
     flags = "--data.path table.parquet --data.target y --model.solver analytic"
-    print_head(f"{rows:,} x 50", "seconds", "GB")
+    print_head(f"{rows:,} x 50, the better of two runs", "seconds", "GB")
     with parquet_table(rows) as folder:
-        print_row(["lit-linreg", *fit(setting, folder, flags)[:2]])
-        *measured, results = fit(setting, folder, f"{flags} --data.test_fraction 0")
+        print_row(["lit-linreg", *min(fit(setting, folder, flags)[:2] for _ in range(2))])
+        whole = f"{flags} --data.test_fraction 0"
+        *measured, results = min(fit(setting, folder, whole) for _ in range(2))
         print_row(["lit-linreg, no rows held out", *measured])
-        measured = watched([sys.executable, "-c", PANDAS_SCRIPT], folder)
+        measured = min(watched([sys.executable, "-c", PANDAS_SCRIPT], folder) for _ in range(2))
         print_row(["pandas and `LinearRegression`", *measured])
         agree("pandas", np.load(folder / "weight.npy"), results["analytic"]["weight"], 1e-8)
 

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
+import statsmodels.formula.api as smf
 
-from tests.support import CASES, close, finish, houses, saved, start, wait_for
+from tests.support import CASES, close, finish, houses, public_table, saved, start, wait_for
 
 TABLE = "--data.target price --data.sample_weight w --data.cluster street --data.val_fraction 0.1"
 FITS = {
@@ -21,6 +22,8 @@ FITS = {
     "cached": f"--data.path parts.parquet {TABLE} --data.memory_mb 0.001 --data.cache_dir kept",
     "streamed": f"--data.path parts.parquet {TABLE} --data.memory_mb 0.001 --model.solver analytic "
     "--analytic.standard_errors hc1",
+    "wages": "--data.path wages.csv --data.target lwage --data.features educ,exper,union "
+    "--data.cluster nr --data.test_fraction 0 --model.solver analytic",
     "two_rows": "--data Synthetic --data.rows 3 --data.noise 1 --data.test_fraction 0.3",
     "gram": "--data Synthetic --data.rows 30001 --data.inputs 9 --data.outputs 2 --data.noise 1 "
     "--trainer.max_epochs 2",
@@ -48,6 +51,7 @@ def files():
     houses(211).sort_values("price").to_parquet("parts.parquet", row_group_size=110)
     frame = pd.DataFrame({f"x{n}": (np.arange(22) // 2) ** n for n in range(1, 6)})
     frame.assign(y=1 + frame.sum(axis=1) + np.resize([1e7, -1e7], 22)).to_csv("powers.csv")
+    public_table("wooldridge", "wagepan").to_csv("wages.csv", index=False)
     Path("fits.json").write_text(json.dumps(FITS))
     Path("fits.py").write_text(SCRIPT)
 
@@ -68,7 +72,7 @@ def agree(one, many):
     assert (one["rows"], one["terms"]) == (many["rows"], many["terms"])
     close(many["ridge"], one["ridge"])
     for solver in ("analytic", "sgd")[: 1 + bool(one["sgd"])]:
-        for key in ("weight", "bias", "weight_se", "epochs"):
+        for key in ("weight", "bias", "weight_se", "weight_lower", "epochs"):
             if one[solver].get(key) is not None:
                 close(many[solver][key], one[solver][key])
         for split in ("train", "val", "test"):
@@ -85,6 +89,12 @@ def test_torchrun_agrees_with_one_process(lit, nodes, each):
     for name in FITS:
         agree(saved(f"one/{name}"), saved(f"many/{name}"))
     assert saved("many/polynomial")["analytic"]["weight"] == [[1.0] * 5]
+    wages = pd.read_csv("wages.csv")
+    theirs = smf.ols("lwage ~ educ + exper + union", wages).fit(
+        cov_type="cluster", cov_kwds={"groups": wages.nr}, use_t=True
+    )
+    ours = pd.read_csv("many/wages/coefficients.csv")[["se", "lower", "upper"]]
+    close(ours, np.column_stack([theirs.bse, theirs.conf_int()]), 1e-8)
 
 
 def test_two_devices_write_one_run(lit):
