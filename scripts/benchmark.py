@@ -18,6 +18,7 @@ SECTIONS = {
     "epoch": descent.one_epoch,
     "parquet": commands.analytic_on_parquet,
     "scaling": commands.sgd_on_sorted_parquet,
+    "step": commands.step_cost,
     "tables": commands.real_tables,
     "startup": commands.startup,
     "vectorising": vectorising.three_ways,

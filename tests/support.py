@@ -103,6 +103,19 @@ def close(actual, desired, rtol=1e-10, atol=0.0):
     np.testing.assert_allclose(np.asarray(actual, dtype=float), desired, rtol=rtol, atol=atol)
 
 
+def agree(one, many):
+    """Two results.json have the same weights, errors and metrics."""
+    assert (one["rows"], one["terms"]) == (many["rows"], many["terms"])
+    close(many["ridge"], one["ridge"])
+    for solver in ("analytic", "sgd")[: 1 + bool(one["sgd"])]:
+        for key in ("weight", "bias", "weight_se", "weight_lower", "epochs"):
+            if one[solver].get(key) is not None:
+                close(many[solver][key], one[solver][key])
+        for split in ("train", "val", "test"):
+            for name, values in (one[solver][split] or {}).items():
+                close(many[solver][split][name], np.array(values, dtype=float), 1e-10, 1e-14)
+
+
 def houses(rows=61, seed=0):
     """Numbers, labels and dates, with a weight and a group."""
     random = np.random.default_rng(seed)

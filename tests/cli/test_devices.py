@@ -11,7 +11,7 @@ import psutil
 import pytest
 import statsmodels.formula.api as smf
 
-from tests.support import CASES, close, finish, houses, public_table, saved, start, wait_for
+from tests.support import CASES, agree, close, finish, houses, public_table, saved, start, wait_for
 
 TABLE = "--data.target price --data.sample_weight w --data.cluster street --data.val_fraction 0.1"
 FITS = {
@@ -66,18 +66,6 @@ def torchrun(nodes, each, line):
     group = f"--master-addr 127.0.0.1 --master-port {free_port()} --nnodes {nodes}"
     lines = (f"{group} --node-rank {n} --nproc-per-node {each} {line}" for n in range(nodes))
     return [start(line, TORCHRUN) for line in lines]
-
-
-def agree(one, many):
-    assert (one["rows"], one["terms"]) == (many["rows"], many["terms"])
-    close(many["ridge"], one["ridge"])
-    for solver in ("analytic", "sgd")[: 1 + bool(one["sgd"])]:
-        for key in ("weight", "bias", "weight_se", "weight_lower", "epochs"):
-            if one[solver].get(key) is not None:
-                close(many[solver][key], one[solver][key])
-        for split in ("train", "val", "test"):
-            for name, values in (one[solver][split] or {}).items():
-                close(many[solver][split][name], np.array(values, dtype=float), 1e-10, 1e-14)
 
 
 @pytest.mark.parametrize(("nodes", "each"), [(1, 3), (2, 1)])

@@ -1,0 +1,107 @@
+"""The manual's commands and snippets run, in the order of their page."""
+
+import re
+import shlex
+import shutil
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+
+
+from tests.support import ROOT, close, finish, start
+
+PAGES = ["README.md", "data/README.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
+# .ci/run and test_install.py cover setting up, and test_devices.py the launchers.
+ELSEWHERE = (
+    "python3 scripts/start.py",
+    "source ",
+    "pip install",
+    "tensorboard",
+    "torchrun",
+    "srun",
+)
+pytestmark = pytest.mark.filterwarnings("ignore:::(torch|lightning|onnx|copyreg)")
+
+
+@pytest.fixture(autouse=True)
+def files():
+    for folder in ("configs", "data"):
+        shutil.copytree(ROOT / folder, folder)
+    random = np.random.default_rng(0)
+    x = random.normal(size=(300, 8))
+    np.save("x.npy", x.astype(np.float16))
+    np.save("y.npy", y := x[:, :2] + random.normal(size=(300, 2)))
+    parts = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "part": np.arange(300) % 2, "y": y[:, 0]})
+    parts.to_parquet("parts", partition_cols=["part"])
+
+
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", text_of(page), re.MULTILINE | re.DOTALL)
+
+
+def run_line(lit, line):
+    program, *words = shlex.split(line, comments=True)
+    if program == "python":
+        finish(start(" ".join(words[1:]), [sys.executable, ROOT / words[0]]))
+    elif "multi_gpu" in line or "--trainer.devices" in line:
+        finish(start(" ".join(words)))
+    else:
+        assert program == "lit-linreg"
+        lit("", *words, status=int("# exits 1" in line))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def test_page_runs(lit, page):
+    names = {}
+    for language, text in blocks(page):
+        assert language in ("python", "sh", "text")
+        if language == "python":
+            exec(text, names)
+        elif language == "sh":
+            for line in text.replace("\\\n", " ").splitlines():
+                if not line.startswith(ELSEWHERE):
+                    run_line(lit, line)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((.+?)\)", text_of(page)):
+        file, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", text_of(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_shows_the_real_summary(lit):
+    (shown,) = (text for language, text in blocks("README.md") if language == "text")
+    assert lit("fit --data Boston").out == shown
+
+
+@pytest.mark.parametrize("flags", ["", "--data.missing mean --model.ridge 1", "--model.bias false"])
+def test_pandas_serves_model_json(lit, flags):
+    rows = pd.read_csv("data/houses.csv")
+    rows.loc[::9, "district"], rows.loc[::31, "sold"] = None, None
+    rows.to_csv("train.csv", index=False)
+    rows.replace({"district": {"South": "Unseen"}}).to_csv("data/new_houses.csv", index=False)
+    lit(f"fit --data.path train.csv --data.target price,rooms --run_dir runs/houses {flags}")
+    lit("predict --ckpt_path runs/houses/model.ckpt --data.path data/new_houses.csv")
+    exec(blocks("docs/python.md")[-1][1], names := {})
+    close(names["predicted"], pd.read_csv("predictions.csv"), 1e-9)
+
+
+def test_every_option_is_in_the_manual(lit):
+    listed = text_of("docs/options.md")
+    for data in ("Synthetic", "Table --data.path t.csv"):
+        config = yaml.safe_load(lit(f"fit --data {data} --print_config").out)
+        flags = [f"--data.{name}" for name in config["data"]["init_args"]]
+        flags += [f"--{group}.{name}" for group in ("model", "analytic") for name in config[group]]
+        assert [flag for flag in flags if f"`{flag}`" not in listed] == []

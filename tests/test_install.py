@@ -1,0 +1,34 @@
+"""Installed away from the checkout, the package brings its data along."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, close, finish, saved, start
+
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+needs_git = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=needs_git)])
+def test_boston_from(source, monkeypatch):
+    package = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", "dist", ROOT], check=True)
+        (package,) = Path("dist").iterdir()
+    subprocess.run([*PIP, "install", *OFFLINE, "--target", "site", package], check=True)
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").resolve()))  # ahead of the checkout
+    home = finish(start("", [sys.executable, "-c", "import lit_linreg as p; print(p.__file__)"]))
+    assert Path(home.out.strip()).is_relative_to(Path("site").resolve())
+    assert Path("site/lit_linreg/py.typed").exists()
+    finish(start("fit --data Boston --run_dir run", ["site/bin/lit-linreg"]))
+    close(saved()["analytic"]["test"]["mse"], 32.7998626802)
+
+
+@needs_git
+def test_boston_is_in_git_once():
+    files = subprocess.check_output(["git", "ls-files", "*boston*.csv"], cwd=ROOT, text=True)
+    assert files.split() == ["data/boston_data.csv"]

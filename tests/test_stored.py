@@ -1,0 +1,51 @@
+"""What an earlier release stored still opens, whole. The samples are never rewritten."""
+
+import shutil
+
+import pandas as pd
+import pytest
+
+from lit_linreg import LinearRegression
+from tests.support import ROOT, agree, close, saved
+
+
+@pytest.fixture(
+    autouse=True, params=sorted((ROOT / "tests/formats").iterdir()), ids=lambda p: p.name
+)
+def old(request):
+    """A run on table.csv in the folder `old`, with the predictions that it gave."""
+    shutil.copytree(request.param, "old")
+    shutil.copy("old/table.csv", ".")
+
+
+def fields(tree, prefix=""):
+    if isinstance(tree, list) and tree:
+        return fields(tree[0], prefix)
+    if not isinstance(tree, dict):
+        return set()
+    return {name for k, v in tree.items() for name in (prefix + k, *fields(v, f"{prefix}{k}."))}
+
+
+def test_the_checkpoint_predicts_and_scores_as_it_did(lit):
+    lit("predict --ckpt_path old/model.ckpt --data.path table.csv --interval 0.9")
+    pd.testing.assert_frame_equal(
+        *map(pd.read_csv, ("predictions.csv", "old/predictions.csv")), rtol=1e-10
+    )
+    lit("test --ckpt_path old/model.ckpt --output scores.json")
+    close(saved(".", "scores.json")["mse"], saved("old")["sgd"]["test"]["mse"])
+    layer = LinearRegression.load_from_checkpoint("old/model.ckpt").to_linear()
+    close(layer.weight.detach(), saved("old", "model.json")["weight"])
+
+
+def test_the_checkpoint_resumes(lit):
+    lit("fit --ckpt_path old/model.ckpt --run_dir run --model.tolerance 1e-9")
+    assert saved()["sgd"]["epochs"] > saved("old")["sgd"]["epochs"]
+    close(saved()["sgd"]["weight"], saved("old")["analytic"]["weight"], 1e-6)
+
+
+def test_the_config_reruns_and_every_field_is_still_written(lit):
+    lit("fit --config old/config.yaml --run_dir run")
+    agree(saved("old"), saved("run"))
+    for name in ("results.json", "model.json"):
+        assert fields(saved("old", name)) <= fields(saved("run", name))
+    assert saved("old", "model.json")["columns"] == saved("run", "model.json")["columns"]
