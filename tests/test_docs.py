@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 import yaml
 
-
 from tests.support import ROOT, close, finish, start
 
 PAGES = ["README.md", "data/README.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]

@@ -34,8 +34,7 @@ def conclude(
     schema, moments, best = data.schema, problem.moments, analytic.fit
     mean = Fit.about(best.centre, moments.y_mean, torch.zeros_like(best.weight))
     fits = [best, model.current_fit(), mean]
-    splits = {"train": data.train, "val": data.val, "test": data.test}
-    scores = {n: score(n, rows, data.sizes[n], fits) for n, rows in splits.items() if rows}
+    scores, splits = score(data, fits), ("train", "val", "test")
 
     def scored(place: int) -> dict[str, Any]:
         metrics = {name: scores[name][0][place] if name in scores else None for name in splits}

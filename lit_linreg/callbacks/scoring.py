@@ -1,52 +1,64 @@
-"""Scoring several fits on a split in one pass, and sampling its rows for the figures."""
+"""Scoring several fits on every split in one pass, and sampling rows for the figures."""
 
 import warnings
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
+from lit_linreg.data.prepared import Prepared
 from lit_linreg.linalg.problem import Fit
-from lit_linreg.linalg.rows import Rows, zeros
+from lit_linreg.linalg.rows import Block, Rows, zeros
 from lit_linreg.metrics import RegressionMetrics
 from lit_linreg.report.results import Metrics, Sample
 
 SAMPLE_ROWS = 2000
 
 
-def score(name: str, rows: Rows, count: int, fits: Sequence[Fit]) -> tuple[list[Metrics], Sample]:
-    """`fits` start with the analytic one and the model's. `count` is the rows over all ranks."""
-    centre, k, device = fits[0].centre, rows.targets, rows.ranks.device
+def score(data: Prepared, fits: Sequence[Fit]) -> dict[str, tuple[list[Metrics], Sample]]:
+    """By split. `fits` start with the analytic one and the model's. Every rank must call this."""
+    centre = fits[0].centre
     heights, weights = [fit(centre) for fit in fits], [fit.weight for fit in fits]
-    stacked = Fit.about(centre, torch.cat(heights), torch.cat(weights)).to(device)
-    metrics = RegressionMetrics(k * len(fits), sync_on_compute=rows.ranks.size > 1).to(device)
-    stride, seen, picks = -(-count // SAMPLE_ROWS), 0, [zeros(0, 3 + 3 * k)]
-    for block in rows:
-        predicted = stacked(block.x)
-        metrics.update(predicted, block.y.repeat(1, len(fits)), block.weight)
-        row = (
-            torch.arange(seen, seen + len(block.x), device=device)
-            if block.row is None
-            else block.row
-        )
-        seen += len(row)
-        chosen = (row % stride == 0).nonzero()[:, 0]
+    stacked = Fit.about(centre, torch.cat(heights), torch.cat(weights)).to(data.train.ranks.device)
+    tallies = {n: _Tally(data.train, size, len(fits)) for n, size in data.sizes.items() if size}
+    for block, members in data.by_split():
+        predicted = torch.cat([stacked(piece.x) for piece in block.pieces()])
+        slim = block._replace(x=block.x[:, :1])  # the figures need only the first term
+        for name, rows in members.items():
+            tallies[name].add(slim.take(rows), predicted[rows])
+    return {name: (tally.metrics(), tally.sample(name)) for name, tally in tallies.items()}
+
+
+class _Tally:
+    """Of one split, which has `count` rows over all ranks."""
+
+    def __init__(self, like: Rows, count: int, fits: int) -> None:
+        self._ranks, self._targets, self._fits = like.ranks, like.targets, fits
+        self._sums = RegressionMetrics(like.targets * fits, sync_on_compute=like.ranks.size > 1)
+        self._sums.to(like.ranks.device)
+        self._stride, self._seen = -(-count // SAMPLE_ROWS), 0
+        self._picks = [zeros(0, 3 + 3 * like.targets)]
+
+    def add(self, block: Block, predicted: Tensor) -> None:
+        self._sums.update(predicted, block.y.repeat(1, self._fits), block.weight)
+        row = block.row
+        if row is None:
+            row = self._seen + torch.arange(len(block.x), device=block.x.device)
+        self._seen += len(row)
+        chosen = (row % self._stride == 0).nonzero()[:, 0]
         weight = torch.ones_like(chosen) if block.weight is None else block.weight[chosen]
-        columns = [
-            row[chosen],
-            weight,
-            block.x[chosen, 0],
-            block.y[chosen],
-            predicted[chosen, : 2 * k],
-        ]
-        picks.append(torch.column_stack(columns).cpu())
-    with warnings.catch_warnings(action="ignore"):  # a rank may have had no rows
-        values = {
-            key: value.cpu().reshape(-1, k).numpy() for key, value in metrics.compute().items()
-        }
-    picked = torch.cat(rows.ranks.collect(torch.cat(picks)))
-    table = picked[picked[:, 0].argsort()].numpy()
-    y, analytic, model = (table[:, 3 + part * k : 3 + (part + 1) * k] for part in range(3))
-    scores = [
-        Metrics(**{key: value[at] for key, value in values.items()}) for at in range(len(fits))
-    ]
-    return scores, Sample(name, table[:, 2], y, table[:, 1], analytic, model)
+        both = predicted[chosen, : 2 * self._targets]
+        columns = [row[chosen], weight, block.x[chosen], block.y[chosen], both]
+        self._picks.append(torch.column_stack(columns).cpu())
+
+    def metrics(self) -> list[Metrics]:
+        with warnings.catch_warnings(action="ignore"):  # a rank may have had no rows
+            computed = self._sums.compute()
+        values = {key: each.cpu().reshape(self._fits, -1).numpy() for key, each in computed.items()}
+        return [Metrics(**{key: values[key][fit] for key in values}) for fit in range(self._fits)]
+
+    def sample(self, name: str) -> Sample:
+        picked, k = torch.cat(self._ranks.collect(torch.cat(self._picks))), self._targets
+        table = picked[picked[:, 0].argsort()].numpy()
+        y, analytic, model = (table[:, 3 + part * k : 3 + (part + 1) * k] for part in range(3))
+        return Sample(name, table[:, 2], y, table[:, 1], analytic, model)

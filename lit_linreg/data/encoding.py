@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from lit_linreg.data.cells.labels import UNSEEN, Codes, Labels, sorted_levels
@@ -95,9 +96,14 @@ class Surveyed:
         pairs = zip(plan.features, schema.columns, strict=True)
         numeric = [(reading, column.fill) for reading, column in pairs if column.kind != "label"]
         numeric += [(reading, None) for reading in plan.targets]
-        numbers = np.empty((len(numeric), len(chosen)))  # filled by column, as Arrow holds them
+        # Filled by column, as Arrow holds them. Its pool reuses memory, which spares page faults.
+        room = pa.allocate_buffer(8 * len(numeric) * len(chosen))
+        numbers = np.frombuffer(room, np.float64).reshape(len(numeric), len(chosen))
         for values, (reading, fill) in zip(numbers, numeric, strict=True):
-            reading.values(chunk).take(chosen, out=values, mode="clip")
+            if len(chosen) == chunk.size:
+                values[:] = reading.values(chunk)
+            else:
+                reading.values(chunk).take(chosen, out=values, mode="clip")
             if fill is not None and self.found.missing[reading.name]:
                 values[np.isnan(values)] = fill
         coded = np.empty((len(chosen), len(codes)), dtype=np.int32)

@@ -5,11 +5,12 @@ from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from lightning import LightningDataModule
 
 from lit_linreg.data.batches import Batches, Feed, Stream, automatic_batch_size, on_device
 from lit_linreg.data.encoding import Packed
-from lit_linreg.data.prepared import Account, Prepared, Query, ranks_of, together
+from lit_linreg.data.prepared import Account, Members, Prepared, Query, ranks_of, together
 from lit_linreg.data.split import Name, Order, Split
 from lit_linreg.data.store import Expander, tensors
 from lit_linreg.errors import InputError, Note, counted
@@ -111,6 +112,9 @@ class RowData(LightningDataModule):
             min(size, train),
             steps,
             train / steps,
+            partial(self._mixed, self._loaded, schema, ranks)
+            if callable(self._loaded.rows)
+            else None,
         )
         self._wanted = wanted
         return self._prepared
@@ -151,6 +155,15 @@ class RowData(LightningDataModule):
 
     def _epoch_seed(self) -> list[int]:
         return [self.split.seed, 0 if self.trainer is None else self.trainer.current_epoch]
+
+    def _mixed(
+        self, loaded: Loaded, schema: Schema, ranks: Ranks
+    ) -> Iterator[tuple[Block, Members]]:
+        count = loaded.account.rows
+        for block in _batches(loaded, schema, ranks, {"train": range(count)}, 0)["train"]:
+            assert block.row is not None
+            members = self.split.members(block.row.cpu().numpy(), count)
+            yield block, {n: torch.from_numpy(at).to(ranks.device) for n, at in members.items()}
 
     def _fitted_schema(self) -> Schema:
         """The model's own: levels and means are never learned from rows being judged."""

@@ -1,6 +1,6 @@
 """What the data layer hands to the model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,8 +12,10 @@ from torch import Tensor
 
 from lit_linreg.errors import InputError, Note
 from lit_linreg.linalg.moments import Moments, UnusableRowsError, measure_moments
-from lit_linreg.linalg.rows import Ranks, Rows
+from lit_linreg.linalg.rows import Block, Ranks, Rows
 from lit_linreg.schema import Schema
+
+Members = dict[str, slice | Tensor]  # the rows of a block that belong to each split
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,14 @@ class Prepared:
     batch_size: int  # over all ranks
     steps: int  # in an epoch
     batch_rows: float  # in a typical batch, which the loss is divided by
+    mixed: Callable[[], Iterable[tuple[Block, Members]]] | None = None  # all splits in one pass
+
+    def by_split(self) -> Iterable[tuple[Block, Members]]:
+        """Every row once. A stream is read once, and not again for each split."""
+        if self.mixed is not None:
+            return self.mixed()
+        splits = {"train": self.train, "val": self.val, "test": self.test}
+        return ((block, {n: slice(None)}) for n, rows in splits.items() if rows for block in rows)
 
     @cached_property
     def moments(self) -> Moments:

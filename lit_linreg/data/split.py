@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +56,11 @@ class Split:
         places[row < train] = _shuffled(row[row < train], train, self.seed)
         return places
 
+    def members(self, row: Indices, rows: int) -> dict[Name, Indices]:
+        """Which of these rows are in each split that has any rows at all."""
+        places, spans = self.places(row, rows), self.spans(rows).items()
+        return {n: np.flatnonzero((places >= s.start) & (places < s.stop)) for n, s in spans if s}
+
 
 def _shuffled(row: Indices, rows: int, seed: int) -> Indices:
     """A seeded permutation of range(rows) that needs no table, so any stretch can be had alone.
@@ -64,20 +69,21 @@ def _shuffled(row: Indices, rows: int, seed: int) -> Indices:
     Values that land past the end go round again.
     """
     bits = max(4, (rows - 1).bit_length())
-    mask, half = np.uint64(2**bits - 1), np.uint64(bits // 2)
-    keys = np.random.SeedSequence(seed).generate_state(2 * ROUNDS, np.uint64).reshape(ROUNDS, 2)
+    word = np.uint32 if bits <= 32 else np.uint64  # the same low bits, in half the time
+    mask, half = word(2**bits - 1), word(bits // 2)
+    keys = np.random.SeedSequence(seed).generate_state(2 * ROUNDS, np.uint64).astype(word)
 
-    def mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        for factor, term in keys:
-            values *= factor | np.uint64(1)
+    def mixed(values: NDArray[Any]) -> NDArray[Any]:
+        for factor, term in keys.reshape(ROUNDS, 2):
+            values *= factor | word(1)
             values += term
             values &= mask
             values ^= values >> half
         return values
 
-    places = mixed(row.astype(np.uint64))
+    places = mixed(row.astype(word))
     outside = np.flatnonzero(places >= rows)
     while len(outside):
         places[outside] = again = mixed(places[outside])
         outside = outside[again >= rows]
-    return places.view(np.int64)
+    return places.astype(np.int64)

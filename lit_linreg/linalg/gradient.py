@@ -25,7 +25,7 @@ class Gradient:
 def full_gradient(problem: Problem, rows: Rows, fit: Fit, white: Coordinates) -> Gradient:
     local = fit.to(rows.ranks.device)
     sums = rows.zeros(rows.targets, rows.terms + 2)
-    for block in rows:
+    for block in rows.pieces():
         centred = block.x - local.centre
         residual = (centred @ local.weight.T).add_(local.height - block.y)
         weighted = block.weighted(residual)

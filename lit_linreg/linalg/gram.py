@@ -88,10 +88,11 @@ def _symmetric_product(block: Block, shift: Tensor) -> tuple[int, Tensor]:
     """NumPy computes half of a.T @ a where torch computes all. Slices stay in the cache."""
     x, y, centre = block.x.numpy(), block.y.numpy(), shift.numpy()
     (n, p), k = x.shape, y.shape[1]
-    step = n if p > 256 else max(1024, 2**16 // max(p, 1))
+    by_row = x.strides[1] == x.itemsize
+    step = n if p > 256 else max(1024 if by_row else 4096, 2**16 // max(p, 1))
     left, right = np.empty_like(x[:step]), np.ones((k + 1, min(n, step)))
     x_shift = np.broadcast_to(centre[:p], left.shape)
-    if p < 64 and left.flags.c_contiguous:
+    if p <= 256 and by_row:
         x_shift = x_shift.copy()  # one long loop in place of a short one for each row
     gram = np.zeros((p + k + 1, p + k + 1))
     for start in range(0, n, step):
@@ -103,7 +104,8 @@ def _symmetric_product(block: Block, shift: Tensor) -> tuple[int, Tensor]:
             a *= b[k, :, None]
             b[:k] *= b[k]
         gram[:p, :p] += a.T @ a
-        gram[p:, :p] += b @ a
-        gram[p:, p:] += b @ b.T
+        thin = b[:, None] if k < 4 else b  # BLAS is quicker with a few vectors one at a time
+        gram[p:, :p] += (thin @ a).reshape(k + 1, p)
+        gram[p:, p:] += (thin @ b.T).reshape(k + 1, k + 1)
     gram[:p, p:] = gram[p:, :p].T
     return n, torch.from_numpy(gram)

@@ -9,7 +9,6 @@ from lit_linreg.linalg.rows import Rows, zeros
 from lit_linreg.linalg.triangular import back_solve, forward_solve
 
 MOST_STEPS = 4
-SLICE_ENTRIES = 2**17  # the many temporaries of compensated sums should stay in the cache
 
 
 def refine(problem: Problem, rows: Rows, upper: Tensor, fit: Fit, amplification: float) -> Fit:
@@ -47,15 +46,12 @@ def _gradient(rows: Rows, centre: Tensor, scale: Tensor, solution: Pair) -> Tens
     shift, units = torch.cat([zeros(1), -centre]).to(device), scale.T.to(device)
     negated = ((-solution[0] * scale).to(device), (-solution[1] * scale).to(device))
     total = (torch.zeros_like(negated[0]), torch.zeros_like(negated[0]))
-    height = max(256, SLICE_ENTRIES // len(scale))
-    for whole in rows:
-        for first in range(0, len(whole.x), height):
-            block = whole.take(slice(first, first + height))
-            high, low = two_sum(torch.nn.functional.pad(block.x, (1, 0), value=1), shift)
-            design = (high.div_(units), low.div_(units))
-            residual = add(_predict(design, negated), (block.y, torch.zeros_like(block.y)))
-            weighted = (block.weighted(residual[0]), block.weighted(residual[1]))
-            total = add(total, _predict((design[0].T, design[1].T), weighted))
+    for block in rows.pieces():
+        high, low = two_sum(torch.nn.functional.pad(block.x, (1, 0), value=1), shift)
+        design = (high.div_(units), low.div_(units))
+        residual = add(_predict(design, negated), (block.y, torch.zeros_like(block.y)))
+        weighted = (block.weighted(residual[0]), block.weighted(residual[1]))
+        total = add(total, _predict((design[0].T, design[1].T), weighted))
     # The ranks' parts cancel one another, so a plain all-reduce would lose the low digits.
     merged = (torch.zeros_like(solution[0]), torch.zeros_like(solution[0]))
     for part in rows.ranks.collect((total[0].cpu(), total[1].cpu())):

@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 EPSILON = torch.finfo(torch.float64).eps
 FEWEST_BLOCK_ROWS = 2048
+CACHED_ENTRIES = 2**17
 
 
 def block_rows(width: int) -> int:
@@ -38,6 +39,11 @@ class Block(NamedTuple):
 
     def take(self, rows: slice | Tensor) -> "Block":
         return self.apply(lambda part: part[rows])
+
+    def pieces(self) -> Iterator["Block"]:
+        """On a CPU, slices small enough that their temporaries stay in the cache."""
+        step = max(256, CACHED_ENTRIES // self.x.shape[1]) if self.x.is_cpu else len(self.x) + 1
+        return (self.take(slice(start, start + step)) for start in range(0, len(self.x), step))
 
     def weighted(self, values: Tensor) -> Tensor:
         """Each row of `values` (n, any) times its weight."""
@@ -89,6 +95,9 @@ class Rows:
                     waiting, count = [], 0
         if waiting:
             yield join(waiting)
+
+    def pieces(self) -> Iterator[Block]:
+        return (piece for block in self for piece in block.pieces())
 
     def zeros(self, *shape: int) -> Tensor:
         """An accumulator on the rows' device."""

@@ -75,7 +75,7 @@ def largest_row(problem: Problem, rows: Rows, frame: Coordinates) -> float:
         matrix = matrix @ probes(rows.terms, SKETCH_COLUMNS) / SKETCH_COLUMNS**0.5
     centre, gain, largest = frame.centre.to(device), gain.to(device), rows.zeros()
     matrix = None if matrix is None else matrix.to(device)
-    for block in rows:
+    for block in rows.pieces():
         centred = block.x - centre
         scaled = centred.mul_(gain) if matrix is None else centred @ matrix
         squares = scaled.square_().sum(1, keepdim=True) + problem.bias

@@ -19,7 +19,7 @@ import torch
 from benchmarks.measuring import Setting, agree, planted, print_head, print_row, timed, watched
 
 COMMAND = [sys.executable, "-m", "lit_linreg"]
-GROUP_ROWS = 250_000
+GROUP_ROWS = 2**20  # as pandas and pyarrow write them
 PANDAS_SCRIPT = """
 import numpy, pandas, sklearn.linear_model
 x = pandas.read_parquet("table.parquet")
