@@ -13,7 +13,7 @@ from tests.support import ROOT, agree, close, saved
     autouse=True, params=sorted((ROOT / "tests/formats").iterdir()), ids=lambda p: p.name
 )
 def old(request):
-    """A run on table.csv in the folder `old`, with the predictions that it gave."""
+    """A run on table.csv, with that path made relative, and the predictions that it gave."""
     shutil.copytree(request.param, "old")
     shutil.copy("old/table.csv", ".")
 
