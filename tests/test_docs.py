@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
+from lightning.pytorch.accelerators import CUDAAccelerator
 
 from tests.support import ROOT, close, finish, start
 
@@ -26,7 +27,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:::(torch|lightning|onnx|copyreg)
 
 
 @pytest.fixture(autouse=True)
-def files():
+def files(monkeypatch):
+    # As on a machine with no GPU: given several, a stock Trainer would launch pytest again.
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(CUDAAccelerator, "is_available", staticmethod(lambda: False))
     for folder in ("configs", "data"):
         shutil.copytree(ROOT / folder, folder)
     random = np.random.default_rng(0)
