@@ -18,6 +18,7 @@ Solver = Literal["sgd", "analytic"]
 Rate = float | Literal["auto"]
 CONVERGED_GAP = 1e-10
 TOLERANCE = 3e-6  # the gap is the square of the gradient's norm, so this leaves it under 1e-11
+MOST_HALVINGS = 5  # of the rate, before the rows themselves are suspected
 BLOWN_UP = 1e3  # times the objective at the start
 
 
@@ -155,11 +156,16 @@ class Descent:
         options, reasons, flags = self.options, [], []
         if self.arrived:
             return f"It stopped at --model.tolerance {options.tolerance:g}; try {TOLERANCE:g}."
+        if self.halvings > MOST_HALVINGS:
+            return (
+                f"{self.halvings} epochs did harm and were undone. Check that the loader gives the "
+                "same rows on every pass, with nothing random in them, and shuffles them."
+            )
         if options.scaling != "whiten":
             reasons.append(self._crawl(epochs))
             flags.append("--model.scaling whiten")
         if self.data.steps > 1 and not options.variance_reduction:
-            reasons.append("Minibatch noise sets a floor.")
+            reasons.append("Minibatch noise holds it back.")
             flags.append("--model.variance_reduction true")
         flags += ["--model.lr auto"] * (options.lr != "auto")
         flags += ["--model.momentum 0"] * bool(options.momentum)

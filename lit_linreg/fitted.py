@@ -18,6 +18,7 @@ from lit_linreg.linalg.uncertainty import Uncertainty
 from lit_linreg.linalg.whitening import Coordinates
 from lit_linreg.scaling import Scaling
 from lit_linreg.schema import Schema
+from lit_linreg.tensors import column_names
 
 if TYPE_CHECKING:
     from lit_linreg.report.results import Results
@@ -50,6 +51,8 @@ class Fitted(LightningModule):
     def as_features(self, x: Any) -> Tensor:
         """Checked, because broadcasting would accept a wrong shape and give a wrong answer."""
         self._require_fit()
+        if self.schema is not None and (names := column_names(x)):
+            self.schema.check_order(names)
         x = torch.as_tensor(x if isinstance(x, Tensor) else np.array(x), device=self.device)
         terms = self.linear.in_features
         x = x[:, None] if x.ndim == 1 and terms == 1 else x

@@ -67,6 +67,15 @@ class Schema:
     def reference_levels(self) -> dict[str, str]:
         return {each.name: level_name(each.levels[0]) for each in self.labels if each.reference}
 
+    def check_order(self, names: list[str]) -> None:
+        """Arrays go by position. Where both they and the model have names, those must agree."""
+        unnamed: list[list[str]] = [[], numbered("x", len(self.terms))]
+        if names not in unnamed and self.terms not in unnamed and names != self.terms:
+            raise InputError(
+                f"The model takes the terms {listing(self.terms)}, in that order, but x has "
+                f"{listing(names)}. A Table matches columns by name."
+            )
+
     def for_model(self, bias: bool, ridge: bool) -> "Schema":
         """Ridge keeps every level. With no bias, the first label column's levels stand for it."""
         whole = {each.name for each in self.labels[: None if ridge else int(not bias)]}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lit_linreg.errors import InputError
 from lit_linreg.linalg.rows import Block, Ranks, Rows, block_rows
-from lit_linreg.schema import Schema
+from lit_linreg.schema import Column, Schema
 
 Values = ArrayLike | Tensor
 Matrix = NDArray[Any] | Tensor
@@ -38,6 +38,13 @@ def as_matrix(values: Values, name: str) -> Matrix:
     if matrix.ndim not in (1, 2):
         raise InputError(f"{name} must be rows by columns, but has shape {tuple(matrix.shape)}.")
     return matrix[:, None] if matrix.ndim == 1 else matrix
+
+
+def column_names(values: object) -> list[str]:
+    """A DataFrame's, if they tell its columns apart."""
+    names = list(getattr(values, "columns", ()))
+    named = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
+    return names if named else []
 
 
 def as_float64(matrix: Matrix) -> Tensor:
@@ -68,6 +75,7 @@ class Matrices:
     def of(
         cls, x: Values, y: Values, sample_weight: Values | None, cluster: Values | None = None
     ) -> "Matrices":
+        names = column_names(x)
         x, y, weight, codes = as_matrix(x, "x"), as_matrix(y, "y"), None, None
         if sample_weight is not None:
             weight = as_float64(as_matrix(sample_weight, "sample_weight")).flatten().cpu()
@@ -87,7 +95,10 @@ class Matrices:
                 raise InputError(f"x has {len(x):,} rows, but {name} has {len(other):,}.")
         if not len(x) or not y.shape[1]:
             raise InputError(f"There is nothing to fit: y has shape {tuple(y.shape)}.")
-        return cls(x, y, weight, codes, Schema.numbered(x.shape[1], y.shape[1]))
+        schema = Schema.numbered(x.shape[1], y.shape[1])
+        if names:
+            schema = Schema(tuple(map(Column, names)), schema.targets)
+        return cls(x, y, weight, codes, schema)
 
     @property
     def cluster_codes(self) -> int:

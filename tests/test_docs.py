@@ -94,7 +94,9 @@ def test_pandas_serves_model_json(lit, flags):
     rows = pd.read_csv("data/houses.csv")
     rows.loc[::9, "district"], rows.loc[::31, "sold"] = None, None
     rows.to_csv("train.csv", index=False)
-    rows.replace({"district": {"South": "Unseen"}}).to_csv("data/new_houses.csv", index=False)
+    rows.astype(object).replace({"district": {"South": "Unseen"}}).fillna({"area": "NA"}).to_csv(
+        "data/new_houses.csv", index=False
+    )
     lit(f"fit --data.path train.csv --data.target price,rooms --run_dir runs/houses {flags}")
     lit("predict --ckpt_path runs/houses/model.ckpt --data.path data/new_houses.csv")
     exec(blocks("docs/python.md")[-1][1], names := {})

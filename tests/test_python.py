@@ -113,6 +113,18 @@ def test_a_faulty_pipeline_is_caught():
         trainer(AnalyticSolution(), max_epochs=20).fit(Faulty(), Boston())
 
 
+def test_rows_that_change_between_passes_are_suspected():
+    random = np.random.default_rng(0)
+    x = torch.from_numpy(random.normal(size=(64, 2)))
+
+    def noisy(rows):
+        batch = torch.stack(rows)
+        return batch, batch.sum(1) + torch.from_numpy(random.normal(size=len(rows)))
+
+    results = fitted(DataLoader(x, 16, collate_fn=noisy)).results
+    assert "same rows on every pass" in results.notes[-1].message
+
+
 def test_a_batch_of_another_form_is_refused():
     with pytest.raises(InputError, match=r"\(x, y\)"):
         fitted(DataLoader([{"x": 1.0, "y": 2.0}]))
@@ -176,3 +188,15 @@ print([(a, b) for a, b in zip(before, state()) if a != b])
 """
     )
     assert finish(start("check.py", [sys.executable])).out == "[]\n"
+
+
+def test_a_frame_as_an_array_keeps_its_names_and_their_order():
+    frame = houses()
+    x = frame[["area", "rooms"]]
+    model = fitted(Arrays(x, frame.price))
+    assert model.results.terms == ["area", "rooms"]
+    assert model(x).equal(model(x.to_numpy()))
+    with pytest.raises(InputError, match="area, rooms, in that order"):
+        model(x.iloc[:, ::-1])
+    with pytest.raises(InputError, match="area, rooms, in that order"):
+        trainer().predict(model, Arrays(x.iloc[:, ::-1], frame.price))

@@ -21,6 +21,8 @@ def _reworded(text: str) -> str:
         return f"{unknown[1]} has no option {flag}.{unknown[2]}."
     if flag == "--data" and (name := re.search("dot import path string: (.*)", text)):
         return f"--data takes Boston, Synthetic or Table, not '{name[1]}'."
+    if stray := re.search(r"[Uu]nrecognized arguments: ([^-\s].*)", text):
+        return f"'{stray[1]}' follows no flag. Write several names as a,b, and quote spaces."
     value = re.search(r"(?:Got|Given) value: (.*)", text)
     wanted = [_TYPES[name] for name in re.findall(r"a <class '(\w+)'>", text) if name in _TYPES]
     wanted += re.findall(

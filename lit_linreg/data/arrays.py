@@ -69,11 +69,11 @@ class Arrays(RowData):
         return Loaded(data.schema, account, store)
 
     def load_for(self, schema: Schema) -> Loaded:
-        self._check_widths(schema)
+        self._check_columns(schema)
         return self._loaded or self.load(False)
 
     def queries(self, schema: Schema) -> Iterable[Query]:
-        self._check_widths(schema)
+        self._check_columns(schema)
         return Stream(self._queries)
 
     def _queries(self) -> Iterator[Query]:
@@ -81,7 +81,7 @@ class Arrays(RowData):
         for start in range(0, len(x), step := block_rows(x.shape[1])):
             yield Query(as_float64(x[start : start + step]).to(device), None, {})
 
-    def _check_widths(self, schema: Schema) -> None:
+    def _check_columns(self, schema: Schema) -> None:
         own, wanted = (
             (self._data.x.shape[1], self._data.y.shape[1]),
             (len(schema.terms), len(schema.targets)),
@@ -91,6 +91,7 @@ class Arrays(RowData):
                 f"The model takes {wanted[0]} terms and gives {wanted[1]} targets, but x and y "
                 f"have {own[0]} and {own[1]} columns of numbers. A model with labels needs a Table."
             )
+        schema.check_order(self._data.schema.terms)
 
     def _gather(self, part: Matrix, order: Indices) -> tuple[NDArray[np.float64], list[bytes]]:
         """The rows in this order as checked float64, and checksums of them as they were given."""

@@ -30,13 +30,16 @@ def readable(kind: pa.DataType) -> bool:
 
 
 def profile_columns(source: Source, names: list[str], labels: list[str]) -> dict[str, Profile]:
-    """Columns that the file already types as numbers or dates are not read."""
+    """Columns that the file already types as numbers or dates are not read.
+
+    A category of pandas or a factor of R, which Arrow holds as a dictionary, is labels.
+    """
     profiles = {name: Profile(name, as_labels=name in labels) for name in names}
     unread = []
     for name, profile in profiles.items():
         types = source.types(name)
-        profile.as_labels |= any(pa.types.is_time(kind) for kind in types)
-        if profile.as_labels or any(is_text(t) or pa.types.is_dictionary(t) for t in types):
+        profile.as_labels |= any(pa.types.is_time(t) or pa.types.is_dictionary(t) for t in types)
+        if profile.as_labels or any(map(is_text, types)):
             unread.append(name)
         else:
             for kind in types - {pa.null()}:

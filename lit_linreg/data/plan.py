@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from lit_linreg.data.cells.dates import FIRST_YEAR, LAST_YEAR
 from lit_linreg.data.cells.reading import Reading
 from lit_linreg.data.columns import Forms, names_rows, profile_columns, readable, readings
 from lit_linreg.data.files.source import Source
@@ -42,7 +43,8 @@ class Plan:
     @property
     def names(self) -> list[str]:
         readings = [*self.features, *self.targets, *filter(None, [self.weight])]
-        return [*(each.name for each in readings), *filter(None, [self.cluster])]
+        names = [*(each.name for each in readings), *filter(None, [self.cluster])]
+        return list(dict.fromkeys(names))
 
 
 def plan_fit(source: Source, wishes: Wishes, scratch: Path) -> Plan:
@@ -66,7 +68,7 @@ def plan_fit(source: Source, wishes: Wishes, scratch: Path) -> Plan:
         for name in name_list(wishes.drop, header.names)
         for place in header.places(name, "--data.drop")
     }
-    taken = [*targets, *weight, *cluster]
+    taken = [*targets, *weight, *(name for name in cluster if name not in named)]  # fixed effects
     parts = [*taken, *named, *(name for name in labels if name in targets)]
     if twice := [name for name in taken if parts.count(name) > 1]:
         raise InputError(f"Column '{twice[0]}' is given two parts to play; check the --data flags.")
@@ -76,8 +78,13 @@ def plan_fit(source: Source, wishes: Wishes, scratch: Path) -> Plan:
     check_size(dict.fromkeys(features, 1))
     nested = [name for name in features if not all(map(readable, source.types(name)))]
     features = [name for name in features if name not in nested]
-    source.spool([*features, *taken], scratch)
+    source.spool(list(dict.fromkeys([*features, *taken, *cluster])), scratch)
     profiles = profile_columns(source, [*features, *targets, *weight], labels)
+    if wordy := [n for n in targets if not profiles[n].as_labels and not profiles[n].has_numbers]:
+        raise InputError(
+            f"{source.name}, column '{wordy[0]}' holds labels or dates, but --data.target must be "
+            "a column of numbers."
+        )
     kinds = {name: profiles[name].kind for name in features}
     crowded = [
         n for n in features if n not in {*named, *labels} and names_rows(source, profiles[n])
@@ -108,6 +115,15 @@ def plan_fit(source: Source, wishes: Wishes, scratch: Path) -> Plan:
         plan.notes.append(Note("columns_left_out", message))
     if nested:
         message = f"Left out, as they hold lists or binary data: {listing(nested)}."
+        plan.notes.append(Note("columns_left_out", message))
+    if short := [n for n in kinds if kinds[n] == "date" and profiles[n].tally["short year"]]:
+        message = f"Two-digit years are read as {FIRST_YEAR} to {LAST_YEAR}: {listing(short)}."
+        plan.notes.append(Note("century_assumed", message))
+    if idle := [name for name in labels if name not in kinds]:
+        message = (
+            f"Named in --data.categorical, but not among the features: {listing(idle)}. To fit "
+            "one, name it in --data.features too."
+        )
         plan.notes.append(Note("columns_left_out", message))
     if not named and any(map(unnamed, header.names[:-1])):
         plan.notes.append(Note("unnamed_column", "Ignored a column with no name, or a row index."))

@@ -52,7 +52,7 @@ def usable(plan: Plan, found: Survey, chunk: Chunk) -> Mask:
 
 def survey(plan: Plan) -> Survey:
     found, totals = Survey(), _Totals()
-    digests = {name: xxhash.xxh3_64() for name in plan.names if name != plan.cluster}
+    digests = defaultdict[str, xxhash.xxh3_64](xxhash.xxh3_64)
     numbers = [each for each in (*plan.targets, *plan.features) if each.kind != "label"]
     for chunk in plan.source.chunks(plan.names, "Checking the rows"):
         live = wanted = np.ones(chunk.size, dtype=bool)

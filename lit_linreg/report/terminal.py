@@ -72,7 +72,9 @@ def _coefficients(results: Results, place: int) -> list[str]:
         columns |= {"se": "std error", "t": "t", "p": "p", "lower": "95% from", "upper": "to"}
     digits = {"sgd": 6, "analytic": 6, "t": 3, "p": 2}
     rows = [["term" if len(results.targets) == 1 else results.targets[place], *columns.values()]]
-    for row in frame.head(MOST_TERMS + 1).to_dict("records"):
+    is_level = ~frame.term.isin([BIAS, *results.columns])  # these must not crowd out the others
+    shown = is_level.sort_values(kind="stable").index[: MOST_TERMS + 1].sort_values()
+    for row in frame.loc[shown].to_dict("records"):
         cells = [_number(row[name], digits.get(name, 4)) for name in columns]
         aliased = row["term"] != BIAS and row["term"] in results.aliased
         rows.append([row["term"] + " (aliased)" * aliased, *cells])
@@ -88,8 +90,9 @@ def _fit_statistics(results: Results, place: int) -> list[str]:
         return []
     assert fit.f_p is not None
     kind = f"{fit.clusters:,} clusters" if fit.clusters else fit.standard_errors
+    unit = "" if (results.traces.train.weight == 1).all() else " at weight 1"
     return [
-        f"Errors: {kind}. Residual sd {_number(fit.residual_sd[place], 4)} on "
+        f"Errors: {kind}. Residual sd {_number(fit.residual_sd[place], 4)}{unit} on "
         f"{fit.degrees_of_freedom:,} df, adjusted R2 {_number(fit.adjusted_r2[place], 4)}, "
         f"F {_number(fit.f_statistic[place], 4)} (p {_number(fit.f_p[place], 2)})."
     ]

@@ -139,6 +139,7 @@ def test_lists_of_names(lit, names):
     ("line", "message"),
     [
         ("fit", "Name the data"),
+        ("fit --data Boston --data.drop B ZN", "several names as a,b"),
         ("train --data Boston", "must be a command"),
         ("fit --data houses.csv", "--data.path houses.csv"),
         ("fit --data Bostn", "Boston, Synthetic or Table"),

@@ -2,6 +2,7 @@
 
 import pandas as pd
 import pytest
+import scipy.linalg
 import statsmodels.api as sm
 
 from lit_linreg import Table
@@ -23,7 +24,6 @@ def training_rows(path, target):
         ("openintro", "ames", "price", [], []),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*rank-deficient")
 def test_both_solvers_reach_statsmodels(lit, package, name, target, left_out, dates):
     frame = public_table(package, name)
     frame.to_csv("table.csv", index=False)
@@ -38,6 +38,8 @@ def test_both_solvers_reach_statsmodels(lit, package, name, target, left_out, da
     y = frame.pop(target)
     x = pd.get_dummies(frame, dummy_na=True).astype(float)
     x = ((x - x.mean()) / x.std()).dropna(axis=1)
+    _, upper, order = scipy.linalg.qr(x, mode="raw", pivoting=True)
+    x = x.iloc[:, order[abs(upper.diagonal()) > 1e-8 * abs(upper[0, 0])]]  # it needs full rank
     mse = sm.OLS(y, sm.add_constant(x)).fit().ssr / len(y)
 
     assert list(results["columns"]) == list(frame)

@@ -168,3 +168,19 @@ def test_the_unit_and_origin_of_a_feature_do_not_matter(power, shift, sign, solv
 def test_a_weight_of_two_is_a_repeated_row(times, solver):
     weighted = predicted(FRAME.assign(w=times), solver=solver[0], sample_weight="w")
     close(weighted, predicted(FRAME.loc[FRAME.index.repeat(times)], FRAME), solver[1])
+
+
+def test_a_category_of_numbers_is_labels():
+    results = analytic(Table(houses().astype({"rooms": "category"}), "price", "rooms"))
+    assert results.terms == [f"rooms[{count}]" for count in range(2, 7)]
+
+
+def test_labels_that_are_not_features_draw_a_note():
+    data = Table(houses(), "price", "area", categorical="rooms,street", cluster="street")
+    assert "not among the features: rooms, street" in notes(analytic(data))["columns_left_out"]
+
+
+@pytest.mark.parametrize("target", ["district", "sold"])
+def test_a_target_must_be_numbers(target):
+    with pytest.raises(InputError, match=f"'{target}' holds labels or dates"):
+        analytic(Table(houses(), target))

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+import statsmodels.formula.api as smf
 
 from lit_linreg import Arrays, Table
 from lit_linreg.linalg import uncertainty
@@ -85,3 +86,16 @@ def test_undefined_errors_are_absent_with_a_reason(rows, cluster, kind, ridge, r
     results = analytic(data, kind, ridge=ridge)
     assert results.to_dict()["analytic"]["weight_se"] is None
     assert reason in notes(results)["no_standard_errors"]
+
+
+def test_fixed_effects_of_the_clusters(lit):
+    frame = houses()
+    frame.to_csv("t.csv", index=False)
+    flags = "--data.features street,area --data.categorical street --data.cluster street"
+    lit(f"fit --data.path t.csv --data.target price {flags} --data.test_fraction 0 --run_dir run")
+    theirs = smf.ols("price ~ C(street) + area", frame).fit(
+        cov_type="cluster", cov_kwds={"groups": frame.street}
+    )
+    ours = pd.read_csv("run/coefficients.csv")
+    close(ours[["analytic", "se"]], np.column_stack([theirs.params, theirs.bse]), 1e-8)
+    assert "all 61 rows" in lit("test --ckpt_path run/model.ckpt --data.path t.csv").out

@@ -24,3 +24,10 @@ def test_a_wide_table_gets_a_short_summary(lit):
     assert "170 more, in coefficients.csv" in out
     assert "2 more targets" in out
     assert len(pd.read_csv("run/coefficients.csv")) == 5 * 201
+
+
+def test_many_levels_do_not_hide_the_numbers(lit):
+    houses(400).assign(district=[f"d{n % 50}" for n in range(400)]).to_csv("t.csv", index=False)
+    out = lit("fit --data.path t.csv --data.target price --data.sample_weight w").out
+    assert "\nstreet " in out
+    assert " at weight 1 " in out

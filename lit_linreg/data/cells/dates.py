@@ -23,8 +23,12 @@ MONTH_FIRST = rf"\d\d?[/-](?:1[3-9]|2\d|3[01])[/-]{_YEAR}{_TIME}"
 DATE = (
     rf"{EITHER_ORDER}|(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?\.\d\d?\.\d{{4}}|\d\d\.\d\d\.\d\d"
     rf"|(?:[a-z]{{3,9}},? )?(?:{_DAY}[ -]{_MONTH},?[ -]|{_MONTH} {_DAY},? ){_YEAR}){_TIME}"
+    rf"|\d{{4}}-(?:0[1-9]|1[0-2])|{_MONTH}[ -]\d{{4}}"  # a month stands for its first day
 )
-_YEAR_LAST = re.compile(rf"(\d\d?)([-/.])(\d\d?)\2({_YEAR})\b(.*)")
+SHORT_YEAR = rf"(\D*\d\d?\D+(?:\d\d?[-/.])?)(\d\d)({_TIME})"
+# Spreadsheets put 50 to 68 in one century and POSIX in the other, so those are not read.
+FIRST_YEAR, LAST_YEAR = 1969, 2049
+_YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4})\b(.*)")
 _PER_DAY = {"s": 86_400, "ms": 86_400_000, "us": 86_400_000_000, "ns": 86_400_000_000_000}
 
 
@@ -57,12 +61,19 @@ def parse_dates(cells: pa.Array, day_first: bool) -> tuple[NDArray[np.float64], 
     return parsed, int(strays[0]) if len(strays) else None
 
 
+def unclear_century(cell: str) -> bool:
+    text = cell.strip().lower()
+    return bool(re.fullmatch(DATE, text)) and not _year_first(text, day_first=False)
+
+
 def _year_first(text: str, day_first: bool) -> str:
+    if match := re.fullmatch(SHORT_YEAR, text):  # pandas would go by today's date
+        year = FIRST_YEAR + (int(match[2]) - FIRST_YEAR) % 100
+        text = f"{match[1]}{year}{match[3]}" if year <= LAST_YEAR else ""
     if match := _YEAR_LAST.fullmatch(text):
-        first, mark, second, year, time = match.groups()
+        first, mark, second, digits, time = match.groups()
         day, month = (first, second) if day_first or mark == "." else (second, first)
-        century = "" if len(year) == 4 else "20" if int(year) < 69 else "19"  # as POSIX has it
-        text = f"{century}{year}-{month:0>2}-{day:0>2}{time}"
+        text = f"{digits}-{month:0>2}-{day:0>2}{time}"
     return text.upper()
 
 

@@ -72,6 +72,7 @@ class Profile:
             return
         self.units += _captured(cells, numbers.WITH_UNIT)
         tally["date"] += count(cells, dates.DATE)
+        tally["short year"] += count(cells, dates.SHORT_YEAR)
         tally["day first"] += count(cells, dates.DAY_FIRST)
         tally["month first"] += count(cells, dates.MONTH_FIRST)
         self._doubt(
@@ -100,6 +101,12 @@ class Profile:
             if 2 * times > cells and (unit == "%" or len(self.labels) > MOST_LABELS_WITH_A_UNIT):
                 return "number"
         return "label"
+
+    @property
+    def has_numbers(self) -> bool:
+        """Also true of an empty column and of numbers with units, which have other messages."""
+        forms = (".", ",", "boolean")
+        return self.kind == "number" or any(self.tally[form] for form in forms)
 
     @property
     def shown_mark(self) -> Mark | None:

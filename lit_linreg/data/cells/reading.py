@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lit_linreg.data.cells.dates import days, is_date, parse_dates
+from lit_linreg.data.cells.dates import days, is_date, parse_dates, unclear_century
 from lit_linreg.data.cells.numbers import Mark, parse_numbers
 from lit_linreg.data.cells.text import is_text, plain
 from lit_linreg.data.files.part import Chunk
@@ -42,7 +42,7 @@ class Reading:
                 return np.full(len(array), np.nan)
             stray = array.is_valid().index(True).as_py()
         if stray is not None:
-            raise chunk.refuse(self.name, stray, self._complaint())
+            raise chunk.refuse(self.name, stray, self._complaint(str(array[stray])))
         if is_date(array.type) or pa.types.is_duration(array.type):
             return days(array)
         if pa.types.is_decimal(array.type):  # Arrow's direct cast is not correctly rounded
@@ -52,8 +52,10 @@ class Reading:
         values: NDArray[np.float64] = array.to_numpy(zero_copy_only=False)
         return values
 
-    def _complaint(self) -> str:
-        if self.kind == "date":
+    def _complaint(self, cell: str) -> str:
+        if self.kind == "date" and unclear_century(cell):
+            text = "does not show its century. Write the years with four digits"
+        elif self.kind == "date":
             order = "day" if self.day_first else "month"
             order = "" if self.day_first is None else f" with the {order} first (--data.day_first)"
             text = f"is not a date{order}. Write it like 2024-01-31, or empty the cell"

@@ -1,0 +1,33 @@
+import pandas as pd
+import pytest
+
+from lit_linreg import InputError, Table
+from tests.support import analytic, close, notes
+
+SHORT = ["%d-%b-%y", "%m/%d/%y", "%d.%m.%y", "%b %d, %y", "%a, %d %B %y %H:%M"]
+
+
+def daily_rise(dates, form):
+    """y is the number of days since 1970."""
+    frame = pd.DataFrame({"when": dates.strftime(form), "y": (dates - pd.Timestamp(0)).days})
+    return analytic(Table(frame, "y", test_fraction=0))
+
+
+@pytest.mark.parametrize("form", SHORT)
+def test_two_digit_years_do_not_depend_on_today(form):
+    results = daily_rise(pd.date_range("1969-01-31", "2049-12-31", freq="YE"), form)
+    close([results.analytic.weight[0, 0], results.analytic.bias[0]], [1, 0], atol=1e-9)
+    assert "1969 to 2049: when" in notes(results)["century_assumed"]
+
+
+@pytest.mark.parametrize("form", SHORT)
+def test_an_unclear_century_is_refused(form):
+    with pytest.raises(InputError, match=r"'when', data row 1: .*67.* does not show its century"):
+        daily_rise(pd.date_range("1967", "2015", freq="YE"), form)
+
+
+@pytest.mark.parametrize("form", ["%Y-%m", "%b %Y", "%B-%Y", "%d %b %Y"])
+def test_a_month_is_its_first_day(form):
+    results = daily_rise(pd.date_range("1967-07", "1975", freq="MS"), form)
+    close([results.analytic.weight[0, 0], results.analytic.bias[0]], [1, 0], atol=1e-9)
+    assert not results.notes
