@@ -155,3 +155,16 @@ def test_doubtful_answers_warn():
 def test_bad_input_is_named(change, message):
     with pytest.raises(InputError, match=message):
         solve(**{"x": [1, 2, 3], "y": [2, 4, 7]} | change)
+
+
+@pytest.mark.parametrize(("rows", "levels"), [(500_000, 5), (200_000, 20), (20_000, 200)])
+@pytest.mark.parametrize("in_order", [False, True])
+def test_repeated_dummies_are_aliased_in_long_tables(rows, levels, in_order):
+    random = np.random.default_rng(0)
+    codes, y = random.integers(0, levels, rows), random.normal(size=rows)
+    codes = np.sort(codes) if in_order else codes
+    dummies = np.eye(levels, dtype=np.int8)[codes]
+    solution = solve(np.column_stack([dummies, dummies[:, ::-1]]), y)
+    assert solution.aliased == list(range(levels - 1, 2 * levels))
+    means = np.bincount(codes, y) / np.bincount(codes)
+    close(solution.weight[0, :levels] + solution.bias, means, 0, 1e-12)

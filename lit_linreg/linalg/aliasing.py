@@ -11,17 +11,19 @@ SUSPECT = 1e-3  # a column that keeps more of its length than this stands by its
 PANEL = 64
 
 
-def independent_terms(factor: Tensor, magnitude: Tensor) -> Tensor:
+def independent_terms(factor: Tensor, magnitude: Tensor, factor_error: float) -> Tensor:
     """A mask (p,) of the columns of `factor` that earlier columns do not explain.
 
     Gram-Schmidt from left to right, so the later column loses. What is left of a column is
-    compared with the rounding error of the sum that explains it, which is set by `magnitude`,
-    the columns' lengths before centring. No threshold depends on a column's unit.
+    compared with the error of the sum that explains it. That comes from rounding the data, in
+    proportion to `magnitude`, the columns' lengths before centring, and from computing the factor.
+    No threshold depends on a column's unit.
     """
     height, width = factor.shape
     basis, upper = zeros(height, height), zeros(height, height)  # factor[:, kept] = basis @ upper
     kept: list[int] = []
     lengths = norms(factor)
+    noise = ROUNDING * magnitude + factor_error * lengths
     for first in range(0, width, PANEL):
         old = len(kept)  # whole panels are taken off the old basis at once, for speed
         on_old, panel = _project_out(basis[:, :old], factor[:, first : first + PANEL])
@@ -34,7 +36,7 @@ def independent_terms(factor: Tensor, magnitude: Tensor) -> Tensor:
             if norms(left) < SUSPECT * lengths[term]:
                 left = _project_out(basis[:, :rank], left)[1]
                 recipe = back_solve(upper[:rank, :rank], parts[:, None])[:, 0]
-                if norms(left) <= ROUNDING * (magnitude[term] + recipe.abs() @ magnitude[kept]):
+                if norms(left) <= noise[term] + recipe.abs() @ noise[kept]:
                     continue
             upper[:rank, rank], upper[rank, rank] = parts, norms(left)
             basis[:, rank] = left / upper[rank, rank]

@@ -12,6 +12,7 @@ from lit_linreg.linalg.triangular import condition_number, forward_solve, norms,
 
 SMALL_ENTRIES = 200_000  # up to here the careful methods cost milliseconds, so they always run
 MOST_GRAM_LOSS = 1e6  # a Gram matrix may magnify rounding errors this much: 10 digits remain
+QR_ROWS = 8192  # at a time: on repeated values, as dummies have, its error grows with the height
 CONSTANT_SPREAD = 4 * EPSILON  # as a share of the column's own magnitude
 
 
@@ -40,6 +41,11 @@ class Moments:
     @cached_property
     def y_variance(self) -> Tensor:
         return (self.projected.square().sum(0) + self.rest) / self.weight
+
+    @property
+    def factor_error(self) -> float:
+        """A bound on what QR has got wrong in a column of the factor, as a share of its length."""
+        return 4 * EPSILON * min(self.rows, QR_ROWS)
 
     @property
     def small(self) -> bool:
@@ -85,17 +91,23 @@ def _by_cholesky(blank: Moments, gram: Tensor) -> Moments | None:
     )
 
 
+def _merged(first: Tensor, second: Tensor) -> Tensor:
+    return triangle(torch.cat([first, second])) if len(first) else second
+
+
 def _by_qr(blank: Moments, rows: Rows) -> Moments:
     """QR of [1, x, y], block on block. The ones take out what rounding left of the means."""
     p, mean = rows.terms, torch.cat([blank.x_mean, blank.y_mean])
     own, shift = rows.zeros(0, len(mean) + 1), mean.to(rows.ranks.device)
     for block in rows:
-        own = triangle(torch.cat([own, augmented(block, shift).roll(1, dims=1)]))
+        for piece in augmented(block, shift).roll(1, dims=1).split(QR_ROWS):
+            # By itself first: long sums of small terms onto `own` would round all one way.
+            own = _merged(own, triangle(piece))
     whole = zeros(0, own.shape[1])
     for rank, height in enumerate(rows.ranks.collect(len(own))):
         if height:  # one rank's factor at a time, so that memory does not grow with the ranks
             part = rows.ranks.sum(own if rank == rows.ranks.rank else zeros(height, own.shape[1]))
-            whole = triangle(torch.cat([whole, part])) if len(whole) else part
+            whole = _merged(whole, part)
     mean = mean + whole[0, 1:] / whole[0, 0]
     centred = whole[1:, 1:] * _varies(whole[1:, 1:].square().sum(0), mean, blank.weight)
     return replace(

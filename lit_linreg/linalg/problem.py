@@ -120,7 +120,7 @@ def pose(
     elif bias and moments.gram_condition is not None:
         kept = spread > 0
     else:
-        kept = independent_terms(factor, root * spread.hypot(moments.x_mean))
+        kept = independent_terms(factor, root * spread.hypot(moments.x_mean), moments.factor_error)
     penalty = torch.where((spread > 0) & standardize_penalty, spread, 1)
     alpha = torch.full_like(offset, 0 if ridge == "auto" else ridge)
     problem = Problem(moments, bias, centre, offset, factor, projected, kept, alpha, penalty)

@@ -180,3 +180,10 @@ def test_a_broken_file_is_refused(name, content, message):
     Path(name).write_bytes(content)
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         analytic(Table(name, "price"))
+
+
+def test_prose_over_several_lines_is_one_cell():
+    frame = houses()[["area", "district", "price"]].copy()
+    frame.loc[3, "district"] = "\nquiet, green, near the shops, and dear\n"
+    frame.to_csv("t.csv", index=False)
+    assert analytic(Table("t.csv", "price", test_fraction=0)).rows["train"] == len(frame)

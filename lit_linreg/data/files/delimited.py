@@ -79,9 +79,7 @@ def _lines(path: Path, layout: Layout, separator: str, strict: bool) -> Iterator
 
 
 def _swallowed(cells: list[str], separator: str) -> bool:
-    """Whether the later lines of a cell all look like whole rows."""
-    for cell in cells:
-        later = [text for text in cell.splitlines()[1:] if text.strip()]
-        if later and all(text.count(separator) >= len(cells) - 1 for text in later):
-            return separator != SPACES and len(later) > 1 - cell.endswith(("\n", "\r"))
-    return False
+    """Whether the later lines of the last cell all look like whole rows."""
+    later = [text for text in cells[-1].splitlines()[1:] if text.strip()]
+    whole = all(text.count(separator) >= len(cells) - 1 for text in later)
+    return whole and separator != SPACES and len(later) > 1 - cells[-1].endswith(("\n", "\r"))
