@@ -25,11 +25,13 @@ class Gradient:
 def full_gradient(problem: Problem, rows: Rows, fit: Fit, white: Coordinates) -> Gradient:
     local = fit.to(rows.ranks.device)
     sums = rows.zeros(rows.targets, rows.terms + 2)
-    for block in rows.pieces():
-        centred = block.x - local.centre
-        residual = (centred @ local.weight.T).add_(local.height - block.y)
+    for block in rows:
+        residual = local.height - block.y  # (n, k), completed in place a piece at a time
+        for piece in block._replace(y=residual).pieces():
+            centred = piece.x - local.centre
+            piece.y.addmm_(centred, local.weight.T)
+            sums[:, :-2].addmm_(piece.weighted(piece.y).T, centred)
         weighted = block.weighted(residual)
-        sums[:, :-2] += weighted.T @ centred
         sums[:, -2] += weighted.sum(0)
         sums[:, -1] += (weighted * residual).sum(0)
     means = rows.ranks.sum(sums) / problem.moments.weight

@@ -29,7 +29,8 @@ def parquet_part(path: Path, root: Path) -> Part:
     def read(places: dict[str, int], mine: Callable[[], bool]) -> Iterator[Chunk]:
         stored = [names[place] for place in places.values() if place < len(fields)]
         first = 0
-        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        # With no buffer a whole row group is held. Pages bypass a small one, and are copied once.
+        with pq.ParquetFile(path, buffer_size=2**14, pre_buffer=False) as file:
             for group in range(file.num_row_groups):
                 start, first = first, first + file.metadata.row_group(group).num_rows
                 if not mine():
