@@ -1,6 +1,8 @@
 import pytest
+import scipy.linalg  # noqa: F401  loads its own BLAS, to be limited below
 import torch
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 
 from lit_linreg.cli import main
 from tests.support import Outcome
@@ -14,7 +16,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-torch.set_num_threads(1)  # tests run side by side
+# Tests run side by side, where threads that spin while they wait for a core are very slow.
+torch.set_num_threads(1)
+threadpool_limits(1)
 
 
 def pytest_runtest_setup(item):

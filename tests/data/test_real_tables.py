@@ -40,7 +40,7 @@ def test_both_solvers_reach_statsmodels(lit, package, name, target, left_out, da
     x = ((x - x.mean()) / x.std()).dropna(axis=1)
     _, upper, order = scipy.linalg.qr(x, mode="raw", pivoting=True)
     x = x.iloc[:, order[abs(upper.diagonal()) > 1e-8 * abs(upper[0, 0])]]  # it needs full rank
-    mse = sm.OLS(y, sm.add_constant(x)).fit().ssr / len(y)
+    mse = sm.OLS(y, sm.add_constant(x), hasconst=True).fit(method="qr").ssr / len(y)
 
     assert list(results["columns"]) == list(frame)
     assert results["rows"]["train"] == len(y)
