@@ -26,18 +26,18 @@ def lstsq(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
 
 def solve_shapes(setting: Setting) -> None:
-    on_gpu, budget = setting.device.type == "cuda", 6 * setting.scale
+    on_gpu = setting.device.type == "cuda"
     peers = {"`torch.linalg.lstsq`": lstsq} if on_gpu else CPU_PEERS
     print_head("seconds", "`x.T @ x`", "`solve`", *peers)
     for rows, features in SHAPES:
         x, y = planted(setting.rows(rows), features)
         if on_gpu:
             x, y = (torch.from_numpy(part).to(setting.device) for part in (x, y))
-        limit = timed(lambda x=x: x.T @ x, budget)[0]
-        ours, solution = timed(partial(solve, x, y), budget)
+        limit = timed(lambda x=x: x.T @ x)[0]
+        ours, solution = timed(partial(solve, x, y))
         seconds = [limit, ours]
         for name, peer in peers.items():
-            theirs, weight = timed(partial(peer, x, y), budget)
+            theirs, weight = timed(partial(peer, x, y))
             agree(name, np.asarray(weight), solution.weight.numpy(), 1e-8)
             seconds.append(theirs)
         print_row([f"{len(x):,} x {features:,}", *seconds])
