@@ -35,16 +35,7 @@ def main(words: list[str]) -> None:
     install(["torch"])  # by itself, so that no other package has a say in which build it is
     install(["--editable", ".[dev]" if words else "."])
     if words:
-        module(
-            "pytest",
-            "--numprocesses",
-            "auto",
-            "--maxprocesses",
-            "4",
-            "--dist",
-            "worksteal",
-            *words[1:],
-        )
+        module("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *words[1:])
     else:
         module("lit_linreg", "fit", "--data", "Boston")
 
