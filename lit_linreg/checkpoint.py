@@ -1,5 +1,6 @@
 """Checkpoints: written whole or not at all, and read without running anything in them."""
 
+import copy
 import zipfile
 from pathlib import Path
 from typing import IO, Any
@@ -12,7 +13,7 @@ from lit_linreg.errors import InputError
 from lit_linreg.files import replacing
 
 KEY = "lit_linreg"  # our entry among Lightning's
-FORMAT = 1
+FORMAT = 2
 
 
 def read_checkpoint(path: _PATH | IO[bytes]) -> dict[str, Any]:
@@ -36,6 +37,18 @@ def read_checkpoint(path: _PATH | IO[bytes]) -> dict[str, Any]:
     check_checkpoint(checkpoint, str(path))
     assert isinstance(checkpoint, dict)
     return checkpoint
+
+
+def migrate(entry: dict[str, Any]) -> dict[str, Any]:
+    """Our entry of a checkpoint of any released format, as the current format has it."""
+    entry = copy.deepcopy(entry)
+    if entry["format"] == 1:
+        trained_on = entry["trained_on"]
+        if "split" in trained_on:
+            names = ("test_fraction", "val_fraction", "order", "seed")
+            *values, trained_on["rows"] = trained_on["split"]
+            trained_on["split"] = dict(zip(names, values, strict=True))
+    return entry | {"format": FORMAT}
 
 
 def check_checkpoint(checkpoint: Any, name: str) -> None:

@@ -10,7 +10,7 @@ from lightning import LightningModule
 from lightning.fabric.utilities.types import _PATH
 from torch import Tensor, nn
 
-from lit_linreg.checkpoint import FORMAT, KEY, check_checkpoint, read_checkpoint
+from lit_linreg.checkpoint import FORMAT, KEY, check_checkpoint, migrate, read_checkpoint
 from lit_linreg.descent import Options
 from lit_linreg.errors import InputError
 from lit_linreg.linalg.problem import Fit
@@ -108,7 +108,7 @@ class Fitted(LightningModule):
         return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.schema = Schema.from_dict(json.loads(state.cpu().numpy().tobytes()))
+        self.schema = stored_schema(state)
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         shapes = {name: value.shape for name, value in self.state_dict().items()}
@@ -128,7 +128,8 @@ class Fitted(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_checkpoint(checkpoint, "The file")
-        self.trained_on, saved = checkpoint[KEY]["trained_on"], checkpoint[KEY]["uncertainty"]
+        entry = migrate(checkpoint[KEY])
+        self.trained_on, saved = entry["trained_on"], entry["uncertainty"]
         self.uncertainty = saved and Uncertainty(**{**saved, "fit": Fit(**saved["fit"])})
 
     @classmethod
@@ -141,3 +142,7 @@ class Fitted(LightningModule):
             checkpoint_path.seek(0)
         kwargs["weights_only"] = True
         return super().load_from_checkpoint(checkpoint_path, map_location, **kwargs)
+
+
+def stored_schema(state: Tensor) -> Schema:
+    return Schema.from_dict(json.loads(state.cpu().numpy().tobytes()))

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from lit_linreg.checkpoint import KEY
 from lit_linreg.data.foreign import as_block, prepare_foreign
-from lit_linreg.data.module import RowData
+from lit_linreg.data.module import RowData, same_split
 from lit_linreg.data.prepared import Prepared
 from lit_linreg.descent import STRUCTURAL, Descent, Options
 from lit_linreg.errors import InputError, Note, warn_of
-from lit_linreg.fitted import Fitted
+from lit_linreg.fitted import Fitted, stored_schema
 from lit_linreg.linalg.analytic import Analytic, least_squares
 from lit_linreg.linalg.problem import Problem, pose
 from lit_linreg.linalg.whitening import coordinates
@@ -140,9 +140,9 @@ class Regressor(Fitted):
         for name in STRUCTURAL:
             if (saved := checkpoint["hyper_parameters"][name]) != self.hparams[name]:
                 raise InputError(f"--model.{name} cannot change on resume: the run has {saved}.")
-        if any(now.get(key) != self.trained_on.get(key) for key in ("checksum", "split")) or (
-            not checkpoint["state_dict"]["_extra_state"].cpu().equal(self.get_extra_state())
-        ):
+        same_schema = stored_schema(checkpoint["state_dict"]["_extra_state"]) == self.schema
+        same_rows = now.get("checksum") == self.trained_on.get("checksum")
+        if not (same_schema and same_rows and same_split(now, self.trained_on)):
             raise InputError(
                 f"The data has changed since the checkpoint: the rows or columns of {now['name']}, "
                 "or a --data option that selects or splits them. Start a new run."

@@ -1,9 +1,11 @@
 """What an earlier release stored still opens, whole. The samples are never rewritten."""
 
+import json
 import shutil
 
 import pandas as pd
 import pytest
+import torch
 
 from lit_linreg import LinearRegression
 from tests.support import ROOT, agree, close, saved
@@ -49,3 +51,13 @@ def test_the_config_reruns_and_every_field_is_still_written(lit):
     for name in ("results.json", "model.json"):
         assert fields(saved("old", name)) <= fields(saved("run", name))
     assert saved("old", "model.json")["columns"] == saved("run", "model.json")["columns"]
+
+
+def test_resuming_compares_the_schema_and_not_its_spelling(lit):
+    checkpoint = torch.load("old/model.ckpt")
+    schema = json.loads(checkpoint["state_dict"]["_extra_state"].numpy().tobytes())
+    respelled = json.dumps(schema, indent=3, sort_keys=True).encode()
+    checkpoint["state_dict"]["_extra_state"] = torch.tensor(list(respelled), dtype=torch.uint8)
+    torch.save(checkpoint, "old/model.ckpt")
+    lit("fit --ckpt_path old/model.ckpt --run_dir run")
+    assert saved()["converged"]

@@ -1,7 +1,7 @@
 """What our DataModules share: the split, the batches, and the link to the model."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -142,8 +142,12 @@ class RowData(LightningDataModule):
 
     def identity(self, account: Account) -> dict[str, Any]:
         """What a checkpoint keeps to recognise its data."""
-        split = [*astuple(self.split), account.rows]
-        return {"source": self.source, "checksum": account.checksum, "split": split}
+        return {
+            "source": self.source,
+            "checksum": account.checksum,
+            "split": asdict(self.split),
+            "rows": account.rows,
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         """Spawned ranks and copies read the rows for themselves."""
@@ -197,10 +201,16 @@ class RowData(LightningDataModule):
                     "known. To score all of its rows, name it with --data.path."
                 )
             return False
-        if then["split"] != now["split"]:
+        if not same_split(then, now):
             message = "The split is not that of the fit: training rows may be among those scored."
             self.notes.append(Note("split_changed", message))
         return True
+
+
+def same_split(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Of two identities. They are parsed first, so that a field added later takes its default."""
+    splits = [Split(**each["split"]) if "split" in each else None for each in (one, other)]
+    return splits[0] == splits[1] and one.get("rows") == other.get("rows")
 
 
 def _batches(

@@ -148,7 +148,7 @@ class Trap:
     [
         (lambda c: {"state_dict": c["state_dict"]}, "not a lit-linreg checkpoint"),
         (lambda c: torch.ones(1), "not a lit-linreg checkpoint"),
-        (lambda c: c | {"lit_linreg": c["lit_linreg"] | {"format": 2}}, "newer lit-linreg"),
+        (lambda c: c | {"lit_linreg": c["lit_linreg"] | {"format": 99}}, "newer lit-linreg"),
         (lambda c: c | {"extra": Trap()}, "cannot be loaded"),
         (lambda c: c | {"hyper_parameters": {"_instantiator": "os.mkdir"}}, "names code"),
     ],
