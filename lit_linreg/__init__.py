@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from lit_linreg.api.solving import Solution, solve
     from lit_linreg.callbacks.analytic import AnalyticSolution
     from lit_linreg.data.arrays import Arrays, Synthetic
     from lit_linreg.data.boston import Boston
@@ -11,7 +12,6 @@ if TYPE_CHECKING:
     from lit_linreg.errors import DivergedError, FitWarning, InputError
     from lit_linreg.model import LinearRegression
     from lit_linreg.report.results import Results
-    from lit_linreg.solving import Solution, solve
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,10 +39,10 @@ _HOMES = {
     "InputError": "errors",
     "LinearRegression": "model",
     "Results": "report.results",
-    "Solution": "solving",
+    "Solution": "api.solving",
     "Synthetic": "data.arrays",
     "Table": "data.table",
-    "solve": "solving",
+    "solve": "api.solving",
 }
 
 if not TYPE_CHECKING:

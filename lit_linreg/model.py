@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from lit_linreg.data.foreign import as_block
-from lit_linreg.descent import TOLERANCE, Options, Rate, Solver
-from lit_linreg.linalg.problem import Ridge
-from lit_linreg.linalg.whitening import Method
-from lit_linreg.regressor import Regressor
+from lit_linreg.solvers.problem import Ridge
+from lit_linreg.solvers.whitening import Method
+from lit_linreg.training.descent import TOLERANCE, Options, Rate, Solver
+from lit_linreg.training.regressor import Regressor
 
 
 class LinearRegression(Regressor):

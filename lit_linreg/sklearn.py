@@ -11,13 +11,13 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from lit_linreg.diagnosis import problem_notes
+from lit_linreg.api.solving import pose_matrices
+from lit_linreg.data.matrices import Matrices
 from lit_linreg.errors import FitWarning, InputError, warn_of
-from lit_linreg.linalg.analytic import least_squares
-from lit_linreg.linalg.problem import Fit, Problem, Ridge
-from lit_linreg.linalg.uncertainty import Kind, UndefinedError, estimate_uncertainty
-from lit_linreg.solving import pose_matrices
-from lit_linreg.tensors import Matrices
+from lit_linreg.solvers.least_squares import least_squares
+from lit_linreg.solvers.problem import Fit, Problem, Ridge
+from lit_linreg.stats.notes import problem_notes
+from lit_linreg.stats.uncertainty import Kind, UndefinedError, estimate_uncertainty
 
 
 class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]

@@ -1,14 +1,16 @@
 """The analytic solution, beside SGD."""
 
+from functools import partial
 from typing import Any, Literal, get_args
 
 from lightning import Callback, LightningModule, Trainer
 
-from lit_linreg.callbacks.conclusion import conclude
 from lit_linreg.errors import InputError, listing, printable
-from lit_linreg.linalg.uncertainty import Kind
-from lit_linreg.regressor import Regressor, log_epoch
 from lit_linreg.report.results import Results
+from lit_linreg.stats.conclusion import conclude
+from lit_linreg.stats.uncertainty import Kind
+from lit_linreg.stats.verdict import Training
+from lit_linreg.training.regressor import Regressor, log_epoch
 
 MOST_LOGGED_WEIGHTS = 20
 
@@ -62,8 +64,13 @@ class AnalyticSolution(Callback):
         model = regressor(pl_module)
         automatic: Kind = "cluster" if model.job.data.account.cluster_codes else "classical"
         kind = automatic if self.standard_errors == "auto" else self.standard_errors
-        self._results, model.uncertainty = conclude(model, kind, self._history)
-        model.results = self._results
+        job, training = model.job, None
+        if model.options.solver == "sgd":
+            rate = model.descent.rate(max(0, model.epochs - 1))
+            advice = partial(model.descent.advice, model.epochs)
+            training = Training(model.current_fit(), model.epochs, rate, self._history, advice)
+        findings, model.uncertainty = conclude(job.data, job.problem, job.analytic, kind, training)
+        model.results = self._results = Results.of(findings)
 
     def state_dict(self) -> dict[str, Any]:
         return {"history": self._history}

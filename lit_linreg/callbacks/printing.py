@@ -5,7 +5,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 
 from lit_linreg.callbacks.analytic import regressor
-from lit_linreg.progress import Bar
+from lit_linreg.report.progress import Bar
 
 
 class PrintLoss(Callback):

@@ -8,8 +8,8 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lit_linreg.callbacks.analytic import regressor
-from lit_linreg.checkpoint import KEY
 from lit_linreg.errors import DivergedError
+from lit_linreg.training.checkpoint import KEY
 
 PAUSE = 10  # times as long as the last save took, so that saving is at most a tenth of the run
 

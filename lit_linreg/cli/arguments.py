@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from lit_linreg.checkpoint import KEY
-from lit_linreg.descent import Options
 from lit_linreg.errors import InputError
+from lit_linreg.training.checkpoint import KEY
+from lit_linreg.training.descent import Options
 
 DATA_CLASSES = ("Synthetic", "Boston", "Table")
 # Only these of the Trainer's options are kept in a checkpoint. Others name classes, or describe

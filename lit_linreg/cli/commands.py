@@ -13,11 +13,10 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lit_linreg import progress
 from lit_linreg.callbacks import AnalyticSolution, Report
 from lit_linreg.callbacks.printing import EpochBar
+from lit_linreg.callbacks.run_folder import RunFolder
 from lit_linreg.callbacks.saving import SaveModel
-from lit_linreg.checkpoint import AtomicCheckpointIO, read_checkpoint
 from lit_linreg.cli import using
 from lit_linreg.cli.arguments import (
     given_options,
@@ -29,12 +28,13 @@ from lit_linreg.cli.arguments import (
 from lit_linreg.cli.config_file import rerun_config
 from lit_linreg.cli.devices import check_world, device_options, keep_signals, launched, ranks_ended
 from lit_linreg.cli.exits import process_rank
-from lit_linreg.cli.run_folder import RunFolder
 from lit_linreg.cli.usage import brief
 from lit_linreg.data import arrays, boston  # noqa: F401  --data looks among imported classes
-from lit_linreg.data.names import Names
 from lit_linreg.errors import InputError, printable
 from lit_linreg.model import LinearRegression
+from lit_linreg.report import progress
+from lit_linreg.tables.names import Names
+from lit_linreg.training.checkpoint import AtomicCheckpointIO, read_checkpoint
 
 TRAINER_DEFAULTS = {
     "accelerator": "auto",

@@ -4,18 +4,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lit_linreg.callbacks.predictions import PredictionWriter, table_file
-from lit_linreg.checkpoint import KEY
+from lit_linreg.callbacks.predictions import PredictionWriter
 from lit_linreg.cli.arguments import flattened
-from lit_linreg.data.files.source import find_files
 from lit_linreg.data.module import RowData
-from lit_linreg.data.names import fold, name_list
 from lit_linreg.data.table import Table
 from lit_linreg.errors import InputError, Note, counted, printable
 from lit_linreg.model import LinearRegression
 from lit_linreg.report.documents import write_json
-from lit_linreg.report.results import Metrics
 from lit_linreg.report.terminal import note_lines, scores_table
+from lit_linreg.stats.findings import Metrics
+from lit_linreg.tables.formats.source import find_files
+from lit_linreg.tables.names import fold, name_list
+from lit_linreg.tables.writing import table_file
+from lit_linreg.training.checkpoint import KEY
 
 if TYPE_CHECKING:
     from lit_linreg.cli.commands import Cli

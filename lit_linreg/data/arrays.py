@@ -9,15 +9,17 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
-from lit_linreg.data.batches import Stream
-from lit_linreg.data.encoding import Packed
+from lit_linreg.data.batches import Query, Stream
+from lit_linreg.data.matrices import Matrices
 from lit_linreg.data.module import BatchSize, Loaded, RowData
-from lit_linreg.data.prepared import Account, Query, ranks_of
-from lit_linreg.data.split import Indices, Order
+from lit_linreg.data.ranks import ranks_of
 from lit_linreg.errors import InputError
+from lit_linreg.linalg.arrays import LARGEST, Matrix, Values, as_float64
 from lit_linreg.linalg.rows import block_rows
-from lit_linreg.schema import Schema
-from lit_linreg.tensors import LARGEST, Matrices, Matrix, Values, as_float64
+from lit_linreg.tables.encoding import Packed
+from lit_linreg.tables.split import Indices, Order
+from lit_linreg.terms.prepared import Account
+from lit_linreg.terms.schema import Schema
 
 
 class Arrays(RowData):

@@ -2,21 +2,31 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
-from lit_linreg.data.encoding import Packed
-from lit_linreg.data.store import Expander, tensors
+from lit_linreg.data.store import tensors
 from lit_linreg.linalg.rows import Block, Ranks, block_rows
-from lit_linreg.schema import Schema
+from lit_linreg.tables.encoding import Packed
+from lit_linreg.terms.expansion import Expander
+from lit_linreg.terms.schema import Schema
 
 T = TypeVar("T")
 Piece = dict[str, Tensor]
 MOST_DEVICE_SHARE = 0.5  # of the free memory
 AUTO_STEPS = 64
+
+
+class Query(NamedTuple):
+    """A batch to predict. Where x is missing it is NaN, and so is the prediction."""
+
+    x: Tensor
+    weight: Tensor | None
+    kept: dict[str, pa.Array]  # input columns to copy to the output
 
 
 def automatic_batch_size(rows: int, terms: int) -> int:

@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from lit_linreg.data.module import BatchSize, Loaded
-from lit_linreg.data.names import Names
-from lit_linreg.data.split import Order
 from lit_linreg.data.table import Table
+from lit_linreg.tables.names import Names
+from lit_linreg.tables.split import Order
 
 
 class Boston(Table):

@@ -16,9 +16,9 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from lit_linreg import __version__
-from lit_linreg.data.encoding import Packed
 from lit_linreg.data.store import Allocate
 from lit_linreg.errors import InputError
+from lit_linreg.tables.encoding import Packed
 
 PREFIX = "lit-linreg-rows-"  # only folders named so are ever deleted
 MOST_TABLES = 3

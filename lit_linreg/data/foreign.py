@@ -8,10 +8,11 @@ from lightning import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from lit_linreg.data.prepared import Account, Prepared, ranks_of, together
+from lit_linreg.data.ranks import ranks_of, together
 from lit_linreg.errors import InputError
 from lit_linreg.linalg.rows import Block, Ranks, Rows
-from lit_linreg.schema import Schema
+from lit_linreg.terms.prepared import Account, Prepared
+from lit_linreg.terms.schema import Schema
 
 
 def as_block(batch: Any) -> Block:

@@ -8,15 +8,17 @@ from typing import Any, Literal
 import torch
 from lightning import LightningDataModule
 
-from lit_linreg.data.batches import Batches, Feed, Stream, automatic_batch_size, on_device
-from lit_linreg.data.encoding import Packed
-from lit_linreg.data.prepared import Account, Members, Prepared, Query, ranks_of, together
-from lit_linreg.data.split import Name, Order, Split
-from lit_linreg.data.store import Expander, tensors
+from lit_linreg.data.batches import Batches, Feed, Query, Stream, automatic_batch_size, on_device
+from lit_linreg.data.ranks import ranks_of, together
+from lit_linreg.data.store import tensors
 from lit_linreg.errors import InputError, Note, counted
 from lit_linreg.linalg.rows import Block, Ranks, Rows, block_rows
-from lit_linreg.progress import track
-from lit_linreg.schema import Schema
+from lit_linreg.report.progress import track
+from lit_linreg.tables.encoding import Packed
+from lit_linreg.tables.split import Name, Order, Split
+from lit_linreg.terms.expansion import Expander
+from lit_linreg.terms.prepared import Account, Members, Prepared
+from lit_linreg.terms.schema import Schema
 
 BatchSize = int | Literal["auto"]
 

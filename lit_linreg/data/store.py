@@ -4,16 +4,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_linreg.data.encoding import Packed
-from lit_linreg.data.split import Split
-from lit_linreg.linalg.rows import Block
-from lit_linreg.progress import track
-from lit_linreg.schema import Schema
-from lit_linreg.tensors import as_tensor
+from lit_linreg.linalg.arrays import as_tensor
+from lit_linreg.report.progress import track
+from lit_linreg.tables.encoding import Packed
+from lit_linreg.tables.split import Split
 
 Allocate = Callable[[str, tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 BUCKET_BYTES = 2**26
@@ -54,30 +51,3 @@ def fill_store(chunks: Iterable[Packed], rows: int, split: Split, allocate: Allo
 
 def tensors(packed: Packed) -> dict[str, Tensor]:
     return {key: as_tensor(part) for key, part in packed.items()}
-
-
-class Expander:
-    """Turns level codes into dummy terms, a batch at a time and on the batch's device."""
-
-    def __init__(self, schema: Schema, device: torch.device) -> None:
-        self._width = len(schema.terms)
-        self._labels: list[tuple[slice, Tensor]] = []
-        numbers, start = [], 0
-        for column in schema.columns:
-            if column.kind == "label":  # a row for each level, and a last one for UNSEEN (-1)
-                shares = torch.tensor([column.shares], dtype=torch.float64)
-                table = torch.cat([torch.eye(len(column.levels), dtype=torch.float64), shares])
-                table = table[:, int(column.reference) :].contiguous().to(device)
-                self._labels.append((slice(start, start + table.shape[1]), table))
-            else:
-                numbers.append(start)
-            start += len(column.terms)
-        self._numbers = torch.tensor(numbers, dtype=torch.long, device=device)
-
-    def __call__(self, packed: dict[str, Tensor]) -> Block:
-        x = packed["numbers"]
-        if self._labels:
-            x = x.new_empty(len(x), self._width).index_copy_(1, self._numbers, x)
-            for (terms, table), codes in zip(self._labels, packed["codes"].T, strict=True):
-                x[:, terms] = table[codes]
-        return Block(x, packed["y"], packed.get("weight"), packed.get("cluster"), packed.get("row"))

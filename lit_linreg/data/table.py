@@ -12,24 +12,26 @@ import numpy as np
 import pandas as pd
 import platformdirs
 
-from lit_linreg.data.batches import Stream
+from lit_linreg.data.batches import Query, Stream
 from lit_linreg.data.cache import Cache, room_in
-from lit_linreg.data.cells.labels import Codes
-from lit_linreg.data.cells.numbers import Mark
-from lit_linreg.data.columns import Forms
-from lit_linreg.data.encoding import Surveyed, level_notes
-from lit_linreg.data.files.part import Layout
-from lit_linreg.data.files.source import Source, find_files
 from lit_linreg.data.module import BatchSize, Loaded, RowData
-from lit_linreg.data.names import Names, name_list
-from lit_linreg.data.plan import Missing, Plan, Wishes, plan_fit, plan_use
-from lit_linreg.data.prepared import Account, Query, ranks_of
-from lit_linreg.data.split import Order
-from lit_linreg.data.store import Expander, fill_store, in_memory, tensors
-from lit_linreg.data.survey import Survey, row_notes, survey
+from lit_linreg.data.ranks import ranks_of
+from lit_linreg.data.store import fill_store, in_memory, tensors
 from lit_linreg.errors import InputError, Note, listing
 from lit_linreg.linalg.rows import block_rows
-from lit_linreg.schema import Schema
+from lit_linreg.tables.cells.labels import Codes
+from lit_linreg.tables.cells.numbers import Mark
+from lit_linreg.tables.columns import Forms
+from lit_linreg.tables.encoding import Surveyed, level_notes
+from lit_linreg.tables.formats.part import Layout
+from lit_linreg.tables.formats.source import Source, find_files
+from lit_linreg.tables.names import Names, name_list
+from lit_linreg.tables.plan import Missing, Plan, Wishes, plan_fit, plan_use
+from lit_linreg.tables.split import Order
+from lit_linreg.tables.survey import Survey, row_notes, survey
+from lit_linreg.terms.expansion import Expander
+from lit_linreg.terms.prepared import Account
+from lit_linreg.terms.schema import Schema
 
 if TYPE_CHECKING:
     Location = str | os.PathLike[str] | pd.DataFrame

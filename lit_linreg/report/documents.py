@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lit_linreg.files import spreadsheet_text, write_text
-from lit_linreg.report.results import Results, plain
-from lit_linreg.schema import Column, Schema
+from lit_linreg.report.files import spreadsheet_text, write_text
+from lit_linreg.stats.findings import Findings, plain
+from lit_linreg.terms.schema import Column, Schema
 
 MODEL_FORMAT = 1
 
@@ -15,7 +15,7 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(plain(value), indent=1, ensure_ascii=False) + "\n")
 
 
-def write_documents(folder: Path, results: Results, schema: Schema) -> None:
+def write_documents(folder: Path, results: Findings, schema: Schema) -> None:
     write_json(folder / "results.json", results.to_dict())
     frame = results.to_frame()
     frame[["target", "term"]] = frame[["target", "term"]].map(spreadsheet_text)

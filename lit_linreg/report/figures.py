@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from scipy import special
 
 from lit_linreg.errors import printable
-from lit_linreg.report.results import Results
+from lit_linreg.stats.findings import Findings
 
 MOST_LINE_POINTS = 150
 MOST_TERMS = 25
@@ -30,11 +30,11 @@ STYLE: dict[Any, Any] = {
 }
 
 
-def draw_figures(results: Results) -> dict[str, NDArray[np.uint8]]:
+def draw_figures(results: Findings) -> dict[str, NDArray[np.uint8]]:
     """RGB images by name. With several targets they show the first."""
     single, descended = len(results.terms) == 1, len(results.traces.gaps) > 1
     bowl = single and descended and results.has_bias and results.traces.x_spread[0] > 0
-    wanted: dict[str, tuple[object, Callable[[Axes, Results], None]]] = {
+    wanted: dict[str, tuple[object, Callable[[Axes, Findings], None]]] = {
         "fit": (single, _fit),
         "predictions": (True, _predictions),
         "gap": (descended, _gap),
@@ -60,7 +60,7 @@ def _short(text: str, most: int = 40) -> str:
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
 
 
-def _label(axes: Axes, results: Results, title: str, x: str, y: str) -> None:
+def _label(axes: Axes, results: Findings, title: str, x: str, y: str) -> None:
     name = _short(results.data.replace("\\", "/").rsplit("/", 1)[-1], 30)
     target = f" ({_short(results.targets[0], 20)})" if len(results.targets) > 1 else ""
     axes.set(title=f"{name}: {title}{target}", xlabel=x, ylabel=y)
@@ -80,7 +80,7 @@ def _dots(count: int) -> dict[str, Any]:
     }
 
 
-def _fit(axes: Axes, results: Results) -> None:
+def _fit(axes: Axes, results: Findings) -> None:
     sample = results.traces.train
     ends = [sample.x.argmin(), sample.x.argmax()]
     axes.plot(sample.x, sample.y[:, 0], color="green", label="data", **_dots(len(sample.x)))
@@ -94,7 +94,7 @@ def _fit(axes: Axes, results: Results) -> None:
     axes.legend()
 
 
-def _predictions(axes: Axes, results: Results) -> None:
+def _predictions(axes: Axes, results: Findings) -> None:
     sample = results.traces.held_out or results.traces.train
     rows, step = results.rows[sample.split], -(-len(sample.y) // MOST_LINE_POINTS)
     index = np.arange(0, len(sample.y), step) * rows / len(sample.y)
@@ -109,7 +109,7 @@ def _predictions(axes: Axes, results: Results) -> None:
     axes.legend(loc="upper right", ncols=2)
 
 
-def _gap(axes: Axes, results: Results) -> None:
+def _gap(axes: Axes, results: Findings) -> None:
     gaps = results.traces.gaps.clip(min=1e-32)
     axes.semilogy(gaps, "b.-" if len(gaps) < 60 else "b-", label="gap")
     axes.axhline(1e-10, color="0.5", linestyle=":", label="converged")
@@ -125,7 +125,7 @@ def _gap(axes: Axes, results: Results) -> None:
     axes.legend()
 
 
-def _coefficients(axes: Axes, results: Results) -> None:
+def _coefficients(axes: Axes, results: Findings) -> None:
     """Per standard deviation of each term, so that one axis serves them all."""
     fit, spread = results.analytic, results.traces.x_spread
     shown = np.sort(np.argsort(-np.abs(fit.weight[0] * spread), kind="stable")[:MOST_TERMS])
@@ -151,14 +151,14 @@ def _coefficients(axes: Axes, results: Results) -> None:
     axes.legend(loc="upper right", ncols=2)
 
 
-def _scaled_residuals(results: Results) -> NDArray[np.float64]:
+def _scaled_residuals(results: Findings) -> NDArray[np.float64]:
     sample = results.traces.train
     residuals: NDArray[np.float64] = sample.y[:, 0] - sample.analytic[:, 0]
     residuals *= np.sqrt(sample.weight / sample.weight.mean())
     return residuals
 
 
-def _residuals(axes: Axes, results: Results) -> None:
+def _residuals(axes: Axes, results: Findings) -> None:
     residuals = _scaled_residuals(results)
     axes.plot(results.traces.train.analytic[:, 0], residuals, **_dots(len(residuals)))
     axes.axhline(0, color="k", lw=1)
@@ -171,7 +171,7 @@ def _residuals(axes: Axes, results: Results) -> None:
     )
 
 
-def _quantiles(axes: Axes, results: Results) -> None:
+def _quantiles(axes: Axes, results: Findings) -> None:
     residuals = np.sort(_scaled_residuals(results))
     normal = special.ndtri((np.arange(len(residuals)) + 0.5) / len(residuals))
     axes.plot(normal, residuals / (residuals.std() or 1), **_dots(len(residuals)))
@@ -179,7 +179,7 @@ def _quantiles(axes: Axes, results: Results) -> None:
     _label(axes, results, "Normal Q-Q Plot", "normal quantile", "standardised residual")
 
 
-def _ridge_path(axes: Axes, results: Results) -> None:
+def _ridge_path(axes: Axes, results: Findings) -> None:
     path = results.traces.ridge
     assert path is not None
     weights = path.weights * results.traces.x_spread
@@ -202,7 +202,7 @@ def _ridge_path(axes: Axes, results: Results) -> None:
     axes.legend(loc="lower right", fontsize=8)
 
 
-def _loss_contours(axes: Axes, results: Results) -> None:
+def _loss_contours(axes: Axes, results: Findings) -> None:
     traces = results.traces
     best = np.array([results.analytic.weight[0, 0], results.analytic.bias[0]])
     reach = 1.25 * np.abs(traces.path - best).max(0)

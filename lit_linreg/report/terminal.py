@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 from rich.cells import cell_len
 
 from lit_linreg.errors import Note, counted, listing, printable
-from lit_linreg.report.results import BIAS, Metrics, Results
+from lit_linreg.stats.findings import BIAS, Findings, Metrics
 
 WIDTH = 100
 MOST_TERMS = 30
 MOST_TARGETS = 3
 
 
-def summary(results: Results) -> str:
+def summary(results: Findings) -> str:
     lines = _wrapped(_opening(results))
     for place in range(min(MOST_TARGETS, len(results.targets))):
         lines += ["", *_coefficients(results, place), *_wrapped(_fit_statistics(results, place))]
@@ -26,7 +26,7 @@ def summary(results: Results) -> str:
     return "\n".join([*lines, *_wrapped([verdict(results)])])
 
 
-def verdict(results: Results) -> str:
+def verdict(results: Findings) -> str:
     if results.sgd is None:
         return "Solved analytically; SGD was not run."
     if not results.converged:
@@ -46,7 +46,7 @@ def scores_table(heading: str, targets: Sequence[str], metrics: Metrics) -> str:
     return "\n".join(_table([[heading, "MSE", "RMSE", "MAE", "R2"], *rows], left=1))
 
 
-def _opening(results: Results) -> list[str]:
+def _opening(results: Findings) -> list[str]:
     rows = ", ".join(f"{count:,} {name}" for name, count in results.rows.items() if count)
     terms = counted(len(results.terms), "term")
     lines = [f"{results.data}: {listing(results.targets)} from {terms}. Rows: {rows}."]
@@ -63,7 +63,7 @@ def _opening(results: Results) -> list[str]:
     return lines
 
 
-def _coefficients(results: Results, place: int) -> list[str]:
+def _coefficients(results: Findings, place: int) -> list[str]:
     frame, size = results.to_frame(), len(results.terms) + results.has_bias
     frame = frame.iloc[place * size : (place + 1) * size]
     columns = {"sgd": "SGD"} if results.sgd else {}
@@ -82,7 +82,7 @@ def _coefficients(results: Results, place: int) -> list[str]:
     return _table(rows, left=1) + [f"... and {more:,} more, in coefficients.csv."] * (more > 0)
 
 
-def _fit_statistics(results: Results, place: int) -> list[str]:
+def _fit_statistics(results: Findings, place: int) -> list[str]:
     fit = results.analytic
     if results.ridge.any():
         return [f"Ridge alpha {results.ridge[place]:.4g}."]
@@ -98,7 +98,7 @@ def _fit_statistics(results: Results, place: int) -> list[str]:
     ]
 
 
-def _metrics(results: Results, place: int) -> list[str]:
+def _metrics(results: Findings, place: int) -> list[str]:
     rows = [["", "", "MSE", "RMSE", "MAE", "R2"]]
     solvers = {
         "SGD": results.sgd,

@@ -9,7 +9,7 @@ import pytest
 
 from lit_linreg import InputError, Table
 from lit_linreg.data import store
-from lit_linreg.data.files import columnar, grid
+from lit_linreg.tables.formats import columnar, grid
 from tests.support import analytic, close, fitted, houses
 
 FRAME = houses(3001).sort_values("price")

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_linreg import InputError, Table
-from lit_linreg.data.files import grid
+from lit_linreg.tables.formats import grid
 from tests.support import analytic, close, design, fitted, houses, notes, predictions, with_bias
 
 FRAME = houses().drop(columns=["w", "street"])

@@ -1,0 +1,1 @@
+"""The functions that Python programs call: `solve` for arrays, and `fit` for anything."""

@@ -1,0 +1,143 @@
+"""The objective that both solvers minimise, and a candidate answer to it."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lit_linreg.errors import InputError
+from lit_linreg.linalg.aliasing import independent_terms
+from lit_linreg.linalg.moments import Moments, measure_moments
+from lit_linreg.linalg.rows import Rows, zeros
+from lit_linreg.linalg.triangular import norms, triangle
+from lit_linreg.solvers.ridge import RidgePath, ridge_path
+
+Ridge = float | Literal["auto"]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A linear function, held about a centre so that large offsets cost no digits."""
+
+    weight: Tensor  # (k, p), as in nn.Linear
+    bias: Tensor  # (k,) the prediction at x = 0
+    centre: Tensor  # (p,)
+    height: Tensor  # (k,) the prediction at the centre
+
+    @classmethod
+    def about(cls, centre: Tensor, height: Tensor, weight: Tensor) -> "Fit":
+        return cls(weight, height - weight @ centre, centre, height)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (x - self.centre) @ self.weight.T + self.height
+
+    def to(self, device: torch.device) -> "Fit":
+        return Fit(*(part.to(device) for part in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """For each target: (sum(weight * residual^2) + ridge * |penalty * w|^2) / sum(weight)."""
+
+    moments: Moments
+    bias: bool
+    centre: Tensor  # (p,) the means, or zero without a bias
+    offset: Tensor  # (k,) likewise
+    factor: Tensor  # (m, p) of x - centre
+    projected: Tensor  # (m, k) of y - offset
+    kept: Tensor  # (p,) false for an aliased term, whose weight is 0
+    ridge: Tensor  # (k,)
+    penalty: Tensor  # (p,)
+    path: RidgePath | None = field(default=None, repr=False)
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.ridge.any())
+
+    @property
+    def baseline(self) -> Tensor:
+        """The objective of predicting the mean, which gaps are a share of; 1 where it is 0."""
+        return torch.where(self.moments.y_variance > 0, self.moments.y_variance, 1)
+
+    @property
+    def curvature(self) -> Tensor:
+        """The penalty is sum(curvature * w^2), shaped (k, p)."""
+        return self.ridge[:, None] * self.penalty.square() / self.moments.weight
+
+    def reduced(self, ridge: float) -> tuple[Tensor, Tensor]:
+        """R (r, r) and z (r, k) on the kept terms, such that R w = z at the minimum."""
+        factor = self.factor[:, self.kept]
+        rank = factor.shape[1]
+        if not ridge and not factor.tril(-1).any():
+            return factor[:rank], self.projected[:rank]
+        stack = torch.cat([factor, self.projected], dim=1)
+        if ridge:  # ridge is least squares with a further row for each term
+            below = zeros(rank, stack.shape[1])
+            below.diagonal().copy_(ridge**0.5 * self.penalty)
+            # Householder QR is accurate with rows of any size if the heavy ones come first.
+            heavy = bool((below.diagonal() > norms(factor)).all())
+            stack = torch.cat([below, stack] if heavy else [stack, below])
+        upper = triangle(stack)
+        return upper[:rank, :rank], upper[:rank, rank:]
+
+    def objective(self, fit: Fit) -> Tensor:
+        """The objective of the analytic fit or any other, from the moments alone, (k,)."""
+        errors = (self.factor @ fit.weight.T - self.projected).square().sum(0) + self.moments.rest
+        shifted = (fit(self.centre) - self.offset).square()
+        return errors / self.moments.weight + shifted + self._penalty(fit.weight)
+
+    def gap(self, fit: Fit, best: Fit) -> float:
+        """The worst target's excess objective, as a quadratic form, so that nothing cancels."""
+        change = fit.weight - best.weight
+        excess = (self.factor @ change.T).square().sum(0) / self.moments.weight
+        excess += self._penalty(change) + (fit(self.centre) - best.height).square()
+        return float((excess / self.baseline).max())
+
+    def coefficient_gap(self, fit: Fit, best: Fit) -> float:
+        change = (fit.weight - best.weight) * self.moments.x_spread
+        return float((change / self.baseline.sqrt()[:, None]).abs().max())
+
+    def _penalty(self, weight: Tensor) -> Tensor:
+        return (self.curvature * weight.square()).sum(1)
+
+
+def pose(
+    moments: Moments,
+    bias: bool = True,
+    ridge: Ridge = 0.0,
+    standardize_penalty: bool = False,
+    val: Rows | None = None,
+) -> Problem:
+    """Settle which terms take part and, for `ridge="auto"`, each target's alpha."""
+    factor, projected, spread = moments.factor, moments.projected, moments.x_spread
+    centre, offset, root = moments.x_mean, moments.y_mean, moments.weight**0.5
+    if not bias:  # X'X = centred X'X + sum(weight) * mean mean'
+        factor = torch.cat([root * centre[None], factor])
+        projected = torch.cat([root * offset[None], projected])
+        centre, offset = torch.zeros_like(centre), torch.zeros_like(offset)
+    if ridge:
+        kept = torch.ones_like(spread, dtype=torch.bool)
+    elif bias and moments.gram_condition is not None:
+        kept = spread > 0
+    else:
+        kept = independent_terms(factor, root * spread.hypot(moments.x_mean), moments.factor_error)
+    penalty = torch.where((spread > 0) & standardize_penalty, spread, 1)
+    alpha = torch.full_like(offset, 0 if ridge == "auto" else ridge)
+    problem = Problem(moments, bias, centre, offset, factor, projected, kept, alpha, penalty)
+    if ridge != "auto":
+        return problem
+    path = trace_ridge(problem, None if val is None else measure_moments(val))
+    return replace(problem, ridge=path.alphas[path.scores.argmin(0)], path=path)
+
+
+def trace_ridge(problem: Problem, val: Moments | None = None) -> RidgePath:
+    return ridge_path(
+        problem.factor, problem.projected, problem.penalty, problem.moments, problem.bias, val
+    )
+
+
+def check_ridge(ridge: Ridge) -> None:
+    if ridge != "auto" and (isinstance(ridge, str) or not 0 <= ridge < math.inf):
+        raise InputError(f"--model.ridge must be 'auto' or a number from 0 up, not {ridge!r}.")

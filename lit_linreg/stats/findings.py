@@ -1,0 +1,162 @@
+"""The record of a fit. Its fields are those of results.json, in the data's own units."""
+
+import math
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lit_linreg.errors import Note
+
+Array = NDArray[np.float64]
+FORMAT = 1
+BIAS = "(bias)"
+STATISTICS = ("se", "t", "p", "lower", "upper")
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """One value for each target."""
+
+    mse: Array
+    rmse: Array
+    mae: Array
+    r2: Array
+
+
+@dataclass(frozen=True)
+class Scored:
+    weight: Array  # (targets, terms)
+    bias: Array  # (targets,)
+    train: Metrics
+    val: Metrics | None
+    test: Metrics | None
+
+
+@dataclass(frozen=True)
+class SgdResult(Scored):
+    epochs: int
+    lr: float
+    batch_size: int
+
+
+@dataclass(frozen=True)
+class AnalyticResult(Scored):
+    """Where uncertainty is undefined its fields are None; for one aliased term they are NaN."""
+
+    method: str
+    condition_number: float
+    digits: float
+    standard_errors: str | None = None
+    degrees_of_freedom: int | None = None
+    clusters: int | None = None
+    weight_se: Array | None = None
+    weight_t: Array | None = None
+    weight_p: Array | None = None
+    weight_lower: Array | None = None  # of the 95% interval
+    weight_upper: Array | None = None
+    bias_se: Array | None = None
+    bias_t: Array | None = None
+    bias_p: Array | None = None
+    bias_lower: Array | None = None
+    bias_upper: Array | None = None
+    residual_sd: Array | None = None
+    adjusted_r2: Array | None = None
+    f_statistic: Array | None = None
+    f_p: Array | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Evenly spaced rows of one split, in the order of the input."""
+
+    split: str
+    x: Array  # (rows,) the first term
+    y: Array  # (rows, targets)
+    weight: Array  # (rows,)
+    analytic: Array  # (rows, targets) predictions
+    model: Array
+
+
+@dataclass(frozen=True)
+class RidgeTrace:
+    alphas: Array
+    weights: Array  # (alphas, terms) of the first target
+    scores: Array  # (alphas,)
+    criterion: str
+
+
+@dataclass(frozen=True)
+class Traces:
+    """What only the figures need. It is not in results.json."""
+
+    train: Sample
+    held_out: Sample | None
+    gaps: Array  # at the start and after each epoch
+    path: Array  # (epochs + 1, 2) the first weight and bias likewise
+    x_mean: Array
+    x_spread: Array
+    curvature: float  # the first weight's penalty is curvature * weight^2
+    ridge: RidgeTrace | None
+
+
+@dataclass(frozen=True, repr=False)
+class Findings:
+    """All that is known about a fit. `Results` adds the ways to show it."""
+
+    data: str
+    solver: str
+    targets: list[str]
+    terms: list[str]
+    columns: dict[str, str]  # how each was read: number, date or label
+    reference_levels: dict[str, str]
+    aliased: list[str]
+    has_bias: bool
+    ridge: Array
+    rows: dict[str, int]
+    analytic: AnalyticResult
+    sgd: SgdResult | None
+    baseline: Scored  # predicts the training mean
+    gap: float | None
+    coefficient_gap: float | None
+    converged: bool | None
+    notes: list[Note]
+    traces: Traces = field(metadata={"json": False})
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **plain(self)}
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each target and term. What is absent is NaN."""
+        shape = (len(self.targets), 1 + len(self.terms))
+
+        def joined(record: Scored | None, suffix: str = "") -> Array:
+            if getattr(record, f"weight{suffix}", None) is None:
+                return np.full(shape, np.nan)
+            return np.column_stack([getattr(record, part + suffix) for part in ("bias", "weight")])
+
+        columns: dict[str, NDArray[Any]] = {
+            "target": np.broadcast_to(np.array(self.targets, dtype=object)[:, None], shape),
+            "term": np.broadcast_to(np.array([BIAS, *self.terms], dtype=object), shape),
+            "sgd": joined(self.sgd),
+            "analytic": joined(self.analytic),
+            **{name: joined(self.analytic, f"_{name}") for name in STATISTICS},
+        }
+        first = int(not self.has_bias)
+        return pd.DataFrame({name: values[:, first:].ravel() for name, values in columns.items()})
+
+
+def plain(value: Any) -> Any:
+    """As JSON holds it, with null for what is not finite."""
+    if is_dataclass(value):
+        kept = [each.name for each in fields(value) if each.metadata.get("json", True)]
+        return {name: plain(getattr(value, name)) for name in kept}
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

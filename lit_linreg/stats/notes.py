@@ -1,0 +1,56 @@
+"""What a user should know about a posed problem, in words."""
+
+from itertools import compress
+
+from lit_linreg.errors import Note, counted, listing
+from lit_linreg.solvers.least_squares import Analytic
+from lit_linreg.solvers.problem import Problem
+from lit_linreg.terms.schema import Schema
+
+FEW_DIGITS = 8
+
+
+def problem_notes(problem: Problem, analytic: Analytic, schema: Schema) -> list[Note]:
+    moments, terms, notes = problem.moments, schema.terms, []
+    flat = (moments.x_spread == 0) & (~problem.kept | problem.bias)
+    if names := listing(compress(terms, flat.tolist())):
+        notes.append(
+            Note("constant", f"Constant in the training rows, so given weight 0: {names}.")
+        )
+    if names := listing(compress(terms, (~problem.kept & ~flat).tolist())):
+        notes.append(
+            Note(
+                "collinear", f"Aliased (collinear with earlier terms), so given weight 0: {names}."
+            )
+        )
+    if names := listing(compress(schema.targets, (moments.y_variance == 0).tolist())):
+        notes.append(
+            Note("constant_target", f"The target is constant, so R2 is undefined: {names}.")
+        )
+    if len(terms) + problem.bias > moments.rows and not problem.penalised:
+        message = (
+            f"There are more parameters ({len(terms) + problem.bias:,}) than training rows "
+            f"({moments.rows:,}), so many fits are equally good and this one may predict badly. "
+            "Try --model.ridge auto."
+        )
+        notes.append(Note("more_terms_than_rows", message))
+    if analytic.digits < FEW_DIGITS:
+        message = (
+            f"The data support only about {counted(int(analytic.digits), 'digit')} of the weights: "
+            f"terms are nearly collinear (condition number {analytic.condition_number:.1e}) or "
+            "vary little beside their size. Centre or drop terms, or use --model.ridge."
+        )
+        notes.append(Note("few_digits", message))
+    if problem.path is not None:
+        edges = {
+            "smallest": (problem.path.alphas[0], "ridge does not seem to help"),
+            "largest": (problem.path.alphas[-1], "the features seem to predict nothing"),
+        }
+        for edge, (alpha, meaning) in edges.items():
+            if names := listing(compress(schema.targets, (problem.ridge == alpha).tolist())):
+                message = (
+                    f"The best ridge for {names} is at the edge of its grid (the {edge}, "
+                    f"{float(alpha):.3g}): {meaning}."
+                )
+                notes.append(Note("ridge_at_edge", message))
+    return notes

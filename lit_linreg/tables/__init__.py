@@ -1,0 +1,1 @@
+"""From files to checked, encoded columns. No Lightning."""

@@ -1,0 +1,1 @@
+"""The schema, and the terms that it makes of columns. No Lightning."""

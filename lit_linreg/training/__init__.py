@@ -1,0 +1,1 @@
+"""What the model needs to be trained by a Trainer, saved and used."""

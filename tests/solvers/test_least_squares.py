@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+from lit_linreg.data.matrices import Matrices
+from lit_linreg.linalg.moments import measure_moments
+from lit_linreg.linalg.rows import Rows
+from lit_linreg.solvers.least_squares import least_squares
+from lit_linreg.solvers.problem import pose
+from tests.support import close
+
+
+@pytest.mark.parametrize(
+    ("rows", "apart", "method", "most_passes"),
+    [
+        (80_000, 1.0, "cholesky", 1),
+        (80_000, 2.0**-7, "cholesky+refinement", 3),
+        (80_000, 2.0**-20, "qr+refinement", 6),
+        (100, 1.0, "qr+refinement", 4),
+    ],
+)
+def test_the_method_follows_size_and_conditioning(rows, apart, method, most_passes):
+    x = np.random.default_rng(0).integers(-999, 999, (rows, 3)).astype(float)
+    x[:, 2] = x[:, 1] + apart * x[:, 2]
+    data, passes = Matrices.of(x, x @ [1, 2, 3] + 4, None).rows(), []
+    counted = Rows(lambda: passes.append(1) or data.read(), 3, 1)
+    found = least_squares(pose(measure_moments(counted)), counted)
+    assert found.method == method
+    assert len(passes) <= most_passes
+    close(found.fit.weight, [[1, 2, 3]], 1e-13)
