@@ -76,7 +76,9 @@ class LinearRegression(Regressor):
             # squared change in the predictions. Only that last part is left to the minibatch, so
             # the noise dies away as SGD settles.
             then = descent.snapshot
-            change = nn.functional.linear(x, weight - then.fit.weight, height - then.fit.height)
+            change = nn.functional.linear(
+                x, weight - then.fit.weight, height - then.fit.value_at_centre
+            )
             loss = descent.row_share * rows.weighted(change.square()).sum(0)
             loss = loss + (then.weight_gradient * weight).sum(1) + then.height_gradient * height
 

@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from lit_linreg.api.solving import pose_matrices
+from lit_linreg.api.solving import problem_of
 from lit_linreg.data.matrices import Matrices
 from lit_linreg.errors import FitWarning, InputError, warn_of
 from lit_linreg.solvers.least_squares import least_squares
@@ -75,7 +75,7 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         if sample_weight is not None:
             sample_weight = _check_sample_weight(sample_weight, x, dtype=np.float64)
         data = Matrices.of(x, targets, sample_weight, cluster)
-        problem = pose_matrices(data, self.fit_intercept, self.ridge, self.standardize_penalty)
+        problem = problem_of(data, self.fit_intercept, self.ridge, self.standardize_penalty)
         analytic = least_squares(problem, data.rows())
         warn_of(problem_notes(problem, analytic, data.schema), stacklevel=2)
         best = analytic.fit
@@ -97,7 +97,7 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
     def _errors(self, problem: Problem, data: Matrices, fit: Fit) -> list[torch.Tensor]:
         rows = data.rows()
         squares = [block.weighted((block.y - fit(block.x)).square()).sum(0) for block in rows]
-        mse = torch.stack(squares).sum(0) / problem.moments.weight
+        mse = torch.stack(squares).sum(0) / problem.moments.total_weight
         try:
             found = estimate_uncertainty(
                 problem, rows, fit, mse, self.standard_errors, data.cluster_codes

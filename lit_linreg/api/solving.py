@@ -10,7 +10,7 @@ from lit_linreg.errors import Note, warn_of
 from lit_linreg.linalg.arrays import Values
 from lit_linreg.linalg.moments import UnusableRowsError, measure_moments
 from lit_linreg.solvers.least_squares import least_squares
-from lit_linreg.solvers.problem import Problem, Ridge, check_ridge, pose
+from lit_linreg.solvers.problem import Problem, Ridge, build_problem, check_ridge
 from lit_linreg.stats.notes import problem_notes
 
 
@@ -42,7 +42,7 @@ def solve(
     whatever else makes the answer doubtful is also raised as a `FitWarning`.
     """
     data = Matrices.of(x, y, sample_weight)
-    problem = pose_matrices(data, bias, ridge, standardize_penalty)
+    problem = problem_of(data, bias, ridge, standardize_penalty)
     analytic = least_squares(problem, data.rows())
     notes = problem_notes(problem, analytic, data.schema)
     warn_of(notes, stacklevel=3)
@@ -50,9 +50,9 @@ def solve(
     return Solution(analytic.fit.weight, analytic.fit.bias, problem.ridge, aliased, notes)
 
 
-def pose_matrices(data: Matrices, bias: bool, ridge: Ridge, standardize_penalty: bool) -> Problem:
+def problem_of(data: Matrices, bias: bool, ridge: Ridge, standardize_penalty: bool) -> Problem:
     check_ridge(ridge)
     try:
-        return pose(measure_moments(data.rows()), bias, ridge, standardize_penalty)
+        return build_problem(measure_moments(data.rows()), bias, ridge, standardize_penalty)
     except UnusableRowsError:
-        raise data.blame() from None
+        raise data.first_bad_value() from None

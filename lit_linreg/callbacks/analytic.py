@@ -47,7 +47,7 @@ class AnalyticSolution(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (
             self.standard_errors == "cluster"
-            and not regressor(pl_module).job.data.account.cluster_codes
+            and not regressor(pl_module).job.data.provenance.cluster_codes
         ):
             raise InputError(
                 "--analytic.standard_errors cluster needs group ids: see --data.cluster."
@@ -62,7 +62,7 @@ class AnalyticSolution(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model = regressor(pl_module)
-        automatic: Kind = "cluster" if model.job.data.account.cluster_codes else "classical"
+        automatic: Kind = "cluster" if model.job.data.provenance.cluster_codes else "classical"
         kind = automatic if self.standard_errors == "auto" else self.standard_errors
         job, training = model.job, None
         if model.options.solver == "sgd":

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_linreg.callbacks.reporting import Report
 from lit_linreg.callbacks.saving import SaveModel
-from lit_linreg.data.ranks import ranks_of, together
+from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
 from lit_linreg.errors import InputError
 from lit_linreg.report.files import write_text
 
@@ -48,7 +48,7 @@ class RunFolder(Callback):
             )
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        with together(ranks_of(trainer)):
+        with raise_on_all_ranks(ranks_of(trainer)):
             if trainer.is_global_zero:
                 try:
                     self._claim()

@@ -11,14 +11,15 @@ from numpy.typing import NDArray
 
 from lit_linreg.data.batches import Query, Stream
 from lit_linreg.data.matrices import Matrices
-from lit_linreg.data.module import BatchSize, Loaded, RowData
+from lit_linreg.data.module import RowData
+from lit_linreg.data.preparation import BatchSize, Loaded
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.errors import InputError
 from lit_linreg.linalg.arrays import LARGEST, Matrix, Values, as_float64
 from lit_linreg.linalg.rows import block_rows
 from lit_linreg.tables.encoding import Packed
 from lit_linreg.tables.split import Indices, Order
-from lit_linreg.terms.prepared import Account
+from lit_linreg.terms.prepared import Provenance
 from lit_linreg.terms.schema import Schema
 
 
@@ -67,8 +68,10 @@ class Arrays(RowData):
             store["cluster"] = data.cluster.numpy()[order]
         checksum = xxhash.xxh3_64_hexdigest(b"".join(digests))
         dropped = len(data.x) - len(used)
-        account = Account(type(self).__name__, len(used), dropped, data.cluster_codes, checksum)
-        return Loaded(data.schema, account, store)
+        provenance = Provenance(
+            type(self).__name__, len(used), dropped, data.cluster_codes, checksum
+        )
+        return Loaded(data.schema, provenance, store)
 
     def load_for(self, schema: Schema) -> Loaded:
         self._check_columns(schema)
@@ -110,7 +113,7 @@ class Arrays(RowData):
             else:
                 block[:] = source[rows]
             if not (block.min() >= -LARGEST and block.max() <= LARGEST):  # false with NaN
-                raise self._data.blame()
+                raise self._data.first_bad_value()
 
         def digest(start: int) -> bytes:
             return xxhash.xxh3_64_digest(np.ascontiguousarray(source[start : start + step]).data)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from lit_linreg.data.module import BatchSize, Loaded
+from lit_linreg.data.preparation import BatchSize, Loaded
 from lit_linreg.data.table import Table
 from lit_linreg.tables.names import Names
 from lit_linreg.tables.split import Order
@@ -62,4 +62,4 @@ class Boston(Table):
 
     def load(self, streamed: bool) -> Loaded:
         loaded = super().load(streamed)
-        return replace(loaded, account=replace(loaded.account, name="Boston Housing"))
+        return replace(loaded, provenance=replace(loaded.provenance, name="Boston Housing"))

@@ -8,10 +8,10 @@ from lightning import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from lit_linreg.data.ranks import ranks_of, together
+from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
 from lit_linreg.errors import InputError
 from lit_linreg.linalg.rows import Block, Ranks, Rows
-from lit_linreg.terms.prepared import Account, Prepared
+from lit_linreg.terms.prepared import Prepared, Provenance
 from lit_linreg.terms.schema import Schema
 
 
@@ -35,7 +35,7 @@ def prepare_foreign(trainer: Trainer) -> Prepared:
     if isinstance(loader, Iterator):
         raise InputError("The training data is read several times, so it cannot be an iterator.")
     ranks = ranks_of(trainer)
-    with together(ranks):
+    with raise_on_all_ranks(ranks):
         with torch.random.fork_rng(devices=[]):
             first = next(iter(loader), None)
         if first is None:
@@ -53,8 +53,11 @@ def prepare_foreign(trainer: Trainer) -> Prepared:
         if rows is not None
     }
     owner = trainer.datamodule or loader  # type: ignore[attr-defined]
-    account, steps = Account(type(owner).__name__, sum(sizes.values())), -(-sizes["train"] // size)
-    return Prepared(schema, account, train, val_rows, None, sizes, size, steps, size)
+    provenance, steps = (
+        Provenance(type(owner).__name__, sum(sizes.values())),
+        -(-sizes["train"] // size),
+    )
+    return Prepared(schema, provenance, train, val_rows, None, sizes, size, steps, size)
 
 
 def _rows(loader: Iterable[Any], schema: Schema, ranks: Ranks) -> Rows:

@@ -72,7 +72,7 @@ class Matrices:
         ranks = Ranks(device=torch.device("cpu") if device.type == "mps" else device)
         return Rows(lambda: self.blocks(ranks.device), self.x.shape[1], self.y.shape[1], ranks)
 
-    def blame(self) -> InputError:
+    def first_bad_value(self) -> InputError:
         """Name the first unusable value. Only called once a sum has shown that there is one."""
         for name, matrix in {"x": self.x, "y": self.y}.items():
             step = block_rows(matrix.shape[1])

@@ -1,35 +1,19 @@
 """What our DataModules share: the split, the batches, and the link to the model."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
 
-import torch
 from lightning import LightningDataModule
 
-from lit_linreg.data.batches import Batches, Feed, Query, Stream, automatic_batch_size, on_device
-from lit_linreg.data.ranks import ranks_of, together
-from lit_linreg.data.store import tensors
+from lit_linreg.data.batches import Batches, Query
+from lit_linreg.data.preparation import BatchSize, Loaded, make_batches, prepare_rows
+from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
 from lit_linreg.errors import InputError, Note, counted
-from lit_linreg.linalg.rows import Block, Ranks, Rows, block_rows
-from lit_linreg.report.progress import track
-from lit_linreg.tables.encoding import Packed
+from lit_linreg.linalg.rows import Block
 from lit_linreg.tables.split import Name, Order, Split
-from lit_linreg.terms.expansion import Expander
-from lit_linreg.terms.prepared import Account, Members, Prepared
+from lit_linreg.terms.prepared import Prepared, Provenance
 from lit_linreg.terms.schema import Schema
-
-BatchSize = int | Literal["auto"]
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """Encoded rows: the store, or a way to stream a rank's share of a span of it."""
-
-    schema: Schema
-    account: Account
-    rows: Packed | Callable[[range, Ranks], Iterable[Packed]]
 
 
 class RowData(LightningDataModule):
@@ -83,40 +67,13 @@ class RowData(LightningDataModule):
         wanted = (ranks, streamed, bias, ridge, self.batch_size)
         if self._prepared is not None and self._wanted == wanted:
             return self._prepared
-        with together(ranks):
+        with raise_on_all_ranks(ranks):
             if self._loaded is None or (callable(self._loaded.rows) and not streamed):
                 self._loaded = self.load(streamed)
-            account, schema = self._loaded.account, self._loaded.schema.for_model(bias, ridge)
-            spans = self.split.spans(account.rows)
-        if len(set(ranks.collect(account.checksum))) > 1:
-            raise InputError(f"The ranks have read different data from {account.name}.")
-        train, terms = len(spans["train"]), len(schema.terms)
-        size = automatic_batch_size(train, terms) if self.batch_size == "auto" else self.batch_size
-        self._batches = _batches(self._loaded, schema, ranks, spans, size)
-        rows = {
-            name: Rows(
-                partial(_tracked, self._batches[name], len(span) // ranks.size),
-                terms,
-                len(schema.targets),
-                ranks,
-            )
-            for name, span in spans.items()
-            if span
-        }
-        steps, sizes = -(-train // size), {str(name): len(span) for name, span in spans.items()}
-        self._prepared = Prepared(
-            schema,
-            account,
-            rows["train"],
-            rows.get("val"),
-            rows.get("test"),
-            sizes,
-            min(size, train),
-            steps,
-            train / steps,
-            partial(self._mixed, self._loaded, schema, ranks)
-            if callable(self._loaded.rows)
-            else None,
+            provenance, schema = self._loaded.provenance, self._loaded.schema.for_model(bias, ridge)
+            spans = self.split.spans(provenance.rows)
+        self._prepared, self._batches = prepare_rows(
+            self._loaded, schema, self.split, spans, ranks, self.batch_size
         )
         self._wanted = wanted
         return self._prepared
@@ -142,13 +99,13 @@ class RowData(LightningDataModule):
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         return batch  # it was made there
 
-    def identity(self, account: Account) -> dict[str, Any]:
+    def identity(self, provenance: Provenance) -> dict[str, Any]:
         """What a checkpoint keeps to recognise its data."""
         return {
             "source": self.source,
-            "checksum": account.checksum,
+            "checksum": provenance.checksum,
             "split": asdict(self.split),
-            "rows": account.rows,
+            "rows": provenance.rows,
         }
 
     def __getstate__(self) -> dict[str, Any]:
@@ -162,27 +119,18 @@ class RowData(LightningDataModule):
     def _epoch_seed(self) -> list[int]:
         return [self.split.seed, 0 if self.trainer is None else self.trainer.current_epoch]
 
-    def _mixed(
-        self, loaded: Loaded, schema: Schema, ranks: Ranks
-    ) -> Iterator[tuple[Block, Members]]:
-        count = loaded.account.rows
-        for block in _batches(loaded, schema, ranks, {"train": range(count)}, 0)["train"]:
-            assert block.row is not None
-            members = self.split.members(block.row.cpu().numpy(), count)
-            yield block, {n: torch.from_numpy(at).to(ranks.device) for n, at in members.items()}
-
     def _fitted_schema(self) -> Schema:
         """The model's own: levels and means are never learned from rows being judged."""
         return getattr(self._model, "schema", None) or self.prepare().schema
 
     def _scored(self, name: Name) -> Iterable[Block]:
         schema, ranks = self._fitted_schema(), ranks_of(self.trainer)
-        with together(ranks):
+        with raise_on_all_ranks(ranks):
             loaded = self.load_for(schema)
-            self.notes = list(loaded.account.notes)
-            span = range(loaded.account.rows)
+            self.notes = list(loaded.provenance.notes)
+            span = range(loaded.provenance.rows)
             self.scored = f"all {counted(len(span), 'row')}"
-            if not self.all_rows and self._was_trained_on(loaded.account):
+            if not self.all_rows and self._was_trained_on(loaded.provenance):
                 span = self.split.spans(len(span))[name]
                 self.scored = counted(len(span), "held-out row")
             if not span:
@@ -190,16 +138,16 @@ class RowData(LightningDataModule):
                     f"No rows were held out as '{name}' (--data.{name}_fraction was 0). "
                     "Name a file to score with --data.path."
                 )
-        return _batches(loaded, schema, ranks, {name: span}, 0)[name]
+        return make_batches(loaded, schema, ranks, {name: span}, 0)[name]
 
-    def _was_trained_on(self, account: Account) -> bool:
+    def _was_trained_on(self, provenance: Provenance) -> bool:
         """Other data is new to the model, so none of it needs holding out."""
-        now = self.identity(account)
+        now = self.identity(provenance)
         then = now | getattr(self._model, "trained_on", {})
         if then["checksum"] != now["checksum"]:
             if self.source and then["source"] == self.source:
                 raise InputError(
-                    f"{account.name} has changed since the fit, so its held-out rows are not "
+                    f"{provenance.name} has changed since the fit, so its held-out rows are not "
                     "known. To score all of its rows, name it with --data.path."
                 )
             return False
@@ -213,32 +161,3 @@ def same_split(one: dict[str, Any], other: dict[str, Any]) -> bool:
     """Of two identities. They are parsed first, so that a field added later takes its default."""
     splits = [Split(**each["split"]) if "split" in each else None for each in (one, other)]
     return splits[0] == splits[1] and one.get("rows") == other.get("rows")
-
-
-def _batches(
-    loaded: Loaded, schema: Schema, ranks: Ranks, spans: dict[Name, range], train_size: int
-) -> dict[Name, Iterable[Block]]:
-    rows = loaded.rows
-    if not callable(rows):
-        feed, large = Feed(rows, schema, ranks), block_rows(len(schema.terms)) * ranks.size
-        return {
-            n: Batches(feed, s, train_size if n == "train" else large) for n, s in spans.items()
-        }
-    expand = Expander(schema, ranks.device)
-
-    def stream(span: range) -> Iterator[Block]:
-        most = block_rows(len(schema.terms))  # dummies are expanded for this many rows at most
-        pieces = (
-            {key: part[start : start + most] for key, part in packed.items()}
-            for packed in map(tensors, rows(span, ranks))
-            for start in range(0, len(packed["y"]), most)
-        )
-        return map(expand, on_device(pieces, ranks.device))
-
-    return {name: Stream(partial(stream, span)) for name, span in spans.items()}
-
-
-def _tracked(batches: Iterable[Block], rows: int) -> Iterable[Block]:
-    if rows < 10**6 or isinstance(batches, Stream):  # a stream has a bar of its own
-        return batches
-    return track(batches, "Summing over the rows", rows, lambda block: len(block.x))

@@ -19,7 +19,7 @@ def ranks_of(trainer: Trainer | None) -> Ranks:
 
 
 @contextmanager
-def together(ranks: Ranks) -> Iterator[None]:
+def raise_on_all_ranks(ranks: Ranks) -> Iterator[None]:
     """Bad input on any rank is raised on all of them, so that none is left waiting."""
     try:
         yield

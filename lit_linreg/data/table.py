@@ -14,23 +14,24 @@ import platformdirs
 
 from lit_linreg.data.batches import Query, Stream
 from lit_linreg.data.cache import Cache, room_in
-from lit_linreg.data.module import BatchSize, Loaded, RowData
+from lit_linreg.data.module import RowData
+from lit_linreg.data.preparation import BatchSize, Loaded
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.data.store import fill_store, in_memory, tensors
 from lit_linreg.errors import InputError, Note, listing
 from lit_linreg.linalg.rows import block_rows
 from lit_linreg.tables.cells.labels import Codes
 from lit_linreg.tables.cells.numbers import Mark
-from lit_linreg.tables.columns import Forms
+from lit_linreg.tables.columns import Locale
 from lit_linreg.tables.encoding import Surveyed, level_notes
 from lit_linreg.tables.formats.part import Layout
 from lit_linreg.tables.formats.source import Source, find_files
 from lit_linreg.tables.names import Names, name_list
-from lit_linreg.tables.plan import Missing, Plan, Wishes, plan_fit, plan_use
+from lit_linreg.tables.plan import ColumnSpec, Missing, Plan, plan_fit, plan_use
 from lit_linreg.tables.split import Order
 from lit_linreg.tables.survey import Survey, row_notes, survey
 from lit_linreg.terms.expansion import Expander
-from lit_linreg.terms.prepared import Account
+from lit_linreg.terms.prepared import Provenance
 from lit_linreg.terms.schema import Schema
 
 if TYPE_CHECKING:
@@ -98,26 +99,35 @@ class Table(RowData):
         if isinstance(self.path, str):
             self.source = str(Path(self.path).expanduser().absolute())
         self.all_rows = target is None
+        self.missing = missing
         self.keep: Names = None  # columns that go along with the rows to predict
         self._target_file = None
         if str(target).lower().endswith(".npy") and self._is_numpy:
             self._target_file, target = Path(str(target)).expanduser(), None
-        forms = Forms(decimal, day_first)
-        self._wishes = Wishes(
-            target, features, drop, categorical, sample_weight, cluster, missing, forms
+        locale = Locale(decimal, day_first)
+        self._spec = ColumnSpec(
+            target, features, drop, categorical, sample_weight, cluster, missing, locale
         )
         self._layout = Layout(target, columns, separator, encoding, sheet)
         self._cache_dir = Path(cache_dir or platformdirs.user_cache_dir("lit-linreg")).expanduser()
         self._most_bytes = memory_mb * 1e6
 
+    def input_files(self) -> list[Path]:
+        """Every file that the table is read from."""
+        if not isinstance(self.path, str):
+            return []
+        files = find_files(self.path)
+        if self._target_file is not None:
+            files += find_files(str(self._target_file))
+        return files
+
     def load(self, streamed: bool) -> Loaded:
-        if self._wishes.target is None and self._target_file is None:
+        if self._spec.target is None and self._target_file is None:
             raise InputError("Name the column to predict with --data.target (for .npy, a file).")
         if isinstance(self.path, pd.DataFrame):
             return self._read(None, False)
-        files = find_files(self.path)
-        files += [] if self._target_file is None else find_files(str(self._target_file))
-        cache = Cache(self._cache_dir, self.path, files, (self._wishes, self._layout, self.split))
+        files = self.input_files()
+        cache = Cache(self._cache_dir, self.path, files, (self._spec, self._layout, self.split))
         # Of the ranks on one machine, the first reads a file that may be large for all of them.
         with (
             cache.locked()
@@ -127,35 +137,39 @@ class Table(RowData):
             if (cached := cache.load()) is None:
                 return self._read(cache, streamed)
         store, saved = cached
-        return Loaded(Schema.from_dict(saved["schema"]), Account.from_dict(saved["account"]), store)
+        return Loaded(
+            Schema.from_dict(saved["schema"]), Provenance.from_dict(saved["provenance"]), store
+        )
 
     def _read(self, cache: Cache | None, streamed: bool) -> Loaded:
-        source, wishes = Source(self.path, self._layout, self._target_file), self._wishes
+        source, spec = Source(self.path, self._layout, self._target_file), self._spec
         if self._target_file is not None:
-            wishes = replace(wishes, target=[n for n in source.header.names if n.startswith("y")])
+            spec = replace(spec, target=[n for n in source.header.names if n.startswith("y")])
         with room_in(self._cache_dir):
-            plan = plan_fit(source, wishes, self._cache_dir)
+            plan = plan_fit(source, spec, self._cache_dir)
         table = Surveyed(plan, _survey_filled(plan), self.split)
         notes, rows = row_notes(plan, table.found), table.found.used
         schema = table.learn_schema()
-        account = _account(table, schema, notes)
+        provenance = _provenance(table, schema, notes)
         large = cache is not None and 8 * rows * (len(plan.names) + 1) > self._most_bytes
         if large and streamed and source.typed:
-            return Loaded(schema, account, partial(table.packed, schema, "Summing over the rows"))
+            return Loaded(
+                schema, provenance, partial(table.packed, schema, "Summing over the rows")
+            )
         fill = partial(fill_store, table.packed(schema, "Encoding", range(rows)), rows, self.split)
         if cache is None or not large:
-            return Loaded(schema, account, fill(in_memory))
-        saved = {"schema": schema.to_dict(), "account": asdict(account)}
-        return Loaded(schema, account, cache.build(fill, saved))
+            return Loaded(schema, provenance, fill(in_memory))
+        saved = {"schema": schema.to_dict(), "provenance": asdict(provenance)}
+        return Loaded(schema, provenance, cache.build(fill, saved))
 
     def load_for(self, schema: Schema) -> Loaded:
         table = self._survey_for(schema, scored=True)[0]
-        account = _account(table, schema, row_notes(table.plan, table.found))
-        return Loaded(schema, account, partial(table.packed, schema, "Scoring"))
+        provenance = _provenance(table, schema, row_notes(table.plan, table.found))
+        return Loaded(schema, provenance, partial(table.packed, schema, "Scoring"))
 
     def queries(self, schema: Schema) -> Iterable[Query]:
         table, keep = self._survey_for(schema, scored=False)
-        self.notes = _account(table, schema, row_notes(table.plan, table.found)).notes
+        self.notes = _provenance(table, schema, row_notes(table.plan, table.found)).notes
         device, step = ranks_of(self.trainer).device, block_rows(len(schema.terms))
         expand, codes = Expander(schema, device), [Codes(each.levels) for each in schema.labels]
         names = list(dict.fromkeys([*table.plan.names, *keep]))
@@ -190,7 +204,7 @@ class Table(RowData):
         keep = [] if scored else name_list(self.keep, source.header.names)
         keep = [source.header.spelling(name, "--keep") for name in keep]
         with room_in(self._cache_dir):
-            plan = plan_use(source, self._wishes, self._cache_dir, schema, scored, keep)
+            plan = plan_use(source, self._spec, self._cache_dir, schema, scored, keep)
         found = survey(plan)
         if not found.rows:
             raise InputError(f"{source.name} has no data rows.")
@@ -202,7 +216,7 @@ class Table(RowData):
 
     @property
     def _uses_all_columns(self) -> bool:
-        return self._wishes.features is None and self._wishes.drop is None
+        return self._spec.features is None and self._spec.drop is None
 
 
 def _survey_filled(plan: Plan) -> Survey:
@@ -217,8 +231,8 @@ def _survey_filled(plan: Plan) -> Survey:
     return survey(plan)
 
 
-def _account(table: Surveyed, schema: Schema, notes: list[Note]) -> Account:
+def _provenance(table: Surveyed, schema: Schema, notes: list[Note]) -> Provenance:
     plan, found = table.plan, table.found
     notes = [*plan.notes, *notes, *level_notes(schema, found)]
     dropped, clusters = found.rows - found.used, len(found.clusters)
-    return Account(plan.source.name, found.used, dropped, clusters, found.checksum, notes)
+    return Provenance(plan.source.name, found.used, dropped, clusters, found.checksum, notes)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_linreg.linalg.gram import augmented, shifted_gram
 from lit_linreg.linalg.rows import EPSILON, Rows, zeros
-from lit_linreg.linalg.triangular import condition_number, forward_solve, norms, triangle
+from lit_linreg.linalg.triangular import condition_number, forward_solve, norms, qr_r
 
 SMALL_ENTRIES = 200_000  # up to here the careful methods cost milliseconds, so they always run
 MOST_GRAM_LOSS = 1e6  # a Gram matrix may magnify rounding errors this much: 10 digits remain
@@ -22,25 +22,25 @@ class UnusableRowsError(ValueError):
 
 @dataclass(frozen=True)
 class Moments:
-    """For any w, the centred rows' squared error is |factor w - projected|^2 + rest."""
+    """For any w, the centred rows' squared error is |factor w - projected|^2 + residual_ss."""
 
     rows: int
-    weight: float  # the sum of the rows' weights
+    total_weight: float  # the sum of the rows' weights
     x_mean: Tensor  # (p,)
     y_mean: Tensor  # (k,)
     factor: Tensor  # (m, p) upper triangular; the column of a constant term is exactly zero
     projected: Tensor  # (m, k)
-    rest: Tensor  # (k,)
+    residual_ss: Tensor  # (k,)
     gram_condition: float | None  # None where the factor came from QR
 
     @cached_property
     def x_spread(self) -> Tensor:
         """Standard deviations, (p,)."""
-        return norms(self.factor) / self.weight**0.5  # type: ignore[no-any-return]
+        return norms(self.factor) / self.total_weight**0.5  # type: ignore[no-any-return]
 
     @cached_property
     def y_variance(self) -> Tensor:
-        return (self.projected.square().sum(0) + self.rest) / self.weight
+        return (self.projected.square().sum(0) + self.residual_ss) / self.total_weight
 
     @property
     def factor_error(self) -> float:
@@ -72,8 +72,10 @@ def _varies(squares: Tensor, mean: Tensor, weight: float) -> Tensor:
 
 def _by_cholesky(blank: Moments, gram: Tensor) -> Moments | None:
     p, sums = len(blank.x_mean), gram[-1, :-1]
-    centred = torch.addr(gram[:-1, :-1], sums, sums / blank.weight, alpha=-1)
-    varies = _varies(centred.diagonal(), torch.cat([blank.x_mean, blank.y_mean]), blank.weight)
+    centred = torch.addr(gram[:-1, :-1], sums, sums / blank.total_weight, alpha=-1)
+    varies = _varies(
+        centred.diagonal(), torch.cat([blank.x_mean, blank.y_mean]), blank.total_weight
+    )
     # A shift far from the mean costs digits as well: the centring above cancels.
     cancelled = (gram.diagonal()[:-1] / centred.diagonal())[varies]
     centred *= varies * varies[:, None]
@@ -85,14 +87,18 @@ def _by_cholesky(blank: Moments, gram: Tensor) -> Moments | None:
     if not condition**2 * float(cancelled.max()) <= MOST_GRAM_LOSS:
         return None
     projected = forward_solve(factor, centred[:p, p:])
-    rest = (centred.diagonal()[p:] - projected.square().sum(0)).clamp(min=0)
+    residual_ss = (centred.diagonal()[p:] - projected.square().sum(0)).clamp(min=0)
     return replace(
-        blank, factor=factor * varies[:p], projected=projected, rest=rest, gram_condition=condition
+        blank,
+        factor=factor * varies[:p],
+        projected=projected,
+        residual_ss=residual_ss,
+        gram_condition=condition,
     )
 
 
 def _merged(first: Tensor, second: Tensor) -> Tensor:
-    return triangle(torch.cat([first, second])) if len(first) else second
+    return qr_r(torch.cat([first, second])) if len(first) else second
 
 
 def _by_qr(blank: Moments, rows: Rows) -> Moments:
@@ -102,14 +108,14 @@ def _by_qr(blank: Moments, rows: Rows) -> Moments:
     for block in rows:
         for piece in augmented(block, shift).roll(1, dims=1).split(QR_ROWS):
             # By itself first: long sums of small terms onto `own` would round all one way.
-            own = _merged(own, triangle(piece))
+            own = _merged(own, qr_r(piece))
     whole = zeros(0, own.shape[1])
     for rank, height in enumerate(rows.ranks.collect(len(own))):
         if height:  # one rank's factor at a time, so that memory does not grow with the ranks
             part = rows.ranks.sum(own if rank == rows.ranks.rank else zeros(height, own.shape[1]))
             whole = _merged(whole, part)
     mean = mean + whole[0, 1:] / whole[0, 0]
-    centred = whole[1:, 1:] * _varies(whole[1:, 1:].square().sum(0), mean, blank.weight)
+    centred = whole[1:, 1:] * _varies(whole[1:, 1:].square().sum(0), mean, blank.total_weight)
     return replace(
         blank, x_mean=mean[:p], y_mean=mean[p:], factor=centred[:, :p], projected=centred[:, p:]
     )

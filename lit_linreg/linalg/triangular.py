@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def triangle(matrix: Tensor) -> Tensor:
+def qr_r(matrix: Tensor) -> Tensor:
     """R of the QR decomposition, with a diagonal that is not negative, which makes it unique."""
     factor: Tensor = torch.linalg.qr(matrix, mode="r").R
     return torch.where(factor.diagonal()[:, None] < 0, -factor, factor)

@@ -16,8 +16,8 @@ from lit_linreg.solvers.whitening import Coordinates
 
 @dataclass(frozen=True)
 class Gradient:
-    weight: Tensor  # (k, p) of each target's MSE, with the height at the fit's centre held
-    height: Tensor  # (k,)
+    weight: Tensor  # (k, p) of each target's MSE, with the value_at_centre at the fit's centre held
+    value_at_centre: Tensor  # (k,)
     objective: Tensor  # (k,) MSE and penalty
     norm: float  # whitened, over the target's spread, of the worst target: the root of the gap
 
@@ -26,7 +26,7 @@ def full_gradient(problem: Problem, rows: Rows, fit: Fit, white: Coordinates) ->
     local = fit.to(rows.ranks.device)
     sums = rows.zeros(rows.targets, rows.terms + 2)
     for block in rows:
-        residual = local.height - block.y  # (n, k), completed in place a piece at a time
+        residual = local.value_at_centre - block.y  # (n, k), completed in place a piece at a time
         for piece in block._replace(y=residual).pieces():
             centred = piece.x - local.centre
             piece.y.addmm_(centred, local.weight.T)
@@ -34,11 +34,11 @@ def full_gradient(problem: Problem, rows: Rows, fit: Fit, white: Coordinates) ->
         weighted = block.weighted(residual)
         sums[:, -2] += weighted.sum(0)
         sums[:, -1] += (weighted * residual).sum(0)
-    means = rows.ranks.sum(sums) / problem.moments.weight
-    slope, height, mse = means[:, :-2], means[:, -2] * problem.bias, means[:, -1]
+    means = rows.ranks.sum(sums) / problem.moments.total_weight
+    slope, value_at_centre, mse = means[:, :-2], means[:, -2] * problem.bias, means[:, -1]
     pull = problem.curvature * fit.weight
-    about_mean = slope - torch.outer(height, white.centre - fit.centre) + pull
+    about_mean = slope - torch.outer(value_at_centre, white.centre - fit.centre) + pull
     assert white.matrix is not None
-    squares = (about_mean @ white.matrix * white.gain).square().sum(1) + height.square()
+    squares = (about_mean @ white.matrix * white.gain).square().sum(1) + value_at_centre.square()
     norm = float((squares / problem.baseline).max().sqrt())
-    return Gradient(2 * slope, 2 * height, mse + (pull * fit.weight).sum(1), norm)
+    return Gradient(2 * slope, 2 * value_at_centre, mse + (pull * fit.weight).sum(1), norm)

@@ -30,7 +30,7 @@ def least_squares(problem: Problem, rows: Rows) -> Analytic:
         upper, right = problem.reduced(alpha)
         targets = problem.ridge == alpha
         weight[targets[:, None] & kept] = back_solve(upper, right[:, targets]).T.flatten()
-    fit = Fit.about(problem.centre, problem.offset, weight)
+    fit = Fit.about(problem.centre, problem.y_centre, weight)
     method, condition = "qr", moments.gram_condition
     if condition is not None:
         method = "cholesky"

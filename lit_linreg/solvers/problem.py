@@ -11,7 +11,7 @@ from lit_linreg.errors import InputError
 from lit_linreg.linalg.aliasing import independent_terms
 from lit_linreg.linalg.moments import Moments, measure_moments
 from lit_linreg.linalg.rows import Rows, zeros
-from lit_linreg.linalg.triangular import norms, triangle
+from lit_linreg.linalg.triangular import norms, qr_r
 from lit_linreg.solvers.ridge import RidgePath, ridge_path
 
 Ridge = float | Literal["auto"]
@@ -24,14 +24,19 @@ class Fit:
     weight: Tensor  # (k, p), as in nn.Linear
     bias: Tensor  # (k,) the prediction at x = 0
     centre: Tensor  # (p,)
-    height: Tensor  # (k,) the prediction at the centre
+    value_at_centre: Tensor  # (k,) the prediction at the centre
 
     @classmethod
-    def about(cls, centre: Tensor, height: Tensor, weight: Tensor) -> "Fit":
-        return cls(weight, height - weight @ centre, centre, height)
+    def about(cls, centre: Tensor, value_at_centre: Tensor, weight: Tensor) -> "Fit":
+        return cls(weight, value_at_centre - weight @ centre, centre, value_at_centre)
+
+    @property
+    def height(self) -> Tensor:
+        """The released name of `value_at_centre`."""
+        return self.value_at_centre
 
     def __call__(self, x: Tensor) -> Tensor:
-        return (x - self.centre) @ self.weight.T + self.height
+        return (x - self.centre) @ self.weight.T + self.value_at_centre
 
     def to(self, device: torch.device) -> "Fit":
         return Fit(*(part.to(device) for part in vars(self).values()))
@@ -44,9 +49,9 @@ class Problem:
     moments: Moments
     bias: bool
     centre: Tensor  # (p,) the means, or zero without a bias
-    offset: Tensor  # (k,) likewise
+    y_centre: Tensor  # (k,) likewise
     factor: Tensor  # (m, p) of x - centre
-    projected: Tensor  # (m, k) of y - offset
+    projected: Tensor  # (m, k) of y - y_centre
     kept: Tensor  # (p,) false for an aliased term, whose weight is 0
     ridge: Tensor  # (k,)
     penalty: Tensor  # (p,)
@@ -64,7 +69,7 @@ class Problem:
     @property
     def curvature(self) -> Tensor:
         """The penalty is sum(curvature * w^2), shaped (k, p)."""
-        return self.ridge[:, None] * self.penalty.square() / self.moments.weight
+        return self.ridge[:, None] * self.penalty.square() / self.moments.total_weight
 
     def reduced(self, ridge: float) -> tuple[Tensor, Tensor]:
         """R (r, r) and z (r, k) on the kept terms, such that R w = z at the minimum."""
@@ -79,20 +84,22 @@ class Problem:
             # Householder QR is accurate with rows of any size if the heavy ones come first.
             heavy = bool((below.diagonal() > norms(factor)).all())
             stack = torch.cat([below, stack] if heavy else [stack, below])
-        upper = triangle(stack)
+        upper = qr_r(stack)
         return upper[:rank, :rank], upper[:rank, rank:]
 
     def objective(self, fit: Fit) -> Tensor:
         """The objective of the analytic fit or any other, from the moments alone, (k,)."""
-        errors = (self.factor @ fit.weight.T - self.projected).square().sum(0) + self.moments.rest
-        shifted = (fit(self.centre) - self.offset).square()
-        return errors / self.moments.weight + shifted + self._penalty(fit.weight)
+        errors = (self.factor @ fit.weight.T - self.projected).square().sum(
+            0
+        ) + self.moments.residual_ss
+        shifted = (fit(self.centre) - self.y_centre).square()
+        return errors / self.moments.total_weight + shifted + self._penalty(fit.weight)
 
     def gap(self, fit: Fit, best: Fit) -> float:
         """The worst target's excess objective, as a quadratic form, so that nothing cancels."""
         change = fit.weight - best.weight
-        excess = (self.factor @ change.T).square().sum(0) / self.moments.weight
-        excess += self._penalty(change) + (fit(self.centre) - best.height).square()
+        excess = (self.factor @ change.T).square().sum(0) / self.moments.total_weight
+        excess += self._penalty(change) + (fit(self.centre) - best.value_at_centre).square()
         return float((excess / self.baseline).max())
 
     def coefficient_gap(self, fit: Fit, best: Fit) -> float:
@@ -103,7 +110,7 @@ class Problem:
         return (self.curvature * weight.square()).sum(1)
 
 
-def pose(
+def build_problem(
     moments: Moments,
     bias: bool = True,
     ridge: Ridge = 0.0,
@@ -112,11 +119,11 @@ def pose(
 ) -> Problem:
     """Settle which terms take part and, for `ridge="auto"`, each target's alpha."""
     factor, projected, spread = moments.factor, moments.projected, moments.x_spread
-    centre, offset, root = moments.x_mean, moments.y_mean, moments.weight**0.5
+    centre, y_centre, root = moments.x_mean, moments.y_mean, moments.total_weight**0.5
     if not bias:  # X'X = centred X'X + sum(weight) * mean mean'
         factor = torch.cat([root * centre[None], factor])
-        projected = torch.cat([root * offset[None], projected])
-        centre, offset = torch.zeros_like(centre), torch.zeros_like(offset)
+        projected = torch.cat([root * y_centre[None], projected])
+        centre, y_centre = torch.zeros_like(centre), torch.zeros_like(y_centre)
     if ridge:
         kept = torch.ones_like(spread, dtype=torch.bool)
     elif bias and moments.gram_condition is not None:
@@ -124,8 +131,8 @@ def pose(
     else:
         kept = independent_terms(factor, root * spread.hypot(moments.x_mean), moments.factor_error)
     penalty = torch.where((spread > 0) & standardize_penalty, spread, 1)
-    alpha = torch.full_like(offset, 0 if ridge == "auto" else ridge)
-    problem = Problem(moments, bias, centre, offset, factor, projected, kept, alpha, penalty)
+    alpha = torch.full_like(y_centre, 0 if ridge == "auto" else ridge)
+    problem = Problem(moments, bias, centre, y_centre, factor, projected, kept, alpha, penalty)
     if ridge != "auto":
         return problem
     path = trace_ridge(problem, None if val is None else measure_moments(val))

@@ -20,12 +20,12 @@ def refine(problem: Problem, rows: Rows, upper: Tensor, fit: Fit, amplification:
     moments, kept = problem.moments, problem.kept
     size = moments.x_spread.hypot(moments.x_mean - problem.centre)
     scale = power_of_two(torch.cat([size.new_ones(1), size]))[:, None]  # (1 + p, 1)
-    start = torch.cat([fit.height[None], fit.weight.T])  # (1 + p, k)
+    start = torch.cat([fit.value_at_centre[None], fit.weight.T])  # (1 + p, k)
     solution = (start, torch.zeros_like(start))
     for _ in range(MOST_STEPS):
         gradient = _gradient(rows, problem.centre, scale, solution)
         step = torch.zeros_like(start)
-        step[0] = problem.bias * gradient[0] / moments.weight
+        step[0] = problem.bias * gradient[0] / moments.total_weight
         step[1:][kept] = back_solve(upper, forward_solve(upper, gradient[1:][kept]))
         solution = add(solution, (step, torch.zeros_like(step)))
         if (10 * amplification * step.abs() <= solution[0].abs()).all():

@@ -38,17 +38,17 @@ def ridge_path(
     shrunk = alphas[:, None] / (values.square() + alphas[:, None])  # (a, s) the share taken away
     gains = values / (values.square() + alphas[:, None])  # w = directions @ (gains * along)
     if val is None:
-        floor = (projected - left @ along).square().sum(0) + train.rest
-        errors = (floor + shrunk.square() @ along.square()) / train.weight
+        floor = (projected - left @ along).square().sum(0) + train.residual_ss
+        errors = (floor + shrunk.square() @ along.square()) / train.total_weight
         freedom = train.rows - bias - len(values) + shrunk.sum(1, keepdim=True)
         scores = errors * (train.rows / freedom.clamp(min=1e-300)).square()
     else:
-        root = val.weight**0.5
+        root = val.total_weight**0.5
         design = torch.cat([val.factor, root * (val.x_mean - bias * train.x_mean)[None]])
         wanted = torch.cat([val.projected, root * (val.y_mean - bias * train.y_mean)[None]])
         design = design @ directions
         misses = [(design @ (gain[:, None] * along) - wanted).square().sum(0) for gain in gains]
-        scores = (torch.stack(misses) + val.rest) / val.weight
+        scores = (torch.stack(misses) + val.residual_ss) / val.total_weight
     criterion = "generalised cross-validation" if val is None else "validation MSE"
     return RidgePath(alphas, scores, (gains * along[:, 0]) @ directions.T, criterion)
 

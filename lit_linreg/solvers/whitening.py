@@ -27,28 +27,28 @@ class Coordinates:
 def coordinates(problem: Problem, method: Method) -> Coordinates:
     gain = problem.kept.double().repeat(len(problem.ridge), 1)
     if method == "none":
-        return Coordinates(0 * problem.centre, 0 * problem.offset, gain)
+        return Coordinates(0 * problem.centre, 0 * problem.y_centre, gain)
     if method == "standardize":
-        squares = norms(problem.factor).square() / problem.moments.weight + problem.curvature
+        squares = norms(problem.factor).square() / problem.moments.total_weight + problem.curvature
         gain = torch.where(problem.kept, squares.rsqrt(), 0)
-        return Coordinates(problem.centre, problem.offset, gain)
+        return Coordinates(problem.centre, problem.y_centre, gain)
     least, kept = float(problem.ridge.min()), problem.kept
     matrix = zeros(len(kept), len(kept))
-    whitener = inverse(problem.reduced(least)[0]) * problem.moments.weight**0.5
+    whitener = inverse(problem.reduced(least)[0]) * problem.moments.total_weight**0.5
     matrix[kept[:, None] & kept] = whitener.flatten()
     if (problem.ridge > least).any():
         # Turn to the axes of the penalty, where each target's further ridge is a diagonal.
         _, values, axes = torch.linalg.svd(problem.penalty[:, None] * matrix)
-        further = (problem.ridge[:, None] - least) / problem.moments.weight
+        further = (problem.ridge[:, None] - least) / problem.moments.total_weight
         matrix, gain = matrix @ axes.T, (1 + further * values.square()).rsqrt()
-    return Coordinates(problem.centre, problem.offset, gain, matrix)
+    return Coordinates(problem.centre, problem.y_centre, gain, matrix)
 
 
 def curvatures(problem: Problem, frame: Coordinates) -> tuple[float, float]:
     """The least and greatest second derivative of half the objective, over all directions."""
     if frame.matrix is not None:
         return 1.0, 1.0
-    kept, root = problem.kept, problem.moments.weight**0.5
+    kept, root = problem.kept, problem.moments.total_weight**0.5
     found = []
     for target in {int(problem.ridge.argmin()), int(problem.ridge.argmax())}:
         design = problem.reduced(float(problem.ridge[target]))[0] / root
@@ -80,7 +80,7 @@ def largest_row(problem: Problem, rows: Rows, frame: Coordinates) -> float:
         scaled = centred.mul_(gain) if matrix is None else centred @ matrix
         squares = scaled.square_().sum(1, keepdim=True) + problem.bias
         largest = torch.maximum(largest, block.weighted(squares).max())
-    mean_weight = problem.moments.weight / problem.moments.rows
+    mean_weight = problem.moments.total_weight / problem.moments.rows
     found = max(rows.ranks.collect(float(largest))) / mean_weight
     # Whitened, it is the row count times a leverage, and no leverage is above 1.
     return found if matrix is None else min(found, problem.moments.rows)

@@ -40,11 +40,11 @@ def conclude(
         metrics = {name: scores[name][0][place] if name in scores else None for name in splits}
         return {"weight": fits[place].weight.numpy(), "bias": fits[place].bias.numpy(), **metrics}
 
-    notes = [*data.account.notes, *problem_notes(problem, analytic, schema)]
+    notes = [*data.provenance.notes, *problem_notes(problem, analytic, schema)]
     uncertainty, inference = None, {}
     try:
         mse = torch.from_numpy(scores["train"][0][0].mse)
-        codes = data.account.cluster_codes
+        codes = data.provenance.cluster_codes
         uncertainty = estimate_uncertainty(problem, data.train, best, mse, kind, codes)
         inference = inference_fields(problem, uncertainty)
     except UndefinedError as reason:
@@ -61,7 +61,7 @@ def conclude(
 
     samples = {name: sample for name, (_, sample) in scores.items()}
     results = Findings(
-        data=data.account.name,
+        data=data.provenance.name,
         solver="analytic" if training is None else "sgd",
         targets=list(schema.targets),
         terms=schema.terms,
@@ -72,7 +72,7 @@ def conclude(
         ridge=problem.ridge.numpy(),
         rows={
             **{name: data.sizes.get(name, 0) for name in splits},
-            "dropped": data.account.dropped,
+            "dropped": data.provenance.dropped,
         },
         analytic=AnalyticResult(
             **scored(0),
@@ -108,7 +108,7 @@ def _negative_r2(
     message = (
         f"Test R2 is negative: it compares the fit with the test rows' own mean of {targets[at]} "
         f"({own_mean:.3g}), which no model knows. Predicting the training mean "
-        f"({float(mean.height[at]):.3g}) scores {baseline.r2[at]:.2f}, {ending}."
+        f"({float(mean.value_at_centre[at]):.3g}) scores {baseline.r2[at]:.2f}, {ending}."
     )
     return [Note("negative_test_r2", message)]
 

@@ -29,7 +29,9 @@ def inference_fields(problem: Problem, found: Uncertainty) -> dict[str, Any]:
             f"{name}_upper": (value + half).numpy(),
         }
     # Without a bias the comparison is with predicting zero, as in R and statsmodels.
-    total = moments.weight * (moments.y_variance + (moments.y_mean - problem.offset).square())
+    total = moments.total_weight * (
+        moments.y_variance + (moments.y_mean - problem.y_centre).square()
+    )
     adjusted = 1 - found.residual_sd.square() * (moments.rows - problem.bias) / total
     f_statistic = found.f_statistic.numpy()
     return fields | {

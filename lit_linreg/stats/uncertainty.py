@@ -26,7 +26,7 @@ class UndefinedError(ValueError):
 
 @dataclass(frozen=True)
 class Uncertainty:
-    """The covariance of [height, weight] for target t is scale[t]^2 root[t] root[t]'."""
+    """The covariance of [value_at_centre, weight] for target t is scale[t]^2 root[t] root[t]'."""
 
     kind: Kind
     fit: Fit
@@ -74,7 +74,7 @@ def estimate_uncertainty(
     """`mse` is the fit's on `rows`. Classical errors need no pass; the others need one."""
     if problem.penalised:
         raise UndefinedError("ridge biases the weights, so intervals about them would mislead")
-    count, total, kept = problem.moments.rows, problem.moments.weight, problem.kept
+    count, total, kept = problem.moments.rows, problem.moments.total_weight, problem.kept
     slopes, bias = int(kept.sum()), int(problem.bias)
     freedom = count - slopes - bias
     if freedom <= 0:

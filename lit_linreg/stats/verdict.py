@@ -16,9 +16,7 @@ class Training:
     fit: Fit
     epochs: int
     lr: float
-    history: list[
-        list[float]
-    ]  # gap, first weight and bias: at the start, then by epoch
+    history: list[list[float]]  # gap, first weight and bias: at the start, then by epoch
     advice: Callable[[], str]  # why it fell short. Every rank must ask for it
 
 

@@ -17,7 +17,7 @@ _ID = re.compile(r"(?i:id|.*[_ .]id)|.*[a-z]I[Dd]")
 
 
 @dataclass(frozen=True)
-class Forms:
+class Locale:
     """How the user says that numbers and dates are written. None leaves it to the cells."""
 
     decimal: Mark | None
@@ -68,7 +68,7 @@ def readings(
     source: Source,
     profiles: dict[str, Profile],
     kinds: dict[str, Kind],
-    forms: Forms,
+    locale: Locale,
     trained_orders: dict[str, bool],
     free: set[str],
 ) -> dict[str, Reading]:
@@ -80,12 +80,14 @@ def readings(
         found[name] = Reading(name, kind)
         if kind == "number":
             profile, separator = profiles[name], source.parts[0].separator
-            mark = forms.decimal or profile.decimal({m for m in marks if m}, separator)
+            mark = locale.decimal or profile.decimal({m for m in marks if m}, separator)
             found[name] = Reading(name, kind, mark, profile.currency, free=name in free)
         elif kind == "date":
             known = {order for order in orders if order is not None}
             if not known and name in trained_orders:
                 known = {trained_orders[name]}
-            order = profiles[name].day_first(known) if forms.day_first is None else forms.day_first
+            order = (
+                profiles[name].day_first(known) if locale.day_first is None else locale.day_first
+            )
             found[name] = Reading(name, kind, day_first=order, free=name in free)
     return found

@@ -8,7 +8,7 @@ from typing import Literal
 from lit_linreg.errors import InputError, Note, listing
 from lit_linreg.tables.cells.dates import FIRST_YEAR, LAST_YEAR
 from lit_linreg.tables.cells.reading import Reading
-from lit_linreg.tables.columns import Forms, names_rows, profile_columns, readable, readings
+from lit_linreg.tables.columns import Locale, names_rows, profile_columns, readable, readings
 from lit_linreg.tables.formats.source import Source
 from lit_linreg.tables.names import Names, name_list, unnamed
 from lit_linreg.terms.schema import Kind, Schema, check_size
@@ -17,7 +17,7 @@ Missing = Literal["drop", "mean", "error"]
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ColumnSpec:
     """What the user has said about the columns."""
 
     target: Names
@@ -27,7 +27,7 @@ class Wishes:
     sample_weight: str | None
     cluster: str | None
     missing: Missing
-    forms: Forms
+    locale: Locale
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Plan:
         return list(dict.fromkeys(names))
 
 
-def plan_fit(source: Source, wishes: Wishes, scratch: Path) -> Plan:
+def plan_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
     """For a new model: the file and the flags decide."""
     header = source.header
 
@@ -57,15 +57,15 @@ def plan_fit(source: Source, wishes: Wishes, scratch: Path) -> Plan:
         )
         return list(dict.fromkeys(listed))
 
-    targets, named = spelled(wishes.target, "target"), spelled(wishes.features, "features")
-    labels = spelled(wishes.categorical, "categorical")
-    weight = spelled(wishes.sample_weight, "sample_weight")
-    cluster = spelled(wishes.cluster, "cluster")
+    targets, named = spelled(spec.target, "target"), spelled(spec.features, "features")
+    labels = spelled(spec.categorical, "categorical")
+    weight = spelled(spec.sample_weight, "sample_weight")
+    cluster = spelled(spec.cluster, "cluster")
     if len(weight) > 1 or len(cluster) > 1:
         raise InputError("--data.sample_weight and --data.cluster each take one column.")
     dropped = {
         header.names[place]
-        for name in name_list(wishes.drop, header.names)
+        for name in name_list(spec.drop, header.names)
         for place in header.places(name, "--data.drop")
     }
     taken = [*targets, *weight, *(name for name in cluster if name not in named)]  # fixed effects
@@ -98,14 +98,14 @@ def plan_fit(source: Source, wishes: Wishes, scratch: Path) -> Plan:
     widths = {name: len(profiles[name].labels) - 1 for name in kinds if kinds[name] == "label"}
     check_size({name: max(1, widths.get(name, 1)) for name in kinds})
     numbers: dict[str, Kind] = dict.fromkeys([*targets, *weight], "number")
-    read = readings(source, profiles, kinds | numbers, wishes.forms, {}, free=set(kinds))
+    read = readings(source, profiles, kinds | numbers, spec.locale, {}, free=set(kinds))
     plan = Plan(
         source,
         [read[name] for name in kinds],
         [read[name] for name in targets],
         next((read[name] for name in weight), None),
         next(iter(cluster), None),
-        wishes.missing,
+        spec.missing,
     )
     if crowded:
         message = (
@@ -132,7 +132,7 @@ def plan_fit(source: Source, wishes: Wishes, scratch: Path) -> Plan:
 
 def plan_use(
     source: Source,
-    wishes: Wishes,
+    spec: ColumnSpec,
     scratch: Path,
     schema: Schema,
     scored: bool,
@@ -151,14 +151,14 @@ def plan_use(
     source.spool(list(dict.fromkeys([*kinds, *keep])), scratch)
     profiles = profile_columns(source, [name for name in kinds if kinds[name] != "label"], [])
     orders = {each.name: each.day_first for each in schema.columns if each.day_first is not None}
-    read = readings(source, profiles, kinds, wishes.forms, orders, free=set())
+    read = readings(source, profiles, kinds, spec.locale, orders, free=set())
     plan = Plan(
         source,
         [read[column.name] for column in schema.columns],
         [read[name] for name in targets],
         next((read[name] for name in weights), None),
         None,
-        "mean" if any(each.fill is not None for each in schema.columns) else wishes.missing,
+        "mean" if any(each.fill is not None for each in schema.columns) else spec.missing,
     )
     if weight is not None and not weights:
         message = f"There is no column '{weight}', so every row counts as having weight 1."
@@ -166,7 +166,7 @@ def plan_use(
     doubtful = [
         n for n in orders if "order" in profiles[n].doubts and profiles[n].shown_order is None
     ]
-    if doubtful and wishes.forms.day_first is None:
+    if doubtful and spec.locale.day_first is None:
         message = (
             f"Dates in {listing(doubtful)} do not show whether the day comes first, and are read "
             "as in the training file; --data.day_first overrides that."

@@ -16,7 +16,7 @@ Members = dict[str, slice | Tensor]  # the rows of a block that belong to each s
 
 
 @dataclass(frozen=True)
-class Account:
+class Provenance:
     """Where the rows came from, and what became of them."""
 
     name: str
@@ -27,7 +27,7 @@ class Account:
     notes: list[Note] = field(default_factory=list)
 
     @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> "Account":
+    def from_dict(cls, saved: dict[str, Any]) -> "Provenance":
         return cls(**{**saved, "notes": [Note(**note) for note in saved["notes"]]})
 
 
@@ -36,7 +36,7 @@ class Prepared:
     """Data ready to fit."""
 
     schema: Schema
-    account: Account
+    provenance: Provenance
     train: Rows
     val: Rows | None
     test: Rows | None
@@ -58,4 +58,4 @@ class Prepared:
         try:
             return measure_moments(self.train)
         except UnusableRowsError as error:
-            raise InputError(f"{self.account.name} cannot be fitted: {error}.") from None
+            raise InputError(f"{self.provenance.name} cannot be fitted: {error}.") from None

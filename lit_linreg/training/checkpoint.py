@@ -48,6 +48,9 @@ def migrate(entry: dict[str, Any]) -> dict[str, Any]:
             names = ("test_fraction", "val_fraction", "order", "seed")
             *values, trained_on["rows"] = trained_on["split"]
             trained_on["split"] = dict(zip(names, values, strict=True))
+        if entry["uncertainty"] is not None:
+            fit = entry["uncertainty"]["fit"]
+            fit["value_at_centre"] = fit.pop("height")
     return entry | {"format": FORMAT}
 
 

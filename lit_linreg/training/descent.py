@@ -79,7 +79,7 @@ class Descent:
         self.frame = self.white if whitened else coordinates(problem, options.scaling)
         self.curvature = problem.curvature.to(data.train.ranks.device)
         # DDP averages the ranks' gradients. Scaled so, their sums make the global batch's mean.
-        mean_weight = problem.moments.weight / problem.moments.rows
+        mean_weight = problem.moments.total_weight / problem.moments.rows
         self.row_share = ranks / (data.batch_rows * mean_weight)
         self.halvings = 0
         self._start: Tensor | None = None
@@ -136,7 +136,7 @@ class Descent:
         device = self.data.train.ranks.device
         self.gradient = gradient
         self.snapshot = Snapshot(
-            fit.to(device), gradient.weight.to(device), gradient.height.to(device)
+            fit.to(device), gradient.weight.to(device), gradient.value_at_centre.to(device)
         )
         return True
 

@@ -12,7 +12,7 @@ from lit_linreg.data.foreign import as_block, prepare_foreign
 from lit_linreg.data.module import RowData, same_split
 from lit_linreg.errors import InputError, Note, warn_of
 from lit_linreg.solvers.least_squares import Analytic, least_squares
-from lit_linreg.solvers.problem import Problem, pose
+from lit_linreg.solvers.problem import Problem, build_problem
 from lit_linreg.solvers.whitening import coordinates
 from lit_linreg.stats.metrics import RegressionMetrics
 from lit_linreg.terms.prepared import Prepared
@@ -26,7 +26,7 @@ class Job:
 
     def __init__(self, data: Prepared, options: Options) -> None:
         self.data = data
-        self.problem: Problem = pose(
+        self.problem: Problem = build_problem(
             data.moments, options.bias, options.ridge, options.standardize_penalty, data.val
         )
 
@@ -55,8 +55,8 @@ class Regressor(Fitted):
         data = module.prepare() if ours else prepare_foreign(self.trainer)
         self.job = job = Job(data, options)
         self.uncertainty = self.results = None
-        self.trained_on = {"name": data.account.name, "means": data.moments.x_mean}
-        self.trained_on |= module.identity(data.account) if ours else {}
+        self.trained_on = {"name": data.provenance.name, "means": data.moments.x_mean}
+        self.trained_on |= module.identity(data.provenance) if ours else {}
         if options.solver == "analytic":
             self.build(data.schema, coordinates(job.problem, "none"), options.bias)
             self._assign(job.analytic.fit.weight, job.analytic.fit.bias)
@@ -104,7 +104,7 @@ class Regressor(Fitted):
         self._passing["reviewed"] = {k: v.clone() for k, v in self.linear.state_dict().items()}
 
     def on_fit_end(self) -> None:
-        notes = self.job.data.account.notes if self.results is None else self.results.notes
+        notes = self.job.data.provenance.notes if self.results is None else self.results.notes
         unjudged = self.results is None and self.options.solver == "sgd"
         if unjudged and not self.descent.converged:
             message = f"SGD has not converged. {self.descent.advice(self.epochs)}"
