@@ -6,9 +6,7 @@ from typing import Any
 
 from lit_linreg.report.files import spreadsheet_text, write_text
 from lit_linreg.stats.findings import Findings, plain
-from lit_linreg.terms.schema import Column, Schema
-
-MODEL_FORMAT = 1
+from lit_linreg.terms.schema import Column, Notation, Schema
 
 
 def write_json(path: Path, value: object) -> None:
@@ -22,9 +20,9 @@ def write_documents(folder: Path, results: Findings, schema: Schema) -> None:
     write_text(folder / "coefficients.csv", frame.to_csv(index=False))
     served = results.sgd or results.analytic
     model = {
-        "format": MODEL_FORMAT,
+        "format": _model_format(schema),
         "targets": results.targets,
-        "columns": [_column(column) for column in schema.columns],
+        "columns": [_column(column, schema.notation(column.name)) for column in schema.columns],
         "terms": results.terms,
         "weight": served.weight,
         "bias": served.bias,
@@ -32,8 +30,18 @@ def write_documents(folder: Path, results: Findings, schema: Schema) -> None:
     write_json(folder / "model.json", model)
 
 
-def _column(column: Column) -> dict[str, Any]:
+def _model_format(schema: Schema) -> int:
+    """1 wherever a reader of format 1 would serve the model rightly."""
+    has_na_values = any(notation.na_values for notation in schema.notations.values())
+    return 2 if has_na_values else 1
+
+
+def _column(column: Column, notation: Notation) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": column.name, "kind": column.kind}
+    if notation.unit:
+        entry["unit"] = notation.unit
+    if notation.na_values:
+        entry["na_values"] = notation.na_values
     if column.kind != "label":
         return entry | {"fill": column.fill}
     first = int(column.reference)

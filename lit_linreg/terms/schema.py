@@ -1,13 +1,23 @@
 """The schema: which columns a model takes, and how they become terms."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from lit_linreg.errors import InputError, listing
 
 Kind = Literal["number", "date", "label"]
+Mark = Literal[".", ","]
 MOST_TERMS = 5000  # a dense solve holds several p x p matrices, of 200 MB each at this size
 MISSING_LEVEL = ""
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How the training file wrote the cells of a column, so that later files are read alike."""
+
+    decimal: Mark | None = None  # None where the file did not show it
+    unit: str = ""  # a currency symbol, or % for percentages, which are read as fractions
+    na_values: tuple[str, ...] = ()  # further cells that mean missing
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,9 @@ class Schema:
     targets: tuple[str, ...]
     sample_weight: str | None = None
     cluster: str | None = None
+    # By the name of a column, target or weight. The same values in another spelling make the
+    # same model, so this is not compared.
+    notations: dict[str, Notation] = field(default_factory=dict, compare=False)
 
     @classmethod
     def numbered(cls, features: int, targets: int) -> "Schema":
@@ -50,10 +63,18 @@ class Schema:
             Column(**{**each, "levels": tuple(each["levels"]), "shares": tuple(each["shares"])})
             for each in saved["columns"]
         )
-        return cls(**{**saved, "columns": columns, "targets": tuple(saved["targets"])})
+        notations = {
+            name: Notation(**{**each, "na_values": tuple(each["na_values"])})
+            for name, each in saved.get("notations", {}).items()
+        }
+        parsed = {"columns": columns, "targets": tuple(saved["targets"]), "notations": notations}
+        return cls(**saved | parsed)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+    def notation(self, name: str) -> Notation:
+        return self.notations.get(name, Notation())
 
     @property
     def terms(self) -> list[str]:
