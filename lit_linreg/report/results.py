@@ -1,5 +1,7 @@
 """The findings of a fit, as users get them."""
 
+from lit_linreg.report.layout import as_html
+from lit_linreg.report.summary import summary_sections
 from lit_linreg.report.terminal import summary
 from lit_linreg.stats.findings import Findings
 
@@ -13,3 +15,7 @@ class Results(Findings):
 
     def __repr__(self) -> str:
         return summary(self)
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        return as_html(summary_sections(self))

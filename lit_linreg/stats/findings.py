@@ -102,6 +102,23 @@ class Traces:
     ridge: RidgeTrace | None
 
 
+@dataclass(frozen=True)
+class Rank:
+    host: str
+    device: str
+
+
+@dataclass(frozen=True)
+class RanOn:
+    """The hardware of a fit, and its speed."""
+
+    strategy: str
+    backend: str | None  # of the collectives; None for a single process
+    seconds: float
+    rows_per_second: float
+    ranks: list[Rank]
+
+
 @dataclass(frozen=True, repr=False)
 class Findings:
     """All that is known about a fit. `Results` adds the ways to show it."""
@@ -124,6 +141,7 @@ class Findings:
     converged: bool | None
     notes: list[Note]
     traces: Traces = field(metadata={"json": False})
+    ran_on: RanOn | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **plain(self)}

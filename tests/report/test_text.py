@@ -1,10 +1,17 @@
 """Users' text stays text."""
 
+from dataclasses import replace
+from xml.etree import ElementTree
+
 import pandas as pd
+import pytest
 
-from tests.support import houses, saved
+from lit_linreg import Synthetic, Table
+from lit_linreg.stats.findings import Rank, RanOn
+from tests.support import analytic, close, houses, saved
 
 
+@pytest.mark.slow
 def test_markup_formulas_and_control_characters(lit):
     names = {"area": "=SUM(A1)", "rooms": r"$\nosuch{$", "w": "[/bold]<b>", "price": "@price"}
     frame = houses().rename(columns=names).replace({"district": {"South": "S\x1b[2J"}})
@@ -26,8 +33,28 @@ def test_a_wide_table_gets_a_short_summary(lit):
     assert len(pd.read_csv("run/coefficients.csv")) == 5 * 201
 
 
+@pytest.mark.slow
 def test_many_levels_do_not_hide_the_numbers(lit):
     houses(400).assign(district=[f"d{n % 50}" for n in range(400)]).to_csv("t.csv", index=False)
     out = lit("fit --data.path t.csv --data.target price --data.sample_weight w").out
     assert "\nstreet " in out
     assert " at weight 1 " in out
+
+
+def test_a_notebook_gets_tables_with_the_text_escaped():
+    frame = houses().rename(columns={"area": "<img src=x onerror=a()>"})
+    results = analytic(Table(frame, "price", drop="w"))
+    page = ElementTree.fromstring(results._repr_html_())
+    assert not list(page.iter("img"))
+    coefficients, _ = page.iter("table")
+    name, value, *_ = (cell.text for cell in coefficients.findall("tbody/tr")[1])
+    assert name == "<img src=x onerror=a()>"
+    close(float(value), results.analytic.weight[0, 0], 1e-5)
+
+
+def test_the_hardware_has_one_line():
+    ranks = [Rank("a", "cpu"), Rank("a", "cpu"), Rank("b", "cpu")]
+    results = replace(analytic(Synthetic()), ran_on=RanOn("ddp", "gloo", 1.5, 12345.6, ranks))
+    line = "Ran on 3 ranks (ddp, gloo) on 2 hosts: 3 x cpu, in 1.5 s, at 12,346 rows a second."
+    assert line in str(results).splitlines()
+    assert results.to_dict()["ran_on"]["ranks"][2] == {"host": "b", "device": "cpu"}

@@ -1,0 +1,90 @@
+"""What the summary says, for a terminal and for a notebook alike."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from lit_linreg.errors import Note, counted, listing
+from lit_linreg.report.coefficients import coefficient_section
+from lit_linreg.report.layout import Grid, Paragraph, Section, number
+from lit_linreg.stats.findings import Findings, Metrics, RanOn
+
+MOST_TARGETS = 3
+METRICS = ["MSE", "RMSE", "MAE", "R2"]
+KINDS = {"number": "Numbers", "date": "Dates, as days since 1970", "label": "Labels"}
+
+
+def summary_sections(results: Findings) -> list[Section]:
+    sections = [opening(results)]
+    for target in range(min(MOST_TARGETS, len(results.targets))):
+        sections += [coefficient_section(results, target), [scores(results, target)]]
+    if (more := len(results.targets) - MOST_TARGETS) > 0:
+        sections.append([Paragraph(f"... and {counted(more, 'more target')}, in results.json.")])
+    closing = note_paragraphs(note for note in results.notes if note.code != "not_converged")
+    if results.ran_on is not None:
+        closing.append(Paragraph(ran_on(results.ran_on)))
+    closing.append(Paragraph(verdict(results), warning=results.converged is False))
+    return [*sections, closing]
+
+
+def opening(results: Findings) -> Section:
+    rows = ", ".join(f"{count:,} {name}" for name, count in results.rows.items() if count)
+    terms = counted(len(results.terms), "term")
+    lines = [f"{results.data}: {listing(results.targets)} from {terms}. Rows: {rows}."]
+    levels = results.reference_levels
+    for kind, title in KINDS.items():
+        names = [name for name, read_as in results.columns.items() if read_as == kind]
+        shown = [f"{name} (against {levels[name]})" if name in levels else name for name in names]
+        if shown:
+            lines.append(f"{title}: {listing(shown, 14)}.")
+    return [Paragraph(line) for line in lines]
+
+
+def scores(results: Findings, target: int) -> Grid:
+    solvers = {
+        "SGD": results.sgd,
+        "analytic": results.analytic,
+        "predict the mean": results.baseline,
+    }
+    rows = []
+    for split in ("train", "val", "test"):
+        heading = split
+        for name, scored in solvers.items():
+            if (metrics := getattr(scored, split, None)) is not None:
+                rows.append([heading, name, *metric_cells(metrics, target)])
+                heading = ""
+    return Grid(["", "", *METRICS], rows, text_columns=2)
+
+
+def metric_cells(metrics: Metrics, target: int) -> list[str]:
+    r2 = float(metrics.r2[target])
+    errors = [number(values[target], 6) for values in (metrics.mse, metrics.rmse, metrics.mae)]
+    return [*errors, f"{r2:z.4f}" if abs(r2) < 1e4 else number(r2, 4)]
+
+
+def note_paragraphs(notes: Iterable[Note]) -> Section:
+    return [
+        Paragraph(f"{'Warning' if note.serious else 'Note'}: {note.message}", note.serious)
+        for note in notes
+    ]
+
+
+def ran_on(run: RanOn) -> str:
+    counts = Counter(rank.device for rank in run.ranks)
+    place = listing((name if n == 1 else f"{n} x {name}" for name, n in counts.items()), 4)
+    if len(run.ranks) > 1:
+        hosts = counted(len({rank.host for rank in run.ranks}), "host")
+        how = ", ".join(filter(None, [run.strategy, run.backend]))
+        place = f"{len(run.ranks)} ranks ({how}) on {hosts}: {place},"
+    speed = f"{run.rows_per_second:,.0f} rows a second"
+    return f"Ran on {place} in {number(run.seconds, 2)} s, at {speed}."
+
+
+def verdict(results: Findings) -> str:
+    if results.sgd is None:
+        return "Solved analytically; SGD was not run."
+    if not results.converged:
+        return "Warning: " + next(n.message for n in results.notes if n.code == "not_converged")
+    return (
+        f"SGD converged to the analytic solution in {counted(results.sgd.epochs, 'epoch')}: "
+        f"gap {results.gap:.1e}, coefficient gap {results.coefficient_gap:.1e}."
+    )
