@@ -1,10 +1,12 @@
 """Which terms repeat earlier ones. This is the only place where collinearity is decided."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from lit_linreg.linalg.rows import zeros
-from lit_linreg.linalg.triangular import back_solve, norms
+from lit_linreg.linalg.triangular import back_solve, inverse, norms, qr_r
 
 ROUNDING = 1e-13  # above the error of numbers saved with 15 digits, as spreadsheets save them
 SUSPECT = 1e-3  # a column that keeps more of its length than this stands by itself
@@ -23,7 +25,7 @@ def independent_terms(factor: Tensor, magnitude: Tensor, factor_error: float) ->
     basis, upper = zeros(height, height), zeros(height, height)  # factor[:, kept] = basis @ upper
     kept: list[int] = []
     lengths = norms(factor)
-    noise = ROUNDING * magnitude + factor_error * lengths
+    noise = _noise(factor, magnitude, factor_error)
     for first in range(0, width, PANEL):
         old = len(kept)  # whole panels are taken off the old basis at once, for speed
         on_old, panel = _project_out(basis[:, :old], factor[:, first : first + PANEL])
@@ -44,6 +46,38 @@ def independent_terms(factor: Tensor, magnitude: Tensor, factor_error: float) ->
     mask = torch.zeros(width, dtype=torch.bool)
     mask[kept] = True
     return mask
+
+
+@dataclass(frozen=True)
+class Dependencies:
+    """How a aliased columns are made of the kept ones: factor[:, aliased] = factor @ recipes."""
+
+    aliased: Tensor  # (a,) their places
+    recipes: Tensor  # (p, a); the row of an aliased column is zero
+    involved: Tensor  # (p, a) true where a recipe needs that column for more than rounding error
+    error: Tensor  # (a,) the length that rounding may leave between a column and its recipe
+
+
+def find_dependencies(
+    factor: Tensor, kept: Tensor, magnitude: Tensor, factor_error: float
+) -> Dependencies:
+    """Regress each aliased column on the kept ones. The arguments are `independent_terms`' own."""
+    aliased, rank = (~kept).nonzero()[:, 0], int(kept.sum())
+    recipes = zeros(len(kept), len(aliased))
+    own_length = zeros(len(kept))  # what the other kept columns leave of each
+    if rank and factor[:, aliased].any():
+        both = qr_r(torch.cat([factor[:, kept], factor[:, aliased]], dim=1))
+        upper = both[:rank, :rank]
+        recipes[kept] = back_solve(upper, both[:rank, rank:])
+        own_length[kept] = 1 / norms(inverse(upper).T)
+    noise = _noise(factor, magnitude, factor_error)
+    error = noise[aliased] + noise @ recipes.abs()
+    return Dependencies(aliased, recipes, recipes.abs() * own_length[:, None] > error, error)
+
+
+def _noise(factor: Tensor, magnitude: Tensor, factor_error: float) -> Tensor:
+    """The length of each column's error."""
+    return ROUNDING * magnitude + factor_error * norms(factor)
 
 
 def _project_out(basis: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:

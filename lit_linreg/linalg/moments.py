@@ -1,5 +1,6 @@
 """Moments: all that least squares needs to know about the rows, in a few small tensors."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -37,6 +38,11 @@ class Moments:
     def x_spread(self) -> Tensor:
         """Standard deviations, (p,)."""
         return norms(self.factor) / self.total_weight**0.5  # type: ignore[no-any-return]
+
+    @property
+    def x_length(self) -> Tensor:
+        """The lengths of the columns before centring, which their rounding errors follow, (p,)."""
+        return math.sqrt(self.total_weight) * self.x_spread.hypot(self.x_mean)
 
     @cached_property
     def y_variance(self) -> Tensor:

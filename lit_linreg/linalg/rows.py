@@ -32,6 +32,7 @@ class Block(NamedTuple):
     weight: Tensor | None = None  # (n,) positive
     cluster: Tensor | None = None  # (n,) group codes from 0
     row: Tensor | None = None  # (n,) place in the input, among the rows used
+    column: Tensor | None = None  # (n,) the raw values, where a formula reads only one column
 
     def apply(self, change: Callable[[Tensor], Tensor]) -> "Block":
         parts: list[Any] = [None if part is None else change(part) for part in self]

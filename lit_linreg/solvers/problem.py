@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from lit_linreg.errors import InputError
-from lit_linreg.linalg.aliasing import independent_terms
+from lit_linreg.linalg.aliasing import Dependencies, find_dependencies, independent_terms
 from lit_linreg.linalg.moments import Moments, measure_moments
 from lit_linreg.linalg.rows import Rows, zeros
 from lit_linreg.linalg.triangular import norms, qr_r
@@ -71,6 +72,19 @@ class Problem:
         """The penalty is sum(curvature * w^2), shaped (k, p)."""
         return self.ridge[:, None] * self.penalty.square() / self.moments.total_weight
 
+    @cached_property
+    def dependencies(self) -> Dependencies:
+        """Those of the training rows. A penalty keeps the aliased terms, but they are listed.
+
+        With a penalty and more terms than rows only constants are: the rest are its purpose.
+        """
+        moments, factor, independent = self.moments, self.factor, self.kept
+        if self.penalised and len(independent) + self.bias > moments.rows:
+            independent = norms(factor) > 0
+        elif self.penalised:
+            independent = _independent(moments, factor, self.bias)
+        return find_dependencies(factor, independent, moments.x_length, moments.factor_error)
+
     def reduced(self, ridge: float) -> tuple[Tensor, Tensor]:
         """R (r, r) and z (r, k) on the kept terms, such that R w = z at the minimum."""
         factor = self.factor[:, self.kept]
@@ -126,10 +140,8 @@ def build_problem(
         centre, y_centre = torch.zeros_like(centre), torch.zeros_like(y_centre)
     if ridge:
         kept = torch.ones_like(spread, dtype=torch.bool)
-    elif bias and moments.gram_condition is not None:
-        kept = spread > 0
     else:
-        kept = independent_terms(factor, root * spread.hypot(moments.x_mean), moments.factor_error)
+        kept = _independent(moments, factor, bias)
     penalty = torch.where((spread > 0) & standardize_penalty, spread, 1)
     alpha = torch.full_like(y_centre, 0 if ridge == "auto" else ridge)
     problem = Problem(moments, bias, centre, y_centre, factor, projected, kept, alpha, penalty)
@@ -137,6 +149,12 @@ def build_problem(
         return problem
     path = trace_ridge(problem, None if val is None else measure_moments(val))
     return replace(problem, ridge=path.alphas[path.scores.argmin(0)], path=path)
+
+
+def _independent(moments: Moments, factor: Tensor, bias: bool) -> Tensor:
+    if bias and moments.gram_condition is not None:  # so well conditioned that Cholesky served
+        return moments.x_spread > 0
+    return independent_terms(factor, moments.x_length, moments.factor_error)
 
 
 def trace_ridge(problem: Problem, val: Moments | None = None) -> RidgePath:

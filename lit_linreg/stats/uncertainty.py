@@ -49,22 +49,26 @@ class Uncertainty:
 
     @property
     def bias_se(self) -> Tensor:
-        return self.mean_se(zeros(1, len(self.fit.centre)))[0].where(self.kept[0], torch.nan)
+        origin = torch.zeros_like(self.fit.centre)[None]
+        return self.mean_se(origin)[0].where(self.kept[0], torch.nan)
 
     def mean_se(self, x: Tensor) -> Tensor:
         """The standard error of the fitted value at each row, (n, k)."""
-        spread = (x - self.fit.centre) @ self.root[:, 1:] + self.root[:, :1]
-        return self.scale * spread.square().sum(2).sqrt().T
+        centred = x.to(self.root.device) - self.fit.centre
+        # A target at a time: all at once would hold k copies of the batch.
+        lengths = [torch.addmm(root[0], centred, root[1:]).norm(dim=1) for root in self.root]
+        return (self.scale * torch.stack(lengths, dim=1)).to(x.device)
 
     def quantile(self, level: float) -> float:
         return float(special.stdtrit(self.t_freedom, (1 + level) / 2))
 
     def interval(self, block: Block, level: float) -> tuple[Tensor, Tensor]:
         """Bounds (n, k) that hold a new row's target with probability `level`."""
-        noise = self.residual_sd
+        noise = self.residual_sd.to(block.x.device)
         if block.weight is not None:
             noise = noise / block.weight.sqrt()[:, None]
-        half, middle = self.quantile(level) * self.mean_se(block.x).hypot(noise), self.fit(block.x)
+        half = self.quantile(level) * self.mean_se(block.x).hypot(noise)
+        middle = self.fit.to(block.x.device)(block.x)
         return middle - half, middle + half
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import Ridge
+from torch.profiler import ProfilerActivity, profile
 
 from lit_linreg import FitWarning, InputError, solve
 from tests.support import close
@@ -118,14 +119,25 @@ def test_a_standardised_penalty_ignores_units():
     close(solve(x * 1e6, y, ridge=5.0, standardize_penalty=True).weight[0], theirs / 1e6)
 
 
+def allocated(work):
+    """NumPy's peak, which tracemalloc sees, and torch's largest allocation, which it misses."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as seen:
+        tracemalloc.start()
+        work()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return peak + max([0, *(event.self_cpu_memory_usage for event in seen.events())])
+
+
+@pytest.mark.slow
 def test_x_is_not_copied():
     x, y, _ = planted(400_000, 25)
+    tensor = torch.from_numpy(x)
     solve(x[:9000], y[:9000])
-    tracemalloc.start()
-    solve(x, y)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < x.nbytes / 5
+    assert allocated(x.copy) >= x.nbytes
+    assert allocated(tensor.clone) >= x.nbytes
+    assert allocated(lambda: solve(x, y)) < x.nbytes / 5
+    assert allocated(lambda: solve(tensor, y)) < x.nbytes / 5
 
 
 def test_doubtful_answers_warn():
@@ -157,6 +169,7 @@ def test_bad_input_is_named(change, message):
         solve(**{"x": [1, 2, 3], "y": [2, 4, 7]} | change)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "levels"), [(500_000, 5), (200_000, 20), (20_000, 200)])
 @pytest.mark.parametrize("in_order", [False, True])
 def test_repeated_dummies_are_aliased_in_long_tables(rows, levels, in_order):

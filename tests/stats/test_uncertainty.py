@@ -51,6 +51,7 @@ def test_several_targets_no_bias_and_an_aliased_term(kind, monkeypatch):
     assert np.isnan(ours.bias_se).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["classical", "hc3", "cluster"])
 def test_prediction_intervals_need_only_the_checkpoint(lit, kind, tmp_path):
     frame, new = houses(), houses(7, seed=1)
@@ -88,6 +89,7 @@ def test_undefined_errors_are_absent_with_a_reason(rows, cluster, kind, ridge, r
     assert reason in notes(results)["no_standard_errors"]
 
 
+@pytest.mark.slow
 def test_fixed_effects_of_the_clusters(lit):
     frame = houses()
     frame.to_csv("t.csv", index=False)

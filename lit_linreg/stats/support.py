@@ -1,0 +1,115 @@
+"""Where the training rows say something, and a check of new rows against it."""
+
+import math
+from dataclasses import dataclass
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from lit_linreg.errors import Note, counted, listing
+from lit_linreg.linalg.aliasing import ROUNDING
+from lit_linreg.solvers.problem import Problem
+
+HARMLESS = 1e-6  # a relation may be missed by this share of the aliased term's spread
+FLOAT32_ROUNDING = 1e-7  # and a constant by this share of its value
+FAR = 100  # standard deviations
+
+
+@dataclass(frozen=True)
+class Support:
+    """The a relations that every training row keeps, and the rows' reach. It holds only tensors.
+
+    Relation j is (x - centre)[aliased[j]] = (x - centre)[sources] @ recipes[:, j]. A constant term
+    is one with no recipe.
+    """
+
+    centre: Tensor  # (p,)
+    reach: Tensor  # (p,) further than this from the centre, a term is far out
+    aliased: Tensor  # (a,) places among the terms
+    sources: Tensor  # (s,) likewise
+    recipes: Tensor  # (s, a)
+    slack: Tensor  # (a,) by how much a row may miss each relation
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Support":
+        moments, found = problem.moments, problem.dependencies
+        size = moments.x_spread.hypot(moments.x_mean - problem.centre)
+        # No training row lies more than sqrt(rows) standard deviations out, at equal weights.
+        reach = max(FAR, 2 * math.sqrt(moments.rows)) * size
+        recipes = found.recipes * found.involved.any(0)
+        sources = recipes.any(1).nonzero()[:, 0]
+        harmless = torch.where(size > 0, HARMLESS * size, FLOAT32_ROUNDING * problem.centre.abs())
+        # All of a column's error may be in one row.
+        rounding = found.error * math.sqrt(moments.rows / moments.total_weight)
+        return cls(
+            centre=problem.centre,
+            reach=torch.where(size > 0, reach, torch.inf),
+            aliased=found.aliased,
+            sources=sources,
+            recipes=recipes[sources],
+            slack=harmless[found.aliased] + rounding,
+        )
+
+    def to(self, device: torch.device) -> "Support":
+        return Support(**{name: part.to(device) for name, part in vars(self).items()})
+
+    def broken(self, x: Tensor) -> Tensor:
+        """Which relations each row of terms breaks, (n, a)."""
+        centred = x[:, self.sources] - self.centre[self.sources]
+        miss = x[:, self.aliased] - self.centre[self.aliased] - centred @ self.recipes
+        return miss.abs() > self.slack + ROUNDING * (centred.abs() @ self.recipes.abs())
+
+    def far(self, x: Tensor) -> Tensor:
+        """Which terms of each row are far beyond every training row, (n, p)."""
+        return (x > self.centre + self.reach) | (x < self.centre - self.reach)
+
+
+class SupportCheck:
+    """Counts, over the batches of a prediction, the rows that the training rows do not support."""
+
+    def __init__(self, support: Support, terms: list[str], device: torch.device) -> None:
+        self._support, self._terms = support.to(device), terms
+        self._rows = torch.zeros((), dtype=torch.long, device=device)
+        self._broken = torch.zeros_like(self._support.aliased, dtype=torch.bool)
+        self._far = torch.zeros_like(self._support.centre, dtype=torch.bool)
+
+    def add(self, x: Tensor) -> Tensor:
+        """A flag for each row of terms, (n,). A row with a NaN has no prediction, and no flag."""
+        whole = ~x.sum(1, keepdim=True).isnan()
+        broken = self._support.broken(x) & whole
+        far = self._support.far(x) & whole
+        flagged = broken.any(1) | far.any(1)
+        self._rows = self._rows + flagged.sum()
+        self._broken = self._broken | broken.any(0)
+        self._far = self._far | far.any(0)
+        return flagged
+
+    def notes(self) -> list[Note]:
+        if not (rows := int(self._rows)):
+            return []
+        aliased = [self._terms[place] for place in self._support.aliased.tolist()]
+        constant = ~self._support.recipes.any(0)
+        causes = {
+            "never varied in the training rows, but does here": compress(
+                aliased, (self._broken & constant).tolist()
+            ),
+            "was fixed by other terms in the training rows, but is not here": compress(
+                aliased, (self._broken & ~constant).tolist()
+            ),
+            f"is over {FAR} standard deviations from the training rows": compress(
+                self._terms, self._far.tolist()
+            ),
+        }
+        named = {cause: list(terms) for cause, terms in causes.items()}
+        reasons = [
+            f"{'each of ' if len(terms) > 1 else ''}{listing(terms)} {cause}"
+            for cause, terms in named.items()
+            if terms
+        ]
+        message = (
+            f"The training rows say nothing about {counted(rows, 'row')} to predict: "
+            f"{'; '.join(reasons)}. Such a row's prediction and interval cannot be trusted. Check "
+            "its values, or fit on rows like it."
+        )
+        return [Note("beyond_training", message)]
