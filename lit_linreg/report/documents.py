@@ -1,12 +1,14 @@
 """results.json, coefficients.csv and model.json."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from lit_linreg.report.files import spreadsheet_text, write_text
 from lit_linreg.stats.findings import Findings, plain
-from lit_linreg.terms.schema import Column, Notation, Schema
+from lit_linreg.terms.formula import Formula
+from lit_linreg.terms.schema import Column, Schema
 
 
 def write_json(path: Path, value: object) -> None:
@@ -22,21 +24,32 @@ def write_documents(folder: Path, results: Findings, schema: Schema) -> None:
     model = {
         "format": _model_format(schema),
         "targets": results.targets,
-        "columns": [_column(column, schema.notation(column.name)) for column in schema.columns],
+        "columns": [_column(column, schema) for column in schema.columns],
         "terms": results.terms,
         "weight": served.weight,
         "bias": served.bias,
     }
+    if schema.formula is not None:
+        model |= _formula(schema.formula)
     write_json(folder / "model.json", model)
 
 
 def _model_format(schema: Schema) -> int:
     """1 wherever a reader of format 1 would serve the model rightly."""
     has_na_values = any(notation.na_values for notation in schema.notations.values())
-    return 2 if has_na_values else 1
+    return 2 if has_na_values or schema.formula is not None else 1
 
 
-def _column(column: Column, notation: Notation) -> dict[str, Any]:
+def _formula(formula: Formula) -> dict[str, Any]:
+    return {
+        "formula": formula.text,
+        "factors": [asdict(factor) for factor in formula.factors],
+        "products": formula.recipes,
+    }
+
+
+def _column(column: Column, schema: Schema) -> dict[str, Any]:
+    notation = schema.notation(column.name)
     entry: dict[str, Any] = {"name": column.name, "kind": column.kind}
     if notation.unit:
         entry["unit"] = notation.unit
@@ -44,6 +57,8 @@ def _column(column: Column, notation: Notation) -> dict[str, Any]:
         entry["na_values"] = notation.na_values
     if column.kind != "label":
         return entry | {"fill": column.fill}
+    if schema.formula is not None:  # its factors have the levels
+        return entry
     first = int(column.reference)
     return entry | {
         "reference": column.levels[0] if first else None,

@@ -4,11 +4,36 @@ import torch
 from torch import Tensor
 
 from lit_linreg.linalg.rows import Block
+from lit_linreg.terms.products import Multiplier
 from lit_linreg.terms.schema import Schema
 
 
 class Expander:
-    """Turns level codes into dummy terms, a batch at a time and on the batch's device."""
+    """Makes the terms of stored rows, a batch at a time and on the batch's device."""
+
+    def __init__(self, schema: Schema, device: torch.device) -> None:
+        self._terms = (_Dummies if schema.formula is None else Multiplier)(schema, device)
+        self._keeps_column = schema.formula is not None and schema.only_column is not None
+
+    def __call__(self, packed: dict[str, Tensor]) -> Block:
+        return Block(
+            x=self._terms(packed),
+            y=packed["y"],
+            weight=packed.get("weight"),
+            cluster=packed.get("cluster"),
+            row=packed.get("row"),
+            column=packed["numbers"][:, 0] if self._keeps_column else None,
+        )
+
+
+def terms_along(schema: Schema, values: Tensor) -> Tensor:
+    """(values, terms): the terms of a model of one column, where that column has these values."""
+    packed = {"numbers": values[:, None], "y": values[:, None]}
+    return Expander(schema, values.device)(packed).x
+
+
+class _Dummies:
+    """Without a formula: numbers stay as they are, and a level's code becomes dummy terms."""
 
     def __init__(self, schema: Schema, device: torch.device) -> None:
         self._width = len(schema.terms)
@@ -25,10 +50,10 @@ class Expander:
             start += len(column.terms)
         self._numbers = torch.tensor(numbers, dtype=torch.long, device=device)
 
-    def __call__(self, packed: dict[str, Tensor]) -> Block:
+    def __call__(self, packed: dict[str, Tensor]) -> Tensor:
         x = packed["numbers"]
         if self._labels:
             x = x.new_empty(len(x), self._width).index_copy_(1, self._numbers, x)
             for (terms, table), codes in zip(self._labels, packed["codes"].T, strict=True):
                 x[:, terms] = table[codes]
-        return Block(x, packed["y"], packed.get("weight"), packed.get("cluster"), packed.get("row"))
+        return x

@@ -25,6 +25,7 @@ class Provenance:
     cluster_codes: int = 0
     checksum: str = ""
     notes: list[Note] = field(default_factory=list)
+    excluded: int = 0  # by --data.where; they are not among the dropped
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Provenance":

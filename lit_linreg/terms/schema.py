@@ -1,14 +1,17 @@
 """The schema: which columns a model takes, and how they become terms."""
 
 from dataclasses import asdict, dataclass, field, replace
+from itertools import accumulate
 from typing import Any, Literal
 
 from lit_linreg.errors import InputError, listing
+from lit_linreg.terms.factors import MISSING_LEVEL as MISSING_LEVEL
+from lit_linreg.terms.factors import level_name as level_name
+from lit_linreg.terms.formula import Formula, Original
 
 Kind = Literal["number", "date", "label"]
 Mark = Literal[".", ","]
 MOST_TERMS = 5000  # a dense solve holds several p x p matrices, of 200 MB each at this size
-MISSING_LEVEL = ""
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,10 @@ class Column:
         return [f"{self.name}[{level_name(level)}]" for level in self.levels[self.reference :]]
 
 
-def level_name(level: str) -> str:
-    return "(missing)" if level == MISSING_LEVEL else level
-
-
 @dataclass(frozen=True)
 class Schema:
+    """Without a formula, each column makes its own terms, and each target is a column."""
+
     columns: tuple[Column, ...]
     targets: tuple[str, ...]
     sample_weight: str | None = None
@@ -50,6 +51,8 @@ class Schema:
     # By the name of a column, target or weight. The same values in another spelling make the
     # same model, so this is not compared.
     notations: dict[str, Notation] = field(default_factory=dict, compare=False)
+    formula: Formula | None = None
+    where: str | None = None  # the filter on the rows that are fitted and scored, as it was typed
 
     @classmethod
     def numbered(cls, features: int, targets: int) -> "Schema":
@@ -67,7 +70,12 @@ class Schema:
             name: Notation(**{**each, "na_values": tuple(each["na_values"])})
             for name, each in saved.get("notations", {}).items()
         }
-        parsed = {"columns": columns, "targets": tuple(saved["targets"]), "notations": notations}
+        parsed: dict[str, Any] = {
+            "columns": columns,
+            "targets": tuple(saved["targets"]),
+            "notations": notations,
+            "formula": Formula.from_dict(saved["formula"]) if saved.get("formula") else None,
+        }
         return cls(**saved | parsed)
 
     def to_dict(self) -> dict[str, Any]:
@@ -78,7 +86,43 @@ class Schema:
 
     @property
     def terms(self) -> list[str]:
+        if self.formula is not None:
+            return list(self.formula.terms)
         return [term for column in self.columns for term in column.terms]
+
+    @property
+    def widths(self) -> dict[str, int]:
+        """How many terms each column has, or each product of a formula."""
+        if self.formula is not None:
+            return self.formula.widths
+        return {column.name: len(column.terms) for column in self.columns}
+
+    @property
+    def groups(self) -> dict[str, range]:
+        """The places among the terms of each column's, or each product's."""
+        widths = self.widths
+        ends = accumulate(widths.values())
+        return {
+            name: range(end - widths[name], end) for name, end in zip(widths, ends, strict=True)
+        }
+
+    @property
+    def only_column(self) -> Column | None:
+        """The column of numbers or dates that the whole model is a curve of, if there is one."""
+        is_curve = len(self.columns) == 1 and not self.labels
+        return self.columns[0] if is_curve else None
+
+    @property
+    def originals(self) -> list[Original | None]:
+        """For each target that is a logarithm, what it is the logarithm of."""
+        if self.formula is None:
+            return [None] * len(self.targets)
+        return [target.original for target in self.formula.targets]
+
+    @property
+    def allows_bias(self) -> bool:
+        """False for a formula with 0 + or - 1."""
+        return self.formula is None or self.formula.bias
 
     @property
     def labels(self) -> list[Column]:
@@ -86,6 +130,8 @@ class Schema:
 
     @property
     def reference_levels(self) -> dict[str, str]:
+        if self.formula is not None:
+            return self.formula.reference_levels
         return {each.name: level_name(each.levels[0]) for each in self.labels if each.reference}
 
     def check_order(self, names: list[str]) -> None:
@@ -99,7 +145,16 @@ class Schema:
 
     def for_model(self, bias: bool, ridge: bool) -> "Schema":
         """Ridge keeps every level. With no bias, the first label column's levels stand for it."""
-        whole = {each.name for each in self.labels[: None if ridge else int(not bias)]}
+        if self.formula is not None:
+            formula = replace(self.formula, bias=bias and self.formula.bias, every_level=ridge)
+            formula.check_size(MOST_TERMS)
+            return replace(self, formula=formula)
+        labels = [column.name for column in self.labels]
+        whole = set()  # the columns with a term for every level
+        if ridge:
+            whole = set(labels)
+        elif not bias:
+            whole = set(labels[:1])
         columns = tuple(replace(each, reference=each.name not in whole) for each in self.columns)
         check_size({column.name: len(column.terms) for column in columns})
         return replace(self, columns=columns)

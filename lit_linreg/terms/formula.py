@@ -1,0 +1,161 @@
+"""A formula as it is stored: its factors, their products, and R's coding of labels in them."""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lit_linreg.errors import InputError, listing
+from lit_linreg.terms.expressions import Expression, from_json
+from lit_linreg.terms.factors import (
+    MISSING_LEVEL,
+    Factor,
+    Levels,
+    Number,
+    Polynomial,
+    column_name,
+    factor_from_dict,
+    level_name,
+)
+
+
+@dataclass(frozen=True)
+class Original:
+    """The y of a target that is log(y + shift)."""
+
+    name: str
+    shift: float
+
+    def undo(self, logged: Tensor, smearing: Tensor | float = 1.0) -> Tensor:
+        """In y's units. For a mean, `smearing` is Duan's factor: the mean of exp(residual)."""
+        return logged.exp() * smearing - self.shift
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    value: Expression
+    original: Original | None = None
+
+
+class Coded(NamedTuple):
+    """A factor as one product uses it."""
+
+    factor: Factor
+    without_reference: bool = False
+
+    @property
+    def places(self) -> list[int]:
+        """Which of the factor's columns are used."""
+        factor = self.factor
+        if isinstance(factor, Number):
+            return [0]
+        if not isinstance(factor, Levels):
+            return list(range(factor.degree if isinstance(factor, Polynomial) else factor.df))
+        left_out = factor.reference if self.without_reference else None
+        return [place for place, level in enumerate(factor.levels) if level != left_out]
+
+
+@dataclass(frozen=True)
+class Formula:
+    text: str
+    targets: tuple[Target, ...]
+    factors: tuple[Factor, ...]
+    products: tuple[tuple[str, ...], ...]  # each is the names of its factors
+    bias: bool
+    every_level: bool = False  # no level is a reference, as under a penalty
+    means: dict[str, float] = field(default_factory=dict)  # of the columns, in the training rows
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "Formula":
+        parsed = {
+            "targets": tuple(map(_target_from_dict, saved["targets"])),
+            "factors": tuple(map(factor_from_dict, saved["factors"])),
+            "products": from_json(saved["products"]),
+        }
+        return cls(**saved | parsed)
+
+    @cached_property
+    def coded(self) -> list[tuple[Coded, ...]]:
+        """Each product, with R's rule for which labels lose their reference level.
+
+        They lose it where the rest of the product is part of an earlier one, or is nothing: the
+        earlier product, or the bias, then stands for that level. With no bias, the first labels
+        that would lose it keep it instead.
+        """
+        factors = {factor.name: factor for factor in self.factors}
+        earlier: list[frozenset[str]] = [frozenset()]
+        needs_constant = not self.bias
+        found = []
+        for product in self.products:
+            parts = []
+            for factor in (factors[name] for name in product):
+                loses = isinstance(factor, Levels) and not self.every_level
+                if loses:
+                    rest = frozenset(product) - {factor.name}
+                    loses = any(map(rest.issubset, earlier))
+                if loses and needs_constant:
+                    loses = needs_constant = False
+                parts.append(Coded(factor, loses))
+            found.append(tuple(parts))
+            earlier.append(frozenset(product))
+        return found
+
+    @cached_property
+    def widths(self) -> dict[str, int]:
+        """How many terms each product has. Known before they are named, as they may be billions."""
+        return {
+            ":".join(product): math.prod(len(part.places) for part in parts)
+            for product, parts in zip(self.products, self.coded, strict=True)
+        }
+
+    @cached_property
+    def recipes(self) -> list[dict[str, int]]:
+        """For each term, which column of which factors it is the product of.
+
+        Within a product, the first factor's columns change fastest, as in R.
+        """
+        return [
+            dict(zip(product, reversed(places), strict=True))
+            for product, parts in zip(self.products, self.coded, strict=True)
+            for places in itertools.product(*(part.places for part in reversed(parts)))
+        ]
+
+    @cached_property
+    def terms(self) -> list[str]:
+        factors = {factor.name: factor for factor in self.factors}
+        return [
+            ":".join(column_name(factors[name], place) for name, place in recipe.items())
+            for recipe in self.recipes
+        ]
+
+    def check_size(self, most: int) -> None:
+        widths = self.widths
+        total = sum(widths.values())
+        if total == 0:
+            raise InputError("--data.formula makes no terms: its labels have only one level each.")
+        if total > most:
+            widest = (
+                f"{name} ({widths[name]:,})" for name in sorted(widths, key=lambda n: -widths[n])
+            )
+            raise InputError(
+                f"--data.formula makes {total:,} terms, and a dense solve takes at most {most:,}. "
+                f"The widest: {listing(widest, 5)}."
+            )
+
+    @property
+    def reference_levels(self) -> dict[str, str]:
+        return {
+            factor.name: level_name(factor.reference or MISSING_LEVEL)
+            for parts in self.coded
+            for factor, without_reference in parts
+            if without_reference and isinstance(factor, Levels)
+        }
+
+
+def _target_from_dict(saved: dict[str, Any]) -> Target:
+    original = saved["original"] and Original(**saved["original"])
+    return Target(saved["name"], from_json(saved["value"]), original)
