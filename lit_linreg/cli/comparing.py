@@ -1,0 +1,42 @@
+"""The compare command. It needs no Trainer, so it has a plain parser and starts at once."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from lit_linreg.api.comparing import Comparison
+from lit_linreg.errors import InputError, printable
+from lit_linreg.report.layout import Paragraph, text_lines
+from lit_linreg.report.runs import gather_runs
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"compare: {message}. See lit-linreg compare --help.")
+
+
+def compare_runs(words: Sequence[str]) -> None:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("runs", nargs="+", metavar="RUN")
+    parser.add_argument("--output")
+    parser.add_argument("--figure")
+    options = parser.parse_intermixed_args(words)
+    comparison = Comparison(gather_runs(options.runs))
+    if options.output is None:
+        print(comparison)
+    else:
+        _refuse_run_file(Path(options.output).expanduser())
+        comparison.save(options.output)
+        for line in text_lines([Paragraph(f"Warning: {each}") for each in comparison.warnings]):
+            print(line)
+        print(f"Wrote {printable(options.output)}.")
+    if options.figure is not None:
+        comparison.save_figure(options.figure)
+        print(f"Wrote {printable(options.figure)}.")
+
+
+def _refuse_run_file(output: Path) -> None:
+    own_files = ("coefficients.csv", "influence.csv", "report.html")
+    if output.name in own_files and output.with_name("results.json").exists():
+        raise InputError(f"--output {output} would overwrite a file of a run. Choose another name.")

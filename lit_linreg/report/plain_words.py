@@ -1,0 +1,121 @@
+"""What a fit comes to, in words for a reader who is no statistician."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from lit_linreg.errors import counted
+from lit_linreg.report.layout import number
+from lit_linreg.stats.findings import Findings, Metrics
+from lit_linreg.terms.expressions import columns_in
+from lit_linreg.terms.factors import Levels, Number
+from lit_linreg.terms.schema import Schema
+
+MOST_EFFECTS = 3
+
+
+class Judged(NamedTuple):
+    """A target's scores, on the rows that say most about new ones."""
+
+    target: str
+    rows: int
+    held_out: bool
+    error: float  # mean absolute
+    error_of_mean: float  # of always predicting the training mean
+    r2: float
+
+
+def judged(results: Findings, target: int) -> Judged:
+    served = results.sgd or results.analytic
+    split = next(name for name in ("test", "val", "train") if results.rows[name])
+    scores: Metrics = getattr(served, split)
+    baseline: Metrics = getattr(results.baseline, split)
+    return Judged(
+        target=results.targets[target],
+        rows=results.rows[split],
+        held_out=split != "train",
+        error=float(scores.mae[target]),
+        error_of_mean=float(baseline.mae[target]),
+        r2=float(scores.r2[target]),
+    )
+
+
+def rounded(value: float) -> str:
+    """To three digits, with thousands marked."""
+    return f"{float(f'{value:.3g}'):,.0f}" if 100 <= abs(value) < 1e15 else number(value, 3)
+
+
+def accuracy(score: Judged) -> str:
+    rows = counted(score.rows, "row")
+    where = (
+        f"On {rows} that the fit never saw" if score.held_out else f"On the {rows} it was fitted to"
+    )
+    sentence = f"{where}, the model misses {score.target} by {rounded(score.error)} on average."
+    guessing = f"Always guessing the average misses by {rounded(score.error_of_mean)}"
+    if score.error >= score.error_of_mean:
+        sentence += f" {guessing}, so the model is no better than that."
+    else:
+        removed = math.floor(100 * (1 - score.error / score.error_of_mean))
+        sentence += f" {guessing}, so the model removes {removed}% of that error."
+        if score.r2 < 0:
+            sentence += " Even so, it does worse than knowing these rows' own average would."
+    if not score.held_out:
+        sentence += " No rows were held out, and on new rows it will tend to miss by more."
+    return sentence
+
+
+def largest_effects(results: Findings, schema: Schema) -> list[str]:
+    """Of the first target, by standardised coefficient, among those that are clearly not zero."""
+    if results.converged is False or not _terms_stand_alone(schema):
+        return []
+    weight, p_values = results.analytic.weight[0], results.analytic.weight_p
+    sizes = np.abs(weight) * results.traces.x_spread
+    if p_values is not None:
+        sizes = np.where(p_values[0] < 0.05, sizes, 0)
+    groups = {place: name for name, places in schema.groups.items() for place in places}
+    sentences = []
+    for place in np.argsort(-sizes, kind="stable")[:MOST_EFFECTS].tolist():
+        term, group = results.terms[place], groups[place]
+        if not sizes[place] > 0:
+            break
+        if term == group:
+            step = _step(results.traces.x_mean[place], results.traces.x_spread[place])
+            is_date = results.columns.get(term) == "date"
+            moved = f"later by {rounded(step)} days" if is_date else f"higher by {rounded(step)}"
+            change = _change(float(weight[place]) * step, schema)
+            sentences.append(f"Where {term} is {moved}, {change}.")
+        elif group in results.reference_levels:
+            level = term.removeprefix(f"{group}[").removesuffix("]")
+            change = _change(float(weight[place]), schema)
+            reference = results.reference_levels[group]
+            sentences.append(f"Where {group} is {level} and not {reference}, {change}.")
+        else:  # with no reference level, a level's coefficient is no difference
+            return []
+    return sentences
+
+
+def _terms_stand_alone(schema: Schema) -> bool:
+    """A power or a product cannot change while the other terms stay as they are."""
+    if schema.formula is None:
+        return True
+    factors = schema.formula.factors
+    columns = [name for factor in factors for name in columns_in(factor.value)]
+    plain = all(isinstance(factor, Number | Levels) for factor in factors)
+    single = all(len(product) == 1 for product in schema.formula.products)
+    return plain and single and len(set(columns)) == len(columns)
+
+
+def _step(mean: float, spread: float) -> float:
+    """A round change of about a term's usual size."""
+    if math.isclose(spread**2, mean * (1 - mean)):  # as for a term of 0 and 1
+        return 1.0
+    return float(10.0 ** math.floor(math.log10(4 * spread)))
+
+
+def _change(amount: float, schema: Schema) -> str:
+    target, original = schema.targets[0], schema.originals[0]
+    direction = "higher" if amount > 0 else "lower"
+    if original is not None and not original.shift and abs(amount) < 5:
+        return f"{original.name} is {direction} by {rounded(abs(100 * math.expm1(amount)))}%"
+    return f"{target} is {direction} by {rounded(abs(amount))}"
