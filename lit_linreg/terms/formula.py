@@ -83,8 +83,8 @@ class Formula:
         """Each product, with R's rule for which labels lose their reference level.
 
         They lose it where the rest of the product is part of an earlier one, or is nothing: the
-        earlier product, or the bias, then stands for that level. With no bias, the first labels
-        that would lose it keep it instead.
+        earlier product, or the bias, then stands for that level. With no bias, the very first
+        labels keep it in any case.
         """
         factors = {factor.name: factor for factor in self.factors}
         earlier: list[frozenset[str]] = [frozenset()]
@@ -97,7 +97,7 @@ class Formula:
                 if loses:
                     rest = frozenset(product) - {factor.name}
                     loses = any(map(rest.issubset, earlier))
-                if loses and needs_constant:
+                if needs_constant and isinstance(factor, Levels):
                     loses = needs_constant = False
                 parts.append(Coded(factor, loses))
             found.append(tuple(parts))
