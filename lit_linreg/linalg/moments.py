@@ -33,6 +33,7 @@ class Moments:
     projected: Tensor  # (m, k)
     residual_ss: Tensor  # (k,)
     gram_condition: float | None  # None where the factor came from QR
+    cancellation: float = 1.0  # by how much centring the Gram matrix magnified its errors
 
     @cached_property
     def x_spread(self) -> Tensor:
@@ -47,6 +48,16 @@ class Moments:
     @cached_property
     def y_variance(self) -> Tensor:
         return (self.projected.square().sum(0) + self.residual_ss) / self.total_weight
+
+    @property
+    def y_length(self) -> Tensor:
+        """The same for the targets, (k,)."""
+        return math.sqrt(self.total_weight) * self.y_variance.sqrt().hypot(self.y_mean)
+
+    @property
+    def sum_error(self) -> float:
+        """The error to allow for in a sum over the rows, as a share of the size of its terms."""
+        return EPSILON * self.cancellation * (8 + min(self.rows, QR_ROWS) / 8)
 
     @property
     def factor_error(self) -> float:
@@ -100,6 +111,7 @@ def _by_cholesky(blank: Moments, gram: Tensor) -> Moments | None:
         projected=projected,
         residual_ss=residual_ss,
         gram_condition=condition,
+        cancellation=float(cancelled.max()),
     )
 
 

@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from lit_linreg.linalg.rows import EPSILON, Rows, zeros
 from lit_linreg.linalg.triangular import back_solve, condition_number
+from lit_linreg.solvers.digits import RoundingErrors, rounding_errors
 from lit_linreg.solvers.problem import Fit, Problem
 from lit_linreg.solvers.refinement import refine
 
@@ -18,28 +20,47 @@ class Analytic:
     fit: Fit
     method: str  # "cholesky" or "qr", and "+refinement"
     condition_number: float  # of the centred, scaled terms
-    digits: float  # about how many digits of the weights survive rounding the data to float64
+    digits: float  # how many digits of the worst coefficient can be relied on
+    term_digits: float  # how many the terms' collinearity and offsets leave, whatever the target
 
 
 def least_squares(problem: Problem, rows: Rows) -> Analytic:
     """Solve from the moments. `rows` are read again only to refine."""
     moments, kept = problem.moments, problem.kept
     weight = zeros(rows.targets, rows.terms)
+    errors: list[tuple[Tensor, RoundingErrors]] = []  # for the targets of each alpha
     alphas = problem.ridge.unique(sorted=True).tolist()
     for alpha in reversed(alphas):  # ends on the worst conditioned
         upper, right = problem.reduced(alpha)
         targets = problem.ridge == alpha
-        weight[targets[:, None] & kept] = back_solve(upper, right[:, targets]).T.flatten()
+        solved = back_solve(upper, right[:, targets]).T
+        weight[targets[:, None] & kept] = solved.flatten()
+        errors.append((targets, rounding_errors(problem, upper, solved, targets)))
     fit = Fit.about(problem.centre, problem.y_centre, weight)
-    method, condition = "qr", moments.gram_condition
-    if condition is not None:
-        method = "cholesky"
+
+    condition = moments.gram_condition
+    method = "qr" if condition is None else "cholesky"
     if condition is None or problem.penalised or not problem.bias:
         condition = condition_number(upper)
-    if not problem.penalised and (method == "qr" or condition > MOST_UNREFINED_CONDITION):
+    refined = not problem.penalised and (
+        method == "qr"
+        or condition > MOST_UNREFINED_CONDITION
+        or errors[0][1].need_refinement(_coefficients(fit, kept))
+    )
+    if refined:
         fit = refine(problem, rows, upper, fit, condition**2)
         method += "+refinement"
+
     # A column far from zero has spent some of its digits on its offset.
     offsets = torch.where(kept & (moments.x_spread > 0), problem.centre / moments.x_spread, 0)
     loss = max(condition, float(offsets.abs().max()))
-    return Analytic(fit, method, condition, max(0.0, -math.log10(EPSILON * loss)))
+    term_digits = max(0.0, -math.log10(EPSILON * loss))
+    coefficients = _coefficients(fit, kept)
+    digits = min(
+        each.digits(coefficients[targets], refined, problem.penalised) for targets, each in errors
+    )
+    return Analytic(fit, method, condition, min(digits, term_digits), term_digits)
+
+
+def _coefficients(fit: Fit, kept: Tensor) -> Tensor:
+    return torch.column_stack([fit.bias, fit.weight[:, kept]])

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from lit_linreg.linalg.moments import Moments
+from lit_linreg.linalg.svd import compact_svd
 
 POINTS_PER_DECADE = 10
 MARGIN_DECADES = 3  # beyond the squared singular values, alpha hardly changes the fit
-NEGLIGIBLE = 1e-12  # of the largest singular value
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,8 @@ def ridge_path(
     val: Moments | None,
 ) -> RidgePath:
     """Score alphas on the validation rows or, without any, by generalised cross-validation."""
-    left, values, right = torch.linalg.svd(factor / penalty, full_matrices=False)
-    real = values > NEGLIGIBLE * values[:1]
-    left, values, directions = left[:, real], values[real], right[real].T / penalty[:, None]
+    left, values, right = compact_svd(factor / penalty)
+    directions = right / penalty[:, None]
     along = left.T @ projected  # (s, k)
     alphas = _grid(values)
     shrunk = alphas[:, None] / (values.square() + alphas[:, None])  # (a, s) the share taken away

@@ -65,3 +65,31 @@ def test_ridge_drops_no_term_and_no_level():
     assert results.terms[2:] == ["district[North]", "district[South]", "district[Öst End]"]
     assert not results.aliased
     close(results.analytic.weight[0, 1], 2 * results.analytic.weight[0, 0], 1e-7)
+
+
+@pytest.mark.parametrize("val_fraction", [0, 0.3])
+@pytest.mark.parametrize("shape", [(300, 40), (30, 40)])
+@pytest.mark.parametrize("unit", [1e6, 1e9, 1e30])
+def test_a_huge_column_does_not_hide_the_others(unit, shape, val_fraction):
+    """In seconds the time stamp is already too large to feel the penalty, so its unit is moot."""
+    x, y = noisy(*shape)
+    seconds = 1.7e9 + np.random.default_rng(1).uniform(0, 3e7, len(x))
+    x[:, 7] = x[:, 3]
+
+    def auto(stamp):
+        data = Arrays(np.insert(x, 5, stamp, 1), y[:, 0], val_fraction=val_fraction)
+        return analytic(data, ridge="auto")
+
+    huge, plain = auto(unit * seconds), auto(seconds)
+    assert huge.ridge == plain.ridge < 1e3
+    close(huge.analytic.test.mse, plain.analytic.test.mse, 1e-6)
+
+
+def test_a_huge_column_twice():
+    x, y = noisy(300)
+    nanoseconds = 1.7e18 + np.random.default_rng(1).uniform(0, 3e16, len(x))
+    once = solve(np.column_stack([x, nanoseconds]), y, ridge="auto")
+    with pytest.warns(FitWarning, match="nearly collinear"):  # the penalty cannot part the two
+        twice = solve(np.column_stack([nanoseconds, x, nanoseconds]), y, ridge="auto")
+    close(twice.ridge, once.ridge, 0.3)
+    close(twice.weight[:, 1:-1], once.weight[:, :-1], 0, 0.1)
