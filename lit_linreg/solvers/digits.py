@@ -18,6 +18,7 @@ from lit_linreg.solvers.problem import Problem
 
 DATA_ERROR = 2 * EPSILON  # as a share of a column's length
 NEGLIGIBLE = 1e-8  # of a weight, or of the weight whose term would move y as much as the noise does
+STANDARD_ERROR_SHARE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,11 @@ class RoundingErrors:
     from_solving: Tensor  # from the factor, which refinement removes
     noise: Tensor  # the coefficient that would explain as much as the residuals hold
 
-    def need_refinement(self, coefficients: Tensor) -> bool:
-        """Whether solving has lost digits that matter, as it does beside a dominant term."""
+    def need_refinement(self, coefficients: Tensor, rows: int) -> bool:
+        """Whether solving may have lost digits that matter: beside a dominant term, or no noise."""
         allowed = NEGLIGIBLE * coefficients.abs().maximum(self.noise)
+        standard_errors = self.noise / math.sqrt(rows)
+        allowed = allowed.minimum(STANDARD_ERROR_SHARE * standard_errors)
         return bool((self.from_solving > allowed)[:, 1:].any())
 
     def digits(self, coefficients: Tensor, refined: bool, penalised: bool) -> float:
@@ -73,4 +76,6 @@ def rounding_errors(
         from_solving = moments.sum_error * (parts.outer(by_y) + residual.outer(by_x))
     else:
         from_solving = moments.sum_error * parts.outer(by_x.maximum(by_y))
+        # The Gram matrix has the residuals only as a difference of squares, which may be all error.
+        residual = (residual.square() - moments.sum_error * parts.square()).clamp(min=0).sqrt()
     return RoundingErrors(from_data, from_solving, residual.outer(by_y))

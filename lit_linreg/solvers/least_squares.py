@@ -45,7 +45,7 @@ def least_squares(problem: Problem, rows: Rows) -> Analytic:
     refined = not problem.penalised and (
         method == "qr"
         or condition > MOST_UNREFINED_CONDITION
-        or errors[0][1].need_refinement(_coefficients(fit, kept))
+        or errors[0][1].need_refinement(_coefficients(fit, kept), moments.rows)
     )
     if refined:
         fit = refine(problem, rows, upper, fit, condition**2)

@@ -103,18 +103,20 @@ class Problem:
 
     def objective(self, fit: Fit) -> Tensor:
         """The objective of the analytic fit or any other, from the moments alone, (k,)."""
-        errors = (self.factor @ fit.weight.T - self.projected).square().sum(
-            0
-        ) + self.moments.residual_ss
+        misfit = self.factor @ fit.weight.T - self.projected
+        errors = misfit.square().sum(0) + self.moments.residual_ss
         shifted = (fit(self.centre) - self.y_centre).square()
         return errors / self.moments.total_weight + shifted + self._penalty(fit.weight)
 
-    def gap(self, fit: Fit, best: Fit) -> float:
-        """The worst target's excess objective, as a quadratic form, so that nothing cancels."""
+    def excess(self, fit: Fit, best: Fit) -> Tensor:
+        """Each target's objective less the least, as a quadratic form, so that nothing cancels."""
         change = fit.weight - best.weight
-        excess = (self.factor @ change.T).square().sum(0) / self.moments.total_weight
-        excess += self._penalty(change) + (fit(self.centre) - best.value_at_centre).square()
-        return float((excess / self.baseline).max())
+        slopes = (self.factor @ change.T).square().sum(0) / self.moments.total_weight
+        return slopes + self._penalty(change) + (fit(self.centre) - best.value_at_centre).square()
+
+    def gap(self, fit: Fit, best: Fit) -> float:
+        """The worst target's excess, as a share of the objective of predicting the mean."""
+        return float((self.excess(fit, best) / self.baseline).max())
 
     def coefficient_gap(self, fit: Fit, best: Fit) -> float:
         change = (fit.weight - best.weight) * self.moments.x_spread

@@ -35,8 +35,9 @@ def problem_notes(problem: Problem, analytic: Analytic, schema: Schema) -> list[
         )
         notes.append(Note("more_terms_than_rows", message))
     if analytic.term_digits < FEW_DIGITS:
+        digits = counted(int(analytic.term_digits), "digit")
         message = (
-            f"The data support only about {counted(int(analytic.term_digits), 'digit')} of the weights: "
+            f"The data support only about {digits} of the weights: "
             f"terms are nearly collinear (condition number {analytic.condition_number:.1e}) or "
             "vary little beside their size. Centre or drop terms, or use --model.ridge."
         )
