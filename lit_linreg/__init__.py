@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from lit_linreg.api.comparing import compare
+    from lit_linreg.api.fitting import fit
     from lit_linreg.api.solving import Solution, solve
     from lit_linreg.callbacks.analytic import AnalyticSolution
     from lit_linreg.data.arrays import Arrays, Synthetic
@@ -26,6 +28,8 @@ __all__ = [
     "Solution",
     "Synthetic",
     "Table",
+    "compare",
+    "fit",
     "solve",
 ]
 
@@ -42,6 +46,8 @@ _HOMES = {
     "Solution": "api.solving",
     "Synthetic": "data.arrays",
     "Table": "data.table",
+    "compare": "api.comparing",
+    "fit": "api.fitting",
     "solve": "api.solving",
 }
 

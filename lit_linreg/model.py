@@ -1,18 +1,49 @@
-"""Linear regression as the textbook has it: a layer, a loss and an optimizer."""
+"""Linear regression as the textbook has it: a layer, a loss and an optimizer.
 
-from typing import Any
+Those come first. The rest of the class tells the Trainer's hooks where their work is done.
+"""
 
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any, Self
+
+import pandas as pd
 import torch
+from lightning import LightningModule
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lit_linreg.data.foreign import as_block
-from lit_linreg.solvers.problem import Ridge
-from lit_linreg.solvers.whitening import Method
-from lit_linreg.training.descent import TOLERANCE, Options, Rate, Solver
-from lit_linreg.training.regressor import Regressor
+from lit_linreg.errors import InputError
+from lit_linreg.report.results import Results
+from lit_linreg.serving import export, frames, run_files
+from lit_linreg.serving.features import as_features
+from lit_linreg.solvers.problem import Fit, Ridge
+from lit_linreg.solvers.whitening import Coordinates, Method
+from lit_linreg.stats.uncertainty import Uncertainty
+from lit_linreg.terms.schema import Schema
+from lit_linreg.training import optimizers, resume
+from lit_linreg.training.checkpoint import FORMAT, KEY, checked_source, is_plain, migrate
+from lit_linreg.training.evaluation import Evaluation, evaluating
+from lit_linreg.training.fit_state import open_fit
+from lit_linreg.training.handback import Handback
+from lit_linreg.training.options import TOLERANCE, Options, Rate, Solver
+from lit_linreg.training.overrides import copy_layer_for_averaging, find_overrides
+from lit_linreg.training.record import Record
+from lit_linreg.training.run import Run
+from lit_linreg.training.scaling import Scaling
+from lit_linreg.training.state_dict import (
+    DESCRIPTION,
+    new_coordinates,
+    pack_description,
+    same_weights,
+    unpack_description,
+)
 
 
-class LinearRegression(Regressor):
+class LinearRegression(LightningModule):
     """An `nn.Linear` trained by SGD on the mean squared error. It takes its size from the data.
 
     Args:
@@ -22,13 +53,19 @@ class LinearRegression(Regressor):
         scaling: `whiten` makes the loss equally steep in every direction, `standardize` only
             along each term, and `none` leaves the data as it is.
         variance_reduction: Cancel minibatch noise (SVRG). False is textbook SGD.
-        tolerance: Stop once the scaled gradient is this small; the gap is its square.
-            0 runs every epoch.
+        tolerance: Stop once the scaled gradient is this small; the gap is its square. At 3e-6 or
+            less, the weights must also be within a hundredth of a standard error. 0 runs every
+            epoch.
         bias: Whether to fit an intercept.
         ridge: The `alpha` of scikit-learn's Ridge; the bias is not penalised. `auto` picks one for
             each target.
         standardize_penalty: Penalise standardised coefficients, so that units do not matter.
+        optimizer: Makes an optimizer from the parameters, in place of SGD.
+        lr_scheduler: Makes a scheduler from the optimizer. It steps once an epoch.
     """
+
+    linear: nn.Linear
+    scaling: Scaling
 
     def __init__(
         self,
@@ -41,52 +78,273 @@ class LinearRegression(Regressor):
         bias: bool = True,
         ridge: Ridge = 0.0,
         standardize_penalty: bool = False,
+        *,
+        optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
+        lr_scheduler: Callable[[Optimizer], Any] | None = None,
     ) -> None:
-        super().__init__(
-            Options(
-                solver,
-                lr,
-                momentum,
-                scaling,
-                variance_reduction,
-                tolerance,
-                bias,
-                ridge,
-                standardize_penalty,
-            )
-        )
+        super().__init__()
+        self.save_hyperparameters(asdict(Options.of(locals())))  # checked, and as plain values
+        self.optimizer = optimizer
+        self.lr_scheduler = lr_scheduler
+        self.schema: Schema | None = None  # the columns and the terms
+        self.trained_on: dict[str, Any] = {}  # what recognises the training rows
+        self.record = Record()
+        self.evaluation = Evaluation()
+        self._run: Run | None = None
+        self._from_ranks: Handback[Record] = Handback()
+
+    # ---- The model
+
+    def build(self, coordinates: Coordinates, bias: bool) -> None:
+        """Make the layer, once the data has shown its size."""
+        targets, terms = coordinates.gain.shape
+        self.linear = nn.Linear(terms, targets, bias, dtype=torch.float64).to(self.device)
+        self.scaling = Scaling(coordinates).to(self.device)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Raw features (rows, terms) in, float64 predictions (rows, targets) out."""
-        x = self.as_features(x) - self.scaling.centre
+        """Raw features (rows, terms) in, float64 predictions (rows, targets) out.
+
+        With `scaling="none"`, this is just `self.linear(x)`.
+        """
+        x = as_features(x, self.fitted_schema, self.linear) - self.scaling.centre
         weight = self.scaling(self.linear.weight)  # (targets, terms), in the data's units
         return nn.functional.linear(x, weight, self.linear.bias) + self.scaling.offset
 
+    def loss(self, prediction: Tensor, y: Tensor) -> Tensor:
+        """The squared errors, (rows, targets). Their mean is the MSE."""
+        return (prediction - y).square()
+
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        rows, descent = as_block(batch), self.descent
-        weight = self.scaling(self.linear.weight)
-        height = self.scaling.offset + (0 if self.linear.bias is None else self.linear.bias)
-        x = rows.x - self.scaling.centre
+        batch = as_block(batch)
+        descent = self.run.descent
+        prediction = self(batch.x)
+        loss = descent.mean(self.loss(prediction, batch.y), batch)
+        if descent.problem.penalised:
+            loss = loss + descent.penalty()
+        if descent.reduces_variance:  # skip this at first: it only cancels the batch's noise
+            loss = loss + descent.correction(prediction, batch)
+        return loss
 
-        if not self.options.variance_reduction:
-            error = nn.functional.linear(x, weight, height) - rows.y  # (rows, targets)
-            loss = descent.row_share * rows.weighted(error.square()).sum(0)
-        else:
-            # The MSE is a parabola: its slope at the snapshot, known over all the rows, plus the
-            # squared change in the predictions. Only that last part is left to the minibatch, so
-            # the noise dies away as SGD settles.
-            then = descent.snapshot
-            change = nn.functional.linear(
-                x, weight - then.fit.weight, height - then.fit.value_at_centre
+    def configure_optimizers(self) -> Any:
+        optimizer: Optimizer
+        if self.optimizer is None:
+            optimizer = torch.optim.SGD(
+                self.parameters(), lr=self.run.first_rate(), momentum=self.options.momentum
             )
-            loss = descent.row_share * rows.weighted(change.square()).sum(0)
-            loss = loss + (then.weight_gradient * weight).sum(1) + then.height_gradient * height
+        else:
+            optimizer = self.optimizer(self.parameters())
+        if self.lr_scheduler is None:
+            return optimizer
+        return optimizers.with_schedule(optimizer, self.lr_scheduler)
 
-        if self.options.ridge:
-            loss = loss + (descent.curvature * weight.square()).sum(1)
-        mean: Tensor = loss.mean()  # over the targets
-        return mean
+    # ---- What it knows
 
-    def configure_optimizers(self) -> torch.optim.SGD:
-        rate = 0.0 if self.options.solver == "analytic" else self.descent.rate(epoch=0)
-        return torch.optim.SGD(self.linear.parameters(), rate, self.options.momentum)
+    @property
+    def options(self) -> Options:
+        return Options.of(self.hparams)
+
+    @property
+    def results(self) -> Results | None:
+        """Of the last fit, if `AnalyticSolution` watched it."""
+        return self.record.results
+
+    @property
+    def uncertainty(self) -> Uncertainty | None:
+        return self.record.uncertainty
+
+    @property
+    def epochs(self) -> int:
+        return self.record.epochs
+
+    @property
+    def scores(self) -> dict[str, Tensor]:
+        """For each target, from the last validation or test."""
+        return self.evaluation.scores
+
+    @property
+    def fitted_schema(self) -> Schema:
+        if self.schema is None:
+            raise InputError("The model has no weights yet: fit it, or load a checkpoint.")
+        return self.schema
+
+    @property
+    def run(self) -> Run:
+        """The fit that is under way."""
+        if self._run is None or not self._is_fitting:
+            raise InputError("This is known only while a Trainer is fitting the model.")
+        return self._run
+
+    @property
+    def _is_fitting(self) -> bool:
+        return self._run is not None and self._run.is_live()
+
+    # ---- Using it
+
+    def current_fit(self) -> Fit:
+        """A copy of the weights in the data's units, on the CPU."""
+        _ = self.fitted_schema
+        return self.scaling.fit_of(self.linear)
+
+    def predict(self, data: Any, interval: float | None = None, **options: Any) -> pd.DataFrame:
+        """The columns of `lit-linreg predict`, with a row for each of `data`'s, on its index.
+
+        Args:
+            data: A frame, a path or an array.
+            interval: A level such as 0.95, for prediction intervals.
+            options: Those of `Table`, such as `missing="mean"`; and `keep`, columns to copy.
+        """
+        return frames.predict_frame(self, data, interval, options)
+
+    def to_terms(self, data: Any, **options: Any) -> pd.DataFrame:
+        """The terms of a frame or a path: what `model(x)`, `to_linear` and ONNX take."""
+        return frames.terms_frame(self, data, options)
+
+    def to_linear(self) -> nn.Linear:
+        """A plain float64 `nn.Linear` in the data's units, with the same predictions."""
+        return export.plain_layer(self.current_fit(), bias=self.linear.bias is not None)
+
+    def to_onnx(self, file_path: Any = None, input_sample: Any = None, **kwargs: Any) -> Any:
+        """Lightning's export, by default with input `x` and output `y` for any number of rows."""
+        sample, arguments = export.onnx_arguments(self.current_fit(), input_sample, kwargs)
+        with evaluating(self):
+            return super().to_onnx(file_path, sample, **arguments)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a run's folder, which the command line can use. A used folder is refused."""
+        run_files.save_model(self, Path(folder).expanduser(), self.fitted_schema, self.record)
+
+    # ---- Fitting
+
+    def setup(self, stage: str) -> None:
+        self._run = None
+        if stage != "fit":
+            return
+        has_optimizer = self.optimizer is not None or self.lr_scheduler is not None
+        overrides = find_overrides(self, LinearRegression, self.trainer, has_optimizer)
+        overrides.check(self.options, has_optimizer=self.optimizer is not None)
+        state = open_fit(self.trainer, self.options)
+        # A model goes on from its weights, as long as they mean the same on these rows.
+        same_layer = self.schema == state.data.schema and state.fits(self.linear, self.scaling)
+        if not same_layer:
+            self.build(state.coordinates, state.problem.bias)
+            state.initialise(self.linear)
+        goes_on = same_layer and self.trained_on == state.trained_on
+        self.record = self.record.for_next_fit(state, goes_on)
+        self.schema = state.data.schema
+        self.trained_on = state.trained_on
+        self._run = Run(self, state, self.record, self.linear, self.scaling, overrides)
+        copy_layer_for_averaging(self.trainer, self)
+
+    def on_fit_start(self) -> None:
+        self.run.start()
+
+    def on_train_start(self) -> None:
+        self.run.stop_if_arrived()
+
+    def on_train_epoch_start(self) -> None:
+        self.run.start_epoch()
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self.run.end_step(outputs)
+
+    def on_train_epoch_end(self) -> None:
+        self.run.end_epoch()
+
+    def on_fit_end(self) -> None:
+        self.run.end()
+        self._from_ranks.send(self.trainer, self.record)
+
+    def teardown(self, stage: str) -> None:
+        self._run = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle never takes the data along."""
+        return {**super().__getstate__(), "_run": None}
+
+    # ---- Scoring and predicting
+
+    def on_validation_epoch_start(self) -> None:
+        self.evaluation.start_scoring(self.fitted_schema, self.device)
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        batch = as_block(batch)
+        self.evaluation.score(self(batch.x), batch)
+
+    def on_validation_epoch_end(self) -> None:
+        self.evaluation.end_scoring(self, "val")
+
+    on_test_epoch_start = on_validation_epoch_start
+    test_step = validation_step
+
+    def on_test_epoch_end(self) -> None:
+        self.evaluation.end_scoring(self, "test")
+
+    def on_predict_start(self) -> None:
+        self.evaluation.start_predicting(self.fitted_schema, self.record.support, self.device)
+
+    def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+        x = batch[0] if isinstance(batch, tuple | list) else batch
+        x = as_features(x, self.fitted_schema, self.linear)
+        self.evaluation.check_rows(x)
+        predicted: Tensor = self(x)
+        return predicted
+
+    def on_predict_end(self) -> None:
+        self.evaluation.end_predicting(self.trainer)
+
+    # ---- Saving and loading
+
+    def get_extra_state(self) -> Tensor:
+        return pack_description(self.schema, self.trained_on)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.schema, self.trained_on = unpack_description(state)
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        """The layer takes the shape of the weights, and what was known of other weights goes."""
+        own = self.state_dict()
+        if not same_weights(own, state_dict) and not self._is_fitting:
+            self.record = Record()
+        if (coordinates := new_coordinates(own, state_dict)) is not None:
+            self.build(coordinates, bias="linear.bias" in state_dict)
+        self.record = self._from_ranks.receive() or self.record
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        hparams = checkpoint.get("hyper_parameters", {})  # a subclass's may be of any type
+        checkpoint["hyper_parameters"] = {k: v for k, v in hparams.items() if is_plain(v)}
+        checkpoint[KEY] = {
+            "format": FORMAT,
+            "model": f"{type(self).__module__}.{type(self).__qualname__}",
+            "optimizer": optimizers.describe(self.optimizer, "optimizer"),
+            "lr_scheduler": optimizers.describe(self.lr_scheduler, "lr_scheduler"),
+            **self.record.to_entry(),
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        entry = migrate(checkpoint)[KEY]
+        optimizer = self.optimizer or optimizers.restore(entry.get("optimizer"), "optimizer")
+        scheduler = self.lr_scheduler or optimizers.restore(
+            entry.get("lr_scheduler"), "lr_scheduler"
+        )
+        if self._is_fitting:
+            resume.check_resume(checkpoint, self.run.state, self.trainer)
+            resume.apply_optimizer_changes(checkpoint, self.options, optimizer, scheduler)
+            checkpoint["state_dict"][DESCRIPTION] = (
+                self.get_extra_state()
+            )  # the data may have moved
+            self.run.resume(Record.from_entry(entry), has_optimizer=bool(optimizer or scheduler))
+        else:
+            self.load_state_dict(checkpoint["state_dict"], strict=False)
+            self.record = Record.from_entry(entry)
+        self.optimizer = optimizer
+        self.lr_scheduler = scheduler
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path | IO[bytes], map_location: Any = "cpu", **kwargs: Any
+    ) -> Self:
+        """Lightning's, once the file is known to be ours and to name no code. A folder will do."""
+        source = checked_source(checkpoint_path)
+        kwargs["weights_only"] = True
+        return super().load_from_checkpoint(source, map_location, **kwargs)

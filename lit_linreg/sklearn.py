@@ -1,6 +1,5 @@
 """A scikit-learn estimator on the same code. It needs the `sklearn` extra."""
 
-import logging
 import warnings
 from typing import Any, Self
 
@@ -13,7 +12,8 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 
 from lit_linreg.api.solving import problem_of
 from lit_linreg.data.matrices import Matrices
-from lit_linreg.errors import FitWarning, InputError, warn_of
+from lit_linreg.errors import InputError, warn_of
+from lit_linreg.report.spelling import python_errors, python_notes
 from lit_linreg.solvers.least_squares import least_squares
 from lit_linreg.solvers.problem import Fit, Problem, Ridge
 from lit_linreg.stats.notes import problem_notes
@@ -56,6 +56,7 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         self.standard_errors = standard_errors
         self.max_epochs = max_epochs
 
+    @python_errors()
     def fit(
         self,
         X: ArrayLike,
@@ -77,7 +78,7 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         data = Matrices.of(x, targets, sample_weight, cluster)
         problem = problem_of(data, self.fit_intercept, self.ridge, self.standardize_penalty)
         analytic = least_squares(problem, data.rows())
-        warn_of(problem_notes(problem, analytic, data.schema), stacklevel=2)
+        warn_of(python_notes(problem_notes(problem, analytic, data.schema)), stacklevel=3)
         best = analytic.fit
         fit = best if self.solver == "analytic" else self._descend(data)
 
@@ -107,10 +108,9 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         return [found.weight_se, found.bias_se]
 
     def _descend(self, data: Matrices) -> Fit:
-        from lightning import Trainer  # slow to import, and needed only here
-
-        from lit_linreg.data.arrays import Arrays
+        from lit_linreg.data.arrays import Arrays  # these import Lightning, which is slow
         from lit_linreg.model import LinearRegression
+        from lit_linreg.training.quiet import bare_trainer, quiet
 
         model = LinearRegression(
             bias=self.fit_intercept,
@@ -118,20 +118,11 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
             standardize_penalty=self.standardize_penalty,
             tolerance=1e-9,  # scikit-learn's users compare predictions to 1e-7
         )
-        before = logging.root.manager.disable
-        logging.disable(logging.WARNING)
-        try:
-            with (
-                warnings.catch_warnings(record=True, action="always") as caught,
-                torch.random.fork_rng([]),
-            ):
-                Trainer(
-                    accelerator="cpu", devices=1, max_epochs=self.max_epochs, barebones=True
-                ).fit(model, Arrays(data.x, data.y, data.weight, test_fraction=0))
-        finally:
-            logging.disable(before)
-        if any(warning.category is FitWarning for warning in caught):
+        with quiet(), torch.random.fork_rng([]):
+            trainer = bare_trainer(accelerator="cpu", devices=1, max_epochs=self.max_epochs)
+            trainer.fit(model, Arrays(data.x, data.y, data.weight, test_fraction=0))
+        if model.record.unconverged:
             warnings.warn(
-                "SGD has not converged: raise max_epochs.", ConvergenceWarning, stacklevel=3
+                "SGD has not converged: raise max_epochs.", ConvergenceWarning, stacklevel=4
             )
         return model.current_fit()

@@ -9,6 +9,7 @@ from lit_linreg.data.matrices import Matrices
 from lit_linreg.errors import Note, warn_of
 from lit_linreg.linalg.arrays import Values
 from lit_linreg.linalg.moments import UnusableRowsError, measure_moments
+from lit_linreg.report.spelling import python_errors, python_notes
 from lit_linreg.solvers.least_squares import least_squares
 from lit_linreg.solvers.problem import Problem, Ridge, build_problem, check_ridge
 from lit_linreg.stats.notes import problem_notes
@@ -42,9 +43,10 @@ def solve(
     whatever else makes the answer doubtful is also raised as a `FitWarning`.
     """
     data = Matrices.of(x, y, sample_weight)
-    problem = problem_of(data, bias, ridge, standardize_penalty)
+    with python_errors():
+        problem = problem_of(data, bias, ridge, standardize_penalty)
     analytic = least_squares(problem, data.rows())
-    notes = problem_notes(problem, analytic, data.schema)
+    notes = python_notes(problem_notes(problem, analytic, data.schema))
     warn_of(notes, stacklevel=3)
     aliased = (~problem.kept).nonzero().flatten().tolist()
     return Solution(analytic.fit.weight, analytic.fit.bias, problem.ridge, aliased, notes)

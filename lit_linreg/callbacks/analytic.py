@@ -1,16 +1,22 @@
 """The analytic solution, beside SGD."""
 
-from functools import partial
+import time
+from dataclasses import replace
 from typing import Any, Literal, get_args
 
 from lightning import Callback, LightningModule, Trainer
 
-from lit_linreg.errors import InputError, listing, printable
+from lit_linreg.errors import InputError, Note, listing, printable, warn_of
+from lit_linreg.model import LinearRegression
+from lit_linreg.report.board import log10_gap
 from lit_linreg.report.results import Results
 from lit_linreg.stats.conclusion import conclude
 from lit_linreg.stats.uncertainty import Kind
-from lit_linreg.stats.verdict import Training
-from lit_linreg.training.regressor import Regressor, log_epoch
+from lit_linreg.training.foreign_run import ForeignRun
+from lit_linreg.training.handback import Handback
+from lit_linreg.training.hardware import ran_on
+from lit_linreg.training.logs import log_epoch
+from lit_linreg.training.run import Run
 
 MOST_LOGGED_WEIGHTS = 20
 
@@ -18,7 +24,8 @@ MOST_LOGGED_WEIGHTS = 20
 class AnalyticSolution(Callback):
     """Solves least squares, compares SGD with it each epoch, and leaves `results` at the end.
 
-    It only reads the model: the trained weights are the same without it.
+    It judges `LinearRegression`, or any other module whose `forward` is affine. It only reads the
+    module: the trained weights are the same without it.
 
     Args:
         standard_errors: `auto` is `cluster` where the data has clusters, and else `classical`.
@@ -30,47 +37,89 @@ class AnalyticSolution(Callback):
         if standard_errors not in (kinds := ("auto", *get_args(Kind))):
             raise InputError(f"--analytic.standard_errors must be one of {listing(kinds)}.")
         self.standard_errors = standard_errors
+        self._run: Run | ForeignRun | None = None
         self._results: Results | None = None
+        self._from_ranks: Handback[Results] = Handback()
         self._history: list[list[float]] = []  # the gap, and the first weight and bias
+        self._further_notes: list[Note] = []
+        self._started = 0.0
+        self._first_epoch = 0
 
     @property
     def results(self) -> Results:
-        """Of the last fit. The model has them too."""
+        """Of the last fit. A `LinearRegression` has them too."""
+        self._results = self._from_ranks.receive() or self._results
         if self._results is None:
             raise InputError("There are no results until a fit has ended.")
         return self._results
 
+    @property
+    def run(self) -> Run | ForeignRun:
+        """The fit that is being watched."""
+        if self._run is None:
+            raise InputError("List AnalyticSolution() before the callbacks that use its work.")
+        return self._run
+
+    def add_notes(self, notes: list[Note]) -> None:
+        """For the results of every fit, from whoever set up the Trainer."""
+        self._further_notes += notes
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self._results, self._history = None, []
+            self._results = None
+            self._history = []
+            self._started = time.perf_counter()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (
-            self.standard_errors == "cluster"
-            and not regressor(pl_module).job.data.provenance.cluster_codes
-        ):
+        if isinstance(pl_module, LinearRegression):
+            self._run = pl_module.run
+        else:
+            self._run = ForeignRun(pl_module, trainer)
+        self._first_epoch = max(0, len(self._history) - 1)
+        if self.standard_errors == "cluster" and not self._has_clusters:
             raise InputError(
                 "--analytic.standard_errors cluster needs group ids: see --data.cluster."
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._history:
-            self._compare(regressor(pl_module))
+            self._compare()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        log_epoch(pl_module, *self._compare(regressor(pl_module)))
+        values = self._compare()
+        log_epoch(pl_module, monitored={"analytic/gap": values["analytic/gap"]}, others=values)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        model = regressor(pl_module)
-        automatic: Kind = "cluster" if model.job.data.provenance.cluster_codes else "classical"
-        kind = automatic if self.standard_errors == "auto" else self.standard_errors
-        job, training = model.job, None
-        if model.options.solver == "sgd":
-            rate = model.descent.rate(max(0, model.epochs - 1))
-            advice = partial(model.descent.advice, model.epochs)
-            training = Training(model.current_fit(), model.epochs, rate, self._history, advice)
-        findings, model.uncertainty = conclude(job.data, job.problem, job.analytic, kind, training)
-        model.results = self._results = Results.of(findings)
+        state = self.run.state
+        automatic: Kind = "cluster" if self._has_clusters else "classical"
+        findings, uncertainty = conclude(
+            state.data,
+            state.problem,
+            state.analytic,
+            kind=automatic if self.standard_errors == "auto" else self.standard_errors,
+            training=self.run.training(self._history),
+        )
+        passes = max(1, len(self._history) - 1 - self._first_epoch)
+        seconds = time.perf_counter() - self._started
+        findings = replace(
+            findings,
+            notes=[*self._further_notes, *findings.notes],
+            ran_on=ran_on(trainer, seconds, rows=passes * state.data.sizes["train"]),
+        )
+        self._results = Results.of(findings)
+        self._from_ranks.send(trainer, self._results)
+        if isinstance(pl_module, LinearRegression):
+            pl_module.record.conclude(self._results, uncertainty)  # and the model warns
+        elif trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            warn_of(self._results.notes)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._run = None
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._run = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"history": self._history}
@@ -78,20 +127,42 @@ class AnalyticSolution(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._history = state_dict["history"]
 
-    def _compare(self, model: Regressor) -> tuple[dict[str, float], dict[str, float]]:
-        problem, best, fit = model.job.problem, model.job.analytic.fit, model.current_fit()
-        gap, schema = problem.gap(fit, best), model.job.data.schema
+    @property
+    def _has_clusters(self) -> bool:
+        return self.run.state.data.provenance.cluster_codes > 0
+
+    def _compare(self) -> dict[str, float]:
+        """Add the current weights to the history, and return what there is to log of them."""
+        state, fit = self.run.state, self.run.current_fit()
+        problem, best, schema = state.problem, state.analytic.fit, state.data.schema
+        gap = problem.gap(fit, best)
         self._history.append([gap, float(fit.weight[0, 0]), float(fit.bias[0])])
-        stem = "weight" if len(schema.targets) == 1 else f"weight/{schema.targets[0]}"
-        weights = zip(schema.terms, fit.weight[0, :MOST_LOGGED_WEIGHTS].tolist(), strict=False)
-        return {"analytic/gap": gap}, {
+        values = {
+            "analytic/gap": gap,
+            "analytic/log10_gap": log10_gap(gap),
             "analytic/loss": float(problem.objective(best).mean()),
             "analytic/coefficient_gap": problem.coefficient_gap(fit, best),
-            **{printable(f"{stem}/{term}"): value for term, value in weights},
         }
+        target = "" if len(schema.targets) == 1 else f"/{schema.targets[0]}"
+        if problem.bias:
+            values[printable(f"bias{target}")] = float(fit.bias[0])
+        weights = fit.weight[0, :MOST_LOGGED_WEIGHTS].tolist()
+        for term, weight in zip(schema.terms, weights, strict=False):
+            values[printable(f"weight{target}/{term}")] = weight
+        return values
 
 
-def regressor(module: LightningModule) -> Regressor:
-    if not isinstance(module, Regressor):
+def analytic_solution(trainer: Trainer, needed_by: Callback) -> AnalyticSolution:
+    """The one that comes before `needed_by` among the Trainer's callbacks."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    for callback in callbacks[: callbacks.index(needed_by)]:
+        if isinstance(callback, AnalyticSolution):
+            return callback
+    name = type(needed_by).__name__
+    raise InputError(f"{name} needs AnalyticSolution() before it among the callbacks.")
+
+
+def our_model(module: LightningModule) -> LinearRegression:
+    if not isinstance(module, LinearRegression):
         raise InputError(f"This callback needs a LinearRegression, not a {type(module).__name__}.")
     return module

@@ -1,20 +1,28 @@
-"""What a run shows while it goes: a bar over the epochs, and the lessons' prints."""
+"""What a run shows while it goes: a bar over the epochs, the lessons' prints, and its outcome."""
 
+from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
 
-from lit_linreg.callbacks.analytic import regressor
+from lit_linreg.callbacks.analytic import our_model
+from lit_linreg.callbacks.run_folder import RunFolder
+from lit_linreg.data.module import RowData
+from lit_linreg.errors import Note, printable
+from lit_linreg.report.documents import write_json
 from lit_linreg.report.progress import Bar
+from lit_linreg.report.terminal import note_lines, scores_table
+from lit_linreg.stats.findings import Metrics
 
 
 class PrintLoss(Callback):
     """Prints the training loss that each epoch starts from, as the classic loop does."""
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        model = regressor(pl_module)
+        model = our_model(pl_module)
         if trainer.is_global_zero:
-            print(f"epoch {model.epochs + 1}, loss {model.descent.loss:.6g}")
+            print(f"epoch {model.epochs + 1}, loss {model.run.descent.loss:.6g}")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
@@ -26,7 +34,7 @@ class PrintLayer(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            print(layer := regressor(pl_module).to_linear())
+            print(layer := our_model(pl_module).to_linear())
             for name, value in layer.named_parameters():
                 print(f"{name}, shape {tuple(value.shape)}:\n{value.detach().numpy().round(4)}")
             print()
@@ -38,12 +46,12 @@ class EpochBar(Callback):
     _bar: Bar | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._bar = Bar("SGD", regressor(pl_module).job.data.steps)
+        self._bar = Bar("SGD", our_model(pl_module).run.state.data.steps)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        model = regressor(pl_module)
+        model = our_model(pl_module)
         if self._bar is not None:
-            self._bar.update(0, f"SGD epoch {model.epochs + 1}, loss {model.descent.loss:.6g}")
+            self._bar.update(0, f"SGD epoch {model.epochs + 1}, loss {model.run.descent.loss:.6g}")
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -54,3 +62,42 @@ class EpochBar(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+class PrintSummary(Callback):
+    """Prints the results once all else is done. As a callback, it works in a spawned rank too."""
+
+    def __init__(self, folder: RunFolder | None) -> None:
+        self._folder = folder
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if trainer.is_global_zero:
+            print(our_model(pl_module).results, self._whereabouts(trainer), sep="\n", flush=True)
+
+    def _whereabouts(self, trainer: Trainer) -> str:
+        if self._folder is None:
+            return "Nothing was saved, under --trainer.fast_dev_run."
+        line = f"Saved in {self._folder.path}."
+        boards = [each for each in trainer.loggers if isinstance(each, TensorBoardLogger)]
+        if boards:
+            line += f" Curves: tensorboard --logdir {Path(boards[0].log_dir)}"
+        return printable(line)
+
+
+class PrintScores(Callback):
+    """Prints the scores of `validate` or `test`, after the `notes`, and writes them to `output`."""
+
+    def __init__(self, output: Path | None, notes: list[Note]) -> None:
+        self._output = output
+        self._notes = notes
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not trainer.is_global_zero:
+            return
+        model, data = our_model(pl_module), trainer.datamodule  # type: ignore[attr-defined]
+        metrics = Metrics(**{name: value.numpy() for name, value in model.scores.items()})
+        if self._output is not None:
+            write_json(self._output, metrics)
+        heading = data.scored if isinstance(data, RowData) else type(data).__name__
+        table = scores_table(heading, model.fitted_schema.targets, metrics)
+        print(*note_lines([*model.evaluation.notes, *self._notes]), table, sep="\n", flush=True)

@@ -1,17 +1,18 @@
-"""The files and the TensorBoard pages that a fit leaves."""
+"""The files that a fit leaves, and what its loggers get at the end."""
 
 import os
 from pathlib import Path
+from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch.utils.tensorboard.summary import hparams as hparams_summaries
 
-from lit_linreg.callbacks.analytic import regressor
-from lit_linreg.errors import InputError
-from lit_linreg.report.documents import write_documents
+from lit_linreg.callbacks.analytic import analytic_solution
+from lit_linreg.errors import DivergedError
+from lit_linreg.report import board
 from lit_linreg.report.results import Results
-
-OVERLAY = {"Loss": {"SGD and its analytic floor": ["Multiline", ["train/loss", "analytic/loss"]]}}
+from lit_linreg.serving.run_files import Images, write_results
 
 
 class Report(Callback):
@@ -25,48 +26,85 @@ class Report(Callback):
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.folder = folder
+        self._hparams: dict[str, Any] | None = None  # while they are waiting to be logged
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        state = analytic_solution(trainer, self).run.state
+        if not trainer.enable_autolog_hparams:
+            return
+        # Lightning would log them now. We do at the end, beside what was chosen and scored.
+        trainer.enable_autolog_hparams = False
+        optimizers = [type(each).__name__ for each in trainer.optimizers]
+        self._hparams = {
+            **pl_module.hparams,
+            "data": state.data.provenance.name,
+            "rows": state.data.sizes["train"],
+            "terms": state.data.train.terms,
+            "batch_size": state.data.batch_size,
+            "optimizer": ", ".join(optimizers),
+            "chosen_ridge": float(state.problem.ridge[0]),
+            "accelerator": trainer.strategy.root_device.type,
+            "devices": trainer.world_size,
+        }
+        for logger in _boards(trainer):
+            logger.hparams.update(self._plain_hparams())  # for its hparams.yaml
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for logger in trainer.loggers:
-            if isinstance(logger, TensorBoardLogger):
-                logger.experiment.add_custom_scalars(OVERLAY)
+        for logger in _boards(trainer):
+            logger.experiment.add_custom_scalars(board.OVERLAY)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        model = regressor(pl_module)
-        if model.results is None:
-            raise InputError("Report needs AnalyticSolution() before it among the callbacks.")
+        solution = analytic_solution(trainer, self)
+        results = solution.results
         folder = Path(self.folder or trainer.log_dir or ".")  # log_dir needs every rank to ask
-        if not trainer.is_global_zero:
+        step = 0 if results.sgd is None else max(0, results.sgd.epochs - 1)
+        if trainer.is_global_zero:
+            images = write_results(folder, results, solution.run.state.data.schema)
+            for logger in _boards(trainer):
+                _show(logger, results, images, step)
+        metrics = board.final_metrics(results)
+        for each in trainer.loggers:
+            each.log_metrics(metrics, step)
+        rate = 0.0 if results.sgd is None else results.sgd.lr
+        self._log_hparams(trainer, outcome=board.outcome(results), rate=rate)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if self._hparams is None:
             return
-        from matplotlib.image import imsave  # slow to import, and needed only here
+        if isinstance(exception, DivergedError):
+            rate = float(trainer.optimizers[0].param_groups[0]["lr"])
+            self._log_hparams(trainer, outcome="diverged", rate=rate)
+        trainer.enable_autolog_hparams = True
+        self._hparams = None
 
-        from lit_linreg.report.figures import draw_figures
+    def _plain_hparams(self) -> dict[str, Any]:
+        return {name: board.as_hparam(value) for name, value in (self._hparams or {}).items()}
 
-        write_documents(folder, model.results, model.job.data.schema)
-        images = draw_figures(model.results)
-        (folder / "figures").mkdir(exist_ok=True)
-        for name, image in images.items():
-            imsave(folder / "figures" / f"{name}.png", image, pil_kwargs={"compress_level": 3})
+    def _log_hparams(self, trainer: Trainer, outcome: str, rate: float) -> None:
+        if self._hparams is None:
+            return
+        hparams = {"outcome": outcome, "chosen_lr": rate, **self._plain_hparams()}
         for logger in trainer.loggers:
-            _log_final(logger, dict(model.hparams), model.results, step := max(0, model.epochs - 1))
-            if isinstance(logger, TensorBoardLogger):
-                for name, image in images.items():
-                    logger.experiment.add_image(f"figures/{name}", image, step, dataformats="HWC")
+            if not isinstance(logger, TensorBoardLogger):
+                logger.log_hyperparams(hparams)
+            elif trainer.is_global_zero:
+                # The logger's own method would also log a value for each metric that is absent.
+                for summary in hparams_summaries(hparams, dict.fromkeys(board.METRICS, 0)):
+                    logger.experiment.file_writer.add_summary(summary)
+                logger.hparams.update(hparams)
+                Path(logger.log_dir, logger.NAME_HPARAMS_FILE).unlink(missing_ok=True)
             logger.save()
+        trainer.enable_autolog_hparams = True
+        self._hparams = None
 
 
-def _log_final(logger: Logger, options: dict[str, object], results: Results, step: int) -> None:
-    served = results.sgd or results.analytic
-    metrics = {"final/train_mse": float(served.train.mse.mean())}
-    if served.test is not None:
-        metrics |= {
-            f"test/{name}": float(value.mean()) for name, value in vars(served.test).items()
-        }
-    if results.sgd is not None and results.gap is not None:
-        metrics |= {"final/gap": results.gap, "final/epochs": results.sgd.epochs}
-        options |= {"batch_size": results.sgd.batch_size}
-    if isinstance(logger, TensorBoardLogger):
-        logger.log_hyperparams(options, metrics, step)
-    else:
-        logger.log_hyperparams(options)
-        logger.log_metrics(metrics, step)
+def _boards(trainer: Trainer) -> list[TensorBoardLogger]:
+    return [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+
+
+def _show(logger: TensorBoardLogger, results: Results, images: Images, step: int) -> None:
+    logger.experiment.add_text("summary", board.as_code_block(str(results)), step)
+    for name, image in images.items():
+        logger.experiment.add_image(f"figures/{name}", image, step, dataformats="HWC")

@@ -2,12 +2,16 @@
 
 import gc
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.util import find_spec
 
 from lit_linreg import __version__
 from lit_linreg.cli.exits import reported, stoppable
 from lit_linreg.cli.help import COMMANDS, short_help
 from lit_linreg.errors import InputError
+from lit_linreg.report.files import NO_ROOM
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -15,21 +19,33 @@ def main(args: Sequence[str] | None = None) -> None:
     words = [str(word) for word in (sys.argv[1:] if args is None else args)]
     if "--version" in words:
         print(f"lit-linreg {__version__}")
-    elif not words or {"-h", "--help"} & set(words):
-        print(short_help(words[0] if words else ""))
+    elif not words:
+        print(short_help(""))
+    elif {"-h", "--help"} & set(words):
+        print(short_help(words[0]))
     else:
         with stoppable(), reported():
-            if words[0] not in COMMANDS:
-                raise InputError(
-                    f"The first word must be a command ({', '.join(COMMANDS)}), not '{words[0]}'. "
-                    "See lit-linreg --help."
-                )
-            from lit_linreg.cli.commands import run_command
+            _command(words[0], owns_process=args is None)(words[1:])
 
-            if not gc.isenabled() and args is None:  # see run()
-                gc.freeze()
-                gc.enable()
-            run_command(words[0], words[1:])
+
+def _command(name: str, owns_process: bool) -> Callable[[Sequence[str]], None]:
+    """Each imports only what it needs."""
+    if name not in COMMANDS:
+        raise InputError(
+            f"The first word must be a command ({', '.join(COMMANDS)}), not '{name}'. "
+            "See lit-linreg --help."
+        )
+    if name == "compare":
+        from lit_linreg.cli.comparing import compare_runs
+
+        return compare_runs
+    from lit_linreg.cli.checking import check
+    from lit_linreg.cli.commands import run_command
+
+    if owns_process and not gc.isenabled():  # see run()
+        gc.freeze()
+        gc.enable()
+    return check if name == "check" else partial(run_command, name)
 
 
 def run() -> None:
@@ -39,7 +55,17 @@ def run() -> None:
     # Importing torch makes a million lasting objects. Not searching them for garbage, then or at
     # exit, saves about two seconds.
     gc.disable()
+    threading.excepthook = _unless_disk_is_full
+    if sys.platform == "win32":
+        # Lightning starts the other ranks by running __main__ again, which an .exe cannot do.
+        sys.modules["__main__"].__spec__ = find_spec("lit_linreg.__main__")
     try:
         main()
     finally:
         gc.freeze()
+
+
+def _unless_disk_is_full(failure: threading.ExceptHookArgs) -> None:
+    """TensorBoard writes in a thread, and raises the same error again in ours, which tells it."""
+    if getattr(failure.exc_value, "errno", None) not in NO_ROOM:
+        threading.__excepthook__(failure)

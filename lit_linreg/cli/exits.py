@@ -1,6 +1,7 @@
 """How a command ends: one message, and the right exit status."""
 
 import os
+import re
 import signal
 import sys
 import threading
@@ -10,8 +11,10 @@ from contextlib import contextmanager
 from types import FrameType
 
 from lit_linreg.errors import DivergedError, InputError, printable
+from lit_linreg.report.files import NO_ROOM
 
 GRACE_SECONDS = 5
+_NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|bad_alloc")
 _BAD_PATH = (
     PermissionError,
     FileNotFoundError,
@@ -41,9 +44,8 @@ def stoppable() -> Iterator[None]:
             deaf_until = time.monotonic() + GRACE_SECONDS
             raise Stopped(128 + number)
 
-    numbers = [signal.SIGINT, signal.SIGTERM] * (
-        threading.current_thread() is threading.main_thread()
-    )
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM] if in_main_thread else []
     before = {number: signal.signal(number, stop) for number in numbers}
     try:
         yield
@@ -66,11 +68,37 @@ def reported() -> Iterator[None]:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise SystemExit(1) from None
         except OSError as error:
-            _leave(2 if isinstance(error, _BAD_PATH) else 1, f"Error: {error}")
-        except MemoryError:
-            _leave(1, "Error: out of memory. Lower --data.memory_mb or --data.batch_size.")
+            _leave(2 if isinstance(error, _BAD_PATH) else 1, f"Error: {_os_message(error)}")
+        except (MemoryError, RuntimeError) as error:
+            if (remedy := _memory_remedy(error)) is None:
+                raise
+            _leave(1, f"Error: {remedy}")
     except Stopped as stopped:
         _leave(stopped.args[0], "" if process_rank() else "Interrupted.")
+
+
+def _os_message(error: OSError) -> str:
+    if error.errno in NO_ROOM and error.filename is not None:
+        return (
+            f"cannot write {error.filename}: {error.strerror}. Make room, or choose another place "
+            "with --run_dir or --output."
+        )
+    return str(error)
+
+
+def _memory_remedy(error: Exception) -> str | None:
+    """torch raises a plain RuntimeError when the host has too little."""
+    if "CUDA out of memory" in str(error) or type(error).__name__ == "OutOfMemoryError":
+        return (
+            "the GPU is out of memory. Lower --data.batch_size, leave out columns with "
+            "--data.drop, or use --trainer.accelerator cpu."
+        )
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        return (
+            "out of memory. Lower --data.memory_mb or --data.batch_size, or leave out columns "
+            "with --data.drop."
+        )
+    return None
 
 
 def _leave(status: int, message: str, shared: bool = False) -> None:

@@ -1,16 +1,16 @@
 """The short help. LightningCLI's whole one is behind --help-all."""
 
-COMMANDS = ("fit", "validate", "test", "predict")
+COMMANDS = ("fit", "validate", "test", "predict", "compare", "check")
 
 _OPENING = """\
 lit-linreg: linear regression by SGD, beside the analytic solution.
 
-usage: lit-linreg {fit,validate,test,predict} [options]
+usage: lit-linreg {fit,validate,test,predict,compare,check} [options]
 
   lit-linreg fit --data Boston
   lit-linreg fit --data.path houses.csv --data.target price --run_dir runs/houses
-  lit-linreg test --ckpt_path runs/houses/model.ckpt
-  lit-linreg predict --ckpt_path runs/houses/model.ckpt --data.path new.csv --output out.csv
+  lit-linreg test --ckpt_path runs/houses
+  lit-linreg predict --ckpt_path runs/houses --data.path new.csv --output out.csv
 """
 _FIT = """
 fit
@@ -26,20 +26,33 @@ fit
   --trainer.devices N       GPUs or CPU processes (1)
   --run_dir DIR             where results go (runs/<data name>/version_N)
   --config FILE             options from YAML; --print_config shows them all
-  --ckpt_path FILE          resume from this model.ckpt
+  --ckpt_path RUN           resume this run
 """
 _USE = """
 validate, test, predict
-  --ckpt_path FILE          a run's model.ckpt (required)
+  --ckpt_path RUN           a run's folder, or its model.ckpt (required)
   --data.path PATH          use every row of this table
   --output FILE             scores as JSON; predictions as CSV or Parquet (predictions.csv)
   --keep NAMES              predict: input columns to copy through
   --interval LEVEL          predict: add prediction intervals, such as 0.95
+"""
+_COMPARE = """
+compare RUN...              runs side by side; a folder of runs stands for all of them
+  --output FILE             write the table as .md, .tex, .csv or .html
+  --figure FILE             overlay the gap curves, as .png, .pdf or .svg
+"""
+_CHECK = """
+check                       fit a planted answer on every device; exit 1 if anything is amiss
+  --expect_gpus N           fail with fewer GPUs than this, over all nodes
+  --trainer.devices N       on each node (every GPU, or as the launcher has it)
+  --output FILE             write the findings as JSON
 """
 _CLOSING = """
 Every option: lit-linreg fit --help-all, and for tables lit-linreg fit --data.help Table"""
 
 
 def short_help(command: str) -> str:
-    middle = _FIT if command == "fit" else _USE if command in COMMANDS else _FIT + _USE
-    return _OPENING + middle + _CLOSING
+    sections = {"fit": _FIT, "compare": _COMPARE, "check": _CHECK}
+    if command in COMMANDS:
+        return _OPENING + sections.get(command, _USE) + _CLOSING
+    return _OPENING + _FIT + _USE + _COMPARE + _CHECK + _CLOSING

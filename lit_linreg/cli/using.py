@@ -1,57 +1,97 @@
 """validate, test and predict: using the model in a checkpoint."""
 
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from lightning import Callback, LightningDataModule, Trainer
 
 from lit_linreg.callbacks.predictions import PredictionWriter
-from lit_linreg.cli.arguments import flattened
-from lit_linreg.data.module import RowData
+from lit_linreg.callbacks.printing import PrintScores
+from lit_linreg.callbacks.run_folder import house_profiler
+from lit_linreg.cli.launch import check_world, ranks_ended
+from lit_linreg.cli.outputs import check_output
+from lit_linreg.cli.parser import OPTIMIZATION, Cli
+from lit_linreg.cli.trainer_options import (
+    make_trainer,
+    trainer_config,
+    wants_our_bars,
+)
+from lit_linreg.data.fills import without_fills
 from lit_linreg.data.table import Table
 from lit_linreg.errors import InputError, Note, counted, printable
-from lit_linreg.model import LinearRegression
-from lit_linreg.report.documents import write_json
-from lit_linreg.report.terminal import note_lines, scores_table
-from lit_linreg.stats.findings import Metrics
-from lit_linreg.tables.formats.source import find_files
+from lit_linreg.report import progress
+from lit_linreg.report.terminal import note_lines
+from lit_linreg.serving.columns import PredictionColumns
 from lit_linreg.tables.names import fold, name_list
 from lit_linreg.tables.writing import table_file
-from lit_linreg.training.checkpoint import KEY
+from lit_linreg.training.config import is_npy
+from lit_linreg.training.overrides import overridden
 
-if TYPE_CHECKING:
-    from lit_linreg.cli.commands import Cli
+SETTLED_GROUPS = ("model", "analytic")
+SETTLED_DATA = ("features", "drop", "categorical", "sample_weight", "cluster", "formula")
+LIMITS = {
+    "validate": "limit_val_batches",
+    "test": "limit_test_batches",
+    "predict": "limit_predict_batches",
+}
 
-FIT_ONLY = ("features", "drop", "categorical", "sample_weight", "cluster")
+
+def score(cli: Cli) -> None:
+    output = None if cli.config.output is None else Path(cli.config.output).expanduser()
+    _load(cli, output)
+    notes = _cautions(cli)
+    with _trainer(cli, [PrintScores(output, notes)], notes) as trainer:
+        check_world(trainer)
+        evaluate = trainer.test if cli.command == "test" else trainer.validate
+        evaluate(cli.model, datamodule=cli.datamodule, verbose=False)
 
 
-def use_model(cli: "Cli") -> str:
-    """Run the command, and return what to print."""
-    model, data, checkpoint = cli.model, cli.datamodule, cli.checkpoint
-    assert checkpoint is not None
-    model.on_load_checkpoint(checkpoint)
-    model.load_state_dict(checkpoint["state_dict"])
+def predict(cli: Cli) -> None:
+    model, data = cli.model, cli.datamodule
+    output = Path(cli.config.output or "predictions.csv").expanduser()
+    _load(cli, output)
+    columns = PredictionColumns(model.fitted_schema, model.record, cli.config.interval)
+    if isinstance(data, Table):
+        data.keep = cli.config.keep
+    elif cli.config.keep is not None:
+        raise InputError("--keep copies columns of a table; name one with --data.path.")
+    notes = _cautions(cli)
+    with table_file(output) as sink:
+        writer = PredictionWriter(sink, columns)
+        with _trainer(cli, [writer], notes) as trainer:
+            trainer.predict(model, datamodule=data, return_predictions=False)
+    done = f"Wrote {counted(writer.rows, 'row')} to {printable(str(output))}."
+    print(*note_lines([*model.evaluation.notes, *notes]), done, sep="\n", flush=True)
+
+
+def _load(cli: Cli, output: Path | None) -> None:
+    """Give the model its weights, and check the options against them."""
+    model, data = cli.model, cli.datamodule
+    assert cli.checkpoint is not None
+    model.on_load_checkpoint(cli.checkpoint)
+    model.load_state_dict(cli.checkpoint["state_dict"])
     _refuse_fit_options(cli)
-    if "data.missing" in cli.given:
-        _set_fills(model, cli.given["data.missing"] == "mean")
+    if cli.given.get("data.missing", "mean") != "mean":  # the flag wins over the way of the fit
+        model.schema = without_fills(model.fitted_schema)
     if isinstance(data, Table):
         data.all_rows = "data.path" in cli.given
-        _check_files(cli, data)
-    lines = [_predict(cli) if cli.command == "predict" else _score(cli)]
-    notes = list(data.notes) if isinstance(data, RowData) else []
-    if checkpoint[KEY].get("unconverged"):
-        message = "These weights are from a run of SGD that was stopped or has not converged."
-        notes.append(Note("not_converged", message))
-    return "\n".join([*note_lines(notes), *lines])
+        _require_files(data)
+    _require_loader(cli)
+    if output is not None:
+        check_output(output, cli)
 
 
-def _refuse_fit_options(cli: "Cli") -> None:
-    flags, schema = dict(flattened(cli.flags)), cli.model.schema
-    assert schema is not None
-    fixed = [k for k in cli.given if k.startswith(("model.", "analytic.")) or k[5:] in FIT_ONLY]
-    changed = [k for k in fixed if k in flags and flags[k] != cli.saved.get(k)]
-    target = flags.get("data.target") if "data.target" in cli.given else None
-    named = [] if str(target).lower().endswith(".npy") else name_list(target, schema.targets)
-    if named and [*map(fold, named)] != [*map(fold, schema.targets)]:
+def _refuse_fit_options(cli: Cli) -> None:
+    """A fit's config is welcome, as long as it says what the fit did."""
+    changed = [flag for flag in cli.typed if flag in OPTIMIZATION]
+    for flag in cli.given:
+        group, _, name = flag.partition(".")
+        is_settled = group in SETTLED_GROUPS or (group == "data" and name in SETTLED_DATA)
+        is_known = flag in cli.saved or flag in cli.typed
+        if name and is_settled and is_known and cli.flags.get(flag) != cli.saved.get(flag):
+            changed.append(flag)
+    if isinstance(cli.datamodule, Table) and _names_other_targets(cli):
         changed.append("data.target")
     if changed:
         raise InputError(
@@ -59,59 +99,49 @@ def _refuse_fit_options(cli: "Cli") -> None:
         )
 
 
-def _set_fills(model: LinearRegression, filled: bool) -> None:
-    """--data.missing wins over the way that the model was fitted."""
-    assert model.schema is not None
-    means = dict(zip(model.schema.terms, model.trained_on["means"].tolist(), strict=True))
-    columns = [
-        each if each.kind == "label" else replace(each, fill=means[each.name] if filled else None)
-        for each in model.schema.columns
-    ]
-    model.schema = replace(model.schema, columns=tuple(columns))
+def _names_other_targets(cli: Cli) -> bool:
+    targets, target = cli.model.fitted_schema.targets, cli.given.get("data.target")
+    if target is None or is_npy(target):
+        return False
+    return [*map(fold, name_list(target, targets))] != [*map(fold, targets)]
 
 
-def _check_files(cli: "Cli", data: Table) -> None:
+def _require_files(data: Table) -> None:
     try:
-        inputs = find_files(str(data.path))
+        data.input_files()
     except InputError:
         if data.all_rows:
             raise
         raise InputError(
             f"The training data {data.path} is gone. Name the table to use with --data.path."
         ) from None
-    output = cli.options.output or "predictions.csv" * (cli.command == "predict")
-    if output and Path(output).resolve() in {
-        p.resolve() for p in [*inputs, Path(cli.options.ckpt_path)]
-    }:
-        raise InputError(f"--output {output} would overwrite an input. Choose another name.")
 
 
-def _score(cli: "Cli") -> str:
-    getattr(cli.trainer, cli.command)(cli.model, datamodule=cli.datamodule, verbose=False)
-    metrics = Metrics(**{name: value.numpy() for name, value in cli.model.scores.items()})
-    if cli.options.output and cli.trainer.is_global_zero:
-        write_json(Path(cli.options.output), metrics)
-    assert cli.model.schema is not None
-    heading = cli.datamodule.scored if isinstance(cli.datamodule, RowData) else ""
-    return scores_table(heading, cli.model.schema.targets, metrics)
+def _require_loader(cli: Cli) -> None:
+    hook = f"{'val' if cli.command == 'validate' else cli.command}_dataloader"
+    if overridden(cli.datamodule, LightningDataModule, [hook]) is None:
+        raise InputError(f"--data {cli.flags['data']} has no {hook}(), which {cli.command} needs.")
 
 
-def _predict(cli: "Cli") -> str:
-    level, data = cli.options.interval, cli.datamodule
-    if level is not None and not 0 < level < 1:
-        raise InputError(f"--interval is a level between 0 and 1, such as 0.95, not {level:g}.")
-    if level is not None and cli.model.uncertainty is None:
-        raise InputError(
-            "--interval needs standard errors, and this model has none: it uses ridge, has no "
-            "degrees of freedom or a single cluster, or its fit did not finish."
-        )
-    if isinstance(data, Table):
-        data.keep = cli.options.keep
-    elif cli.options.keep is not None:
-        raise InputError("--keep copies columns of a table; name one with --data.path.")
-    output = Path(cli.options.output or "predictions.csv")
-    with table_file(output) as sink:
-        writer = PredictionWriter(sink, level)
-        cli.trainer.callbacks.append(writer)  # type: ignore[attr-defined]
-        cli.trainer.predict(cli.model, datamodule=data, return_predictions=False)
-    return f"Wrote {counted(writer.rows, 'row')} to {printable(str(output))}."
+def _cautions(cli: Cli) -> list[Note]:
+    notes = cli.model.record.cautions()
+    limit = cli.flags[f"trainer.{LIMITS[cli.command]}"]
+    if limit == 0:
+        raise InputError(f"--trainer.{LIMITS[cli.command]} 0 leaves {cli.command} nothing to do.")
+    if limit is not None:
+        message = f"Rows may have been left out, as --trainer.{LIMITS[cli.command]} is {limit}."
+        notes.append(Note("batches_limited", message))
+    return notes
+
+
+@contextmanager
+def _trainer(cli: Cli, callbacks: Sequence[Callback], notes: list[Note]) -> Iterator[Trainer]:
+    """What there is to say of its device is added to `notes`."""
+    config = trainer_config(cli.command, cli.config_init.trainer.as_dict(), cli.typed)
+    config["logger"] = config.get("logger") or False
+    trainer, device_notes = make_trainer(cli.command, config, cli.given, callbacks)
+    notes += device_notes
+    assert cli.checkpoint_path is not None
+    house_profiler(trainer, cli.checkpoint_path.parent)
+    with progress.shown(wants_our_bars(config) and trainer.is_global_zero), ranks_ended(trainer):
+        yield trainer

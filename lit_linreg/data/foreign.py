@@ -4,11 +4,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from lightning import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
+from lit_linreg.data.ranks import raise_on_all_ranks
 from lit_linreg.errors import InputError
 from lit_linreg.linalg.rows import Block, Ranks, Rows
 from lit_linreg.terms.prepared import Prepared, Provenance
@@ -30,34 +29,41 @@ def as_block(batch: Any) -> Block:
     return Block(x, y, *(part.flatten() for part in weight))
 
 
-def prepare_foreign(trainer: Trainer) -> Prepared:
-    loader = trainer.fit_loop._data_source.dataloader()
+def first_batch(loader: Iterable[Any]) -> Any:
     if isinstance(loader, Iterator):
         raise InputError("The training data is read several times, so it cannot be an iterator.")
-    ranks = ranks_of(trainer)
+    with torch.random.fork_rng(devices=[]):
+        first = next(iter(loader), None)
+    if first is None:
+        raise InputError("The training loader has no batches.")
+    return first
+
+
+def prepare_foreign(name: str, train_loader: Any, val_loader: Any, ranks: Ranks) -> Prepared:
+    """`val_loader` may be None. Every rank must call this."""
     with raise_on_all_ranks(ranks):
-        with torch.random.fork_rng(devices=[]):
-            first = next(iter(loader), None)
-        if first is None:
-            raise InputError("The training loader has no batches.")
-        first = as_block(first)
+        first = as_block(first_batch(train_loader))
         schema = Schema.numbered(first.x.shape[1], first.y.shape[1])
-    train = _rows(loader, schema, ranks)
-    source = trainer.fit_loop.epoch_loop.val_loop._data_source
-    val = source.dataloader() if source.is_defined() else None
-    val_rows = None if val is None or val == [] else _rows(val, schema, ranks)
-    size = sum(ranks.collect(len(first.x)))
-    sizes = {
-        name: sum(rows.ranks.collect(sum(len(block.x) for block in rows)))
-        for name, rows in {"train": train, "val": val_rows}.items()
-        if rows is not None
-    }
-    owner = trainer.datamodule or loader  # type: ignore[attr-defined]
-    provenance, steps = (
-        Provenance(type(owner).__name__, sum(sizes.values())),
-        -(-sizes["train"] // size),
+    splits = {"train": _rows(train_loader, schema, ranks)}
+    if val_loader is not None and val_loader != []:
+        splits["val"] = _rows(val_loader, schema, ranks)
+    sizes = {split: _count(rows) for split, rows in splits.items()}
+    batch_size = sum(ranks.collect(len(first.x)))
+    return Prepared(
+        schema=schema,
+        provenance=Provenance(name, rows=sum(sizes.values())),
+        train=splits["train"],
+        val=splits.get("val"),
+        test=None,
+        sizes=sizes,
+        batch_size=batch_size,
+        steps=-(-sizes["train"] // batch_size),
+        batch_rows=batch_size,
     )
-    return Prepared(schema, provenance, train, val_rows, None, sizes, size, steps, size)
+
+
+def _count(rows: Rows) -> int:
+    return sum(rows.ranks.collect(sum(len(block.x) for block in rows)))
 
 
 def _rows(loader: Iterable[Any], schema: Schema, ranks: Ranks) -> Rows:

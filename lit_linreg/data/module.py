@@ -1,23 +1,49 @@
 """What our DataModules share: the split, the batches, and the link to the model."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol, runtime_checkable
 
+import torch
 from lightning import LightningDataModule
 
 from lit_linreg.data.batches import Batches, Query
+from lit_linreg.data.fills import with_fills
 from lit_linreg.data.preparation import BatchSize, Loaded, make_batches, prepare_rows
 from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
 from lit_linreg.errors import InputError, Note, counted
 from lit_linreg.linalg.rows import Block
+from lit_linreg.tables.plan import Missing
 from lit_linreg.tables.split import Name, Order, Split
 from lit_linreg.terms.prepared import Prepared, Provenance
 from lit_linreg.terms.schema import Schema
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What a model asks of its training rows."""
+
+    streamed: bool = False  # passes will do, with no shuffled batches
+    bias: bool = True  # these two settle which levels have a term
+    penalised: bool = False
+
+
+@runtime_checkable
+class FittedModel(Protocol):
+    """Our own model, as the data sees it."""
+
+    schema: Schema | None
+    trained_on: dict[str, Any]
+
+
 class RowData(LightningDataModule):
-    """The base of `Arrays`, `Synthetic`, `Table` and `Boston`."""
+    """The base of `Arrays`, `Synthetic`, `Table` and `Boston`.
+
+    `LinearRegression` gets its batches as `Block`s. Any other module gets `(x, y)`, or
+    `(x, y, weight)`, in its own dtype.
+    """
+
+    missing: Missing = "drop"
 
     def __init__(
         self,
@@ -38,7 +64,9 @@ class RowData(LightningDataModule):
         self.notes: list[Note] = []  # from the last scoring or prediction
         self._loaded: Loaded | None = None
         self._prepared: Prepared | None = None
-        self._wanted: object = None  # what `_prepared` was made for
+        self._needs = Needs()
+        self._prepared_for: object = None
+        self._their_dtype: torch.dtype | None = None  # of a module that is not ours
         self._batches: dict[Name, Iterable[Block]] = {}
 
     def load(self, streamed: bool) -> Loaded:
@@ -54,28 +82,28 @@ class RowData(LightningDataModule):
         raise NotImplementedError
 
     def setup(self, stage: str) -> None:
-        if stage == "fit" and self.prepare().val is None and self.trainer is not None:
-            # As if we had no val_dataloader, for this fit: Lightning warns of an empty one.
-            source = self.trainer.fit_loop.epoch_loop.val_loop._data_source
-            source.instance = self.trainer.lightning_module
+        self._their_dtype = None
+        if self.trainer is not None and self._model is None:
+            parameters = self.trainer.lightning_module.parameters()
+            self._their_dtype = next((each.dtype for each in parameters), torch.float64)
+            self._needs = Needs()
 
-    def prepare(self) -> Prepared:
-        """The rows as the attached model needs them. The result, with its moments, is kept."""
-        ranks, options = ranks_of(self.trainer), getattr(self._model, "hparams", {})
-        streamed = options.get("solver") == "analytic"
-        bias, ridge = options.get("bias", True), bool(options.get("ridge"))
-        wanted = (ranks, streamed, bias, ridge, self.batch_size)
-        if self._prepared is not None and self._wanted == wanted:
+    def prepare(self, needs: Needs | None = None) -> Prepared:
+        """The rows as a model needs them; by default, as last asked. The result is kept."""
+        needs = self._needs = needs or self._needs
+        ranks = ranks_of(self.trainer)
+        wanted = (ranks, needs, self.batch_size)
+        if self._prepared is not None and self._prepared_for == wanted:
             return self._prepared
         with raise_on_all_ranks(ranks):
-            if self._loaded is None or (callable(self._loaded.rows) and not streamed):
-                self._loaded = self.load(streamed)
-            provenance, schema = self._loaded.provenance, self._loaded.schema.for_model(bias, ridge)
-            spans = self.split.spans(provenance.rows)
+            if self._loaded is None or (callable(self._loaded.rows) and not needs.streamed):
+                self._loaded = self.load(needs.streamed)
+            schema = self._loaded.schema.for_model(bias=needs.bias, ridge=needs.penalised)
+            spans = self.split.spans(self._loaded.provenance.rows)
         self._prepared, self._batches = prepare_rows(
             self._loaded, schema, self.split, spans, ranks, self.batch_size
         )
-        self._wanted = wanted
+        self._prepared_for = wanted
         return self._prepared
 
     def train_dataloader(self) -> Iterable[Block]:
@@ -97,7 +125,14 @@ class RowData(LightningDataModule):
         return self.queries(self._fitted_schema())
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
-        return batch  # it was made there
+        """A batch is made on its device, so all that is left is to give it the right form."""
+        dtype = self._their_dtype
+        if dtype is None:
+            return batch
+        if isinstance(batch, Query):
+            return batch.x.to(dtype)
+        parts = [batch.x, batch.y] if batch.weight is None else [batch.x, batch.y, batch.weight]
+        return tuple(part.to(dtype) for part in parts)
 
     def identity(self, provenance: Provenance) -> dict[str, Any]:
         """What a checkpoint keeps to recognise its data."""
@@ -113,15 +148,21 @@ class RowData(LightningDataModule):
         return {**vars(self), "_loaded": None, "_prepared": None, "_batches": {}}
 
     @property
-    def _model(self) -> object:
-        return None if self.trainer is None else self.trainer.lightning_module
+    def _model(self) -> FittedModel | None:
+        module = None if self.trainer is None else self.trainer.lightning_module
+        return module if isinstance(module, FittedModel) else None
 
     def _epoch_seed(self) -> list[int]:
         return [self.split.seed, 0 if self.trainer is None else self.trainer.current_epoch]
 
     def _fitted_schema(self) -> Schema:
         """The model's own: levels and means are never learned from rows being judged."""
-        return getattr(self._model, "schema", None) or self.prepare().schema
+        model = self._model
+        if model is None or model.schema is None:
+            return self.prepare().schema
+        if self.missing == "mean":
+            return with_fills(model.schema, model.trained_on)
+        return model.schema
 
     def _scored(self, name: Name) -> Iterable[Block]:
         schema, ranks = self._fitted_schema(), ranks_of(self.trainer)
@@ -143,9 +184,9 @@ class RowData(LightningDataModule):
     def _was_trained_on(self, provenance: Provenance) -> bool:
         """Other data is new to the model, so none of it needs holding out."""
         now = self.identity(provenance)
-        then = now | getattr(self._model, "trained_on", {})
-        if then["checksum"] != now["checksum"]:
-            if self.source and then["source"] == self.source:
+        then = now if self._model is None else self._model.trained_on
+        if then.get("checksum") != now["checksum"]:
+            if self.source and then.get("source") == self.source:
                 raise InputError(
                     f"{provenance.name} has changed since the fit, so its held-out rows are not "
                     "known. To score all of its rows, name it with --data.path."

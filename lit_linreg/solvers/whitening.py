@@ -44,17 +44,17 @@ def coordinates(problem: Problem, method: Method) -> Coordinates:
     return Coordinates(problem.centre, problem.y_centre, gain, matrix)
 
 
-def curvatures(problem: Problem, frame: Coordinates) -> tuple[float, float]:
+def curvatures(problem: Problem, space: Coordinates) -> tuple[float, float]:
     """The least and greatest second derivative of half the objective, over all directions."""
-    if frame.matrix is not None:
+    if space.matrix is not None:
         return 1.0, 1.0
     kept, root = problem.kept, problem.moments.total_weight**0.5
     found = []
     for target in {int(problem.ridge.argmin()), int(problem.ridge.argmax())}:
         design = problem.reduced(float(problem.ridge[target]))[0] / root
         if problem.bias:
-            design = torch.cat([design, (problem.centre - frame.centre)[kept][None]])
-        design = design * frame.gain[target, kept]
+            design = torch.cat([design, (problem.centre - space.centre)[kept][None]])
+        design = design * space.gain[target, kept]
         if problem.bias:
             design = torch.nn.functional.pad(design, (0, 1))
             design[-1, -1] = 1
@@ -62,18 +62,18 @@ def curvatures(problem: Problem, frame: Coordinates) -> tuple[float, float]:
     return min(found, default=1.0), max(found, default=1.0)
 
 
-def largest_row(problem: Problem, rows: Rows, frame: Coordinates) -> float:
+def largest_row(problem: Problem, rows: Rows, space: Coordinates) -> float:
     """The largest weighted squared norm of a row in these coordinates.
 
     A full whitening of the rows would cost more than the moments, so wide rows are projected on
     a few random directions. The estimate errs upward, save for a lone outlier, and there by less
     than the rate's margin of 2.
     """
-    device, gain = rows.ranks.device, frame.gain.amax(0)
-    matrix = None if frame.matrix is None else frame.matrix * gain
+    device, gain = rows.ranks.device, space.gain.amax(0)
+    matrix = None if space.matrix is None else space.matrix * gain
     if matrix is not None and rows.terms > SKETCH_COLUMNS and not problem.moments.small:
         matrix = matrix @ probes(rows.terms, SKETCH_COLUMNS) / SKETCH_COLUMNS**0.5
-    centre, gain, largest = frame.centre.to(device), gain.to(device), rows.zeros()
+    centre, gain, largest = space.centre.to(device), gain.to(device), rows.zeros()
     matrix = None if matrix is None else matrix.to(device)
     for block in rows.pieces():
         centred = block.x - centre

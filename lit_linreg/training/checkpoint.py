@@ -1,88 +1,129 @@
 """Checkpoints: written whole or not at all, and read without running anything in them."""
 
-import copy
+import io
+import os
 import zipfile
 from pathlib import Path
 from typing import IO, Any
 
 import torch
-from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch import Tensor
 
 from lit_linreg.errors import InputError
 from lit_linreg.report.files import replacing
+from lit_linreg.report.folder import CHECKPOINT
+from lit_linreg.training.state_dict import DESCRIPTION, pack_description, unpack_description
 
+Checkpoint = dict[str, Any]
 KEY = "lit_linreg"  # our entry among Lightning's
 FORMAT = 2
 
 
-def read_checkpoint(path: _PATH | IO[bytes]) -> dict[str, Any]:
-    if isinstance(path, str | Path) and not Path(path).is_file():
+def checkpoint_file(path: str | os.PathLike[str]) -> Path:
+    """Of a path that names a checkpoint, or a run's folder."""
+    file = Path(path).expanduser()
+    if file.is_dir():
+        file /= CHECKPOINT
+    if not file.is_file():
         raise InputError(
-            f"There is no checkpoint file {path}. Give --ckpt_path a run's model.ckpt."
+            f"There is no checkpoint file {file}. Give --ckpt_path a run's folder or model.ckpt."
         )
+    return file
+
+
+def checked_source(source: str | os.PathLike[str] | IO[bytes]) -> Path | IO[bytes]:
+    """A file or a stream, ready to be loaded, once it has proved to be a checkpoint of ours."""
+    if isinstance(source, str | os.PathLike):
+        file = checkpoint_file(source)
+        read_checkpoint(file)
+        return file
+    read_checkpoint(source)
+    source.seek(0)
+    return source
+
+
+def read_checkpoint(source: Path | IO[bytes]) -> Checkpoint:
+    """One of ours, as the current format has it."""
+    return migrate(_read_plain(source), name=str(source))
+
+
+def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    content = io.BytesIO()  # torch would hide a full disk behind a RuntimeError
+    torch.save(checkpoint, content)
+    with replacing(path) as partial:
+        partial.write_bytes(content.getbuffer())
+
+
+def _read_plain(source: Path | IO[bytes]) -> Any:
     try:
-        with zipfile.ZipFile(path) as archive:  # torch does not check the archive's checksums
-            whole = archive.testzip() is None
-        if not isinstance(path, str | Path):
-            path.seek(0)
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True) if whole else None
+        with zipfile.ZipFile(source) as archive:  # torch does not check the archive's checksums
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile
+        if not isinstance(source, Path):
+            source.seek(0)
+        return torch.load(source, map_location="cpu", weights_only=True)
+    except (MemoryError, PermissionError):
+        raise
     except Exception:  # what torch raises depends on where the bytes go wrong
-        whole = False
-    if not whole:
         raise InputError(
-            f"{path} cannot be loaded: it is truncated or damaged, or is not a lit-linreg "
+            f"{source} cannot be loaded: it is truncated or damaged, or is not a lit-linreg "
             "checkpoint, which holds only tensors and plain values."
-        )
-    check_checkpoint(checkpoint, str(path))
-    assert isinstance(checkpoint, dict)
-    return checkpoint
+        ) from None
 
 
-def migrate(entry: dict[str, Any]) -> dict[str, Any]:
-    """Our entry of a checkpoint of any released format, as the current format has it."""
-    entry = copy.deepcopy(entry)
-    if entry["format"] == 1:
-        trained_on = entry["trained_on"]
-        if "split" in trained_on:
-            names = ("test_fraction", "val_fraction", "order", "seed")
-            *values, trained_on["rows"] = trained_on["split"]
-            trained_on["split"] = dict(zip(names, values, strict=True))
-        if entry["uncertainty"] is not None:
-            fit = entry["uncertainty"]["fit"]
-            fit["value_at_centre"] = fit.pop("height")
-    return entry | {"format": FORMAT}
-
-
-def check_checkpoint(checkpoint: Any, name: str) -> None:
-    ours = checkpoint.get(KEY) if isinstance(checkpoint, dict) else None
-    if not isinstance(ours, dict) or not isinstance(ours.get("format"), int):
+def migrate(checkpoint: Any, name: str = "The file") -> Checkpoint:
+    """Check a checkpoint of any released format, and bring it to the current one, in place."""
+    entry = checkpoint.get(KEY) if isinstance(checkpoint, dict) else None
+    if not isinstance(entry, dict) or not isinstance(entry.get("format"), int):
         raise InputError(f"{name} is not a lit-linreg checkpoint.")
-    if ours["format"] > FORMAT:
+    if entry["format"] > FORMAT:
         raise InputError(
-            f"{name} has format {ours['format']}, from a newer lit-linreg than this one, which "
+            f"{name} has format {entry['format']}, from a newer lit-linreg than this one, which "
             f"reads up to format {FORMAT}. Upgrade lit-linreg."
         )
-    # Lightning imports what `_instantiator` names, and its parser what a `class_path` names.
-    options = {**checkpoint.get("hyper_parameters", {}), **ours.get("options", {})}
-    if not all(_plain(value) and not str(key).startswith("_") for key, value in options.items()):
+    if not is_plain(checkpoint.get("hyper_parameters", {})) or not is_plain(entry.get("options")):
         raise InputError(f"{name} names code to run, which no lit-linreg checkpoint does.")
+    if entry["format"] == 1:
+        _from_format_1(entry, checkpoint["state_dict"])
+    entry["format"] = FORMAT
+    migrated: Checkpoint = checkpoint
+    return migrated
 
 
-def _plain(value: object) -> bool:
-    if isinstance(value, list):
-        return all(map(_plain, value))
-    return value is None or isinstance(value, str | int | float)
+def _from_format_1(entry: dict[str, Any], state_dict: dict[str, Tensor]) -> None:
+    trained_on = entry.pop("trained_on")
+    trained_on["means"] = trained_on["means"].tolist()
+    if "split" in trained_on:
+        names = ("test_fraction", "val_fraction", "order", "seed")
+        *values, trained_on["rows"] = trained_on["split"]
+        trained_on["split"] = dict(zip(names, values, strict=True))
+    schema, _ = unpack_description(state_dict[DESCRIPTION])
+    state_dict[DESCRIPTION] = pack_description(schema, trained_on)
+    if entry["uncertainty"] is not None:
+        fit = entry["uncertainty"]["fit"]
+        fit["value_at_centre"] = fit.pop("height")
+
+
+def is_plain(value: object) -> bool:
+    """Lightning imports what `_instantiator` names, and its parser what a `class_path` names."""
+    if isinstance(value, dict):
+        names_code = any(str(key).startswith("_") or key == "class_path" for key in value)
+        return not names_code and all(map(is_plain, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(is_plain, value))
+    return value is None or type(value) in (str, int, float, bool)
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own write goes through the temporary folder, which may be another disk."""
 
     def save_checkpoint(
-        self, checkpoint: dict[str, Any], path: _PATH, storage_options: Any = None
+        self, checkpoint: Checkpoint, path: str | Path, storage_options: Any = None
     ) -> None:
-        with replacing(Path(path)) as partial, partial.open("wb") as file:
-            torch.save(checkpoint, file)
+        write_checkpoint(checkpoint, Path(path))
 
-    def load_checkpoint(self, path: _PATH, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return read_checkpoint(path)
+    def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> Checkpoint:
+        """Spawned ranks send a bare state dict this way, so the model checks the rest."""
+        loaded: Checkpoint = _read_plain(Path(path))
+        return loaded

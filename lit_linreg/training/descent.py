@@ -1,186 +1,212 @@
-"""What steers SGD between epochs: its rate, its snapshot, when to stop, and what to advise."""
+"""What steers SGD between epochs: its rate, its snapshot, and when to stop."""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from lit_linreg.errors import DivergedError, InputError
+from lit_linreg.errors import DivergedError
+from lit_linreg.linalg.rows import Block
 from lit_linreg.solvers.gradient import Gradient, full_gradient
-from lit_linreg.solvers.problem import Fit, Problem, Ridge, check_ridge
-from lit_linreg.solvers.whitening import Method, coordinates, curvatures, largest_row, stable_rate
-from lit_linreg.stats.verdict import CONVERGED_GAP
+from lit_linreg.solvers.whitening import (
+    Coordinates,
+    coordinates,
+    curvatures,
+    largest_row,
+    stable_rate,
+)
+from lit_linreg.stats.verdict import CONVERGED_GAP, allowed_excess
 from lit_linreg.terms.prepared import Prepared
+from lit_linreg.training.fit_state import FitState
+from lit_linreg.training.options import TOLERANCE
+from lit_linreg.training.overrides import Overrides
+from lit_linreg.training.scaling import Scaling
+from lit_linreg.training.snapshot import Snapshot
 
-Solver = Literal["sgd", "analytic"]
-Rate = float | Literal["auto"]
-TOLERANCE = 3e-6  # the gap is the square of the gradient's norm, so this leaves it under 1e-11
-MOST_HALVINGS = 5  # of the rate, before the rows themselves are suspected
 BLOWN_UP = 1e3  # times the objective at the start
-
-
-@dataclass(frozen=True)
-class Options:
-    """The model's hyperparameters, checked. `LinearRegression` says what they mean."""
-
-    solver: Solver
-    lr: Rate
-    momentum: float
-    scaling: Method
-    variance_reduction: bool
-    tolerance: float
-    bias: bool
-    ridge: Ridge
-    standardize_penalty: bool
-
-    def __post_init__(self) -> None:
-        check_ridge(self.ridge)
-        rate = self.lr == "auto" or (not isinstance(self.lr, str) and 0 < self.lr < math.inf)
-        for name, valid, wanted in [
-            ("solver", self.solver in ("sgd", "analytic"), "sgd or analytic"),
-            ("lr", rate, "'auto' or a positive number"),
-            ("momentum", 0 <= self.momentum < 1, "from 0 to less than 1"),
-            (
-                "scaling",
-                self.scaling in ("whiten", "standardize", "none"),
-                "whiten, standardize or none",
-            ),
-            ("tolerance", self.tolerance >= 0, "from 0 up"),
-        ]:
-            if not valid:
-                raise InputError(f"--model.{name} must be {wanted}, not {getattr(self, name)!r}.")
-
-
-# These define the problem and the meaning of the weights, so a resumed run cannot change them.
-STRUCTURAL = ("solver", "scaling", "bias", "ridge", "standardize_penalty")
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """The fit at the start of an epoch and the full gradient there, on the model's device."""
-
-    fit: Fit
-    weight_gradient: Tensor  # (k, p)
-    height_gradient: Tensor  # (k,)
+BLOWN_UP_UNSTEERED = 1e12  # an optimizer such as Adam may go far out, and come back
+MARGIN = 0.5  # SGD stops at this share of the excess that the verdict allows
 
 
 class Descent:
-    """The state of one run of SGD. It never sees the analytic solution."""
+    """The state of one run of SGD. It never sees the analytic solution.
 
-    snapshot: Snapshot
-    gradient: Gradient
+    Every rank must make the same calls, as most of them pass over the rows.
+    """
 
-    def __init__(self, options: Options, problem: Problem, data: Prepared, ranks: int) -> None:
-        self.options, self.problem, self.data = options, problem, data
-        self.white = coordinates(problem, "whiten")
-        whitened = options.scaling == "whiten"
-        self.frame = self.white if whitened else coordinates(problem, options.scaling)
-        self.curvature = problem.curvature.to(data.train.ranks.device)
-        # DDP averages the ranks' gradients. Scaled so, their sums make the global batch's mean.
-        mean_weight = problem.moments.total_weight / problem.moments.rows
-        self.row_share = ranks / (data.batch_rows * mean_weight)
+    gradient: Gradient  # over all the training rows, at the snapshot
+
+    def __init__(
+        self,
+        state: FitState,
+        layer: nn.Linear,
+        scaling: Scaling,
+        overrides: Overrides,
+    ) -> None:
+        self.options = state.options
+        self.problem = state.problem
+        self.data = state.data
+        self.overrides = overrides
         self.halvings = 0
-        self._start: Tensor | None = None
+        self.steered = not overrides.optimizer  # the rate is ours to set
+        self.snapshot: Snapshot | None = None  # None before the fit starts, as in a Tuner's trials
+        self._layer = layer
+        self._scaling = scaling
+        self._coordinates = state.coordinates
+        self._curvature = self.problem.curvature.to(state.data.train.ranks.device)
+        self._rate_set: float | None = None
+        self._start: Tensor | None = None  # (k,) the objective that SGD has to beat
+        self.use_batches(state.data)
+
+    def use_batches(self, data: Prepared) -> None:
+        """The same rows may come in batches of another size, after a `BatchSizeFinder`."""
+        if data is not self.data:
+            vars(self).pop("stable_rate", None)
+        self.data = data
+        moments = self.problem.moments
+        batch_weight = data.batch_rows * moments.total_weight / moments.rows
+        # DDP averages the ranks' gradients. Scaled so, their sums make the global batch's mean.
+        self._share = data.train.ranks.size / (batch_weight * data.train.targets)
+
+    # ---- One step
+
+    def mean(self, losses: Tensor, batch: Block) -> Tensor:
+        """The mean of `losses` (rows, targets), by the rows' weights and over all the ranks."""
+        return self._share * batch.weighted(losses).sum()
+
+    def penalty(self) -> Tensor:
+        weight = self._scaling(self._layer.weight)
+        penalties: Tensor = (self._curvature * weight.square()).sum(1)  # (k,)
+        return penalties.mean()
+
+    @property
+    def reduces_variance(self) -> bool:
+        """The correction is that of the MSE, so it would spoil any other loss."""
+        return self.options.variance_reduction and self.overrides.objective is None
+
+    def correction(self, prediction: Tensor, batch: Block) -> Tensor | float:
+        """SVRG's term. It is zero on average, and cancels the noise of this batch."""
+        if self.snapshot is None:
+            return 0.0
+        overall, of_rows = self.snapshot.tangents(batch, prediction)
+        return overall.mean() - self.mean(of_rows, batch)
+
+    # ---- The learning rate
 
     @cached_property
     def curvatures(self) -> tuple[float, float]:
-        return curvatures(self.problem, self.frame)
+        return curvatures(self.problem, self._coordinates)
 
     @cached_property
     def stable_rate(self) -> float:
-        """For the mean over k targets of the whole MSE. Every rank must ask for it."""
-        data, whitened = self.data, self.frame is self.white
-        row = largest_row(self.problem, data.train, self.frame) if data.steps > 1 else 0
-        rate = stable_rate(self.curvatures[1], row, data.batch_rows, data.steps, whitened)
+        """For the mean over k targets of the whole MSE."""
+        data = self.data
+        row = largest_row(self.problem, data.train, self._coordinates) if data.steps > 1 else 0
+        rate = stable_rate(
+            curvature=self.curvatures[1],
+            row=row,
+            batch=data.batch_rows,
+            steps=data.steps,
+            whitened=self.options.scaling == "whiten",
+        )
         return rate * (1 - self.options.momentum) * data.train.targets / 2
 
     def rate(self, epoch: int) -> float:
         if self.options.lr != "auto":
             return self.options.lr
-        noisy = self.data.steps > 1 and not self.options.variance_reduction
-        return self.stable_rate * 0.5**self.halvings / (1 + noisy * epoch)
+        rate = self.stable_rate * 0.5**self.halvings
+        if self.data.steps > 1 and not self.reduces_variance:
+            return rate / (1 + epoch)  # only a falling rate quietens the noise
+        return rate
+
+    def steer(self, optimizer: Optimizer, epoch: int) -> None:
+        """Set the rate for this epoch, unless it is the user's, or someone else has changed it."""
+        (group, *_) = optimizer.param_groups
+        if self._rate_set is not None and group["lr"] != self._rate_set:
+            self.steered = False
+        if self.steered:
+            group["lr"] = self._rate_set = self.rate(epoch)
+
+    # ---- Between epochs
+
+    @cached_property
+    def _whitened(self) -> Coordinates:
+        if self.options.scaling == "whiten":
+            return self._coordinates
+        return coordinates(self.problem, "whiten")
+
+    def take_snapshot(self, epochs: int, may_undo: bool = False) -> None:
+        """Sum the gradient over all the rows. An epoch that did harm is undone, if that is ours."""
+        moved = self.snapshot is None or not self.snapshot.is_current()
+        if not self.data.train.ranks.sum(torch.tensor(int(moved))):  # on any rank
+            return
+        fit = self._scaling.fit_of(self._layer)
+        gradient = full_gradient(self.problem, self.data.train, fit, self._whitened)
+        if self._start is None:
+            self._start = gradient.objective.maximum(self.problem.baseline)
+        if self.snapshot is not None and may_undo and self._did_harm(gradient):
+            self.halvings += 1
+            self.snapshot.restore()
+            return
+        ours = self.steered and self.overrides.objective is None
+        limit = BLOWN_UP if ours else BLOWN_UP_UNSTEERED
+        if not (gradient.objective <= limit * self._start).all():
+            if self.snapshot is not None:
+                self.snapshot.restore()  # the model is not left holding infinities
+            raise DivergedError(self._divergence(gradient, epochs))
+        self.gradient = gradient
+        self.snapshot = Snapshot(self._layer, self._scaling, gradient)
+
+    def _did_harm(self, gradient: Gradient) -> bool:
+        """The automatic rate assumes shuffled rows, which someone else's loader may not give."""
+        automatic = self.steered and self.options.lr == "auto" and not self.options.momentum
+        no_worse = gradient.norm <= max(self.gradient.norm, TOLERANCE)  # false for NaN
+        return automatic and self.reduces_variance and not no_worse
+
+    def _divergence(self, gradient: Gradient, epochs: int) -> str:
+        loss = float(gradient.objective.mean())
+        outcome = f"grew to {loss:.3g}" if math.isfinite(loss) else "is no longer finite"
+        opening = f"SGD diverged in epoch {epochs}: the loss {outcome}"
+        stable = f"{0.95 * self.stable_rate * 0.5**self.halvings:.2g}"
+        if not self.steered:
+            return f"{opening}. Lower the optimizer's rate: plain SGD is stable here at {stable}."
+        return (
+            f"{opening} at learning rate {self.rate(epochs):.3g}. A stable rate for this data is "
+            f"--model.lr {stable}. The defaults, --model.scaling whiten --model.lr auto, need no "
+            "tuning."
+        )
 
     @property
     def loss(self) -> float:
-        """Over all training rows, at the last snapshot."""
+        """Over all the training rows, at the snapshot."""
         return float(self.gradient.objective.mean())
-
-    @property
-    def arrived(self) -> bool:
-        return 0 < self.options.tolerance >= self.gradient.norm
-
-    @property
-    def converged(self) -> bool:
-        return self.gradient.norm**2 <= CONVERGED_GAP
 
     @property
     def improved(self) -> bool:
         """Whether the weights are no worse than at the start, and so worth saving."""
+        if self.overrides.objective is not None:
+            return True  # we cannot tell
         return self._start is not None and bool((self.gradient.objective <= self._start).all())
 
-    def review(self, fit: Fit, epochs: int) -> bool:
-        """Take a snapshot. False means that the epoch did harm, and is to be done more gently."""
-        gradient = full_gradient(self.problem, self.data.train, fit, self.white)
-        options = self.options
-        # The automatic rate assumes shuffled rows, which another's loader may not give.
-        guarded = options.lr == "auto" and options.variance_reduction and not options.momentum
-        if self._start is None:
-            self._start = gradient.objective.maximum(self.problem.baseline)
-        elif guarded and not gradient.norm <= max(self.gradient.norm, TOLERANCE):
-            self.halvings += 1
+    @property
+    def converged(self) -> bool:
+        """The verdict, as far as SGD can tell it from its own gradient."""
+        return self.gradient.norm**2 <= CONVERGED_GAP and self._is_within(share=1)
+
+    @property
+    def arrived(self) -> bool:
+        """Whether to stop."""
+        tolerance = self.options.tolerance
+        if self.overrides.objective is not None or self.overrides.averaging:
             return False
-        if not (gradient.objective <= BLOWN_UP * self._start).all():
-            raise DivergedError(self._divergence(gradient, epochs))
-        device = self.data.train.ranks.device
-        self.gradient = gradient
-        self.snapshot = Snapshot(
-            fit.to(device), gradient.weight.to(device), gradient.value_at_centre.to(device)
-        )
-        return True
+        if tolerance == 0 or self.gradient.norm > tolerance:
+            return False
+        return tolerance > TOLERANCE or self._is_within(share=MARGIN)
 
-    def _divergence(self, gradient: Gradient, epochs: int) -> str:
-        loss = float(gradient.objective.mean())
-        return (
-            f"SGD diverged in epoch {epochs}: the loss "
-            + (f"grew to {loss:.3g}" if math.isfinite(loss) else "is no longer finite")
-            + f" at learning rate {self.rate(epochs):.3g}. A stable rate for this data is "
-            f"--model.lr {0.95 * self.stable_rate * 0.5**self.halvings:.2g}. The defaults, "
-            "--model.scaling whiten --model.lr auto, need no tuning."
-        )
-
-    def advice(self, epochs: int) -> str:
-        """Why SGD is short of the minimum, and what to try. Every rank must ask for it."""
-        options, reasons, flags = self.options, [], []
-        if self.arrived:
-            return f"It stopped at --model.tolerance {options.tolerance:g}; try {TOLERANCE:g}."
-        if self.halvings > MOST_HALVINGS:
-            return (
-                f"{self.halvings} epochs did harm and were undone. Check that the loader gives the "
-                "same rows on every pass, with nothing random in them, and shuffles them."
-            )
-        if options.scaling != "whiten":
-            reasons.append(self._crawl(epochs))
-            flags.append("--model.scaling whiten")
-        if self.data.steps > 1 and not options.variance_reduction:
-            reasons.append("Minibatch noise holds it back.")
-            flags.append("--model.variance_reduction true")
-        flags += ["--model.lr auto"] * (options.lr != "auto")
-        flags += ["--model.momentum 0"] * bool(options.momentum)
-        remedy = f"Try {' '.join(flags)}, or raise" if flags else "Raise"
-        return " ".join([*reasons, f"{remedy} --trainer.max_epochs."])
-
-    def _crawl(self, epochs: int) -> str:
-        least, greatest = self.curvatures
-        reason = (
-            f"The loss has condition number {greatest / max(least, 1e-300):.3g}: a rate that is "
-            "safe in its steepest direction crawls in its flattest"
-        )
-        # The gap along the flattest direction shrinks by the factor exp(-speed) in an epoch.
-        speed = 4 * self.rate(epochs) * least * self.data.steps / self.data.train.targets
-        speed /= 1 - self.options.momentum
-        left = math.log(max(self.gradient.norm**2 / CONVERGED_GAP, 1))
-        if 0 < speed < left:
-            reason += f", which needs about {float(f'{left / speed:.2g}'):,.0f} more epochs"
-        return f"{reason}."
+    def _is_within(self, share: float) -> bool:
+        gradient = self.gradient
+        least = gradient.objective - gradient.excess
+        allowed = allowed_excess(self.problem, gradient.fit, least)
+        return bool((gradient.excess <= share * allowed).all())

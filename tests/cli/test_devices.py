@@ -127,7 +127,7 @@ def test_a_launch_that_does_not_match_the_flags_is_refused(refused, monkeypatch)
 
 def test_slurm_tasks_train_as_one(lit, monkeypatch):
     lit(f"fit {FITS['odd']} {CPU} --run_dir one")
-    job = {"NTASKS": 2, "NNODES": 1, "NODEID": 0, "NTASKS_PER_NODE": 2, "JOB_NAME": "fit"}
+    job = {"NTASKS": 2, "NNODES": 1, "NODEID": 0, "NTASKS_PER_NODE": 2, "STEP_NUM_TASKS": 2}
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
     tasks = []

@@ -79,7 +79,7 @@ def test_a_run_leaves_its_files_and_its_config_reruns_it(lit, monkeypatch, tmp_p
     names = {path.name.split(".out.")[0] for path in run.iterdir()} - {"hparams.yaml"}
     assert names == {
         *("config.yaml", "events", "model.ckpt", "model.json"),
-        *("results.json", "coefficients.csv", "figures"),
+        *("results.json", "coefficients.csv", "figures", "report.html"),
     }
     monkeypatch.chdir(tmp_path / "runs")
     lit("fit --run_dir again --config", str(run / "config.yaml"))
@@ -151,7 +151,7 @@ def test_lists_of_names(lit, names):
         (f"{FIT} --data.traget x", "traget"),
         (f"{FIT} --model.lr fast", "--model.lr"),
         (f"{FIT} --model.lr -1", "--model.lr"),
-        (f"{FIT} --optimizer Adam", "--optimizer"),
+        (f"{FIT} --optimizer Adamn", "--optimizer"),
         (f"{FIT} --trainer.precision 16-mixed", "float64"),
         (f"{FIT} --trainer.devices 0", "devices"),
         (f"{FIT} --analytic.standard_errors cluster", "--data.cluster"),

@@ -28,7 +28,8 @@ def epochs_saved():
 
 
 def outcome(folder):
-    return saved(folder) | {"data": None}  # a resumed run names its data by the absolute path
+    """A resumed run takes its own time, and names its data by the absolute path."""
+    return saved(folder) | {"data": None, "ran_on": None}
 
 
 def test_killed_at_random_moments_a_run_ends_bit_equal(lit):

@@ -1,0 +1,29 @@
+"""Filling missing numbers, or not, whatever the fit did."""
+
+from dataclasses import replace
+from typing import Any
+
+from lit_linreg.errors import InputError
+from lit_linreg.terms.schema import Schema
+
+
+def with_fills(schema: Schema, trained_on: dict[str, Any]) -> Schema:
+    """A missing number or date takes the mean of the training rows."""
+    unfilled = [each.name for each in schema.columns if each.kind != "label" and each.fill is None]
+    if not unfilled:
+        return schema
+    if "means" not in trained_on:
+        raise InputError(
+            "--data.missing mean needs the means of the training rows, which this state dict "
+            "lacks. Load the model from its checkpoint."
+        )
+    means = dict(zip(schema.terms, trained_on["means"], strict=True))
+    columns = [
+        replace(each, fill=means[each.name]) if each.name in unfilled else each
+        for each in schema.columns
+    ]
+    return replace(schema, columns=tuple(columns))
+
+
+def without_fills(schema: Schema) -> Schema:
+    return replace(schema, columns=tuple(replace(each, fill=None) for each in schema.columns))

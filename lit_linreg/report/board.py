@@ -1,0 +1,58 @@
+"""What TensorBoard's pages show of a fit as a whole."""
+
+import math
+import textwrap
+from typing import Any
+
+from lit_linreg.errors import printable
+from lit_linreg.stats.findings import Findings
+
+# TensorBoard sorts its groups by name, so these copies open the page.
+HEADLINES = {"train/loss": "1_progress/loss", "analytic/log10_gap": "1_progress/log10_gap"}
+OVERLAY = {"Loss": {"SGD and its analytic floor": ["Multiline", ["train/loss", "analytic/loss"]]}}
+SMALLEST_GAP = 1e-32  # about the square of float64's rounding error
+# The HParams page takes its columns from one run, so every run declares them all.
+METRICS = (
+    *("final/log10_gap", "final/gap", "final/epochs", "final/train_mse"),
+    *(
+        f"{split}/{name}"
+        for split in ("val", "test", "cv")
+        for name in ("mse", "rmse", "mae", "r2")
+    ),
+)
+
+
+def log10_gap(gap: float) -> float:
+    """Gaps span thirty orders of magnitude, and on a linear axis all but the first look like 0."""
+    return math.log10(max(gap, SMALLEST_GAP))
+
+
+def final_metrics(results: Findings) -> dict[str, float]:
+    """Of the weights that are served, averaged over the targets."""
+    served = results.sgd or results.analytic
+    metrics = {"final/train_mse": float(served.train.mse.mean())}
+    for split, scores in {"val": served.val, "test": served.test}.items():
+        if scores is not None:
+            metrics |= {
+                f"{split}/{name}": float(each.mean()) for name, each in vars(scores).items()
+            }
+    if results.sgd is not None and results.gap is not None:
+        metrics["final/gap"] = results.gap
+        metrics["final/log10_gap"] = log10_gap(results.gap)
+        metrics["final/epochs"] = results.sgd.epochs
+    return metrics
+
+
+def outcome(results: Findings) -> str:
+    if results.converged is None:
+        return "analytic"
+    return "converged" if results.converged else "not converged"
+
+
+def as_hparam(value: Any) -> Any:
+    return value if isinstance(value, int | float) else printable(str(value))
+
+
+def as_code_block(text: str) -> str:
+    """The Text page reads Markdown, in which an indented block is shown as it is."""
+    return textwrap.indent(text, "    ", predicate=lambda line: True)

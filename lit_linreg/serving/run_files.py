@@ -1,0 +1,61 @@
+"""The files of a finished run."""
+
+import tempfile
+from pathlib import Path
+
+import lightning
+import numpy as np
+from lightning import LightningModule
+from numpy.typing import NDArray
+
+from lit_linreg.report.documents import write_documents
+from lit_linreg.report.files import write_text
+from lit_linreg.report.folder import CHECKPOINT, CONFIG, check_unused, held
+from lit_linreg.report.results import Results
+from lit_linreg.terms.schema import Schema
+from lit_linreg.training.checkpoint import Checkpoint, write_checkpoint
+from lit_linreg.training.config import config_text, config_tree
+from lit_linreg.training.record import Record
+
+Images = dict[str, NDArray[np.uint8]]
+
+
+def write_results(folder: Path, results: Results, schema: Schema) -> Images:
+    """The documents and the figures. Those of an earlier fit stay until all of these are whole."""
+    from matplotlib.image import imsave  # slow to import, and needed only here
+
+    from lit_linreg.report.figures import draw_figures
+    from lit_linreg.report.handout import write_report
+
+    images = draw_figures(results)
+    (folder / "figures").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".", suffix=".partial") as name:
+        staged = Path(name)
+        write_documents(staged, results, schema)
+        (staged / "figures").mkdir()
+        for title, image in images.items():
+            imsave(staged / "figures" / f"{title}.png", image, pil_kwargs={"compress_level": 3})
+        write_report(staged, results, schema)
+        for file in sorted(path for path in staged.rglob("*") if path.is_file()):
+            file.replace(folder / file.relative_to(staged))
+    return images
+
+
+def save_model(model: LightningModule, folder: Path, schema: Schema, record: Record) -> None:
+    """Without results, as of a loaded checkpoint, there is just the checkpoint and the config."""
+    checkpoint: Checkpoint = {
+        "pytorch-lightning_version": lightning.__version__,
+        "state_dict": model.state_dict(),
+        "hyper_parameters": dict(model.hparams),
+        "optimizer_states": [],
+        "lr_schedulers": [],
+    }
+    model.on_save_checkpoint(checkpoint)
+    flags = {f"model.{name}": value for name, value in checkpoint["hyper_parameters"].items()}
+    check_unused(folder, flag="The folder")
+    with held(folder):
+        check_unused(folder, flag="The folder")
+        write_text(folder / CONFIG, config_text(config_tree(flags | record.options)))
+        if record.results is not None:
+            write_results(folder, record.results, schema)
+        write_checkpoint(checkpoint, folder / CHECKPOINT)

@@ -1,0 +1,84 @@
+"""Why training is short of the minimum, and what to try."""
+
+import math
+
+from lightning import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, Timer
+
+from lit_linreg.stats.verdict import CONVERGED_GAP
+from lit_linreg.training.descent import Descent
+from lit_linreg.training.options import TOLERANCE
+
+MOST_HALVINGS = 5  # of the rate, before the rows themselves are suspected
+
+
+def advice(descent: Descent, trainer: Trainer, rate: float) -> str:
+    """`rate` is that of the last epoch."""
+    options = descent.options
+    if descent.overrides.objective is not None:
+        return (
+            f"That is to be expected if {descent.overrides.objective} sets another loss than "
+            "least squares, which it is being compared with."
+        )
+    if descent.arrived and options.tolerance > TOLERANCE:
+        return f"It stopped at --model.tolerance {options.tolerance:g}; try {TOLERANCE:g}."
+    if descent.halvings > MOST_HALVINGS:
+        return (
+            f"{descent.halvings} epochs did harm and were undone. Check that the loader gives the "
+            "same rows on every pass, with nothing random in them, and shuffles them."
+        )
+    reasons, flags = [], []
+    if options.scaling != "whiten":
+        reasons.append(_crawl(descent, rate))
+        flags.append("--model.scaling whiten")
+    if descent.data.steps > 1 and not options.variance_reduction:
+        reasons.append("Minibatch noise holds it back.")
+        flags.append("--model.variance_reduction true")
+    if not descent.steered:
+        reasons.append("The optimizer and its rate are your own; the default needs no tuning.")
+    if descent.steered and options.lr != "auto":
+        flags.append("--model.lr auto")
+    if descent.steered and options.momentum:
+        flags.append("--model.momentum 0")
+    if flags:
+        reasons.append(f"Try {' '.join(flags)}.")
+    return " ".join([*reasons, what_stopped(trainer)])
+
+
+def what_stopped(trainer: Trainer) -> str:
+    """The limit that ended the training, as a sentence."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+        return "It was only a trial, under --trainer.fast_dev_run."
+    if trainer.limit_train_batches == 0:
+        return "No step was taken, as --trainer.limit_train_batches is 0."
+    if 0 <= trainer.max_steps <= trainer.global_step:
+        return "To go on for longer, raise --trainer.max_steps."
+    if not trainer.should_stop or 0 <= (trainer.max_epochs or 0) <= trainer.current_epoch:
+        return "To go on for longer, raise --trainer.max_epochs."
+    if any(isinstance(each, Timer) and _has_run_out(each) for each in callbacks):
+        return "To go on for longer, raise --trainer.max_time."
+    if any(isinstance(each, EarlyStopping) for each in callbacks):
+        return "EarlyStopping ended it: to go on for longer, raise its patience or leave it out."
+    return "A callback ended it."
+
+
+def _has_run_out(timer: Timer) -> bool:
+    remaining = timer.time_remaining()
+    return remaining is not None and remaining <= 0
+
+
+def _crawl(descent: Descent, rate: float) -> str:
+    least, greatest = descent.curvatures
+    reason = (
+        f"The loss has condition number {greatest / max(least, 1e-300):.3g}: a rate that is "
+        "safe in its steepest direction crawls in its flattest"
+    )
+    # The gap along the flattest direction shrinks by the factor exp(-speed) in an epoch.
+    speed = 4 * rate * least * descent.data.steps / descent.data.train.targets
+    speed /= 1 - descent.options.momentum
+    remaining = math.log(max(descent.gradient.norm**2 / CONVERGED_GAP, 1))
+    if descent.steered and 0 < speed < remaining:
+        epochs = float(f"{remaining / speed:.2g}")
+        reason += f", which needs about {epochs:,.0f} more epochs"
+    return f"{reason}."

@@ -1,0 +1,81 @@
+"""The model's state while a Trainer scores it or predicts with it."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from lightning import LightningModule, Trainer
+from torch import Tensor, nn
+
+from lit_linreg.data.module import RowData
+from lit_linreg.errors import Note, warn_of
+from lit_linreg.linalg.rows import Block
+from lit_linreg.stats.metrics import RegressionMetrics
+from lit_linreg.stats.support import Support, SupportCheck
+from lit_linreg.terms.schema import Schema
+from lit_linreg.training import internals
+from lit_linreg.training.logs import log_epoch, log_exactly
+
+
+class Evaluation:
+    """Not a module, so that its sums are neither saved nor sent between the ranks."""
+
+    def __init__(self) -> None:
+        self.scores: dict[str, Tensor] = {}  # for each target, from the last validation or test
+        self.notes: list[Note] = []  # on the rows last scored or predicted
+        self._metrics: RegressionMetrics | None = None
+        self._check: SupportCheck | None = None
+
+    def start_scoring(self, schema: Schema, device: torch.device) -> None:
+        self._metrics = RegressionMetrics(len(schema.targets)).to(device)
+
+    def score(self, prediction: Tensor, batch: Block) -> None:
+        assert self._metrics is not None
+        self._metrics.update(prediction, batch.y, batch.weight)
+
+    def end_scoring(self, module: LightningModule, split: str) -> None:
+        assert self._metrics is not None
+        with warnings.catch_warnings(action="ignore"):  # a rank may have had no rows
+            computed = self._metrics.compute()
+        self._metrics = None
+        self.scores = {name: value.cpu().reshape(-1) for name, value in computed.items()}
+        means = {f"{split}/{name}": float(value.mean()) for name, value in self.scores.items()}
+        loss = {"val/loss": means["val/mse"]} if split == "val" else {}
+        if module.trainer.state.fn != "fit":
+            log_exactly(module, loss | means)
+            self._warn(module.trainer, [])
+        elif not module.trainer.sanity_checking:
+            log_epoch(module, loss)
+
+    def start_predicting(
+        self, schema: Schema, support: Support | None, device: torch.device
+    ) -> None:
+        self._check = None if support is None else SupportCheck(support, schema.terms, device)
+
+    def check_rows(self, x: Tensor) -> None:
+        if self._check is not None:
+            self._check.add(x.reshape(-1, x.shape[-1]))
+
+    def end_predicting(self, trainer: Trainer) -> None:
+        notes = [] if self._check is None else self._check.notes()
+        self._check = None
+        self._warn(trainer, notes)
+
+    def _warn(self, trainer: Trainer, notes: list[Note]) -> None:
+        source = internals.evaluation_source(trainer)
+        self.notes = [*source.notes, *notes] if isinstance(source, RowData) else notes
+        if trainer.is_global_zero:
+            warn_of(self.notes)
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """In eval mode, and afterwards with each part in the mode that it had."""
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training

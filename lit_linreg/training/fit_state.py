@@ -1,0 +1,89 @@
+"""The rows and the problem of one fit."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from lightning import Trainer
+from torch import nn
+
+from lit_linreg.data.foreign import prepare_foreign
+from lit_linreg.data.module import Needs, RowData
+from lit_linreg.data.ranks import ranks_of
+from lit_linreg.errors import InputError
+from lit_linreg.solvers.least_squares import Analytic, least_squares
+from lit_linreg.solvers.problem import Problem, build_problem
+from lit_linreg.solvers.whitening import Coordinates, coordinates
+from lit_linreg.terms.prepared import Prepared
+from lit_linreg.training import internals
+from lit_linreg.training.options import Options
+from lit_linreg.training.scaling import Scaling
+
+
+class FitState:
+    """What SGD and the analytic solution share. Every rank must make one."""
+
+    def __init__(self, data: Prepared, options: Options, identity: dict[str, Any]) -> None:
+        self.data = data
+        self.options = options
+        self.problem: Problem = build_problem(
+            data.moments,
+            bias=options.bias and data.schema.allows_bias,
+            ridge=options.ridge,
+            standardize_penalty=options.standardize_penalty,
+            val=data.val,
+        )
+        # What recognises these rows later, and the means that can fill a missing value.
+        self.trained_on = {
+            "name": data.provenance.name,
+            "means": data.moments.x_mean.tolist(),
+            "target_means": data.moments.y_mean.tolist(),
+            **identity,
+        }
+
+    @cached_property
+    def analytic(self) -> Analytic:
+        return least_squares(self.problem, self.data.train)
+
+    @cached_property
+    def coordinates(self) -> Coordinates:
+        """In which the layer holds its weights."""
+        method = self.options.scaling if self.options.solver == "sgd" else "none"
+        return coordinates(self.problem, method)
+
+    def fits(self, layer: nn.Linear, scaling: Scaling) -> bool:
+        """Whether training can go on from this layer's weights."""
+        same_bias = (layer.bias is not None) == self.problem.bias
+        return self.options.solver == "sgd" and same_bias and scaling.holds(self.coordinates)
+
+    @torch.no_grad()
+    def initialise(self, layer: nn.Linear) -> None:
+        """Unscaled, SGD starts from `nn.Linear`'s random weights, as in the textbook."""
+        if self.options.solver == "analytic":
+            layer.weight.copy_(self.analytic.fit.weight)
+            if layer.bias is not None:
+                layer.bias.copy_(self.analytic.fit.bias)
+        elif self.options.scaling != "none":
+            for parameter in layer.parameters():
+                parameter.zero_()  # which predicts the mean
+
+
+def open_fit(trainer: Trainer, options: Options) -> FitState:
+    """Read the rows that the Trainer was given, and pose the problem on them."""
+    source = internals.training_source(trainer)
+    if not isinstance(source, RowData):
+        train, val = internals.fit_loaders(trainer)
+        data = prepare_foreign(type(source).__name__, train, val, ranks_of(trainer))
+        return FitState(data, options, identity={})
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
+        raise InputError(
+            "--trainer.overfit_batches cannot be honoured, as our batches are shuffled and the "
+            "answer is that of every row. Fit fewer rows, or use --trainer.limit_train_batches."
+        )
+    needs = Needs(
+        streamed=options.solver == "analytic", bias=options.bias, penalised=bool(options.ridge)
+    )
+    data = source.prepare(needs)
+    if data.val is None:
+        internals.skip_validation(trainer)
+    return FitState(data, options, identity=source.identity(data.provenance))

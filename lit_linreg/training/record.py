@@ -1,0 +1,70 @@
+"""What is known about a model's weights, besides their values."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from lit_linreg.errors import Note
+from lit_linreg.report.results import Results
+from lit_linreg.solvers.problem import Fit
+from lit_linreg.stats.support import Support
+from lit_linreg.stats.uncertainty import Uncertainty
+from lit_linreg.training.fit_state import FitState
+
+
+@dataclass
+class Record:
+    """It is our entry in a checkpoint, less the results."""
+
+    epochs: int = 0
+    lr: float | None = None  # in the last of them
+    halvings: int = 0  # of the automatic rate, for epochs that did harm
+    unconverged: bool = False
+    support: Support | None = None  # where the training rows lie
+    options: dict[str, Any] = field(default_factory=dict)  # the run's, by flag
+    uncertainty: Uncertainty | None = None  # these two come from AnalyticSolution
+    results: Results | None = None
+
+    def for_next_fit(self, state: FitState, goes_on: bool) -> "Record":
+        """`goes_on` is whether the fit takes up the same weights on the same rows."""
+        return Record(
+            epochs=self.epochs if goes_on else 0,
+            unconverged=state.options.solver == "sgd",
+            support=Support.of(state.problem),
+        )
+
+    def conclude(self, results: Results, uncertainty: Uncertainty | None) -> None:
+        self.results = results
+        self.uncertainty = uncertainty
+
+    def cautions(self) -> list[Note]:
+        """What whoever uses the weights should know."""
+        if not self.unconverged:
+            return []
+        message = "These weights are from a run of SGD that was stopped or has not converged."
+        return [Note("not_converged", message)]
+
+    def to_entry(self) -> dict[str, Any]:
+        return {
+            "epochs": self.epochs,
+            "lr": self.lr,
+            "halvings": self.halvings,
+            "unconverged": self.unconverged,
+            "support": None if self.support is None else asdict(self.support),
+            "options": self.options,
+            "uncertainty": None if self.uncertainty is None else asdict(self.uncertainty),
+        }
+
+    @classmethod
+    def from_entry(cls, entry: dict[str, Any]) -> "Record":
+        record = cls(
+            epochs=entry["epochs"],
+            lr=entry.get("lr"),
+            halvings=entry["halvings"],
+            unconverged=entry.get("unconverged", False),
+            options=entry.get("options", {}),
+        )
+        if (support := entry.get("support")) is not None:
+            record.support = Support(**support)
+        if (uncertainty := entry["uncertainty"]) is not None:
+            record.uncertainty = Uncertainty(**{**uncertainty, "fit": Fit(**uncertainty["fit"])})
+        return record

@@ -1,0 +1,84 @@
+"""What may change when a run is resumed, and what may not."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning import Trainer
+
+from lit_linreg.data.module import same_split
+from lit_linreg.errors import InputError
+from lit_linreg.training.checkpoint import KEY, Checkpoint
+from lit_linreg.training.fit_state import FitState
+from lit_linreg.training.optimizers import Description, describe
+from lit_linreg.training.options import STRUCTURAL, Options
+from lit_linreg.training.state_dict import DESCRIPTION, unpack_description
+
+
+def check_resume(checkpoint: Checkpoint, state: FitState, trainer: Trainer) -> None:
+    epochs, most = checkpoint[KEY]["epochs"], trainer.max_epochs
+    if most is not None and 0 <= most < epochs:
+        raise InputError(f"--trainer.max_epochs is {most}, but {epochs} have been run.")
+    saved = Options.of(checkpoint["hyper_parameters"])
+    for name in STRUCTURAL:
+        if (value := getattr(saved, name)) != getattr(state.options, name):
+            raise InputError(f"--model.{name} cannot change on resume: the run has {value}.")
+    schema, trained_on = unpack_description(checkpoint["state_dict"][DESCRIPTION])
+    same_schema = schema == state.data.schema
+    same_rows = trained_on.get("checksum") == state.trained_on.get("checksum")
+    if not (same_schema and same_rows and same_split(trained_on, state.trained_on)):
+        raise InputError(
+            "The data has changed since the checkpoint: the rows or columns of "
+            f"{state.trained_on['name']}, or a --data option that selects or splits them. Start a "
+            "new run."
+        )
+
+
+def apply_optimizer_changes(
+    checkpoint: Checkpoint,
+    options: Options,
+    make_optimizer: Callable[..., Any] | None,
+    make_scheduler: Callable[..., Any] | None,
+) -> None:
+    """A restored optimizer brings back its old settings, so new ones go into the checkpoint."""
+    entry = checkpoint[KEY]
+    optimizer = describe(make_optimizer, "optimizer")
+    scheduler = describe(make_scheduler, "lr_scheduler")
+    _require_same_class("--optimizer", optimizer, entry.get("optimizer"))
+    _require_same_class("--lr_scheduler", scheduler, entry.get("lr_scheduler"))
+    if optimizer is None:
+        saved = Options.of(checkpoint["hyper_parameters"])
+        flag = "--model"
+        changes = _changes(
+            {"lr": options.lr, "momentum": options.momentum},
+            {"lr": saved.lr, "momentum": saved.momentum},
+        )
+    else:
+        flag = "--optimizer"
+        changes = _changes(optimizer["init_args"], entry["optimizer"]["init_args"])
+    if scheduler is not None:
+        if changed := _changes(scheduler["init_args"], entry["lr_scheduler"]["init_args"]):
+            raise InputError(f"--lr_scheduler.{min(changed)} cannot change on resume.")
+        if "lr" in changes:
+            raise InputError(f"{flag}.lr cannot change on resume: the --lr_scheduler has set it.")
+    if changes.get("lr") == "auto":
+        del changes["lr"]  # it is set before each epoch
+    for state in checkpoint.get("optimizer_states", []):
+        for group in state["param_groups"]:
+            group.update({name: value for name, value in changes.items() if name in group})
+
+
+def _require_same_class(flag: str, now: Description | None, then: Description | None) -> None:
+    names = [None if each is None else class_name(each["class_path"]) for each in (now, then)]
+    if names[0] != names[1]:
+        raise InputError(f"{flag} cannot change on resume: the run has {names[1] or 'none'}.")
+
+
+def class_name(class_path: str) -> str:
+    """Without its module, which is `__main__` or not by how the program was started."""
+    return class_path.rpartition(".")[2]
+
+
+def _changes(now: dict[str, Any] | None, then: dict[str, Any] | None) -> dict[str, Any]:
+    if now is None or then is None:
+        return {}
+    return {name: value for name, value in now.items() if then.get(name) != value}
