@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from lit_linreg.api.comparing import Comparison
 from lit_linreg.errors import InputError, printable
+from lit_linreg.report.folder import is_run_file
 from lit_linreg.report.layout import Paragraph, text_lines
 from lit_linreg.report.runs import gather_runs
 
@@ -26,7 +27,8 @@ def compare_runs(words: Sequence[str]) -> None:
     if options.output is None:
         print(comparison)
     else:
-        _refuse_run_file(Path(options.output).expanduser())
+        if is_run_file(Path(options.output).expanduser()):
+            raise InputError(f"--output {options.output} would overwrite a file of a run.")
         comparison.save(options.output)
         for line in text_lines([Paragraph(f"Warning: {each}") for each in comparison.warnings]):
             print(line)
@@ -34,9 +36,3 @@ def compare_runs(words: Sequence[str]) -> None:
     if options.figure is not None:
         comparison.save_figure(options.figure)
         print(f"Wrote {printable(options.figure)}.")
-
-
-def _refuse_run_file(output: Path) -> None:
-    own_files = ("coefficients.csv", "influence.csv", "report.html")
-    if output.name in own_files and output.with_name("results.json").exists():
-        raise InputError(f"--output {output} would overwrite a file of a run. Choose another name.")

@@ -1,0 +1,137 @@
+import html
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.image import imread
+
+import lit_linreg
+from lit_linreg import FitWarning, InputError, Table
+from lit_linreg.report.layout import Grid
+from lit_linreg.report.markup import as_latex, as_markdown
+from lit_linreg.report.runs import gather_runs
+from tests.support import ROOT, close, finish, fitted, houses, saved, start
+
+RELEASED = ROOT / "tests" / "formats" / "1"
+FIT = "fit --data.path t.csv --data.target price"
+
+
+def quick(frame=None, target="price", **options):
+    return fitted(Table(houses() if frame is None else frame, target, **options), solver="analytic")
+
+
+@pytest.mark.slow
+def test_runs_side_by_side(lit, refused):
+    houses().to_csv("t.csv", index=False)
+    lit(f"{FIT} --run_dir runs/v9")
+    lit(f"{FIT} --data.drop rooms --model.solver analytic --run_dir runs/v10")
+    printed = lit("compare runs --figure gaps.png").out
+    lines = [line.split() for line in printed.splitlines()]
+    assert lines[0] == ["v9", "v10"]
+    assert [line for line in lines if line[:1] and line[0].startswith("--")] == [
+        ["--model.solver", "sgd", "analytic"],
+        ["--data.drop", "none", "rooms"],
+    ]
+    assert "Warning" not in printed
+    assert imread("gaps.png").shape[:2] == (480, 800)
+    gaps = gather_runs(["runs/v9"])[0].gaps()
+    close(gaps[saved("runs/v9")["sgd"]["epochs"]], saved("runs/v9")["gap"], 1e-6)
+
+    lit("compare runs/v9/model.ckpt --output table.csv runs/v10")
+    table = pd.read_csv("table.csv", index_col=[0, 1])
+    for run in ("v9", "v10"):
+        fit = saved(f"runs/{run}")["analytic"]
+        close(table.loc["coefficient", run].dropna(), [*fit["bias"], *fit["weight"][0]], 0)
+        close(table.loc["se", run].dropna(), [*fit["bias_se"], *fit["weight_se"][0]], 0)
+        close(table.loc[("score", "test RMSE"), run], fit["test"]["rmse"][0], 0)
+
+    assert "no such folder" in refused("compare runs/v9 runs/v11")
+    assert ".md, .tex, .csv or .html" in refused("compare runs --output table.xlsx")
+    assert "overwrite" in refused("compare runs --output runs/v9/coefficients.csv")
+    assert "no gap curve" in refused("compare runs/v10 --figure gaps.png")
+    assert "RUN" in refused("compare")
+
+
+def test_a_released_run_is_read_without_torch():
+    code = "import sys,lit_linreg.cli;lit_linreg.cli.main();print('torch'in(sys.modules))"
+    out = finish(start(f"compare {RELEASED}", [sys.executable, "-c", code])).out
+    assert "district[Öst End]" in out
+    assert "(7.38)" in out
+    assert out.endswith("False\n")
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ({"seed": 1}, "different rows"),
+        ({"split": "ordered"}, "different rows"),
+        ({"test_fraction": 0}, "13 test rows against 61 train rows"),
+        ({"sample_weight": "w"}, "weights differ"),
+        ({"frame": houses()[::-1]}, "different rows"),
+        ({"frame": houses().assign(area=lambda f: f.area.mask(f.index == 3))}, "different rows"),
+        ({"target": "area"}, "targets are different"),
+    ],
+)
+def test_scores_that_do_not_compare_draw_a_warning(change, why):
+    with pytest.warns(FitWarning, match=why):
+        comparison = lit_linreg.compare(quick(), quick(**change))
+    assert why in " ".join(str(comparison).split())
+
+
+def test_the_same_test_rows_compare_whatever_was_trained_on():
+    models = {"all": quick(), "fewer": quick(val_fraction=0.3, features="area").results}
+    comparison = lit_linreg.compare(models)
+    assert comparison.warnings == []
+    assert comparison.to_frame().loc[("rows", "train rows")].to_dict() == {"all": 48, "fewer": 29}
+
+
+def test_weights_that_fell_short_are_not_passed_off_as_the_solution():
+    model = fitted(Table(houses(), "price"), lr=1e-4, tolerance=0.9)
+    with pytest.warns(FitWarning, match="not converged in model 1"):
+        frame = lit_linreg.compare([model]).to_frame()
+    close(frame.loc["coefficient"].to_numpy()[1:, 0], model.results.sgd.weight[0], 0)
+    assert "se" not in frame.index
+
+
+def test_several_targets_have_a_column_each():
+    model = quick(target=["price", "area"])
+    frame = lit_linreg.compare(model).to_frame()
+    assert list(frame) == ["model 1: price", "model 1: area"]
+    close(frame.loc["coefficient"][1:].T, model.results.analytic.weight, 0)
+
+
+def test_what_is_no_run_is_refused(tmp_path):
+    (tmp_path / "results.json").write_text('{"format": 1, "targets": [')
+    with pytest.raises(InputError, match="cut short"):
+        lit_linreg.compare(tmp_path)
+    with pytest.raises(InputError, match="no results"):
+        lit_linreg.compare(np.zeros(3))
+
+
+def test_names_stay_text(tmp_path):
+    name = "=1+1 <script>|$x_1$ \\input{a}"
+    comparison = lit_linreg.compare({name: quick(houses().rename(columns={"area": name}))})
+    for suffix in ("csv", "html", "md", "tex"):
+        comparison.save(f"table.{suffix}")
+    table = pd.read_csv("table.csv")
+    assert table.columns[2] == table.name[3] == f"'{name}"
+    assert (tmp_path / "table.html").read_text(encoding="utf-8").count(html.escape(name)) == 2
+    for suffix in ("html", "md", "tex"):
+        assert "<script" not in (tmp_path / f"table.{suffix}").read_text(encoding="utf-8")
+
+
+def test_markup():
+    grid = Grid(["", "a|b"], [["[x]_1 & 5%", "1"], ["", ""], ["--*\\end", "^~<"]])
+    assert as_markdown([[grid]]).splitlines() == [
+        r"|  | a\|b |",
+        "| :-- | --: |",
+        r"| \[x\]\_1 &amp; 5% | 1 |",
+        "|  |  |",
+        r"| --\*\\end | ^\~&lt; |",
+    ]
+    assert as_latex([[grid]]).splitlines()[4:7] == [
+        r"{[}x]\_1 \& 5\% & 1 \\",
+        r"\hline",
+        r"-{}-{*}\textbackslash{}end & \textasciicircum{}\textasciitilde{}\textless{} \\",
+    ]

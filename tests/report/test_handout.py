@@ -1,0 +1,66 @@
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from lit_linreg import Table
+from lit_linreg.report.handout import write_report
+from tests.support import fitted, houses
+
+
+class Page(HTMLParser):
+    def __init__(self, folder="."):
+        super().__init__()
+        self.tags, self.links, self.texts = set(), [], []
+        self.feed((Path(folder) / "report.html").read_text(encoding="utf-8"))
+        self.text = " ".join(self.texts)
+        self.first_screen = self.text.partition("What was fitted")[0]
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def page_of(data, **options):
+    model = fitted(data, **options)
+    write_report(Path(), model.results, model.schema)
+    return Page()
+
+
+def test_a_run_has_one_file_with_everything(lit):
+    lit("fit --data Boston --run_dir run")
+    page = Page("run")
+    assert "On 102 rows that the fit never saw, the model misses MEDV by 4.73" in page.first_screen
+    assert "worse than knowing these rows' own average" in page.first_screen
+    assert "Where RM is higher by 1, MEDV is higher by 4.76." in page.first_screen
+    assert "Test R2 is negative" in page.text
+    assert {"22.7784", "32.7999", "-14.93"} <= set(page.texts)
+    assert len(page.links) == len(list(Path("run/figures").iterdir()))
+    assert all(link.startswith("data:image/png;base64,") for link in page.links)
+
+
+def test_names_stay_text():
+    name = '</title><script src="x">&amp;'
+    frame = houses().rename(columns={"price": name, "area": "<u>area"})
+    page = page_of(Table(frame.replace({"South": "<iframe>"}), [name]), solver="analytic")
+    assert not {"script", "u", "iframe"} & page.tags
+    assert f"and not <iframe>, {name} is lower" in page.text
+
+
+def test_a_poor_fit_says_so_first():
+    noise = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 41))).add_prefix("x")
+    assert "no better than that" in page_of(Table(noise, "x0"), solver="analytic").first_screen
+    page = page_of(Table(houses(), "price", test_fraction=0), lr=1e-4, tolerance=0.9)
+    assert "No rows were held out" in page.first_screen
+    assert "not converged" in page.first_screen
+    assert "What matters most" not in page.text
+
+
+def test_every_term_of_every_target_is_listed():
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(400, 202))).add_prefix("x")
+    page = page_of(Table(table, "x0,x1"), solver="analytic")
+    assert [page.texts.count(f"x{place}") for place in range(2, 202)] == [2] * 200
