@@ -11,6 +11,7 @@ from lit_linreg.model import LinearRegression
 from lit_linreg.report.board import log10_gap
 from lit_linreg.report.results import Results
 from lit_linreg.stats.conclusion import conclude
+from lit_linreg.stats.hypotheses import Hypothesis, parse_hypotheses
 from lit_linreg.stats.uncertainty import Kind
 from lit_linreg.training.foreign_run import ForeignRun
 from lit_linreg.training.handback import Handback
@@ -29,14 +30,28 @@ class AnalyticSolution(Callback):
 
     Args:
         standard_errors: `auto` is `cluster` where the data has clusters, and else `classical`.
+        test: Linear hypotheses about the coefficients, such as `a = b = 0` or `a + 2*b = 1`, with
+            `;` between several.
+        influence: `auto` finds the most influential rows where rows x terms^2 is at most 1e10.
+            `true` always does, and writes influence.csv. For plain least squares only.
     """
 
     def __init__(
-        self, standard_errors: Literal["auto", "classical", "hc1", "hc3", "cluster"] = "auto"
+        self,
+        standard_errors: Literal["auto", "classical", "hc1", "hc3", "cluster"] = "auto",
+        test: str | None = None,
+        influence: Literal["auto"] | bool = "auto",
     ) -> None:
         if standard_errors not in (kinds := ("auto", *get_args(Kind))):
             raise InputError(f"--analytic.standard_errors must be one of {listing(kinds)}.")
+        if test is not None and not isinstance(test, str):
+            raise InputError("--analytic.test must be text, with ; between several hypotheses.")
+        if influence != "auto" and not isinstance(influence, bool):
+            raise InputError("--analytic.influence must be auto, true or false.")
         self.standard_errors = standard_errors
+        self.test = test
+        self.influence = influence
+        self._hypotheses: list[Hypothesis] = []
         self._run: Run | ForeignRun | None = None
         self._results: Results | None = None
         self._from_ranks: Handback[Results] = Handback()
@@ -66,6 +81,7 @@ class AnalyticSolution(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
+            self._refuse_unmet_options(pl_module)
             self._results = None
             self._history = []
             self._started = time.perf_counter()
@@ -80,6 +96,8 @@ class AnalyticSolution(Callback):
             raise InputError(
                 "--analytic.standard_errors cluster needs group ids: see --data.cluster."
             )
+        state = self.run.state
+        self._hypotheses = parse_hypotheses(self.test or "", state.data.schema, state.problem.bias)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._history:
@@ -98,6 +116,8 @@ class AnalyticSolution(Callback):
             state.analytic,
             kind=automatic if self.standard_errors == "auto" else self.standard_errors,
             training=self.run.training(self._history),
+            hypotheses=self._hypotheses,
+            influence=self.influence,
         )
         passes = max(1, len(self._history) - 1 - self._first_epoch)
         seconds = time.perf_counter() - self._started
@@ -130,6 +150,16 @@ class AnalyticSolution(Callback):
     @property
     def _has_clusters(self) -> bool:
         return self.run.state.data.provenance.cluster_codes > 0
+
+    def _refuse_unmet_options(self, module: LightningModule) -> None:
+        if not isinstance(module, LinearRegression) or not module.hparams["ridge"]:
+            return
+        if self.test:
+            raise InputError(
+                "--analytic.test needs standard errors, and there are none with --model.ridge."
+            )
+        if self.influence is True:
+            raise InputError("--analytic.influence is for least squares without --model.ridge.")
 
     def _compare(self) -> dict[str, float]:
         """Add the current weights to the history, and return what there is to log of them."""

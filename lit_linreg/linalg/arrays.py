@@ -45,7 +45,8 @@ def column_names(values: object) -> list[str]:
 
 def as_float64(matrix: Matrix) -> Tensor:
     if isinstance(matrix, Tensor):
-        return matrix.double()
+        on_apple_gpu = matrix.device.type == "mps"  # which has no float64
+        return (matrix.cpu() if on_apple_gpu else matrix).double()
     return as_tensor(np.asarray(matrix, dtype=np.float64))
 
 

@@ -73,6 +73,13 @@ class Ranks:
             dist.all_gather_object(items, item)
         return items
 
+    def gather(self, item: T) -> list[T]:
+        """For large items: the same on rank 0, and nothing elsewhere. Every rank must call it."""
+        items = [item] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            dist.gather_object(item, items or None)
+        return items
+
 
 @dataclass(frozen=True)
 class Rows:

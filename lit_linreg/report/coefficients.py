@@ -1,43 +1,111 @@
-"""The table of coefficients, and the line under it."""
+"""The table of coefficients, and the lines under it."""
 
-from lit_linreg.report.layout import Grid, Paragraph, Section, number
-from lit_linreg.stats.findings import BIAS, Findings
+import math
 
-MOST_TERMS = 30
+from lit_linreg.errors import counted
+from lit_linreg.report.folding import folded_runs, ranked_terms
+from lit_linreg.report.layout import Grid, Paragraph, Section, number, p_value
+from lit_linreg.stats.findings import BIAS, STATISTICS, Findings, FTest, Scored
 
-
-def coefficient_section(results: Findings, place: int) -> Section:
-    frame, size = results.to_frame(), len(results.terms) + results.has_bias
-    frame = frame.iloc[place * size : (place + 1) * size]
-    columns = {"sgd": "SGD"} if results.sgd else {}
-    columns["analytic"] = "analytic"
-    if results.analytic.weight_se is not None:
-        columns |= {"se": "std error", "t": "t", "p": "p", "lower": "95% from", "upper": "to"}
-    digits = {"sgd": 6, "analytic": 6, "t": 3, "p": 2}
-    header = ["term" if len(results.targets) == 1 else results.targets[place], *columns.values()]
-    is_level = ~frame.term.isin([BIAS, *results.columns])  # these must not crowd out the others
-    shown = is_level.sort_values(kind="stable").index[: MOST_TERMS + 1].sort_values()
-    rows = []
-    for row in frame.loc[shown].to_dict("records"):
-        cells = [number(row[name], digits.get(name, 4)) for name in columns]
-        aliased = row["term"] != BIAS and row["term"] in results.aliased
-        rows.append([row["term"] + " (aliased)" * aliased, *cells])
-    if (more := len(frame) - MOST_TERMS - 1) > 0:
-        rows.append([f"... and {more:,} more, in coefficients.csv."])
-    return [Grid(header, rows), *map(Paragraph, _fit_statistics(results, place))]
+MOST_LINES = 30
+INFERENCE = ["std error", "t", "p", "95% from", "to"]
 
 
-def _fit_statistics(results: Findings, place: int) -> list[str]:
+def coefficient_section(results: Findings, target: int, room: int = MOST_LINES) -> Section:
+    """The terms take at most `room` lines."""
+    lines = _fit_statistics(results, target)
+    for test in results.analytic.tests:
+        if test.factor is None and (outcome := _outcome(results, test, target)):
+            lines.append(f"Test of {test.hypothesis}: {outcome}.")
+    return [_table(results, target, room), *map(Paragraph, lines)]
+
+
+def _table(results: Findings, target: int, room: int) -> Grid:
+    fit = results.analytic
+    inferred = fit.residual_sd is not None and fit.residual_sd[target] > 0
+    header = ["term" if len(results.targets) == 1 else results.targets[target]]
+    header += ["SGD", "analytic"] if results.sgd else ["analytic"]
+    header += INFERENCE if inferred else []
+
+    folded = folded_runs(results, room)
+    single_terms = len(results.terms) - sum(map(len, folded.values()))
+    shown = ranked_terms(results, target, folded)[
+        : min(single_terms, max(room - len(folded), room // 2))
+    ]
+    rows = {place: _row(results, target, place, inferred) for place in shown.tolist()}
+    hidden = single_terms - len(shown)
+    for count, (name, places) in enumerate(folded.items(), start=len(shown)):
+        if count < room:
+            rows[places.start] = _folded_row(results, target, name, places)
+        else:
+            hidden += len(places)
+
+    table = [_row(results, target, None, inferred)] if results.has_bias else []
+    table += [rows[place] for place in sorted(rows)]
+    if hidden:
+        table.append([f"... and {hidden:,} more, in coefficients.csv. The largest are shown."])
+    elif folded:
+        table.append(["Every term is in coefficients.csv."])
+    return Grid(header, table)
+
+
+def _row(results: Findings, target: int, place: int | None, inferred: bool) -> list[str]:
+    """Of the term at `place`, or of the bias."""
+
+    def value(record: Scored, suffix: str = "") -> float:
+        if place is None:
+            return float(getattr(record, f"bias{suffix}")[target])
+        return float(getattr(record, f"weight{suffix}")[target, place])
+
+    name = BIAS if place is None else results.terms[place]
+    if place is not None and name in results.aliased:
+        name += " (aliased)"
+    elif name in results.unidentified:
+        name += " (not identified)"
+    solvers = [each for each in (results.sgd, results.analytic) if each is not None]
+    cells = [name, *(number(value(solver), 6) for solver in solvers)]
+    if not inferred:
+        return cells
+    se, t, p, lower, upper = (value(results.analytic, f"_{each}") for each in STATISTICS)
+    if math.isnan(t):  # a note says why
+        return cells + ["-"] * len(INFERENCE)
+    return [*cells, number(se, 4), number(t, 3), p_value(p), number(lower, 4), number(upper, 4)]
+
+
+def _folded_row(results: Findings, target: int, name: str, places: range) -> list[str]:
+    remark = counted(len(places), "term")
+    doubtful = {*results.aliased, *results.unidentified}
+    if count := sum(results.terms[place] in doubtful for place in places):
+        remark += f" ({'all' if count == len(places) else f'{count:,}'} not identified)"
+    for test in results.analytic.tests:
+        if test.factor == name and (outcome := _outcome(results, test, target)):
+            remark += f": {outcome}"
+    return [name, remark]
+
+
+def _outcome(results: Findings, test: FTest, target: int) -> str:
+    """Nothing where there is no test."""
+    fit = results.analytic
+    if math.isnan(test.f[target]):
+        return ""
+    freedom = fit.degrees_of_freedom if fit.clusters is None else fit.clusters - 1
+    f, p = number(test.f[target], 4), p_value(test.p[target])
+    return f"F {f} on {test.df:,} and {freedom:,} df, p {p}"
+
+
+def _fit_statistics(results: Findings, target: int) -> list[str]:
     fit = results.analytic
     if results.ridge.any():
-        return [f"Ridge alpha {results.ridge[place]:.4g}."]
-    if fit.residual_sd is None or fit.adjusted_r2 is None or fit.f_statistic is None:
+        return [f"Ridge alpha {results.ridge[target]:.4g}."]
+    if fit.residual_sd is None or fit.residual_sd[target] == 0:
         return []
-    assert fit.f_p is not None
+    assert fit.adjusted_r2 is not None
     kind = f"{fit.clusters:,} clusters" if fit.clusters else fit.standard_errors
     unit = "" if (results.traces.train.weight == 1).all() else " at weight 1"
-    return [
-        f"Errors: {kind}. Residual sd {number(fit.residual_sd[place], 4)}{unit} on "
-        f"{fit.degrees_of_freedom:,} df, adjusted R2 {number(fit.adjusted_r2[place], 4)}, "
-        f"F {number(fit.f_statistic[place], 4)} (p {number(fit.f_p[place], 2)})."
-    ]
+    line = (
+        f"Errors: {kind}. Residual sd {number(fit.residual_sd[target], 4)}{unit} on "
+        f"{fit.degrees_of_freedom:,} df, adjusted R2 {number(fit.adjusted_r2[target], 4)}"
+    )
+    if fit.f_statistic is not None and fit.f_p is not None and not math.isnan(fit.f_p[target]):
+        line += f", F {number(fit.f_statistic[target], 4)} (p {p_value(fit.f_p[target])})"
+    return [f"{line}."]

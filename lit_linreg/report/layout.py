@@ -38,6 +38,11 @@ def number(value: float, digits: int) -> str:
     return f"{value:.0f}" if 10**digits <= abs(value) < 1e9 else f"{value:z.{digits}g}"
 
 
+def p_value(value: float) -> str:
+    """Float64 cannot hold the smallest, and they are not zero."""
+    return "<1e-300" if value < 1e-300 else number(value, 2)
+
+
 def as_text(sections: Iterable[Section]) -> str:
     """With a blank line between sections."""
     return "\n\n".join("\n".join(text_lines(section)) for section in sections if section)

@@ -3,22 +3,26 @@
 from collections import Counter
 from collections.abc import Iterable
 
+import numpy as np
+
 from lit_linreg.errors import Note, counted, listing
 from lit_linreg.report.coefficients import coefficient_section
 from lit_linreg.report.layout import Grid, Paragraph, Section, number
 from lit_linreg.stats.findings import Findings, Metrics, RanOn
 
-MOST_TARGETS = 3
+MOST_TARGETS = 3  # more than this get a row each, in place of their tables
+MOST_TARGET_ROWS = 40
 METRICS = ["MSE", "RMSE", "MAE", "R2"]
 KINDS = {"number": "Numbers", "date": "Dates, as days since 1970", "label": "Labels"}
 
 
 def summary_sections(results: Findings) -> list[Section]:
     sections = [opening(results)]
-    for target in range(min(MOST_TARGETS, len(results.targets))):
-        sections += [coefficient_section(results, target), [scores(results, target)]]
-    if (more := len(results.targets) - MOST_TARGETS) > 0:
-        sections.append([Paragraph(f"... and {counted(more, 'more target')}, in results.json.")])
+    if len(results.targets) > MOST_TARGETS:
+        sections.append(target_section(results))
+    else:
+        for target in range(len(results.targets)):
+            sections += [coefficient_section(results, target), [scores(results, target)]]
     closing = note_paragraphs(note for note in results.notes if note.code != "not_converged")
     if results.ran_on is not None:
         closing.append(Paragraph(ran_on(results.ran_on)))
@@ -30,12 +34,19 @@ def opening(results: Findings) -> Section:
     rows = ", ".join(f"{count:,} {name}" for name, count in results.rows.items() if count)
     terms = counted(len(results.terms), "term")
     lines = [f"{results.data}: {listing(results.targets)} from {terms}. Rows: {rows}."]
+    if results.formula is not None:
+        lines.append(f"Formula: {results.formula}")
+    if results.where is not None:
+        lines.append(f"Where: {results.where}")
     levels = results.reference_levels
     for kind, title in KINDS.items():
         names = [name for name, read_as in results.columns.items() if read_as == kind]
         shown = [f"{name} (against {levels[name]})" if name in levels else name for name in names]
         if shown:
             lines.append(f"{title}: {listing(shown, 14)}.")
+    if made := [name for name in levels if results.columns.get(name) != "label"]:
+        shown = [f"{name} (against {levels[name]})" for name in made]
+        lines.append(f"Labels made by the formula: {listing(shown, 14)}.")
     return [Paragraph(line) for line in lines]
 
 
@@ -45,14 +56,47 @@ def scores(results: Findings, target: int) -> Grid:
         "analytic": results.analytic,
         "predict the mean": results.baseline,
     }
+    header, original = ["", "", *METRICS], results.traces.originals[target]
+    if original is not None:
+        header += [f"{original}: RMSE", "MAE", "R2"]
     rows = []
     for split in ("train", "val", "test"):
         heading = split
         for name, scored in solvers.items():
-            if (metrics := getattr(scored, split, None)) is not None:
-                rows.append([heading, name, *metric_cells(metrics, target)])
-                heading = ""
-    return Grid(["", "", *METRICS], rows, text_columns=2)
+            if scored is None or (metrics := getattr(scored, split)) is None:
+                continue
+            cells = metric_cells(metrics, target)
+            if original is not None and (own := (scored.original_units or {}).get(split)):
+                cells += metric_cells(own, target)[1:]
+            rows.append([heading, name, *cells])
+            heading = ""
+    return Grid(header, rows, text_columns=2)
+
+
+def target_section(results: Findings) -> Section:
+    """A row for each target, as for a linear probe: the scores of the weights that were saved."""
+    served = results.sgd or results.analytic
+    split = "test" if served.test else "val" if served.val else "train"
+    metrics = getattr(served, split)
+    header = ["target", *(f"{split} {name}" for name in METRICS)]
+    header += ["train R2"] if split != "train" else []
+    header += ["ridge alpha"] if results.ridge.any() else []
+    rows = []
+    for target, name in enumerate(results.targets[:MOST_TARGET_ROWS]):
+        rows.append([name, *metric_cells(metrics, target)])
+        if split != "train":
+            rows[-1].append(metric_cells(served.train, target)[-1])
+        if results.ridge.any():
+            rows[-1].append(number(results.ridge[target], 4))
+    if (more := len(results.targets) - MOST_TARGET_ROWS) > 0:
+        rows.append([f"... and {counted(more, 'more target')}, in results.json."])
+    line = "The coefficients are in coefficients.csv."
+    if len(r2 := metrics.r2[~np.isnan(metrics.r2)]):
+        spread = f"median {np.median(r2):z.4f}, from {r2.min():z.4f} to {r2.max():z.4f}"
+        line = f"R2 on the {split} rows: {spread}. {line}"
+    if any(test.factor is None for test in results.analytic.tests):
+        line += " The tests are in results.json."
+    return [Grid(header, rows), Paragraph(line)]
 
 
 def metric_cells(metrics: Metrics, target: int) -> list[str]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lit_linreg.report.documents import write_documents
 from lit_linreg.report.files import write_text
 from lit_linreg.report.folder import CHECKPOINT, CONFIG, check_unused, held
+from lit_linreg.report.influence import INFLUENCE, write_influence
 from lit_linreg.report.results import Results
 from lit_linreg.terms.schema import Schema
 from lit_linreg.training.checkpoint import Checkpoint, write_checkpoint
@@ -32,10 +33,12 @@ def write_results(folder: Path, results: Results, schema: Schema) -> Images:
     with tempfile.TemporaryDirectory(dir=folder, prefix=".", suffix=".partial") as name:
         staged = Path(name)
         write_documents(staged, results, schema)
+        write_influence(staged, results)
         (staged / "figures").mkdir()
         for title, image in images.items():
             imsave(staged / "figures" / f"{title}.png", image, pil_kwargs={"compress_level": 3})
         write_report(staged, results, schema)
+        (folder / INFLUENCE).unlink(missing_ok=True)  # an earlier fit's
         for file in sorted(path for path in staged.rglob("*") if path.is_file()):
             file.replace(folder / file.relative_to(staged))
     return images

@@ -12,7 +12,7 @@ from lit_linreg.errors import InputError
 from lit_linreg.linalg.aliasing import Dependencies, find_dependencies, independent_terms
 from lit_linreg.linalg.moments import Moments, measure_moments
 from lit_linreg.linalg.rows import Rows, zeros
-from lit_linreg.linalg.triangular import norms, qr_r
+from lit_linreg.linalg.triangular import inverse, norms, qr_r
 from lit_linreg.solvers.ridge import RidgePath, ridge_path
 
 Ridge = float | Literal["auto"]
@@ -84,6 +84,15 @@ class Problem:
         elif self.penalised:
             independent = _independent(moments, factor, self.bias)
         return find_dependencies(factor, independent, moments.x_length, moments.factor_error)
+
+    @cached_property
+    def upper(self) -> Tensor:
+        """R (r, r) of the kept terms, with no penalty."""
+        return self.reduced(0)[0]
+
+    @cached_property
+    def upper_inverse(self) -> Tensor:
+        return inverse(self.upper)
 
     def reduced(self, ridge: float) -> tuple[Tensor, Tensor]:
         """R (r, r) and z (r, k) on the kept terms, such that R w = z at the minimum."""

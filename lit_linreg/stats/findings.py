@@ -13,6 +13,7 @@ from lit_linreg.errors import Note
 Array = NDArray[np.float64]
 FORMAT = 1
 BIAS = "(bias)"
+EXTREMES = 10  # a sample has this many rows from each end of the values that are drawn
 STATISTICS = ("se", "t", "p", "lower", "upper")
 
 
@@ -33,6 +34,10 @@ class Scored:
     train: Metrics
     val: Metrics | None
     test: Metrics | None
+    # For targets that are logarithms, and NaN for the others: Duan's factor, and each split's
+    # scores in the units of the column itself.
+    smearing: Array | None = field(default=None, kw_only=True)
+    original_units: dict[str, Metrics] | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,45 @@ class SgdResult(Scored):
 
 
 @dataclass(frozen=True)
+class FTest:
+    hypothesis: str
+    f: Array  # (targets,)
+    df: int  # the number of restrictions
+    p: Array
+    factor: str | None = None  # the factor whose terms are all tested; None for a user's test
+
+
+@dataclass(frozen=True)
+class ResidualTest:
+    """One value for each target."""
+
+    statistic: Array
+    df: Array
+    p: Array
+
+
+@dataclass(frozen=True)
+class InfluentialRow:
+    row: int  # its place in the input, from 1
+    residual: float
+    standardized_residual: float
+    leverage: float
+    cooks_distance: float
+
+
+@dataclass(frozen=True)
+class InfluenceTable:
+    """Every training row, in the order of the input."""
+
+    row: NDArray[np.int64]  # (rows,) its place there, from 1
+    residual: Array  # (rows, targets)
+    leverage: Array  # (rows,)
+    cooks_distance: Array  # (rows, targets)
+
+
+@dataclass(frozen=True)
 class AnalyticResult(Scored):
-    """Where uncertainty is undefined its fields are None; for one aliased term they are NaN."""
+    """Where uncertainty is undefined its fields are None; where one term has none they are NaN."""
 
     method: str
     condition_number: float
@@ -66,17 +108,37 @@ class AnalyticResult(Scored):
     adjusted_r2: Array | None = None
     f_statistic: Array | None = None
     f_p: Array | None = None
+    tests: list[FTest] = field(default_factory=list)
+    vif: Array | None = None  # (terms,)
+    breusch_pagan: ResidualTest | None = None
+    reset: ResidualTest | None = None
+    influential: list[list[InfluentialRow]] | None = None  # by target, the most influential first
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Evenly spaced rows of one split, in the order of the input."""
+    """Rows of one split, in the order of the input: all, or evenly spaced ones and the extremes."""
 
     split: str
-    x: Array  # (rows,) the first term
+    x: Array  # (rows,) the model's only column, or else the first term
     y: Array  # (rows, targets)
     weight: Array  # (rows,)
     analytic: Array  # (rows, targets) predictions
+    model: Array
+    row: Array  # (rows,) place among the rows used
+    leverage: Array  # (rows,) zero where it was not computed
+    even: NDArray[np.bool_]  # (rows,) false for a row that is here only for being extreme
+    y_mean: Array  # (targets,) of the whole split
+    mean_weight: float  # likewise
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The first target's predictions along the model's only column."""
+
+    column: str
+    x: Array
+    analytic: Array
     model: Array
 
 
@@ -90,7 +152,7 @@ class RidgeTrace:
 
 @dataclass(frozen=True)
 class Traces:
-    """What only the figures need. It is not in results.json."""
+    """What only the summary, the figures and influence.csv need. It is not in results.json."""
 
     train: Sample
     held_out: Sample | None
@@ -100,6 +162,10 @@ class Traces:
     x_spread: Array
     curvature: float  # the first weight's penalty is curvature * weight^2
     ridge: RidgeTrace | None
+    groups: dict[str, range]  # the places among the terms of each column's, or each product's
+    originals: list[str | None]  # for each target, the column that it is the logarithm of
+    curve: Curve | None = None
+    influence: InfluenceTable | None = None
 
 
 @dataclass(frozen=True)
@@ -142,6 +208,9 @@ class Findings:
     notes: list[Note]
     traces: Traces = field(metadata={"json": False})
     ran_on: RanOn | None = None
+    unidentified: list[str] = field(default_factory=list)  # kept terms that aliased ones depend on
+    formula: str | None = None
+    where: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **plain(self)}

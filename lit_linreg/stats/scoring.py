@@ -1,55 +1,110 @@
-"""Scoring several fits on every split in one pass, and sampling rows for the figures."""
+"""Scoring several fits on every split in one pass, which also feeds the figures and diagnostics."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from lit_linreg.linalg.rows import Block, Rows, zeros
+from lit_linreg.linalg.rows import Block, Rows
 from lit_linreg.solvers.problem import Fit
-from lit_linreg.stats.findings import Metrics, Sample
+from lit_linreg.stats.diagnostics import Diagnostics
+from lit_linreg.stats.findings import Metrics, Sample, Scored
 from lit_linreg.stats.metrics import RegressionMetrics
+from lit_linreg.stats.sampling import Sampler
 from lit_linreg.terms.prepared import Prepared
 
-SAMPLE_ROWS = 2000
+SPLITS = ("train", "val", "test")
 
 
-def score(data: Prepared, fits: Sequence[Fit]) -> dict[str, tuple[list[Metrics], Sample]]:
-    """By split. `fits` start with the analytic one and the model's. Every rank must call this."""
+@dataclass(frozen=True)
+class Scores:
+    fits: list[Scored]
+    samples: dict[str, Sample]  # by split
+
+
+def score(data: Prepared, fits: Sequence[Fit], diagnostics: Diagnostics | None = None) -> Scores:
+    """`fits` start with the analytic one and the model's. Every rank must call this."""
+    rows, targets = data.train, data.train.targets
+    sizes = {name: size for name, size in data.sizes.items() if size}
+    tallies = {name: _Tally(rows, len(fits)) for name in sizes}
+    samplers = {name: Sampler(rows, size) for name, size in sizes.items()}
+    logged = any(data.schema.originals)
+    smearing = rows.zeros(len(fits) * targets)
+    for name, block, predicted in _predictions(data, fits):
+        tallies[name].add(predicted, block.y, block.weight)
+        leverage = None
+        if name == "train" and diagnostics is not None:
+            leverage = diagnostics.add(block, predicted[:, :targets])
+        if name == "train" and logged:
+            smearing += block.weighted((block.y.repeat(1, len(fits)) - predicted).exp()).sum(0)
+        samplers[name].add(block, predicted[:, : 2 * targets], leverage)
+
+    samples = {name: sampler.sample(name) for name, sampler in samplers.items()}
+    metrics = _by_fit(tallies, len(fits))
+    scored = [
+        Scored(fit.weight.numpy(), fit.bias.numpy(), own["train"], own.get("val"), own.get("test"))
+        for fit, own in zip(fits, metrics, strict=True)
+    ]
+    if logged:
+        total_weight = samples["train"].mean_weight * sizes["train"]
+        factors = rows.ranks.sum(smearing).reshape(len(fits), targets) / total_weight
+        scored = _with_original_units(data, fits, scored, factors)
+    return Scores(scored, samples)
+
+
+def _with_original_units(
+    data: Prepared, fits: Sequence[Fit], scored: list[Scored], smearing: Tensor
+) -> list[Scored]:
+    """This takes a second pass, since no row can be scored until Duan's factors are known."""
+    originals = data.schema.originals
+    smearing = smearing.where(torch.tensor([each is not None for each in originals]), torch.nan)
+    factors = smearing.to(data.train.ranks.device)  # (fits, k)
+    tallies = {name: _Tally(data.train, len(fits)) for name, size in data.sizes.items() if size}
+    for name, block, predicted in _predictions(data, fits):
+        logs = predicted.unflatten(1, factors.shape)
+        values, y = torch.full_like(logs, torch.nan), torch.full_like(block.y, torch.nan)
+        for target, original in enumerate(originals):
+            if original is not None:
+                values[..., target] = original.undo(logs[..., target], factors[:, target])
+                y[:, target] = original.undo(block.y[:, target])
+        tallies[name].add(values.flatten(1), y, block.weight)
+    return [
+        replace(each, smearing=factor, original_units=metrics)
+        for each, factor, metrics in zip(
+            scored, smearing.numpy(), _by_fit(tallies, len(fits)), strict=True
+        )
+    ]
+
+
+def _predictions(data: Prepared, fits: Sequence[Fit]) -> Iterator[tuple[str, Block, Tensor]]:
+    """The rows of each split in each block, numbered, with every fit's predictions side by side."""
     centre = fits[0].centre
-    heights, weights = [fit(centre) for fit in fits], [fit.weight for fit in fits]
-    stacked = Fit.about(centre, torch.cat(heights), torch.cat(weights)).to(data.train.ranks.device)
-    tallies = {n: _Tally(data.train, size, len(fits)) for n, size in data.sizes.items() if size}
+    values, weights = [fit(centre) for fit in fits], [fit.weight for fit in fits]
+    stacked = Fit.about(centre, torch.cat(values), torch.cat(weights)).to(data.train.ranks.device)
+    seen = dict.fromkeys(SPLITS, 0)
     for block, members in data.by_split():
-        predicted = torch.cat([stacked(piece.x) for piece in block.pieces()])
-        slim = block._replace(x=block.x[:, :1])  # the figures need only the first term
-        for name, rows in members.items():
-            tallies[name].add(slim.take(rows), predicted[rows])
-    return {name: (tally.metrics(), tally.sample(name)) for name, tally in tallies.items()}
+        for name, places in members.items():
+            part = block.take(places)
+            if not (count := len(part.x)):
+                continue
+            if part.row is None:  # a user's loader, whose rows are numbered as they come
+                part = part._replace(row=seen[name] + torch.arange(count, device=part.x.device))
+            seen[name] += count
+            yield name, part, torch.cat([stacked(piece.x) for piece in part.pieces()])
 
 
 class _Tally:
-    """Of one split, which has `count` rows over all ranks."""
+    """The metrics of several fits on one split."""
 
-    def __init__(self, like: Rows, count: int, fits: int) -> None:
-        self._ranks, self._targets, self._fits = like.ranks, like.targets, fits
+    def __init__(self, like: Rows, fits: int) -> None:
+        self._fits = fits
         self._sums = RegressionMetrics(like.targets * fits, sync_on_compute=like.ranks.size > 1)
         self._sums.to(like.ranks.device)
-        self._stride, self._seen = -(-count // SAMPLE_ROWS), 0
-        self._picks = [zeros(0, 3 + 3 * like.targets)]
 
-    def add(self, block: Block, predicted: Tensor) -> None:
-        self._sums.update(predicted, block.y.repeat(1, self._fits), block.weight)
-        row = block.row
-        if row is None:
-            row = self._seen + torch.arange(len(block.x), device=block.x.device)
-        self._seen += len(row)
-        chosen = (row % self._stride == 0).nonzero()[:, 0]
-        weight = torch.ones_like(chosen) if block.weight is None else block.weight[chosen]
-        both = predicted[chosen, : 2 * self._targets]
-        columns = [row[chosen], weight, block.x[chosen], block.y[chosen], both]
-        self._picks.append(torch.column_stack(columns).cpu())
+    def add(self, predicted: Tensor, y: Tensor, weight: Tensor | None) -> None:
+        self._sums.update(predicted, y.repeat(1, self._fits), weight)
 
     def metrics(self) -> list[Metrics]:
         with warnings.catch_warnings(action="ignore"):  # a rank may have had no rows
@@ -57,8 +112,7 @@ class _Tally:
         values = {key: each.cpu().reshape(self._fits, -1).numpy() for key, each in computed.items()}
         return [Metrics(**{key: values[key][fit] for key in values}) for fit in range(self._fits)]
 
-    def sample(self, name: str) -> Sample:
-        picked, k = torch.cat(self._ranks.collect(torch.cat(self._picks))), self._targets
-        table = picked[picked[:, 0].argsort()].numpy()
-        y, analytic, model = (table[:, 3 + part * k : 3 + (part + 1) * k] for part in range(3))
-        return Sample(name, table[:, 2], y, table[:, 1], analytic, model)
+
+def _by_fit(tallies: dict[str, _Tally], fits: int) -> list[dict[str, Metrics]]:
+    metrics = {name: tally.metrics() for name, tally in tallies.items()}
+    return [{name: each[fit] for name, each in metrics.items()} for fit in range(fits)]

@@ -1,9 +1,11 @@
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import special
 
-from lit_linreg import Boston, Synthetic
+from lit_linreg import Arrays, Boston, Synthetic, Table
 from lit_linreg.report import figures
-from tests.support import analytic, close, fitted
+from tests.support import analytic, close, fitted, houses
 
 ALWAYS = {"predictions", "coefficients", "residuals", "qq"}
 
@@ -35,7 +37,7 @@ def test_one_feature(drawn):
 def test_boston(drawn):
     results = analytic(Boston())
     axes = drawn(results)
-    assert set(axes) == ALWAYS
+    assert set(axes) == ALWAYS | {"predicted_vs_actual", "influence"}
     assert axes["predictions"].get_title() == "Boston Housing: Prediction vs True Value"
     true, predicted = axes["predictions"].lines
     assert (style(true), style(predicted)) == (("r", "-"), ("b", "--"))
@@ -48,3 +50,50 @@ def test_many_rows_are_sampled(drawn):
     assert set(axes) == ALWAYS | {"fit", "ridge_path"}
     assert max(len(line.get_xdata()) for each in axes.values() for line in each.lines) == 2000
     assert axes["fit"].lines[0].get_xdata().max() > 9.99
+
+
+def test_the_row_that_flattens_the_line_is_drawn(drawn):
+    x = np.random.default_rng(0).normal(size=5000)
+    y = 2 * x + np.cos(np.arange(5000))
+    x[1234] = 999
+    axes = drawn(analytic(Arrays(x, y, test_fraction=0)))
+    assert axes["fit"].lines[0].get_xdata().max() == 999
+    assert "of 5,000 training rows, with the extremes" in axes["fit"].get_xlabel()
+    assert "row 1,235" in [text.get_text() for text in axes["influence"].texts]
+
+
+def test_the_worst_residuals_of_a_long_table_are_drawn_at_their_quantiles(drawn):
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(300_000, 3)), random.standard_t(3, 300_000)
+    results = analytic(Arrays(x, y, test_fraction=0))
+    residuals = np.sort(y - x @ results.analytic.weight[0] - results.analytic.bias[0])
+    axes = drawn(results)
+    close(
+        np.sort(axes["residuals"].lines[0].get_ydata())[[0, 9, -10, -1]], residuals[[0, 9, -10, -1]]
+    )
+    normal, found = axes["qq"].lines[0].get_data()
+    wanted = np.quantile(residuals / residuals.std(), special.ndtr(normal), method="hazen")
+    close(found[:10], wanted[:10], 1e-6)
+    close(found[100:-100], wanted[100:-100], 0, 0.15)
+
+
+def test_a_random_split_gets_predicted_against_actual(drawn):
+    results = analytic(Table(houses(), "price"))
+    actual, predicted = drawn(results)["predictions"].lines[0].get_data()
+    close(np.mean((actual - predicted) ** 2), results.analytic.test.mse[0])
+
+
+@pytest.mark.parametrize("ready_made", [False, True])
+def test_levels_give_way_to_the_treatment(drawn, ready_made):
+    random = np.random.default_rng(0)
+    state, treated = random.integers(0, 40, 900), random.integers(0, 2, 900)
+    frame = pd.DataFrame({"state": [f"s{n}" for n in state]})
+    frame = pd.get_dummies(frame, drop_first=True, dtype=int) if ready_made else frame
+    frame["treatment"] = np.where(treated, "yes", "no")
+    frame["y"] = 10 * state + 0.1 * treated + random.normal(size=900)
+    results = analytic(Table(frame, "y"))
+    assert "\ntreatment[yes] " in str(results)
+    assert " 39 terms" + ("\n" if ready_made else ": F ") in str(results)
+    axes = drawn(results)["coefficients"]
+    assert axes.get_yticklabels()[-1].get_text() == "treatment[yes]"
+    assert (np.diff(abs(axes.lines[0].get_xdata())) <= 0).all()

@@ -25,12 +25,22 @@ def test_markup_formulas_and_control_characters(lit):
     assert saved()["terms"][:3] == ["=SUM(A1)", r"$\nosuch{$", "district[S\x1b[2J]"]
 
 
-def test_a_wide_table_gets_a_short_summary(lit):
-    flags = "--data.rows 400 --data.inputs 200 --data.outputs 5 --model.solver analytic"
-    out = lit(f"fit --data Synthetic {flags} --run_dir run").out
+def test_a_wide_table_gets_a_short_summary():
+    results = analytic(Synthetic(rows=400, inputs=200, noise=1))
+    out = str(results)
     assert "170 more, in coefficients.csv" in out
-    assert "2 more targets" in out
-    assert len(pd.read_csv("run/coefficients.csv")) == 5 * 201
+    sizes = abs(results.analytic.weight[0] * results.traces.x_spread)
+    assert f"\n{results.terms[sizes.argmax()]} " in out
+    assert f"\n{results.terms[sizes.argmin()]} " not in out
+
+
+def test_a_probe_gets_a_row_for_each_target():
+    results = analytic(
+        Synthetic(rows=400, inputs=50, outputs=12, noise=1, test_fraction=0.2), ridge=1.0
+    )
+    rows = {line.split()[0]: line.split()[1:] for line in str(results).splitlines() if line}
+    close([rows[name][3] for name in results.targets], results.analytic.test.r2, 1e-3)
+    assert "x0" not in rows
 
 
 @pytest.mark.slow

@@ -1,0 +1,168 @@
+"""The covariance of the analytic coefficients, and Wald tests from it."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lit_linreg.errors import counted
+from lit_linreg.linalg.rows import EPSILON, Rows
+from lit_linreg.linalg.triangular import condition_number, forward_solve, norms
+from lit_linreg.solvers.least_squares import MOST_UNREFINED_CONDITION
+from lit_linreg.solvers.problem import Fit, Problem
+from lit_linreg.stats import sandwich
+from lit_linreg.stats.orthonormal import Orthonormal
+
+Kind = Literal["classical", "hc1", "hc3", "cluster"]
+RESIDUAL_ROUNDING = 16 * EPSILON  # of the size of y and its parts; it covers 15 saved digits
+SINGULAR = 1e-12  # of the meat's largest entry
+VANISHING = 0.1  # of the classical error
+
+
+class UndefinedError(ValueError):
+    """These rows define no standard errors. The message says why."""
+
+
+class Wald(NamedTuple):
+    f: Tensor  # (k,) NaN where there is no test
+    obstacle: str = ""  # why there is none, unless it is that the fit is exact
+
+
+@dataclass(frozen=True)
+class Covariance:
+    kind: Kind
+    fit: Fit
+    coordinates: Orthonormal
+    fitted: Tensor  # (1 + p,) false for an absent bias and an aliased term
+    degrees_of_freedom: int  # rows less parameters
+    residual_sd: Tensor  # (k,) of a row of weight 1; 0 where the residuals are rounding error
+    errors: Tensor  # (k, 1 + p) of [bias, weight]; NaN where not fitted, or only rounding error
+    unseen: Tensor  # (1 + p,) true where a robust error leaves out the noise that matters to it
+    floor: Tensor  # (k,) a robust error below this many `unit_errors` is rounding error
+    meat: Tensor | None = None  # (k, m, m); None for classical errors, and where it is too large
+    clusters: int | None = None
+
+    @property
+    def t_freedom(self) -> int:
+        return self.degrees_of_freedom if self.clusters is None else self.clusters - 1
+
+    @property
+    def exact(self) -> Tensor:
+        """Which targets are fitted with no residual, (k,)."""
+        return self.residual_sd == 0
+
+    @property
+    def invalid(self) -> Tensor:
+        """`unseen`, if the noise that those errors leave out is nearly all of some of them."""
+        classical = self.residual_sd.outer(self.coordinates.unit_errors)
+        vanishing = ~(self.errors >= VANISHING * classical)
+        return self.unseen & (vanishing & self.unseen).any()
+
+    @property
+    def coefficients(self) -> Tensor:
+        return torch.column_stack([self.fit.bias, self.fit.weight])
+
+    def wald(self, contrasts: Tensor, values: Tensor | float = 0.0) -> Wald:
+        """F for contrasts @ [bias, weight] = values, whose rows (df, 1 + p) are independent."""
+        axes, upper = torch.linalg.qr((contrasts @ self.coordinates.to_coefficients).T)
+        misses = self.coefficients @ contrasts.T - values  # (k, df)
+        return self.wald_along(axes, forward_solve(upper, misses.T).T, contrasts.any(0))
+
+    def wald_along(self, axes: Tensor, misses: Tensor, involved: Tensor) -> Wald:
+        """The same for `misses` (k, df) along orthonormal `axes` (m, df) of the coordinates."""
+        df = axes.shape[1]
+        absent = torch.full_like(self.residual_sd, torch.nan)
+        if self.kind == "classical":
+            f = misses.square().sum(1) / self.residual_sd.square() / df
+            return Wald(torch.where(self.exact, absent, f))
+        if self.meat is None:
+            return Wald(absent, "there are too many targets and terms to hold their covariances")
+        if self.clusters is not None and df >= self.clusters:
+            clusters = counted(self.clusters, "cluster")
+            return Wald(absent, f"{clusters} are too few to test {df:,} things at once")
+        if (self.invalid & involved).any():
+            return Wald(absent, "it takes in terms that have no valid standard error")
+        variances, vectors = torch.linalg.eigh(axes.T @ self.meat @ axes)
+        f = ((misses[:, None] @ vectors)[:, 0].square() / variances).sum(1) / df
+        largest = self.meat.diagonal(dim1=1, dim2=2).amax(1)
+        singular = variances[:, 0] <= (SINGULAR * largest).maximum(self.floor.square())
+        obstacle = "the covariance is singular" if (singular & ~self.exact).any() else ""
+        return Wald(torch.where(singular | self.exact, absent, f), obstacle)
+
+
+def estimate_covariance(
+    problem: Problem, rows: Rows, fit: Fit, mse: Tensor, kind: Kind, cluster_codes: int = 0
+) -> Covariance:
+    """`mse` is the fit's on `rows`. Classical errors need no pass; the others need one."""
+    if problem.penalised:
+        raise UndefinedError("ridge biases the weights, so intervals about them would mislead")
+    moments = problem.moments
+    fitted = torch.cat([torch.tensor([problem.bias]), problem.kept])
+    freedom = moments.rows - int(fitted.sum())
+    if freedom <= 0:
+        raise UndefinedError("the fit has as many parameters as rows: no degrees of freedom remain")
+    coordinates = Orthonormal.of(problem)
+    residual, rounding = (mse * moments.total_weight).sqrt(), _residual_rounding(problem, fit)
+    residual_sd = torch.where(residual > rounding, residual / freedom**0.5, 0)
+    classical = Covariance(
+        kind="classical",
+        fit=fit,
+        coordinates=coordinates,
+        fitted=fitted,
+        degrees_of_freedom=freedom,
+        residual_sd=residual_sd,
+        errors=residual_sd.outer(coordinates.unit_errors).where(fitted, torch.nan),
+        unseen=torch.zeros_like(fitted),
+        floor=rounding,
+    )
+    if kind == "classical":
+        return classical
+    return _robust(problem, rows, classical, kind, cluster_codes)
+
+
+def _robust(
+    problem: Problem, rows: Rows, classical: Covariance, kind: Kind, cluster_codes: int
+) -> Covariance:
+    count, freedom = problem.moments.rows, classical.degrees_of_freedom
+    fit, coordinates = classical.fit, classical.coordinates
+    if kind == "cluster":
+        sums = sandwich.by_cluster(rows, fit, coordinates, cluster_codes)
+        if sums.clusters is None or sums.clusters < 2:
+            raise UndefinedError("the training rows all belong to a single cluster")
+        correction = sums.clusters / (sums.clusters - 1) * (count - 1) / freedom
+    else:
+        sums = sandwich.by_row(rows, fit, coordinates, jackknife=kind == "hc3")
+        if kind == "hc3" and sums.pinned_rows:
+            raise UndefinedError(
+                "HC3 divides by 1 - leverage, and a row has leverage 1 (a level seen once, "
+                "perhaps); try --analytic.standard_errors hc1"
+            )
+        correction = count / freedom if kind == "hc1" else 1
+    # The coordinates' own rounding lets every row's residual leak into every coefficient.
+    leak = EPSILON * condition_number(problem.upper) * classical.residual_sd
+    floor = classical.floor + leak
+    errors = (correction * sums.variances).sqrt()
+    errors = errors.where(errors > floor.outer(coordinates.unit_errors), torch.nan)
+    errors = torch.where(classical.exact[:, None], 0, errors).where(classical.fitted, torch.nan)
+    return replace(
+        classical,
+        kind=kind,
+        errors=errors,
+        unseen=sums.unseen & classical.fitted,
+        floor=floor,
+        meat=None if sums.meat is None else sums.meat.mul_(correction),
+        clusters=sums.clusters,
+    )
+
+
+def _residual_rounding(problem: Problem, fit: Fit) -> Tensor:
+    """The length that rounding alone may give each target's residuals, (k,)."""
+    moments = problem.moments
+    parts = moments.y_length.hypot(norms((fit.weight * moments.x_length).T))
+    if moments.gram_condition is None:
+        return RESIDUAL_ROUNDING * parts
+    # A Cholesky solution may not have been refined, and then its own error is in the residuals.
+    condition = min(moments.gram_condition, MOST_UNREFINED_CONDITION)
+    centred_parts = norms((fit.weight * norms(problem.factor)).T)
+    return RESIDUAL_ROUNDING * (parts + condition * centred_parts)

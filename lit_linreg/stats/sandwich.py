@@ -1,0 +1,139 @@
+"""The passes that robust standard errors need: sums of squared scores, by row or by cluster.
+
+Each coefficient's variance is summed directly, as squares. Read off the meat, a small variance
+would be lost in the rounding of a large one.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lit_linreg.linalg.rows import Block, Rows, zeros
+from lit_linreg.solvers.problem import Fit
+from lit_linreg.stats.orthonormal import Orthonormal
+
+MOST_MEAT_ENTRIES = 2**25  # targets x parameters^2
+MOST_SCORE_ENTRIES = 2**24  # more clusters and targets than fit here take further passes
+PINNED = 1e-10  # a row whose leverage is this close to 1 has a residual of 0, whatever its noise
+MOST_UNSEEN_SHARE = 0.1  # of a coefficient's classical variance, that may come from pinned rows
+
+
+@dataclass(frozen=True)
+class Sandwich:
+    """The sums, before any small-sample correction."""
+
+    variances: Tensor  # (k, 1 + p) of [bias, weight]
+    meat: Tensor | None  # (k, m, m) in orthonormal coordinates; None where it is too large to hold
+    unseen: Tensor  # (1 + p,) true where the fit absorbs the very noise that the variance needs
+    pinned_rows: int = 0
+    clusters: int | None = None
+
+
+def by_row(rows: Rows, fit: Fit, coordinates: Orthonormal, jackknife: bool) -> Sandwich:
+    """White's estimator; with `jackknife`, each residual is divided by 1 - leverage, as in HC3."""
+    to_coefficients = coordinates.to_coefficients.to(rows.ranks.device)
+    variances, meat = rows.zeros(rows.targets, 1 + rows.terms), _blank_meat(rows, coordinates)
+    meat = None if meat is None else meat.to(rows.ranks.device)
+    unseen, pinned_rows = rows.zeros(1 + rows.terms), rows.zeros()
+    for block, q, residual in _scores(rows, fit, coordinates):
+        slack = 1 - block.weighted(q.square().sum(1, keepdim=True))  # 1 - leverage, (n, 1)
+        pinned = (slack < PINNED).double()
+        if jackknife:
+            residual /= slack
+        pulls = (q @ to_coefficients.T).square_()  # of each row on each coefficient, (n, 1 + p)
+        variances.addmm_(residual.square().T, pulls)
+        unseen += block.weighted(pinned)[:, 0] @ pulls
+        pinned_rows += pinned.sum()
+        if meat is not None:
+            for target in range(rows.targets):
+                score = q * residual[:, target, None]
+                meat[target].addmm_(score.T, score)
+    return Sandwich(
+        variances=rows.ranks.sum(variances),
+        meat=None if meat is None else rows.ranks.sum(meat),
+        unseen=rows.ranks.sum(unseen) > MOST_UNSEEN_SHARE * coordinates.unit_errors.square(),
+        pinned_rows=int(rows.ranks.sum(pinned_rows)),
+    )
+
+
+def by_cluster(rows: Rows, fit: Fit, coordinates: Orthonormal, codes: int) -> Sandwich:
+    """Liang and Zeger's estimator. The rows' cluster codes are below `codes`."""
+    variances, meat = zeros(rows.targets, 1 + rows.terms), _blank_meat(rows, coordinates)
+    membership = _Membership(rows, codes)
+    for targets, clusters in _cluster_passes(rows, coordinates, codes):
+        spare = len(clusters)  # this slot takes the clusters of other passes
+        sums = rows.zeros(len(targets), spare + 1, coordinates.parameters)
+        for block, q, residual in _scores(rows, fit, coordinates):
+            assert block.cluster is not None
+            slot = block.cluster.long() - clusters.start
+            slot = torch.where((slot >= 0) & (slot < spare), slot, spare)
+            for place, target in enumerate(targets):
+                sums[place].index_add_(0, slot, q * residual[:, target, None])
+            if targets.start == clusters.start == 0:
+                membership.add(block.x, block.cluster.long())
+        sums = rows.ranks.sum(sums[:, :spare])  # a cluster may span ranks: add first, then square
+        for target, scores in zip(targets, sums, strict=True):
+            variances[target] += (scores @ coordinates.to_coefficients.T).square_().sum(0)
+            if meat is not None:
+                meat[target].addmm_(scores.T, scores)
+    count, unseen = membership.result()
+    return Sandwich(variances, meat, unseen, clusters=count)
+
+
+class _Membership:
+    """Counts the clusters, and finds the terms that are zero outside a single one.
+
+    The residuals of that cluster are orthogonal to such a term, so they cannot show its error.
+    """
+
+    def __init__(self, rows: Rows, codes: int) -> None:
+        self._ranks, self._codes = rows.ranks, codes
+        self._present = rows.zeros(codes)
+        self._lowest = torch.full((rows.terms,), codes, device=rows.ranks.device)
+        self._highest = torch.full_like(self._lowest, -1)
+
+    def add(self, x: Tensor, cluster: Tensor) -> None:
+        self._present.index_fill_(0, cluster, 1)
+        active, codes = x != 0, cluster[:, None]
+        self._lowest = self._lowest.minimum(torch.where(active, codes, self._codes).amin(0))
+        self._highest = self._highest.maximum(torch.where(active, codes, -1).amax(0))
+
+    def result(self) -> tuple[int, Tensor]:
+        clusters = int(self._ranks.sum(self._present).count_nonzero())
+        lowest = torch.stack(self._ranks.collect(self._lowest.cpu())).amin(0)
+        highest = torch.stack(self._ranks.collect(self._highest.cpu())).amax(0)
+        confined = lowest == highest
+        # With a term for every other cluster, the bias is the last one's own.
+        bias_confined = len(lowest[confined].unique()) >= clusters - 1
+        return clusters, torch.cat([torch.tensor([bias_confined]), confined])
+
+
+def _cluster_passes(
+    rows: Rows, coordinates: Orthonormal, codes: int
+) -> Iterator[tuple[range, range]]:
+    """The targets and the clusters of each pass."""
+    room = max(1, MOST_SCORE_ENTRIES // max(1, coordinates.parameters))
+    cluster_step, target_step = min(codes, room), max(1, room // codes)
+    for target in range(0, rows.targets, target_step):
+        for cluster in range(0, codes, cluster_step):
+            yield (
+                range(target, min(target + target_step, rows.targets)),
+                range(cluster, min(cluster + cluster_step, codes)),
+            )
+
+
+def _blank_meat(rows: Rows, coordinates: Orthonormal) -> Tensor | None:
+    width = coordinates.parameters
+    fits = rows.targets * width**2 <= MOST_MEAT_ENTRIES
+    return zeros(rows.targets, width, width) if fits else None
+
+
+def _scores(
+    rows: Rows, fit: Fit, coordinates: Orthonormal
+) -> Iterator[tuple[Block, Tensor, Tensor]]:
+    """Each block with its q (n, m) and its weighted residuals (n, k)."""
+    fit, coordinates = fit.to(rows.ranks.device), coordinates.to(rows.ranks.device)
+    for block in rows:
+        yield block, coordinates(block.x), block.weighted(block.y - fit(block.x))

@@ -1,0 +1,59 @@
+"""Gathering what the figures draw."""
+
+import numpy as np
+import torch
+
+from lit_linreg.solvers.problem import Fit, Problem, trace_ridge
+from lit_linreg.stats.findings import Curve, InfluenceTable, RidgeTrace, Sample, Traces
+from lit_linreg.stats.verdict import Training
+from lit_linreg.terms.expansion import terms_along
+from lit_linreg.terms.schema import Schema
+
+CURVE_POINTS = 500
+
+
+def make_traces(
+    problem: Problem,
+    schema: Schema,
+    samples: dict[str, Sample],
+    best: Fit,
+    training: Training | None,
+    influence: InfluenceTable | None,
+) -> Traces:
+    history = np.array([] if training is None else training.history).reshape(-1, 3)
+    model = best if training is None else training.fit
+    return Traces(
+        train=samples["train"],
+        held_out=samples.get("test") or samples.get("val"),
+        gaps=history[:, 0],
+        path=history[:, 1:],
+        x_mean=problem.moments.x_mean.numpy(),
+        x_spread=problem.moments.x_spread.numpy(),
+        curvature=float(problem.curvature[0, 0]),
+        ridge=_ridge(problem) if problem.penalised else None,
+        groups=schema.groups,
+        originals=[None if each is None else each.name for each in schema.originals],
+        curve=_curve(schema, samples, best, model),
+        influence=influence,
+    )
+
+
+def _ridge(problem: Problem) -> RidgeTrace:
+    path = problem.path or trace_ridge(problem)
+    scores = path.scores[:, 0].numpy()
+    return RidgeTrace(path.alphas.numpy(), path.weights.numpy(), scores, path.criterion)
+
+
+def _curve(schema: Schema, samples: dict[str, Sample], best: Fit, model: Fit) -> Curve | None:
+    """Over the range of all rows: for a model of one column, or else of one term."""
+    x = np.concatenate([sample.x for sample in samples.values()])
+    if schema.formula is not None and schema.only_column is not None:
+        # The rows' own values too, where a skewed column has most of its shape.
+        along = np.union1d(np.linspace(x.min(), x.max(), CURVE_POINTS), x[:: 1 + len(x) // 200])
+        name, terms = schema.only_column.name, terms_along(schema, torch.from_numpy(along))
+    elif len(schema.terms) == 1:
+        along = np.array([x.min(), x.max()])
+        name, terms = schema.terms[0], torch.from_numpy(along)[:, None]
+    else:
+        return None
+    return Curve(name, along, best(terms)[:, 0].numpy(), model(terms)[:, 0].numpy())
