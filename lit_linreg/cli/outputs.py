@@ -8,7 +8,7 @@ from lit_linreg.cli.parser import Cli
 from lit_linreg.data.table import Table
 from lit_linreg.errors import InputError
 from lit_linreg.report.folder import is_run_file
-from lit_linreg.tables.formats.source import find_files
+from lit_linreg.tables.formats.files import find_files
 from lit_linreg.training.config import is_npy
 
 

@@ -19,7 +19,7 @@ from lit_linreg.linalg.arrays import LARGEST, Matrix, Values, as_float64
 from lit_linreg.linalg.rows import block_rows
 from lit_linreg.tables.encoding import Packed
 from lit_linreg.tables.split import Indices, Order
-from lit_linreg.terms.prepared import Provenance
+from lit_linreg.terms.prepared import Provenance, Stretch
 from lit_linreg.terms.schema import Schema
 
 
@@ -67,9 +67,14 @@ class Arrays(RowData):
         if data.cluster is not None:
             store["cluster"] = data.cluster.numpy()[order]
         checksum = xxhash.xxh3_64_hexdigest(b"".join(digests))
-        dropped = len(data.x) - len(used)
+        weighted = [] if data.weight is None else [Stretch.of("x", 0, data.weight.numpy() > 0)]
         provenance = Provenance(
-            type(self).__name__, len(used), dropped, data.cluster_codes, checksum
+            name=type(self).__name__,
+            rows=len(used),
+            dropped=len(data.x) - len(used),
+            cluster_codes=data.cluster_codes,
+            checksum=checksum,
+            stretches=weighted,
         )
         return Loaded(data.schema, provenance, store)
 

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_linreg.errors import InputError
 from lit_linreg.linalg.arrays import LARGEST, Matrix, Values, as_float64, as_matrix, column_names
 from lit_linreg.linalg.rows import Block, Ranks, Rows, block_rows
 from lit_linreg.terms.schema import Column, Schema
+
+_MISSING_IDS = ("None", "nan", "<NA>", "NaT")
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,7 @@ class Matrices:
             if not weight.any():
                 raise InputError("Every sample_weight is zero, so there are no rows to fit.")
         if cluster is not None:
-            ids = np.asarray(cluster.cpu() if isinstance(cluster, Tensor) else cluster)
-            codes = torch.from_numpy(np.unique(ids, return_inverse=True)[1].ravel())
+            codes = torch.from_numpy(group_codes(cluster, "cluster"))
         for name, other in {"y": y, "sample_weight": weight, "cluster": codes}.items():
             if other is not None and len(other) != len(x):
                 raise InputError(f"x has {len(x):,} rows, but {name} has {len(other):,}.")
@@ -88,3 +90,22 @@ class Matrices:
                         f"must be finite and within {LARGEST:g}; Table handles missing ones."
                     )
         return InputError("The squares of the values overflow float64; use larger units.")
+
+
+def group_codes(ids: Values, name: str) -> NDArray[np.int64]:
+    """A code from 0 for each id, in sorted order. A missing id is refused."""
+    if isinstance(ids, Tensor):
+        ids = ids.detach().cpu()
+        ids = ids.double() if ids.is_floating_point() else ids
+    masked = np.ma.getmask(ids)
+    # As objects, or NumPy would spell a NaN among strings as one more id.
+    values = np.array(ids, dtype=object) if isinstance(ids, list | tuple) else np.asarray(ids)
+    if values.dtype == object:
+        texts = ["" if isinstance(each, str) else str(each) for each in values.flat]
+        gaps = np.isin(texts, _MISSING_IDS)
+    else:
+        gaps = (values != values).ravel()
+    if (gaps := gaps | np.ravel(masked)).any():
+        place = int(gaps.argmax())
+        raise InputError(f"{name}[{place}] is missing, but every row needs a group id.")
+    return np.unique(np.asarray(ids), return_inverse=True)[1].ravel()

@@ -15,36 +15,39 @@ import platformdirs
 from lit_linreg.data.batches import Query, Stream
 from lit_linreg.data.cache import Cache, room_in
 from lit_linreg.data.module import RowData
+from lit_linreg.data.origin import Origin
 from lit_linreg.data.preparation import BatchSize, Loaded
-from lit_linreg.data.ranks import ranks_of
+from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
 from lit_linreg.data.store import fill_store, in_memory, tensors
-from lit_linreg.errors import InputError, Note, listing
-from lit_linreg.linalg.rows import block_rows
+from lit_linreg.errors import InputError, Note
+from lit_linreg.linalg.rows import Ranks, block_rows
 from lit_linreg.tables.cells.labels import Codes
-from lit_linreg.tables.cells.numbers import Mark
-from lit_linreg.tables.columns import Locale
 from lit_linreg.tables.encoding import Surveyed, level_notes
+from lit_linreg.tables.formats.frames import ArrowFrame
 from lit_linreg.tables.formats.part import Layout
-from lit_linreg.tables.formats.source import Source, find_files
+from lit_linreg.tables.formats.source import Source
 from lit_linreg.tables.names import Names, name_list
-from lit_linreg.tables.plan import ColumnSpec, Missing, Plan, plan_fit, plan_use
+from lit_linreg.tables.notation import Locale, NaValues
+from lit_linreg.tables.plan import ColumnSpec, Missing, plan_fit, plan_use
+from lit_linreg.tables.sharing import gathered
 from lit_linreg.tables.split import Order
-from lit_linreg.tables.survey import Survey, row_notes, survey
+from lit_linreg.tables.survey import row_notes, survey
 from lit_linreg.terms.expansion import Expander
 from lit_linreg.terms.prepared import Provenance
-from lit_linreg.terms.schema import Schema
+from lit_linreg.terms.schema import Mark, Schema
 
 if TYPE_CHECKING:
-    Location = str | os.PathLike[str] | pd.DataFrame
+    Location = str | os.PathLike[str] | pd.DataFrame | ArrowFrame
 else:  # LightningCLI would open the file, and look in it for the config of one of those classes
     Location = str
 
 
 class Table(RowData):
-    """A table in CSV, TSV, Parquet, Excel or .npy files, or in a DataFrame.
+    """A table in files (CSV, Parquet, Excel, Stata, .npy and more) or in a frame.
 
     Args:
-        path: A file, a folder, a glob or a DataFrame.
+        path: A file, folder, glob or zip; `-` for standard input; or a frame of pandas, polars
+            or any library with Arrow's interface.
         target: The column or columns to predict; for .npy features, a .npy file. Without it, the
             table is for a fitted model, which scores or predicts all of its rows.
         features: The columns to use. By default, all the others.
@@ -60,12 +63,16 @@ class Table(RowData):
         batch_size: Rows in a step, over all devices.
         cache_dir: Where a large table is cached. By default, the user's cache folder.
         memory_mb: A table counts as large if its encoded rows take more megabytes than this.
-        columns: Names for the columns of a file that has no header.
+        columns: Names for all the columns of a text file or sheet, in order.
         separator: One character, `tab` or `space`. By default it is read off the file.
         decimal: The decimal mark, where the cells leave it open.
         day_first: Whether 03/04/2024 is the 3rd of April, where the cells leave it open.
         encoding: Of a text file.
         sheet: Of a workbook. By default, the one that has the target.
+        na_values: Further cells that mean missing, such as -200; `column=value` for one column.
+        skip_rows: The lines above the header or, with `columns`, above the data. By default
+            they are found.
+        escape: The character that escapes a quote in a text file, such as a backslash.
     """
 
     def __init__(
@@ -91,71 +98,100 @@ class Table(RowData):
         day_first: bool | None = None,
         encoding: str = "utf-8",
         sheet: str | None = None,
+        na_values: NaValues = None,
+        skip_rows: int | None = None,
+        escape: str | None = None,
     ) -> None:
         super().__init__(test_fraction, val_fraction, split, seed, batch_size)
         if missing not in ("drop", "mean", "error") or decimal not in (None, ".", ","):
             raise InputError("--data.missing is drop, mean or error, and --data.decimal is . or ,")
-        self.path = path if isinstance(path, pd.DataFrame) else os.fspath(path)
-        if isinstance(self.path, str):
-            self.source = str(Path(self.path).expanduser().absolute())
+        self._cache_dir = Path(cache_dir or platformdirs.user_cache_dir("lit-linreg")).expanduser()
+        self._most_bytes = memory_mb * 1e6
+        self._origin = Origin(path, target, self._cache_dir)
+        self.path = self._origin.table
+        self.source = self._origin.absolute
         self.all_rows = target is None
         self.missing = missing
         self.keep: Names = None  # columns that go along with the rows to predict
-        self._target_file = None
-        if str(target).lower().endswith(".npy") and self._is_numpy:
-            self._target_file, target = Path(str(target)).expanduser(), None
-        locale = Locale(decimal, day_first)
+        if self._origin.targets is not None:
+            target = None
         self._spec = ColumnSpec(
-            target, features, drop, categorical, sample_weight, cluster, missing, locale
+            target=target,
+            features=features,
+            drop=drop,
+            categorical=categorical,
+            sample_weight=sample_weight,
+            cluster=cluster,
+            missing=missing,
+            locale=Locale(decimal, day_first),
+            na_values=na_values,
         )
-        self._layout = Layout(target, columns, separator, encoding, sheet)
-        self._cache_dir = Path(cache_dir or platformdirs.user_cache_dir("lit-linreg")).expanduser()
-        self._most_bytes = memory_mb * 1e6
+        self._layout = Layout(
+            expected=target,
+            columns=columns,
+            separator=separator,
+            encoding=encoding,
+            sheet=sheet,
+            skip_rows=skip_rows,
+            escape=escape,
+            numbers=[*name_list(target), *name_list(sample_weight)],
+            labels=categorical,
+        )
 
     def input_files(self) -> list[Path]:
         """Every file that the table is read from."""
-        if not isinstance(self.path, str):
-            return []
-        files = find_files(self.path)
-        if self._target_file is not None:
-            files += find_files(str(self._target_file))
-        return files
+        return [] if self._origin.is_pipe else self._origin.files()
 
     def load(self, streamed: bool) -> Loaded:
-        if self._spec.target is None and self._target_file is None:
+        if self._spec.target is None and self._origin.targets is None:
             raise InputError("Name the column to predict with --data.target (for .npy, a file).")
-        if isinstance(self.path, pd.DataFrame):
-            return self._read(None, False)
-        files = self.input_files()
-        cache = Cache(self._cache_dir, self.path, files, (self._spec, self._layout, self.split))
-        # Of the ranks on one machine, the first reads a file that may be large for all of them.
-        with (
-            cache.locked()
-            if not streamed and cache.input_bytes > self._most_bytes
-            else nullcontext()
-        ):
-            if (cached := cache.load()) is None:
-                return self._read(cache, streamed)
+        sharers = self._sharers(streamed)
+        if self._origin.path is None or sharers.size > 1:
+            return self._read(None, streamed, sharers)
+        options = (self._spec, self._layout, self.split)
+        cache = Cache(self._cache_dir, self._origin.path, self._origin.files(), options)
+        cached = cache.load()
+        if cached is None:
+            # Of the ranks on one machine, the first reads what it may cache, for all of them.
+            alone = ranks_of(self.trainer).size == 1
+            takes_turns = cache.input_bytes > self._most_bytes and not (streamed and alone)
+            with cache.locked() if takes_turns else nullcontext():
+                if (cached := cache.load()) is None:
+                    return self._read(cache, streamed, sharers)
         store, saved = cached
-        return Loaded(
-            Schema.from_dict(saved["schema"]), Provenance.from_dict(saved["provenance"]), store
-        )
+        schema = Schema.from_dict(saved["schema"])
+        return Loaded(schema, Provenance.from_dict(saved["provenance"]), store)
 
-    def _read(self, cache: Cache | None, streamed: bool) -> Loaded:
-        source, spec = Source(self.path, self._layout, self._target_file), self._spec
-        if self._target_file is not None:
-            spec = replace(spec, target=[n for n in source.header.names if n.startswith("y")])
-        with room_in(self._cache_dir):
+    def _sharers(self, streamed: bool) -> Ranks:
+        """The ranks that divide the checking of the table: all of them, or this one alone."""
+        ranks = ranks_of(self.trainer)
+        if ranks.size == 1:
+            return Ranks()
+        if self._origin.is_pipe:
+            raise InputError("Only one process can read a pipe. Save the table to a file.")
+        if not streamed:
+            return Ranks()
+        fingerprints = set(gathered(ranks, lambda: self._origin.fingerprint(self._most_bytes)))
+        return ranks if len(fingerprints) == 1 and None not in fingerprints else Ranks()
+
+    def _read(self, cache: Cache | None, streamed: bool, sharers: Ranks) -> Loaded:
+        with raise_on_all_ranks(sharers), room_in(self._cache_dir):
+            source, spec = self._origin.open(self._layout), self._spec
+            if self._origin.targets is not None:
+                spec = replace(spec, target=[n for n in source.header.names if n.startswith("y")])
             plan = plan_fit(source, spec, self._cache_dir)
-        table = Surveyed(plan, _survey_filled(plan), self.split)
+        table = Surveyed(plan, survey(plan, sharers), self.split)
         notes, rows = row_notes(plan, table.found), table.found.used
-        schema = table.learn_schema()
+        schema = table.learn_schema(sharers)
         provenance = _provenance(table, schema, notes)
         large = cache is not None and 8 * rows * (len(plan.names) + 1) > self._most_bytes
-        if large and streamed and source.typed:
-            return Loaded(
-                schema, provenance, partial(table.packed, schema, "Summing over the rows")
-            )
+        # A few passes over plain numbers cost less than shuffling them into a store.
+        passes_are_cheap = source.typed or (
+            not plan.parses_text and ranks_of(self.trainer).size == 1
+        )
+        if sharers.size > 1 or (large and streamed and passes_are_cheap):
+            stream = partial(table.packed, schema, "Summing over the rows")
+            return Loaded(schema, provenance, stream)
         fill = partial(fill_store, table.packed(schema, "Encoding", range(rows)), rows, self.split)
         if cache is None or not large:
             return Loaded(schema, provenance, fill(in_memory))
@@ -163,12 +199,12 @@ class Table(RowData):
         return Loaded(schema, provenance, cache.build(fill, saved))
 
     def load_for(self, schema: Schema) -> Loaded:
-        table = self._survey_for(schema, scored=True)[0]
+        table = self._survey_for(schema, scored=True, sharers=self._sharers(streamed=True))[0]
         provenance = _provenance(table, schema, row_notes(table.plan, table.found))
         return Loaded(schema, provenance, partial(table.packed, schema, "Scoring"))
 
     def queries(self, schema: Schema) -> Iterable[Query]:
-        table, keep = self._survey_for(schema, scored=False)
+        table, keep = self._survey_for(schema, scored=False, sharers=Ranks())
         self.notes = _provenance(table, schema, row_notes(table.plan, table.found)).notes
         device, step = ranks_of(self.trainer).device, block_rows(len(schema.terms))
         expand, codes = Expander(schema, device), [Codes(each.levels) for each in schema.labels]
@@ -186,53 +222,59 @@ class Table(RowData):
 
         return Stream(read)
 
-    def _survey_for(self, schema: Schema, scored: bool) -> tuple[Surveyed, list[str]]:
+    def _survey_for(
+        self, schema: Schema, scored: bool, sharers: Ranks
+    ) -> tuple[Surveyed, list[str]]:
         """The table as a fitted model reads it, and the file's spelling of the columns to keep."""
-        expected = [column.name for column in schema.columns]
-        layout = replace(self._layout, expected=expected, keep_empty_rows=not scored)
-        if scored and self._is_numpy and self._target_file is None:
-            raise InputError(f"Name the .npy file of {self.path}'s targets with --data.target.")
-        source = Source(self.path, layout, self._target_file if scored else None)
-        if (
-            self._is_numpy
-            and len(source.header.names) != len(expected) + scored * len(schema.targets)
-            and self._uses_all_columns
-        ):
-            raise InputError(
-                f"{source.name} does not have the {len(expected):,} features of the model."
-            )
-        keep = [] if scored else name_list(self.keep, source.header.names)
-        keep = [source.header.spelling(name, "--keep") for name in keep]
-        with room_in(self._cache_dir):
+        targets = list(schema.targets) if scored else []
+        numbers = [column.name for column in schema.columns if column.kind != "label"]
+        layout = replace(
+            self._layout,
+            expected=[*(column.name for column in schema.columns), *targets],
+            numbers=[*numbers, *targets, *filter(None, [schema.sample_weight])],
+            labels=[column.name for column in schema.labels],
+            for_model=True,
+            keep_empty_rows=not scored,
+        )
+        with raise_on_all_ranks(sharers), room_in(self._cache_dir):
+            source = self._origin.open(layout, with_targets=scored)
+            self._check_vectors(source, schema, scored)
+            keep = [] if scored else source.header.listed(self.keep)
+            keep = [source.header.spelling(name, "--keep") for name in keep]
             plan = plan_use(source, self._spec, self._cache_dir, schema, scored, keep)
-        found = survey(plan)
+        found = survey(plan, sharers)
         if not found.rows:
             raise InputError(f"{source.name} has no data rows.")
         return Surveyed(plan, found, self.split), keep
 
-    @property
-    def _is_numpy(self) -> bool:
-        return isinstance(self.path, str) and self.path.lower().endswith(".npy")
-
-    @property
-    def _uses_all_columns(self) -> bool:
-        return self._spec.features is None and self._spec.drop is None
-
-
-def _survey_filled(plan: Plan) -> Survey:
-    """The survey of a table without its empty columns, which would cost it every row."""
-    found = survey(plan)
-    rows = found.rows - found.weightless
-    empty = [each.name for each in plan.features if rows and found.missing[each.name] == rows]
-    if not empty:
-        return found
-    plan.features = [each for each in plan.features if each.name not in empty]
-    plan.notes.append(Note("columns_left_out", f"Left out, as they are empty: {listing(empty)}."))
-    return survey(plan)
+    def _check_vectors(self, source: Source, schema: Schema, scored: bool) -> None:
+        """Extra columns are ignored, but longer vectors than the model's are other vectors."""
+        if scored and source.is_numpy and self._origin.targets is None:
+            raise InputError(f"Name the .npy file of {self.path}'s targets with --data.target.")
+        if self._spec.features is not None or self._spec.drop is not None:
+            return
+        width = len(schema.columns) + (len(schema.targets) if scored else 0)
+        if source.is_numpy and any(len(part.header.names) != width for part in source.parts):
+            raise InputError(
+                f"{source.name} does not have the {len(schema.columns):,} features of the model."
+            )
+        needed = {column.name for column in schema.columns}
+        for name, entries in source.header.lists.items():
+            if entries[0] in needed and entries[-1] not in needed:
+                raise InputError(
+                    f"{source.name}: the lists in '{name}' have {len(entries):,} entries, but the "
+                    f"model takes {len(needed.intersection(entries)):,}."
+                )
 
 
 def _provenance(table: Surveyed, schema: Schema, notes: list[Note]) -> Provenance:
     plan, found = table.plan, table.found
-    notes = [*plan.notes, *notes, *level_notes(schema, found)]
-    dropped, clusters = found.rows - found.used, len(found.clusters)
-    return Provenance(plan.source.name, found.used, dropped, clusters, found.checksum, notes)
+    return Provenance(
+        name=plan.source.name,
+        rows=found.used,
+        dropped=found.rows - found.used,
+        cluster_codes=0 if found.clusters is None else len(found.clusters.codes),
+        checksum=found.checksum,
+        notes=[*plan.notes, *notes, *level_notes(schema, found)],
+        stretches=list(found.stretches.values()),
+    )

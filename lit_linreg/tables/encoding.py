@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from lit_linreg.errors import Note, counted, listing
 from lit_linreg.linalg.rows import Ranks
-from lit_linreg.tables.cells.labels import UNSEEN, Codes, Labels, sorted_levels
+from lit_linreg.tables.cells.labels import UNSEEN, Codes, merged_spellings, sorted_levels
 from lit_linreg.tables.formats.part import Chunk
 from lit_linreg.tables.names import fold
 from lit_linreg.tables.plan import Plan
+from lit_linreg.tables.sharing import gathered
 from lit_linreg.tables.split import Indices, Split
-from lit_linreg.tables.survey import Survey, required, usable
-from lit_linreg.terms.schema import Column, Schema, level_name
+from lit_linreg.tables.survey import Survey
+from lit_linreg.terms.schema import MISSING_LEVEL, Column, Schema, level_name
 
 # "numbers" (n, any) and "y" (n, k) in float64, "codes" (n, label columns) in int32, "row" (n,),
 # and perhaps "weight" and "cluster" (n,).
@@ -37,10 +38,9 @@ class Surveyed:
         self, names: Sequence[str], span: range, doing: str, ranks: Ranks | None = None
     ) -> Iterator[tuple[Chunk, Indices, Indices]]:
         """Each chunk, the places in it of the rows of `span`, and their numbers among all used."""
-        plan, found = self.plan, self.found
-        deciding = [e.name for e in required(plan) if e is plan.weight or found.missing[e.name]]
-        for chunk in plan.source.chunks(list(dict.fromkeys([*names, *deciding])), doing, ranks):
-            chosen = np.flatnonzero(usable(plan, found, chunk))
+        found = self.found
+        for chunk in self.plan.source.chunks(names, doing, ranks):
+            chosen = found.stretches[chunk.file, chunk.first].places()
             row = found.before[chunk.file, chunk.first] + np.arange(len(chosen))
             if len(span) < found.used:
                 places = self.split.places(row, found.used)
@@ -48,40 +48,53 @@ class Surveyed:
                 chosen, row = chosen[inside], row[inside]
             yield chunk, chosen, row
 
-    def learn_schema(self) -> Schema:
-        """Levels, their shares and means, from the training rows alone."""
+    def learn_schema(self, ranks: Ranks) -> Schema:
+        """Levels, their shares and means, from the training rows alone, which `ranks` share."""
         plan = self.plan
-        learned = [e for e in plan.features if e.kind == "label" or plan.missing == "mean"]
-        levels: dict[str, Counter[str]] = defaultdict(Counter)
-        sums = {each.name: np.zeros(2) for each in learned}  # of weight * value, and of weight
+        shares = gathered(ranks, lambda: self._training_sums(ranks))
+        columns = []
+        for each in plan.features:
+            sums = Counter[str]()
+            for share in shares:
+                sums.update(share[each.name])
+            if each.kind == "label":
+                weights = merged_spellings(sums)
+                levels = sorted_levels(weights)
+                fractions = tuple(weights[level] / weights.total() for level in levels)
+                columns.append(Column(each.name, "label", levels=levels, shares=fractions))
+            else:
+                fill = sums["values"] / (sums["weights"] or 1) if plan.missing == "mean" else None
+                columns.append(Column(each.name, each.kind, fill, each.day_first))
+        return Schema(
+            columns=tuple(columns),
+            targets=tuple(each.name for each in plan.targets),
+            sample_weight=None if plan.weight is None else plan.weight.name,
+            cluster=None if plan.cluster is None else plan.cluster.name,
+            notations={each.name: each.notation for each in plan.readings},
+        )
+
+    def _training_sums(self, ranks: Ranks) -> dict[str, Counter[str]]:
+        """By feature: the weight of each label, or the weighted "values" and their "weights"."""
+        plan = self.plan
+        sums: dict[str, Counter[str]] = defaultdict(Counter)
+        learned = [each for each in plan.features if each.kind == "label" or plan.missing == "mean"]
+        if not learned:
+            return sums
+        names = [each.name for each in [*learned, plan.weight] if each]
         train = self.split.spans(self.found.used)["train"]
-        passing = self.select(list(sums), train, "Finding levels and means") if learned else ()
-        for chunk, chosen, _ in passing:
+        for chunk, chosen, _ in self.select(names, train, "Finding levels and means", ranks):
             weight = np.zeros(chunk.size)
             weight[chosen] = 1 if plan.weight is None else plan.weight.values(chunk)[chosen]
             for reading in learned:
                 if reading.kind == "label":
-                    levels[reading.name].update(
-                        Labels.of(chunk.columns[reading.name]).totals(weight)
-                    )
+                    found = reading.labels(chunk).totals(weight)
                 else:
                     values = reading.values(chunk)
                     known = (weight > 0) & ~np.isnan(values)
-                    sums[reading.name] += (weight[known] @ values[known], weight[known].sum())
-        columns = []
-        for each in plan.features:
-            if each.kind == "label":
-                weights, names = levels[each.name], sorted_levels(levels[each.name])
-                shares = tuple(weights[name] / weights.total() for name in names)
-                columns.append(Column(each.name, "label", levels=names, shares=shares))
-            else:
-                total, weight_sum = sums.get(each.name, (0, 0))
-                fill = float(total / (weight_sum or 1)) if each.name in sums else None
-                columns.append(Column(each.name, each.kind, fill, each.day_first))
-        weight_name = None if plan.weight is None else plan.weight.name
-        return Schema(
-            tuple(columns), tuple(e.name for e in plan.targets), weight_name, plan.cluster
-        )
+                    total = float(weight[known] @ values[known])
+                    found = {"values": total, "weights": float(weight[known].sum())}
+                sums[reading.name].update(found)
+        return sums
 
     def packed(
         self, schema: Schema, doing: str, span: range, ranks: Ranks | None = None
@@ -104,11 +117,12 @@ class Surveyed:
                 values[:] = reading.values(chunk)
             else:
                 reading.values(chunk).take(chosen, out=values, mode="clip")
-            if fill is not None and self.found.missing[reading.name]:
+            if fill is not None and self.found.columns[reading.name].missing:
                 values[np.isnan(values)] = fill
         coded = np.empty((len(chosen), len(codes)), dtype=np.int32)
-        for place, column in enumerate(schema.labels):
-            coded[:, place] = codes[place].encode(Labels.of(chunk.columns[column.name]))[chosen]
+        labelled = [reading for reading in plan.features if reading.kind == "label"]
+        for place, reading in enumerate(labelled):
+            coded[:, place] = codes[place].encode(reading.labels(chunk))[chosen]
         features = len(numeric) - len(plan.targets)
         packed: Packed = {
             "numbers": numbers[:features].T,
@@ -117,15 +131,13 @@ class Surveyed:
         }
         if plan.weight is not None:
             packed["weight"] = plan.weight.values(chunk)[chosen]
-        if plan.cluster is not None:
-            labels = Labels.of(chunk.columns[plan.cluster])
-            known = [self.found.clusters.get(name, UNSEEN) for name in labels.names]
-            packed["cluster"] = np.array(known, dtype=np.int32)[labels.places[chosen]]
+        if (clusters := self.found.clusters) is not None:
+            packed["cluster"] = clusters.encode(clusters.reading.labels(chunk))[chosen]
         return packed
 
 
 def level_notes(schema: Schema, found: Survey) -> list[Note]:
-    unseen, alike = [], []
+    unseen, alike, sparse = [], [], []
     for column in schema.labels:
         codes, spellings = Codes(column.levels), defaultdict(list)
         new = {name: n for name, n in found.labels[column.name].items() if codes[name] == UNSEEN}
@@ -133,11 +145,23 @@ def level_notes(schema: Schema, found: Survey) -> list[Note]:
             examples = listing(map(level_name, new), 3)
             unseen.append(f"{column.name} ({counted(sum(new.values()), 'row')}: {examples})")
         for level in column.levels:
-            spellings[fold(unicodedata.normalize("NFKC", level)).rstrip(".")].append(level)
+            key = fold(unicodedata.normalize("NFKC", level)).rstrip(".")
+            spellings[key.zfill(32) if key.isdigit() else key].append(level)
         alike += [f"{column.name} ({' / '.join(s)})" for s in spellings.values() if len(s) > 1]
+        if _written_once(found.labels[column.name]):
+            sparse.append(column.name)
     notes = []
+    if sparse:
+        message = (
+            f"In {listing(sparse)}, each label occurs once and most cells are empty. If a label "
+            "holds for the rows below it, as in merged cells, fill it down."
+        )
+        notes.append(Note("merged_cells", message))
     if alike:
-        message = f"Labels that differ only in case or marks are separate levels: {listing(alike)}."
+        message = (
+            "Labels that differ only in case, marks or leading zeros are separate levels: "
+            f"{listing(alike)}."
+        )
         notes.append(Note("labels_differ_in_case", message))
     if unseen:
         message = (
@@ -146,3 +170,8 @@ def level_notes(schema: Schema, found: Survey) -> list[Note]:
         )
         notes.append(Note("unseen_levels", message))
     return notes
+
+
+def _written_once(rows: Counter[str]) -> bool:
+    named = [count for label, count in rows.items() if label != MISSING_LEVEL]
+    return 1 < len(named) == sum(named) <= rows[MISSING_LEVEL]

@@ -4,7 +4,7 @@ import difflib
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from lit_linreg.errors import InputError, listing
 
@@ -19,6 +19,11 @@ def tidy(text: str) -> str:
 
 def fold(name: str) -> str:
     return re.sub(r"[\s_]+", " ", tidy(name).casefold())
+
+
+def header_key(name: str) -> str:
+    """Folded, and without the # that NumPy puts before a header."""
+    return re.sub(r"^# ?(?=\S)", "", fold(name))
 
 
 def unnamed(name: str) -> bool:
@@ -44,15 +49,32 @@ def name_list(names: Names, header: Sequence[str] = ()) -> list[str]:
 class Header:
     """A file's column names. The exact spelling wins; failing that, case and spaces are ignored."""
 
-    def __init__(self, file: str, names: Sequence[str]) -> None:
-        self.file, self.names = file, list(names)
+    def __init__(
+        self,
+        file: str,
+        names: Sequence[str],
+        on_request: Collection[str] = (),
+        lists: Mapping[str, list[str]] | None = None,
+    ) -> None:
+        self.file = file
+        self.names = list(names)
+        self.on_request = set(on_request)  # not features unless named, as a frame's index
+        self.lists = dict(lists or {})  # the columns that each column of lists is spread over
         self._folded: dict[str, list[int]] = defaultdict(list)
         for place, name in enumerate(names):
-            self._folded[fold(name)].append(place)
+            self._folded[header_key(name)].append(place)
 
     def matches(self, name: str) -> list[int]:
-        alike = self._folded.get(fold(name), [])
-        return [place for place in alike if self.names[place] == tidy(name)] or alike
+        alike = self._folded.get(header_key(name), [])
+        exact = [place for place in alike if self.names[place] == tidy(name)]
+        folded = [place for place in alike if fold(self.names[place]) == fold(name)]
+        return exact or folded or alike
+
+    def listed(self, names: Names) -> list[str]:
+        """The names in an option. A column of lists stands for all of its entries."""
+        lists = {fold(name): entries for name, entries in self.lists.items()}
+        given = name_list(names, [*self.names, *self.lists])
+        return [entry for name in given for entry in lists.get(fold(name), [name])]
 
     def places(self, name: str, purpose: str) -> list[int]:
         """Where `name` is, at least once. `purpose` says who asks, for the error."""
@@ -60,7 +82,8 @@ class Header:
             return found
         near = difflib.get_close_matches(fold(name), list(self._folded), n=1)
         hint = f" Did you mean '{self.names[self._folded[near[0]][0]]}'?" if near else ""
-        hint += " It has one column only: see --data.separator." * (len(self.names) == 1)
+        if len(self.names) == 1:
+            hint += " It has one column only: see --data.separator."
         raise InputError(
             f"{self.file} has no column '{name}' ({purpose}).{hint} "
             f"Its columns: {listing(filter(None, self.names), 20)}."

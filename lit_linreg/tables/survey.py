@@ -1,36 +1,64 @@
-"""One pass that checks every cell, and finds which rows can be used."""
+"""Which rows of a table can be used, and what is said of the others."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from lit_linreg.errors import InputError, Note, counted, listing
-from lit_linreg.linalg.arrays import LARGEST
-from lit_linreg.tables.cells.labels import Labels
+from lit_linreg.linalg.rows import Ranks
 from lit_linreg.tables.cells.reading import Reading
+from lit_linreg.tables.checking import Checked, Mask, check_columns, live_rows
+from lit_linreg.tables.clusters import Clusters
 from lit_linreg.tables.formats.part import Chunk
+from lit_linreg.tables.identifiers import id_notes
 from lit_linreg.tables.names import fold
 from lit_linreg.tables.plan import Plan
-from lit_linreg.terms.schema import MISSING_LEVEL, MOST_TERMS
+from lit_linreg.tables.sharing import gathered
+from lit_linreg.terms.prepared import Stretch
+from lit_linreg.terms.schema import MOST_TERMS
 
-Mask = NDArray[np.bool_]
-Floats = NDArray[np.float64]
+ChunkKey = tuple[str, int]  # its file, and its first row there
 
 
 @dataclass
-class Survey:
-    rows: int = 0
-    used: int = 0
+class _Count:
+    """Of some chunks."""
+
+    clusters: Clusters | None
+    stretches: dict[ChunkKey, Stretch] = field(default_factory=dict)
     weightless: int = 0  # rows of weight zero, which count as absent
     incomplete: int = 0  # rows lost to missing features alone
-    missing: Counter[str] = field(default_factory=Counter)  # cells, by column
     labels: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
-    clusters: dict[str, int] = field(default_factory=dict)
-    before: dict[tuple[str, int], int] = field(default_factory=dict)  # used rows before a chunk
-    checksum: str = ""  # of the values, whatever their spelling
+
+    def merge(self, other: "_Count") -> None:
+        self.stretches |= other.stretches
+        self.weightless += other.weightless
+        self.incomplete += other.incomplete
+        for name, rows in other.labels.items():
+            self.labels[name].update(rows)
+        if self.clusters is not None and other.clusters is not None:
+            self.clusters.merge(other.clusters)
+
+
+@dataclass(frozen=True)
+class Survey:
+    columns: dict[str, Checked]
+    stretches: dict[ChunkKey, Stretch]  # the used rows of each chunk, in the order of the input
+    before: dict[ChunkKey, int]  # how many used rows come before each chunk
+    rows: int
+    used: int
+    weightless: int
+    incomplete: int
+    labels: dict[str, Counter[str]]  # used rows, by column and label
+    clusters: Clusters | None
+
+    @property
+    def checksum(self) -> str:
+        """Of the values, whatever their spelling and the order of the columns."""
+        listed = sorted((fold(name), each.digest) for name, each in self.columns.items())
+        return xxhash.xxh3_64_hexdigest(repr(listed).encode())
 
 
 def required(plan: Plan) -> list[Reading]:
@@ -39,122 +67,93 @@ def required(plan: Plan) -> list[Reading]:
     return [*plan.targets, *filter(None, [plan.weight]), *numbers]
 
 
-def usable(plan: Plan, found: Survey, chunk: Chunk) -> Mask:
-    """Which rows of a chunk the survey counted as used."""
-    keep = np.ones(chunk.size, dtype=bool)
-    for reading in required(plan):
-        if reading is plan.weight:
-            keep &= reading.values(chunk) > 0
-        elif found.missing[reading.name]:
-            keep &= ~np.isnan(reading.values(chunk))
-    return keep
+def survey(plan: Plan, ranks: Ranks) -> Survey:
+    """Every one of `ranks` must call this. They check a share of the columns, then of the rows."""
+    columns, outline = check_columns(plan, ranks)
+    _leave_out_empty(plan, columns)
+    count, *others = gathered(ranks, lambda: _count_rows(plan, columns, ranks))
+    for other in others:
+        count.merge(other)
+    stretches, before, used = {}, {}, 0
+    for chunk in outline:
+        key = (chunk.file, chunk.first)
+        stretches[key] = count.stretches.get(key) or Stretch(*key, chunk.size, used=chunk.size)
+        before[key] = used
+        used += stretches[key].used
+    return Survey(
+        columns=columns,
+        stretches=stretches,
+        before=before,
+        rows=sum(chunk.size for chunk in outline),
+        used=used,
+        weightless=count.weightless,
+        incomplete=count.incomplete,
+        labels=count.labels,
+        clusters=count.clusters,
+    )
 
 
-def survey(plan: Plan) -> Survey:
-    found, totals = Survey(), _Totals()
-    digests = defaultdict[str, xxhash.xxh3_64](xxhash.xxh3_64)
-    numbers = [each for each in (*plan.targets, *plan.features) if each.kind != "label"]
-    for chunk in plan.source.chunks(plan.names, "Checking the rows"):
-        live = wanted = np.ones(chunk.size, dtype=bool)
-        if plan.weight is not None:
-            weight = plan.weight.values(chunk)
-            if len(negative := np.flatnonzero(weight < 0)):
-                why = "is negative, which a weight (--data.sample_weight) cannot be."
-                raise chunk.refuse(plan.weight.name, negative[0], why)
-            live = (weight != 0) | (not plan.targets)  # a prediction needs no weight
-            wanted = live & ~_gaps(found, chunk, plan.weight.name, weight, live)
-            digests[plan.weight.name].update(weight.data)
-        keep = wanted
-        for reading in numbers:  # the targets come first
-            values = reading.values(chunk)
-            digests[reading.name].update(np.ascontiguousarray(values).data)
-            totals.see(plan, chunk, reading.name, values)
-            gaps = _gaps(found, chunk, reading.name, values, live)
-            if gaps is np.False_:
-                continue
-            if reading in plan.targets:
-                keep = wanted = wanted & ~gaps
-            elif plan.missing == "error" and (gaps & wanted).any():
-                why = "is missing. Fill it in, or use --data.missing drop or --data.missing mean."
-                raise chunk.refuse(reading.name, int((gaps & wanted).argmax()), why)
-            elif plan.missing != "mean":
-                keep = keep & ~gaps
-        for name in (each.name for each in plan.features if each.kind == "label"):
-            labels = Labels.of(chunk.columns[name])
-            hashes = [xxhash.xxh3_64_intdigest(label.encode()) for label in labels.names]
-            digests[name].update(np.array(hashes, dtype=np.uint64)[labels.places].data)
-            seen = found.labels[name]
-            for label, rows in labels.totals(keep).items():  # bounded, even for a column of ids
-                seen[label if len(seen) < 2 * MOST_TERMS or label in seen else "..."] += int(rows)
-        if plan.cluster is not None:
-            _see_clusters(found, chunk, plan.cluster, keep)
-        found.before[chunk.file, chunk.first] = found.used
-        found.rows += chunk.size
-        found.used += int(keep.sum())
-        found.weightless += int((~live).sum())
-        found.incomplete += int((wanted & ~keep).sum())
-    totals.refuse_total_row(plan, found.rows)
-    listed = sorted((fold(name), digest.hexdigest()) for name, digest in digests.items())
-    found.checksum = xxhash.xxh3_64_hexdigest(repr(listed).encode())
-    return found
+def _leave_out_empty(plan: Plan, columns: dict[str, Checked]) -> None:
+    """An empty feature of a new fit would cost it every row."""
+    empty = [
+        each.name
+        for each in plan.features
+        if each.free and columns[each.name].missing and not columns[each.name].present
+    ]
+    if empty:
+        plan.features = [each for each in plan.features if each.name not in empty]
+        message = f"Left out, as they are empty: {listing(empty)}."
+        plan.notes.append(Note("columns_left_out", message))
+    for name in empty:
+        del columns[name]
 
 
-def _gaps(found: Survey, chunk: Chunk, name: str, values: Floats, live: Mask) -> Mask | np.bool_:
-    """Where values are missing. Infinite and huge ones are refused."""
-    if values.min(initial=0) >= -LARGEST and values.max(initial=0) <= LARGEST:  # false with NaN
-        return np.False_
-    if len(huge := np.flatnonzero((np.abs(values) > LARGEST) & live)):
-        what = "infinite" if np.isinf(values[huge[0]]) else f"beyond {LARGEST:g} in size"
-        why = f"is {what}. Correct the cell, or empty it to have it counted as missing."
-        raise chunk.refuse(name, huge[0], why)
-    gaps = np.isnan(values) & live
-    found.missing[name] += int(gaps.sum())
-    return gaps
+def _count_rows(plan: Plan, columns: dict[str, Checked], ranks: Ranks) -> _Count:
+    """Reads only labels, weights and the columns that have gaps: for many tables, nothing."""
+    count = _Count(None if plan.cluster is None else Clusters(plan.cluster))
+    with_gaps = [each for each in required(plan) if columns[each.name].missing]
+    labelled = [each for each in plan.features if each.kind == "label"]
+    needed = [*with_gaps, *labelled, plan.weight, plan.cluster]
+    names = list(dict.fromkeys(each.name for each in needed if each))
+    for chunk in plan.source.chunks(names, "Counting the rows", ranks) if names else ():
+        live = live_rows(plan, chunk)
+        wanted, used = _complete_rows(plan, chunk, with_gaps, live)
+        for reading in labelled:
+            seen = count.labels[reading.name]
+            for label, rows in reading.labels(chunk).totals(used).items():
+                has_room = label in seen or len(seen) < 2 * MOST_TERMS  # even in a column of ids
+                seen[label if has_room else "..."] += int(rows)
+        if count.clusters is not None:
+            count.clusters.see(chunk, used)
+        count.stretches[chunk.file, chunk.first] = Stretch.of(chunk.file, chunk.first, used)
+        count.weightless += int((~live).sum())
+        count.incomplete += int((wanted & ~used).sum())
+    return count
 
 
-def _see_clusters(found: Survey, chunk: Chunk, name: str, keep: Mask) -> None:
-    labels = Labels.of(chunk.columns[name])
-    absent = np.array([label == MISSING_LEVEL for label in labels.names])[labels.places] & keep
-    if absent.any():
-        why = "is missing, but every row needs a group id (--data.cluster)."
-        raise chunk.refuse(name, int(absent.argmax()), why)
-    for label in labels.totals(keep):
-        found.clusters.setdefault(label, len(found.clusters))
-
-
-class _Totals:
-    """Spreadsheets often end in a row of sums, which would outweigh all the data."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, float] = defaultdict(float)
-        self.last: dict[str, float] = {}
-        self.where = ""
-
-    def see(self, plan: Plan, chunk: Chunk, name: str, values: Floats) -> None:
-        if not plan.source.typed:
-            with np.errstate(all="ignore"):
-                self.sums[name] += float(np.nansum(values))
-            self.last[name] = float(values[-1])
-            self.where = f"{chunk.file}, {chunk.where(chunk.size - 1)}"
-
-    def refuse_total_row(self, plan: Plan, rows: int) -> None:
-        filled = {name: last for name, last in self.last.items() if not np.isnan(last) and last}
-        summed = [
-            n for n, last in filled.items() if abs(self.sums[n] - 2 * last) < 1e-4 * abs(last)
-        ]
-        targets = {each.name for each in plan.targets}
-        if rows > 5 and targets & set(summed) and 2 * len(summed) > len(filled):
-            raise InputError(
-                f"{self.where} is a row of totals: it holds the sum of the rows above in "
-                f"{listing(summed)}. Delete it from the file."
-            )
+def _complete_rows(
+    plan: Plan, chunk: Chunk, with_gaps: list[Reading], live: Mask
+) -> tuple[Mask, Mask]:
+    """The rows that have their targets and weight, and of those, the ones with all features."""
+    wanted = used = live
+    for reading in with_gaps:  # the targets and the weight come first
+        gaps = np.isnan(reading.values(chunk))
+        if reading in plan.targets or reading is plan.weight:
+            used = wanted = wanted & ~gaps
+        elif plan.missing == "error" and (gaps & wanted).any():
+            why = "is missing. Fill it in, or use --data.missing drop or --data.missing mean."
+            raise chunk.refuse(reading.name, int((gaps & wanted).argmax()), why)
+        else:
+            used = used & ~gaps
+    return wanted, used
 
 
 def row_notes(plan: Plan, found: Survey) -> list[Note]:
     """Count what was dropped or filled, and refuse a table with too little left."""
     name, notes = plan.source.name, []
     needed = {each.name for each in required(plan)}
-    counts = [(column, cells) for column, cells in found.missing.most_common() if cells]
+    missing = Counter({column: each.missing for column, each in found.columns.items()})
+    counts = [(column, cells) for column, cells in missing.most_common() if cells]
     lost = listing(f"{column} ({cells:,})" for column, cells in counts if column in needed)
     filled = listing(f"{column} ({cells:,})" for column, cells in counts if column not in needed)
     dropped = found.rows - found.used - found.weightless
@@ -176,7 +175,25 @@ def row_notes(plan: Plan, found: Survey) -> list[Note]:
     if filled:
         notes.append(Note("values_filled", f"Filled with the training mean: {filled}."))
     if found.weightless:
-        notes.append(
-            Note("zero_weights", f"Left out {counted(found.weightless, 'row')} of weight 0.")
-        )
-    return notes
+        message = f"Left out {counted(found.weightless, 'row')} of weight 0."
+        notes.append(Note("zero_weights", message))
+    if found.clusters is not None:
+        notes += found.clusters.notes()
+    ids = [column for column, each in found.columns.items() if each.like_an_id]
+    return [*notes, *_suspect_notes(found), *id_notes(ids)]
+
+
+def _suspect_notes(found: Survey) -> list[Note]:
+    columns: dict[str, list[str]] = defaultdict(list)  # by code
+    for name, checked in found.columns.items():
+        for code, rows in checked.extremes.suspects().items():
+            columns[code].append(f"{name} ({counted(rows, 'row')})")
+    if not columns:
+        return []
+    places = "; ".join(f"{code} in {listing(names, 4)}" for code, names in [*columns.items()][:4])
+    message = (
+        f"Used as a value, but it repeats far outside the others: {places}. If it stands for "
+        f"missing, say so with --data.na_values {next(iter(columns))}, or with COLUMN=VALUE "
+        "for one column."
+    )
+    return [Note("suspect_code", message)]

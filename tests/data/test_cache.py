@@ -1,5 +1,6 @@
 """Tables larger than memory, which a small --data.memory_mb stands in for."""
 
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -8,9 +9,12 @@ import numpy as np
 import pytest
 
 from lit_linreg import InputError, Table
-from lit_linreg.data import store
-from lit_linreg.tables.formats import columnar, grid
-from tests.support import analytic, close, fitted, houses
+from lit_linreg.data import leases, store
+from lit_linreg.linalg.rows import Ranks
+from lit_linreg.tables.formats import delimited, part, spool
+from lit_linreg.tables.formats.part import Layout
+from lit_linreg.tables.formats.source import Source
+from tests.support import agree, analytic, close, finish, fitted, houses, saved, start
 
 FRAME = houses(3001).sort_values("price")
 FRAME.loc[::50, "area"] = np.nan
@@ -19,8 +23,8 @@ OPTIONS = {"sample_weight": "w", "cluster": "street", "missing": "mean", "val_fr
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(grid, "CHUNK_CELLS", 3000)
-    monkeypatch.setattr(columnar, "CHUNK_CELLS", 1)
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(part, "CHUNK_CELLS", 1)
     monkeypatch.setattr(store, "BUCKET_BYTES", 9000)
     FRAME.to_csv("t.csv", index=False)
     FRAME.to_parquet("t.parquet", row_group_size=700, index=False)
@@ -28,6 +32,10 @@ def small_pieces(monkeypatch):
 
 def large(path="t.csv", **options):
     return Table(path, "price", memory_mb=0.01, cache_dir="kept", **OPTIONS | options)
+
+
+def timeless(results):
+    return results.to_dict() | {"ran_on": None}
 
 
 def stores():
@@ -63,7 +71,7 @@ def test_the_analytic_solver_on_parquet_needs_no_cache(errors, ridge):
 
 def test_the_cache_is_reused_until_the_input_or_an_option_changes():
     first, built = analytic(large()), stores()
-    assert analytic(large()).to_dict() == first.to_dict()
+    assert timeless(analytic(large())) == timeless(first)
     assert stores() == built
     assert analytic(large(drop="rooms")).terms != first.terms
     analytic(large())
@@ -79,7 +87,7 @@ def test_a_half_written_cache_is_rebuilt(name):
     first = analytic(large())
     path = next(iter(stores())) / name
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    assert analytic(large()).to_dict() == first.to_dict()
+    assert timeless(analytic(large())) == timeless(first)
 
 
 def test_caches_do_not_pile_up_and_other_files_stay():
@@ -96,3 +104,105 @@ def test_a_full_disk_is_explained(monkeypatch):
     with pytest.raises(InputError, match=r"disk is full at kept.*--data\.cache_dir"):
         analytic(large())
     assert not stores()
+
+
+def test_plain_numbers_in_text_need_no_cache(monkeypatch):
+    monkeypatch.setattr(spool, "MEMORY_BYTES", 1000)
+    streamed, held = (
+        analytic(t) for t in (large(drop="sold"), Table(FRAME, "price", drop="sold", **OPTIONS))
+    )
+    assert not list(Path("kept").iterdir())
+    close(streamed.to_frame().iloc[:, 2:], held.to_frame().iloc[:, 2:], 1e-8)
+    close(streamed.analytic.test.mae, held.analytic.test.mae)
+
+
+@pytest.mark.parametrize("name", ["numbers.npy", "y.npy", "codes.npy", "row.npy", "about.json"])
+def test_a_damaged_cache_is_rebuilt(name, caplog):
+    first = analytic(large())
+    path = next(iter(stores())) / name
+    content = path.read_bytes()
+    if name == "about.json":
+        path.write_bytes(content.replace(b"North", b"Nurth"))
+    else:
+        path.write_bytes(content[:4096] + bytes(512) + content[4608:])
+    assert timeless(analytic(large())) == timeless(first)
+    assert "is damaged" in caplog.text
+    assert len(stores()) == 1
+
+
+def test_a_store_that_another_job_uses_is_not_deleted(monkeypatch):
+    with monkeypatch.context() as other_job:
+        other_job.setattr(leases, "_PROCESS", "another")
+        rows = large().load(streamed=False)
+    (theirs,) = stores()
+    large(drop="rooms").load(streamed=False)
+    assert (theirs / "numbers.npy").exists()
+    del rows
+    gc.collect()
+    large(drop="area").load(streamed=False)
+    assert not theirs.exists()
+
+
+def test_a_store_that_cannot_be_deleted_is_no_obstacle(monkeypatch):
+    """Windows keeps a file for as long as it is mapped."""
+    analytic(large())
+    monkeypatch.setattr(shutil, "rmtree", lambda *args, **options: None)
+    assert "rooms" not in analytic(large(drop="rooms")).terms
+
+
+@pytest.mark.skipif(os.name == "nt", reason="no limit on the size of files")
+@pytest.mark.parametrize("spool_bytes", [1000, 10**9], ids=["while parsing", "while storing"])
+def test_a_write_that_fails_is_explained(spool_bytes, monkeypatch):
+    import resource
+
+    monkeypatch.setattr(spool, "MEMORY_BYTES", spool_bytes)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))
+    try:
+        with pytest.raises(InputError, match=r"disk is full at kept.*--data\.cache_dir"):
+            large().load(streamed=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not stores()
+
+
+@pytest.mark.parametrize("change", ["shorter", "longer", "other values", "deleted"])
+@pytest.mark.parametrize("kind", ["parquet", "npy"])
+def test_an_input_that_changes_between_passes(change, kind):
+    def save(frame):
+        frame.to_parquet("t.parquet", row_group_size=700, index=False)
+        np.save("t.npy", frame[["rooms", "w"]])
+
+    save(FRAME)
+    np.save("y.npy", FRAME.price)
+    table = large("t.parquet") if kind == "parquet" else Table("t.npy", "y.npy", memory_mb=0.01)
+    stream = table.load(streamed=True).rows
+    if change == "deleted":
+        Path(f"t.{kind}").unlink()
+    else:
+        size = {"shorter": 2000, "longer": 4000, "other values": len(FRAME)}[change]
+        save(houses(size, seed=1))
+    with pytest.raises(InputError, match=f"t.{kind} changed while it was being read"):
+        list(stream(range(len(FRAME)), Ranks()))
+
+
+def test_a_text_file_that_grows_while_it_is_read():
+    chunks = Source("t.csv", Layout("price"), None).chunks(["price"], "Reading")
+    next(chunks)
+    with Path("t.csv").open("a") as file:
+        file.write("1,2")
+    with pytest.raises(InputError, match="changed while it was being read"):
+        list(chunks)
+
+
+@pytest.mark.slow
+def test_ranks_share_the_checking(lit):
+    flags = " ".join(f"--data.{name} {value}" for name, value in OPTIONS.items())
+    line = f"fit --data.path t.parquet --data.target price --model.solver analytic {flags}"
+    lit(f"{line} --run_dir one")
+    line += " --data.memory_mb 0.01 --trainer.devices 3 --trainer.accelerator cpu"
+    finish(start(f"{line} --run_dir three"))
+    agree(saved("one"), saved("three"))
+    assert "held-out" in lit("test --ckpt_path three/model.ckpt").out  # so the checksums agree
+    FRAME.assign(rooms=FRAME.rooms.mask(FRAME.index == 7, np.inf)).to_parquet("t.parquet")
+    assert "column 'rooms'" in finish(start(f"{line} --run_dir bad"), status=2).err

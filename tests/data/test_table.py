@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_linreg import InputError, Table
-from lit_linreg.tables.formats import grid
+from lit_linreg.tables.formats import delimited
 from tests.support import analytic, close, design, fitted, houses, notes, predictions, with_bias
 
 FRAME = houses().drop(columns=["w", "street"])
@@ -65,7 +65,7 @@ def test_ids_and_free_text_are_left_out_unless_named():
     ("column", "cell", "cause"),
     [
         ("area", "unknown", "not a number.*--data.categorical"),
-        ("area", "#DIV/0!", "not a number"),
+        ("area", "12²", "not a number"),
         ("area", "12 m2", "not a number"),
         ("area", "-inf", "infinite"),
         ("area", "1e999", "infinite"),
@@ -75,7 +75,7 @@ def test_ids_and_free_text_are_left_out_unless_named():
     ],
 )
 def test_a_bad_cell_is_named(column, cell, cause, monkeypatch):
-    monkeypatch.setattr(grid, "CHUNK_CELLS", 1)
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 3000)
     frame = pd.concat([houses(), with_cell(column, cell)]).astype({column: str})
     frame["sold"] = frame.sold.astype(str).str[:10]
     with pytest.raises(

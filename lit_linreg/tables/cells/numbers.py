@@ -1,15 +1,17 @@
 """Numbers as people write them: 1,234.5 or 1.234,5 or 1 234,5, with (brackets) or a currency."""
 
 import re
-from typing import Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lit_linreg.tables.cells.text import cleaned, matching
+from lit_linreg.terms.schema import Mark
 
-Mark = Literal[".", ","]
-CURRENCY = "[$€£¥₹]"
+PERCENT = "%"
+SYMBOL = "[$€£¥₹%]"
+PROBE = 64  # cells that are tried before the rest
+_USUAL_GAPS = pa.array(["", "NA", "N/A", "NaN", "nan", "null", "NULL", "None", "?", "."])
 BOOLEAN = "true|false"
 WITH_UNIT = r"^[-+]?\d[\d., ]*?\s?(?P<unit>[%°\pL][^\d\s]{0,7}[23]?)$"
 
@@ -25,28 +27,48 @@ def pattern(decimal: Mark) -> str:
     return rf"[-+]?(?:(?:{digits})(?:e[-+]?\d+)?|inf|infinity)"
 
 
-def bare(cells: pa.Array, currency: str) -> pa.Array:
-    """Cleaned cells without their currency, and with the sign in front."""
-    if currency:
-        cells = pc.replace_substring_regex(cells, rf"\s?{currency}\s?", "", max_replacements=1)
+def bare(cells: pa.Array, unit: str) -> pa.Array:
+    """Cleaned cells without the pattern `unit`, and with the sign in front."""
+    if unit:
+        cells = pc.replace_substring_regex(cells, rf"\s?{unit}\s?", "", max_replacements=1)
     if pc.any(pc.match_substring_regex(cells, r"[)-]$")).as_py():
         cells = pc.replace_substring_regex(cells, r"^(?:\((.*)\)|(.*\d)-)$", r"-\1\2")
     return cells
 
 
 def as_programs_write(cells: pa.Array) -> pa.Array | None:
-    """The fast way, for cells that are all plain numbers or empty. Rounding is correct."""
-    try:
-        return pc.if_else(pc.equal(cells, ""), None, cells).cast(pa.float64())
-    except pa.ArrowInvalid:
+    """The fast way, for cells that are all plain numbers or missing. Rounding is correct."""
+    probe = cells[:PROBE]  # a cast that fails still goes through every cell
+    if _cast(probe, pa.float64()) is not None and (values := _cast(cells, pa.float64())):
+        return values
+    if _cast(_without_gaps(probe), pa.float64()) is None:
         return None
+    return _cast(_without_gaps(cells), pa.float64())
 
 
-def parse_numbers(cells: pa.Array, decimal: Mark, currency: str) -> tuple[pa.Array, int | None]:
+def lossless_numbers(cells: pa.Array) -> pa.Array | None:
+    """As int64 or float64, if the text shows nothing else: no leading zero, and no overflow."""
+    if matching(_without_gaps(cells[:PROBE]), r"[-+]?\d+").false_count == 0:
+        digits = _without_gaps(cells)
+        zero_first = digits.filter(pc.starts_with(digits, "0"))
+        if matching(zero_first, r"0\w+").true_count:
+            return None
+        if not pc.starts_with(digits, "-0").true_count and (whole := _cast(digits, pa.int64())):
+            return whole
+    values = as_programs_write(cells)
+    return None if values is None or pc.is_inf(values).true_count else values
+
+
+def parse_numbers(cells: pa.Array, decimal: Mark, unit: str) -> tuple[pa.Array, int | None]:
     """The values, null where missing, and the place of the first cell that is not a number."""
-    if decimal == "." and (values := as_programs_write(cells)) is not None:
-        return values, None
-    cells = bare(cleaned(cells), re.escape(currency))
+    if not unit and (decimal == "." or not pc.match_substring(cells, ".").true_count):
+        pointed = cells if decimal == "." else pc.replace_substring(cells, ",", ".")
+        if (values := as_programs_write(pointed)) is not None:
+            return values, None
+    cells = cleaned(cells)
+    if unit == PERCENT:  # among percentages, a bare 5 could be 5% or 500%
+        cells = pc.if_else(pc.match_substring(cells, PERCENT), cells, "bare")
+    cells = bare(cells, re.escape(unit))
     cells = pc.if_else(
         pc.equal(cells, "true"), "1", pc.if_else(pc.equal(cells, "false"), "0", cells)
     )
@@ -54,3 +76,16 @@ def parse_numbers(cells: pa.Array, decimal: Mark, currency: str) -> tuple[pa.Arr
         return cells, stray
     cells = pc.replace_substring_regex(cells, rf"[^-+\w{decimal}]", "")
     return pc.replace_substring(cells, ",", ".").cast(pa.float64()), None
+
+
+def _without_gaps(cells: pa.Array) -> pa.Array:
+    cells = pc.ascii_trim_whitespace(cells)
+    gaps = pc.is_in(cells, _USUAL_GAPS)
+    return pc.if_else(gaps, None, cells) if gaps.true_count else cells
+
+
+def _cast(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    try:
+        return cells.cast(kind)
+    except pa.ArrowInvalid:
+        return None

@@ -1,23 +1,56 @@
 """Deciding how to read each column, from all of its cells and never from the first few."""
 
-from collections import Counter
-from collections.abc import Iterable
+import re
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lit_linreg.errors import InputError
 from lit_linreg.tables.cells import dates, numbers
 from lit_linreg.tables.cells.labels import Labels
-from lit_linreg.tables.cells.numbers import Mark
+from lit_linreg.tables.cells.marks import AMBIGUOUS, MARKS, Evidence, shown_mark
 from lit_linreg.tables.cells.reading import is_number
-from lit_linreg.tables.cells.text import cleaned, count, is_text, matching, plain
+from lit_linreg.tables.cells.text import (
+    MARK_OF_MISSING,
+    is_text,
+    matching,
+    normalised,
+    without_declared,
+)
 from lit_linreg.tables.formats.part import Chunk
 from lit_linreg.terms.schema import MISSING_LEVEL, MOST_TERMS, Kind
 
-MARKS: tuple[Mark, Mark] = (".", ",")
 MOST_LABELS_WITH_A_UNIT = 20  # "36 months" and "60 months" are labels; a range of "12 kg" is not
+MOST_NUMBERED_LABELS = 20  # beside a word or two, more numbers than this are measurements
+_NUMBER = r"[-+]?\d[\d.,]*"
+_FOOTNOTED = re.compile(rf"{_NUMBER} ?(?:[*†‡§⁰¹²³⁴-⁹ᵃ-ᶻ]+|\[\w\]|\(\w\))|{_NUMBER} [a-z]")
+_LIMIT = re.compile(rf"[<>≤≥]=? ?{_NUMBER}")  # of detection, such as <0.5
+_POINT_OF_THOUSANDS = r"[-+]?(?:\d+|[1-9]\d{0,2}\.\d{3})(?:[eE][-+]?\d+)?"
+
+
+class _Distinct:
+    """A chunk's distinct cells, so that each is looked at once however often it occurs."""
+
+    def __init__(self, cells: pa.Array) -> None:
+        coded = cells.dictionary_encode()
+        self.cells = coded.dictionary
+        self._places = coded.indices
+        self._times = np.bincount(coded.indices.drop_null().to_numpy(), minlength=len(self.cells))
+
+    def count(self, chosen: pa.Array) -> int:
+        return int(self._times[chosen.fill_null(False).to_numpy(zero_copy_only=False)].sum())
+
+    def first_row(self, chosen: pa.Array) -> int:
+        return int(chosen.take(self._places).index(True).as_py())
+
+    def captured(self, cells: pa.Array, pattern: str) -> Counter[str]:
+        found = pc.struct_field(pc.extract_regex(cells, pattern), [0]).dictionary_encode()
+        known = found.is_valid().to_numpy(zero_copy_only=False)
+        times = np.bincount(found.indices.drop_null().to_numpy(), self._times[known])
+        return Counter(dict(zip(found.dictionary.to_pylist(), map(int, times), strict=True)))
 
 
 @dataclass
@@ -26,107 +59,138 @@ class Profile:
 
     name: str
     as_labels: bool = False  # whatever the cells look like
+    na_values: tuple[str, ...] = ()
     tally: Counter[str] = field(default_factory=Counter)
-    currencies: Counter[str] = field(default_factory=Counter)
+    marks: dict[str, Evidence] = field(default_factory=lambda: defaultdict(Evidence))  # by file
+    symbols: Counter[str] = field(default_factory=Counter)  # currencies, and %
     units: Counter[str] = field(default_factory=Counter)
+    widths: Counter[int] = field(default_factory=Counter)  # of cells that are all digits
+    padded_width: int = 0  # of the longest that has a leading zero
     labels: set[str] = field(default_factory=set)  # up to just past MOST_TERMS
-    doubts: dict[str, InputError] = field(default_factory=dict)  # raised if nothing settles them
+    order_doubt: InputError | None = None  # raised if nothing says whether the day comes first
 
     def see(self, chunk: Chunk) -> None:
-        array = plain(chunk.columns[self.name])
+        array = without_declared(chunk.columns[self.name], self.na_values)
         if not self.as_labels and is_text(array.type):
-            plain_numbers = numbers.as_programs_write(array) is not None
-            if plain_numbers and self.shown_mark == "." and self.tally["."] > MOST_TERMS:
-                self.tally.update(dict.fromkeys(("cells", "."), len(array)))  # settled: be quick
-                return
-            self._see_text(chunk, cleaned(array))
+            self._see_text(chunk, _Distinct(array))
         elif not self.as_labels:
             self.see_type(array.type, len(array) - array.null_count)
         if len(self.labels) <= MOST_TERMS:
-            self.labels.update(Labels.of(array).names)
+            self.labels.update(Labels.of(pc.unique(array)[: 2 * MOST_TERMS], self.na_values).names)
             self.labels.discard(MISSING_LEVEL)
 
     def see_type(self, kind: pa.DataType, cells: int) -> None:
         self.tally["cells"] += cells
-        for form in MARKS if is_number(kind) else ["date"] if dates.is_date(kind) else []:
-            self.tally[form] += cells
+        if is_number(kind):
+            self.tally.update(dict.fromkeys(MARKS, cells))
+        elif dates.is_date(kind):
+            self.tally["date"] += cells
 
-    def _see_text(self, chunk: Chunk, cells: pa.Array) -> None:
-        tally, present = self.tally, len(cells) - cells.null_count
-        self.currencies += _captured(cells, f"(?P<symbol>{numbers.CURRENCY})")
-        bare = numbers.bare(cells, numbers.CURRENCY if self.currencies else "")
-        point, comma = (matching(bare, numbers.pattern(mark)) for mark in MARKS)
-        booleans = count(cells, numbers.BOOLEAN)
-        tally.update({"cells": present, ".": point.true_count, ",": comma.true_count})
-        tally.update(boolean=booleans, digits=count(cells, r"\d+"), padded=count(cells, r"0\d+"))
-        both = pc.and_(pc.and_(point, comma), pc.match_substring_regex(bare, "[.,]"))
-        tally["comma in doubt"] += pc.and_(both, pc.match_substring(bare, ",")).true_count
-        self._doubt(
-            "decimal",
-            chunk,
-            both,
-            "is ambiguous: the mark may be a decimal or a thousands mark. Name the decimal mark "
-            "with --data.decimal . or --data.decimal ,",
-        )
-        if max(point.true_count, comma.true_count, booleans) == present:
+    def see_plain(self, chunk: Chunk, values: pa.Array) -> None:
+        """Text that has all become these numbers. Only its decimal mark is left to be seen."""
+        cells = len(values) - values.null_count
+        self.see_type(values.type, cells)
+        self.tally["plain"] += cells
+        evidence = self.marks[chunk.file]
+        if pa.types.is_integer(values.type):
             return
-        self.units += _captured(cells, numbers.WITH_UNIT)
-        tally["date"] += count(cells, dates.DATE)
-        tally["short year"] += count(cells, dates.SHORT_YEAR)
-        tally["day first"] += count(cells, dates.DAY_FIRST)
-        tally["month first"] += count(cells, dates.MONTH_FIRST)
-        self._doubt(
-            "order",
-            chunk,
-            matching(cells, dates.EITHER_ORDER),
-            "is ambiguous: no date in the column shows whether the day or the month comes first. "
-            "Say which with --data.day_first true or --data.day_first false.",
-        )
+        if shown_mark([evidence]) != ".":
+            text = chunk.columns[self.name]
+            for size in (numbers.PROBE, len(text)):
+                present = pc.if_else(values[:size].is_valid(), text[:size], None)
+                either_way = matching(pc.ascii_trim_whitespace(present), _POINT_OF_THOUSANDS)
+                if either_way.false_count:
+                    break
+            else:
+                doubtful = pc.match_substring(present, ".")
+                if doubtful.true_count and evidence.doubt is None:
+                    evidence.doubt = chunk.refuse(
+                        self.name, doubtful.index(True).as_py(), AMBIGUOUS
+                    )
+                return
+        evidence.point += cells
 
-    def _doubt(self, key: str, chunk: Chunk, cells: pa.Array, why: str) -> None:
-        if key not in self.doubts and cells.true_count:
-            self.doubts[key] = chunk.refuse(self.name, cells.index(True).as_py(), why)
+    def _see_text(self, chunk: Chunk, distinct: _Distinct) -> None:
+        tally, count = self.tally, distinct.count
+        cells = normalised(distinct.cells)
+        is_mark = matching(cells, MARK_OF_MISSING)
+        cells = pc.if_else(is_mark, None, cells)
+        present = count(cells.is_valid())
+        booleans = count(matching(cells, numbers.BOOLEAN))
+        tally.update(cells=present, text=present, marks=count(is_mark), boolean=booleans)
+        self._see_digits(distinct, cells)
+        if max(self._see_numbers(chunk, distinct, cells), booleans) == present:
+            return
+        self.units += distinct.captured(cells, numbers.WITH_UNIT)
+        tally["date"] += count(matching(cells, dates.DATE))
+        tally["short year"] += count(matching(cells, dates.SHORT_YEAR))
+        tally["day first"] += count(matching(cells, dates.DAY_FIRST))
+        tally["month first"] += count(matching(cells, dates.MONTH_FIRST))
+        either_order = matching(cells, dates.EITHER_ORDER)
+        if self.order_doubt is None and either_order.true_count:
+            why = (
+                "is ambiguous: no date in the column shows whether the day or the month comes "
+                "first. Say which with --data.day_first true or --data.day_first false."
+            )
+            self.order_doubt = chunk.refuse(self.name, distinct.first_row(either_order), why)
+
+    def _see_digits(self, distinct: _Distinct, cells: pa.Array) -> None:
+        widths = pc.if_else(pc.ascii_is_decimal(cells), pc.binary_length(cells), None)
+        for width in pc.unique(widths).drop_null().to_pylist():
+            self.widths[width] += distinct.count(pc.equal(widths, width))
+        padded = pc.and_(pc.starts_with(cells, "0"), pc.greater(widths, 1))
+        if padded.true_count:
+            self.tally["padded"] += distinct.count(padded)
+            self.padded_width = max(self.padded_width, pc.max(widths.filter(padded)).as_py())
+
+    def _see_numbers(self, chunk: Chunk, distinct: _Distinct, cells: pa.Array) -> int:
+        """Returns how many cells are numbers, with the decimal mark that suits more of them."""
+        self.symbols += distinct.captured(cells, f"(?P<symbol>{numbers.SYMBOL})")
+        bare = numbers.bare(cells, numbers.SYMBOL if self.symbols else "")
+        with_point, with_comma = (matching(bare, numbers.pattern(mark)) for mark in MARKS)
+        points, commas = distinct.count(with_point), distinct.count(with_comma)
+        self.tally.update({".": points, ",": commas})
+        evidence = self.marks[chunk.file]
+        evidence.point += points
+        evidence.comma += commas
+        has_comma = pc.match_substring(bare, ",")
+        evidence.has_comma |= bool(pc.and_(has_comma, pc.or_(with_point, with_comma)).true_count)
+        either_way = pc.and_(with_point, with_comma)
+        evidence.comma_in_doubt |= bool(pc.and_(either_way, has_comma).true_count)
+        doubtful = pc.and_(either_way, pc.or_(has_comma, pc.match_substring(bare, ".")))
+        if doubtful.true_count and evidence.doubt is None:
+            evidence.doubt = chunk.refuse(self.name, distinct.first_row(doubtful), AMBIGUOUS)
+        return max(points, commas)
 
     @property
     def kind(self) -> Kind:
         """What most cells are. The others are then refused by name, not turned into levels."""
         tally, cells = self.tally, self.tally["cells"]
-        if self.as_labels or (tally["padded"] and tally["digits"] == cells):
+        if self.as_labels or self._is_padded_code or self._is_scale_of_symbols:
             return "label"
-        if 2 * max(tally["."], tally[","]) >= cells or tally["boolean"] == cells:
+        if 2 * self._numbers >= cells or tally["boolean"] == cells:
             return "number"
         if 2 * tally["date"] >= cells:
             return "date"
         for unit, times in self.units.most_common(1):
             if 2 * times > cells and (unit == "%" or len(self.labels) > MOST_LABELS_WITH_A_UNIT):
                 return "number"
-        return "label"
+        return "number" if self._is_measured else "label"
 
     @property
     def has_numbers(self) -> bool:
         """Also true of an empty column and of numbers with units, which have other messages."""
-        forms = (".", ",", "boolean")
-        return self.kind == "number" or any(self.tally[form] for form in forms)
+        return self.kind == "number" or self._numbers > 0 or self.tally["boolean"] > 0
 
     @property
-    def shown_mark(self) -> Mark | None:
-        """The decimal mark, if more cells can be read with it than with the other."""
-        point, comma = self.tally["."], self.tally[","]
-        return None if point == comma else "." if point > comma else ","
+    def has_stray_zeros(self) -> bool:
+        """Whether a few whole numbers have a leading zero, as 07 among 7, 8 and 12."""
+        shorter = sum(times for width, times in self.widths.items() if width < self.padded_width)
+        return self.widths.total() == self.tally["cells"] and shorter > self.tally["padded"] > 0
 
     @property
-    def currency(self) -> str:
-        return next((symbol for symbol, _ in self.currencies.most_common(1)), "")
-
-    def decimal(self, others: set[Mark], separator: str | None) -> Mark:
-        """`others` are the marks that the table's columns of numbers show."""
-        if self.shown_mark or "decimal" not in self.doubts:
-            return self.shown_mark or "."
-        if len(others) == 1:
-            return next(iter(others))
-        if others or self.tally["comma in doubt"] or separator == ";":
-            raise self.doubts["decimal"]
-        return "."
+    def unit(self) -> str:
+        return next((symbol for symbol, _ in self.symbols.most_common(1)), "")
 
     @property
     def shown_order(self) -> bool | None:
@@ -135,14 +199,37 @@ class Profile:
 
     def day_first(self, others: set[bool]) -> bool | None:
         """`others` are the orders that other columns, or else the training file, show."""
-        if self.shown_order is not None or "order" not in self.doubts:
+        if self.shown_order is not None or self.order_doubt is None:
             return self.shown_order
         if len(others) != 1:
-            raise self.doubts["order"]
+            raise self.order_doubt
         return next(iter(others))
 
+    @property
+    def _numbers(self) -> int:
+        return max(self.tally[mark] for mark in MARKS)
 
-def _captured(cells: pa.Array, pattern: str) -> Counter[str]:
-    found: Iterable[dict[str, object]]
-    found = pc.value_counts(pc.extract_regex(cells, pattern).drop_null().field(0)).to_pylist()
-    return Counter({str(each["values"]): int(str(each["counts"])) for each in found})
+    @property
+    def _is_padded_code(self) -> bool:
+        all_digits = self.widths.total() == self.tally["cells"]
+        return all_digits and self.tally["padded"] > 0 and not self.has_stray_zeros
+
+    @property
+    def _is_scale_of_symbols(self) -> bool:
+        """Such as 0, + and ++, where the marks are the values."""
+        if self.tally["marks"] <= self.tally["cells"]:
+            return False
+        symbols = [label for label in self.labels if not any(map(str.isalnum, label))]
+        others = len(self.labels) - len(symbols)
+        return self.tally["cells"] == 0 or (len(symbols) > 1 and others <= 1)
+
+    @property
+    def _is_measured(self) -> bool:
+        """Many different numbers, outnumbered by footnoted ones or by a few words such as n.d."""
+        values = {label for label in self.labels if re.fullmatch(_NUMBER, label)}
+        footnoted = set(filter(_FOOTNOTED.fullmatch, self.labels))
+        words = {_LIMIT.sub("<", label) for label in self.labels - values - footnoted}
+        different = len(values) + len(footnoted)
+        seldom_repeated = len(values) >= max(4, self._numbers / 2)
+        many = different > MOST_NUMBERED_LABELS or seldom_repeated
+        return many and len(words) <= min(5, different // 3)

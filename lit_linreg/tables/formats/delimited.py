@@ -1,37 +1,58 @@
-"""CSV and its relatives, compressed or not."""
+"""CSV and its relatives, read a block of lines at a time."""
 
 import codecs
-import csv
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from itertools import islice
-from pathlib import Path
-
-import fsspec
 
 from lit_linreg.errors import InputError
-from lit_linreg.tables.formats.grid import TOP_LINES, Line, Top, find_top, grid_part
-from lit_linreg.tables.formats.part import Layout, Part
+from lit_linreg.tables.formats.dialect import LONGEST_ROW, Dialect
+from lit_linreg.tables.formats.files import File
+from lit_linreg.tables.formats.grid import Body, checked_top, top_notes
+from lit_linreg.tables.formats.header import SPACES, TOP_LINES, Line, Top, find_top
+from lit_linreg.tables.formats.part import Chunk, Layout, Part
+from lit_linreg.tables.names import Header
+from lit_linreg.tables.threads import map_ahead
 
-SEPARATORS = (",", ";", "\t", "|")
-SPACES = " "  # any run of them
+SEPARATORS = (",", ";", "\t", "|", SPACES)
+BLOCK_BYTES = 2**22  # for up to 256 columns; for more, up to eight times this
+TOP_BYTES = 2**17  # of long lines, a few are enough to find the header
 _SPELLED = {"tab": "\t", "\\t": "\t", "space": SPACES, "hash": "#", "tilde": "~"}
 
 
-def delimited_part(path: Path, layout: Layout) -> Part:
+def delimited_part(file: File, layout: Layout) -> Part:
+    candidates = list(SEPARATORS)
     if layout.separator is not None:
         candidates = [_SPELLED.get(layout.separator, layout.separator)]
-        if len(candidates[0]) != 1:
+        if len(candidates[0]) != 1 or candidates[0] in '"\r\n':
             raise InputError("--data.separator takes one character, 'tab' or 'space'.")
-    else:
-        candidates = [*SEPARATORS, SPACES]
-    tops = {
-        separator: find_top(islice(_lines(path, layout, separator, False), TOP_LINES), layout)
-        for separator in candidates
-    }
-    separator = max(candidates, key=lambda each: _merit(tops[each], each))
-    lines = partial(_lines, path, layout, separator, True)
-    return grid_part(str(path), lines, tops[separator], layout, separator)
+    if layout.escape == layout.separator is not None:
+        raise InputError("--data.escape and --data.separator cannot be the same character.")
+    escape = None if layout.escape == '"' else layout.escape  # a doubled quote always counts
+    skipped = layout.skip_rows or 0
+    with _decoding(file, layout):
+        texts = _first_lines(file, layout, skipped)
+    if skipped and not texts:
+        raise InputError(f"{file} has no lines below the {skipped:,} of --data.skip_rows.")
+    tops = {}
+    for separator in candidates:
+        if separator != escape:
+            lines, left_open = Dialect(separator, escape).split_lines(texts, skipped + 1)
+            tops[separator] = find_top([*lines, *filter(None, [left_open])], layout, separator)
+    tabs, spaces = tops.get("\t"), tops.get(SPACES)
+    if (
+        tabs
+        and spaces
+        and spaces.found >= tabs.found > 0
+        and spaces.agreement == 1 > tabs.agreement
+    ):
+        del tops["\t"]  # some lines have spaces where others have tabs
+    separator = max(tops, key=lambda each: _merit(tops[each], each))
+    top = checked_top(str(file), tops[separator])
+    read = partial(_read, file, layout, Dialect(separator, escape), top)
+    header = Header(str(file), top.names)
+    shown = separator if len(top.names) > 1 else None
+    return Part(header, read, separator=shown, notes=top_notes(str(file), top))
 
 
 def _merit(top: Top | None, separator: str) -> tuple[float, ...]:
@@ -44,42 +65,103 @@ def _merit(top: Top | None, separator: str) -> tuple[float, ...]:
     return (found > 0, splits, separator != SPACES, found, top.agreement, len(top.names))
 
 
-def _lines(path: Path, layout: Layout, separator: str, strict: bool) -> Iterator[Line]:
+def _read(
+    file: File,
+    layout: Layout,
+    dialect: Dialect,
+    top: Top,
+    places: dict[str, int],
+    _mine: Callable[[], bool],
+) -> Iterator[Chunk]:
+    """Blocks are split on all cores, as if each began with a row. Few do not, and are redone."""
+    body = Body(str(file), top, layout, places, dialect.separator)
+    # Every row may end in a separator that the header lacks, or the other way round.
+    width = max(body.named, len(top.rows[0].cells)) if top.rows else body.width
+    split = partial(dialect.split_regular, width=width, named=body.named)
+    size = BLOCK_BYTES * min(8, 1 + width // 256)
+    number = top.above + 1  # of the next line
+    left_open: Line | None = None
+    with _decoding(file, layout):
+        for block, columns in map_ahead(split, _blocks(file, layout, top.above, size)):
+            if columns is not None and left_open is None and not body.held_back:
+                numbers = range(number, number + len(columns[0]))
+                yield body.chunk({name: columns[at] for name, at in places.items()}, numbers)
+                number = numbers.stop
+                continue
+            texts = _decoded_lines(block)
+            carried = [] if left_open is None else left_open.texts
+            lines, left_open = dialect.split_lines([*carried, *texts], number - len(carried))
+            number += len(texts)
+            yield from body.chunks(lines)
+            if left_open is not None:
+                body.refuse_swallowed_rows(left_open)
+                if sum(map(len, left_open.texts)) > LONGEST_ROW:
+                    break
+    if left_open is not None:
+        raise body.open_quote(left_open)
+
+
+def _first_lines(file: File, layout: Layout, skipped: int) -> list[str]:
+    """Enough to find the header in. Comments do not count, as there may be any number."""
+    lines: list[str] = []
+    count = size = 0
+    for block in _blocks(file, layout, skipped, TOP_BYTES):
+        for line in block.splitlines(keepends=True):
+            lines.append(line.decode())
+            if not line.startswith((b"# ", b"##", b"#\n", b"#\r")):
+                count += 1
+                size += len(line)
+            if count == TOP_LINES or (size > TOP_BYTES and count > 10):
+                return lines
+            if len(lines) > 100 * TOP_LINES:
+                return lines
+    return lines
+
+
+def _decoded_lines(block: bytes) -> list[str]:
+    return [line.decode() for line in block.splitlines(keepends=True)]
+
+
+def _blocks(file: File, layout: Layout, skipped: int, size: int) -> Iterator[bytes]:
+    """Whole lines of UTF-8, about `size` bytes at a time, less the first `skipped` lines."""
+    for place, block in enumerate(_whole_lines(file, layout, size)):
+        if place == 0:
+            block = block.removeprefix(codecs.BOM_UTF8)
+        if skipped:
+            dropped = block.splitlines(keepends=True)[:skipped]
+            block = block[sum(map(len, dropped)) :]
+            skipped -= len(dropped)
+        if block:
+            yield block
+
+
+def _whole_lines(file: File, layout: Layout, size: int) -> Iterator[bytes]:
+    with file.open() as raw:
+        is_utf8 = codecs.lookup(layout.encoding).name == "utf-8"
+        stream = raw if is_utf8 else codecs.EncodedFile(raw, "utf-8", layout.encoding)
+        rest = b""
+        while data := stream.read(size):
+            # A last \r may be half of a \r\n.
+            end = (data.rfind(b"\n") + 1) or (data.rfind(b"\r", 0, -1) + 1)
+            if end:
+                yield b"".join([rest, memoryview(data)[:end]])
+                rest = b""
+            rest += data[end:]
+        if rest:
+            yield rest + b"\n"
+
+
+@contextmanager
+def _decoding(file: File, layout: Layout) -> Iterator[None]:
     try:
-        encoding = codecs.lookup(layout.encoding).name
+        "".encode(layout.encoding)
     except LookupError:
         raise InputError(f"--data.encoding {layout.encoding} is not a known encoding.") from None
-    opened = fsspec.core.OpenFile(
-        fsspec.filesystem("file"),
-        str(path),
-        "rt",
-        compression="infer",
-        encoding="utf-8-sig" if encoding == "utf-8" else encoding,
-        newline="",
-    )
-    line = 0
     try:
-        with opened as text:
-            source = map(str.strip, text) if separator == SPACES else text
-            reader = csv.reader(source, delimiter=separator, skipinitialspace=True)
-            for cells in reader:
-                # Only a quote left open makes a row that spans lines and swallows other rows.
-                if strict and reader.line_num > line + 1 and _swallowed(cells, separator):
-                    raise csv.Error("a quote is not closed")
-                yield line + 1, cells
-                line = reader.line_num
+        yield
     except UnicodeError:
         raise InputError(
-            f"{path} is not {layout.encoding} text. Name its encoding with --data.encoding "
-            "(Excel on Windows saves cp1252 or utf-16), or save it as UTF-8."
+            f"{file} is not {layout.encoding} text. Name its encoding with --data.encoding (Excel "
+            "on Windows saves cp1252 or utf-16), or save it as UTF-8. Other formats are known by "
+            "their suffix, such as .parquet."
         ) from None
-    except csv.Error as error:
-        if strict:
-            raise InputError(f"{path}, line {line + 1}: {error}. Check its quotes.") from None
-
-
-def _swallowed(cells: list[str], separator: str) -> bool:
-    """Whether the later lines of the last cell all look like whole rows."""
-    later = [text for text in cells[-1].splitlines()[1:] if text.strip()]
-    whole = all(text.count(separator) >= len(cells) - 1 for text in later)
-    return whole and separator != SPACES and len(later) > 1 - cells[-1].endswith(("\n", "\r"))

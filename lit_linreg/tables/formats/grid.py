@@ -1,143 +1,146 @@
-"""A table inside a grid of cells, as in a text file or a sheet: its header, and its rows."""
+"""The rows below a header, checked one at a time: those of a sheet, and irregular text."""
 
-import datetime
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 
-from lit_linreg.errors import InputError, counted
-from lit_linreg.tables.formats.part import Chunk, Layout, Part
-from lit_linreg.tables.names import Header, fold, name_list, tidy
+from lit_linreg.errors import InputError, Note, counted
+from lit_linreg.tables.formats.header import NUMERIC, SPACES, Line, Top, is_blank
+from lit_linreg.tables.formats.part import Chunk, EmptyFileError, Layout, cell_text
 
-Line = tuple[int, list[Any]]  # its number, and its cells
-TOP_LINES = 200  # the header is looked for among these
 CHUNK_CELLS = 2**19  # Python strings are large
-_NUMERIC = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
+ESCAPE_ADVICE = "If a backslash escapes a quote here, say so with --data.escape '\\'."
+_NO_WORD = re.compile(r"[\W\d_]*(e[-+]?\d+)?|na|nan|n/a|null|none", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Top:
-    """A guess at where the table starts."""
-
-    line: int
-    names: list[str]
-    found: int  # how many of the expected names it has
-    agreement: float  # the share of the later lines that are as wide
-
-
-def cell_text(cell: Any) -> str:
-    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e16:
-        return str(int(cell))
-    return cell.isoformat() if isinstance(cell, datetime.date) else str(cell)
-
-
-def _blank(cells: list[Any]) -> bool:
-    return all(isinstance(cell, str) and not cell.strip() for cell in cells)
-
-
-def _words(names: list[str]) -> int:
-    return sum(bool(name) and not _NUMERIC.fullmatch(name) for name in names)
-
-
-def find_top(lines: Iterable[Line], layout: Layout) -> Top | None:
-    """The line with the expected names; if there is none, the first that is as wide as most."""
-    filled = [(n, [tidy(cell_text(c)) for c in cells]) for n, cells in lines if not _blank(cells)]
-    if not filled:
-        return None
-    usual = Counter(len(cells) for _, cells in filled).most_common(1)[0][0]
-    most = max(sum(map(bool, cells)) for _, cells in filled)
-
-    def found(cells: list[str]) -> int:
-        wanted = set(map(fold, name_list(layout.expected, cells)))
-        wordy = _words(cells) or not any(map(_NUMERIC.fullmatch, wanted)) or cells is filled[0][1]
-        return len(wanted & set(map(fold, cells))) if wordy else 0
-
-    def merit(place: int) -> tuple[int, ...]:
-        cells = filled[place][1]
-        full = 2 * sum(map(bool, cells)) > most  # a title fills few cells
-        return (found(cells), len(cells) == usual, full, _words(cells) if found(cells) else 0)
-
-    place = max(range(len(filled)), key=merit)
-    (line, names), below = filled[place], filled[place + 1 :]
-    alike = sum(len(cells) == len(names) for _, cells in below)
-    return Top(line, names, found(names), alike / len(below) if below else 1)
-
-
-def grid_part(
-    file: str,
-    lines: Callable[[], Iterator[Line]],
-    top: Top | None,
-    layout: Layout,
-    separator: str | None = None,
-) -> Part:
+def checked_top(file: str, top: Top | None) -> Top:
     if top is None:
-        raise InputError(f"{file} is empty.")
-    names, start = top.names, top.line
-    if not top.found and layout.columns is not None:
-        given, start = [tidy(name) for name in name_list(layout.columns)], top.line - 1
-        if len(given) > len(names) or any(names[len(given) :]):
-            raise InputError(
-                f"{file} has {counted(len(names), 'column')}, but --data.columns names "
-                f"{len(given)}."
-            )
-        names = given
-    elif not top.found and 2 * _words(names) <= sum(map(bool, names)):
-        raise InputError(
-            f"{file} seems to have no header: line {top.line} holds data ({', '.join(names[:4])}"
-            f"...). Name its {counted(len(names), 'column')} in order with --data.columns a,b,c."
+        raise EmptyFileError(f"{file} is empty.")
+    if top.problem:
+        raise InputError(f"{file} {top.problem}")
+    return top
+
+
+def top_notes(file: str, top: Top) -> list[Note]:
+    if not top.passed_over:
+        return []
+    message = (
+        f"The data of {file} are taken to start on line {top.above + 1}, below a title or header; "
+        "--data.skip_rows overrides that."
+    )
+    return [Note("lines_skipped", message)]
+
+
+class Body:
+    """One pass over the rows of a file, which makes chunks of the columns at `places`."""
+
+    def __init__(
+        self, file: str, top: Top, layout: Layout, places: dict[str, int], separator: str | None
+    ) -> None:
+        self._file = file
+        self._layout = layout
+        self._places = places
+        self._separator = separator  # None for a sheet
+        self.width = len(top.names)
+        self.named = max((n + 1 for n, name in enumerate(top.names) if name), default=self.width)
+        self._rows_made = 0
+        self.held_back: list[int] = []  # empty rows, which at the end of the file are not rows
+        rows = [row.cells for row in top.rows if len(row.cells) >= self.named]
+        self._numeric = [
+            place
+            for place, column in enumerate(list(zip(*rows, strict=False))[: self.named])
+            if 2 * sum(bool(NUMERIC.fullmatch(cell)) for cell in column) > len(column)
+        ]
+        if top.header is not None:
+            self.refuse_swallowed_rows(top.header, is_header=True)
+
+    def chunk(self, columns: dict[str, pa.Array], lines: Sequence[int]) -> Chunk:
+        chunk = Chunk(self._file, self._rows_made, len(lines), columns, lines)
+        self._rows_made += len(lines)
+        return chunk
+
+    def chunks(self, lines: Iterable[Line]) -> Iterator[Chunk]:
+        rows = self._data_rows(lines)
+        while batch := list(islice(rows, max(64, CHUNK_CELLS // self.width))):
+            columns = list(zip(*(row.cells for row in batch), strict=False))
+            arrays = {name: _array(columns[place]) for name, place in self._places.items()}
+            yield self.chunk(arrays, [row.number for row in batch])
+
+    def refuse_swallowed_rows(self, line: Line, is_header: bool = False) -> None:
+        """A cell may span lines, but no two of those lines may look like rows by themselves."""
+        if len(line.texts) < 2:
+            return
+        first, *later = map(self._pieces, line.texts)
+        # In the first line, separators may follow the quote that was left open.
+        starts_as_row = len(first) >= self.named and (
+            self._has_its_numbers(first) or self._has_its_numbers(first[-self.named :])
         )
-    elif separator not in (",", None) and _row_names_only(lines(), start, len(names)):
-        names = ["", *names]
+        whole = [each for each in later if len(each) >= self.named and is_blank(each[self.width :])]
+        if (is_header or starts_as_row) + sum(map(self._has_its_numbers, whole)) > 1:
+            raise self.open_quote(line)
 
-    def read(places: dict[str, int], _: Callable[[], bool]) -> Iterator[Chunk]:
-        rows, first = _data_rows(file, lines(), start, names, layout), 0
-        while batch := list(islice(rows, max(64, CHUNK_CELLS // len(names)))):
-            numbers, cells = zip(*batch, strict=True)
-            columns = list(zip(*cells, strict=False))
-            arrays = {name: _array(columns[place]) for name, place in places.items()}
-            yield Chunk(file, first, len(batch), arrays, numbers)
-            first += len(batch)
+    def open_quote(self, line: Line) -> InputError:
+        advice = 'Close or remove it; inside quotes, a quote is written "".'
+        return self._refusal(line, f"a quote is not closed. {advice}")
 
-    return Part(Header(file, names), read, separator=separator)
+    def _pieces(self, text: str) -> list[str]:
+        """The cells of one line, if a quote that is not closed on it is taken for text."""
+        separator = "\\s" if self._separator == SPACES else re.escape(self._separator or "")
+        closed = rf'(?<![^{separator}])"((?:[^"]|"")*+)"(?![^{separator}\r\n])'
+        text = re.sub(closed, lambda cell: re.sub(separator, "", cell[1]) or "?", text)
+        return text.split(None if self._separator == SPACES else self._separator)
 
+    def _has_its_numbers(self, pieces: list[str]) -> bool:
+        return all(_NO_WORD.fullmatch(pieces[place].strip(' "\r\n')) for place in self._numeric)
 
-def _row_names_only(lines: Iterator[Line], start: int, width: int) -> bool:
-    """R's write.table numbers the rows, and gives that column no header cell."""
-    rows = [cells for line, cells in islice(lines, TOP_LINES) if line > start and cells]
-    numbered = all(len(c) == width + 1 and c[0] == str(n + 1) for n, c in enumerate(rows))
-    return numbered and any(cells[-1] for cells in rows)
+    def _data_rows(self, lines: Iterable[Line]) -> Iterator[Line]:
+        empty_row = [""] * self.width
+        for line in lines:
+            cells = line.cells
+            if is_blank(cells):
+                if self._layout.keep_empty_rows and (len(cells) >= self.width or self.width == 1):
+                    self.held_back.append(line.number)
+                continue
+            if line.looks_like_comment and (len(cells) != self.width or self._separator == SPACES):
+                continue
+            self.refuse_swallowed_rows(line)
+            if len(cells) != self.named:
+                self._check_width(line)
+            if len(cells) != self.width:
+                line = line._replace(cells=[*cells, *empty_row][: self.width])
+            yield from (Line(number, empty_row) for number in self.held_back)
+            self.held_back = []
+            yield line
 
+    def _check_width(self, line: Line) -> None:
+        cells = line.cells
+        if len(cells) < self.named or not is_blank(cells[self.width :]):
+            width = self.width
+        elif self._separator is not None and self._is_pushed_past_header(cells):
+            width = self.named
+            cells = cells[: max(n + 1 for n, cell in enumerate(cells) if cell.strip())]
+        else:
+            return
+        raise self._refusal(
+            line,
+            f"{counted(len(cells), 'cell')} where the header has {width} "
+            f"('{str(cells[0])[:40]}'...). Remove the line if it is not data, put quotes around "
+            "cells that hold the separator, or set --data.separator or --data.columns.",
+        )
 
-def _data_rows(
-    file: str, lines: Iterator[Line], start: int, names: list[str], layout: Layout
-) -> Iterator[Line]:
-    width = len(names)
-    named = max((place + 1 for place, name in enumerate(names) if name), default=width)
-    empty: list[int] = []  # held back: at the end of the file they are not rows
-    for line, cells in lines:
-        if line <= start:
-            continue
-        if _blank(cells):
-            if layout.keep_empty_rows and (len(cells) >= width or width == 1):
-                empty.append(line)
-            continue
-        if len(cells) != width:
-            if len(cells) < named or not _blank(cells[width:]):
-                raise InputError(
-                    f"{file}, line {line}: {counted(len(cells), 'cell')} where the header has "
-                    f"{width} ('{str(cells[0])[:40]}'...). Remove the line if it is not data, "
-                    "put quotes around cells that hold the separator, or set --data.separator."
-                )
-            cells = [*cells, *[""] * width][:width]
-        if empty:
-            yield from ((number, [""] * width) for number in empty)
-            empty = []
-        yield line, cells
+    def _is_pushed_past_header(self, cells: list[str]) -> bool:
+        """Whether a cell under the header's padding is data, and not a remark in the margin."""
+        last, beyond = (cell.strip() for cell in cells[self.named - 1 : self.named + 1])
+        number_among_words = self.named - 1 not in self._numeric and NUMERIC.fullmatch(last)
+        return bool(beyond and (NUMERIC.fullmatch(beyond) or number_among_words))
+
+    def _refusal(self, line: Line, why: str) -> InputError:
+        if self._layout.escape is None and any('\\"' in text for text in line.texts[:1]):
+            why += f" {ESCAPE_ADVICE}"
+        return InputError(f"{self._file}, line {line.number}: {why}")
 
 
 def _array(cells: Sequence[Any]) -> pa.Array:

@@ -1,0 +1,139 @@
+"""Tables in memory: users' frames, and the formats that a library reads whole."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, Protocol
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.json
+
+from lit_linreg.errors import InputError
+from lit_linreg.tables.formats import suffixes
+from lit_linreg.tables.formats.files import File
+from lit_linreg.tables.formats.part import (
+    Chunk,
+    EmptyFileError,
+    Layout,
+    Part,
+    cell_text,
+    chunk_rows,
+)
+from lit_linreg.tables.names import Header, fold, name_list, tidy
+
+FRAME = "the DataFrame"
+
+
+class ArrowFrame(Protocol):
+    """A frame of polars, DuckDB, pyarrow or any other library with Arrow's stream interface."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
+
+
+def as_frame(frame: object) -> pd.DataFrame | pa.Table:
+    """One that can be read many times. pandas stays as it is, for its index and its objects."""
+    if isinstance(frame, pd.DataFrame):
+        return frame
+    if hasattr(frame, "__arrow_c_stream__"):
+        try:
+            return pa.table(frame)
+        except (pa.ArrowException, TypeError):  # a single column has the interface too
+            pass
+    raise InputError(
+        f"A table is a path, or a frame of pandas, polars or Arrow, not {type(frame).__name__}. "
+        "Collect a lazy frame first; for arrays, use Arrays."
+    )
+
+
+def frame_part(frame: pd.DataFrame | pa.Table) -> Part:
+    if not isinstance(frame, pd.DataFrame):
+        return _table_part(FRAME, frame)
+    names = [tidy(str(name)) for name in frame.columns]
+    arrays = [_arrow(frame.iloc[:, place]) for place in range(len(names))]
+    taken = set(map(fold, names))
+    index = []
+    for level, name in enumerate(frame.index.names):
+        if name is not None and fold(str(name)) not in taken:
+            index.append(tidy(str(name)))
+            arrays.append(_arrow(frame.index.get_level_values(level).to_series()))
+    return _table_part(FRAME, pa.table(arrays, names=[*names, *index]), on_request=index)
+
+
+def feather_part(file: File) -> Part:
+    return _table_part(str(file), pyarrow.feather.read_table(file.seekable()))
+
+
+def json_lines_part(file: File) -> Part:
+    """The fields of a nested object are columns such as `address.floor`."""
+    with file.open() as stream:
+        text = stream.read()
+    if not text or text.isspace():
+        raise EmptyFileError(f"{file} is empty.")
+    options = pyarrow.json.ReadOptions(block_size=2**24)  # the longest line
+    try:
+        table = pyarrow.json.read_json(pa.py_buffer(text), options)
+    except pa.ArrowException as error:
+        raise InputError(
+            f"{file} cannot be read as JSON lines, with an object on each line and one type for "
+            f'each field: {error}. Convert other JSON with pandas.read_json(path).to_csv("t.csv").'
+        ) from None
+    while any(pa.types.is_struct(kind) for kind in table.schema.types):
+        table = table.flatten()
+    return _table_part(str(file), table)
+
+
+def readstat_part(file: File, layout: Layout) -> Part:
+    """Stata, SPSS or SAS. A column of codes that all have labels is read as those labels."""
+    try:
+        import pyreadstat  # an extra
+    except ImportError:
+        raise InputError(
+            f"Reading {file} takes pyreadstat: pip install 'lit-linreg[readstat]'."
+        ) from None
+    try:
+        frame, about = getattr(pyreadstat, suffixes.READSTAT[file.suffix])(file.seekable())
+    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
+        raise InputError(f"{file} cannot be read; is it damaged or cut short? {error}") from None
+    as_numbers = set(map(fold, name_list(layout.numbers, list(frame))))
+    as_labels = set(map(fold, name_list(layout.labels, list(frame))))
+    for name, labels in about.variable_value_labels.items():
+        codes = frame[name].dropna().unique()
+        all_labelled = all(code in labels for code in codes)
+        if fold(name) not in as_numbers and (all_labelled or fold(name) in as_labels):
+            named = {code: labels.get(code, cell_text(code)) for code in codes}
+            frame[name] = frame[name].map(named).astype("category")
+    arrays = [_arrow(frame[name]) for name in frame]
+    return _table_part(str(file), pa.table(arrays, names=list(frame)))
+
+
+def _table_part(file: str, table: pa.Table, on_request: Collection[str] = ()) -> Part:
+    rows = table.num_rows
+    lists = [column for column in table.columns if pa.types.is_nested(column.type)]
+    entries = sum(column.nbytes // 4 for column in lists) // max(rows, 1)
+    step = chunk_rows(table.num_columns + entries)
+
+    def read(places: dict[str, int], mine: Callable[[], bool]) -> Iterator[Chunk]:
+        for start in range(0, rows, step):
+            if mine():
+                piece = table.slice(start, step)
+                columns = {name: _whole(piece.column(place)) for name, place in places.items()}
+                yield Chunk(file, start, piece.num_rows, columns)
+
+    header = Header(file, [tidy(name) for name in table.column_names], on_request)
+    return Part(header, read, table.schema.types, rows)
+
+
+def _whole(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def _arrow(series: "pd.Series[Any]") -> pa.Array:
+    if isinstance(series.dtype, pd.PeriodDtype):
+        series = series.dt.to_timestamp()
+    try:
+        array = pa.array(series, from_pandas=True)
+        if isinstance(getattr(array.type, "value_type", None), pa.BaseExtensionType):
+            raise TypeError  # pd.cut's intervals
+    except (pa.ArrowException, TypeError, OverflowError):  # objects of mixed kinds: read as text
+        array = pa.array(series.astype(object).map(str, na_action="ignore"), from_pandas=True)
+    return array
