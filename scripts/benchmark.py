@@ -2,13 +2,13 @@
 
     python scripts/benchmark.py [SECTION ...] [--device cuda] [--scale 0.1]
 
-It needs the `benchmark` extra. At full scale it takes 20 GB of memory and 10 GB of temporary disk.
+It needs the `benchmark` extra. At full scale it takes 12 GB of memory and 10 GB of temporary disk.
 """
 
 import argparse
 
 import torch
-from benchmarks import commands, descent, solving, vectorising
+from benchmarks import commands, descent, reading, solving, vectorising
 from benchmarks.measuring import Setting, hardware
 
 SECTIONS = {
@@ -16,7 +16,8 @@ SECTIONS = {
     "ridge": solving.automatic_ridge,
     "sgd": descent.convergence,
     "epoch": descent.one_epoch,
-    "parquet": commands.analytic_on_parquet,
+    "csv": reading.analytic_on_csv,
+    "parquet": reading.analytic_on_parquet,
     "scaling": commands.sgd_on_sorted_parquet,
     "step": commands.step_cost,
     "tables": commands.real_tables,

@@ -92,6 +92,7 @@ WRITERS = {
     "t.xpt": lambda name: pyreadstat.write_xport(SIDES, name),
     "t.feather": SIDES.to_feather,
     "t.arrow": lambda name: pl.from_pandas(SIDES).write_ipc(name),
+    "stream.arrow": lambda name: pl.from_pandas(SIDES).write_ipc_stream(name),
     "t.jsonl": lambda name: SIDES.to_json(name, orient="records", lines=True),
     "t.ndjson.gz": lambda name: SIDES.to_json(name, orient="records", lines=True),
     "t.parquet.gzip": lambda name: SIDES.to_parquet(name, compression="gzip"),
@@ -119,6 +120,22 @@ def test_value_labels_are_levels_unless_numbers_are_needed():
     labels = {"sex": {1: "man", 2: "woman"}, "age": {90: "90 or more"}, "y": {0: "no", 1: "yes"}}
     pyreadstat.write_sav(frame, "t.sav", variable_value_labels=labels)
     same(read("t.sav"), frame.assign(sex=frame.sex - 1).rename(columns={"sex": "sex[woman]"}))
+
+
+def test_two_codes_with_one_label_stay_apart():
+    frame = pd.DataFrame({"county": [1, 2, 3], "y": 1.0})
+    labels = {"county": {1: "Lincoln", 2: "Adams", 3: "Lincoln"}}
+    frame.to_stata("t.dta", write_index=False, value_labels=labels)
+    assert read("t.dta").schema.labels[0].levels == ("Adams", "Lincoln (1)", "Lincoln (3)")
+
+
+@pytest.mark.parametrize("name", ["t.xlsx", "t.dta", "t.feather"])
+def test_any_format_in_a_zip(name):
+    write = WRITERS.get(name, lambda name: SIDES.to_excel(name, index=False))
+    write(name)
+    with zipfile.ZipFile("t.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.write(name)
+    same(read("t.zip"), WITH_DUMMY)
 
 
 def test_the_missing_extra_is_named(monkeypatch):

@@ -63,7 +63,10 @@ class File:
             stream: IO[bytes] = stack.enter_context(self.path.open("rb"))
             if self.member is not None:
                 archive = stack.enter_context(zipfile.ZipFile(stream))
-                stream = stack.enter_context(archive.open(self.member))
+                try:
+                    stream = stack.enter_context(archive.open(self.member))
+                except RuntimeError as error:  # a password, or a method that Python lacks
+                    raise InputError(f"{self} cannot be read: {error}. Unpack the zip.") from None
             if self._compression:
                 stream = stack.enter_context(_DECOMPRESS[self._compression](stream))
             yield stream

@@ -1,6 +1,7 @@
 """Tables in memory: users' frames, and the formats that a library reads whole."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Protocol
 
 import pandas as pd
@@ -22,6 +23,7 @@ from lit_linreg.tables.formats.part import (
 from lit_linreg.tables.names import Header, fold, name_list, tidy
 
 FRAME = "the DataFrame"
+_IPC_STREAM = b"\xff\xff\xff\xff"
 
 
 class ArrowFrame(Protocol):
@@ -60,7 +62,11 @@ def frame_part(frame: pd.DataFrame | pa.Table) -> Part:
 
 
 def feather_part(file: File) -> Part:
-    return _table_part(str(file), pyarrow.feather.read_table(file.seekable()))
+    with file.open() as stream:
+        if stream.read(4) == _IPC_STREAM:  # as Hugging Face's datasets save
+            stream.seek(0)
+            return _table_part(str(file), pa.ipc.open_stream(stream).read_all())
+    return _table_part(str(file), pyarrow.feather.read_table(file.seekable(), memory_map=False))
 
 
 def json_lines_part(file: File) -> Part:
@@ -100,10 +106,19 @@ def readstat_part(file: File, layout: Layout) -> Part:
         codes = frame[name].dropna().unique()
         all_labelled = all(code in labels for code in codes)
         if fold(name) not in as_numbers and (all_labelled or fold(name) in as_labels):
-            named = {code: labels.get(code, cell_text(code)) for code in codes}
-            frame[name] = frame[name].map(named).astype("category")
+            frame[name] = frame[name].map(_labels_of(codes, labels)).astype("category")
     arrays = [_arrow(frame[name]) for name in frame]
     return _table_part(str(file), pa.table(arrays, names=list(frame)))
+
+
+def _labels_of(codes: Iterable[Any], labels: dict[Any, str]) -> dict[Any, str]:
+    """Two codes with one label, as two counties called Lincoln, stay two levels."""
+    times = Counter(labels.values())
+    named = {code: labels.get(code, cell_text(code)) for code in codes}
+    return {
+        code: f"{label} ({cell_text(code)})" if times[label] > 1 else label
+        for code, label in named.items()
+    }
 
 
 def _table_part(file: str, table: pa.Table, on_request: Collection[str] = ()) -> Part:
