@@ -34,7 +34,7 @@ _SERIOUS = frozenset(
     {"not_converged", "more_terms_than_rows", "few_digits", "ridge_at_edge"}
     | {"unseen_levels", "rows_not_predicted", "split_changed", "no_weights"}
     | {"beyond_training", "other_currency", "other_unit", "suspect_code"}
-    | {"gpu_unusable", "batches_limited", "slow_rank"}
+    | {"gpu_unusable", "batches_limited", "slow_rank", "not_certified"}
 )
 
 

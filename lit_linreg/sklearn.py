@@ -14,22 +14,30 @@ from lit_linreg.api.solving import problem_of
 from lit_linreg.data.matrices import Matrices
 from lit_linreg.errors import InputError, warn_of
 from lit_linreg.report.spelling import python_errors, python_notes
-from lit_linreg.solvers.least_squares import least_squares
-from lit_linreg.solvers.problem import Fit, Problem, Ridge
+from lit_linreg.solvers.analytic import Analytic
+from lit_linreg.solvers.losses import LossName
+from lit_linreg.solvers.objective import Objective, Standardize, Strength
+from lit_linreg.solvers.problem import Fit, Problem
+from lit_linreg.solvers.reference import solve_reference
+from lit_linreg.stats.covariance import Kind, UndefinedError, estimate_covariance
 from lit_linreg.stats.notes import problem_notes
-from lit_linreg.stats.uncertainty import Kind, UndefinedError, estimate_uncertainty
+from lit_linreg.stats.robust_errors import robust_covariance
 
 
 class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
-    """Least squares or ridge. It writes no files and prints nothing.
+    """Least squares, ridge, the lasso, Huber or a quantile. It writes and prints nothing.
 
     Args:
         solver: `analytic`, or `sgd` to train with Lightning.
         ridge: The `alpha` of `Ridge`, or `auto` to pick one for each target.
         fit_intercept: Whether to fit a bias.
-        standardize_penalty: Penalise standardised coefficients.
+        standardize_penalty: Penalise standardised coefficients. `auto` does so with a lasso.
         standard_errors: `classical`, `hc1`, `hc3`, or `cluster` with `fit(..., cluster=ids)`.
+            Under `huber` and `quantile` the first two both give a sandwich.
         max_epochs: Of SGD.
+        lasso: glmnet's lambda, or `auto` to pick one for each target by five folds.
+        loss: `mse`, `huber` or `quantile`.
+        quantile: Which one, for that loss.
 
     Attributes:
         coef_: (features,), or (targets, features) for a 2-D y. An aliased feature has 0.
@@ -37,17 +45,22 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         coef_se_: The analytic solution's standard errors, NaN where they are undefined.
         intercept_se_: Likewise.
         ridge_: The alpha used, for each target.
+        lasso_: Likewise.
+        scale_: Huber's, under that loss.
         aliased_: The places of the constant and collinear features.
     """
 
     def __init__(
         self,
         solver: str = "analytic",
-        ridge: Ridge = 0.0,
+        ridge: Strength = 0.0,
         fit_intercept: bool = True,
-        standardize_penalty: bool = False,
+        standardize_penalty: Standardize = "auto",
         standard_errors: Kind = "classical",
         max_epochs: int = 100,
+        lasso: Strength = 0.0,
+        loss: LossName = "mse",
+        quantile: float = 0.5,
     ) -> None:
         self.solver = solver
         self.ridge = ridge
@@ -55,6 +68,9 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         self.standardize_penalty = standardize_penalty
         self.standard_errors = standard_errors
         self.max_epochs = max_epochs
+        self.lasso = lasso
+        self.loss = loss
+        self.quantile = quantile
 
     @python_errors()
     def fit(
@@ -72,22 +88,34 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
                 "standard_errors must be 'classical', 'hc1' or 'hc3', or be 'cluster' and go with "
                 f"fit(..., cluster=ids); it is {self.standard_errors!r}."
             )
+        if self.standard_errors == "hc3" and self.loss != "mse":
+            raise InputError(f"standard_errors='hc3' is for least squares, not for {self.loss}.")
+        objective = Objective(
+            bias=self.fit_intercept,
+            ridge=self.ridge,
+            lasso=self.lasso,
+            standardize_penalty=self.standardize_penalty,
+            loss=self.loss,
+            quantile=self.quantile,
+        )
         x, targets = validate_data(self, X, y, multi_output=True, y_numeric=True)
         if sample_weight is not None:
             sample_weight = _check_sample_weight(sample_weight, x, dtype=np.float64)
         data = Matrices.of(x, targets, sample_weight, cluster)
-        problem = problem_of(data, self.fit_intercept, self.ridge, self.standardize_penalty)
-        analytic = least_squares(problem, data.rows())
+        problem = problem_of(data, objective)
+        analytic = solve_reference(problem, data.rows())
         warn_of(python_notes(problem_notes(problem, analytic, data.schema)), stacklevel=3)
-        best = analytic.fit
-        fit = best if self.solver == "analytic" else self._descend(data)
+        fit = analytic.fit if self.solver == "analytic" else self._descend(data, objective, problem)
 
         def shaped(values: torch.Tensor) -> Any:
             return values.numpy()[0] if targets.ndim == 1 else values.numpy()
 
         self.coef_, self.intercept_ = shaped(fit.weight), shaped(fit.bias)
-        self.coef_se_, self.intercept_se_ = map(shaped, self._errors(problem, data, best))
-        self.ridge_, self.aliased_ = shaped(problem.ridge), np.flatnonzero(~problem.kept.numpy())
+        errors = self._errors(problem, data, analytic)
+        self.coef_se_, self.intercept_se_ = shaped(errors[:, 1:]), shaped(errors[:, 0])
+        self.ridge_, self.lasso_ = shaped(problem.ridge), shaped(problem.lasso)
+        self.scale_ = None if analytic.scale is None else shaped(analytic.scale)
+        self.aliased_ = np.flatnonzero(~problem.kept.numpy())
         return self
 
     def predict(self, X: ArrayLike) -> NDArray[np.float64]:
@@ -95,19 +123,19 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         predicted: NDArray[np.float64] = validate_data(self, X, reset=False) @ self.coef_.T
         return predicted + self.intercept_  # type: ignore[no-any-return]
 
-    def _errors(self, problem: Problem, data: Matrices, fit: Fit) -> list[torch.Tensor]:
-        rows = data.rows()
-        squares = [block.weighted((block.y - fit(block.x)).square()).sum(0) for block in rows]
-        mse = torch.stack(squares).sum(0) / problem.moments.total_weight
+    def _errors(self, problem: Problem, data: Matrices, analytic: Analytic) -> torch.Tensor:
+        """Of [bias, weight], for each target."""
+        rows, fit, kind = data.rows(), analytic.fit, self.standard_errors
         try:
-            found = estimate_uncertainty(
-                problem, rows, fit, mse, self.standard_errors, data.cluster_codes
-            )
+            if self.loss != "mse":
+                return robust_covariance(problem, rows, analytic, kind, data.cluster_codes).errors
+            squares = [block.weighted((block.y - fit(block.x)).square()).sum(0) for block in rows]
+            mse = torch.stack(squares).sum(0) / problem.moments.total_weight
+            return estimate_covariance(problem, rows, fit, mse, kind, data.cluster_codes).errors
         except UndefinedError:
-            return [fit.weight * torch.nan, fit.bias * torch.nan]
-        return [found.weight_se, found.bias_se]
+            return torch.column_stack([fit.bias, fit.weight]) * torch.nan
 
-    def _descend(self, data: Matrices) -> Fit:
+    def _descend(self, data: Matrices, objective: Objective, problem: Problem) -> Fit:
         from lit_linreg.data.arrays import Arrays  # these import Lightning, which is slow
         from lit_linreg.model import LinearRegression
         from lit_linreg.training.quiet import bare_trainer, quiet
@@ -115,7 +143,7 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         model = LinearRegression(
             bias=self.fit_intercept,
             ridge=self.ridge,
-            standardize_penalty=self.standardize_penalty,
+            standardize_penalty=objective.standardized,
             tolerance=1e-9,  # scikit-learn's users compare predictions to 1e-7
         )
         with quiet(), torch.random.fork_rng([]):

@@ -1,6 +1,7 @@
 """The analytic solution alone, for arrays. It needs no Trainer and does not import Lightning."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,10 +9,14 @@ from torch import Tensor
 from lit_linreg.data.matrices import Matrices
 from lit_linreg.errors import Note, warn_of
 from lit_linreg.linalg.arrays import Values
+from lit_linreg.linalg.folds import Folds
 from lit_linreg.linalg.moments import UnusableRowsError, measure_moments
 from lit_linreg.report.spelling import python_errors, python_notes
-from lit_linreg.solvers.least_squares import least_squares
-from lit_linreg.solvers.problem import Problem, Ridge, build_problem, check_ridge
+from lit_linreg.solvers.losses import LossName
+from lit_linreg.solvers.objective import Objective, Standardize, Strength
+from lit_linreg.solvers.posing import DEFAULT_FOLDS, build_problem
+from lit_linreg.solvers.problem import Problem
+from lit_linreg.solvers.reference import solve_reference
 from lit_linreg.stats.notes import problem_notes
 
 
@@ -24,6 +29,9 @@ class Solution:
     ridge: Tensor  # (targets,) the alphas used
     aliased: list[int]  # constant or collinear features, whose weight is 0
     notes: list[Note]
+    lasso: Tensor | None = None  # (targets,) the alphas used, if there is a lasso
+    duality_gap: Tensor | None = None  # (targets,) where there is no closed form
+    scale: Tensor | None = None  # (targets,) Huber's
 
 
 @torch.no_grad()
@@ -33,28 +41,41 @@ def solve(
     *,
     sample_weight: Values | None = None,
     bias: bool = True,
-    ridge: Ridge = 0.0,
-    standardize_penalty: bool = False,
+    ridge: Strength = 0.0,
+    standardize_penalty: Standardize = "auto",
+    lasso: Strength = 0.0,
+    loss: LossName = "mse",
+    quantile: float = 0.5,
 ) -> Solution:
-    """Least squares of `y` (rows, or rows x targets) on `x` (rows x features), in float64.
+    """Regress `y` (rows, or rows x targets) on `x` (rows x features), in float64.
 
-    Takes NumPy arrays or tensors of any real type, works on the device of `x`, and never copies
-    it. The options are those of `LinearRegression`. Aliased features are listed in the result;
-    whatever else makes the answer doubtful is also raised as a `FitWarning`.
+    Takes NumPy arrays or tensors of any real type, works on the device of `x`, and never copies a
+    large one. The options are those of `LinearRegression`. Aliased features are listed in the
+    result; whatever else makes the answer doubtful is also raised as a `FitWarning`.
     """
-    data = Matrices.of(x, y, sample_weight)
     with python_errors():
-        problem = problem_of(data, bias, ridge, standardize_penalty)
-    analytic = least_squares(problem, data.rows())
+        objective = Objective(bias, ridge, lasso, standardize_penalty, loss, quantile)
+        data = Matrices.of(x, y, sample_weight)
+        problem = problem_of(data, objective)
+    analytic = solve_reference(problem, data.rows())
     notes = python_notes(problem_notes(problem, analytic, data.schema))
     warn_of(notes, stacklevel=3)
-    aliased = (~problem.kept).nonzero().flatten().tolist()
-    return Solution(analytic.fit.weight, analytic.fit.bias, problem.ridge, aliased, notes)
+    return Solution(
+        weight=analytic.fit.weight,
+        bias=analytic.fit.bias,
+        ridge=problem.ridge,
+        aliased=(~problem.kept).nonzero().flatten().tolist(),
+        notes=notes,
+        lasso=problem.lasso if lasso else None,
+        duality_gap=analytic.duality_gap,
+        scale=analytic.scale,
+    )
 
 
-def problem_of(data: Matrices, bias: bool, ridge: Ridge, standardize_penalty: bool) -> Problem:
-    check_ridge(ridge)
+def problem_of(data: Matrices, objective: Objective) -> Problem:
     try:
-        return build_problem(measure_moments(data.rows()), bias, ridge, standardize_penalty)
+        moments = measure_moments(data.rows())
     except UnusableRowsError:
         raise data.first_bad_value() from None
+    folds = partial(Folds.interleaved, data.rows(), DEFAULT_FOLDS)
+    return build_problem(moments, objective, folds=folds)

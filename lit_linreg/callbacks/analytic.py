@@ -10,6 +10,7 @@ from lit_linreg.errors import InputError, Note, listing, printable, warn_of
 from lit_linreg.model import LinearRegression
 from lit_linreg.report.board import log10_gap
 from lit_linreg.report.results import Results
+from lit_linreg.solvers.reference import excess
 from lit_linreg.stats.conclusion import conclude
 from lit_linreg.stats.hypotheses import Hypothesis, parse_hypotheses
 from lit_linreg.stats.uncertainty import Kind
@@ -152,26 +153,34 @@ class AnalyticSolution(Callback):
         return self.run.state.data.provenance.cluster_codes > 0
 
     def _refuse_unmet_options(self, module: LightningModule) -> None:
-        if not isinstance(module, LinearRegression) or not module.hparams["ridge"]:
+        if not isinstance(module, LinearRegression):
             return
-        if self.test:
+        penalty = next((name for name in ("lasso", "ridge") if module.hparams.get(name)), None)
+        loss = module.hparams.get("loss", "mse")
+        if self.test and penalty:
             raise InputError(
-                "--analytic.test needs standard errors, and there are none with --model.ridge."
+                f"--analytic.test needs standard errors, and there are none with --model.{penalty}."
             )
-        if self.influence is True:
-            raise InputError("--analytic.influence is for least squares without --model.ridge.")
+        if self.influence is True and (penalty or loss != "mse"):
+            other = f"--model.{penalty}" if penalty else f"--model.loss {loss}"
+            raise InputError(f"--analytic.influence is for plain least squares, not for {other}.")
+        if self.standard_errors in ("classical", "hc3") and loss != "mse":
+            raise InputError(
+                f"--analytic.standard_errors {self.standard_errors} is for least squares. With "
+                f"--model.loss {loss} they are a sandwich: auto, hc1 or cluster."
+            )
 
     def _compare(self) -> dict[str, float]:
         """Add the current weights to the history, and return what there is to log of them."""
         state, fit = self.run.state, self.run.current_fit()
-        problem, best, schema = state.problem, state.analytic.fit, state.data.schema
-        gap = problem.gap(fit, best)
+        problem, analytic, schema = state.problem, state.analytic, state.data.schema
+        gap = float((excess(problem, state.data.train, analytic, fit) / analytic.baseline).max())
         self._history.append([gap, float(fit.weight[0, 0]), float(fit.bias[0])])
         values = {
             "analytic/gap": gap,
             "analytic/log10_gap": log10_gap(gap),
-            "analytic/loss": float(problem.objective(best).mean()),
-            "analytic/coefficient_gap": problem.coefficient_gap(fit, best),
+            "analytic/loss": float(analytic.objective.mean()),
+            "analytic/coefficient_gap": problem.coefficient_gap(fit, analytic.fit),
         }
         target = "" if len(schema.targets) == 1 else f"/{schema.targets[0]}"
         if problem.bias:

@@ -2,10 +2,13 @@
 
 import math
 
+import numpy as np
+from numpy.typing import NDArray
+
 from lit_linreg.errors import counted
 from lit_linreg.report.folding import folded_runs, ranked_terms
 from lit_linreg.report.layout import Grid, Paragraph, Section, number, p_value
-from lit_linreg.stats.findings import BIAS, STATISTICS, Findings, FTest, Scored
+from lit_linreg.stats.findings import BIAS, STATISTICS, Findings, FTest, HuberMetrics, Scored
 
 MOST_LINES = 30
 INFERENCE = ["std error", "t", "p", "95% from", "to"]
@@ -22,16 +25,18 @@ def coefficient_section(results: Findings, target: int, room: int = MOST_LINES) 
 
 def _table(results: Findings, target: int, room: int) -> Grid:
     fit = results.analytic
-    inferred = fit.residual_sd is not None and fit.residual_sd[target] > 0
+    exact = fit.residual_sd is not None and fit.residual_sd[target] == 0
+    inferred = fit.weight_se is not None and not exact
     header = ["term" if len(results.targets) == 1 else results.targets[target]]
     header += ["SGD", "analytic"] if results.sgd else ["analytic"]
     header += INFERENCE if inferred else []
 
     folded = folded_runs(results, room)
-    single_terms = len(results.terms) - sum(map(len, folded.values()))
-    shown = ranked_terms(results, target, folded)[
-        : min(single_terms, max(room - len(folded), room // 2))
-    ]
+    singles = ranked_terms(results, target, folded)
+    if results.lasso.any():  # what it kept, level by level
+        folded, singles = {}, singles[_kept(results, target)[singles]]
+    single_terms = len(singles) - sum(map(len, folded.values()))
+    shown = singles[: min(single_terms, max(room - len(folded), room // 2))]
     rows = {place: _row(results, target, place, inferred) for place in shown.tolist()}
     hidden = single_terms - len(shown)
     for count, (name, places) in enumerate(folded.items(), start=len(shown)):
@@ -47,6 +52,13 @@ def _table(results: Findings, target: int, room: int) -> Grid:
     elif folded:
         table.append(["Every term is in coefficients.csv."])
     return Grid(header, table)
+
+
+def _kept(results: Findings, target: int) -> NDArray[np.bool_]:
+    """The terms that either solver gives a weight."""
+    weights = [each.weight[target] for each in (results.sgd, results.analytic) if each is not None]
+    kept: NDArray[np.bool_] = (np.array(weights) != 0).any(axis=0)
+    return kept
 
 
 def _row(results: Findings, target: int, place: int | None, inferred: bool) -> list[str]:
@@ -95,17 +107,39 @@ def _outcome(results: Findings, test: FTest, target: int) -> str:
 
 def _fit_statistics(results: Findings, target: int) -> list[str]:
     fit = results.analytic
+    sentences = _objective(results, target)
+    if fit.standard_errors is not None and (fit.residual_sd is None or fit.residual_sd[target] > 0):
+        kind = f"{fit.clusters:,} clusters" if fit.clusters else fit.standard_errors
+        sentences.append(f"Errors: {kind}.")
+        facts = []
+        if fit.residual_sd is not None and fit.adjusted_r2 is not None:
+            unit = "" if (results.traces.train.weight == 1).all() else " at weight 1"
+            sd = number(fit.residual_sd[target], 4)
+            facts.append(f"Residual sd {sd}{unit} on {fit.degrees_of_freedom:,} df")
+            facts.append(f"adjusted R2 {number(fit.adjusted_r2[target], 4)}")
+        if fit.f_statistic is not None and fit.f_p is not None and not math.isnan(fit.f_p[target]):
+            facts.append(f"F {number(fit.f_statistic[target], 4)} (p {p_value(fit.f_p[target])})")
+        if facts:
+            sentences.append(f"{', '.join(facts)}.")
+    return [" ".join(sentences)] if sentences else []
+
+
+def _objective(results: Findings, target: int) -> list[str]:
+    """What was minimised, unless it is plain least squares."""
+    fit, sentences = results.analytic, []
+    if results.lasso.any():
+        kept = np.count_nonzero(fit.weight[target])
+        terms = counted(len(results.terms), "term")
+        sentences.append(f"Lasso alpha {results.lasso[target]:.4g} keeps {kept:,} of {terms}.")
     if results.ridge.any():
-        return [f"Ridge alpha {results.ridge[target]:.4g}."]
-    if fit.residual_sd is None or fit.residual_sd[target] == 0:
-        return []
-    assert fit.adjusted_r2 is not None
-    kind = f"{fit.clusters:,} clusters" if fit.clusters else fit.standard_errors
-    unit = "" if (results.traces.train.weight == 1).all() else " at weight 1"
-    line = (
-        f"Errors: {kind}. Residual sd {number(fit.residual_sd[target], 4)}{unit} on "
-        f"{fit.degrees_of_freedom:,} df, adjusted R2 {number(fit.adjusted_r2[target], 4)}"
-    )
-    if fit.f_statistic is not None and fit.f_p is not None and not math.isnan(fit.f_p[target]):
-        line += f", F {number(fit.f_statistic[target], 4)} (p {p_value(fit.f_p[target])})"
-    return [f"{line}."]
+        sentences.append(f"Ridge alpha {results.ridge[target]:.4g}.")
+    if results.quantile is not None:
+        sentences.append(f"Quantile {results.quantile:g}.")
+    if fit.scale is not None and isinstance(fit.train, HuberMetrics):
+        sentences.append(
+            f"Huber scale {number(fit.scale[target], 4)}: {fit.train.outliers[target]:,.0f} of "
+            f"{results.rows['train']:,} rows lie beyond 1.35 scales, and count as outliers."
+        )
+    if fit.duality_gap is not None:
+        sentences.append(f"Duality gap {fit.duality_gap[target]:.0e}.")
+    return sentences

@@ -58,8 +58,9 @@ def _plots(results: Findings) -> dict[str, Plot]:
     plots["qq"] = residuals.quantiles
     if influential and influential[0]:
         plots["influence"] = residuals.influence
-    if traces.ridge is not None:
-        plots["ridge_path"] = model.ridge_path
-    if descended and len(results.terms) == 1 and results.has_bias and traces.x_spread[0] > 0:
+    if traces.penalty is not None:
+        plots["lasso_path" if results.lasso.any() else "ridge_path"] = model.penalty_path
+    is_bowl = results.loss == "mse" and not results.lasso.any() and results.has_bias
+    if descended and is_bowl and len(results.terms) == 1 and traces.x_spread[0] > 0:
         plots["loss_contours"] = model.loss_contours
     return plots

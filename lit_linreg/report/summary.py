@@ -8,7 +8,7 @@ import numpy as np
 from lit_linreg.errors import Note, counted, listing
 from lit_linreg.report.coefficients import coefficient_section
 from lit_linreg.report.layout import Grid, Paragraph, Section, number
-from lit_linreg.stats.findings import Findings, Metrics, RanOn
+from lit_linreg.stats.findings import Findings, HuberMetrics, Metrics, QuantileMetrics, RanOn
 
 MOST_TARGETS = 3  # more than this get a row each, in place of their tables
 MOST_TARGET_ROWS = 40
@@ -54,9 +54,12 @@ def scores(results: Findings, target: int) -> Grid:
     solvers = {
         "SGD": results.sgd,
         "analytic": results.analytic,
-        "predict the mean": results.baseline,
+        "predict the mean" if results.loss == "mse" else "best constant": results.baseline,
     }
-    header, original = ["", "", *METRICS], results.traces.originals[target]
+    header, original = (
+        ["", "", *metric_names(results.analytic.train)],
+        results.traces.originals[target],
+    )
     if original is not None:
         header += [f"{original}: RMSE", "MAE", "R2"]
     rows = []
@@ -78,9 +81,10 @@ def target_section(results: Findings) -> Section:
     served = results.sgd or results.analytic
     split = "test" if served.test else "val" if served.val else "train"
     metrics = getattr(served, split)
-    header = ["target", *(f"{split} {name}" for name in METRICS)]
+    header = ["target", *(f"{split} {name}" for name in metric_names(metrics))]
     header += ["train R2"] if split != "train" else []
     header += ["ridge alpha"] if results.ridge.any() else []
+    header += ["lasso alpha", "terms kept"] if results.lasso.any() else []
     rows = []
     for target, name in enumerate(results.targets[:MOST_TARGET_ROWS]):
         rows.append([name, *metric_cells(metrics, target)])
@@ -88,6 +92,9 @@ def target_section(results: Findings) -> Section:
             rows[-1].append(metric_cells(served.train, target)[-1])
         if results.ridge.any():
             rows[-1].append(number(results.ridge[target], 4))
+        if results.lasso.any():
+            kept = np.count_nonzero(served.weight[target])
+            rows[-1] += [number(results.lasso[target], 4), f"{kept:,}"]
     if (more := len(results.targets) - MOST_TARGET_ROWS) > 0:
         rows.append([f"... and {counted(more, 'more target')}, in results.json."])
     line = "The coefficients are in coefficients.csv."
@@ -99,9 +106,20 @@ def target_section(results: Findings) -> Section:
     return [Grid(header, rows), Paragraph(line)]
 
 
+def metric_names(metrics: Metrics) -> list[str]:
+    """A robust loss stands in for the MSE, whose root is there anyway."""
+    if isinstance(metrics, QuantileMetrics):
+        return ["pinball", "below", *METRICS[1:]]
+    return ["Huber loss", *METRICS[1:]] if isinstance(metrics, HuberMetrics) else METRICS
+
+
 def metric_cells(metrics: Metrics, target: int) -> list[str]:
     r2 = float(metrics.r2[target])
     errors = [number(values[target], 6) for values in (metrics.mse, metrics.rmse, metrics.mae)]
+    if isinstance(metrics, QuantileMetrics):
+        errors[:1] = [number(metrics.pinball[target], 6), f"{metrics.below[target]:.1%}"]
+    elif isinstance(metrics, HuberMetrics):
+        errors[0] = number(metrics.huber[target], 6)
     return [*errors, f"{r2:z.4f}" if abs(r2) < 1e4 else number(r2, 4)]
 
 

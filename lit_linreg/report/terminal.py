@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from lit_linreg.errors import Note
 from lit_linreg.report.layout import Grid, as_text, text_lines
-from lit_linreg.report.summary import METRICS, metric_cells, note_paragraphs, summary_sections
+from lit_linreg.report.summary import metric_cells, metric_names, note_paragraphs, summary_sections
 from lit_linreg.stats.findings import Findings, Metrics
 
 
@@ -18,4 +18,4 @@ def note_lines(notes: Iterable[Note]) -> list[str]:
 
 def scores_table(heading: str, targets: Sequence[str], metrics: Metrics) -> str:
     rows = [[name, *metric_cells(metrics, target)] for target, name in enumerate(targets)]
-    return as_text([[Grid([heading, *METRICS], rows)]])
+    return as_text([[Grid([heading, *metric_names(metrics)], rows)]])

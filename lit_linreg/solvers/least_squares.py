@@ -1,27 +1,18 @@
 """The analytic solution, by the cheapest method that keeps the digits."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lit_linreg.linalg.rows import EPSILON, Rows, zeros
 from lit_linreg.linalg.triangular import back_solve, condition_number
+from lit_linreg.solvers.analytic import Analytic
 from lit_linreg.solvers.digits import RoundingErrors, rounding_errors
 from lit_linreg.solvers.problem import Fit, Problem
 from lit_linreg.solvers.refinement import refine
 
 MOST_UNREFINED_CONDITION = 100  # the Gram matrix then leaves 12 digits
-
-
-@dataclass(frozen=True)
-class Analytic:
-    fit: Fit
-    method: str  # "cholesky" or "qr", and "+refinement"
-    condition_number: float  # of the centred, scaled terms
-    digits: float  # how many digits of the worst coefficient can be relied on
-    term_digits: float  # how many the terms' collinearity and offsets leave, whatever the target
 
 
 def least_squares(problem: Problem, rows: Rows) -> Analytic:
@@ -51,15 +42,27 @@ def least_squares(problem: Problem, rows: Rows) -> Analytic:
         fit = refine(problem, rows, upper, fit, condition**2)
         method += "+refinement"
 
-    # A column far from zero has spent some of its digits on its offset.
-    offsets = torch.where(kept & (moments.x_spread > 0), problem.centre / moments.x_spread, 0)
-    loss = max(condition, float(offsets.abs().max()))
-    term_digits = max(0.0, -math.log10(EPSILON * loss))
     coefficients = _coefficients(fit, kept)
     digits = min(
         each.digits(coefficients[targets], refined, problem.penalised) for targets, each in errors
     )
-    return Analytic(fit, method, condition, min(digits, term_digits), term_digits)
+    return Analytic(
+        fit=fit,
+        method=method,
+        condition_number=condition,
+        digits=min(digits, term_digits(problem, condition)),
+        term_digits=term_digits(problem, condition),
+        objective=problem.objective(fit),
+        constant=moments.y_mean,
+        baseline=problem.baseline,
+    )
+
+
+def term_digits(problem: Problem, condition: float) -> float:
+    """A column far from zero has spent some of its digits on its offset."""
+    spread = problem.moments.x_spread
+    offsets = torch.where(problem.kept & (spread > 0), problem.centre / spread, 0)
+    return max(0.0, -math.log10(EPSILON * max(condition, float(offsets.abs().max()))))
 
 
 def _coefficients(fit: Fit, kept: Tensor) -> Tensor:

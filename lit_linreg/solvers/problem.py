@@ -1,21 +1,17 @@
 """The objective that both solvers minimise, and a candidate answer to it."""
 
-import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from lit_linreg.errors import InputError
 from lit_linreg.linalg.aliasing import Dependencies, find_dependencies, independent_terms
-from lit_linreg.linalg.moments import Moments, measure_moments
+from lit_linreg.linalg.moments import Moments
 from lit_linreg.linalg.rows import Rows, zeros
 from lit_linreg.linalg.triangular import inverse, norms, qr_r
-from lit_linreg.solvers.ridge import RidgePath, ridge_path
-
-Ridge = float | Literal["auto"]
+from lit_linreg.solvers.losses import Loss
+from lit_linreg.solvers.objective import Objective, Strength, check_strength
 
 
 @dataclass(frozen=True)
@@ -44,8 +40,22 @@ class Fit:
 
 
 @dataclass(frozen=True)
+class PenaltyPath:
+    """A search for the best alpha. The curves are the first target's."""
+
+    alphas: Tensor  # (a,) rising
+    scores: Tensor  # (a,) the error that each alpha is expected to have on new rows
+    weights: Tensor  # (a, p)
+    criterion: str
+    at_edge: Tensor  # (2, k) whether each target's choice is its smallest alpha, or its largest
+
+
+@dataclass(frozen=True)
 class Problem:
-    """For each target: (sum(weight * residual^2) + ridge * |penalty * w|^2) / sum(weight)."""
+    """An `Objective` on some rows, with its alphas settled for each target.
+
+    What is worked out here from the moments is for the squared loss. The others need the rows.
+    """
 
     moments: Moments
     bias: bool
@@ -55,12 +65,14 @@ class Problem:
     projected: Tensor  # (m, k) of y - y_centre
     kept: Tensor  # (p,) false for an aliased term, whose weight is 0
     ridge: Tensor  # (k,)
-    penalty: Tensor  # (p,)
-    path: RidgePath | None = field(default=None, repr=False)
+    lasso: Tensor  # (k,)
+    penalty: Tensor  # (p,) what each weight is multiplied by, in either penalty
+    loss: Loss
+    path: PenaltyPath | None = field(default=None, repr=False)
 
     @property
     def penalised(self) -> bool:
-        return bool(self.ridge.any())
+        return bool(self.ridge.any() or self.lasso.any())
 
     @property
     def baseline(self) -> Tensor:
@@ -69,8 +81,18 @@ class Problem:
 
     @property
     def curvature(self) -> Tensor:
-        """The penalty is sum(curvature * w^2), shaped (k, p)."""
+        """The ridge penalty is sum(curvature * w^2), shaped (k, p)."""
         return self.ridge[:, None] * self.penalty.square() / self.moments.total_weight
+
+    @property
+    def threshold(self) -> Tensor:
+        """The lasso penalty is 2 * sum(threshold * |w|), shaped (k, p)."""
+        return self.lasso.outer(self.penalty)
+
+    @cached_property
+    def gram(self) -> Tensor:
+        """X'X / sum(weight), about the centre, (p, p)."""
+        return self.factor.T @ self.factor / self.moments.total_weight
 
     @cached_property
     def dependencies(self) -> Dependencies:
@@ -78,12 +100,12 @@ class Problem:
 
         With a penalty and more terms than rows only constants are: the rest are its purpose.
         """
-        moments, factor, independent = self.moments, self.factor, self.kept
-        if self.penalised and len(independent) + self.bias > moments.rows:
-            independent = norms(factor) > 0
+        moments, factor, kept = self.moments, self.factor, self.kept
+        if self.penalised and len(kept) + self.bias > moments.rows:
+            kept = norms(factor) > 0
         elif self.penalised:
-            independent = _independent(moments, factor, self.bias)
-        return find_dependencies(factor, independent, moments.x_length, moments.factor_error)
+            kept = independent(moments, factor, self.bias)
+        return find_dependencies(factor, kept, moments.x_length, moments.factor_error)
 
     @cached_property
     def upper(self) -> Tensor:
@@ -115,13 +137,23 @@ class Problem:
         misfit = self.factor @ fit.weight.T - self.projected
         errors = misfit.square().sum(0) + self.moments.residual_ss
         shifted = (fit(self.centre) - self.y_centre).square()
-        return errors / self.moments.total_weight + shifted + self._penalty(fit.weight)
+        penalty = self._ridge_penalty(fit.weight) + 2 * (self.threshold * fit.weight.abs()).sum(1)
+        return errors / self.moments.total_weight + shifted + penalty
 
     def excess(self, fit: Fit, best: Fit) -> Tensor:
         """Each target's objective less the least, as a quadratic form, so that nothing cancels."""
         change = fit.weight - best.weight
         slopes = (self.factor @ change.T).square().sum(0) / self.moments.total_weight
-        return slopes + self._penalty(change) + (fit(self.centre) - best.value_at_centre).square()
+        shifted = (fit(self.centre) - best.value_at_centre).square()
+        excess = slopes + shifted + self._ridge_penalty(change)
+        if not self.lasso.any():
+            return excess
+        # Where a weight is zero at the best, the squared error still pulls on it.
+        misfit = self.projected - self.factor @ best.weight.T
+        pull = misfit.T @ self.factor / self.moments.total_weight
+        pull = pull.clamp(-self.threshold, self.threshold)
+        pull = torch.where(best.weight == 0, pull, self.threshold * best.weight.sign())
+        return excess + 2 * (self.threshold * fit.weight.abs() - pull * fit.weight).sum(1)
 
     def gap(self, fit: Fit, best: Fit) -> float:
         """The worst target's excess, as a share of the objective of predicting the mean."""
@@ -131,49 +163,27 @@ class Problem:
         change = (fit.weight - best.weight) * self.moments.x_spread
         return float((change / self.baseline.sqrt()[:, None]).abs().max())
 
-    def _penalty(self, weight: Tensor) -> Tensor:
+    def _ridge_penalty(self, weight: Tensor) -> Tensor:
         return (self.curvature * weight.square()).sum(1)
 
 
-def build_problem(
-    moments: Moments,
-    bias: bool = True,
-    ridge: Ridge = 0.0,
-    standardize_penalty: bool = False,
-    val: Rows | None = None,
-) -> Problem:
-    """Settle which terms take part and, for `ridge="auto"`, each target's alpha."""
-    factor, projected, spread = moments.factor, moments.projected, moments.x_spread
-    centre, y_centre, root = moments.x_mean, moments.y_mean, moments.total_weight**0.5
-    if not bias:  # X'X = centred X'X + sum(weight) * mean mean'
-        factor = torch.cat([root * centre[None], factor])
-        projected = torch.cat([root * y_centre[None], projected])
-        centre, y_centre = torch.zeros_like(centre), torch.zeros_like(y_centre)
-    if ridge:
-        kept = torch.ones_like(spread, dtype=torch.bool)
-    else:
-        kept = _independent(moments, factor, bias)
-    penalty = torch.where((spread > 0) & standardize_penalty, spread, 1)
-    alpha = torch.full_like(y_centre, 0 if ridge == "auto" else ridge)
-    problem = Problem(moments, bias, centre, y_centre, factor, projected, kept, alpha, penalty)
-    if ridge != "auto":
-        return problem
-    path = trace_ridge(problem, None if val is None else measure_moments(val))
-    return replace(problem, ridge=path.alphas[path.scores.argmin(0)], path=path)
-
-
-def _independent(moments: Moments, factor: Tensor, bias: bool) -> Tensor:
+def independent(moments: Moments, factor: Tensor, bias: bool) -> Tensor:
+    """A mask (p,) of the terms that are not aliased."""
     if bias and moments.gram_condition is not None:  # so well conditioned that Cholesky served
         return moments.x_spread > 0
     return independent_terms(factor, moments.x_length, moments.factor_error)
 
 
-def trace_ridge(problem: Problem, val: Moments | None = None) -> RidgePath:
-    return ridge_path(
-        problem.factor, problem.projected, problem.penalty, problem.moments, problem.bias, val
-    )
+Ridge = Strength
 
 
 def check_ridge(ridge: Ridge) -> None:
-    if ridge != "auto" and (isinstance(ridge, str) or not 0 <= ridge < math.inf):
-        raise InputError(f"--model.ridge must be 'auto' or a number from 0 up, not {ridge!r}.")
+    check_strength("ridge", ridge)
+
+
+def build_problem(
+    moments: Moments, bias: bool, ridge: Ridge, standardize_penalty: bool, val: Rows | None
+) -> Problem:
+    from lit_linreg.solvers import posing
+
+    return posing.build_problem(moments, Objective(bias, ridge, 0, standardize_penalty), val)

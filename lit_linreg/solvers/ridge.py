@@ -1,36 +1,23 @@
 """Ridge at every alpha of a grid, from one singular value decomposition."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lit_linreg.linalg.moments import Moments
 from lit_linreg.linalg.svd import compact_svd
+from lit_linreg.solvers.problem import PenaltyPath, Problem
 
 POINTS_PER_DECADE = 10
 MARGIN_DECADES = 3  # beyond the squared singular values, alpha hardly changes the fit
 
 
-@dataclass(frozen=True)
-class RidgePath:
-    alphas: Tensor  # (a,) rising
-    scores: Tensor  # (a, k) the error that each alpha is expected to have on new rows
-    weights: Tensor  # (a, p) of the first target
-    criterion: str
-
-
-def ridge_path(
-    factor: Tensor,
-    projected: Tensor,
-    penalty: Tensor,
-    train: Moments,
-    bias: bool,
-    val: Moments | None,
-) -> RidgePath:
-    """Score alphas on the validation rows or, without any, by generalised cross-validation."""
-    left, values, right = compact_svd(factor / penalty)
+def search_ridge(problem: Problem, val: Moments | None = None) -> tuple[Tensor, PenaltyPath]:
+    """Each target's best alpha: on the validation rows, or by generalised cross-validation."""
+    train, bias = problem.moments, problem.bias
+    projected, penalty = problem.projected, problem.penalty
+    left, values, right = compact_svd(problem.factor / penalty)
     directions = right / penalty[:, None]
     along = left.T @ projected  # (s, k)
     alphas = _grid(values)
@@ -49,7 +36,15 @@ def ridge_path(
         misses = [(design @ (gain[:, None] * along) - wanted).square().sum(0) for gain in gains]
         scores = (torch.stack(misses) + val.residual_ss) / val.total_weight
     criterion = "generalised cross-validation" if val is None else "validation MSE"
-    return RidgePath(alphas, scores, (gains * along[:, 0]) @ directions.T, criterion)
+    best = scores.argmin(0)
+    path = PenaltyPath(
+        alphas=alphas,
+        scores=scores[:, 0],
+        weights=(gains * along[:, 0]) @ directions.T,
+        criterion=criterion,
+        at_edge=torch.stack([best == 0, best == len(alphas) - 1]),
+    )
+    return alphas[best], path
 
 
 def _grid(values: Tensor) -> Tensor:

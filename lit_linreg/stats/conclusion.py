@@ -1,14 +1,17 @@
 """The end of a fit: everything that is known about it, gathered into `Findings`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
 import torch
 
 from lit_linreg.errors import Note
-from lit_linreg.solvers.least_squares import Analytic
+from lit_linreg.solvers.analytic import Analytic
 from lit_linreg.solvers.problem import Fit, Problem
+from lit_linreg.solvers.reference import excess
+from lit_linreg.solvers.robust import negligible_residual
 from lit_linreg.stats.covariance import Kind, UndefinedError, estimate_covariance
 from lit_linreg.stats.diagnostics import Checks, Diagnostics, InfluenceOption
 from lit_linreg.stats.findings import BIAS, AnalyticResult, Findings, SgdResult
@@ -16,6 +19,7 @@ from lit_linreg.stats.hypotheses import Hypothesis
 from lit_linreg.stats.identification import unidentified
 from lit_linreg.stats.inference import Inference, infer
 from lit_linreg.stats.notes import problem_notes
+from lit_linreg.stats.robust_errors import robust_covariance
 from lit_linreg.stats.scoring import SPLITS, Scores, score
 from lit_linreg.stats.tracing import make_traces
 from lit_linreg.stats.uncertainty import Uncertainty
@@ -35,19 +39,28 @@ def conclude(
     """`training` is None where SGD was skipped. Every rank must call this."""
     schema, best = data.schema, analytic.fit
     model = best if training is None else training.fit
-    mean = Fit.about(best.centre, problem.moments.y_mean, torch.zeros_like(best.weight))
-    diagnostics = None if problem.penalised else Diagnostics(data, problem, best, influence)
-    scores = score(data, [best, model, mean], diagnostics)
+    constant = Fit.about(best.centre, analytic.constant, torch.zeros_like(best.weight))
+    loss, scale = problem.loss, analytic.scale
+    if loss.name == "quantile":
+        scale = negligible_residual(analytic)
+    is_least_squares = loss.name == "mse" and not problem.penalised
+    diagnostics = Diagnostics(data, problem, best, influence) if is_least_squares else None
+    scores = score(data, [best, model, constant], loss, scale, diagnostics)
     best_scores, model_scores, baseline = scores.fits
 
     mse = torch.from_numpy(best_scores.train.mse)
-    inference = _inference(data, problem, best, mse, kind, hypotheses)
+    inference = _inference(data, problem, analytic, mse, kind, hypotheses)
     checks = Checks() if diagnostics is None else diagnostics.result(mse, kind)
+    least = mse if is_least_squares else analytic.objective  # the rows have it more exactly
 
     sgd, verdict = None, Verdict()
     if training is not None:
+        above = excess(problem, data.train, analytic, model)
         sgd = SgdResult(
-            **vars(model_scores), epochs=training.epochs, lr=training.lr, batch_size=data.batch_size
+            **vars(replace(model_scores, objective=(least + above).numpy())),
+            epochs=training.epochs,
+            lr=training.lr,
+            batch_size=data.batch_size,
         )
         verdict = judge(problem, best, training)
 
@@ -63,10 +76,13 @@ def conclude(
         ridge=problem.ridge.numpy(),
         rows=_row_counts(data),
         analytic=AnalyticResult(
-            **vars(best_scores),
+            **vars(replace(best_scores, objective=least.numpy())),
             method=analytic.method,
             condition_number=analytic.condition_number,
             digits=analytic.digits,
+            duality_gap=None if analytic.duality_gap is None else analytic.duality_gap.numpy(),
+            passes=analytic.passes,
+            scale=None if analytic.scale is None else analytic.scale.numpy(),
             **inference.fields,
             **checks.fields,
         ),
@@ -87,6 +103,9 @@ def conclude(
         unidentified=list(compress([BIAS, *schema.terms], unidentified(problem).tolist())),
         formula=None if schema.formula is None else schema.formula.text,
         where=schema.where,
+        loss=loss.name,
+        quantile=loss.quantile if loss.name == "quantile" else None,
+        lasso=problem.lasso.numpy(),
     )
     return results, inference.uncertainty
 
@@ -94,14 +113,17 @@ def conclude(
 def _inference(
     data: Prepared,
     problem: Problem,
-    best: Fit,
+    analytic: Analytic,
     mse: torch.Tensor,
     kind: Kind,
     hypotheses: Sequence[Hypothesis],
 ) -> Inference:
     codes = data.provenance.cluster_codes
     try:
-        covariance = estimate_covariance(problem, data.train, best, mse, kind, codes)
+        if problem.loss.name == "mse":
+            covariance = estimate_covariance(problem, data.train, analytic.fit, mse, kind, codes)
+        else:
+            covariance = robust_covariance(problem, data.train, analytic, kind, codes)
     except UndefinedError as reason:
         absent = "standard errors or tests" if hypotheses else "standard errors"
         return Inference({}, [Note("no_standard_errors", f"No {absent}: {reason}.")])
@@ -120,13 +142,16 @@ def _negative_r2(problem: Problem, targets: tuple[str, ...], scores: Scores) -> 
     analytic, baseline = scores.fits[0].test, scores.fits[-1].test
     if analytic is None or baseline is None or not (analytic.r2 < 0).any():
         return []
+    if problem.loss.name != "mse":  # it does not aim at the mean, so R2 is not its measure
+        return []
     at = int(np.nanargmin(analytic.r2))
     if analytic.mse[at] < baseline.mse[at]:
         ending = "which the fit still beats"
     elif problem.path is None:
-        ending = "and the fit does not beat that either: try --model.ridge auto"
+        penalty = "lasso" if problem.lasso.any() else "ridge"
+        ending = f"and the fit does not beat that either: try --model.{penalty} auto"
     else:
-        ending = "and even the best ridge does not beat that: the terms do not predict these rows"
+        ending = "and even the best alpha does not beat that: the terms do not predict these rows"
     message = (
         f"Test R2 is negative: it compares the fit with the test rows' own mean of {targets[at]} "
         f"({scores.samples['test'].y_mean[at]:.3g}), which no model knows. Predicting the training "

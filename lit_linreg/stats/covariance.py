@@ -10,9 +10,9 @@ from lit_linreg.errors import counted
 from lit_linreg.linalg.rows import EPSILON, Rows
 from lit_linreg.linalg.triangular import condition_number, forward_solve, norms
 from lit_linreg.solvers.least_squares import MOST_UNREFINED_CONDITION
+from lit_linreg.solvers.orthonormal import Orthonormal
 from lit_linreg.solvers.problem import Fit, Problem
 from lit_linreg.stats import sandwich
-from lit_linreg.stats.orthonormal import Orthonormal
 
 Kind = Literal["classical", "hc1", "hc3", "cluster"]
 RESIDUAL_ROUNDING = 16 * EPSILON  # of the size of y and its parts; it covers 15 saved digits
@@ -96,6 +96,11 @@ def estimate_covariance(
 ) -> Covariance:
     """`mse` is the fit's on `rows`. Classical errors need no pass; the others need one."""
     if problem.penalised:
+        if problem.lasso.any():
+            raise UndefinedError(
+                "the lasso shrinks the weights and chooses its terms on these very rows, so "
+                "intervals about them would mislead"
+            )
         raise UndefinedError("ridge biases the weights, so intervals about them would mislead")
     moments = problem.moments
     fitted = torch.cat([torch.tensor([problem.bias]), problem.kept])

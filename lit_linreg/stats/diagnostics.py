@@ -9,12 +9,12 @@ from torch import Tensor
 from lit_linreg.errors import Note, listing
 from lit_linreg.linalg.rows import Block
 from lit_linreg.linalg.triangular import norms
+from lit_linreg.solvers.orthonormal import Orthonormal
 from lit_linreg.solvers.problem import Fit, Problem
 from lit_linreg.stats.covariance import Covariance, Kind, UndefinedError, estimate_covariance
 from lit_linreg.stats.findings import InfluenceTable
 from lit_linreg.stats.identification import unidentified
 from lit_linreg.stats.influence import MOST_AUTOMATIC_WORK, InfluenceSums
-from lit_linreg.stats.orthonormal import Orthonormal
 from lit_linreg.stats.specification import SpecificationSums
 from lit_linreg.terms.prepared import Prepared
 from lit_linreg.terms.schema import Schema
@@ -61,7 +61,7 @@ class Diagnostics:
         notes = tests.notes + (_vif_notes(vif, classical, data.schema) if problem.bias else [])
         if self._influence is None:
             return Checks(fields, notes)
-        found = self._influence.result(classical, lambda row: row + 1)
+        found = self._influence.result(classical, data.provenance)
         return Checks(fields | {"influential": found.influential}, notes + found.notes, found.table)
 
 

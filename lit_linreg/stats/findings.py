@@ -28,12 +28,25 @@ class Metrics:
 
 
 @dataclass(frozen=True)
+class QuantileMetrics(Metrics):
+    pinball: Array
+    below: Array  # the share of the rows whose target is below its prediction
+
+
+@dataclass(frozen=True)
+class HuberMetrics(Metrics):
+    huber: Array  # the loss, at the analytic fit's scale
+    outliers: Array  # how many rows lie beyond the threshold
+
+
+@dataclass(frozen=True)
 class Scored:
     weight: Array  # (targets, terms)
     bias: Array  # (targets,)
     train: Metrics
     val: Metrics | None
     test: Metrics | None
+    objective: Array | None = field(default=None, kw_only=True)  # on the training rows
     # For targets that are logarithms, and NaN for the others: Duan's factor, and each split's
     # scores in the units of the column itself.
     smearing: Array | None = field(default=None, kw_only=True)
@@ -108,6 +121,9 @@ class AnalyticResult(Scored):
     adjusted_r2: Array | None = None
     f_statistic: Array | None = None
     f_p: Array | None = None
+    duality_gap: Array | None = None  # a proven bound on its own gap, where it has no closed form
+    passes: int | None = None  # over the rows, for a robust loss
+    scale: Array | None = None  # Huber's
     tests: list[FTest] = field(default_factory=list)
     vif: Array | None = None  # (terms,)
     breusch_pagan: ResidualTest | None = None
@@ -143,7 +159,7 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class RidgeTrace:
+class PenaltyTrace:
     alphas: Array
     weights: Array  # (alphas, terms) of the first target
     scores: Array  # (alphas,)
@@ -161,7 +177,7 @@ class Traces:
     x_mean: Array
     x_spread: Array
     curvature: float  # the first weight's penalty is curvature * weight^2
-    ridge: RidgeTrace | None
+    penalty: PenaltyTrace | None
     groups: dict[str, range]  # the places among the terms of each column's, or each product's
     originals: list[str | None]  # for each target, the column that it is the logarithm of
     curve: Curve | None = None
@@ -201,7 +217,7 @@ class Findings:
     rows: dict[str, int]
     analytic: AnalyticResult
     sgd: SgdResult | None
-    baseline: Scored  # predicts the training mean
+    baseline: Scored  # predicts the best constant under the loss: for the MSE, the training mean
     gap: float | None
     coefficient_gap: float | None
     converged: bool | None
@@ -211,6 +227,9 @@ class Findings:
     unidentified: list[str] = field(default_factory=list)  # kept terms that aliased ones depend on
     formula: str | None = None
     where: str | None = None
+    loss: str = "mse"
+    quantile: float | None = None
+    lasso: Array = field(default_factory=lambda: np.zeros(0))
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **plain(self)}

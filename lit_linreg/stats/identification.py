@@ -32,7 +32,7 @@ def null_directions(problem: Problem) -> Tensor:
 def unidentified(problem: Problem) -> Tensor:
     """A mask (1 + p,) of the bias and the kept terms that take part in a dependency."""
     fitted = torch.cat([torch.tensor([problem.bias]), problem.kept])
-    if problem.kept.all():
+    if problem.kept.all() or problem.penalised:
         return torch.zeros_like(fitted)
     return null_directions(problem).any(1) & fitted
 

@@ -39,8 +39,6 @@ def infer(
         "degrees_of_freedom": covariance.degrees_of_freedom,
         "clusters": covariance.clusters,
         **_coefficient_fields(covariance, withheld=unidentified(problem) | covariance.invalid),
-        "residual_sd": covariance.residual_sd.numpy(),
-        "adjusted_r2": _adjusted_r2(problem, covariance).numpy(),
         "f_statistic": f_statistic,
         "f_p": special.fdtrc(int(problem.kept.sum()), covariance.t_freedom, f_statistic),
         "tests": tests,
@@ -48,6 +46,11 @@ def infer(
     notes = _withheld_notes(problem, covariance, schema)
     if overall.obstacle:
         notes.append(Note("no_f_test", f"No F for the whole fit: {overall.obstacle}."))
+    if problem.loss.name != "mse":  # no intervals for new rows follow from these
+        kind = "cluster" if covariance.clusters else "sandwich"
+        return Inference(fields | {"standard_errors": kind}, notes + test_notes)
+    fields["residual_sd"] = covariance.residual_sd.numpy()
+    fields["adjusted_r2"] = _adjusted_r2(problem, covariance).numpy()
     return Inference(fields, notes + test_notes, Uncertainty.of(covariance, overall.f))
 
 
@@ -88,8 +91,8 @@ def _withheld_notes(problem: Problem, covariance: Covariance, schema: Schema) ->
         unit = "row" if covariance.clusters is None else "cluster"
         names = name_coefficients(schema, covariance.unseen)
         cause = (
-            f"Each rests on a single {unit}, whose noise the fit absorbs, so {covariance.kind} "
-            "errors cannot see it."
+            f"Each rests on a single {unit}, whose noise the fit absorbs, so robust errors "
+            "cannot see it."
         )
         if covariance.invalid.any():
             message = f"No valid standard error, and so no t, p or interval, for {names}. {cause}"
@@ -100,7 +103,7 @@ def _withheld_notes(problem: Problem, covariance: Covariance, schema: Schema) ->
     rounding = covariance.errors.isnan().any(0) & covariance.fitted & ~covariance.unseen
     if rounding.any():
         message = (
-            f"No standard error for {name_coefficients(schema, rounding)}: the {covariance.kind} "
+            f"No standard error for {name_coefficients(schema, rounding)}: the robust "
             "estimate is only rounding error, as the residuals that bear on it are zero, cancel, "
             "or are dwarfed by others."
         )

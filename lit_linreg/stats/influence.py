@@ -1,25 +1,23 @@
 """Leverage and Cook's distance, from the scoring pass, and the rows that they single out."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_linreg.errors import Note
 from lit_linreg.linalg.rows import Block, Rows, zeros
+from lit_linreg.solvers.orthonormal import Orthonormal
 from lit_linreg.solvers.problem import Problem
 from lit_linreg.stats.covariance import Covariance
 from lit_linreg.stats.findings import InfluenceTable, InfluentialRow
 from lit_linreg.stats.identification import unidentified
-from lit_linreg.stats.orthonormal import Orthonormal
 from lit_linreg.stats.sandwich import PINNED
+from lit_linreg.terms.prepared import Provenance
 from lit_linreg.terms.schema import Schema
 
-Places = Callable[[NDArray[np.int64]], NDArray[np.int64]]  # from rows used to rows of the input
 MOST_AUTOMATIC_WORK = 1e10  # rows x terms^2
 REPORTED_ROWS = 5
 CANDIDATES = 32  # the rows of largest Cook's distance, among which a note's row is looked for
@@ -83,7 +81,7 @@ class InfluenceSums:
             self._every_row.append(torch.column_stack(columns).cpu())
         return leverage[:, 0]
 
-    def result(self, covariance: Covariance, places: Places) -> Influence:
+    def result(self, covariance: Covariance, provenance: Provenance) -> Influence:
         """Every rank must call this."""
         leaders = _leading(torch.cat(self._ranks.collect(self._leaders)), CANDIDATES)
         pinned = _leading(torch.cat(self._ranks.collect(self._pinned)), 1)
@@ -94,13 +92,10 @@ class InfluenceSums:
             rows = [Candidate(*each) for each in table]
             by_target.append([] if covariance.exact[target] else [r for r in rows if r.size >= 0])
 
-        def place(candidate: Candidate) -> int:
-            return int(places(np.array([int(candidate.row)]))[0])
-
         influential = [
             [
                 InfluentialRow(
-                    row=place(each),
+                    row=int(provenance.input_rows(np.array([int(each.row)]))[0]),
                     residual=each.residual,
                     standardized_residual=_deleted(each, float(sd[target]), power=0.5),
                     leverage=each.leverage,
@@ -113,8 +108,8 @@ class InfluenceSums:
         notes = []
         if not covariance.exact.all():
             alone = [Candidate(*each) for each in pinned[:, 0].tolist()]
-            notes = self._notes(by_target, alone, sd.tolist(), place)
-        return Influence(influential, self._table(unit, places), notes)
+            notes = self._notes(by_target, alone, sd.tolist(), provenance)
+        return Influence(influential, self._table(unit, provenance), notes)
 
     def _candidates(self, block: Block, size: Tensor, residual: Tensor, leverage: Tensor) -> Tensor:
         """(n, k, fields), on the CPU."""
@@ -130,7 +125,7 @@ class InfluenceSums:
         by_target: list[list[Candidate]],
         pinned: list[Candidate],
         sd: list[float],
-        place: Callable[[Candidate], int],
+        provenance: Provenance,
     ) -> list[Note]:
         """Of the one row that moves a weight most, if that is by more than its standard error."""
         terms, targets = self._schema.terms, self._schema.targets
@@ -148,10 +143,12 @@ class InfluenceSums:
             effect = f"moves {terms[int(row.term)]}{of} by {move:,.1f} standard errors"
         else:
             return []
-        message = f"Row {place(row):,} alone {effect}: check it, or omit it with --data.where."
+        place = provenance.describe_row(int(row.row))
+        place = place.capitalize() if place.startswith("row ") else f"In {place}"
+        message = f"{place} alone {effect}: check it, or omit it with --data.where."
         return [Note("influential_row", message)]
 
-    def _table(self, unit: Tensor, places: Places) -> InfluenceTable | None:
+    def _table(self, unit: Tensor, provenance: Provenance) -> InfluenceTable | None:
         if self._every_row is None:
             return None
         parts = self._ranks.gather(torch.cat(self._every_row))
@@ -161,7 +158,7 @@ class InfluenceSums:
         table = table[table[:, 0].argsort()]
         weight, leverage, residual = table[:, 1], table[:, 2:3], table[:, 3:]
         return InfluenceTable(
-            row=places(table[:, 0].long().numpy()),
+            row=provenance.input_rows(table[:, 0].long().numpy()),
             residual=residual.numpy(),
             leverage=leverage[:, 0].clamp(max=1).numpy(),
             cooks_distance=(_cook(residual, weight, leverage) / unit).numpy(),

@@ -3,12 +3,14 @@
 from itertools import compress
 
 from lit_linreg.errors import Note, counted, listing
-from lit_linreg.solvers.least_squares import Analytic
+from lit_linreg.solvers.analytic import Analytic
 from lit_linreg.solvers.problem import Problem
+from lit_linreg.solvers.robust import negligible_residual
 from lit_linreg.stats.identification import collinear_notes
 from lit_linreg.terms.schema import Schema
 
 FEW_DIGITS = 8
+CERTIFIED = 1e-9  # a larger duality gap than this draws a warning
 
 
 def problem_notes(problem: Problem, analytic: Analytic, schema: Schema) -> list[Note]:
@@ -17,7 +19,8 @@ def problem_notes(problem: Problem, analytic: Analytic, schema: Schema) -> list[
     if names := listing(compress(terms, flat.tolist())):
         message = f"Constant in the training rows, so given weight 0: {names}."
         notes.append(Note("constant", message))
-    notes += collinear_notes(problem, schema, aliased=~problem.kept & ~flat)
+    if not problem.penalised:  # a lasso leaves out one of two twins as a matter of course
+        notes += collinear_notes(problem, schema, aliased=~problem.kept & ~flat)
     if names := listing(compress(schema.targets, (moments.y_variance == 0).tolist())):
         message = f"The target is constant, so R2 is undefined: {names}."
         notes.append(Note("constant_target", message))
@@ -25,34 +28,57 @@ def problem_notes(problem: Problem, analytic: Analytic, schema: Schema) -> list[
         message = (
             f"There are more parameters ({len(terms) + problem.bias:,}) than training rows "
             f"({moments.rows:,}), so many fits are equally good and this one may predict badly. "
-            "Try --model.ridge auto."
+            f"Try {'--model.ridge auto' if problem.loss.name == 'mse' else 'fewer terms'}."
         )
         notes.append(Note("more_terms_than_rows", message))
     if analytic.term_digits < FEW_DIGITS:
         digits = counted(int(analytic.term_digits), "digit")
-        remedy = "" if problem.penalised else ", or use --model.ridge"
+        remedy = "" if problem.penalised or problem.loss.name != "mse" else ", or use --model.ridge"
         message = (
             f"The data support only about {digits} of the weights: terms are nearly collinear "
             f"(condition number {analytic.condition_number:.1e}) or vary little beside their "
             f"size. Centre or drop terms{remedy}."
         )
         notes.append(Note("few_digits", message))
-    return notes + _ridge_notes(problem, schema)
+    return notes + _edge_notes(problem, schema) + _solver_notes(problem, analytic, schema)
 
 
-def _ridge_notes(problem: Problem, schema: Schema) -> list[Note]:
+def _edge_notes(problem: Problem, schema: Schema) -> list[Note]:
     if problem.path is None:
         return []
-    edges = {
-        "smallest": (problem.path.alphas[0], "ridge does not seem to help"),
-        "largest": (problem.path.alphas[-1], "the features seem to predict nothing"),
+    penalty, alphas = ("lasso", problem.lasso) if problem.lasso.any() else ("ridge", problem.ridge)
+    meanings = {
+        "smallest": f"{penalty} does not seem to help",
+        "largest": "the features seem to predict nothing",
     }
     notes = []
-    for edge, (alpha, meaning) in edges.items():
-        if names := listing(compress(schema.targets, (problem.ridge == alpha).tolist())):
+    for (edge, meaning), targets in zip(meanings.items(), problem.path.at_edge, strict=True):
+        if names := listing(compress(schema.targets, targets.tolist())):
             message = (
-                f"The best ridge for {names} is at the edge of its grid (the {edge}, "
-                f"{float(alpha):.3g}): {meaning}."
+                f"The best {penalty} for {names} is at the edge of its grid (the {edge}, "
+                f"{float(alphas[targets][0]):.3g}): {meaning}."
             )
-            notes.append(Note("ridge_at_edge", message))
+            notes.append(Note(f"{penalty}_at_edge", message))
+    return notes
+
+
+def _solver_notes(problem: Problem, analytic: Analytic, schema: Schema) -> list[Note]:
+    if analytic.duality_gap is None:
+        return []
+    notes, unproven = [], ~(analytic.duality_gap <= CERTIFIED)
+    if names := listing(compress(schema.targets, unproven.tolist())):
+        message = (
+            f"The analytic solution for {names} is not proven to be the best: its duality gap is "
+            f"{float(analytic.duality_gap.max()):.1e}, where {CERTIFIED:.0e} is wanted. Nearly "
+            "collinear terms are the usual cause."
+        )
+        notes.append(Note("not_certified", message))
+    if analytic.scale is not None:
+        collapsed = analytic.scale <= negligible_residual(analytic)
+        if names := listing(compress(schema.targets, collapsed.tolist())):
+            message = (
+                f"Huber's scale for {names} has collapsed to zero, as most rows can be fitted "
+                "exactly. All the others count as outliers, and the fit is the median's."
+            )
+            notes.append(Note("scale_collapsed", message))
     return notes

@@ -4,15 +4,18 @@ Each coefficient's variance is summed directly, as squares. Read off the meat, a
 would be lost in the rounding of a large one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lit_linreg.linalg.rows import Block, Rows, zeros
+from lit_linreg.solvers.orthonormal import Orthonormal
 from lit_linreg.solvers.problem import Fit
-from lit_linreg.stats.orthonormal import Orthonormal
+
+# Each row's influence on the parameters (n, m), from a block, its q, a residual and its target.
+Score = Callable[[Block, Tensor, Tensor, int], Tensor]
 
 MOST_MEAT_ENTRIES = 2**25  # targets x parameters^2
 MOST_SCORE_ENTRIES = 2**24  # more clusters and targets than fit here take further passes
@@ -37,11 +40,10 @@ def by_row(rows: Rows, fit: Fit, coordinates: Orthonormal, jackknife: bool) -> S
     variances, meat = rows.zeros(rows.targets, 1 + rows.terms), _blank_meat(rows, coordinates)
     meat = None if meat is None else meat.to(rows.ranks.device)
     unseen, pinned_rows = rows.zeros(1 + rows.terms), rows.zeros()
-    for block, q, residual in _scores(rows, fit, coordinates):
+    for block, q, residual in residuals(rows, fit, coordinates):
         slack = 1 - block.weighted(q.square().sum(1, keepdim=True))  # 1 - leverage, (n, 1)
         pinned = (slack < PINNED).double()
-        if jackknife:
-            residual /= slack
+        residual = block.weighted(residual / slack if jackknife else residual)
         pulls = (q @ to_coefficients.T).square_()  # of each row on each coefficient, (n, 1 + p)
         variances.addmm_(residual.square().T, pulls)
         unseen += block.weighted(pinned)[:, 0] @ pulls
@@ -58,19 +60,44 @@ def by_row(rows: Rows, fit: Fit, coordinates: Orthonormal, jackknife: bool) -> S
     )
 
 
-def by_cluster(rows: Rows, fit: Fit, coordinates: Orthonormal, codes: int) -> Sandwich:
+def by_any_score(rows: Rows, fit: Fit, coordinates: Orthonormal, score: Score) -> Sandwich:
+    """`by_row` for another loss than the squared one. It is slower with many targets."""
+    to_coefficients = coordinates.to_coefficients.to(rows.ranks.device)
+    variances, unseen = rows.zeros(rows.targets, 1 + rows.terms), rows.zeros(1 + rows.terms)
+    meat = rows.zeros(rows.targets, coordinates.parameters, coordinates.parameters)
+    for block, q, residual in residuals(rows, fit, coordinates):
+        pinned = 1 - block.weighted(q.square().sum(1, keepdim=True)) < PINNED
+        unseen += block.weighted(pinned.double())[:, 0] @ (q @ to_coefficients.T).square_()
+        for target in range(rows.targets):
+            scores = score(block, q, residual[:, target], target)
+            variances[target] += (scores @ to_coefficients.T).square_().sum(0)
+            meat[target].addmm_(scores.T, scores)
+    return Sandwich(
+        variances=rows.ranks.sum(variances),
+        meat=rows.ranks.sum(meat),
+        unseen=rows.ranks.sum(unseen) > MOST_UNSEEN_SHARE * coordinates.unit_errors.square(),
+    )
+
+
+def _least_squares_score(block: Block, q: Tensor, residual: Tensor, target: int) -> Tensor:
+    return q * block.weighted(residual[:, None])
+
+
+def by_cluster(
+    rows: Rows, fit: Fit, coordinates: Orthonormal, codes: int, score: Score = _least_squares_score
+) -> Sandwich:
     """Liang and Zeger's estimator. The rows' cluster codes are below `codes`."""
     variances, meat = zeros(rows.targets, 1 + rows.terms), _blank_meat(rows, coordinates)
     membership = _Membership(rows, codes)
     for targets, clusters in _cluster_passes(rows, coordinates, codes):
         spare = len(clusters)  # this slot takes the clusters of other passes
         sums = rows.zeros(len(targets), spare + 1, coordinates.parameters)
-        for block, q, residual in _scores(rows, fit, coordinates):
+        for block, q, residual in residuals(rows, fit, coordinates):
             assert block.cluster is not None
             slot = block.cluster.long() - clusters.start
             slot = torch.where((slot >= 0) & (slot < spare), slot, spare)
             for place, target in enumerate(targets):
-                sums[place].index_add_(0, slot, q * residual[:, target, None])
+                sums[place].index_add_(0, slot, score(block, q, residual[:, target], target))
             if targets.start == clusters.start == 0:
                 membership.add(block.x, block.cluster.long())
         sums = rows.ranks.sum(sums[:, :spare])  # a cluster may span ranks: add first, then square
@@ -130,10 +157,10 @@ def _blank_meat(rows: Rows, coordinates: Orthonormal) -> Tensor | None:
     return zeros(rows.targets, width, width) if fits else None
 
 
-def _scores(
+def residuals(
     rows: Rows, fit: Fit, coordinates: Orthonormal
 ) -> Iterator[tuple[Block, Tensor, Tensor]]:
-    """Each block with its q (n, m) and its weighted residuals (n, k)."""
+    """Each block with its q (n, m) and its residuals (n, k)."""
     fit, coordinates = fit.to(rows.ranks.device), coordinates.to(rows.ranks.device)
     for block in rows:
-        yield block, coordinates(block.x), block.weighted(block.y - fit(block.x))
+        yield block, coordinates(block.x), block.y - fit(block.x)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from lit_linreg.linalg.rows import Block, Rows
+from lit_linreg.solvers.losses import HUBER_THRESHOLD, Loss
 from lit_linreg.solvers.problem import Fit
 from lit_linreg.stats.diagnostics import Diagnostics
-from lit_linreg.stats.findings import Metrics, Sample, Scored
+from lit_linreg.stats.findings import HuberMetrics, Metrics, QuantileMetrics, Sample, Scored
 from lit_linreg.stats.metrics import RegressionMetrics
 from lit_linreg.stats.sampling import Sampler
 from lit_linreg.terms.prepared import Prepared
@@ -24,11 +25,20 @@ class Scores:
     samples: dict[str, Sample]  # by split
 
 
-def score(data: Prepared, fits: Sequence[Fit], diagnostics: Diagnostics | None = None) -> Scores:
-    """`fits` start with the analytic one and the model's. Every rank must call this."""
+def score(
+    data: Prepared,
+    fits: Sequence[Fit],
+    loss: Loss,
+    scale: Tensor | None = None,
+    diagnostics: Diagnostics | None = None,
+) -> Scores:
+    """`fits` start with the analytic one and the model's. Every rank must call this.
+
+    `scale` (k,) is Huber's, or for a quantile the residual that counts as being on the fit.
+    """
     rows, targets = data.train, data.train.targets
     sizes = {name: size for name, size in data.sizes.items() if size}
-    tallies = {name: _Tally(rows, len(fits)) for name in sizes}
+    tallies = {name: _Tally(rows, len(fits), loss, scale) for name in sizes}
     samplers = {name: Sampler(rows, size) for name, size in sizes.items()}
     logged = any(data.schema.originals)
     smearing = rows.zeros(len(fits) * targets)
@@ -50,6 +60,8 @@ def score(data: Prepared, fits: Sequence[Fit], diagnostics: Diagnostics | None =
     if logged:
         total_weight = samples["train"].mean_weight * sizes["train"]
         factors = rows.ranks.sum(smearing).reshape(len(fits), targets) / total_weight
+        if loss.name == "quantile":  # a quantile of log(y) is the log of that quantile of y
+            factors = torch.ones_like(factors)
         scored = _with_original_units(data, fits, scored, factors)
     return Scores(scored, samples)
 
@@ -61,7 +73,9 @@ def _with_original_units(
     originals = data.schema.originals
     smearing = smearing.where(torch.tensor([each is not None for each in originals]), torch.nan)
     factors = smearing.to(data.train.ranks.device)  # (fits, k)
-    tallies = {name: _Tally(data.train, len(fits)) for name, size in data.sizes.items() if size}
+    tallies = {
+        name: _Tally(data.train, len(fits), Loss()) for name, size in data.sizes.items() if size
+    }
     for name, block, predicted in _predictions(data, fits):
         logs = predicted.unflatten(1, factors.shape)
         values, y = torch.full_like(logs, torch.nan), torch.full_like(block.y, torch.nan)
@@ -98,19 +112,43 @@ def _predictions(data: Prepared, fits: Sequence[Fit]) -> Iterator[tuple[str, Blo
 class _Tally:
     """The metrics of several fits on one split."""
 
-    def __init__(self, like: Rows, fits: int) -> None:
-        self._fits = fits
+    def __init__(self, like: Rows, fits: int, loss: Loss, scale: Tensor | None = None) -> None:
+        self._fits, self._loss, self._ranks = fits, loss, like.ranks
         self._sums = RegressionMetrics(like.targets * fits, sync_on_compute=like.ranks.size > 1)
         self._sums.to(like.ranks.device)
+        self._scale = None if scale is None else scale.repeat(fits).to(like.ranks.device)
+        self._robust = like.zeros(3, like.targets * fits)  # the weight, the loss, and a count
 
     def add(self, predicted: Tensor, y: Tensor, weight: Tensor | None) -> None:
-        self._sums.update(predicted, y.repeat(1, self._fits), weight)
+        y = y.repeat(1, self._fits)
+        self._sums.update(predicted, y, weight)
+        if self._scale is None:
+            return
+        residual = y - predicted
+        weight = torch.ones_like(y[:, 0]) if weight is None else weight
+        self._robust[0] += weight.sum()
+        self._robust[1] += weight @ self._loss.exact(residual, self._scale)
+        if self._loss.name == "huber":
+            self._robust[2] += (residual.abs() > HUBER_THRESHOLD * self._scale).sum(0)
+        else:
+            self._robust[2] += weight @ (residual < -self._scale).double()
 
     def metrics(self) -> list[Metrics]:
         with warnings.catch_warnings(action="ignore"):  # a rank may have had no rows
-            computed = self._sums.compute()
+            computed = dict(self._sums.compute())
+        record: type[Metrics] = Metrics
+        if self._scale is not None:
+            weight, loss, count = self._ranks.sum(self._robust)
+            if self._loss.name == "huber":
+                record, further = HuberMetrics, {"huber": loss / weight, "outliers": count}
+            else:
+                record, further = (
+                    QuantileMetrics,
+                    {"pinball": loss / weight, "below": count / weight},
+                )
+            computed |= further
         values = {key: each.cpu().reshape(self._fits, -1).numpy() for key, each in computed.items()}
-        return [Metrics(**{key: values[key][fit] for key in values}) for fit in range(self._fits)]
+        return [record(**{key: values[key][fit] for key in values}) for fit in range(self._fits)]
 
 
 def _by_fit(tallies: dict[str, _Tally], fits: int) -> list[dict[str, Metrics]]:

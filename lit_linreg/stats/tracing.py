@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
-from lit_linreg.solvers.problem import Fit, Problem, trace_ridge
-from lit_linreg.stats.findings import Curve, InfluenceTable, RidgeTrace, Sample, Traces
+from lit_linreg.solvers.problem import Fit, Problem
+from lit_linreg.solvers.ridge import search_ridge
+from lit_linreg.stats.findings import Curve, InfluenceTable, PenaltyTrace, Sample, Traces
 from lit_linreg.stats.verdict import Training
 from lit_linreg.terms.expansion import terms_along
 from lit_linreg.terms.schema import Schema
@@ -30,7 +31,7 @@ def make_traces(
         x_mean=problem.moments.x_mean.numpy(),
         x_spread=problem.moments.x_spread.numpy(),
         curvature=float(problem.curvature[0, 0]),
-        ridge=_ridge(problem) if problem.penalised else None,
+        penalty=_penalty(problem),
         groups=schema.groups,
         originals=[None if each is None else each.name for each in schema.originals],
         curve=_curve(schema, samples, best, model),
@@ -38,10 +39,16 @@ def make_traces(
     )
 
 
-def _ridge(problem: Problem) -> RidgeTrace:
-    path = problem.path or trace_ridge(problem)
-    scores = path.scores[:, 0].numpy()
-    return RidgeTrace(path.alphas.numpy(), path.weights.numpy(), scores, path.criterion)
+def _penalty(problem: Problem) -> PenaltyTrace | None:
+    """The search for an alpha. That of ridge is cheap enough to show for a given alpha too."""
+    path = problem.path
+    if path is None and problem.ridge.any() and not problem.lasso.any():
+        _, path = search_ridge(problem)
+    if path is None:
+        return None
+    return PenaltyTrace(
+        path.alphas.numpy(), path.weights.numpy(), path.scores.numpy(), path.criterion
+    )
 
 
 def _curve(schema: Schema, samples: dict[str, Sample], best: Fit, model: Fit) -> Curve | None:

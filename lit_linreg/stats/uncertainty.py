@@ -6,12 +6,10 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from lit_linreg.linalg.rows import Block, Rows
-from lit_linreg.solvers.problem import Fit, Problem
-from lit_linreg.stats.covariance import Covariance, estimate_covariance
+from lit_linreg.linalg.rows import Block
+from lit_linreg.solvers.problem import Fit
+from lit_linreg.stats.covariance import Covariance
 from lit_linreg.stats.covariance import Kind as Kind
-from lit_linreg.stats.covariance import UndefinedError as UndefinedError
-from lit_linreg.stats.ftests import overall_f
 
 
 @dataclass(frozen=True)
@@ -86,14 +84,6 @@ class Uncertainty:
         half = self.quantile(level) * self.mean_se(block.x).hypot(noise)
         middle = self.fit.to(block.x.device)(block.x)
         return middle - half, middle + half
-
-
-def estimate_uncertainty(
-    problem: Problem, rows: Rows, fit: Fit, mse: Tensor, kind: Kind, cluster_codes: int = 0
-) -> Uncertainty:
-    """`mse` is the fit's on `rows`. Raises `UndefinedError` where there are no errors."""
-    covariance = estimate_covariance(problem, rows, fit, mse, kind, cluster_codes)
-    return Uncertainty.of(covariance, overall_f(problem, covariance).f)
 
 
 def _square_root(meat: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ import pytest
 from lit_linreg.data.matrices import Matrices
 from lit_linreg.linalg import moments
 from lit_linreg.solvers.least_squares import least_squares
-from lit_linreg.solvers.problem import build_problem
+from lit_linreg.solvers.objective import Objective
+from lit_linreg.solvers.posing import build_problem
 
 
 def exact(x, y, weight, bias, ridge):
@@ -28,7 +29,7 @@ def exact(x, y, weight, bias, ridge):
 
 def solved(x, y, weight=None, **options):
     rows = Matrices.of(x, y, weight).rows()
-    return least_squares(build_problem(moments.measure_moments(rows), **options), rows)
+    return least_squares(build_problem(moments.measure_moments(rows), Objective(**options)), rows)
 
 
 def correct_digits(found, wanted):

@@ -5,7 +5,8 @@ from lit_linreg.data.matrices import Matrices
 from lit_linreg.linalg.moments import measure_moments
 from lit_linreg.linalg.rows import Rows
 from lit_linreg.solvers.least_squares import least_squares
-from lit_linreg.solvers.problem import build_problem
+from lit_linreg.solvers.objective import Objective
+from lit_linreg.solvers.posing import build_problem
 from tests.support import close
 
 
@@ -26,7 +27,7 @@ def test_the_method_follows_size_and_conditioning(rows, apart, noise, method, mo
     y = x @ [1, 2, 3] + 4 + noise * (-1) ** np.arange(rows)
     data, passes = Matrices.of(x, y, None).rows(), []
     counted = Rows(lambda: passes.append(1) or data.read(), 3, 1)
-    found = least_squares(build_problem(measure_moments(counted)), counted)
+    found = least_squares(build_problem(measure_moments(counted), Objective()), counted)
     assert found.method == method
     assert len(passes) <= most_passes
     close(found.fit.weight, [[1, 2, 3]], 1e-13)

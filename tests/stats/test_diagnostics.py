@@ -158,6 +158,7 @@ def test_three_ranks_agree_with_one(lit):
         close(three[name]["statistic"], one[name]["statistic"], 1e-8)
     close([test["f"] for test in three["tests"]], [test["f"] for test in one["tests"]], 1e-8)
     close(pd.DataFrame(three["influential"][0]), pd.DataFrame(one["influential"][0]), 1e-8)
-    assert three["influential"][0][0]["row"] == 3999
+    assert three["influential"][0][0]["row"] == 4001
     tables = [pd.read_csv(f"{folder}/influence.csv") for folder in ("one", "three")]
     pd.testing.assert_frame_equal(*tables, rtol=1e-7)
+    assert not tables[0].row.isin([4, 701]).any()

@@ -9,14 +9,17 @@ import torch
 
 from lit_linreg.data.matrices import Matrices
 from lit_linreg.linalg.moments import measure_moments
-from lit_linreg.solvers.problem import build_problem
+from lit_linreg.solvers.objective import Objective
+from lit_linreg.solvers.posing import build_problem
 from lit_linreg.stats.support import Support, SupportCheck
 
 
 def checked(x, new, **options):
     """The flags of `new` and the notes, from a support that has been saved and loaded."""
     moments = measure_moments(Matrices.of(x, np.cos(np.arange(len(x))), None).rows())
-    torch.save(asdict(Support.of(build_problem(moments, **options))), file := io.BytesIO())
+    torch.save(
+        asdict(Support.of(build_problem(moments, Objective(**options)))), file := io.BytesIO()
+    )
     support = Support(**torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     check = SupportCheck(support, [f"x{n}" for n in range(x.shape[1])], torch.device("cpu"))
     flags = [check.add(batch) for batch in torch.tensor(new).split(1000)]

@@ -16,7 +16,7 @@ MOST_TERMS = 25
 def gap(axes: Axes, results: Findings) -> None:
     gaps = results.traces.gaps.clip(min=1e-32)
     axes.semilogy(gaps, "b.-" if len(gaps) < 60 else "b-", label="gap")
-    axes.axhline(1e-10, color="0.5", linestyle=":", label="converged")
+    axes.axhline(_converged_gap(results), color="0.5", linestyle=":", label="converged")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     plain_log(axes.yaxis)
     label(
@@ -24,16 +24,25 @@ def gap(axes: Axes, results: Findings) -> None:
         results,
         "SGD's Gap to the Analytic Solution",
         "epoch",
-        "excess loss / loss of the mean",
+        "excess loss / loss of the best constant",
     )
     axes.legend()
+
+
+def _converged_gap(results: Findings) -> float:
+    if results.loss == "quantile":
+        return 1e-6
+    return 1e-9 if results.loss == "huber" or results.lasso.any() else 1e-10
 
 
 def coefficients(axes: Axes, results: Findings) -> None:
     """The largest first, and per standard deviation of each term, so that one axis serves all."""
     fit, sizes = results.analytic, standardised_weights(results, 0)
     folded = folded_runs(results, MOST_TERMS)
-    shown = ranked_terms(results, 0, folded)[:MOST_TERMS]
+    shown = ranked_terms(results, 0, folded)
+    if results.lasso.any() and sizes.any():
+        shown = shown[sizes[shown] != 0]
+    shown = shown[:MOST_TERMS]
     shown = shown[np.argsort(-np.abs(sizes[shown]), kind="stable")]
     places, spread = np.arange(len(shown)), results.traces.x_spread[shown]
     name = "analytic"
@@ -63,19 +72,20 @@ def coefficients(axes: Axes, results: Findings) -> None:
     axes.legend(loc="upper right", ncols=2)
 
 
-def ridge_path(axes: Axes, results: Findings) -> None:
-    path = results.traces.ridge
+def penalty_path(axes: Axes, results: Findings) -> None:
+    path = results.traces.penalty
     assert path is not None
+    name, alpha = (
+        ("Lasso", results.lasso[0]) if results.lasso.any() else ("Ridge", results.ridge[0])
+    )
     weights = path.weights * results.traces.x_spread
     for rank, term in enumerate(np.argsort(-np.abs(weights).max(0))[:MOST_TERMS]):
         style: dict[str, Any] = {"color": "0.8", "lw": 0.8, "zorder": 1}
         if rank < 6:  # the space keeps a name that starts with _ in the legend
             style = {"label": f" {short(results.terms[term], 20)}"}
         axes.semilogx(path.alphas, weights[:, term], **style)
-    axes.axvline(
-        results.ridge[0], color="k", linestyle="--", label=f"alpha = {results.ridge[0]:.3g}"
-    )
-    label(axes, results, "Ridge Path", "alpha", "weight per standard deviation of the term")
+    axes.axvline(alpha, color="k", linestyle="--", label=f"alpha = {alpha:.3g}")
+    label(axes, results, f"{name} Path", "alpha", "weight per standard deviation of the term")
     axes.set_position((0.11, 0.12, 0.77, 0.78))
     score = axes.twinx()
     score.plot(path.alphas, path.scores, "k:")

@@ -1,0 +1,134 @@
+"""Choosing the lasso's alpha: a path of solutions for each fold, all from the moments."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_linreg.linalg.folds import Folds
+from lit_linreg.linalg.moments import CONSTANT_SPREAD, Moments
+from lit_linreg.solvers.lasso import Lasso, lasso_of
+from lit_linreg.solvers.problem import PenaltyPath, Problem
+
+POINTS_PER_DECADE = 25
+DECADES = 4  # below the alpha at which the terms enter; one fewer with more terms than rows
+FURTHER_DECADES = 3  # while the score is still falling
+FALLING = 0.99  # over a decade
+TOLERANCE = 1e-10
+
+
+@dataclass(frozen=True)
+class _Training:
+    """The pooled moments of a fold's training rows, about their means if there is a bias."""
+
+    x_centre: Tensor  # (p,)
+    y_centre: Tensor  # (k,)
+    gram: Tensor  # (p, p)
+    cross: Tensor  # (p, k)
+    spread: Tensor  # (p,)
+
+
+def search_lasso(
+    problem: Problem, judge: Moments | Folds, standardized: bool
+) -> tuple[Tensor, PenaltyPath]:
+    """Each target's best alpha, and the first target's path. `judge` scores the alphas."""
+    if isinstance(judge, Folds):
+        products = [part.factor.T @ part.factor for part in judge.parts]
+        folds = [
+            (
+                _pooled([(judge.parts[at], products[at]) for at in train], problem.bias),
+                judge.parts[held],
+            )
+            for train, held in judge.splits()
+        ]
+        criterion = f"MSE over {len(folds)} folds"
+    else:
+        whole = (problem.moments, problem.moments.factor.T @ problem.moments.factor)
+        folds, criterion = [(_pooled([whole], problem.bias), judge)], "validation MSE"
+    curves = [_curve(problem, target, folds, standardized) for target in range(len(problem.lasso))]
+    chosen = [alphas[scores.argmin()] for alphas, scores in curves]
+    at_edge = [(scores.argmin() == len(scores) - 1, scores.argmin() == 0) for _, scores in curves]
+    (alphas, scores), first = curves[0], lasso_of(problem, 0)
+    weights = np.array([first.weights(alpha, TOLERANCE) for alpha in alphas.tolist()])
+    path = PenaltyPath(
+        alphas=alphas.flip(0),
+        scores=scores.flip(0),
+        weights=torch.from_numpy(weights).flip(0),
+        criterion=criterion,
+        at_edge=torch.tensor(at_edge).T,
+    )
+    return torch.stack(chosen), path
+
+
+def _curve(
+    problem: Problem, target: int, folds: list[tuple[_Training, Moments]], standardized: bool
+) -> tuple[Tensor, Tensor]:
+    """Falling alphas, and the MSE of each over all the held-out rows."""
+    whole = lasso_of(problem, target)
+    top = whole.largest_alpha or 1.0
+    decades = math.log10(top / (whole.heaviest_alpha or top))
+    decades += DECADES - 1 if len(problem.kept) >= problem.moments.rows else DECADES
+    solvers = [_fold_lasso(problem, target, training, standardized) for training, _ in folds]
+    held_weight = sum(held.total_weight for _, held in folds)
+
+    def scores_at(alphas: Tensor) -> Tensor:
+        total = torch.zeros_like(alphas)
+        for solver, (training, held) in zip(solvers, folds, strict=True):
+            weights = np.array([solver.weights(alpha, TOLERANCE) for alpha in alphas.tolist()])
+            total += _squared_error(held, training, torch.from_numpy(weights), target)
+        return total / held_weight
+
+    count = round(POINTS_PER_DECADE * decades) + 1
+    steps = torch.arange(count + FURTHER_DECADES * POINTS_PER_DECADE, dtype=torch.float64)
+    alphas = top * 10 ** (-steps / POINTS_PER_DECADE)
+    scores = scores_at(alphas[:count])
+    for further in alphas[count:].split(POINTS_PER_DECADE):
+        if (
+            not scores[-1] < FALLING * scores[:-POINTS_PER_DECADE].min()
+            or scores[-1] > scores.min()
+        ):
+            break
+        scores = torch.cat([scores, scores_at(further)])
+    return alphas[: len(scores)], scores
+
+
+def _fold_lasso(problem: Problem, target: int, training: _Training, standardized: bool) -> Lasso:
+    """The fold scales its own penalty, and so learns nothing from the rows that score it."""
+    penalty = torch.where((training.spread > 0) & standardized, training.spread, 1)
+    curvature = problem.ridge[target] * penalty.square() / problem.moments.total_weight
+    usable = problem.kept & (training.gram.diagonal() > 0)
+    parts = (training.gram, training.cross[:, target], curvature, penalty, usable)
+    return Lasso(*(part.numpy() for part in parts))
+
+
+def _squared_error(held: Moments, training: _Training, weights: Tensor, target: int) -> Tensor:
+    """The weighted sum on the held-out rows, for each row of `weights`."""
+    misfit = weights @ held.factor.T - held.projected[:, target]
+    shift = weights @ (held.x_mean - training.x_centre) - (held.y_mean - training.y_centre)[target]
+    return misfit.square().sum(1) + held.residual_ss[target] + held.total_weight * shift.square()
+
+
+def _pooled(parts: Sequence[tuple[Moments, Tensor]], bias: bool) -> _Training:
+    """From each part's moments and centred X'X."""
+    weights = torch.tensor([part.total_weight for part, _ in parts], dtype=torch.float64)
+    total, shares = weights.sum(), weights / weights.sum()
+    x_means = torch.stack([part.x_mean for part, _ in parts])
+    y_means = torch.stack([part.y_mean for part, _ in parts])
+    x_mean, y_mean = shares @ x_means, shares @ y_means
+    between = (x_means - x_mean).T * shares
+    gram = between @ (x_means - x_mean)
+    cross = between @ (y_means - y_mean)
+    for part, product in parts:
+        gram += product / total
+        cross += part.factor.T @ part.projected / total
+    spread = gram.diagonal().sqrt()
+    varies = spread > CONSTANT_SPREAD * x_mean.abs()
+    gram, cross, spread = gram * varies * varies[:, None], cross * varies[:, None], spread * varies
+    if bias:
+        return _Training(x_mean, y_mean, gram, cross, spread)
+    return _Training(
+        0 * x_mean, 0 * y_mean, gram.addr(x_mean, x_mean), cross.addr(x_mean, y_mean), spread
+    )
