@@ -59,7 +59,7 @@ def test_the_row_that_flattens_the_line_is_drawn(drawn):
     axes = drawn(analytic(Arrays(x, y, test_fraction=0)))
     assert axes["fit"].lines[0].get_xdata().max() == 999
     assert "of 5,000 training rows, with the extremes" in axes["fit"].get_xlabel()
-    assert "row 1,235" in [text.get_text() for text in axes["influence"].texts]
+    assert "row 1235" in [text.get_text() for text in axes["influence"].texts]
 
 
 def test_the_worst_residuals_of_a_long_table_are_drawn_at_their_quantiles(drawn):

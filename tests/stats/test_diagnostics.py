@@ -100,7 +100,7 @@ def test_one_wild_row_is_named(value, effect):
     y = x.sum(1) + np.cos(np.arange(5000))
     x[1234, 1] = value
     results = analytic(Arrays(x, y, test_fraction=0))
-    assert notes(results)["influential_row"].startswith(f"Row 1,235 alone {effect}")
+    assert notes(results)["influential_row"].startswith(f"Row 1235 alone {effect}")
 
 
 def test_nearly_repeated_columns_are_named():

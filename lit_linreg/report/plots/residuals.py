@@ -60,7 +60,7 @@ def influence(axes: Axes, results: Findings) -> None:
         if height[-1] < np.abs(axes.get_ylim()).max():
             x, y = np.r_[leverage, np.nan, leverage], np.r_[height, np.nan, -height]
             axes.plot(x, y, style, color="0.5", lw=1, label=f"distance {distance:g}")
-    _name_points(axes, points, [f"{row.row:,}" for row in named])
+    _name_points(axes, points, [str(row.row) for row in named])
     x_label = f"leverage ({which_rows(results, sample)})"
     label(axes, results, "Influential Rows", x_label, "standardised residual")
     axes.legend(fontsize=9)
