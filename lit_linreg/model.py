@@ -236,7 +236,7 @@ class LinearRegression(LightningModule):
         copy_layer_for_averaging(self.trainer, self)
 
     def on_fit_start(self) -> None:
-        self.run.start()
+        self.run.start(self.options)
 
     def on_train_start(self) -> None:
         self.run.stop_if_arrived()

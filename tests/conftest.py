@@ -1,3 +1,6 @@
+import re
+import sys
+
 import pytest
 import scipy.linalg  # noqa: F401  loads its own BLAS, to be limited below
 import torch
@@ -5,7 +8,9 @@ from hypothesis import HealthCheck, settings
 from threadpoolctl import threadpool_limits
 
 from lit_linreg.cli import main
-from tests.support import Outcome
+from lit_linreg.training.hardware import cuda_fault
+from tests.pretend_gpu import pretend_gpus
+from tests.support import COMMAND, Outcome
 
 settings.register_profile(
     "seeded",
@@ -22,8 +27,24 @@ threadpool_limits(1)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+    if not item.get_closest_marker("gpu"):
+        return
+    fault = cuda_fault()
+    if fault is None and torch.cuda.is_available():
+        return
+    asked_for = re.search(r"(?<!not )\bgpu\b", item.config.getoption("markexpr"))
+    (pytest.fail if asked_for else pytest.skip)(fault or "no CUDA GPU was found")
+
+
+@pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request):
+    """Each test runs on the pretend GPU, and on a real one. It gives the command that has two."""
+    if request.param == "real":
+        yield COMMAND
+        return
+    with pretend_gpus() as machine:
+        yield [sys.executable, "-m", "tests.pretend_gpu"]
+    assert machine.operations or request.node.get_closest_marker("slow"), "the GPU was not used"
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -40,7 +41,7 @@ def start(line, command=COMMAND, **options):
     """A command in a new process, on one thread, since tests run side by side."""
     return subprocess.Popen(
         [*command, *line.split()],
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -56,6 +57,11 @@ def finish(process, status=0):
     outcome = Outcome(process.returncode, out, err)
     assert status is None or outcome.status == status, outcome
     return outcome
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def wait_for(condition, process):

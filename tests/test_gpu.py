@@ -1,4 +1,6 @@
-"""A GPU gives the answer of the CPU."""
+"""A GPU gives the answer of the CPU. Each test runs on the pretend GPU, and on a real one."""
+
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -6,12 +8,25 @@ import pytest
 import torch
 from lightning import Callback
 
-from lit_linreg import Arrays, LinearRegression, solve
+from examples.plain_module import Line
+from lit_linreg import AnalyticSolution, Arrays, FitWarning, LinearRegression, fit, solve
 from lit_linreg.data import batches
-from tests.support import agree, close, finish, houses, saved, start, trainer
+from tests.pretend_gpu import pretend_gpus
+from tests.support import COMMAND, agree, close, finish, houses, saved, start, trainer
 
-pytestmark = pytest.mark.gpu
 TABLE = "--data.path t.parquet --data.target price --data.sample_weight w --data.cluster street"
+SHORT = "--trainer.max_epochs 2"
+FITS = {
+    "validated": f"{TABLE} --data.val_fraction 0.1",
+    "ridge": f"{TABLE} --model.ridge auto {SHORT}",
+    "momentum": f"{TABLE} --model.scaling standardize --model.momentum 0.3 {SHORT}",
+    "adam": f"{TABLE} --optimizer Adam --lr_scheduler LinearLR {SHORT}",
+    "streamed": f"{TABLE} --model.solver analytic --data.memory_mb 0.001 "
+    "--analytic.standard_errors hc3",
+    "wide": "--data Synthetic --data.rows 30001 --data.inputs 30 --data.outputs 2 --data.noise 1 "
+    f"--data.batch_size 4000 {SHORT}",
+}
+X = np.random.default_rng(0).normal(size=(200, 3))
 
 
 @pytest.fixture(autouse=True)
@@ -19,36 +34,60 @@ def table():
     houses(211).to_parquet("t.parquet")
 
 
-@pytest.mark.parametrize("resident", [True, False])
+def devices(folder):
+    return [rank["device"].split()[0] for rank in saved(folder)["ran_on"]["ranks"]]
+
+
+def needs_two(command):
+    if command == COMMAND and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "flags",
-    [
-        f"{TABLE} --data.val_fraction 0.1",
-        f"{TABLE} --model.ridge auto",
-        f"{TABLE} --model.scaling standardize --model.momentum 0.3 --trainer.max_epochs 3",
-        f"{TABLE} --model.solver analytic --data.memory_mb 0.001 --analytic.standard_errors hc3",
-        "--data Synthetic --data.rows 30001 --data.inputs 30 --data.outputs 2 --data.noise 1",
-    ],
+    ("name", "resident"), [*((name, True) for name in FITS), ("validated", False), ("wide", False)]
 )
-def test_a_fit(lit, monkeypatch, flags, resident):
+def test_a_fit(gpu, lit, monkeypatch, name, resident):
     monkeypatch.setattr(batches, "MOST_DEVICE_SHARE", 0.5 * resident)
-    for device in ("cpu", "cuda"):
-        lit(f"fit {flags} --trainer.accelerator {device} --run_dir {device}")
+    lit(f"fit {FITS[name]} --trainer.accelerator cpu --run_dir cpu")
+    assert "Ran on cuda:0" in lit(f"fit {FITS[name]} --run_dir cuda").out
     agree(saved("cpu"), saved("cuda"))
+    assert (devices("cpu"), devices("cuda")) == (["cpu"], ["cuda:0"])
 
 
-def test_a_checkpoint_from_the_gpu_works_without_one(lit, monkeypatch):
-    lit(f"fit {TABLE} --trainer.accelerator cuda --run_dir run")
-    lit("test --ckpt_path run/model.ckpt --output scores.json")
+@pytest.mark.slow
+def test_resume_test_and_predict_and_then_without_a_gpu(gpu, lit, monkeypatch):
+    lit(f"fit {TABLE} --trainer.accelerator cpu --run_dir whole")
+    lit(f"fit {TABLE} {SHORT} --run_dir run")
+    lit("fit --ckpt_path run --run_dir run --trainer.max_epochs 100")
+    agree(saved("whole"), saved("run"))
+    lit("test --ckpt_path run --output scores.json")
     close(saved(".", "scores.json")["mse"], saved()["sgd"]["test"]["mse"])
-    line = "predict --ckpt_path run/model.ckpt --data.path t.parquet --interval 0.9 --output"
+    line = "predict --ckpt_path run --data.path t.parquet --interval 0.9 --output"
     lit(f"{line} gpu.csv")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     finish(start(f"{line} cpu.csv"))
     close(pd.read_csv("gpu.csv"), pd.read_csv("cpu.csv"))
 
 
-def test_a_step_does_not_wait_for_the_device():
+def test_a_model_loaded_onto_the_gpu(gpu):
+    frame = houses().drop(columns=["w", "street"])
+    (model := fit(frame, "price", accelerator="cuda")).save("run")
+    loaded = LinearRegression.load_from_checkpoint("run", map_location="cuda")
+    assert loaded.linear.weight.is_cuda
+    close(loaded.uncertainty.bias_se.cpu(), model.results.analytic.bias_se)
+    close(loaded.predict(frame, interval=0.9), model.predict(frame, interval=0.9))
+
+
+@pytest.mark.filterwarnings("ignore::lit_linreg.FitWarning", "ignore:You passed in a `val_d")
+def test_somebody_elses_module(gpu):
+    data, check = Arrays(X, X @ [1, 2, 3], test_fraction=0), AnalyticSolution()
+    trainer(check, accelerator="cuda", devices=1, max_epochs=20).fit(Line(3), data)
+    close(check.results.sgd.weight, [[1, 2, 3]], 1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
+def test_a_step_does_not_wait_for_the_device(gpu):
     class Strict(Callback):
         def on_train_batch_start(self, *_):
             torch.cuda.set_sync_debug_mode("error")
@@ -56,23 +95,59 @@ def test_a_step_does_not_wait_for_the_device():
         def on_train_batch_end(self, *_):
             torch.cuda.set_sync_debug_mode("default")
 
-    x = np.random.default_rng(0).normal(size=(1000, 3))
-    model = LinearRegression()
+    model, data = LinearRegression(ridge=1e-9, tolerance=1e-5), Arrays(X, X @ [1, 2, 3])
     try:
-        trainer(Strict(), accelerator="cuda", devices=1).fit(model, Arrays(x, x @ [1, 2, 3]))
+        with warnings.catch_warnings(action="ignore", category=FitWarning):
+            trainer(Strict(), accelerator="cuda", devices=1).fit(model, data)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     close(model.current_fit().weight, [[1, 2, 3]], 1e-4)
 
 
 @pytest.mark.parametrize("rows", [21, 210_000])
-def test_solve_keeps_every_digit(rows):
+def test_solve_keeps_every_digit(gpu, rows):
     x = torch.from_numpy(np.vander(np.arange(rows) % 21.0, 6)[:, :-1].copy()).cuda()
     close(solve(x, 1 + x.sum(1)).weight, np.ones((1, 5)), 1e-14)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-def test_two_gpus(lit):
-    lit(f"fit {TABLE} --trainer.accelerator cpu --run_dir one")
-    finish(start(f"fit {TABLE} --trainer.devices 2 --run_dir many"))
+@pytest.mark.slow
+def test_two_gpus_fit_resume_and_test(gpu, lit):
+    needs_two(gpu)
+    lit(f"fit {FITS['validated']} --trainer.accelerator cpu --run_dir one")
+    lit(f"fit {FITS['validated']} {SHORT} --run_dir many")
+    two = "--ckpt_path many --trainer.devices 2"
+    finish(start(f"fit {two} --run_dir many --trainer.max_epochs 100", gpu))
     agree(saved("one"), saved("many"))
+    assert (devices("many"), saved("many")["ran_on"]["backend"]) == (["cuda:0", "cuda:1"], "nccl")
+    finish(start(f"test {two} --output scores.json", gpu))
+    close(saved(".", "scores.json")["mse"], saved("one")["sgd"]["test"]["mse"])
+
+
+@pytest.mark.slow
+def test_check_finds_every_gpu(gpu):
+    needs_two(gpu)
+    out = finish(start("check --expect_gpus 2", gpu)).out
+    assert ("cuda:0" in out, "cuda:1" in out, "Passed" in out) == (True, True, True)
+
+
+def test_predict_uses_the_gpu_that_is_named(lit):
+    lit(f"fit {TABLE} --model.solver analytic --trainer.accelerator cpu --run_dir run")
+    for named in ("1,", "[1]", "1,0"):
+        with pretend_gpus(count=2) as machine:
+            lit(f"predict --ckpt_path run --trainer.devices {named}")
+        assert machine.current == 1
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
+def test_the_pretend_gpu_raises_where_cuda_would():
+    with pretend_gpus(count=2):
+        here, there = torch.ones(2), torch.ones(2, device="cuda")
+        assert (there * torch.tensor(2.0))[here.long()].device == torch.device("cuda:0")
+        for other in (here, there.to("cuda:1")):
+            with pytest.raises(RuntimeError, match="one device"):
+                there + other
+        with pytest.raises(TypeError, match="to numpy"):
+            there.numpy()
+        torch.cuda.set_sync_debug_mode("error")
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            there.sum().item()

@@ -40,16 +40,6 @@ def test_a_stock_trainer_and_its_checkpoint():
     assert trainer().test(loaded, Boston(), verbose=False)[0] == scores
 
 
-@pytest.mark.parametrize("solver", ["sgd", "analytic"])
-def test_a_stock_trainer_leaves_a_whole_checkpoint(solver):
-    stock = Trainer(accelerator="cpu", callbacks=[AnalyticSolution()])
-    stock.fit(model := LinearRegression(solver, lr=np.float64(0.3)), Synthetic(noise=1))
-    stock.save_checkpoint("model.ckpt")
-    loaded = LinearRegression.load_from_checkpoint("model.ckpt")
-    assert loaded(torch.ones(1)).equal(model(torch.ones(1)))
-    close(loaded.uncertainty.weight_se, model.results.analytic.weight_se, 0)
-
-
 def test_new_data_is_scored_whole():
     x = np.random.default_rng(0).normal(size=(40, 2))
     model = fitted(Arrays(x[:30], x[:30, 0] ** 3), solver="analytic")

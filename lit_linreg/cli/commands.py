@@ -30,6 +30,10 @@ def run_command(command: str, words: Sequence[str]) -> None:
                 using.score(cli)
         except MisconfigurationException as error:
             raise InputError(brief(error)) from None
+        except ValueError as error:
+            if "`val_check_interval`" not in str(error):  # which only the data can show to be bad
+                raise
+            raise InputError(brief(error)) from None
 
 
 @contextmanager

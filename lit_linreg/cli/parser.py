@@ -2,9 +2,9 @@
 
 import json
 import pkgutil
+import re
 from argparse import ArgumentError
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from lit_linreg.callbacks.analytic import AnalyticSolution
 from lit_linreg.cli.arguments import with_names_quoted
 from lit_linreg.cli.defaults import default_config, saved_options
+from lit_linreg.cli.optimization import optimizer_of, scheduler_of
 from lit_linreg.cli.usage import brief
 from lit_linreg.data import boston  # noqa: F401  --data looks among the imported classes
 from lit_linreg.data.arrays import Synthetic
@@ -134,8 +135,9 @@ class Cli(LightningCLI):
         try:
             given = self._parse_alone(words)
         except ArgumentError as error:
-            if not self._may_name_a_model(error):
+            if not re.search(r"(key|Group) ['\"]model['\"]", str(error)):
                 raise
+            # Not the options of `LinearRegression`, so perhaps `--model CLASS` and its own.
             self.subclass_mode_model = True
             self.setup_parser(
                 add_subcommands=False, main_kwargs=self.parser_kwargs, subparser_kwargs={}
@@ -146,11 +148,6 @@ class Cli(LightningCLI):
         if self.config_files:
             in_files = _named_flags(self._parse_alone([f"--config={p}" for p in self.config_files]))
             self.typed = {k: v for k, v in self.given.items() if in_files.get(k) != v}
-
-    def _may_name_a_model(self, error: ArgumentError) -> bool:
-        """`--model CLASS` is not an option of the plain `LinearRegression`, but a class for it."""
-        text = str(error)
-        return 'key "model"' in text or "model.class_path" in text or "model.init_args" in text
 
     def _parse_alone(self, words: list[str]) -> Namespace:
         """With no defaults, so that what is there was given."""
@@ -181,9 +178,11 @@ class Cli(LightningCLI):
             raise InputError(brief(error)) from None
         self.datamodule = self.config_init.data
         self.model = self.config_init.model
-        for name in OPTIMIZATION:
-            if self.config_init[name] is not None:
-                setattr(self.model, name, _as_callable(self.config_init[name]))
+        self.model.optimizer = optimizer_of(self.config_init.optimizer) or self.model.optimizer
+        self.model.lr_scheduler = (
+            scheduler_of(self.config_init.lr_scheduler, self.model.optimizer)
+            or self.model.lr_scheduler
+        )
 
     def _config_tree(self) -> dict[str, Any]:
         """The options, such that they start a new run from any folder."""
@@ -219,11 +218,6 @@ def _named_flags(options: Namespace) -> Flags:
     if "._Unnamed" in flags["data"]:
         del flags["data"]
     return {flag: value for flag, value in flags.items() if value not in (None, "")}
-
-
-def _as_callable(option: Namespace) -> Callable[..., Any]:
-    arguments = dict(option.get("init_args") or {}) | dict(option.get("dict_kwargs") or {})
-    return partial(pkgutil.resolve_name(option.class_path), **arguments)
 
 
 def _is_torchs(description: dict[str, Any]) -> bool:

@@ -10,7 +10,7 @@ from lightning.pytorch.plugins.io import CheckpointIO
 
 from lit_linreg.cli.launch import launch_options
 from lit_linreg.cli.usage import brief
-from lit_linreg.errors import InputError, Note
+from lit_linreg.errors import InputError, Note, listing
 from lit_linreg.training import internals
 from lit_linreg.training.checkpoint import AtomicCheckpointIO
 from lit_linreg.training.config import Flags
@@ -33,6 +33,7 @@ USED_BY: dict[str, tuple[str, ...]] = {
     "logger": ("fit", "validate", "test"),
     "enable_autolog_hparams": ("fit", "validate", "test"),
 }
+_LEAST = {"accumulate_grad_batches": 1, "check_val_every_n_epoch": 1, "log_every_n_steps": 0}
 _NEVER = {
     "barebones": "it would save no model. Turn off the logger, bars or checkpoints one by one",
     "model_registry": "models are saved in the run's folder alone",
@@ -46,6 +47,9 @@ def trainer_config(command: str, parsed: dict[str, Any], typed: Flags) -> dict[s
     for name, reason in _NEVER.items():
         if parsed[name]:
             raise InputError(f"--trainer.{name} cannot be honoured: {reason}.")
+    for name, least in _LEAST.items():
+        if parsed[name] is not None and parsed[name] < least:
+            raise InputError(f"--trainer.{name} must be at least {least}, not {parsed[name]}.")
     config = {}
     for name, value in parsed.items():
         commands = USED_BY.get(name, (command,))
@@ -81,7 +85,8 @@ def make_trainer(
     try:
         trainer = QuietTrainer(**{"enable_model_summary": False, **config})
     except (ValueError, TypeError, ImportError, MisconfigurationException) as error:
-        raise InputError(f"A --trainer option cannot be used: {brief(error)}") from None
+        flags = listing(f"--{flag}" for flag in given if flag.startswith("trainer."))
+        raise InputError(f"Lightning refuses a value among {flags}: {brief(error)}") from None
     internals.leave_signals_alone(trainer)
     return trainer, notes
 

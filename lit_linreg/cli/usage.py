@@ -24,6 +24,8 @@ def brief(error: BaseException) -> str:
 def _reworded(text: str) -> str:
     flag = "--" + ".".join(re.findall(r'Parser key "(.+?)"', text))
     if unknown := re.search(r"class_path '.*?(\w+)':\s+Option '(.+?)' is not accepted", text):
+        if unknown[1] in ("Optimizer", "LRScheduler"):  # the base class, as none was named
+            return f"Give {flag} NAME before its options."
         return f"{unknown[1].removeprefix('_Unnamed')} has no option {flag}.{unknown[2]}."
     if needed := re.search(r"class_path '.*?(\w+)':\s+the following .* required: (\w+)", text):
         return f"{needed[1]} needs {flag}.{needed[2]}."
@@ -33,12 +35,6 @@ def _reworded(text: str) -> str:
         missing := re.search(r"No module named .*|module .* has no attribute .*", text)
     ):
         return f"{flag} names a class that cannot be imported: {missing[0]}."
-    if (
-        flag in ("--optimizer", "--lr_scheduler")
-        and "NestedArg" in text
-        and "class_path '" not in text
-    ):
-        return f"Give {flag} NAME before its options."
     if stray := re.search(r"[Uu]nrecognized arguments: ([^-\s].*)", text):
         return f"'{stray[1]}' follows no flag. Write several names as a,b, and quote spaces."
     value = re.search(r"(?:Got|Given) value: (.*)", text)

@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from lightning import LightningDataModule
 
-from lit_linreg.data.batches import Batches, Query
+from lit_linreg.data.batches import Batches, Query, Stream
 from lit_linreg.data.fills import with_fills
 from lit_linreg.data.preparation import BatchSize, Loaded, make_batches, prepare_rows
 from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
@@ -114,9 +114,12 @@ class RowData(LightningDataModule):
         return Batches(batches.feed, batches.span, batches.size, self._epoch_seed)
 
     def val_dataloader(self) -> Iterable[Block]:
-        if self.trainer is None or self.trainer.state.fn == "fit":
-            return [] if self.prepare().val is None else self._batches["val"]
-        return self._scored("val")
+        if self.trainer is not None and self.trainer.state.fn != "fit":
+            return self._scored("val")
+        if self.prepare().val is not None:
+            return self._batches["val"]
+        # Our model skips validation, but a Tuner asks before it does, and warns of a length of 0.
+        return [] if self._model is None else Stream(list)
 
     def test_dataloader(self) -> Iterable[Block]:
         return self._scored("test")

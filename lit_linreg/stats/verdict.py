@@ -79,4 +79,5 @@ def judge(problem: Problem, best: Fit, training: Training) -> Verdict:
 def _distance(standard_errors: float) -> str:
     if standard_errors > 1e6 or math.isnan(standard_errors):
         return "these rows have next to no noise, and settle the weights more closely than that"
-    return f"its weights are up to {standard_errors:.2g} standard errors from the analytic ones"
+    rounded = float(f"{standard_errors:.2g}")
+    return f"its weights are up to {rounded:,g} standard errors from the analytic ones"

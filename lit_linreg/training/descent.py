@@ -51,7 +51,7 @@ class Descent:
         self.overrides = overrides
         self.halvings = 0
         self.steered = not overrides.optimizer  # the rate is ours to set
-        self.snapshot: Snapshot | None = None  # None before the fit starts, as in a Tuner's trials
+        self.snapshot: Snapshot | None = None
         self._layer = layer
         self._scaling = scaling
         self._coordinates = state.coordinates
@@ -86,10 +86,9 @@ class Descent:
         """The correction is that of the MSE, so it would spoil any other loss."""
         return self.options.variance_reduction and self.overrides.objective is None
 
-    def correction(self, prediction: Tensor, batch: Block) -> Tensor | float:
+    def correction(self, prediction: Tensor, batch: Block) -> Tensor:
         """SVRG's term. It is zero on average, and cancels the noise of this batch."""
-        if self.snapshot is None:
-            return 0.0
+        assert self.snapshot is not None
         overall, of_rows = self.snapshot.tangents(batch, prediction)
         return overall.mean() - self.mean(of_rows, batch)
 

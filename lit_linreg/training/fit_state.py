@@ -84,6 +84,11 @@ def open_fit(trainer: Trainer, options: Options) -> FitState:
         streamed=options.solver == "analytic", bias=options.bias, penalised=bool(options.ridge)
     )
     data = source.prepare(needs)
-    if data.val is None:
-        internals.skip_validation(trainer)
     return FitState(data, options, identity=source.identity(data.provenance))
+
+
+def skip_absent_validation(trainer: Trainer) -> None:
+    """Our DataModules always have a `val_dataloader`, but not always rows for it."""
+    source = internals.training_source(trainer)
+    if isinstance(source, RowData) and source.prepare().val is None:
+        internals.skip_validation(trainer)

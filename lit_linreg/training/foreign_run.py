@@ -10,7 +10,7 @@ from lit_linreg.stats.verdict import Training
 from lit_linreg.training import internals
 from lit_linreg.training.advice import what_stopped
 from lit_linreg.training.affine import AffineReader
-from lit_linreg.training.fit_state import FitState, open_fit
+from lit_linreg.training.fit_state import FitState, open_fit, skip_absent_validation
 from lit_linreg.training.options import Options
 
 
@@ -21,6 +21,7 @@ class ForeignRun:
         self._module = module
         self._trainer = trainer
         self.state = open_fit(trainer, Options())
+        skip_absent_validation(trainer)
         self._reader = AffineReader(module, self.state.data, _gives_vectors(trainer))
         if not self._reader.has_bias():
             self.state = FitState(self.state.data, Options(bias=False), identity={})

@@ -38,11 +38,15 @@ class Overrides:
                     f"--model.solver analytic solves least squares, and would ignore "
                     f"{self.objective}. Train it with --model.solver sgd."
                 )
-        if has_optimizer and (options.lr != "auto" or options.momentum):
-            name = "momentum" if options.lr == "auto" else "lr"
-            raise InputError(
-                f"--model.{name} is that of our own SGD. Give it to the --optimizer instead."
-            )
+        if has_optimizer:
+            refuse_our_rate(options)
+
+
+def refuse_our_rate(options: Options) -> None:
+    """Beside a user's optimizer, which has its own."""
+    if options.lr != "auto" or options.momentum:
+        name = "momentum" if options.lr == "auto" else "lr"
+        raise InputError(f"--model.{name} is that of our own SGD. Give it to the --optimizer.")
 
 
 def find_overrides(

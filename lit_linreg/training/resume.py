@@ -11,6 +11,7 @@ from lit_linreg.training.checkpoint import KEY, Checkpoint
 from lit_linreg.training.fit_state import FitState
 from lit_linreg.training.optimizers import Description, describe
 from lit_linreg.training.options import STRUCTURAL, Options
+from lit_linreg.training.overrides import refuse_our_rate
 from lit_linreg.training.state_dict import DESCRIPTION, unpack_description
 
 
@@ -53,6 +54,7 @@ def apply_optimizer_changes(
             {"lr": saved.lr, "momentum": saved.momentum},
         )
     else:
+        refuse_our_rate(options)
         flag = "--optimizer"
         changes = _changes(optimizer["init_args"], entry["optimizer"]["init_args"])
     if scheduler is not None:

@@ -15,8 +15,9 @@ from lit_linreg.stats.verdict import Training
 from lit_linreg.training import internals
 from lit_linreg.training.advice import advice
 from lit_linreg.training.descent import Descent
-from lit_linreg.training.fit_state import FitState
+from lit_linreg.training.fit_state import FitState, skip_absent_validation
 from lit_linreg.training.logs import log_epoch
+from lit_linreg.training.options import Options
 from lit_linreg.training.overrides import Overrides
 from lit_linreg.training.record import Record
 from lit_linreg.training.scaling import Scaling
@@ -63,14 +64,17 @@ class Run:
         self.record.halvings = self.descent.halvings = saved.halvings
         self.descent.steered &= not has_optimizer
 
-    def start(self) -> None:
+    def start(self, options: Options) -> None:
+        """A Tuner's callback may have changed the rate in `options`, or the batch size."""
         if self._layer.weight.dtype != torch.float64:
             raise InputError("The arithmetic is float64: leave --trainer.precision at its default.")
         self._started = True
+        skip_absent_validation(self._trainer)
         if not self.trains:
             self._require_training(epochs=None, steps=None)
             self._trainer.should_stop = True
             return
+        self.descent.options = options
         if isinstance(source := internals.training_source(self._trainer), RowData):
             self.state.data = source.prepare()
             self.descent.use_batches(self.state.data)
@@ -82,6 +86,8 @@ class Run:
 
     def start_epoch(self) -> None:
         if not self._started:
+            if self.descent.snapshot is None:  # with it, the Tuner sees a loss with little noise
+                self.descent.take_snapshot(epochs=0)
             return
         optimizer = self._trainer.optimizers[0]
         if self._trainer.lr_scheduler_configs:

@@ -27,9 +27,9 @@ class Snapshot:
         self._bias_slope = gradient.value_at_centre.to(device)  # (k,)
 
     def is_current(self) -> bool:
-        """Whether the layer has not moved since."""
-        same_bias = self._bias is None or self._bias.equal(self._layer.bias)
-        return same_bias and self._weight.equal(self._layer.weight)
+        """Whether the layer has not moved since. By the end of a fit, it is back on the CPU."""
+        pairs = [(self._weight, self._layer.weight), (self._bias, self._layer.bias)]
+        return all(then is None or then.to(now.device).equal(now) for then, now in pairs)
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -1,6 +1,7 @@
 """What TensorBoard gets."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 from matplotlib.image import imread
@@ -32,7 +33,7 @@ def test_scalars_hyperparameters_and_figures(lit):
     session = log.PluginTagToContent("hparams")["_hparams_/session_start_info"]
     assert parse_session_start_info_plugin_data(session).hparams["scaling"].string_value == "whiten"
     assert log.PluginTagToContent("custom_scalars")
-    assert len(log.Tags()["images"]) == 5
+    assert len(log.Tags()["images"]) == len(list(Path("run/figures").iterdir()))
     for tag in log.Tags()["images"]:
         logged = imread(io.BytesIO(log.Images(tag)[0].encoded_image_string))
         assert np.array_equal(logged, imread(f"run/{tag}.png")[..., :3])

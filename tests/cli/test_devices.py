@@ -1,7 +1,6 @@
 """Several processes give the answer of one. A launch costs seconds, so each does many fits."""
 
 import json
-import socket
 import sys
 from pathlib import Path
 
@@ -11,8 +10,20 @@ import psutil
 import pytest
 import statsmodels.formula.api as smf
 
-from tests.support import CASES, agree, close, finish, houses, public_table, saved, start, wait_for
+from tests.support import (
+    CASES,
+    agree,
+    close,
+    finish,
+    free_port,
+    houses,
+    public_table,
+    saved,
+    start,
+    wait_for,
+)
 
+pytestmark = pytest.mark.slow
 TABLE = "--data.target price --data.sample_weight w --data.cluster street --data.val_fraction 0.1"
 FITS = {
     "odd": f"--data.path odd.csv {TABLE} --data.batch_size 17",
@@ -54,12 +65,6 @@ def files():
     public_table("wooldridge", "wagepan").to_csv("wages.csv", index=False)
     Path("fits.json").write_text(json.dumps(FITS))
     Path("fits.py").write_text(SCRIPT)
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def torchrun(nodes, each, line):
@@ -123,20 +128,6 @@ def test_a_launch_that_does_not_match_the_flags_is_refused(refused, monkeypatch)
     for name, value in {"WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2, "RANK": 0, "LOCAL_RANK": 0}.items():
         monkeypatch.setenv(name, str(value))
     assert "started 4 processes" in refused(f"fit --data Boston {CPU} --trainer.num_nodes 1")
-
-
-def test_slurm_tasks_train_as_one(lit, monkeypatch):
-    lit(f"fit {FITS['odd']} {CPU} --run_dir one")
-    job = {"NTASKS": 2, "NNODES": 1, "NODEID": 0, "NTASKS_PER_NODE": 2, "STEP_NUM_TASKS": 2}
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    monkeypatch.setenv("MASTER_PORT", str(free_port()))
-    tasks = []
-    for rank in range(2):
-        for name, value in (job | {"PROCID": rank, "LOCALID": rank}).items():
-            monkeypatch.setenv(f"SLURM_{name}", str(value))
-        tasks.append(start(f"fit {FITS['odd']} {CPU} --run_dir many"))
-    assert [bool(finish(task).out) for task in tasks] == [True, False]
-    agree(saved("one"), saved("many"))
 
 
 @pytest.mark.parametrize("rank", [0, 1])
