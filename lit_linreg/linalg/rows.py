@@ -39,7 +39,7 @@ class Block(NamedTuple):
         return Block(*parts)
 
     def take(self, rows: slice | Tensor) -> "Block":
-        return self.apply(lambda part: part[rows])
+        return self.apply(lambda part: _take(part, rows))
 
     def pieces(self) -> Iterator["Block"]:
         """On a CPU, slices small enough that their temporaries stay in the cache."""
@@ -110,6 +110,14 @@ class Rows:
     def zeros(self, *shape: int) -> Tensor:
         """An accumulator on the rows' device."""
         return zeros(*shape, device=self.ranks.device)
+
+
+def _take(part: Tensor, rows: slice | Tensor) -> Tensor:
+    by_column = part.ndim == 2 and part.stride(0) == 1 < part.shape[1]
+    if by_column and isinstance(rows, Tensor) and rows.dtype == torch.int64:
+        # As files hold them. Indexing would cross the columns for each row, at six times the cost.
+        return part.T.gather(1, rows.to(part.device).expand(part.shape[1], -1)).T
+    return part[rows]
 
 
 def join(blocks: list[Block]) -> Block:

@@ -42,5 +42,10 @@ class Orthonormal:
     def __call__(self, x: Tensor) -> Tensor:
         return torch.addmm(self.basis[0], x - self.centre, self.basis[1:])
 
+    def squared_lengths(self, x: Tensor) -> Tensor:
+        """|q|^2 of each row. It is quicker with the rows along the fast axis."""
+        q = self.basis[1:].T @ (x - self.centre).T  # the bias has a coordinate to itself
+        return q.square_().sum(0) + self.basis[0].square().sum()
+
     def to(self, device: torch.device) -> "Orthonormal":
         return Orthonormal(*(part.to(device) for part in vars(self).values()))

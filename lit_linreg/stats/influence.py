@@ -60,7 +60,7 @@ class InfluenceSums:
     def add(self, block: Block, fitted: Tensor) -> Tensor:
         """Returns the rows' leverages."""
         assert block.row is not None
-        lengths = [self._coordinates(piece.x).square_().sum(1) for piece in block.pieces()]
+        lengths = [self._coordinates.squared_lengths(piece.x) for piece in block.pieces()]
         leverage = block.weighted(torch.cat(lengths)[:, None])  # (n, 1)
         residual = block.y - fitted
         size = _cook(residual, block.weight, leverage).nan_to_num_(-1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lit_linreg.linalg.ahead import half_the_threads, read_ahead
 from lit_linreg.linalg.rows import Block, Rows
 from lit_linreg.solvers.losses import HUBER_THRESHOLD, Loss
 from lit_linreg.solvers.problem import Fit
@@ -94,6 +95,14 @@ def _with_original_units(
 
 def _predictions(data: Prepared, fits: Sequence[Fit]) -> Iterator[tuple[str, Block, Tensor]]:
     """The rows of each split in each block, numbered, with every fit's predictions side by side."""
+    if data.mixed is None or data.train.ranks.device.type != "cpu":
+        yield from _predict(data, fits)
+        return
+    with half_the_threads():  # reading a file and predicting is about half of the work
+        yield from read_ahead(_predict(data, fits))
+
+
+def _predict(data: Prepared, fits: Sequence[Fit]) -> Iterator[tuple[str, Block, Tensor]]:
     centre = fits[0].centre
     values, weights = [fit(centre) for fit in fits], [fit.weight for fit in fits]
     stacked = Fit.about(centre, torch.cat(values), torch.cat(weights)).to(data.train.ranks.device)
@@ -106,7 +115,9 @@ def _predictions(data: Prepared, fits: Sequence[Fit]) -> Iterator[tuple[str, Blo
             if part.row is None:  # a user's loader, whose rows are numbered as they come
                 part = part._replace(row=seen[name] + torch.arange(count, device=part.x.device))
             seen[name] += count
-            yield name, part, torch.cat([stacked(piece.x) for piece in part.pieces()])
+            # Each fit's predictions are contiguous, which speeds the product and the sums.
+            slopes = [stacked.weight @ (piece.x - stacked.centre).T for piece in part.pieces()]
+            yield name, part, torch.cat(slopes, dim=1).T + stacked.value_at_centre
 
 
 class _Tally:
@@ -120,7 +131,7 @@ class _Tally:
         self._robust = like.zeros(3, like.targets * fits)  # the weight, the loss, and a count
 
     def add(self, predicted: Tensor, y: Tensor, weight: Tensor | None) -> None:
-        y = y.repeat(1, self._fits)
+        y = y.T.repeat(self._fits, 1).T
         self._sums.update(predicted, y, weight)
         if self._scale is None:
             return

@@ -10,7 +10,7 @@ import pyarrow as pa
 from lit_linreg.errors import InputError, Note
 from lit_linreg.tables.names import Header, Names
 
-CHUNK_CELLS = 2**22
+CHUNK_CELLS = 2**21
 
 
 class EmptyFileError(InputError):

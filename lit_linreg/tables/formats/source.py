@@ -14,6 +14,7 @@ import pyarrow as pa
 from python_calamine import CalamineError
 
 from lit_linreg.errors import InputError, Note, listing
+from lit_linreg.linalg.ahead import read_ahead
 from lit_linreg.linalg.rows import Ranks
 from lit_linreg.report.progress import track
 from lit_linreg.tables.formats import frames, suffixes
@@ -27,6 +28,7 @@ from lit_linreg.tables.formats.spreading import with_folder_columns, with_lists_
 from lit_linreg.tables.formats.workbook import workbook_part
 from lit_linreg.tables.names import Header, unnamed
 
+MANY_ROWS = 2**16
 _DAMAGE = (
     OSError,
     EOFError,
@@ -85,7 +87,10 @@ class Source:
 
         read = self._read if self._spool is None else self._spool.chunks
         rows = None if self.rows is None else self.rows // share.size
-        return track(read(names, mine), doing, rows, lambda chunk: chunk.size)
+        chunks = read(names, mine)
+        if (self.rows or 0) > MANY_ROWS:
+            chunks = read_ahead(chunks)
+        return track(chunks, doing, rows, lambda chunk: chunk.size)
 
     def spool(self, chunks: Iterable[Chunk], folder: Path) -> None:
         """Keep these chunks, made from a pass over the files, to serve all later passes."""

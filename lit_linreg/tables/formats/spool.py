@@ -2,6 +2,7 @@
 
 import pickle
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -23,6 +24,7 @@ class Spool:
         self._folder = folder
         self._file = tempfile.SpooledTemporaryFile(dir=str(folder))  # noqa: SIM115  closed with us
         weakref.finalize(self, _discard, self._file)
+        self._lock = threading.Lock()  # passes may read ahead, each on its own thread
         # For each chunk, where in the file its description and each of its columns start.
         self._starts: list[tuple[int, dict[str, int]]] = []
 
@@ -47,8 +49,9 @@ class Spool:
         return start
 
     def _read(self, start: int) -> pa.Array:
-        self._file.seek(start)
-        return pickle.load(self._file)
+        with self._lock:
+            self._file.seek(start)
+            return pickle.load(self._file)
 
 
 def _discard(file: IO[bytes]) -> None:
