@@ -122,7 +122,16 @@ def _target_or_formula(data: Any, target: Any, options: Options) -> Options:
         raise InputError('Name what to predict: fit(data, "price"), or a formula such as "y ~ x".')
     if isinstance(target, os.PathLike):
         return {"target": os.fspath(target)}
+    if isinstance(target, str) and "~" in target and not _names_column(data, target, options):
+        if "formula" in options:
+            raise InputError("There are two formulas: give only one.")
+        return {"formula": target}
     return {"target": target}
+
+
+def _names_column(data: Any, name: str, options: Options) -> bool:
+    layout = {key: value for key, value in _taken_by(Table, options).items() if key != "formula"}
+    return Table(data, name, **layout).has_column(name)
 
 
 def _table_flags(data: Any, options: Options) -> Flags:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
@@ -95,9 +96,17 @@ class PrintScores(Callback):
         if not trainer.is_global_zero:
             return
         model, data = our_model(pl_module), trainer.datamodule  # type: ignore[attr-defined]
-        metrics = Metrics(**{name: value.numpy() for name, value in model.scores.items()})
+        schema, own_units = model.fitted_schema, model.evaluation.original_scores
+        document: dict[str, Any] = {name: value.numpy() for name, value in model.scores.items()}
+        names, shown = list(schema.targets), model.scores
+        if own_units:
+            document["original_units"] = {name: value.numpy() for name, value in own_units.items()}
+            logged = [place for place, each in enumerate(schema.originals) if each is not None]
+            names += [each.name for each in schema.originals if each is not None]
+            shown = {name: torch.cat([shown[name], own_units[name][logged]]) for name in shown}
         if self._output is not None:
-            write_json(self._output, metrics)
+            write_json(self._output, document)
+        metrics = Metrics(**{name: value.numpy() for name, value in shown.items()})
         heading = data.scored if isinstance(data, RowData) else type(data).__name__
-        table = scores_table(heading, model.fitted_schema.targets, metrics)
+        table = scores_table(heading, names, metrics)
         print(*note_lines([*model.evaluation.notes, *self._notes]), table, sep="\n", flush=True)

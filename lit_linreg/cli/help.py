@@ -17,6 +17,8 @@ fit
   --data.path PATH          CSV, TSV, Parquet, Excel or .npy: a file, folder or glob
   --data.target NAMES       the column to predict, or several: a,b
   --data.features NAMES     the columns to use (all the others); or --data.drop NAMES
+  --data.formula TEXT       instead of those two: "log(price) ~ area * district"
+  --data.where TEXT         use only these rows: "rooms > 1 and district != 'North'"
   --data.categorical NAMES  further columns to read as labels
   --data.missing MODE       for missing numbers: drop (the default), mean or error
   --data.test_fraction F    the share of rows held out (0.2)

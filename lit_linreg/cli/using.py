@@ -56,7 +56,7 @@ def predict(cli: Cli) -> None:
         data.keep = cli.config.keep
     elif cli.config.keep is not None:
         raise InputError("--keep copies columns of a table; name one with --data.path.")
-    notes = _cautions(cli)
+    notes = [*columns.notes, *_cautions(cli)]
     with table_file(output) as sink:
         writer = PredictionWriter(sink, columns)
         with _trainer(cli, [writer], notes) as trainer:
@@ -72,6 +72,8 @@ def _load(cli: Cli, output: Path | None) -> None:
     model.on_load_checkpoint(cli.checkpoint)
     model.load_state_dict(cli.checkpoint["state_dict"])
     _refuse_fit_options(cli)
+    if cli.command == "predict" and "data.where" in cli.typed:
+        raise InputError("predict writes a row for every row, so it takes no --data.where.")
     if cli.given.get("data.missing", "mean") != "mean":  # the flag wins over the way of the fit
         model.schema = without_fills(model.fitted_schema)
     if isinstance(data, Table):

@@ -96,10 +96,11 @@ class Arrays(RowData):
             (self._data.x.shape[1], self._data.y.shape[1]),
             (len(schema.terms), len(schema.targets)),
         )
-        if own != wanted or schema.labels:
+        if own != wanted or schema.labels or schema.formula:
             raise InputError(
                 f"The model takes {wanted[0]} terms and gives {wanted[1]} targets, but x and y "
-                f"have {own[0]} and {own[1]} columns of numbers. A model with labels needs a Table."
+                f"have {own[0]} and {own[1]} columns of numbers. A model with labels or a "
+                "formula needs a Table."
             )
         schema.check_order(self._data.schema.terms)
 

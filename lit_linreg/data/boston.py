@@ -26,6 +26,9 @@ class Boston(Table):
         split: `ordered` holds out the last rows; or `random`.
         seed: Of the split and the shuffle.
         batch_size: Rows in a step, over all devices.
+        formula: In R's notation, such as `log(MEDV) ~ RM + LSTAT`; instead of `target` and
+            `features`.
+        where: Only the rows of which this is true are fitted and scored, such as `MEDV < 50`.
     """
 
     def __init__(
@@ -41,13 +44,15 @@ class Boston(Table):
         split: Order = "ordered",
         seed: int = 0,
         batch_size: BatchSize = "auto",
+        formula: str | None = None,
+        where: str | None = None,
     ) -> None:
         path = Path(__file__).with_name("boston_data.csv")  # where a wheel has it
         if not path.exists():
             path = path.parents[2] / "data" / path.name
         super().__init__(
             path,
-            target,
+            None if formula is not None and target == "MEDV" else target,
             features,
             drop,
             categorical,
@@ -58,6 +63,8 @@ class Boston(Table):
             split=split,
             seed=seed,
             batch_size=batch_size,
+            formula=formula,
+            where=where,
         )
 
     def load(self, streamed: bool) -> Loaded:

@@ -12,12 +12,15 @@ def with_fills(schema: Schema, trained_on: dict[str, Any]) -> Schema:
     unfilled = [each.name for each in schema.columns if each.kind != "label" and each.fill is None]
     if not unfilled:
         return schema
-    if "means" not in trained_on:
+    if schema.formula is None and "means" not in trained_on:
         raise InputError(
             "--data.missing mean needs the means of the training rows, which this state dict "
             "lacks. Load the model from its checkpoint."
         )
-    means = dict(zip(schema.terms, trained_on["means"], strict=True))
+    if schema.formula is None:
+        means = dict(zip(schema.terms, trained_on["means"], strict=True))
+    else:
+        means = schema.formula.means
     columns = [
         replace(each, fill=means[each.name]) if each.name in unfilled else each
         for each in schema.columns

@@ -13,7 +13,7 @@ from lit_linreg.data.preparation import BatchSize, Loaded, make_batches, prepare
 from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
 from lit_linreg.errors import InputError, Note, counted
 from lit_linreg.linalg.rows import Block
-from lit_linreg.tables.plan import Missing
+from lit_linreg.tables.roles import Missing
 from lit_linreg.tables.split import Name, Order, Split
 from lit_linreg.terms.prepared import Prepared, Provenance
 from lit_linreg.terms.schema import Schema

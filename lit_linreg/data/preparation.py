@@ -1,7 +1,7 @@
 """From encoded rows to the batches and the passes of each split."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -56,10 +56,11 @@ def prepare_rows(
         for name, span in spans.items()
         if span
     }
+    notes = [] if schema.formula is None else schema.formula.notes()
     steps = -(-train_rows // batch_size)
     prepared = Prepared(
         schema=schema,
-        provenance=loaded.provenance,
+        provenance=replace(loaded.provenance, notes=[*loaded.provenance.notes, *notes]),
         train=rows["train"],
         val=rows.get("val"),
         test=rows.get("test"),

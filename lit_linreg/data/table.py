@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -26,9 +26,12 @@ from lit_linreg.tables.encoding import Surveyed, level_notes
 from lit_linreg.tables.formats.frames import ArrowFrame
 from lit_linreg.tables.formats.part import Layout
 from lit_linreg.tables.formats.source import Source
+from lit_linreg.tables.formula_passes import FormulaPasses
 from lit_linreg.tables.names import Names, name_list
 from lit_linreg.tables.notation import Locale, NaValues
-from lit_linreg.tables.plan import ColumnSpec, Missing, plan_fit, plan_use
+from lit_linreg.tables.plan import plan_fit
+from lit_linreg.tables.reuse import plan_use
+from lit_linreg.tables.roles import ColumnSpec, Missing
 from lit_linreg.tables.sharing import gathered
 from lit_linreg.tables.split import Order
 from lit_linreg.tables.survey import row_notes, survey
@@ -48,8 +51,8 @@ class Table(RowData):
     Args:
         path: A file, folder, glob or zip; `-` for standard input; or a frame of pandas, polars
             or any library with Arrow's interface.
-        target: The column or columns to predict; for .npy features, a .npy file. Without it, the
-            table is for a fitted model, which scores or predicts all of its rows.
+        target: The column or columns to predict; for .npy features, a .npy file. Without it or a
+            formula, the table is for a fitted model, which scores or predicts all of its rows.
         features: The columns to use. By default, all the others.
         drop: Columns to leave out.
         categorical: Further columns to read as labels.
@@ -73,6 +76,9 @@ class Table(RowData):
         skip_rows: The lines above the header or, with `columns`, above the data. By default
             they are found.
         escape: The character that escapes a quote in a text file, such as a backslash.
+        formula: In R's notation, such as `log(price) ~ area * district`; instead of `target` and
+            `features`.
+        where: Only the rows of which this is true are fitted and scored, such as `age < 50`.
     """
 
     def __init__(
@@ -101,6 +107,8 @@ class Table(RowData):
         na_values: NaValues = None,
         skip_rows: int | None = None,
         escape: str | None = None,
+        formula: str | None = None,
+        where: str | None = None,
     ) -> None:
         super().__init__(test_fraction, val_fraction, split, seed, batch_size)
         if missing not in ("drop", "mean", "error") or decimal not in (None, ".", ","):
@@ -110,7 +118,7 @@ class Table(RowData):
         self._origin = Origin(path, target, self._cache_dir)
         self.path = self._origin.table
         self.source = self._origin.absolute
-        self.all_rows = target is None
+        self.all_rows = target is None and formula is None
         self.missing = missing
         self.keep: Names = None  # columns that go along with the rows to predict
         if self._origin.targets is not None:
@@ -125,16 +133,18 @@ class Table(RowData):
             missing=missing,
             locale=Locale(decimal, day_first),
             na_values=na_values,
+            formula=formula,
+            where=where,
         )
         self._layout = Layout(
-            expected=target,
+            expected=self._spec.expected,
             columns=columns,
             separator=separator,
             encoding=encoding,
             sheet=sheet,
             skip_rows=skip_rows,
             escape=escape,
-            numbers=[*name_list(target), *name_list(sample_weight)],
+            numbers=[*self._spec.numeric_targets, *name_list(sample_weight)],
             labels=categorical,
         )
 
@@ -142,9 +152,21 @@ class Table(RowData):
         """Every file that the table is read from."""
         return [] if self._origin.is_pipe else self._origin.files()
 
+    def has_column(self, name: str) -> bool:
+        """False for a pipe, whose header cannot be read twice, and for what is not a table."""
+        with suppress(InputError):
+            return not self._origin.is_pipe and bool(
+                self._origin.open(self._layout).header.matches(name)
+            )
+        return False
+
     def load(self, streamed: bool) -> Loaded:
-        if self._spec.target is None and self._origin.targets is None:
-            raise InputError("Name the column to predict with --data.target (for .npy, a file).")
+        spec = self._spec
+        if spec.target is None and spec.formula is None and self._origin.targets is None:
+            raise InputError(
+                "Name the column to predict with --data.target (for .npy, a file), or give "
+                "--data.formula."
+            )
         sharers = self._sharers(streamed)
         if self._origin.path is None or sharers.size > 1:
             return self._read(None, streamed, sharers)
@@ -182,8 +204,11 @@ class Table(RowData):
             plan = plan_fit(source, spec, self._cache_dir)
         table = Surveyed(plan, survey(plan, sharers), self.split)
         notes, rows = row_notes(plan, table.found), table.found.used
-        schema = table.learn_schema(sharers)
-        provenance = _provenance(table, schema, notes)
+        schema, passes = table.learn_schema(sharers), None
+        if schema.formula is not None:
+            passes = FormulaPasses(table, schema, schema.formula)
+            schema = replace(schema, formula=passes.learn())
+        provenance = _provenance(table, schema, notes, passes)
         large = cache is not None and 8 * rows * (len(plan.names) + 1) > self._most_bytes
         # A few passes over plain numbers cost less than shuffling them into a store.
         passes_are_cheap = source.typed or (
@@ -199,13 +224,17 @@ class Table(RowData):
         return Loaded(schema, provenance, cache.build(fill, saved))
 
     def load_for(self, schema: Schema) -> Loaded:
+        if not self.all_rows and self._spec.where not in (None, schema.where or ""):
+            raise InputError(
+                "The fit's held-out rows are known only under its own --data.where. To score all "
+                "the rows of a table that meet another, name the table with --data.path."
+            )
         table = self._survey_for(schema, scored=True, sharers=self._sharers(streamed=True))[0]
-        provenance = _provenance(table, schema, row_notes(table.plan, table.found))
-        return Loaded(schema, provenance, partial(table.packed, schema, "Scoring"))
+        return Loaded(schema, _checked(table, schema), partial(table.packed, schema, "Scoring"))
 
     def queries(self, schema: Schema) -> Iterable[Query]:
         table, keep = self._survey_for(schema, scored=False, sharers=Ranks())
-        self.notes = _provenance(table, schema, row_notes(table.plan, table.found)).notes
+        self.notes = _checked(table, schema).notes
         device, step = ranks_of(self.trainer).device, block_rows(len(schema.terms))
         expand, codes = Expander(schema, device), [Codes(each.levels) for each in schema.labels]
         names = list(dict.fromkeys([*table.plan.names, *keep]))
@@ -214,9 +243,10 @@ class Table(RowData):
             for chunk in table.plan.source.chunks(names, "Predicting"):
                 packed = tensors(table.encode(schema, codes, chunk, np.arange(chunk.size)))
                 for start in range(0, chunk.size, step):
-                    block = expand(
-                        {k: v[start : start + step].to(device) for k, v in packed.items()}
-                    )
+                    piece = {k: v[start : start + step].to(device) for k, v in packed.items()}
+                    block = expand(piece)
+                    if schema.formula is not None:  # not every factor hands a missing value on
+                        block.x.masked_fill_(piece["numbers"].isnan().any(1, keepdim=True), np.nan)
                     kept = {name: chunk.columns[name].slice(start, step) for name in keep}
                     yield Query(block.x, block.weight, kept)
 
@@ -226,13 +256,17 @@ class Table(RowData):
         self, schema: Schema, scored: bool, sharers: Ranks
     ) -> tuple[Surveyed, list[str]]:
         """The table as a fitted model reads it, and the file's spelling of the columns to keep."""
-        targets = list(schema.targets) if scored else []
+        targets = schema.target_columns if scored else []
         numbers = [column.name for column in schema.columns if column.kind != "label"]
+        labels = [
+            each.name for each in (*schema.columns, *schema.other_columns) if each.kind == "label"
+        ]
+        numbers += [name for name in targets if name not in labels]
         layout = replace(
             self._layout,
             expected=[*(column.name for column in schema.columns), *targets],
-            numbers=[*numbers, *targets, *filter(None, [schema.sample_weight])],
-            labels=[column.name for column in schema.labels],
+            numbers=[*numbers, *filter(None, [schema.sample_weight])],
+            labels=labels,
             for_model=True,
             keep_empty_rows=not scored,
         )
@@ -251,7 +285,7 @@ class Table(RowData):
         """Extra columns are ignored, but longer vectors than the model's are other vectors."""
         if scored and source.is_numpy and self._origin.targets is None:
             raise InputError(f"Name the .npy file of {self.path}'s targets with --data.target.")
-        if self._spec.features is not None or self._spec.drop is not None:
+        if any(each is not None for each in (self._spec.features, self._spec.drop, schema.formula)):
             return
         width = len(schema.columns) + (len(schema.targets) if scored else 0)
         if source.is_numpy and any(len(part.header.names) != width for part in source.parts):
@@ -267,14 +301,27 @@ class Table(RowData):
                 )
 
 
-def _provenance(table: Surveyed, schema: Schema, notes: list[Note]) -> Provenance:
+def _checked(table: Surveyed, schema: Schema) -> Provenance:
+    """Of rows for a fitted model."""
+    notes, passes = row_notes(table.plan, table.found), None
+    if schema.formula is not None:
+        passes = FormulaPasses(table, schema, schema.formula)
+        passes.check()
+    return _provenance(table, schema, notes, passes)
+
+
+def _provenance(
+    table: Surveyed, schema: Schema, notes: list[Note], passes: FormulaPasses | None
+) -> Provenance:
     plan, found = table.plan, table.found
+    notes = [*plan.notes, *notes, *level_notes(schema, found, passes.unseen() if passes else {})]
     return Provenance(
         name=plan.source.name,
         rows=found.used,
-        dropped=found.rows - found.used,
+        dropped=found.rows - found.used - found.excluded,
+        excluded=found.excluded,
         cluster_codes=0 if found.clusters is None else len(found.clusters.codes),
         checksum=found.checksum,
-        notes=[*plan.notes, *notes, *level_notes(schema, found)],
+        notes=notes if passes is None else [*notes, *passes.notes()],
         stretches=list(found.stretches.values()),
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_linreg.report.files import spreadsheet_text, write_text
-from lit_linreg.stats.findings import Findings, plain
+from lit_linreg.stats.findings import Findings, Scored, plain
 from lit_linreg.terms.formula import Formula
 from lit_linreg.terms.schema import Column, Schema
 
@@ -30,7 +30,7 @@ def write_documents(folder: Path, results: Findings, schema: Schema) -> None:
         "bias": served.bias,
     }
     if schema.formula is not None:
-        model |= _formula(schema.formula)
+        model |= _formula(schema.formula) | {"originals": _originals(schema, served)}
     write_json(folder / "model.json", model)
 
 
@@ -46,6 +46,13 @@ def _formula(formula: Formula) -> dict[str, Any]:
         "factors": [asdict(factor) for factor in formula.factors],
         "products": formula.recipes,
     }
+
+
+def _originals(schema: Schema, served: Scored) -> list[dict[str, Any] | None]:
+    if served.smearing is None:
+        return [None] * len(schema.targets)
+    pairs = zip(schema.originals, served.smearing, strict=True)
+    return [None if each is None else asdict(each) | {"smearing": factor} for each, factor in pairs]
 
 
 def _column(column: Column, schema: Schema) -> dict[str, Any]:

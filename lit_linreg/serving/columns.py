@@ -1,10 +1,12 @@
 """The columns of a table of predictions."""
 
+from collections.abc import Iterator
+
 import pyarrow as pa
 from torch import Tensor
 
 from lit_linreg.data.batches import Query
-from lit_linreg.errors import InputError
+from lit_linreg.errors import InputError, Note, listing
 from lit_linreg.linalg.rows import Block
 from lit_linreg.tables.cells.text import plain
 from lit_linreg.terms.schema import Schema
@@ -12,7 +14,10 @@ from lit_linreg.training.record import Record
 
 
 class PredictionColumns:
-    """The columns that were kept, then for each target its prediction and perhaps its interval."""
+    """The columns that were kept, then for each target its prediction and perhaps its interval.
+
+    A target that is log(y) has these for y as well.
+    """
 
     def __init__(self, schema: Schema, record: Record, level: float | None) -> None:
         if level is not None and not 0 < level < 1:
@@ -25,6 +30,15 @@ class PredictionColumns:
         self._schema = schema
         self._uncertainty = record.uncertainty
         self._level = level
+        self._smearing = record.smearing
+        self.notes: list[Note] = []
+        logged = [each.name for each in schema.originals if each is not None]
+        if logged and record.smearing is None:
+            message = (
+                f"No prediction in the units of {listing(logged)}: that takes a fit that has "
+                "finished, with AnalyticSolution among its callbacks."
+            )
+            self.notes.append(Note("rows_not_predicted", message))
 
     def table(self, query: Query, prediction: Tensor) -> pa.Table:
         values = {"predicted": prediction}  # each (rows, targets)
@@ -32,11 +46,23 @@ class PredictionColumns:
             rows = Block(query.x, prediction, query.weight)
             values["lower"], values["upper"] = self._uncertainty.interval(rows, self._level)
         columns = {name: plain(array) for name, array in query.kept.items()}
-        for place, target in enumerate(self._schema.targets):
-            for stem, table in values.items():
-                name = f"{stem}_{target}"
-                if name in columns:
-                    raise InputError(f"--keep {name} clashes with the output column of that name.")
-                column = table[:, place].cpu()
-                columns[name] = pa.array(column.numpy(), mask=(~column.isfinite()).numpy())
+        for name, on_device in self._named(values):
+            if name in query.kept:
+                raise InputError(f"--keep {name} clashes with the output column of that name.")
+            column = on_device.cpu()
+            columns[name] = pa.array(column.numpy(), mask=(~column.isfinite()).numpy())
         return pa.table(columns)
+
+    def _named(self, values: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        schema = self._schema
+        for place, (target, original) in enumerate(
+            zip(schema.targets, schema.originals, strict=True)
+        ):
+            for stem, table in values.items():
+                yield f"{stem}_{target}", table[:, place]
+            if original is None or self._smearing is None:
+                continue
+            for stem, table in values.items():
+                # The ends of an interval are quantiles, which are just transformed back.
+                smearing = self._smearing[place] if stem == "predicted" else 1.0
+                yield f"{stem}_{original.name}", original.undo(table[:, place], smearing)

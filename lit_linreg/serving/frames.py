@@ -49,7 +49,7 @@ def predict_frame(
             tables.append(columns.table(query, model(x)))
     if check is not None:
         notes += check.notes()
-    warn_of(python_notes([*notes, *record.cautions()]), stacklevel=3)
+    warn_of(python_notes([*notes, *columns.notes, *record.cautions()]), stacklevel=3)
     return _indexed_like(data, pa.concat_tables(tables, promote_options="permissive").to_pandas())
 
 

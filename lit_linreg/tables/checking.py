@@ -16,6 +16,7 @@ from lit_linreg.tables.formats.part import CellError, Chunk
 from lit_linreg.tables.identifiers import looks_like_id
 from lit_linreg.tables.plan import Plan
 from lit_linreg.tables.sharing import gathered
+from lit_linreg.terms.schema import MISSING_LEVEL
 
 Mask = NDArray[np.bool_]
 
@@ -25,7 +26,7 @@ class Checked:
     """Of one column."""
 
     extremes: Extremes
-    missing: int = 0  # cells, in rows that have any weight
+    missing: int = 0  # cells, in the live rows
     present: bool = False  # whether any of those rows has a value
     digest: str = ""  # of the values, whatever their spelling
     like_an_id: bool = False
@@ -46,17 +47,30 @@ def check_columns(plan: Plan, ranks: Ranks) -> tuple[dict[str, Checked], list[Ch
 
 
 def live_rows(plan: Plan, chunk: Chunk) -> Mask:
-    """All but the rows of weight zero, which count as absent. A prediction needs no weight."""
+    """Rows that the filter leaves out count as absent, and so do those of weight zero."""
+    live = weighty_rows(plan, chunk)
+    return live if plan.where is None else live & (np.abs(plan.where.verdicts(chunk)) > 0)
+
+
+def weighty_rows(plan: Plan, chunk: Chunk) -> Mask:
+    """A prediction needs no weight."""
     if plan.weight is None or not plan.targets:
         return np.ones(chunk.size, dtype=bool)
     return np.asarray(plan.weight.values(chunk) != 0)
+
+
+def gaps_in(reading: Reading, chunk: Chunk) -> Mask:
+    if reading.kind != "label":
+        return np.isnan(reading.values(chunk))
+    labels = reading.labels(chunk)
+    return np.array([name == MISSING_LEVEL for name in labels.names])[labels.places]
 
 
 def _check(plan: Plan, readings: Sequence[Reading]) -> tuple[dict[str, Checked], list[Chunk]]:
     columns = {each.name: Checked(Extremes(dates=each.kind == "date")) for each in readings}
     digests = {each.name: xxhash.xxh3_64() for each in readings}
     outline: list[Chunk] = []
-    names = list(dict.fromkeys(each.name for each in [*readings, plan.weight] if each))
+    names = list(dict.fromkeys(each.name for each in [*readings, *plan.deciding]))
     for chunk in plan.source.chunks(names, "Checking the cells") if readings else ():
         live = live_rows(plan, chunk)
         refusals = []
@@ -81,17 +95,19 @@ def _see(plan: Plan, reading: Reading, chunk: Chunk, live: Mask, checked: Checke
     """Check one column of a chunk, and return the bytes that stand for it in the checksum."""
     if reading.kind == "label":
         labels = reading.labels(chunk)
+        if reading in plan.targets:  # a formula's, which needs a value in every row
+            checked.missing += int((gaps_in(reading, chunk) & live).sum())
         hashes = [xxhash.xxh3_64_intdigest(label.encode()) for label in labels.names]
         return np.array(hashes, dtype=np.uint64)[labels.places].data
     values = reading.values(chunk)
-    if reading is plan.weight and len(negative := np.flatnonzero(values < 0)):
+    if reading is plan.weight and len(negative := np.flatnonzero((values < 0) & live)):
         why = "is negative, which a weight (--data.sample_weight) cannot be."
         raise chunk.refuse(reading.name, negative[0], why)
     if not checked.present and reading.name in plan.unasked and reading.kind == "number":
         checked.like_an_id = looks_like_id(reading.name, values)
     _see_numbers(checked, chunk, reading.name, values, live)
     if not plan.source.typed:
-        _see_total(checked, values)
+        _see_total(checked, values, live)
     return np.ascontiguousarray(values).data
 
 
@@ -115,11 +131,11 @@ def _see_numbers(checked: Checked, chunk: Chunk, name: str, values: Floats, live
     checked.extremes.see(values, least, most)
 
 
-def _see_total(checked: Checked, values: Floats) -> None:
+def _see_total(checked: Checked, values: Floats, live: Mask) -> None:
     with np.errstate(all="ignore"):
         total = float(values.sum())
         checked.total += float(np.nansum(values)) if np.isnan(total) else total
-    checked.last = float(values[-1])
+    checked.last = float(values[-1]) if live[-1] else np.nan
 
 
 def _refuse_total_row(plan: Plan, columns: dict[str, Checked], last: Chunk) -> None:

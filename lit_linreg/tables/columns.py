@@ -127,7 +127,8 @@ def readings(
     )
     shown_orders = (profiles[name].shown_order for name in kinds if kinds[name] == "date")
     orders = {order for order in shown_orders if order is not None}
-    trained_orders = {each.name: each.day_first for each in trained.columns} if trained else {}
+    trained_columns = (*trained.columns, *trained.other_columns) if trained else ()
+    trained_orders = {each.name: each.day_first for each in trained_columns}
     found = {}
     for name, kind in kinds.items():
         notation, day_first = Notation(na_values=na_values[name]), None

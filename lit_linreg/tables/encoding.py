@@ -14,6 +14,7 @@ from lit_linreg.errors import Note, counted, listing
 from lit_linreg.linalg.rows import Ranks
 from lit_linreg.tables.cells.labels import UNSEEN, Codes, merged_spellings, sorted_levels
 from lit_linreg.tables.formats.part import Chunk
+from lit_linreg.tables.formulas.cells import ChunkCells
 from lit_linreg.tables.names import fold
 from lit_linreg.tables.plan import Plan
 from lit_linreg.tables.sharing import gathered
@@ -49,7 +50,10 @@ class Surveyed:
             yield chunk, chosen, row
 
     def learn_schema(self, ranks: Ranks) -> Schema:
-        """Levels, their shares and means, from the training rows alone, which `ranks` share."""
+        """Levels, their shares and means, from the training rows alone, which `ranks` share.
+
+        A formula is still a draft.
+        """
         plan = self.plan
         shares = gathered(ranks, lambda: self._training_sums(ranks))
         columns = []
@@ -65,12 +69,18 @@ class Surveyed:
             else:
                 fill = sums["values"] / (sums["weights"] or 1) if plan.missing == "mean" else None
                 columns.append(Column(each.name, each.kind, fill, each.day_first))
+        targets = plan.targets if plan.formula is None else plan.formula.targets
+        others = [] if plan.formula is None else list(plan.targets)
+        others += [] if plan.where is None else plan.where.readings
         return Schema(
             columns=tuple(columns),
-            targets=tuple(each.name for each in plan.targets),
+            targets=tuple(each.name for each in targets),
             sample_weight=None if plan.weight is None else plan.weight.name,
             cluster=None if plan.cluster is None else plan.cluster.name,
             notations={each.name: each.notation for each in plan.readings},
+            formula=plan.formula,
+            where=None if plan.where is None else plan.where.text,
+            other_columns=tuple(Column(e.name, e.kind, day_first=e.day_first) for e in others),
         )
 
     def _training_sums(self, ranks: Ranks) -> dict[str, Counter[str]]:
@@ -108,7 +118,9 @@ class Surveyed:
         plan = self.plan
         pairs = zip(plan.features, schema.columns, strict=True)
         numeric = [(reading, column.fill) for reading, column in pairs if column.kind != "label"]
-        numeric += [(reading, None) for reading in plan.targets]
+        features = len(numeric)
+        if schema.formula is None:
+            numeric += [(reading, None) for reading in plan.targets]
         # Filled by column, as Arrow holds them. Its pool reuses memory, which spares page faults.
         room = pa.allocate_buffer(8 * len(numeric) * len(chosen))
         numbers = np.frombuffer(room, np.float64).reshape(len(numeric), len(chosen))
@@ -123,12 +135,14 @@ class Surveyed:
         labelled = [reading for reading in plan.features if reading.kind == "label"]
         for place, reading in enumerate(labelled):
             coded[:, place] = codes[place].encode(reading.labels(chunk))[chosen]
-        features = len(numeric) - len(plan.targets)
         packed: Packed = {
             "numbers": numbers[:features].T,
             "y": numbers[features:].T,
             "codes": coded,
         }
+        if schema.formula is not None and plan.targets:
+            cells = ChunkCells(plan.targets, chunk, chosen)
+            packed["y"] = np.stack([cells.value(each.value) for each in schema.formula.targets]).T
         if plan.weight is not None:
             packed["weight"] = plan.weight.values(chunk)[chosen]
         if (clusters := self.found.clusters) is not None:
@@ -136,14 +150,14 @@ class Surveyed:
         return packed
 
 
-def level_notes(schema: Schema, found: Survey) -> list[Note]:
-    unseen, alike, sparse = [], [], []
+def level_notes(schema: Schema, found: Survey, made: dict[str, dict[str, int]]) -> list[Note]:
+    """`made` has the rows of each unseen level of the labels that a formula makes of numbers."""
+    unseen, alike, sparse = dict(made), [], []
     for column in schema.labels:
         codes, spellings = Codes(column.levels), defaultdict(list)
-        new = {name: n for name, n in found.labels[column.name].items() if codes[name] == UNSEEN}
-        if new:
-            examples = listing(map(level_name, new), 3)
-            unseen.append(f"{column.name} ({counted(sum(new.values()), 'row')}: {examples})")
+        if schema.formula is None or column.name in schema.formula.levels:
+            rows = found.labels[column.name]
+            unseen[column.name] = {name: n for name, n in rows.items() if codes[name] == UNSEEN}
         for level in column.levels:
             key = fold(unicodedata.normalize("NFKC", level)).rstrip(".")
             spellings[key.zfill(32) if key.isdigit() else key].append(level)
@@ -163,10 +177,15 @@ def level_notes(schema: Schema, found: Survey) -> list[Note]:
             f"{listing(alike)}."
         )
         notes.append(Note("labels_differ_in_case", message))
-    if unseen:
+    shown = [
+        f"{name} ({counted(sum(rows.values()), 'row')}: {listing(map(level_name, rows), 3)})"
+        for name, rows in unseen.items()
+        if rows
+    ]
+    if shown:
         message = (
             "Levels unseen in the training rows are predicted at their column's average effect: "
-            f"{listing(unseen)}."
+            f"{listing(shown)}."
         )
         notes.append(Note("unseen_levels", message))
     return notes

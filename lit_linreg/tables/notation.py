@@ -72,7 +72,8 @@ def difference_notes(
 ) -> list[Note]:
     """Where a file for a fitted model leans on the training file, or differs from it."""
     orders, marks, currencies, percentages = [], [], [], []
-    trained_orders = {each.name for each in schema.columns if each.day_first is not None}
+    columns = (*schema.columns, *schema.other_columns)
+    trained_orders = {each.name for each in columns if each.day_first is not None}
     any_mark = any(shown_mark(profile.marks.values()) for profile in profiles.values())
     for reading in readings:
         name, unit = reading.name, reading.notation.unit

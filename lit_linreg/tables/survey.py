@@ -9,9 +9,10 @@ import xxhash
 from lit_linreg.errors import InputError, Note, counted, listing
 from lit_linreg.linalg.rows import Ranks
 from lit_linreg.tables.cells.reading import Reading
-from lit_linreg.tables.checking import Checked, Mask, check_columns, live_rows
+from lit_linreg.tables.checking import Checked, Mask, check_columns, gaps_in, weighty_rows
 from lit_linreg.tables.clusters import Clusters
 from lit_linreg.tables.formats.part import Chunk
+from lit_linreg.tables.formulas.filter import Filter
 from lit_linreg.tables.identifiers import id_notes
 from lit_linreg.tables.names import fold
 from lit_linreg.tables.plan import Plan
@@ -30,12 +31,16 @@ class _Count:
     stretches: dict[ChunkKey, Stretch] = field(default_factory=dict)
     weightless: int = 0  # rows of weight zero, which count as absent
     incomplete: int = 0  # rows lost to missing features alone
+    excluded: int = 0  # by the filter
+    undecided: int = 0  # of those, the rows for which it is neither true nor false
     labels: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
     def merge(self, other: "_Count") -> None:
         self.stretches |= other.stretches
         self.weightless += other.weightless
         self.incomplete += other.incomplete
+        self.excluded += other.excluded
+        self.undecided += other.undecided
         for name, rows in other.labels.items():
             self.labels[name].update(rows)
         if self.clusters is not None and other.clusters is not None:
@@ -51,6 +56,8 @@ class Survey:
     used: int
     weightless: int
     incomplete: int
+    excluded: int
+    undecided: int
     labels: dict[str, Counter[str]]  # used rows, by column and label
     clusters: Clusters | None
 
@@ -88,6 +95,8 @@ def survey(plan: Plan, ranks: Ranks) -> Survey:
         used=used,
         weightless=count.weightless,
         incomplete=count.incomplete,
+        excluded=count.excluded,
+        undecided=count.undecided,
         labels=count.labels,
         clusters=count.clusters,
     )
@@ -100,11 +109,14 @@ def _leave_out_empty(plan: Plan, columns: dict[str, Checked]) -> None:
         for each in plan.features
         if each.free and columns[each.name].missing and not columns[each.name].present
     ]
+    if plan.formula is not None:  # what it names stays, and the lack of rows is refused
+        empty = [name for name in empty if name in plan.unasked]
+        plan.formula = plan.formula.without(empty)
     if empty:
         plan.features = [each for each in plan.features if each.name not in empty]
         message = f"Left out, as they are empty: {listing(empty)}."
         plan.notes.append(Note("columns_left_out", message))
-    for name in empty:
+    for name in set(empty) - {each.name for each in plan.readings}:
         del columns[name]
 
 
@@ -113,10 +125,16 @@ def _count_rows(plan: Plan, columns: dict[str, Checked], ranks: Ranks) -> _Count
     count = _Count(None if plan.cluster is None else Clusters(plan.cluster))
     with_gaps = [each for each in required(plan) if columns[each.name].missing]
     labelled = [each for each in plan.features if each.kind == "label"]
-    needed = [*with_gaps, *labelled, plan.weight, plan.cluster]
+    needed = [*with_gaps, *labelled, *plan.deciding, plan.cluster]
     names = list(dict.fromkeys(each.name for each in needed if each))
     for chunk in plan.source.chunks(names, "Counting the rows", ranks) if names else ():
-        live = live_rows(plan, chunk)
+        kept = np.ones(chunk.size, dtype=bool)
+        if plan.where is not None:
+            verdicts = plan.where.verdicts(chunk)
+            kept = np.abs(verdicts) > 0
+            count.excluded += int((~kept).sum())
+            count.undecided += int(np.isnan(verdicts).sum())
+        live = kept & weighty_rows(plan, chunk)
         wanted, used = _complete_rows(plan, chunk, with_gaps, live)
         for reading in labelled:
             seen = count.labels[reading.name]
@@ -126,7 +144,7 @@ def _count_rows(plan: Plan, columns: dict[str, Checked], ranks: Ranks) -> _Count
         if count.clusters is not None:
             count.clusters.see(chunk, used)
         count.stretches[chunk.file, chunk.first] = Stretch.of(chunk.file, chunk.first, used)
-        count.weightless += int((~live).sum())
+        count.weightless += int((kept & ~live).sum())
         count.incomplete += int((wanted & ~used).sum())
     return count
 
@@ -137,7 +155,7 @@ def _complete_rows(
     """The rows that have their targets and weight, and of those, the ones with all features."""
     wanted = used = live
     for reading in with_gaps:  # the targets and the weight come first
-        gaps = np.isnan(reading.values(chunk))
+        gaps = gaps_in(reading, chunk)
         if reading in plan.targets or reading is plan.weight:
             used = wanted = wanted & ~gaps
         elif plan.missing == "error" and (gaps & wanted).any():
@@ -155,16 +173,20 @@ def row_notes(plan: Plan, found: Survey) -> list[Note]:
     missing = Counter({column: each.missing for column, each in found.columns.items()})
     counts = [(column, cells) for column, cells in missing.most_common() if cells]
     lost = listing(f"{column} ({cells:,})" for column, cells in counts if column in needed)
-    filled = listing(f"{column} ({cells:,})" for column, cells in counts if column not in needed)
-    dropped = found.rows - found.used - found.weightless
+    fillable = {each.name for each in plan.features} - needed
+    filled = listing(f"{column} ({cells:,})" for column, cells in counts if column in fillable)
+    rows = found.rows - found.excluded
+    dropped = rows - found.used - found.weightless
+    if plan.where is not None:
+        notes += _filter_notes(plan.where, found, name)
     if any(each.free for each in plan.features) and found.incomplete > found.used:
         raise InputError(
-            f"{name}: {dropped:,} of {found.rows:,} rows would be dropped for missing values, in "
+            f"{name}: {dropped:,} of {rows:,} rows would be dropped for missing values, in "
             f"{lost}. Fill them in with --data.missing mean, or leave columns out with --data.drop."
         )
     if plan.targets and not found.used:
         why = f": values are missing in {lost}" if lost else ""
-        why = ": every weight is zero" if found.weightless == found.rows > 0 else why
+        why = ": every weight is zero" if found.weightless == rows > 0 else why
         raise InputError(f"{name} has no usable data rows{why}.")
     if dropped and plan.targets:
         message = f"Dropped {counted(dropped, 'row')} with missing values: {lost}."
@@ -181,6 +203,18 @@ def row_notes(plan: Plan, found: Survey) -> list[Note]:
         notes += found.clusters.notes()
     ids = [column for column, each in found.columns.items() if each.like_an_id]
     return [*notes, *_suspect_notes(found), *id_notes(ids)]
+
+
+def _filter_notes(where: Filter, found: Survey, table: str) -> list[Note]:
+    if found.excluded == found.rows > 0:
+        raise InputError(f"--data.where leaves no row of {table}: none has {where.text}.")
+    if not found.undecided:
+        return []
+    message = (
+        f"--data.where leaves out {counted(found.excluded, 'row')}, among them "
+        f"{found.undecided:,} for which a value that it needs is missing or undefined."
+    )
+    return [Note("where_undecided", message)]
 
 
 def _suspect_notes(found: Survey) -> list[Note]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 Expression = float | tuple[Any, ...]
+CALENDAR = ("year", "month", "weekday", "hour")
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 MILLISECONDS_A_DAY = 86_400_000
 

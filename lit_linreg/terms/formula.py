@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lit_linreg.errors import InputError, listing
-from lit_linreg.terms.expressions import Expression, from_json
+from lit_linreg.errors import InputError, Note, listing
+from lit_linreg.terms.expressions import Expression, columns_in, from_json
 from lit_linreg.terms.factors import (
     MISSING_LEVEL,
     Factor,
@@ -132,6 +133,23 @@ class Formula:
             for recipe in self.recipes
         ]
 
+    @property
+    def columns(self) -> list[str]:
+        """Those that the terms are made from."""
+        return list(dict.fromkeys(name for each in self.factors for name in columns_in(each.value)))
+
+    @property
+    def levels(self) -> dict[str, Levels]:
+        """The factors that are labels, by name."""
+        return {factor.name: factor for factor in self.factors if isinstance(factor, Levels)}
+
+    def without(self, columns: Collection[str]) -> "Formula":
+        """Less the products that read any of these columns."""
+        kept = [each for each in self.factors if set(columns).isdisjoint(columns_in(each.value))]
+        names = {factor.name for factor in kept}
+        products = tuple(product for product in self.products if names.issuperset(product))
+        return replace(self, factors=tuple(kept), products=products)
+
     def check_size(self, most: int) -> None:
         widths = self.widths
         total = sum(widths.values())
@@ -145,6 +163,27 @@ class Formula:
                 f"--data.formula makes {total:,} terms, and a dense solve takes at most {most:,}. "
                 f"The widest: {listing(widest, 5)}."
             )
+
+    def notes(self) -> list[Note]:
+        """Where R's rule leaves out a level that no earlier term stands for.
+
+        In x:b + a:b it takes b for present, though x:b holds b only multiplied by a number.
+        """
+        earlier: list[frozenset[str]] = [frozenset()]
+        labels, lacking = frozenset(self.levels), {}
+        for product, parts in zip(self.products, self.coded, strict=True):
+            for factor in (part.factor for part in parts if part.without_reference):
+                rest = frozenset(product) - {factor.name}
+                if not any(rest <= each and each - rest <= labels for each in earlier):
+                    lacking[":".join(product)] = ":".join(name for name in product if name in rest)
+            earlier.append(frozenset(product))
+        if not lacking:
+            return []
+        message = (
+            f"As in R, {listing(lacking)} has no term for its reference level, though nothing "
+            f"else stands for it. Unless that is meant, add {listing(lacking.values())} to the formula."
+        )
+        return [Note("margin_missing", message)]
 
     @property
     def reference_levels(self) -> dict[str, str]:

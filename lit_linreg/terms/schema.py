@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Any, Literal
 
 from lit_linreg.errors import InputError, listing
+from lit_linreg.terms.expressions import columns_in
 from lit_linreg.terms.factors import MISSING_LEVEL as MISSING_LEVEL
 from lit_linreg.terms.factors import level_name as level_name
 from lit_linreg.terms.formula import Formula, Original
@@ -53,6 +54,8 @@ class Schema:
     notations: dict[str, Notation] = field(default_factory=dict, compare=False)
     formula: Formula | None = None
     where: str | None = None  # the filter on the rows that are fitted and scored, as it was typed
+    # What a formula's targets and the filter read, besides the columns above.
+    other_columns: tuple[Column, ...] = ()
 
     @classmethod
     def numbered(cls, features: int, targets: int) -> "Schema":
@@ -62,16 +65,13 @@ class Schema:
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Schema":
-        columns = tuple(
-            Column(**{**each, "levels": tuple(each["levels"]), "shares": tuple(each["shares"])})
-            for each in saved["columns"]
-        )
         notations = {
             name: Notation(**{**each, "na_values": tuple(each["na_values"])})
             for name, each in saved.get("notations", {}).items()
         }
         parsed: dict[str, Any] = {
-            "columns": columns,
+            "columns": tuple(map(_column_from_dict, saved["columns"])),
+            "other_columns": tuple(map(_column_from_dict, saved.get("other_columns", ()))),
             "targets": tuple(saved["targets"]),
             "notations": notations,
             "formula": Formula.from_dict(saved["formula"]) if saved.get("formula") else None,
@@ -105,6 +105,13 @@ class Schema:
         return {
             name: range(end - widths[name], end) for name, end in zip(widths, ends, strict=True)
         }
+
+    @property
+    def target_columns(self) -> list[str]:
+        if self.formula is None:
+            return list(self.targets)
+        read = (name for target in self.formula.targets for name in columns_in(target.value))
+        return list(dict.fromkeys(read))
 
     @property
     def only_column(self) -> Column | None:
@@ -158,6 +165,10 @@ class Schema:
         columns = tuple(replace(each, reference=each.name not in whole) for each in self.columns)
         check_size({column.name: len(column.terms) for column in columns})
         return replace(self, columns=columns)
+
+
+def _column_from_dict(saved: dict[str, Any]) -> Column:
+    return Column(**{**saved, "levels": tuple(saved["levels"]), "shares": tuple(saved["shares"])})
 
 
 def numbered(stem: str, count: int) -> list[str]:

@@ -23,23 +23,30 @@ class Evaluation:
 
     def __init__(self) -> None:
         self.scores: dict[str, Tensor] = {}  # for each target, from the last validation or test
+        self.original_scores: dict[str, Tensor] = {}  # likewise for the y of each log(y), else NaN
         self.notes: list[Note] = []  # on the rows last scored or predicted
         self._metrics: RegressionMetrics | None = None
+        self._in_own_units: _OwnUnits | None = None
         self._check: SupportCheck | None = None
 
-    def start_scoring(self, schema: Schema, device: torch.device) -> None:
+    def start_scoring(
+        self, schema: Schema, smearing: list[float] | None, device: torch.device
+    ) -> None:
         self._metrics = RegressionMetrics(len(schema.targets)).to(device)
+        self._in_own_units = None if smearing is None else _OwnUnits(schema, smearing, device)
 
     def score(self, prediction: Tensor, batch: Block) -> None:
         assert self._metrics is not None
         self._metrics.update(prediction, batch.y, batch.weight)
+        if self._in_own_units is not None:
+            self._in_own_units.add(prediction, batch)
 
     def end_scoring(self, module: LightningModule, split: str) -> None:
         assert self._metrics is not None
-        with warnings.catch_warnings(action="ignore"):  # a rank may have had no rows
-            computed = self._metrics.compute()
-        self._metrics = None
-        self.scores = {name: value.cpu().reshape(-1) for name, value in computed.items()}
+        self.scores = _computed(self._metrics)
+        own_units = self._in_own_units
+        self.original_scores = {} if own_units is None else _computed(own_units.metrics)
+        self._metrics = self._in_own_units = None
         means = {f"{split}/{name}": float(value.mean()) for name, value in self.scores.items()}
         loss = {"val/loss": means["val/mse"]} if split == "val" else {}
         if module.trainer.state.fn != "fit":
@@ -67,6 +74,28 @@ class Evaluation:
         self.notes = [*source.notes, *notes] if isinstance(source, RowData) else notes
         if trainer.is_global_zero:
             warn_of(self.notes)
+
+
+class _OwnUnits:
+    """The scores of y, for each target that is log(y)."""
+
+    def __init__(self, schema: Schema, smearing: list[float], device: torch.device) -> None:
+        self.metrics = RegressionMetrics(len(schema.targets)).to(device)
+        self._originals = schema.originals
+        self._smearing = smearing
+
+    def add(self, prediction: Tensor, batch: Block) -> None:
+        predicted, y = torch.full_like(prediction, torch.nan), torch.full_like(batch.y, torch.nan)
+        for target, original in enumerate(self._originals):
+            if original is not None:
+                predicted[:, target] = original.undo(prediction[:, target], self._smearing[target])
+                y[:, target] = original.undo(batch.y[:, target])
+        self.metrics.update(predicted, y, batch.weight)
+
+
+def _computed(metrics: RegressionMetrics) -> dict[str, Tensor]:
+    with warnings.catch_warnings(action="ignore"):  # a rank may have had no rows
+        return {name: value.cpu().reshape(-1) for name, value in metrics.compute().items()}
 
 
 @contextmanager

@@ -21,7 +21,8 @@ class Record:
     unconverged: bool = False
     support: Support | None = None  # where the training rows lie
     options: dict[str, Any] = field(default_factory=dict)  # the run's, by flag
-    uncertainty: Uncertainty | None = None  # these two come from AnalyticSolution
+    uncertainty: Uncertainty | None = None  # these three come from AnalyticSolution
+    smearing: list[float] | None = None  # Duan's factor of each target that is a logarithm
     results: Results | None = None
 
     def for_next_fit(self, state: FitState, goes_on: bool) -> "Record":
@@ -35,6 +36,8 @@ class Record:
     def conclude(self, results: Results, uncertainty: Uncertainty | None) -> None:
         self.results = results
         self.uncertainty = uncertainty
+        smearing = (results.sgd or results.analytic).smearing
+        self.smearing = None if smearing is None else smearing.tolist()
 
     def cautions(self) -> list[Note]:
         """What whoever uses the weights should know."""
@@ -52,6 +55,7 @@ class Record:
             "support": None if self.support is None else asdict(self.support),
             "options": self.options,
             "uncertainty": None if self.uncertainty is None else asdict(self.uncertainty),
+            "smearing": self.smearing,
         }
 
     @classmethod
@@ -62,6 +66,7 @@ class Record:
             halvings=entry["halvings"],
             unconverged=entry.get("unconverged", False),
             options=entry.get("options", {}),
+            smearing=entry.get("smearing"),
         )
         if (support := entry.get("support")) is not None:
             record.support = Support(**support)

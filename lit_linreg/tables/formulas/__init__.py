@@ -1,0 +1,1 @@
+"""Where formulas and filters meet a table: its names, its cells, and its passes."""

@@ -1,0 +1,95 @@
+"""The plan for a table that a fitted model is to score or predict."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from lit_linreg.errors import Note, listing
+from lit_linreg.tables.columns import profile_columns, readings
+from lit_linreg.tables.formats.source import Source
+from lit_linreg.tables.formulas.filter import Filter, refuse_absent_labels
+from lit_linreg.tables.formulas.names import as_spelled
+from lit_linreg.tables.notation import (
+    declared_missing,
+    difference_notes,
+)
+from lit_linreg.tables.plan import Plan
+from lit_linreg.tables.roles import ColumnSpec
+from lit_linreg.terms.language.drafting import parse_where
+from lit_linreg.terms.language.tree import Node
+from lit_linreg.terms.schema import Kind, Schema
+
+
+def plan_use(
+    source: Source,
+    spec: ColumnSpec,
+    scratch: Path,
+    schema: Schema,
+    scored: bool,
+    keep: Sequence[str] = (),
+) -> Plan:
+    """For a fitted model: its schema decides. Only rows to be `scored` need targets."""
+    header, weight = source.header, schema.sample_weight
+    kinds: dict[str, Kind] = {column.name: column.kind for column in schema.columns}
+    targets = schema.target_columns if scored else []
+    if len(absent := [name for name in kinds if not header.matches(name)]) > 1:
+        header.place(absent[0], f"the model needs it, and {listing(absent[1:])}")
+    for name in [*kinds, *targets]:
+        header.place(name, "the model needs it" if name in kinds else "the target, needed to score")
+    weights = [weight] if weight is not None and header.matches(weight) else []
+    known: dict[str, Kind] = {column.name: column.kind for column in schema.other_columns} | kinds
+    kinds |= {name: known.get(name, "number") for name in [*targets, *weights]}
+    where = _filter_tree(source, spec, schema, [*known, *kinds]) if scored else None
+    filtered = [] if where is None else where.names()
+    kinds |= {name: known[name] for name in filtered if name in known}
+    new = [name for name in filtered if name not in kinds]  # their cells say what they are
+    declared = declared_missing(spec.na_values, header, [*kinds, *new], strict=False)
+    na_values = {
+        name: tuple(dict.fromkeys([*schema.notation(name).na_values, *values]))
+        for name, values in declared.items()
+    }
+    # A filter that is not the fit's has its labels checked, which takes their profiles.
+    checked = filtered if spec.where not in (None, schema.where) else []
+    marks = {spec.locale.decimal, *(each.decimal for each in schema.notations.values())}
+    profiles = profile_columns(
+        source,
+        {
+            name: na_values[name]
+            for name in na_values
+            if kinds.get(name) != "label" or name in checked
+        },
+        labels=[name for name in kinds if kinds[name] == "label"],
+        verbatim=[*(name for name in kinds if kinds[name] != "number"), *keep],
+        expect_comma="," in marks,
+        scratch=scratch,
+    )
+    kinds |= {name: profiles[name].kind for name in new}
+    read = readings(source, profiles, kinds, na_values, spec.locale, trained=schema)
+    plan = Plan(
+        source,
+        features=[read[column.name] for column in schema.columns],
+        targets=[read[name] for name in targets],
+        weight=next((read[name] for name in weights), None),
+        cluster=None,
+        missing="mean" if any(each.fill is not None for each in schema.columns) else spec.missing,
+        notes=list(source.notes),
+        formula=schema.formula,
+        where=None if where is None else Filter.of(where, read),
+    )
+    if plan.where is not None and checked:
+        refuse_absent_labels(plan.where.condition, profiles, "--data.where")
+    if weight is not None and not weights:
+        message = f"There is no column '{weight}', so every row counts as having weight 1."
+        plan.notes.append(Note("no_weights", message))
+    plan.notes += difference_notes(plan.readings, profiles, schema, spec.locale)
+    return plan
+
+
+def _filter_tree(source: Source, spec: ColumnSpec, schema: Schema, known: list[str]) -> Node | None:
+    """The fit's filter, unless another is given. Columns that the model knows keep its spelling."""
+    text = schema.where if spec.where is None else spec.where
+    if not text:
+        return None
+    header = source.header
+    own = {header.names[place]: name for name in known for place in header.matches(name)}
+    tree = as_spelled(parse_where(text), source)
+    return tree.respelled(lambda node: own.get(node.value, node.value))

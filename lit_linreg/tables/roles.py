@@ -1,0 +1,132 @@
+"""What the options say about a table's columns, and the part that this gives each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from lit_linreg.errors import InputError
+from lit_linreg.tables.formats.source import Source
+from lit_linreg.tables.formulas.names import as_spelled
+from lit_linreg.tables.names import Header, Names, name_list
+from lit_linreg.tables.notation import (
+    Locale,
+    NaValues,
+)
+from lit_linreg.terms.language.drafting import parse_formula, parse_where
+from lit_linreg.terms.language.tree import Node
+from lit_linreg.terms.schema import check_size
+
+Missing = Literal["drop", "mean", "error"]
+
+
+@dataclass(frozen=True)
+class ColumnSpec:
+    """What the user has said about the columns."""
+
+    target: Names
+    features: Names
+    drop: Names
+    categorical: Names
+    sample_weight: str | None
+    cluster: str | None
+    missing: Missing
+    locale: Locale
+    na_values: NaValues
+    formula: str | None
+    where: str | None
+
+    def __post_init__(self) -> None:
+        """A mistake in the text is refused before any file is read."""
+        for flag, text in (("formula", self.formula), ("where", self.where)):
+            if not isinstance(text, str | None):
+                raise InputError(f"--data.{flag} takes text, not {type(text).__name__}.")
+        if self.formula is not None:
+            if self.target is not None or self.features is not None:
+                raise InputError(
+                    "--data.formula names the target and the features itself, so leave out "
+                    "--data.target and --data.features."
+                )
+            parse_formula(self.formula)
+        if self.where:
+            parse_where(self.where)
+
+    @property
+    def expected(self) -> Names:
+        """Names that the header is known to have."""
+        return self.target if self.formula is None else parse_formula(self.formula).names()
+
+    @property
+    def numeric_targets(self) -> list[str]:
+        if self.formula is None:
+            return name_list(self.target)
+        left = parse_formula(self.formula).parts[0]
+        return [] if any(node.kind == "text" for node in left.walk()) else left.names()
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The columns that the options name, as the file spells them."""
+
+    targets: list[str]
+    named: list[str]  # as features
+    labels: list[str]
+    weight: list[str]
+    cluster: list[str]
+    features: list[str]  # those named, or else all that are left
+    formula: Node | None = None
+    others: Sequence[str] = ()  # what the formula's . stands for
+    where: Node | None = None
+
+
+def assign_roles(source: Source, spec: ColumnSpec) -> Roles:
+    header = source.header
+    labels = _spelled(header, spec.categorical, "categorical")
+    weight = _spelled(header, spec.sample_weight, "sample_weight")
+    cluster = _spelled(header, spec.cluster, "cluster")
+    if len(weight) > 1 or len(cluster) > 1:
+        raise InputError("--data.sample_weight and --data.cluster each take one column.")
+    dropped = {
+        header.names[place]
+        for name in header.listed(spec.drop)
+        for place in header.places(name, "--data.drop")
+    }
+    asked_for = [name for name in labels if name in header.on_request]
+
+    def all_but(taken: list[str]) -> list[str]:
+        left_out = {*dropped, *taken}
+        return [name for name in [*source.every_name(), *asked_for] if name not in left_out]
+
+    formula: Node | None = None
+    others: list[str] = []
+    if spec.formula is None:
+        targets = _spelled(header, spec.target, "target")
+        named = _spelled(header, spec.features, "features")
+        taken = [*targets, *weight, *(n for n in cluster if n not in named)]  # else fixed effects
+        _refuse_two_parts(taken, [*named, *(name for name in labels if name in targets)])
+        features = [name for name in named if name not in dropped] if named else all_but(taken)
+    else:
+        formula = as_spelled(parse_formula(spec.formula), source)
+        targets, named = (side.names() for side in formula.parts)
+        _refuse_two_parts([*targets, *weight, *cluster], [])
+        for node in formula.walk():
+            if node.kind == "name" and node.value in dropped:
+                raise node.mistake("this column is left out by --data.drop.")
+            if node.kind == "." and not others:
+                others = all_but([*targets, *weight, *cluster])
+        features = list(dict.fromkeys([*named, *others]))
+    for name in features:
+        header.place(name, "which other files of the table have")
+    if formula is None or features:  # a formula with none has its own message
+        check_size(dict.fromkeys(features, 1))
+    where = as_spelled(parse_where(spec.where), source) if spec.where else None
+    return Roles(targets, named, labels, weight, cluster, features, formula, others, where)
+
+
+def _refuse_two_parts(taken: list[str], others: list[str]) -> None:
+    if twice := [name for name in taken if [*taken, *others].count(name) > 1]:
+        raise InputError(f"Column '{twice[0]}' is given two parts to play; check the --data flags.")
+
+
+def _spelled(header: Header, names: Names, flag: str) -> list[str]:
+    spellings = (header.spelling(name, f"--data.{flag}") for name in header.listed(names))
+    return list(dict.fromkeys(spellings))

@@ -1,0 +1,30 @@
+"""The figures that the manual quotes."""
+
+import re
+
+from tests.formulas.test_fitting import fit
+from tests.support import ROOT
+from tests.test_docs import text_of
+
+
+def test_the_lesson_on_overfitting():
+    wild, lesson = "y ~ poly(x, 10, raw=true)", text_of("docs/lessons.md")
+    assert wild in text_of("configs/overfitting.yaml")
+    runs = {"line": "y ~ x", "cubic": "y ~ poly(x, 3)", "wild": wild, "tamed": wild}
+    for name, formula in runs.items():
+        options = {"split": "ordered", "test_fraction": 0.75}
+        options["ridge"] = "auto" if name == "tamed" else 0
+        found = fit(ROOT / "data" / "wave.csv", formula, **options).results.analytic
+        cells = f"{found.weight.size + 1} | {found.train.rmse[0]:.2f} | {found.test.rmse[0]:.2f}"
+        assert f"| `{name}` | {cells} |" in lesson
+
+
+def test_the_analysis_of_boston():
+    page = text_of("docs/formulas.md")
+    formula = re.search(r'"(log\(MEDV\) ~ .*?)"', page)[1]
+    options = {"where": "MEDV < 50", "standard_errors": "hc3"}
+    results = fit(ROOT / "data" / "boston_data.csv", formula, **options).results
+    nox = results.to_frame().set_index("term").loc["NOX"]
+    assert f"coefficient {nox.analytic:.3f}, with a standard error of {nox.se:.3f}" in page
+    (note,) = results.notes
+    assert "Row 381 alone moves CRIM by 1.8 standard errors" in note.message

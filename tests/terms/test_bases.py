@@ -1,0 +1,63 @@
+from fractions import Fraction
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from lit_linreg.terms.bases import quantiles
+from lit_linreg.terms.bases.polynomial import Quadrature
+from lit_linreg.terms.bases.quantiles import Quantiles
+from lit_linreg.terms.bases.spline import knot_shares
+from tests.support import close
+
+RANDOM = np.random.default_rng(0)
+SAMPLES = {
+    "normal": RANDOM.normal(size=5001),
+    "sorted and skewed": np.sort(RANDOM.lognormal(0, 2, 5000)),
+    "far from zero": 1.7e9 + RANDOM.uniform(size=5000),
+    "ties": RANDOM.integers(-5, 9, 5000) * -1.0,
+    "half zeros": np.maximum(RANDOM.normal(size=5000), 0),
+    "every size": RANDOM.normal(size=5000) * 10.0 ** RANDOM.integers(-100, 100, 5000),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("bins", [64, 2**17])
+def test_quantiles_are_exact_in_any_memory(name, bins, monkeypatch):
+    monkeypatch.setattr(quantiles, "MOST_BINS", bins)
+    found, passes, done = Quantiles(knot_shares(7)), 0, False
+    while not done:
+        for piece in np.array_split(SAMPLES[name], 37):
+            found.see(piece)
+        done, passes = found.end_pass(), passes + 1
+    close(found.values, np.quantile(SAMPLES[name], knot_shares(7)), 1e-13)
+    assert passes <= (1 if bins > 5001 else 8)
+
+
+def exact_recurrence(values, degree):
+    """Stieltjes' procedure in fractions."""
+    x = np.array([Fraction(value) for value in values])
+    older, newer = 0 * x, 0 * x + 1
+    centres, squares = [], [Fraction(1)]
+    for _ in range(degree + 1):
+        squares.append((newer * newer).sum())
+        centres.append((x * newer * newer).sum() / squares[-1])
+        older, newer = newer, (x - centres[-1]) * newer - squares[-1] / squares[-2] * older
+    scales = [float(b / a) ** 0.5 for a, b in pairwise(squares)]
+    return np.array(centres[:-1], dtype=float), scales
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name != "every size"])
+def test_streamed_polynomials_are_those_of_exact_arithmetic(name):
+    values, rule = SAMPLES[name][::50], Quadrature(degree=6)
+    for piece in np.array_split(values, 23):
+        rule.see(piece)
+    for found, exact in zip(rule.recurrence(), exact_recurrence(values, 6), strict=True):
+        close(found, exact, 1e-12, 1e-12)
+
+
+def test_too_few_different_values_are_counted():
+    rule = Quadrature(degree=3)
+    for _ in range(5):
+        rule.see(np.array([0.1, 0.7, 0.1, 1e6]))
+    assert rule.distinct == 3
