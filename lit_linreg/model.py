@@ -264,7 +264,7 @@ class LinearRegression(LightningModule):
     # ---- Scoring and predicting
 
     def on_validation_epoch_start(self) -> None:
-        self.evaluation.start_scoring(self.fitted_schema, self.record.smearing, self.device)
+        self.evaluation.start_scoring(self.fitted_schema, self.device)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         batch = as_block(batch)

@@ -51,7 +51,8 @@ def predict(cli: Cli) -> None:
     model, data = cli.model, cli.datamodule
     output = Path(cli.config.output or "predictions.csv").expanduser()
     _load(cli, output)
-    columns = PredictionColumns(model.fitted_schema, model.record, cli.config.interval)
+    loss = model.hparams.get("loss", "mse")
+    columns = PredictionColumns(model.fitted_schema, model.record, cli.config.interval, loss)
     if isinstance(data, Table):
         data.keep = cli.config.keep
     elif cli.config.keep is not None:

@@ -19,12 +19,17 @@ class PredictionColumns:
     A target that is log(y) has these for y as well.
     """
 
-    def __init__(self, schema: Schema, record: Record, level: float | None) -> None:
+    def __init__(self, schema: Schema, record: Record, level: float | None, loss: str) -> None:
         if level is not None and not 0 < level < 1:
             raise InputError(f"--interval is a level between 0 and 1, such as 0.95, not {level:g}.")
+        if level is not None and loss != "mse":
+            raise InputError(
+                f"--interval is for least squares, not --model.loss {loss}. For a range, fit two "
+                "quantiles: --model.loss quantile with --model.quantile 0.05, and with 0.95."
+            )
         if level is not None and record.uncertainty is None:
             raise InputError(
-                "--interval needs standard errors, and this model has none: it uses ridge, has no "
+                "--interval needs standard errors, and this model has none: it has a penalty, no "
                 "degrees of freedom or a single cluster, or its fit did not finish."
             )
         self._schema = schema

@@ -1,6 +1,6 @@
 """Predicting from Python, with no Trainer: a frame, a path or an array in, and a DataFrame out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,6 +27,9 @@ class Model(Protocol):
     trained_on: dict[str, Any]
 
     @property
+    def hparams(self) -> MutableMapping[str, Any]: ...
+
+    @property
     def fitted_schema(self) -> Schema: ...
 
     def __call__(self, x: Tensor) -> Tensor: ...
@@ -37,7 +40,7 @@ def predict_frame(
 ) -> pd.DataFrame:
     with python_errors(), torch.no_grad():
         schema, record, device = model.fitted_schema, model.record, model.linear.weight.device
-        columns = PredictionColumns(schema, record, level)
+        columns = PredictionColumns(schema, record, level, model.hparams.get("loss", "mse"))
         queries, notes = _queries(model, data, options)
         support = record.support
         check = None if support is None else SupportCheck(support, schema.terms, device)

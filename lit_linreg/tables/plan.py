@@ -71,10 +71,11 @@ def plan_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
     )
     chosen = {*roles.named, *roles.labels}
     crowded = [n for n in features if n not in chosen and names_rows(source, profiles[n])]
+    naming = "--data.features" if roles.formula is None else "--data.formula"
     if features and crowded == features:
         raise InputError(
             f"No features are left in {source.name}: {listing(crowded)} look like ids or free "
-            "text. To include one, name it in --data.categorical or --data.features."
+            f"text. To include one, name it in --data.categorical or {naming}."
         )
     features = [name for name in features if name not in crowded]
     kinds = _kinds(source, roles, profiles)
@@ -107,7 +108,7 @@ def plan_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
     idle = [name for name in roles.labels if name not in kinds]
     plan.notes = [
         *source.notes,
-        *_left_out_notes(crowded, nested, idle),
+        *_left_out_notes(crowded, nested, idle, naming),
         *reading_notes(plan.readings, profiles),
     ]
     takes_all = bool(roles.others) or not roles.named
@@ -129,12 +130,14 @@ def _kinds(source: Source, roles: Roles, profiles: dict[str, Profile]) -> dict[s
     return kinds | dict.fromkeys(roles.weight, "number")
 
 
-def _left_out_notes(crowded: list[str], nested: list[str], idle: list[str]) -> list[Note]:
+def _left_out_notes(
+    crowded: list[str], nested: list[str], idle: list[str], naming: str
+) -> list[Note]:
     messages = []
     if crowded:
         messages.append(
             f"Left out as ids, free text or too many levels: {listing(crowded)}. To include one, "
-            "name it in --data.categorical or --data.features."
+            f"name it in --data.categorical or {naming}."
         )
     if nested:
         messages.append(
@@ -144,6 +147,6 @@ def _left_out_notes(crowded: list[str], nested: list[str], idle: list[str]) -> l
     if idle:
         messages.append(
             f"Named in --data.categorical, but not among the features: {listing(idle)}. To fit "
-            "one, name it in --data.features too."
+            f"one, name it in {naming} too."
         )
     return [Note("columns_left_out", message) for message in messages]

@@ -180,8 +180,8 @@ class Formula:
         if not lacking:
             return []
         message = (
-            f"As in R, {listing(lacking)} has no term for its reference level, though nothing "
-            f"else stands for it. Unless that is meant, add {listing(lacking.values())} to the formula."
+            f"As in R, {listing(lacking)} has no term for its reference level, though nothing else "
+            f"stands for it. Unless that is meant, add {listing(lacking.values())} to the formula."
         )
         return [Note("margin_missing", message)]
 

@@ -30,7 +30,7 @@ class Evaluation:
         self._check: SupportCheck | None = None
 
     def start_scoring(
-        self, schema: Schema, smearing: list[float] | None, device: torch.device
+        self, schema: Schema, device: torch.device, smearing: list[float] | None = None
     ) -> None:
         self._metrics = RegressionMetrics(len(schema.targets)).to(device)
         self._in_own_units = None if smearing is None else _OwnUnits(schema, smearing, device)

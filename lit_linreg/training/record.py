@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from lit_linreg.errors import Note
 from lit_linreg.report.results import Results
 from lit_linreg.solvers.problem import Fit
@@ -19,6 +21,7 @@ class Record:
     lr: float | None = None  # in the last of them
     halvings: int = 0  # of the automatic rate, for epochs that did harm
     unconverged: bool = False
+    progress: dict[str, Tensor] = field(default_factory=dict)  # a robust loss's scale and its pace
     support: Support | None = None  # where the training rows lie
     options: dict[str, Any] = field(default_factory=dict)  # the run's, by flag
     uncertainty: Uncertainty | None = None  # these three come from AnalyticSolution
@@ -52,6 +55,7 @@ class Record:
             "lr": self.lr,
             "halvings": self.halvings,
             "unconverged": self.unconverged,
+            "progress": self.progress,
             "support": None if self.support is None else asdict(self.support),
             "options": self.options,
             "uncertainty": None if self.uncertainty is None else asdict(self.uncertainty),
@@ -65,6 +69,7 @@ class Record:
             lr=entry.get("lr"),
             halvings=entry["halvings"],
             unconverged=entry.get("unconverged", False),
+            progress=entry.get("progress", {}),
             options=entry.get("options", {}),
             smearing=entry.get("smearing"),
         )

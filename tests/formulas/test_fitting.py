@@ -44,7 +44,7 @@ def test_a_dot_is_the_columns_that_have_no_other_part():
     options = {"sample_weight": "w", "cluster": "street", "drop": "sold"}
     by_formula, by_name = fit(frame, "price ~ .", **options), fit(frame, "price", **options)
     agree(by_name.results.to_dict(), by_formula.results.to_dict())
-    assert notes(by_formula.results) == notes(by_name.results)
+    assert notes(by_formula.results).keys() == notes(by_name.results).keys()
     frame.loc[:9, "area"] = np.nan  # a column that is taken out costs no rows, and is not needed
     model = fit(frame, "price ~ . - area - note + id", **options)
     assert model.results.rows["train"] == 61
