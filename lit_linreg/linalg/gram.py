@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from itertools import chain
 
@@ -76,6 +77,13 @@ def _on_threads(blocks: Iterable[Block], shift: Tensor) -> Iterator[tuple[int, T
 
 def _block_entries(width: int) -> int:
     return width * (block_rows(width) + width)
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For many small NumPy products, whose threads would spend longer waiting for torch's."""
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        yield
 
 
 @cache

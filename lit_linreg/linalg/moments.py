@@ -40,6 +40,12 @@ class Moments:
         """Standard deviations, (p,)."""
         return norms(self.factor) / self.total_weight**0.5  # type: ignore[no-any-return]
 
+    @cached_property
+    def x_covariance(self) -> Tensor:
+        """(p, p), by NumPy, which computes only half of a symmetric product."""
+        factor = self.factor.numpy()
+        return torch.from_numpy(factor.T @ factor) / self.total_weight
+
     @property
     def x_length(self) -> Tensor:
         """The lengths of the columns before centring, which their rounding errors follow, (p,)."""

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_linreg.linalg.gram import one_blas_thread
 from lit_linreg.linalg.triangular import norms
 from lit_linreg.solvers.active_set import ActiveSet, Array
 from lit_linreg.solvers.problem import Problem
@@ -57,6 +58,7 @@ def lasso_of(problem: Problem, target: int) -> Lasso:
     return Lasso(*(part.numpy() for part in parts))
 
 
+@one_blas_thread()
 def lasso_weights(problem: Problem) -> Tensor:
     alphas = problem.lasso.tolist()
     weights = [lasso_of(problem, target).weights(alpha) for target, alpha in enumerate(alphas)]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_linreg.linalg.folds import Folds
+from lit_linreg.linalg.gram import one_blas_thread
 from lit_linreg.linalg.moments import CONSTANT_SPREAD, Moments
 from lit_linreg.solvers.lasso import Lasso, lasso_of
 from lit_linreg.solvers.problem import PenaltyPath, Problem
@@ -31,23 +32,19 @@ class _Training:
     spread: Tensor  # (p,)
 
 
+@one_blas_thread()
 def search_lasso(
     problem: Problem, judge: Moments | Folds, standardized: bool
 ) -> tuple[Tensor, PenaltyPath]:
     """Each target's best alpha, and the first target's path. `judge` scores the alphas."""
     if isinstance(judge, Folds):
-        products = [part.factor.T @ part.factor for part in judge.parts]
         folds = [
-            (
-                _pooled([(judge.parts[at], products[at]) for at in train], problem.bias),
-                judge.parts[held],
-            )
+            (_pooled([judge.parts[part] for part in train], problem.bias), judge.parts[held])
             for train, held in judge.splits()
         ]
         criterion = f"MSE over {len(folds)} folds"
     else:
-        whole = (problem.moments, problem.moments.factor.T @ problem.moments.factor)
-        folds, criterion = [(_pooled([whole], problem.bias), judge)], "validation MSE"
+        folds, criterion = [(_pooled([problem.moments], problem.bias), judge)], "validation MSE"
     curves = [_curve(problem, target, folds, standardized) for target in range(len(problem.lasso))]
     chosen = [alphas[scores.argmin()] for alphas, scores in curves]
     at_edge = [(scores.argmin() == len(scores) - 1, scores.argmin() == 0) for _, scores in curves]
@@ -111,18 +108,17 @@ def _squared_error(held: Moments, training: _Training, weights: Tensor, target: 
     return misfit.square().sum(1) + held.residual_ss[target] + held.total_weight * shift.square()
 
 
-def _pooled(parts: Sequence[tuple[Moments, Tensor]], bias: bool) -> _Training:
-    """From each part's moments and centred X'X."""
-    weights = torch.tensor([part.total_weight for part, _ in parts], dtype=torch.float64)
+def _pooled(parts: Sequence[Moments], bias: bool) -> _Training:
+    weights = torch.tensor([part.total_weight for part in parts], dtype=torch.float64)
     total, shares = weights.sum(), weights / weights.sum()
-    x_means = torch.stack([part.x_mean for part, _ in parts])
-    y_means = torch.stack([part.y_mean for part, _ in parts])
+    x_means = torch.stack([part.x_mean for part in parts])
+    y_means = torch.stack([part.y_mean for part in parts])
     x_mean, y_mean = shares @ x_means, shares @ y_means
     between = (x_means - x_mean).T * shares
     gram = between @ (x_means - x_mean)
     cross = between @ (y_means - y_mean)
-    for part, product in parts:
-        gram += product / total
+    for part, share in zip(parts, shares.tolist(), strict=True):
+        gram.add_(part.x_covariance, alpha=share)
         cross += part.factor.T @ part.projected / total
     spread = gram.diagonal().sqrt()
     varies = spread > CONSTANT_SPREAD * x_mean.abs()

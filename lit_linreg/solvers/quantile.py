@@ -19,9 +19,11 @@ from lit_linreg.solvers.one_target import OneTarget, Piece, Solved, newton_solve
 MOST_PASSES = 1000
 FINAL_SMOOTHING = 1e-12  # of a typical loss. The duality gap is about half the smoothing
 CERTIFIED = 5e-12  # likewise: a solution from gathered rows is kept if its gap is under this
+ROUNDING = 1e-14  # of the weights' length
 SHRINKING = (0.2, 0.03)  # of the smoothing: after a hard stage, and after an easy one
 STEP_LENGTHS = (0.001, 0.01, 0.05, 0.15, 0.3, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0)
 BAND = 30  # times the smoothing: the residuals that may still change sign
+CORNER = 1e6  # times the smoothing: for the dual point, a larger residual is on one side for good
 MOST_GATHERED_ENTRIES = 2**24
 
 
@@ -35,6 +37,7 @@ class _Point(NamedTuple):
     tangent: Tensor  # of the minimum, with respect to the smoothing
     decrement: float  # twice the fall that the step promises
     density: float  # of the residuals near zero
+    is_last: bool = False
 
     def ahead(self, smoothing: float) -> Tensor:
         """Where the minimum should be at another smoothing."""
@@ -47,19 +50,20 @@ def solve_quantile(data: OneTarget, loss: Loss, theta: Tensor, scale: float, uni
     final = FINAL_SMOOTHING * typical_loss
     size = max(2000, 30 * data.parameters, int(3 * (data.rows * data.parameters) ** 0.5))
     size = min(size, MOST_GATHERED_ENTRIES // data.parameters)
-    smoothing = max(final, 0.1 * scale)
+    smoothing, on_path = max(final, 0.1 * scale), False
     while 2 * size < data.rows:
-        point = _follow(data, loss, theta, smoothing, final, until_band_holds=size)
-        if point.smoothing == final or data.passes > MOST_PASSES:
-            return _certify(data, loss, point)
+        point = _follow(data, loss, theta, smoothing, final, on_path, until_band_holds=size)
+        if point.is_last:
+            return _certify(data, loss, point.theta, point.smoothing)
         few = _gather(data, point, size)
-        rest = _follow(few, loss, point.theta, point.smoothing, final)
-        solved = _certify(data, loss, _measure(data, loss, rest.theta, final))
+        rest = _follow(few, loss, point.theta, point.smoothing, final, on_path=True)
+        solved = _certify(data, loss, rest.theta, rest.smoothing)
         if solved.objective - solved.bound <= CERTIFIED * max(typical_loss, solved.objective):
             return solved
         smoothing = max(final, SHRINKING[0] * point.smoothing)  # a merged row changed sides
-        theta = point.ahead(smoothing)
-    return _certify(data, loss, _follow(data, loss, theta, smoothing, final))
+        theta, on_path = point.ahead(smoothing), True
+    point = _follow(data, loss, theta, smoothing, final, on_path)
+    return _certify(data, loss, point.theta, point.smoothing)
 
 
 def _follow(
@@ -68,24 +72,32 @@ def _follow(
     theta: Tensor,
     smoothing: float,
     final: float,
+    on_path: bool,
     until_band_holds: int = 0,
 ) -> _Point:
     """Follow the minimum down to the `final` smoothing, or until few rows are near the fit."""
-    steps = 0
+    start, steps = theta, 0
     while True:
         point = _measure(data, loss, theta, smoothing)
         crowd = data.rows * point.density * smoothing  # about how many rows are at the corner
         centred = point.decrement * data.rows <= smoothing * max(0.1, 0.02 * crowd)
-        if data.passes > MOST_PASSES:
+        # Weights far beyond a typical target's size leave larger rounding errors.
+        last = max(final, ROUNDING * float(theta.norm()))
+        if data.passes > MOST_PASSES or (centred and smoothing <= last):
+            return point._replace(is_last=True)
+        if centred and 2 * BAND * crowd <= until_band_holds:
             return point
-        if not centred:
-            theta = theta + _step_length(data, loss, point) * point.step
-            steps += 1
-        elif smoothing == final or 2 * BAND * crowd <= until_band_holds:
-            return point
-        else:
-            smoothing = max(final, smoothing * SHRINKING[steps <= 1])
-            theta, steps = point.ahead(smoothing), 0
+        if centred:
+            smoothing = max(last, smoothing * SHRINKING[steps <= 1])
+            theta, steps, on_path = point.ahead(smoothing), 0, True
+            continue
+        theta = theta + _step_length(data, loss, point) * point.step
+        steps += 1
+        if (
+            not on_path
+        ):  # the first minimum may prove much further off than the smoothing allows for
+            tail = min(loss.quantile, 1 - loss.quantile)
+            smoothing = max(smoothing, 0.05 * tail * float((theta - start).norm()))
 
 
 def _measure(data: OneTarget, loss: Loss, theta: Tensor, smoothing: float) -> _Point:
@@ -107,9 +119,9 @@ def _measure(data: OneTarget, loss: Loss, theta: Tensor, smoothing: float) -> _P
     return _Point(theta, smoothing, sums[:width], step, tangent, decrement, float(sums[-1, 0]))
 
 
-def _step_length(data: OneTarget, loss: Loss, point: _Point) -> float:
+def _step_length(data: OneTarget, loss: Loss, point: _Point, unit: float = 1.0) -> float:
     """One pass finds the slope at several lengths. The minimum is where it changes sign."""
-    lengths = torch.tensor([0, *STEP_LENGTHS], dtype=torch.float64)
+    lengths = unit * torch.tensor([0, *STEP_LENGTHS], dtype=torch.float64)
     tried, step = lengths[1:, None].to(data.ranks.device), point.step.to(data.ranks.device)
     scale = zeros(device=data.ranks.device) + point.smoothing
 
@@ -119,10 +131,12 @@ def _step_length(data: OneTarget, loss: Loss, point: _Point) -> float:
         return loss.slope(residuals, scale) @ (change * piece.share)
 
     downhill = [point.decrement, *data.sums(of, len(STEP_LENGTHS)).tolist()]
+    if downhill[1] < 0 and unit > 1e-30:  # even the shortest is too long
+        return _step_length(data, loss, point, unit * STEP_LENGTHS[0])
     for place, (before, after) in enumerate(pairwise(downhill)):
         if after < 0:
             return float(torch.lerp(lengths[place], lengths[place + 1], before / (before - after)))
-    return STEP_LENGTHS[-1]
+    return float(lengths[-1])
 
 
 def _gather(data: OneTarget, point: _Point, size: int) -> OneTarget:
@@ -158,18 +172,29 @@ def _gather(data: OneTarget, point: _Point, size: int) -> OneTarget:
     return OneTarget(lambda: held, width, data.rows, Ranks())
 
 
-def _certify(data: OneTarget, loss: Loss, point: _Point) -> Solved:
+def _certify(data: OneTarget, loss: Loss, theta: Tensor, smoothing: float) -> Solved:
     """The dual maximises mean(u y), over u orthogonal to the terms and between q - 1 and q.
 
-    The smoothed slope is such a u, once one more Newton step has made it orthogonal.
+    The slope is such a u, once a Newton step on the rows at the corner has made it orthogonal.
     """
-    step, quantile = point.step.to(data.ranks.device), loss.quantile
-    scale = zeros(device=data.ranks.device) + point.smoothing
+    scale, quantile = zeros(device=data.ranks.device) + smoothing, loss.quantile
+
+    def slope(residual: Tensor) -> Tensor:
+        exact = quantile - (residual < 0).double()
+        return torch.where(residual.abs() > CORNER * smoothing, exact, loss.slope(residual, scale))
+
+    def newton_sums(piece: Piece) -> Tensor:
+        residual = piece.residual(theta)
+        columns = [piece.q * loss.curvature(residual, scale)[:, None], slope(residual)]
+        return (torch.column_stack(columns).T * piece.share) @ piece.q
+
+    sums = data.sums(newton_sums, data.parameters + 1, data.parameters)
+    step = newton_solve(sums[:-1], sums[-1]).to(data.ranks.device)
 
     def rowwise(piece: Piece, residual: Tensor) -> tuple[Tensor, Tensor]:
-        u = loss.slope(residual, scale) - loss.curvature(residual, scale) * (piece.q @ step)
+        u = slope(residual) - loss.curvature(residual, scale) * (piece.q @ step)
         return loss.exact(residual, scale), u.clamp(quantile - 1, quantile)
 
-    dual = project_dual(data, point.theta, rowwise)
+    dual = project_dual(data, theta, rowwise)
     bound = dual.value / (1 + dual.overshoot / min(quantile, 1 - quantile))
-    return Solved(point.theta, dual.objective, max(0.0, bound), point.smoothing)
+    return Solved(theta, dual.objective, max(0.0, bound), smoothing)

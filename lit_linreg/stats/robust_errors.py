@@ -21,6 +21,7 @@ from lit_linreg.solvers.robust import negligible_residual
 from lit_linreg.stats import sandwich
 from lit_linreg.stats.covariance import Covariance, Kind, UndefinedError
 
+KERNEL_WIDTH = 0.7  # its standard deviation, as a share of the bandwidth
 FEWEST_BEYOND = 5  # rows on the far side of a quantile
 
 
@@ -71,7 +72,8 @@ class _Influence:
         self._loss, device = problem.loss, rows.ranks.device
         zero = negligible_residual(analytic)
         if analytic.scale is None:
-            self.width, self.spread = _bandwidths(problem, rows, analytic, coordinates.parameters)
+            sides, self.spread = _bandwidths(problem, rows, analytic, coordinates.parameters)
+            self.width, self._sides = sides.mean(0), sides.maximum(zero).to(device)
         else:
             self.width = self.spread = analytic.scale
         if (self.width <= zero).any():
@@ -106,17 +108,24 @@ class _Influence:
 
     def _curvature(self, q: Tensor, residual: Tensor, target: int) -> tuple[Tensor, Tensor]:
         width = self._width[target]
-        z = residual / width
         if self._loss.name == "huber":
+            z = residual / width
             inlier = z.abs() <= HUBER_THRESHOLD
             return torch.column_stack([q, self._unit * z * inlier]), inlier / width
-        return q, (-z.square() / 2).exp() / (width * math.sqrt(2 * math.pi))
+        z = residual / torch.where(residual < 0, *self._sides[:, target])
+        density = (-z.square() / 2).exp() / (width * math.sqrt(2 * math.pi))
+        # The fit is drawn to the rows that it passes through, so those overstate the density.
+        return q, torch.where(residual.abs() > self._zero[target], density, density / 2)
 
 
 def _bandwidths(
     problem: Problem, rows: Rows, analytic: Analytic, parameters: int
 ) -> tuple[Tensor, Tensor]:
-    """For each target: the kernel's standard deviation, and the residuals' robust one."""
+    """The kernel's width on either side (2, k), and the residuals' robust spread (k,).
+
+    Each side holds as many rows as the other. A symmetric kernel at a high quantile would reach
+    into the dense middle.
+    """
     quantile, count = problem.loss.quantile, problem.moments.rows
     tail = min(quantile, 1 - quantile)
     if count * tail < FEWEST_BEYOND:
@@ -129,4 +138,6 @@ def _bandwidths(
     sample = spaced_sample(rows, count, lambda x, y: y - fit(x))
     levels = sample.new_tensor([quantile - half, quantile + half, 0.25, 0.75])
     below, above, lower_quartile, upper_quartile = sample.quantile(levels, dim=0)
-    return (above - below) / 2, (upper_quartile - lower_quartile) / 1.35
+    return KERNEL_WIDTH * torch.stack([-below, above]).clamp(min=0), (
+        upper_quartile - lower_quartile
+    ) / 1.35
