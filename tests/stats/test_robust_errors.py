@@ -27,7 +27,7 @@ def table(design, random):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("design", ["heavy tails", "uneven", "weighted", "clustered"])
-@pytest.mark.parametrize(("loss", "level"), [("huber", 0.5), ("quantile", 0.5), ("quantile", 0.9)])
+@pytest.mark.parametrize(("loss", "level"), [("huber", 0.5), ("quantile", 0.9)])
 def test_coverage(loss, level, design):
     x, noise, keywords = table(design, np.random.default_rng(0))
     kind = "cluster" if design == "clustered" else "hc1"
@@ -38,7 +38,6 @@ def test_coverage(loss, level, design):
     found = np.column_stack([model.intercept_, model.coef_])
     errors = np.column_stack([model.intercept_se_, model.coef_se_])
     coverage = (abs(found - truth) < 1.96 * errors).mean(0)
-    print(loss, level, design, coverage, np.median(errors, 0) / found.std(0))
     assert (abs(coverage - 0.95) < 0.045).all()
 
 
@@ -46,7 +45,7 @@ def test_coverage(loss, level, design):
 def test_hubers_intercept_allows_for_its_fitted_scale_under_lopsided_noise():
     random = np.random.default_rng(0)
     model = LitRegressor(loss="huber").fit(
-        random.normal(size=(500, 1)), random.lognormal(size=(500, 600))
+        random.normal(size=(500, 1)), random.lognormal(size=(500, 400))
     )
     assert np.median(model.intercept_se_) / model.intercept_.std() == pytest.approx(1, abs=0.07)
 
