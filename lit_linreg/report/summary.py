@@ -41,7 +41,8 @@ def opening(results: Findings) -> Section:
     levels = results.reference_levels
     for kind, title in KINDS.items():
         names = [name for name, read_as in results.columns.items() if read_as == kind]
-        shown = [f"{name} (against {levels[name]})" if name in levels else name for name in names]
+        against = levels if kind == "label" else {}
+        shown = [f"{name} (against {against[name]})" if name in against else name for name in names]
         if shown:
             lines.append(f"{title}: {listing(shown, 14)}.")
     if made := [name for name in levels if results.columns.get(name) != "label"]:
