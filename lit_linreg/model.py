@@ -20,7 +20,9 @@ from lit_linreg.errors import InputError
 from lit_linreg.report.results import Results
 from lit_linreg.serving import export, frames, run_files
 from lit_linreg.serving.features import as_features
-from lit_linreg.solvers.problem import Fit, Ridge
+from lit_linreg.solvers.losses import Loss, LossName
+from lit_linreg.solvers.objective import Standardize, Strength
+from lit_linreg.solvers.problem import Fit
 from lit_linreg.solvers.whitening import Coordinates, Method
 from lit_linreg.stats.uncertainty import Uncertainty
 from lit_linreg.terms.schema import Schema
@@ -60,6 +62,11 @@ class LinearRegression(LightningModule):
         ridge: The `alpha` of scikit-learn's Ridge; the bias is not penalised. `auto` picks one for
             each target.
         standardize_penalty: Penalise standardised coefficients, so that units do not matter.
+            `auto` does so with a lasso.
+        lasso: glmnet's lambda, which sets some weights to exactly zero. `auto` picks one for each
+            target. With `ridge`, an elastic net.
+        loss: `mse`; `huber`, on which outliers pull less; or `quantile`.
+        quantile: The one to fit, with that loss.
         optimizer: Makes an optimizer from the parameters, in place of SGD.
         lr_scheduler: Makes a scheduler from the optimizer. It steps once an epoch.
     """
@@ -76,8 +83,11 @@ class LinearRegression(LightningModule):
         variance_reduction: bool = True,
         tolerance: float = TOLERANCE,
         bias: bool = True,
-        ridge: Ridge = 0.0,
-        standardize_penalty: bool = False,
+        ridge: Strength = 0.0,
+        standardize_penalty: Standardize = "auto",
+        lasso: Strength = 0.0,
+        loss: LossName = "mse",
+        quantile: float = 0.5,
         *,
         optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
         lr_scheduler: Callable[[Optimizer], Any] | None = None,
@@ -111,8 +121,10 @@ class LinearRegression(LightningModule):
         return nn.functional.linear(x, weight, self.linear.bias) + self.scaling.offset
 
     def loss(self, prediction: Tensor, y: Tensor) -> Tensor:
-        """The squared errors, (rows, targets). Their mean is the MSE."""
-        return (prediction - y).square()
+        """The squared errors, (rows, targets). Their mean is the MSE. Or another loss's."""
+        if self.hparams["loss"] == "mse":
+            return (prediction - y).square()
+        return self._robust_loss(y - prediction)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         batch = as_block(batch)
@@ -177,6 +189,13 @@ class LinearRegression(LightningModule):
     @property
     def _is_fitting(self) -> bool:
         return self._run is not None and self._run.is_live()
+
+    def _robust_loss(self, residual: Tensor) -> Tensor:
+        """Its scale is learned between epochs. Outside a fit, a quantile's has its exact corner."""
+        if self._is_fitting:
+            return self.run.descent.problem.loss.value(residual, self.run.descent.scale)
+        scale = self.record.progress.get("scale", torch.ones(())).to(residual.device)
+        return Loss(self.options.loss, self.options.quantile).exact(residual, scale)
 
     # ---- Using it
 
@@ -244,6 +263,9 @@ class LinearRegression(LightningModule):
     def on_train_epoch_start(self) -> None:
         self.run.start_epoch()
 
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        self.run.precondition()
+
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.run.end_step(outputs)
 
@@ -264,7 +286,7 @@ class LinearRegression(LightningModule):
     # ---- Scoring and predicting
 
     def on_validation_epoch_start(self) -> None:
-        self.evaluation.start_scoring(self.fitted_schema, self.device)
+        self.evaluation.start_scoring(self.fitted_schema, self.device, self.record.smearing)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         batch = as_block(batch)

@@ -6,7 +6,6 @@ agreement with the analytic solution would prove nothing.
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from lit_linreg.linalg.rows import Rows
@@ -17,15 +16,14 @@ from lit_linreg.solvers.whitening import Coordinates
 @dataclass(frozen=True)
 class Gradient:
     fit: Fit  # where it was taken
-    weight: Tensor  # (k, p) of each target's MSE, with the value at the fit's centre held
-    value_at_centre: Tensor  # (k,) of each target's MSE
-    mse: Tensor  # (k,)
-    objective: Tensor  # (k,) the MSE and the penalty
-    excess: Tensor  # (k,) the objective less its minimum: half the whitened gradient, squared
-    norm: float  # the root of the gap: whitened, over the target's spread, of the worst target
+    weight: Tensor  # (k, p) of each target's mean loss, with the value at the fit's centre held
+    value_at_centre: Tensor  # (k,) of each target's mean loss
+    loss: Tensor  # (k,) that mean
+    objective: Tensor  # (k,) with the penalty; for a quantile, with the loss's corner not rounded
 
 
-def full_gradient(problem: Problem, rows: Rows, fit: Fit, whitened: Coordinates) -> Gradient:
+def full_gradient(problem: Problem, rows: Rows, fit: Fit) -> Gradient:
+    """Of the MSE."""
     local = fit.to(rows.ranks.device)
     sums = rows.zeros(rows.targets, rows.terms + 2)  # of the residual times x, 1 and itself
     for block in rows:
@@ -38,20 +36,27 @@ def full_gradient(problem: Problem, rows: Rows, fit: Fit, whitened: Coordinates)
         sums[:, -2] += weighted.sum(0)
         sums[:, -1] += (weighted * residual).sum(0)
     means = rows.ranks.sum(sums) / problem.moments.total_weight
-    slope = means[:, :-2]
-    mean_residual = means[:, -2] if problem.bias else torch.zeros_like(means[:, -2])
     mse = means[:, -1]
-
-    pull = problem.curvature * fit.weight  # half the penalty's gradient
-    about_mean = slope - torch.outer(mean_residual, whitened.centre - fit.centre) + pull
-    assert whitened.matrix is not None
-    excess = (about_mean @ whitened.matrix * whitened.gain).square().sum(1) + mean_residual.square()
+    ridge = (problem.curvature * fit.weight.square()).sum(1)
+    lasso = 2 * (problem.threshold * fit.weight.abs()).sum(1)
     return Gradient(
         fit=fit,
-        weight=2 * slope,
-        value_at_centre=2 * mean_residual,
-        mse=mse,
-        objective=mse + (pull * fit.weight).sum(1),
-        excess=excess,
-        norm=float((excess / problem.baseline).max().sqrt()),
+        weight=2 * means[:, :-2],
+        value_at_centre=2 * means[:, -2] * problem.bias,
+        loss=mse,
+        objective=mse + ridge + lasso,
     )
+
+
+def half_slope(problem: Problem, gradient: Gradient) -> Tensor:
+    """Half the gradient (k, p) of the MSE and the ridge, with the value at the mean held."""
+    shift = problem.centre - gradient.fit.centre
+    about_mean = gradient.weight - gradient.value_at_centre.outer(shift)
+    return about_mean / 2 + problem.curvature * gradient.fit.weight
+
+
+def quadratic_excess(problem: Problem, gradient: Gradient, whitened: Coordinates) -> Tensor:
+    """The objective less its minimum, (k,): in whitened coordinates, half the gradient, squared."""
+    assert whitened.matrix is not None
+    slopes = half_slope(problem, gradient) @ whitened.matrix * whitened.gain
+    return slopes.square().sum(1) + (gradient.value_at_centre / 2).square()

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from lit_linreg.linalg.aliasing import Dependencies, find_dependencies, independent_terms
 from lit_linreg.linalg.moments import Moments
-from lit_linreg.linalg.rows import Rows, zeros
+from lit_linreg.linalg.rows import zeros
 from lit_linreg.linalg.triangular import inverse, norms, qr_r
 from lit_linreg.solvers.losses import Loss
-from lit_linreg.solvers.objective import Objective, Strength, check_strength
 
 
 @dataclass(frozen=True)
@@ -172,18 +171,3 @@ def independent(moments: Moments, factor: Tensor, bias: bool) -> Tensor:
     if bias and moments.gram_condition is not None:  # so well conditioned that Cholesky served
         return moments.x_spread > 0
     return independent_terms(factor, moments.x_length, moments.factor_error)
-
-
-Ridge = Strength
-
-
-def check_ridge(ridge: Ridge) -> None:
-    check_strength("ridge", ridge)
-
-
-def build_problem(
-    moments: Moments, bias: bool, ridge: Ridge, standardize_penalty: bool, val: Rows | None
-) -> Problem:
-    from lit_linreg.solvers import posing
-
-    return posing.build_problem(moments, Objective(bias, ridge, 0, standardize_penalty), val)

@@ -62,7 +62,7 @@ def conclude(
             lr=training.lr,
             batch_size=data.batch_size,
         )
-        verdict = judge(problem, best, training)
+        verdict = judge(problem, analytic, training, above)
 
     results = Findings(
         data=data.provenance.name,

@@ -8,11 +8,16 @@ from torch import Tensor
 
 from lit_linreg.errors import Note, counted
 from lit_linreg.linalg.rows import EPSILON
+from lit_linreg.solvers.analytic import Analytic
 from lit_linreg.solvers.problem import Fit, Problem
 
-CONVERGED_GAP = 1e-10
+CONVERGED_GAP = 1e-10  # for least squares and ridge
 STANDARD_ERRORS = 0.01  # how far from the analytic weights a converged fit may be
 ROUNDINGS = 100  # or, where that is less, this many rounding errors in each prediction
+ROBUST_ROUNDINGS = 10  # times as many: a robust loss's scale stops short of rounding too
+QUANTILE_SHARE = (
+    1e-4  # of the least pinball loss, which matters where that is far below the baseline
+)
 
 
 @dataclass(frozen=True)
@@ -38,42 +43,76 @@ class Verdict:
     notes: tuple[Note, ...] = ()
 
 
+def converged_gap(problem: Problem) -> float:
+    """The largest gap of a fit that has converged."""
+    if problem.loss.name == "quantile":
+        return 1e-6
+    if problem.loss.name == "huber" or problem.lasso.any():
+        return 1e-9
+    return CONVERGED_GAP
+
+
 def allowed_excess(problem: Problem, fit: Fit, least: Tensor, epsilon: float = EPSILON) -> Tensor:
-    """By how much each target's objective may exceed its `least` value, (k,).
+    """By how much each target's squared loss may exceed its `least` value, (k,).
 
     An excess of least / rows moves no combination of the weights by more than one classical
     standard error. Without noise that is nothing, and rounding sets the floor.
     """
+    floor = _rounding(problem, fit, epsilon).square()
+    return floor.maximum(STANDARD_ERRORS**2 * least / problem.moments.rows)
+
+
+def allowed_robust_excess(problem: Problem, fit: Fit, least: Tensor, scale: Tensor) -> Tensor:
+    """The same for the other losses. Huber's `scale` is the noise, whatever the outliers."""
+    floor = ROBUST_ROUNDINGS * _rounding(problem, fit, EPSILON)
+    if problem.loss.name == "huber":
+        return floor.maximum(STANDARD_ERRORS**2 * scale / problem.moments.rows)
+    return floor.maximum(QUANTILE_SHARE * least)
+
+
+def _rounding(problem: Problem, fit: Fit, epsilon: float) -> Tensor:
+    """The error in a prediction (k,) that rounding can explain."""
     moments = problem.moments
     term_sizes = moments.x_spread.hypot(moments.x_mean - problem.centre)  # (p,)
-    contributions = (fit.weight * term_sizes).square().sum(1)
     target = moments.y_variance + moments.y_mean.square()
-    floor = (ROUNDINGS * epsilon) ** 2 * (contributions + target)
-    floor = floor.where(target > 0, (ROUNDINGS * epsilon) ** 2)  # a target of zeros has no unit
-    return floor.maximum(STANDARD_ERRORS**2 * least / moments.rows)
+    squares = (fit.weight * term_sizes).square().sum(1) + target
+    return ROUNDINGS * epsilon * squares.where(target > 0, 1).sqrt()  # zeros have no unit
 
 
-def judge(problem: Problem, best: Fit, training: Training) -> Verdict:
-    excess = problem.excess(training.fit, best)
-    least = problem.objective(best)
-    too_far = excess > allowed_excess(problem, best, least, training.epsilon)
-    gap = problem.gap(training.fit, best)
-    converged = gap <= CONVERGED_GAP and not too_far.any()
+def objective_name(problem: Problem) -> str:
+    names = {"mse": "least squares", "huber": "Huber regression", "quantile": "quantile regression"}
+    return names[problem.loss.name]
+
+
+def judge(problem: Problem, analytic: Analytic, training: Training, excess: Tensor) -> Verdict:
+    """`excess` (k,) is the objective of the trained weights less the least."""
+    least = analytic.objective
+    if problem.loss.name == "mse":
+        allowed = allowed_excess(problem, analytic.fit, least, training.epsilon)
+    else:
+        scale = least if analytic.scale is None else analytic.scale
+        allowed = allowed_robust_excess(problem, analytic.fit, least, scale)
+    gap = float((excess / analytic.baseline).max())
+    has_small_gap = gap <= converged_gap(problem)
+    converged = has_small_gap and bool((excess <= allowed).all())
     notes = []
     if training.own is not None:
-        message = f"{training.own} was used as written, and is being compared with least squares."
+        name = objective_name(problem)
+        message = f"{training.own} was used as written, and is being compared with {name}."
         notes.append(Note("own_training", message))
     if not converged:
         shortfall = f"its gap to the analytic solution is {gap:.1e}"
-        if gap <= CONVERGED_GAP:
-            errors = float((excess * problem.moments.rows / least)[too_far].max().sqrt())
-            shortfall = f"its gap is only {gap:.1e}, but {_distance(errors)}"
+        if has_small_gap:
+            noise = least if analytic.scale is None else analytic.scale
+            errors = (excess * problem.moments.rows / noise)[excess > allowed].max().sqrt()
+            shortfall = f"its gap is only {gap:.1e}, but {_distance(float(errors))}"
         message = (
             f"SGD has not converged after {counted(training.epochs, 'epoch')}: {shortfall}. "
             f"{training.advice()}"
         )
         notes.append(Note("not_converged", message))
-    return Verdict(gap, problem.coefficient_gap(training.fit, best), converged, tuple(notes))
+    coefficient_gap = problem.coefficient_gap(training.fit, analytic.fit)
+    return Verdict(gap, coefficient_gap, converged, tuple(notes))
 
 
 def _distance(standard_errors: float) -> str:

@@ -5,7 +5,7 @@ import math
 from lightning import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 
-from lit_linreg.stats.verdict import CONVERGED_GAP
+from lit_linreg.stats.verdict import CONVERGED_GAP, objective_name
 from lit_linreg.training.descent import Descent
 from lit_linreg.training.options import TOLERANCE
 
@@ -18,7 +18,7 @@ def advice(descent: Descent, trainer: Trainer, rate: float) -> str:
     if descent.overrides.objective is not None:
         return (
             f"That is to be expected if {descent.overrides.objective} sets another loss than "
-            "least squares, which it is being compared with."
+            f"{objective_name(descent.problem)}, which it is being compared with."
         )
     if descent.arrived and options.tolerance > TOLERANCE:
         return f"It stopped at --model.tolerance {options.tolerance:g}; try {TOLERANCE:g}."
@@ -29,7 +29,8 @@ def advice(descent: Descent, trainer: Trainer, rate: float) -> str:
         )
     reasons, flags = [], []
     if options.scaling != "whiten":
-        reasons.append(_crawl(descent, rate))
+        if not descent.reshapes_bowl:
+            reasons.append(_crawl(descent, rate))
         flags.append("--model.scaling whiten")
     if descent.data.steps > 1 and not options.variance_reduction:
         reasons.append("Minibatch noise holds it back.")
@@ -40,6 +41,9 @@ def advice(descent: Descent, trainer: Trainer, rate: float) -> str:
         flags.append("--model.lr auto")
     if descent.steered and options.momentum:
         flags.append("--model.momentum 0")
+    if descent.problem.loss.name == "quantile" and descent.is_preconditioned:
+        reasons.append("Few rows bear on a quantile, so SGD is slow to settle.")
+        flags.append("--model.solver analytic")
     if flags:
         reasons.append(f"Try {' '.join(flags)}.")
     return " ".join([*reasons, what_stopped(trainer)])
@@ -77,7 +81,7 @@ def _crawl(descent: Descent, rate: float) -> str:
     # The gap along the flattest direction shrinks by the factor exp(-speed) in an epoch.
     speed = 4 * rate * least * descent.data.steps / descent.data.train.targets
     speed /= 1 - descent.options.momentum
-    remaining = math.log(max(descent.gradient.norm**2 / CONVERGED_GAP, 1))
+    remaining = math.log(max(descent.gap / CONVERGED_GAP, 1))
     if descent.steered and 0 < speed < remaining:
         epochs = float(f"{remaining / speed:.2g}")
         reason += f", which needs about {epochs:,.0f} more epochs"

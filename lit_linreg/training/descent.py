@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from lit_linreg.errors import DivergedError
 from lit_linreg.linalg.rows import Block
-from lit_linreg.solvers.gradient import Gradient, full_gradient
+from lit_linreg.solvers.gradient import Gradient, full_gradient, quadratic_excess
+from lit_linreg.solvers.problem import Fit
 from lit_linreg.solvers.whitening import (
     Coordinates,
     coordinates,
@@ -17,11 +18,12 @@ from lit_linreg.solvers.whitening import (
     largest_row,
     stable_rate,
 )
-from lit_linreg.stats.verdict import CONVERGED_GAP, allowed_excess
+from lit_linreg.stats.verdict import CONVERGED_GAP, allowed_excess, converged_gap
 from lit_linreg.terms.prepared import Prepared
 from lit_linreg.training.fit_state import FitState
 from lit_linreg.training.options import TOLERANCE
 from lit_linreg.training.overrides import Overrides
+from lit_linreg.training.preconditioner import Preconditioner
 from lit_linreg.training.scaling import Scaling
 from lit_linreg.training.snapshot import Snapshot
 
@@ -31,19 +33,18 @@ MARGIN = 0.5  # SGD stops at this share of the excess that the verdict allows
 
 
 class Descent:
-    """The state of one run of SGD. It never sees the analytic solution.
+    """The state of one run of SGD on least squares or ridge. It never sees the analytic solution.
 
-    Every rank must make the same calls, as most of them pass over the rows.
+    Other objectives have subclasses, which replace the methods of the last section. Every rank
+    must make the same calls, as most of them pass over the rows.
     """
 
+    reshapes_bowl = False  # whether whitening has to be done anew for each epoch
     gradient: Gradient  # over all the training rows, at the snapshot
+    excess: Tensor  # (k,) the objective there less its minimum, as far as the gradient tells
 
     def __init__(
-        self,
-        state: FitState,
-        layer: nn.Linear,
-        scaling: Scaling,
-        overrides: Overrides,
+        self, state: FitState, layer: nn.Linear, scaling: Scaling, overrides: Overrides
     ) -> None:
         self.options = state.options
         self.problem = state.problem
@@ -52,6 +53,9 @@ class Descent:
         self.halvings = 0
         self.steered = not overrides.optimizer  # the rate is ours to set
         self.snapshot: Snapshot | None = None
+        self.preconditioner: Preconditioner | None = None
+        self.progress = self._first_progress()  # what else a resumed run needs
+        self.scale = self.problem.baseline.to(state.data.train.ranks.device)  # of a robust loss
         self._layer = layer
         self._scaling = scaling
         self._coordinates = state.coordinates
@@ -76,21 +80,26 @@ class Descent:
         """The mean of `losses` (rows, targets), by the rows' weights and over all the ranks."""
         return self._share * batch.weighted(losses).sum()
 
-    def penalty(self) -> Tensor:
-        weight = self._scaling(self._layer.weight)
-        penalties: Tensor = (self._curvature * weight.square()).sum(1)  # (k,)
-        return penalties.mean()
-
     @property
     def reduces_variance(self) -> bool:
-        """The correction is that of the MSE, so it would spoil any other loss."""
+        """The correction is that of our own loss, so it would spoil a user's."""
         return self.options.variance_reduction and self.overrides.objective is None
 
     def correction(self, prediction: Tensor, batch: Block) -> Tensor:
         """SVRG's term. It is zero on average, and cancels the noise of this batch."""
         assert self.snapshot is not None
-        overall, of_rows = self.snapshot.tangents(batch, prediction)
-        return overall.mean() - self.mean(of_rows, batch)
+        tangent, moved = self.snapshot.since(batch.x)
+        residual = batch.y - prediction
+        then, loss = residual.detach() + moved, self.problem.loss
+        of_rows = loss.value(then, self.scale).addcmul(
+            loss.slope(then, self.scale), residual - then
+        )
+        return tangent.mean() - self.mean(of_rows, batch)
+
+    @property
+    def is_preconditioned(self) -> bool:
+        ours = self.steered and self.overrides.objective is None
+        return self.reshapes_bowl and ours and self.options.scaling == "whiten"
 
     # ---- The learning rate
 
@@ -102,20 +111,25 @@ class Descent:
     def stable_rate(self) -> float:
         """For the mean over k targets of the whole MSE."""
         data = self.data
+        factor = (1 - self.options.momentum) * data.train.targets / 2
+        if self.is_preconditioned:
+            return factor  # the rest is each target's own, and so in the preconditioner
         row = largest_row(self.problem, data.train, self._coordinates) if data.steps > 1 else 0
         rate = stable_rate(
             curvature=self.curvatures[1],
             row=row,
             batch=data.batch_rows,
             steps=data.steps,
-            whitened=self.options.scaling == "whiten",
+            whitened=self._coordinates.matrix is not None,
         )
-        return rate * (1 - self.options.momentum) * data.train.targets / 2
+        return rate * factor
 
     def rate(self, epoch: int) -> float:
         if self.options.lr != "auto":
             return self.options.lr
         rate = self.stable_rate * 0.5**self.halvings
+        if not self.is_preconditioned:
+            rate *= self._gentleness()
         if self.data.steps > 1 and not self.reduces_variance:
             return rate / (1 + epoch)  # only a falling rate quietens the noise
         return rate
@@ -132,20 +146,23 @@ class Descent:
 
     @cached_property
     def _whitened(self) -> Coordinates:
-        if self.options.scaling == "whiten":
+        if self._coordinates.matrix is not None:
             return self._coordinates
         return coordinates(self.problem, "whiten")
 
     def take_snapshot(self, epochs: int, may_undo: bool = False) -> None:
         """Sum the gradient over all the rows. An epoch that did harm is undone, if that is ours."""
         moved = self.snapshot is None or not self.snapshot.is_current()
-        if not self.data.train.ranks.sum(torch.tensor(int(moved))):  # on any rank
+        if not may_undo and not self.data.train.ranks.sum(torch.tensor(int(moved))):  # on any rank
             return
-        fit = self._scaling.fit_of(self._layer)
-        gradient = full_gradient(self.problem, self.data.train, fit, self._whitened)
+        if may_undo:
+            self._settle_epoch()
+        # A resumed run takes up its scale as it was saved, and so goes on as an unbroken one.
+        adapt = self.snapshot is not None or epochs == 0
+        gradient = self._measure(self._scaling.fit_of(self._layer), adapt)
         if self._start is None:
-            self._start = gradient.objective.maximum(self.problem.baseline)
-        if self.snapshot is not None and may_undo and self._did_harm(gradient):
+            self._start = self._first_objective(gradient)
+        if self.snapshot is not None and may_undo and self._guarded and self._did_harm(gradient):
             self.halvings += 1
             self.snapshot.restore()
             return
@@ -156,13 +173,15 @@ class Descent:
                 self.snapshot.restore()  # the model is not left holding infinities
             raise DivergedError(self._divergence(gradient, epochs))
         self.gradient = gradient
+        self.excess = self._plan_epoch(gradient)
+        self.scale = self.progress.get("scale", self.scale).to(self.scale.device)
         self.snapshot = Snapshot(self._layer, self._scaling, gradient)
 
-    def _did_harm(self, gradient: Gradient) -> bool:
+    @property
+    def _guarded(self) -> bool:
         """The automatic rate assumes shuffled rows, which someone else's loader may not give."""
         automatic = self.steered and self.options.lr == "auto" and not self.options.momentum
-        no_worse = gradient.norm <= max(self.gradient.norm, TOLERANCE)  # false for NaN
-        return automatic and self.reduces_variance and not no_worse
+        return automatic and self.reduces_variance
 
     def _divergence(self, gradient: Gradient, epochs: int) -> str:
         loss = float(gradient.objective.mean())
@@ -190,22 +209,62 @@ class Descent:
         return self._start is not None and bool((self.gradient.objective <= self._start).all())
 
     @property
+    def gap(self) -> float:
+        """The worst target's, as far as SGD can tell it from its own gradient."""
+        return float((self.excess / self.baseline).max())
+
+    @property
     def converged(self) -> bool:
-        """The verdict, as far as SGD can tell it from its own gradient."""
-        return self.gradient.norm**2 <= CONVERGED_GAP and self._is_within(share=1)
+        within = (self.excess <= self._allowed_excess()).all()
+        return self.gap <= converged_gap(self.problem) and bool(within)
 
     @property
     def arrived(self) -> bool:
-        """Whether to stop."""
+        """Whether to stop. The tolerance is relaxed as much as the verdict's gap is."""
         tolerance = self.options.tolerance
         if self.overrides.objective is not None or self.overrides.averaging:
             return False
-        if tolerance == 0 or self.gradient.norm > tolerance:
+        if tolerance == 0 or self.gap > tolerance**2 * converged_gap(self.problem) / CONVERGED_GAP:
             return False
-        return tolerance > TOLERANCE or self._is_within(share=MARGIN)
+        return tolerance > TOLERANCE or bool((self.excess <= MARGIN * self._allowed_excess()).all())
 
-    def _is_within(self, share: float) -> bool:
-        gradient = self.gradient
-        least = gradient.objective - gradient.excess
-        allowed = allowed_excess(self.problem, gradient.fit, least)
-        return bool((gradient.excess <= share * allowed).all())
+    # ---- What depends on the objective
+
+    @property
+    def baseline(self) -> Tensor:
+        """What the gap is a share of, (k,)."""
+        return self.problem.baseline
+
+    def penalty(self) -> Tensor:
+        weight = self._scaling(self._layer.weight)
+        penalties: Tensor = (self._curvature * weight.square()).sum(1)  # (k,)
+        return penalties.mean()
+
+    def _first_progress(self) -> dict[str, Tensor]:
+        return {}
+
+    def _first_objective(self, gradient: Gradient) -> Tensor:
+        return gradient.objective.maximum(self.problem.baseline)
+
+    def _gentleness(self) -> float:
+        """The share of the MSE's stable rate at which this loss is stable."""
+        return 1.0
+
+    def _settle_epoch(self) -> None:
+        """Amend the weights that an epoch has reached, before they are measured."""
+
+    def _measure(self, fit: Fit, adapt: bool) -> Gradient:
+        """`adapt` allows the loss's scale to change."""
+        return full_gradient(self.problem, self.data.train, fit)
+
+    def _did_harm(self, gradient: Gradient) -> bool:
+        excess = quadratic_excess(self.problem, gradient, self._whitened)
+        return not (excess / self.baseline).max() <= max(self.gap, TOLERANCE**2)  # true for NaN
+
+    def _plan_epoch(self, gradient: Gradient) -> Tensor:
+        """Get ready for an epoch from here, and return the excess."""
+        return quadratic_excess(self.problem, gradient, self._whitened)
+
+    def _allowed_excess(self) -> Tensor:
+        least = self.gradient.objective - self.excess
+        return allowed_excess(self.problem, self.gradient.fit, least)

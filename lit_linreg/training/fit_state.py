@@ -1,6 +1,7 @@
 """The rows and the problem of one fit."""
 
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,12 +12,15 @@ from lit_linreg.data.foreign import prepare_foreign
 from lit_linreg.data.module import Needs, RowData
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.errors import InputError
-from lit_linreg.solvers.least_squares import Analytic, least_squares
-from lit_linreg.solvers.problem import Problem, build_problem
+from lit_linreg.linalg.folds import Folds
+from lit_linreg.solvers.analytic import Analytic
+from lit_linreg.solvers.posing import DEFAULT_FOLDS, build_problem
+from lit_linreg.solvers.reference import solve_reference
 from lit_linreg.solvers.whitening import Coordinates, coordinates
 from lit_linreg.terms.prepared import Prepared
 from lit_linreg.training import internals
 from lit_linreg.training.options import Options
+from lit_linreg.training.preconditioner import MOST_ENTRIES
 from lit_linreg.training.scaling import Scaling
 
 
@@ -26,12 +30,11 @@ class FitState:
     def __init__(self, data: Prepared, options: Options, identity: dict[str, Any]) -> None:
         self.data = data
         self.options = options
-        self.problem: Problem = build_problem(
+        self.problem = build_problem(
             data.moments,
-            bias=options.bias and data.schema.allows_bias,
-            ridge=options.ridge,
-            standardize_penalty=options.standardize_penalty,
+            replace(options.objective, bias=options.bias and data.schema.allows_bias),
             val=data.val,
+            folds=partial(Folds.interleaved, data.train, DEFAULT_FOLDS),
         )
         # What recognises these rows later, and the means that can fill a missing value.
         self.trained_on = {
@@ -43,12 +46,14 @@ class FitState:
 
     @cached_property
     def analytic(self) -> Analytic:
-        return least_squares(self.problem, self.data.train)
+        return solve_reference(self.problem, self.data.train)
 
     @cached_property
     def coordinates(self) -> Coordinates:
         """In which the layer holds its weights."""
         method = self.options.scaling if self.options.solver == "sgd" else "none"
+        if method == "whiten" and self.problem.lasso.any():
+            method = "standardize"  # a whitened weight of zero would be no zero in the data's units
         return coordinates(self.problem, method)
 
     def fits(self, layer: nn.Linear, scaling: Scaling) -> bool:
@@ -81,9 +86,12 @@ def open_fit(trainer: Trainer, options: Options) -> FitState:
             "answer is that of every row. Fit fewer rows, or use --trainer.limit_train_batches."
         )
     needs = Needs(
-        streamed=options.solver == "analytic", bias=options.bias, penalised=bool(options.ridge)
+        streamed=options.solver == "analytic",
+        bias=options.bias,
+        penalised=options.objective.penalised,
     )
     data = source.prepare(needs)
+    _check_size(data, options)
     return FitState(data, options, identity=source.identity(data.provenance))
 
 
@@ -92,3 +100,14 @@ def skip_absent_validation(trainer: Trainer) -> None:
     source = internals.training_source(trainer)
     if isinstance(source, RowData) and source.prepare().val is None:
         internals.skip_validation(trainer)
+
+
+def _check_size(data: Prepared, options: Options) -> None:
+    """These objectives are whitened anew for each epoch, and so for each target."""
+    targets, terms = data.train.targets, data.train.terms
+    reshapes = options.solver == "sgd" and (options.lasso or options.loss != "mse")
+    if reshapes and targets > 1 and targets * terms**2 > MOST_ENTRIES:
+        raise InputError(
+            f"Under a lasso or a robust loss, SGD keeps a matrix of {terms:,} x {terms:,} for each "
+            f"of the {targets:,} targets, which is too much. Use --model.solver analytic."
+        )

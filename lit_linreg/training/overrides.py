@@ -35,7 +35,7 @@ class Overrides:
                 raise InputError("--optimizer has nothing to do under --model.solver analytic.")
             if self.objective is not None and self.objective.endswith(".loss"):
                 raise InputError(
-                    f"--model.solver analytic solves least squares, and would ignore "
+                    f"--model.solver analytic solves our own objective, and would ignore "
                     f"{self.objective}. Train it with --model.solver sgd."
                 )
         if has_optimizer:

@@ -10,7 +10,7 @@ from lit_linreg.errors import InputError
 from lit_linreg.training.checkpoint import KEY, Checkpoint
 from lit_linreg.training.fit_state import FitState
 from lit_linreg.training.optimizers import Description, describe
-from lit_linreg.training.options import STRUCTURAL, Options
+from lit_linreg.training.options import Options
 from lit_linreg.training.overrides import refuse_our_rate
 from lit_linreg.training.state_dict import DESCRIPTION, unpack_description
 
@@ -20,8 +20,8 @@ def check_resume(checkpoint: Checkpoint, state: FitState, trainer: Trainer) -> N
     if most is not None and 0 <= most < epochs:
         raise InputError(f"--trainer.max_epochs is {most}, but {epochs} have been run.")
     saved = Options.of(checkpoint["hyper_parameters"])
-    for name in STRUCTURAL:
-        if (value := getattr(saved, name)) != getattr(state.options, name):
+    for name, value in saved.structure().items():
+        if value != state.options.structure()[name]:
             raise InputError(f"--model.{name} cannot change on resume: the run has {value}.")
     schema, trained_on = unpack_description(checkpoint["state_dict"][DESCRIPTION])
     same_schema = schema == state.data.schema

@@ -16,10 +16,12 @@ from lit_linreg.training import internals
 from lit_linreg.training.advice import advice
 from lit_linreg.training.descent import Descent
 from lit_linreg.training.fit_state import FitState, skip_absent_validation
+from lit_linreg.training.lasso_descent import LassoDescent
 from lit_linreg.training.logs import log_epoch
 from lit_linreg.training.options import Options
 from lit_linreg.training.overrides import Overrides
 from lit_linreg.training.record import Record
+from lit_linreg.training.robust_descent import HuberDescent, QuantileDescent
 from lit_linreg.training.scaling import Scaling
 from lit_linreg.training.stock_checkpoints import complete_checkpoints
 
@@ -39,7 +41,7 @@ class Run:
         self.state = state
         self.record = record
         self.trains = state.options.solver == "sgd"
-        self.descent = Descent(state, layer, scaling, overrides)
+        self.descent = _descent_class(state)(state, layer, scaling, overrides)
         self._module = module
         self._trainer = module.trainer
         self._layer = layer
@@ -48,6 +50,8 @@ class Run:
         self._epoch_start: float | None = None  # of the epoch that has not been reviewed yet
         self._epoch_steps = 0
         self._rows_per_second = 0.0
+        if not self.trains and state.analytic.scale is not None:
+            record.progress = {"scale": state.analytic.scale}
         self._least_training = (self._trainer.min_epochs, self._trainer.min_steps)
 
     def is_live(self) -> bool:
@@ -62,6 +66,7 @@ class Run:
         self.record.epochs = saved.epochs
         self.record.lr = saved.lr
         self.record.halvings = self.descent.halvings = saved.halvings
+        self.descent.progress |= saved.progress
         self.descent.steered &= not has_optimizer
 
     def start(self, options: Options) -> None:
@@ -96,6 +101,10 @@ class Run:
         self.record.lr = float(optimizer.param_groups[0]["lr"])
         self._start_clock()
 
+    def precondition(self) -> None:
+        if self.descent.preconditioner is not None and self.descent.steered:
+            self.descent.preconditioner.apply(self._layer)
+
     def end_step(self, outputs: Any) -> None:
         if not self._started:
             return
@@ -118,7 +127,7 @@ class Run:
             monitored={"train/loss": self.descent.loss},
             others={
                 "lr": self.record.lr,
-                "train/gradient_norm": self.descent.gradient.norm,
+                "train/gradient_norm": self.descent.gap**0.5,
                 "train/rows_per_second": self._rows_per_second,
             },
         )
@@ -127,8 +136,9 @@ class Run:
         """Bring what is known of the weights up to date, if they have moved."""
         self.descent.take_snapshot(self.record.epochs, may_undo)
         self.record.halvings = self.descent.halvings
-        is_least_squares = self.descent.overrides.objective is None
-        self.record.unconverged = is_least_squares and not self.descent.converged
+        self.record.progress = dict(self.descent.progress)
+        is_our_loss = self.descent.overrides.objective is None
+        self.record.unconverged = is_our_loss and not self.descent.converged
 
     @property
     def last_rate(self) -> float:
@@ -207,3 +217,13 @@ class Run:
         loss = float(ranks.sum(outputs["loss"])) / ranks.size * trainer.accumulate_grad_batches
         for logger in trainer.loggers:
             logger.log_metrics({"train/loss_by_step": loss}, step=trainer.global_step)
+
+
+def _descent_class(state: FitState) -> type[Descent]:
+    if state.problem.loss.name == "huber":
+        return HuberDescent
+    if state.problem.loss.name == "quantile":
+        return QuantileDescent
+    if state.problem.lasso.any():
+        return LassoDescent
+    return Descent

@@ -8,13 +8,12 @@ own tangent at the snapshot for that exact one, and the noise dies away as SGD c
 import torch
 from torch import Tensor, nn
 
-from lit_linreg.linalg.rows import Block
 from lit_linreg.solvers.gradient import Gradient
 from lit_linreg.training.scaling import Scaling
 
 
 class Snapshot:
-    """The layer's parameters at one moment, and the tangent of the MSE there, on its device."""
+    """The layer's parameters at one moment, and the tangent of the loss there, on its device."""
 
     def __init__(self, layer: nn.Linear, scaling: Scaling, gradient: Gradient) -> None:
         device = layer.weight.device
@@ -22,7 +21,7 @@ class Snapshot:
         self._scaling = scaling
         self._weight = layer.weight.detach().clone()  # (k, p)
         self._bias = None if layer.bias is None else layer.bias.detach().clone()  # (k,)
-        self._mse = gradient.mse.to(device)  # (k,)
+        self._loss = gradient.loss.to(device)  # (k,)
         self._weight_slope = scaling.pull_back(gradient.weight.to(device))  # (k, p)
         self._bias_slope = gradient.value_at_centre.to(device)  # (k,)
 
@@ -37,18 +36,25 @@ class Snapshot:
         if self._bias is not None:
             self._layer.bias.copy_(self._bias)
 
-    def tangents(self, batch: Block, prediction: Tensor) -> tuple[Tensor, Tensor]:
-        """At the current weights: the MSE's tangent (k,), and each row's own (rows, k)."""
+    @torch.no_grad()
+    def keep_share(self, shares: Tensor) -> None:
+        """Keep only this share (k,) of each target's move since the snapshot."""
+        shares = shares.to(self._weight.device)
+        moved = self._weight.lerp(self._layer.weight, shares[:, None])
+        self._layer.weight.copy_(moved.where(shares[:, None] > 0, self._weight))
+        if self._bias is not None:
+            moved = self._bias.lerp(self._layer.bias, shares)
+            self._layer.bias.copy_(moved.where(shares > 0, self._bias))
+
+    def since(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The tangent's value (k,) at the current weights, and each prediction's move (rows, k)."""
         weight_step = self._layer.weight - self._weight
-        overall = self._mse + torch.linalg.vecdot(self._weight_slope, weight_step)
-        # How far each prediction has moved. As a product of the step, it loses no digits.
+        tangent = self._loss + torch.linalg.vecdot(self._weight_slope, weight_step)
+        # As a product of the step, the move loses no digits.
         step = self._scaling(weight_step.detach())
         shift = -(step @ self._scaling.centre)
         if self._bias is not None:
             bias_step = self._layer.bias - self._bias
-            overall = overall.addcmul(self._bias_slope, bias_step)
+            tangent = tangent.addcmul(self._bias_slope, bias_step)
             shift += bias_step.detach()
-        moved = nn.functional.linear(batch.x, step, shift)  # (rows, k)
-        error_then = prediction.detach() - batch.y - moved
-        # The tangent of a square at a is a (2 b - a).
-        return overall, error_then * (2 * (prediction - batch.y) - error_then)
+        return tangent, nn.functional.linear(x, step, shift)
