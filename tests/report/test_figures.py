@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from scipy import special
 
+import lit_linreg
 from lit_linreg import Arrays, Boston, Synthetic, Table
 from lit_linreg.report import figures
 from tests.support import analytic, close, fitted, houses
@@ -97,3 +98,13 @@ def test_levels_give_way_to_the_treatment(drawn, ready_made):
     axes = drawn(results)["coefficients"]
     assert axes.get_yticklabels()[-1].get_text() == "treatment[yes]"
     assert (np.diff(abs(axes.lines[0].get_xdata())) <= 0).all()
+
+
+def test_a_model_of_one_column_draws_its_curve(drawn):
+    frame = houses()
+    model = lit_linreg.fit(frame, "price ~ poly(area, 3) + log(area)")
+    rows, curve = drawn(model.results)["fit"].lines
+    close(rows.get_xdata(), frame.area)
+    along = pd.DataFrame({"area": curve.get_xdata()})
+    close(curve.get_ydata(), model.predict(along).predicted_price, 1e-8)
+    close(along.area.iloc[[0, -1]], [frame.area.min(), frame.area.max()])
