@@ -54,7 +54,8 @@ def robust_covariance(
         coordinates=coordinates,
         fitted=fitted,
         degrees_of_freedom=freedom,
-        residual_sd=influence.spread.maximum(influence.width) * math.sqrt(problem.moments.total_weight / count),
+        residual_sd=influence.spread.maximum(influence.width)
+        * math.sqrt(problem.moments.total_weight / count),
         errors=errors.where(usable, torch.nan),
         unseen=sums.unseen & fitted,
         floor=floor,

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import optimize, sparse
 from sklearn.linear_model import HuberRegressor
 
@@ -151,3 +152,10 @@ def test_against_r():
     cases, frame = saved(REFERENCE, "from_r.json"), public_table("quantreg", "engel")
     found = reference(frame.income, frame.foodexp, loss="quantile")
     close(found.objective, cases["median"]["expect"]["objective"], 1e-11)
+
+
+@pytest.mark.parametrize("options", [*LOSSES, {"lasso": "auto"}])
+def test_a_gpu_gives_the_answer_of_the_cpu(gpu, options):
+    x, y, w = noisy(4500)
+    found = solve(torch.tensor(x, device="cuda"), y[:, 0], sample_weight=w, **options)
+    close(found.weight, solve(x, y[:, 0], sample_weight=w, **options).weight, 1e-8)
