@@ -148,8 +148,8 @@ class QuantileDescent(RobustDescent):
         for _ in range(self.MOST_HALVINGS):
             scale, (_, decrease) = progress["scale"], self._newton(gradient)
             # A heavily damped Hessian understates the decrease that is left.
-            is_trusted = progress["damping"] <= FIRST_DAMPING
-            caught_up = is_trusted & (2 * decrease < near * scale) & (scale > self._least_scale)
+            trust = (FIRST_DAMPING / progress["damping"]).clamp(max=1)
+            caught_up = (2 * decrease < trust * near * scale) & (scale > self._least_scale)
             if not caught_up.any():
                 break
             progress["scale"] = torch.where(caught_up, scale / 2, scale)
@@ -160,4 +160,5 @@ class QuantileDescent(RobustDescent):
         """No gradient tells what a corner costs. We take it to be what the last epochs gained."""
         objectives = self.progress["objectives"]
         gained = (objectives.amax(0) - objectives.amin(0)).nan_to_num(torch.inf)
-        return super()._plan_epoch(gradient) + gained
+        # While the corner is still wide, epochs that gain nothing prove nothing.
+        return super()._plan_epoch(gradient) + gained + 1e-3 * self.progress["scale"]
