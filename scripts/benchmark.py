@@ -8,12 +8,15 @@ It needs the `benchmark` extra. At full scale it takes 12 GB of memory and 10 GB
 import argparse
 
 import torch
-from benchmarks import commands, descent, reading, solving, vectorising
+from benchmarks import commands, descent, folds, iterated, reading, solving, vectorising
 from benchmarks.measuring import Setting, hardware
 
 SECTIONS = {
     "solve": solving.solve_shapes,
     "ridge": solving.automatic_ridge,
+    "folds": folds.ten_folds,
+    "lasso": iterated.lasso_search,
+    "robust": iterated.robust_losses,
     "sgd": descent.convergence,
     "epoch": descent.one_epoch,
     "csv": reading.analytic_on_csv,

@@ -9,12 +9,12 @@ from torch import Tensor
 from lit_linreg.data.matrices import Matrices
 from lit_linreg.errors import Note, warn_of
 from lit_linreg.linalg.arrays import Values
-from lit_linreg.linalg.folds import Folds
+from lit_linreg.linalg.folds import DEFAULT_FOLDS, Folds
 from lit_linreg.linalg.moments import UnusableRowsError, measure_moments
 from lit_linreg.report.spelling import python_errors, python_notes
 from lit_linreg.solvers.losses import LossName
 from lit_linreg.solvers.objective import Objective, Standardize, Strength
-from lit_linreg.solvers.posing import DEFAULT_FOLDS, build_problem
+from lit_linreg.solvers.posing import build_problem
 from lit_linreg.solvers.problem import Problem
 from lit_linreg.solvers.reference import solve_reference
 from lit_linreg.stats.notes import problem_notes

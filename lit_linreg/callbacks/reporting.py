@@ -106,5 +106,7 @@ def _boards(trainer: Trainer) -> list[TensorBoardLogger]:
 
 def _show(logger: TensorBoardLogger, results: Results, images: Images, step: int) -> None:
     logger.experiment.add_text("summary", board.as_code_block(str(results)), step)
+    for fold, metrics in enumerate(board.fold_metrics(results), start=1):
+        logger.log_metrics(metrics, fold)
     for name, image in images.items():
         logger.experiment.add_image(f"figures/{name}", image, step, dataformats="HWC")

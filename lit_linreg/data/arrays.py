@@ -10,7 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from lit_linreg.data.batches import Query, Stream
-from lit_linreg.data.matrices import Matrices
+from lit_linreg.data.matrices import Matrices, group_codes, time_codes
 from lit_linreg.data.module import RowData
 from lit_linreg.data.preparation import BatchSize, Loaded
 from lit_linreg.data.ranks import ranks_of
@@ -18,6 +18,9 @@ from lit_linreg.errors import InputError
 from lit_linreg.linalg.arrays import LARGEST, Matrix, Values, as_float64
 from lit_linreg.linalg.rows import block_rows
 from lit_linreg.tables.encoding import Packed
+from lit_linreg.tables.keyed import by_group, by_time
+from lit_linreg.tables.leaks import cluster_notes
+from lit_linreg.tables.segments import Segments
 from lit_linreg.tables.split import Indices, Order
 from lit_linreg.terms.prepared import Provenance, Stretch
 from lit_linreg.terms.schema import Schema
@@ -33,9 +36,12 @@ class Arrays(RowData):
         cluster: A group id for each row, for clustered standard errors.
         test_fraction: The share of the rows held out to score the fit.
         val_fraction: The share held out to watch each epoch, and to choose a ridge.
-        split: `random`, or `ordered` to hold out the last rows.
+        split: `random`; `ordered` holds out the last rows, `group` whole groups, and `time` the
+            latest rows.
         seed: Of the split and the shuffle.
         batch_size: Rows in a step, over all devices.
+        split_by: The group or the time of each row, for those splits.
+        folds: For cross-validation inside the training rows.
     """
 
     def __init__(
@@ -49,23 +55,35 @@ class Arrays(RowData):
         split: Order = "random",
         seed: int = 0,
         batch_size: BatchSize = "auto",
+        split_by: Values | None = None,
+        folds: int = 0,
     ) -> None:
-        super().__init__(test_fraction, val_fraction, split, seed, batch_size)
+        super().__init__(test_fraction, val_fraction, split, seed, batch_size, folds)
+        self.split.check_key(given=split_by is not None)
         self._data = Matrices.of(x, y, sample_weight, cluster)
+        self._keys = None
+        if split_by is not None:
+            self._keys = (time_codes if split == "time" else group_codes)(split_by, "split_by")
+            if len(self._keys) != len(self._data.x):
+                rows = len(self._data.x)
+                raise InputError(f"x has {rows:,} rows, but split_by has {len(self._keys):,}.")
 
     def load(self, streamed: bool) -> Loaded:
         data = self._data
         used = np.arange(len(data.x)) if data.weight is None else data.weight.numpy().nonzero()[0]
         row = np.empty(len(used), dtype=np.int64)
-        row[self.split.places(np.arange(len(used)), len(used))] = np.arange(len(used))
+        segments = self._segments(used)
+        row[segments.placer()(np.arange(len(used)))] = np.arange(len(used))
         order, digests = used[row], []
         store: Packed = {"row": row}
         for key, part in {"numbers": data.x, "y": data.y, "weight": data.weight}.items():
             if part is not None:
                 store[key], found = self._gather(part, order)
                 digests += found
+        notes = []
         if data.cluster is not None:
             store["cluster"] = data.cluster.numpy()[order]
+            notes = cluster_notes(segments, data.cluster_codes, [(row, store["cluster"])])
         checksum = xxhash.xxh3_64_hexdigest(b"".join(digests))
         weighted = [] if data.weight is None else [Stretch.of("x", 0, data.weight.numpy() > 0)]
         provenance = Provenance(
@@ -74,9 +92,19 @@ class Arrays(RowData):
             dropped=len(data.x) - len(used),
             cluster_codes=data.cluster_codes,
             checksum=checksum,
+            notes=notes,
             stretches=weighted,
+            held_out=segments.checksum,
         )
-        return Loaded(data.schema, provenance, store)
+        return Loaded(data.schema, provenance, store, segments)
+
+    def _segments(self, used: Indices) -> Segments:
+        if self._keys is None:
+            return Segments(self.split, len(used))
+        present, codes = np.unique(self._keys[used], return_inverse=True)
+        if self.split.order == "time":
+            return by_time(self.split, len(used), times=lambda: [codes.astype(np.float64)])
+        return by_group(self.split, len(used), groups=len(present), codes=lambda: [codes])
 
     def load_for(self, schema: Schema) -> Loaded:
         self._check_columns(schema)
@@ -145,6 +173,7 @@ class Synthetic(Arrays):
         split: `random`, or `ordered` to hold out the last rows.
         seed: Of the rows, the split and the shuffle.
         batch_size: Rows in a step, over all devices.
+        folds: For cross-validation inside the training rows.
     """
 
     def __init__(
@@ -160,7 +189,10 @@ class Synthetic(Arrays):
         split: Order = "random",
         seed: int = 0,
         batch_size: BatchSize = "auto",
+        folds: int = 0,
     ) -> None:
+        if split in ("group", "time"):
+            raise InputError(f"Synthetic rows have no groups or times for --data.split {split}.")
         try:
             given = np.atleast_2d(np.array(0 if weight is None else weight, dtype=np.float64))
             inputs = given.shape[1] if inputs is None else inputs
@@ -184,4 +216,13 @@ class Synthetic(Arrays):
                 "--data.weight must be shaped outputs x inputs and --data.bias have a value for "
                 "each output; --data.rows, --data.noise and --data.seed cannot be negative."
             ) from None
-        super().__init__(x, y, None, None, test_fraction, val_fraction, split, seed, batch_size)
+        super().__init__(
+            x,
+            y,
+            test_fraction=test_fraction,
+            val_fraction=val_fraction,
+            split=split,
+            seed=seed,
+            batch_size=batch_size,
+            folds=folds,
+        )

@@ -23,12 +23,14 @@ class Boston(Table):
         cluster: A column of group ids, for clustered standard errors.
         test_fraction: The share of the rows held out to score the fit.
         val_fraction: The share held out to watch each epoch, and to choose a ridge.
-        split: `ordered` holds out the last rows; or `random`.
+        split: `ordered` holds out the last rows; or `random`, `group` or `time`.
         seed: Of the split and the shuffle.
         batch_size: Rows in a step, over all devices.
         formula: In R's notation, such as `log(MEDV) ~ RM + LSTAT`; instead of `target` and
             `features`.
         where: Only the rows of which this is true are fitted and scored, such as `MEDV < 50`.
+        split_by: The column of groups or times, for those splits.
+        folds: For cross-validation inside the training rows.
     """
 
     def __init__(
@@ -46,6 +48,8 @@ class Boston(Table):
         batch_size: BatchSize = "auto",
         formula: str | None = None,
         where: str | None = None,
+        split_by: str | None = None,
+        folds: int = 0,
     ) -> None:
         path = Path(__file__).with_name("boston_data.csv")  # where a wheel has it
         if not path.exists():
@@ -65,6 +69,8 @@ class Boston(Table):
             batch_size=batch_size,
             formula=formula,
             where=where,
+            split_by=split_by,
+            folds=folds,
         )
 
     def load(self, streamed: bool) -> Loaded:

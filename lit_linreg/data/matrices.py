@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -93,19 +94,30 @@ class Matrices:
 
 
 def group_codes(ids: Values, name: str) -> NDArray[np.int64]:
-    """A code from 0 for each id, in sorted order. A missing id is refused."""
-    if isinstance(ids, Tensor):
-        ids = ids.detach().cpu()
-        ids = ids.double() if ids.is_floating_point() else ids
-    masked = np.ma.getmask(ids)
+    """A code from 0 for each id, in sorted order."""
+    return np.unique(_present(ids, name), return_inverse=True)[1].ravel()
+
+
+def time_codes(times: Values, name: str) -> NDArray[np.int64]:
+    """Likewise for times. Text is refused, since its order need not be theirs."""
+    values = _present(times, name)
+    if values.dtype.kind in "US" or any(isinstance(each, str) for each in values.flat[:1]):
+        raise InputError(f"{name} must hold dates or numbers for a split by time, not text.")
+    return np.unique(values, return_inverse=True)[1].ravel()
+
+
+def _present(keys: Values, name: str) -> NDArray[Any]:
+    if isinstance(keys, Tensor):
+        keys = keys.detach().cpu()
+        keys = keys.double() if keys.is_floating_point() else keys
     # As objects, or NumPy would spell a NaN among strings as one more id.
-    values = np.array(ids, dtype=object) if isinstance(ids, list | tuple) else np.asarray(ids)
+    values = np.array(keys, dtype=object) if isinstance(keys, list | tuple) else np.asarray(keys)
     if values.dtype == object:
         texts = ["" if isinstance(each, str) else str(each) for each in values.flat]
         gaps = np.isin(texts, _MISSING_IDS)
     else:
         gaps = (values != values).ravel()
-    if (gaps := gaps | np.ravel(masked)).any():
-        place = int(gaps.argmax())
-        raise InputError(f"{name}[{place}] is missing, but every row needs a group id.")
-    return np.unique(np.asarray(ids), return_inverse=True)[1].ravel()
+    gaps |= np.ravel(np.ma.getmask(keys))
+    if gaps.any():
+        raise InputError(f"{name}[{gaps.argmax()}] is missing, but every row needs one.")
+    return np.asarray(keys)

@@ -52,11 +52,12 @@ class RowData(LightningDataModule):
         split: Order,
         seed: int,
         batch_size: BatchSize,
+        folds: int = 0,
     ) -> None:
         super().__init__()
         if batch_size != "auto" and (isinstance(batch_size, str) or batch_size < 1):
             raise InputError(f"--data.batch_size must be 'auto' or at least 1, not {batch_size}.")
-        self.split = Split(test_fraction, val_fraction, split, seed)
+        self.split = Split(test_fraction, val_fraction, split, seed, folds)
         self.batch_size = batch_size
         self.all_rows = False  # score every row, not the held-out ones
         self.source = ""  # the absolute path, if the rows are in files
@@ -99,10 +100,7 @@ class RowData(LightningDataModule):
             if self._loaded is None or (callable(self._loaded.rows) and not needs.streamed):
                 self._loaded = self.load(needs.streamed)
             schema = self._loaded.schema.for_model(bias=needs.bias, ridge=needs.penalised)
-            spans = self.split.spans(self._loaded.provenance.rows)
-        self._prepared, self._batches = prepare_rows(
-            self._loaded, schema, self.split, spans, ranks, self.batch_size
-        )
+        self._prepared, self._batches = prepare_rows(self._loaded, schema, ranks, self.batch_size)
         self._prepared_for = wanted
         return self._prepared
 
@@ -144,6 +142,7 @@ class RowData(LightningDataModule):
             "checksum": provenance.checksum,
             "split": asdict(self.split),
             "rows": provenance.rows,
+            "held_out": provenance.held_out,
         }
 
     def __getstate__(self) -> dict[str, Any]:
@@ -175,7 +174,7 @@ class RowData(LightningDataModule):
             span = range(loaded.provenance.rows)
             self.scored = f"all {counted(len(span), 'row')}"
             if not self.all_rows and self._was_trained_on(loaded.provenance):
-                span = self.split.spans(len(span))[name]
+                span = loaded.segments.spans[name]
                 self.scored = counted(len(span), "held-out row")
             if not span:
                 raise InputError(
@@ -204,4 +203,5 @@ class RowData(LightningDataModule):
 def same_split(one: dict[str, Any], other: dict[str, Any]) -> bool:
     """Of two identities. They are parsed first, so that a field added later takes its default."""
     splits = [Split(**each["split"]) if "split" in each else None for each in (one, other)]
-    return splits[0] == splits[1] and one.get("rows") == other.get("rows")
+    same_keys = one.get("held_out", "") == other.get("held_out", "")
+    return splits[0] == splits[1] and one.get("rows") == other.get("rows") and same_keys

@@ -1,6 +1,6 @@
 """From encoded rows to the batches and the passes of each split."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -10,10 +10,12 @@ import torch
 from lit_linreg.data.batches import Batches, Feed, Stream, automatic_batch_size, on_device
 from lit_linreg.data.store import tensors
 from lit_linreg.errors import InputError
+from lit_linreg.linalg.folding import Folding
 from lit_linreg.linalg.rows import Block, Ranks, Rows, block_rows
 from lit_linreg.report.progress import track
 from lit_linreg.tables.encoding import Packed
-from lit_linreg.tables.split import Name, Split
+from lit_linreg.tables.segments import Segments
+from lit_linreg.tables.split import Name
 from lit_linreg.terms.expansion import Expander
 from lit_linreg.terms.prepared import Members, Prepared, Provenance
 from lit_linreg.terms.schema import Schema
@@ -23,24 +25,24 @@ BatchSize = int | Literal["auto"]
 
 @dataclass(frozen=True)
 class Loaded:
-    """Encoded rows: the store, or a way to stream a rank's share of a span of it."""
+    """Encoded rows: the store, or a way to stream a rank's share of some spans of it."""
 
     schema: Schema
     provenance: Provenance
-    rows: Packed | Callable[[range, Ranks], Iterable[Packed]]
+    rows: Packed | Callable[[Sequence[range], Ranks], Iterable[Packed]]
+    segments: Segments
 
 
 def prepare_rows(
     loaded: Loaded,
     schema: Schema,
-    split: Split,
-    spans: dict[Name, range],
     ranks: Ranks,
     batch_size: BatchSize,
 ) -> tuple[Prepared, dict[Name, Iterable[Block]]]:
     """The rows ready to fit, and the batches of each split. Every rank must call this."""
     if len(set(ranks.collect(loaded.provenance.checksum))) > 1:
         raise InputError(f"The ranks have read different data from {loaded.provenance.name}.")
+    segments, spans = loaded.segments, loaded.segments.spans
     train_rows = len(spans["train"])
     terms = len(schema.terms)
     if batch_size == "auto":
@@ -68,19 +70,35 @@ def prepare_rows(
         batch_size=min(batch_size, train_rows),
         steps=steps,
         batch_rows=train_rows / steps,
-        mixed=partial(_mixed, loaded, schema, split, ranks) if callable(loaded.rows) else None,
+        mixed=partial(_mixed, loaded, schema, ranks) if callable(loaded.rows) else None,
+        folding=Folding(
+            parts=segments.parts,
+            part_of=lambda row: torch.from_numpy(segments.part_of(row.numpy())),
+            order=segments.split.order,
+            asked=segments.split.folds > 0,
+        ),
     )
     return prepared, batches
 
 
-def _mixed(
-    loaded: Loaded, schema: Schema, split: Split, ranks: Ranks
-) -> Iterator[tuple[Block, Members]]:
-    count = loaded.provenance.rows
-    for block in make_batches(loaded, schema, ranks, {"train": range(count)}, 0)["train"]:
+def _mixed(loaded: Loaded, schema: Schema, ranks: Ranks) -> Iterator[tuple[Block, Members]]:
+    """One pass for all the splits. Each block lies in one of them."""
+    spans = [span for span in loaded.segments.spans.values() if span]
+    for block in _stream(loaded, schema, ranks, spans):
         assert block.row is not None
-        members = split.members(block.row.cpu().numpy(), count)
-        yield block, {n: torch.from_numpy(at).to(ranks.device) for n, at in members.items()}
+        members = loaded.segments.members(block.row[:1].cpu().numpy())
+        yield block, {name: slice(None) for name, found in members.items() if len(found)}
+
+
+def _stream(loaded: Loaded, schema: Schema, ranks: Ranks, spans: list[range]) -> Iterator[Block]:
+    assert callable(loaded.rows)
+    most = block_rows(len(schema.terms))  # dummies are expanded for this many rows at most
+    pieces = (
+        {key: part[start : start + most] for key, part in packed.items()}
+        for packed in map(tensors, loaded.rows(spans, ranks))
+        for start in range(0, len(packed["y"]), most)
+    )
+    return map(Expander(schema, ranks.device), on_device(pieces, ranks.device))
 
 
 def make_batches(
@@ -92,18 +110,8 @@ def make_batches(
         return {
             n: Batches(feed, s, train_size if n == "train" else large) for n, s in spans.items()
         }
-    expand = Expander(schema, ranks.device)
-
-    def stream(span: range) -> Iterator[Block]:
-        most = block_rows(len(schema.terms))  # dummies are expanded for this many rows at most
-        pieces = (
-            {key: part[start : start + most] for key, part in packed.items()}
-            for packed in map(tensors, rows(span, ranks))
-            for start in range(0, len(packed["y"]), most)
-        )
-        return map(expand, on_device(pieces, ranks.device))
-
-    return {name: Stream(partial(stream, span)) for name, span in spans.items()}
+    stream = partial(_stream, loaded, schema, ranks)
+    return {name: Stream(partial(stream, [span])) for name, span in spans.items()}
 
 
 def _tracked(batches: Iterable[Block], rows: int) -> Iterable[Block]:

@@ -18,20 +18,22 @@ from lit_linreg.data.module import RowData
 from lit_linreg.data.origin import Origin
 from lit_linreg.data.preparation import BatchSize, Loaded
 from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
-from lit_linreg.data.store import fill_store, in_memory, tensors
+from lit_linreg.data.store import Allocate, fill_store, in_memory, tensors
 from lit_linreg.errors import InputError, Note
 from lit_linreg.linalg.rows import Ranks, block_rows
 from lit_linreg.tables.cells.labels import Codes
-from lit_linreg.tables.encoding import Surveyed, level_notes
+from lit_linreg.tables.encoding import Packed, Surveyed, level_notes
 from lit_linreg.tables.formats.frames import ArrowFrame
 from lit_linreg.tables.formats.part import Layout
 from lit_linreg.tables.formats.source import Source
 from lit_linreg.tables.formula_passes import FormulaPasses
+from lit_linreg.tables.keys import split_notes, table_segments
 from lit_linreg.tables.names import Names, name_list
 from lit_linreg.tables.notation import Locale, NaValues
 from lit_linreg.tables.plan import plan_fit
 from lit_linreg.tables.reuse import plan_use
 from lit_linreg.tables.roles import ColumnSpec, Missing
+from lit_linreg.tables.segments import Segments
 from lit_linreg.tables.sharing import gathered
 from lit_linreg.tables.split import Order
 from lit_linreg.tables.survey import row_notes, survey
@@ -61,7 +63,8 @@ class Table(RowData):
         missing: For a missing number: `drop` the row, use the training `mean`, or `error`.
         test_fraction: The share of the rows held out to score the fit.
         val_fraction: The share held out to watch each epoch, and to choose a ridge.
-        split: `random`, or `ordered` to hold out the last rows.
+        split: `random`; `ordered` holds out the last rows, `group` whole groups, and `time` the
+            latest rows.
         seed: Of the split and the shuffle.
         batch_size: Rows in a step, over all devices.
         cache_dir: Where a large table is cached. By default, the user's cache folder.
@@ -79,6 +82,8 @@ class Table(RowData):
         formula: In R's notation, such as `log(price) ~ area * district`; instead of `target` and
             `features`.
         where: Only the rows of which this is true are fitted and scored, such as `age < 50`.
+        split_by: The column of groups or times, for those splits.
+        folds: For cross-validation inside the training rows.
     """
 
     def __init__(
@@ -109,8 +114,11 @@ class Table(RowData):
         escape: str | None = None,
         formula: str | None = None,
         where: str | None = None,
+        split_by: str | None = None,
+        folds: int = 0,
     ) -> None:
-        super().__init__(test_fraction, val_fraction, split, seed, batch_size)
+        super().__init__(test_fraction, val_fraction, split, seed, batch_size, folds)
+        self.split.check_key(given=split_by is not None)
         if missing not in ("drop", "mean", "error") or decimal not in (None, ".", ","):
             raise InputError("--data.missing is drop, mean or error, and --data.decimal is . or ,")
         self._cache_dir = Path(cache_dir or platformdirs.user_cache_dir("lit-linreg")).expanduser()
@@ -135,6 +143,8 @@ class Table(RowData):
             na_values=na_values,
             formula=formula,
             where=where,
+            split_by=None if split_by is None else str(split_by),
+            by_time=split == "time",
         )
         self._layout = Layout(
             expected=self._spec.expected,
@@ -144,7 +154,7 @@ class Table(RowData):
             sheet=sheet,
             skip_rows=skip_rows,
             escape=escape,
-            numbers=[*self._spec.numeric_targets, *name_list(sample_weight)],
+            numbers=[*self._spec.numeric_targets, *name_list(sample_weight), *self._spec.times],
             labels=categorical,
         )
 
@@ -181,8 +191,9 @@ class Table(RowData):
                 if (cached := cache.load()) is None:
                     return self._read(cache, streamed, sharers)
         store, saved = cached
-        schema = Schema.from_dict(saved["schema"])
-        return Loaded(schema, Provenance.from_dict(saved["provenance"]), store)
+        provenance = Provenance.from_dict(saved["provenance"])
+        segments = Segments(self.split, provenance.rows, keyed=store.pop("keyed", None))
+        return Loaded(Schema.from_dict(saved["schema"]), provenance, store, segments)
 
     def _sharers(self, streamed: bool) -> Ranks:
         """The ranks that divide the checking of the table: all of them, or this one alone."""
@@ -202,8 +213,12 @@ class Table(RowData):
             if self._origin.targets is not None:
                 spec = replace(spec, target=[n for n in source.header.names if n.startswith("y")])
             plan = plan_fit(source, spec, self._cache_dir)
-        table = Surveyed(plan, survey(plan, sharers), self.split)
-        notes, rows = row_notes(plan, table.found), table.found.used
+        found = survey(plan, sharers)
+        notes, rows = row_notes(plan, found), found.used
+        with room_in(self._cache_dir):
+            segments = table_segments(plan, found, self.split, self._cache_dir)
+        notes += split_notes(plan, found, segments)
+        table = Surveyed(plan, found, segments)
         schema, passes = table.learn_schema(sharers), None
         if schema.formula is not None:
             passes = FormulaPasses(table, schema, schema.formula)
@@ -216,12 +231,21 @@ class Table(RowData):
         )
         if sharers.size > 1 or (large and streamed and passes_are_cheap):
             stream = partial(table.packed, schema, "Summing over the rows")
-            return Loaded(schema, provenance, stream)
-        fill = partial(fill_store, table.packed(schema, "Encoding", range(rows)), rows, self.split)
+            return Loaded(schema, provenance, stream, segments)
+        chunks = table.packed(schema, "Encoding", [range(rows)])
         if cache is None or not large:
-            return Loaded(schema, provenance, fill(in_memory))
-        saved = {"schema": schema.to_dict(), "provenance": asdict(provenance)}
-        return Loaded(schema, provenance, cache.build(fill, saved))
+            return Loaded(schema, provenance, fill_store(chunks, segments, in_memory), segments)
+
+        def fill(allocate: Allocate) -> Packed:
+            store = fill_store(chunks, segments, allocate)
+            if (keyed := segments.keyed) is not None:  # the one array in the order of the input
+                store["keyed"] = allocate("keyed", keyed.shape, keyed.dtype)
+                store["keyed"][:] = keyed
+            return store
+
+        store = cache.build(fill, {"schema": schema.to_dict(), "provenance": asdict(provenance)})
+        store.pop("keyed", None)
+        return Loaded(schema, provenance, store, segments)
 
     def load_for(self, schema: Schema) -> Loaded:
         if not self.all_rows and self._spec.where not in (None, schema.where or ""):
@@ -230,7 +254,8 @@ class Table(RowData):
                 "the rows of a table that meet another, name the table with --data.path."
             )
         table = self._survey_for(schema, scored=True, sharers=self._sharers(streamed=True))[0]
-        return Loaded(schema, _checked(table, schema), partial(table.packed, schema, "Scoring"))
+        provenance = _checked(table, schema)
+        return Loaded(schema, provenance, partial(table.packed, schema, "Scoring"), table.segments)
 
     def queries(self, schema: Schema) -> Iterable[Query]:
         table, keep = self._survey_for(schema, scored=False, sharers=Ranks())
@@ -265,7 +290,7 @@ class Table(RowData):
         layout = replace(
             self._layout,
             expected=[*(column.name for column in schema.columns), *targets],
-            numbers=[*numbers, *filter(None, [schema.sample_weight])],
+            numbers=[*numbers, *filter(None, [schema.sample_weight]), *self._spec.times],
             labels=labels,
             for_model=True,
             keep_empty_rows=not scored,
@@ -275,11 +300,16 @@ class Table(RowData):
             self._check_vectors(source, schema, scored)
             keep = [] if scored else source.header.listed(self.keep)
             keep = [source.header.spelling(name, "--keep") for name in keep]
-            plan = plan_use(source, self._spec, self._cache_dir, schema, scored, keep)
+            split_by = self._spec.split_by if scored and not self.all_rows else None
+            plan = plan_use(source, self._spec, self._cache_dir, schema, scored, keep, split_by)
         found = survey(plan, sharers)
         if not found.rows:
             raise InputError(f"{source.name} has no data rows.")
-        return Surveyed(plan, found, self.split), keep
+        if not found.used:  # which is refused for rows to score, with its cause
+            plan.split_by = None
+        with room_in(self._cache_dir):
+            segments = table_segments(plan, found, replace(self.split, folds=0), self._cache_dir)
+        return Surveyed(plan, found, segments), keep
 
     def _check_vectors(self, source: Source, schema: Schema, scored: bool) -> None:
         """Extra columns are ignored, but longer vectors than the model's are other vectors."""
@@ -324,4 +354,5 @@ def _provenance(
         checksum=found.checksum,
         notes=notes if passes is None else [*notes, *passes.notes()],
         stretches=list(found.stretches.values()),
+        held_out=table.segments.checksum,
     )

@@ -1,17 +1,20 @@
 """Folds for cross-validation, as the moments of disjoint parts of the training rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from lit_linreg.linalg.moments import Moments, UnusableRowsError, measure_moments
 from lit_linreg.linalg.rows import Block, Rows
+
+DEFAULT_FOLDS = 5  # for choosing an alpha, where none are asked for
 
 
 @dataclass(frozen=True)
 class Folds:
     parts: list[Moments]
     forward: bool = False  # each fold trains only on earlier parts, as for a time series
+    training: list[Moments] = field(default_factory=list)  # of each of `splits`, if measured
 
     @classmethod
     def interleaved(cls, rows: Rows, count: int) -> "Folds":

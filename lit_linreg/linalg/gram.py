@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from itertools import chain
+from itertools import chain, repeat
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from lit_linreg.linalg.rows import Block, Rows, block_rows
 
 SAMPLE_ROWS = 1024
+Shifted = Iterable[tuple[Block, Tensor]]
 
 
 def shifted_gram(rows: Rows) -> tuple[int, Tensor, Tensor]:
@@ -27,11 +28,17 @@ def shifted_gram(rows: Rows) -> tuple[int, Tensor, Tensor]:
     shift = _rough_mean(rows, first)
     gram, count = rows.zeros(len(shift) + 1, len(shift) + 1), 0
     every = chain([] if first is None else [first], blocks)
-    on_cpu = rows.ranks.device.type == "cpu"
-    for size, part in (_on_threads if on_cpu else _on_device)(every, shift.to(gram.device)):
+    for size, part in block_grams(zip(every, repeat(shift.to(gram.device))), rows):
         gram += part
         count += size
     return sum(rows.ranks.collect(count)), shift, rows.ranks.sum(gram)
+
+
+def block_grams(blocks: Shifted, like: Rows) -> Iterator[tuple[int, Tensor]]:
+    """The size and the Gram matrix of each block about its shift, in order."""
+    if like.ranks.device.type == "cpu":
+        return _on_threads(blocks, width=like.terms + like.targets)
+    return _on_device(blocks)
 
 
 def augmented(block: Block, shift: Tensor) -> Tensor:
@@ -52,22 +59,22 @@ def _rough_mean(rows: Rows, block: Block | None) -> Tensor:
     return total[:-1] / total[-1].clamp(min=1)
 
 
-def _on_device(blocks: Iterable[Block], shift: Tensor) -> Iterator[tuple[int, Tensor]]:
-    for block in blocks:
+def _on_device(blocks: Shifted) -> Iterator[tuple[int, Tensor]]:
+    for block, shift in blocks:
         columns = augmented(block, shift)
         yield len(columns), columns.T @ columns
 
 
-def _on_threads(blocks: Iterable[Block], shift: Tensor) -> Iterator[tuple[int, Tensor]]:
+def _on_threads(blocks: Shifted, width: int) -> Iterator[tuple[int, Tensor]]:
     """One block to a core: BLAS shares a tall, thin product among cores poorly.
 
     Results come back in order, so the sum does not depend on timing.
     """
-    workers = max(1, min(torch.get_num_threads(), 2**27 // _block_entries(len(shift))))
+    workers = max(1, min(torch.get_num_threads(), 2**27 // _block_entries(width)))
     running: deque[Future[tuple[int, Tensor]]] = deque()
     share = max(1, torch.get_num_threads() // workers)
     with _thread_pools().limit(limits=share, user_api="blas"), ThreadPoolExecutor(workers) as pool:
-        for block in blocks:
+        for block, shift in blocks:
             running.append(pool.submit(_symmetric_product, block, shift))
             if len(running) > workers:
                 yield running.popleft().result()

@@ -85,18 +85,18 @@ def measure_moments(rows: Rows) -> Moments:
     p, k, weight = rows.terms, rows.targets, float(gram[-1, -1])
     mean = shift + gram[-1, :-1] / weight
     blank = Moments(count, weight, mean[:p], mean[p:], zeros(0, p), zeros(0, k), zeros(k), None)
-    quick = None if blank.small else _by_cholesky(blank, gram)
+    quick = None if blank.small else by_cholesky(blank, gram)
     return quick or _by_qr(blank, rows)
 
 
-def _varies(squares: Tensor, mean: Tensor, weight: float) -> Tensor:
+def varying(squares: Tensor, mean: Tensor, weight: float) -> Tensor:
     return (squares.clamp(min=0) / weight).sqrt() > CONSTANT_SPREAD * mean.abs()
 
 
-def _by_cholesky(blank: Moments, gram: Tensor) -> Moments | None:
+def by_cholesky(blank: Moments, gram: Tensor) -> Moments | None:
     p, sums = len(blank.x_mean), gram[-1, :-1]
     centred = torch.addr(gram[:-1, :-1], sums, sums / blank.total_weight, alpha=-1)
-    varies = _varies(
+    varies = varying(
         centred.diagonal(), torch.cat([blank.x_mean, blank.y_mean]), blank.total_weight
     )
     # A shift far from the mean costs digits as well: the centring above cancels.
@@ -139,7 +139,7 @@ def _by_qr(blank: Moments, rows: Rows) -> Moments:
             part = rows.ranks.sum(own if rank == rows.ranks.rank else zeros(height, own.shape[1]))
             whole = _merged(whole, part)
     mean = mean + whole[0, 1:] / whole[0, 0]
-    centred = whole[1:, 1:] * _varies(whole[1:, 1:].square().sum(0), mean, blank.total_weight)
+    centred = whole[1:, 1:] * varying(whole[1:, 1:].square().sum(0), mean, blank.total_weight)
     return replace(
         blank, x_mean=mean[:p], y_mean=mean[p:], factor=centred[:, :p], projected=centred[:, p:]
     )

@@ -31,7 +31,8 @@ def final_metrics(results: Findings) -> dict[str, float]:
     """Of the weights that are served, averaged over the targets."""
     served = results.sgd or results.analytic
     metrics = {"final/train_mse": float(served.train.mse.mean())}
-    for split, scores in {"val": served.val, "test": served.test}.items():
+    cv = None if results.cv is None else results.cv.metrics
+    for split, scores in {"val": served.val, "test": served.test, "cv": cv}.items():
         if scores is not None:
             metrics |= {
                 f"{split}/{name}": float(each.mean()) for name, each in vars(scores).items()
@@ -41,6 +42,15 @@ def final_metrics(results: Findings) -> dict[str, float]:
         metrics["final/log10_gap"] = log10_gap(results.gap)
         metrics["final/epochs"] = results.sgd.epochs
     return metrics
+
+
+def fold_metrics(results: Findings) -> list[dict[str, float]]:
+    """For each fold, to be logged with its number as the step."""
+    folds = [] if results.cv is None else results.cv.per_fold
+    return [
+        {f"cv_folds/{name}": float(each.mean()) for name, each in vars(fold.metrics).items()}
+        for fold in folds
+    ]
 
 
 def outcome(results: Findings) -> str:

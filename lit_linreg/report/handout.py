@@ -11,7 +11,7 @@ from lit_linreg.report.files import write_text
 from lit_linreg.report.layout import Grid, Paragraph, Section, as_html, escaped, number
 from lit_linreg.report.page import html_page
 from lit_linreg.report.plain_words import accuracy, judged, largest_effects, rounded
-from lit_linreg.report.summary import note_paragraphs, opening, ran_on, scores, verdict
+from lit_linreg.report.summary import note_paragraphs, opening, ran_on, score_section, verdict
 from lit_linreg.stats.findings import Findings
 from lit_linreg.terms.schema import Schema
 
@@ -45,7 +45,7 @@ def write_report(folder: Path, results: Findings, schema: Schema) -> None:
         "<h2>Scores</h2>",
         '<p class="quiet">MAE is the average miss, and RMSE counts large misses for more. R2 is '
         "the share of the variation that is explained.</p>",
-        *_for_each_target(results, [[scores(results, at)] for at in _shown(results)]),
+        *_for_each_target(results, [score_section(results, at) for at in _shown(results)]),
         "<h2>More figures</h2>",
         _figures(figures[name] for name in order[2:]),
         "<h2>Coefficients</h2>",

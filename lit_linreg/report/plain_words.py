@@ -24,6 +24,7 @@ class Judged(NamedTuple):
     error: float  # mean absolute
     error_of_mean: float  # of always predicting the training mean
     r2: float
+    cv_error: float | None  # mean absolute, where there are folds
 
 
 def judged(results: Findings, target: int) -> Judged:
@@ -38,6 +39,7 @@ def judged(results: Findings, target: int) -> Judged:
         error=float(scores.mae[target]),
         error_of_mean=float(baseline.mae[target]),
         r2=float(scores.r2[target]),
+        cv_error=None if results.cv is None else float(results.cv.mae[target]),
     )
 
 
@@ -60,7 +62,10 @@ def accuracy(score: Judged) -> str:
         sentence += f" {guessing}, so the model removes {removed}% of that error."
         if score.r2 < 0:
             sentence += " Even so, it does worse than knowing these rows' own average would."
-    if not score.held_out:
+    if not score.held_out and score.cv_error is not None:
+        error = rounded(score.cv_error)
+        sentence += f" Checked on rows that were left out in turn, it misses by {error}."
+    elif not score.held_out:
         sentence += " No rows were held out, and on new rows it will tend to miss by more."
     return sentence
 

@@ -8,6 +8,7 @@ import numpy as np
 from lit_linreg.errors import Note, counted, listing
 from lit_linreg.report.coefficients import coefficient_section
 from lit_linreg.report.layout import Grid, Paragraph, Section, number
+from lit_linreg.report.validation import folds_paragraph
 from lit_linreg.stats.findings import Findings, HuberMetrics, Metrics, QuantileMetrics, RanOn
 
 MOST_TARGETS = 3  # more than this get a row each, in place of their tables
@@ -22,7 +23,7 @@ def summary_sections(results: Findings) -> list[Section]:
         sections.append(target_section(results))
     else:
         for target in range(len(results.targets)):
-            sections += [coefficient_section(results, target), [scores(results, target)]]
+            sections += [coefficient_section(results, target), score_section(results, target)]
     closing = note_paragraphs(note for note in results.notes if note.code != "not_converged")
     if results.ran_on is not None:
         closing.append(Paragraph(ran_on(results.ran_on)))
@@ -51,6 +52,11 @@ def opening(results: Findings) -> Section:
     return [Paragraph(line) for line in lines]
 
 
+def score_section(results: Findings, target: int) -> Section:
+    folds = [] if results.cv is None else [folds_paragraph(results.cv, target)]
+    return [scores(results, target), *folds]
+
+
 def scores(results: Findings, target: int) -> Grid:
     solvers = {
         "SGD": results.sgd,
@@ -74,6 +80,9 @@ def scores(results: Findings, target: int) -> Grid:
                 cells += metric_cells(own, target)[1:]
             rows.append([heading, name, *cells])
             heading = ""
+    if results.cv is not None:
+        cells = ["cv", "analytic", *metric_cells(results.cv.metrics, target)]
+        rows.append([*cells, *[""] * (len(header) - len(cells))])
     return Grid(header, rows, text_columns=2)
 
 
@@ -84,6 +93,7 @@ def target_section(results: Findings) -> Section:
     metrics = getattr(served, split)
     header = ["target", *(f"{split} {name}" for name in metric_names(metrics))]
     header += ["train R2"] if split != "train" else []
+    header += ["cv RMSE", "cv R2"] if results.cv is not None else []
     header += ["ridge alpha"] if results.ridge.any() else []
     header += ["lasso alpha", "terms kept"] if results.lasso.any() else []
     rows = []
@@ -91,6 +101,8 @@ def target_section(results: Findings) -> Section:
         rows.append([name, *metric_cells(metrics, target)])
         if split != "train":
             rows[-1].append(metric_cells(served.train, target)[-1])
+        if results.cv is not None:
+            rows[-1] += metric_cells(results.cv, target)[1::2]
         if results.ridge.any():
             rows[-1].append(number(results.ridge[target], 4))
         if results.lasso.any():
@@ -104,7 +116,8 @@ def target_section(results: Findings) -> Section:
         line = f"R2 on the {split} rows: {spread}. {line}"
     if any(test.factor is None for test in results.analytic.tests):
         line += " The tests are in results.json."
-    return [Grid(header, rows), Paragraph(line)]
+    folds = [] if results.cv is None else [folds_paragraph(results.cv, None)]
+    return [Grid(header, rows), Paragraph(line), *folds]
 
 
 def metric_names(metrics: Metrics) -> list[str]:

@@ -15,6 +15,16 @@ from lit_linreg.solvers.refinement import refine
 MOST_UNREFINED_CONDITION = 100  # the Gram matrix then leaves 12 digits
 
 
+def unrefined_fit(problem: Problem) -> Fit:
+    """From the moments alone."""
+    weight = zeros(len(problem.ridge), len(problem.kept))
+    for alpha in problem.ridge.unique().tolist():
+        upper, right = problem.reduced(alpha)
+        targets = problem.ridge == alpha
+        weight[targets[:, None] & problem.kept] = back_solve(upper, right[:, targets]).T.flatten()
+    return Fit.about(problem.centre, problem.y_centre, weight)
+
+
 def least_squares(problem: Problem, rows: Rows) -> Analytic:
     """Solve from the moments. `rows` are read again only to refine."""
     moments, kept = problem.moments, problem.kept

@@ -16,7 +16,6 @@ from lit_linreg.solvers.objective import Objective
 from lit_linreg.solvers.problem import Problem, independent
 from lit_linreg.solvers.ridge import search_ridge
 
-DEFAULT_FOLDS = 5
 TWINS = 1e-12  # two terms whose correlation is this close to 1 or -1 are one term
 
 
@@ -27,12 +26,23 @@ def build_problem(
     folds: Callable[[], Folds] | None = None,
     prefer_folds: bool = False,
 ) -> Problem:
-    """An `auto` lasso is chosen on `val` or, if preferred or there is none, by the `folds`."""
+    """An `auto` alpha is chosen by `folds` if they are preferred, and else on `val`.
+
+    With neither, ridge goes by generalised cross-validation, and the lasso by the `folds`.
+    """
     problem = _with_fixed_alphas(moments, objective)
     if objective.lasso:
         problem = replace(problem, kept=_lasso_terms(problem))
     elif not objective.ridge:
         problem = replace(problem, kept=independent(moments, problem.factor, problem.bias))
+    if objective.ridge == "auto" and prefer_folds and folds is not None:
+        found = folds()
+        judges = [
+            (_with_fixed_alphas(training, objective), found.parts[held])
+            for training, (_, held) in zip(found.training, found.splits(), strict=True)
+        ]
+        ridge, path = search_ridge(problem, folds=judges)
+        return replace(problem, ridge=ridge, path=path)
     if objective.ridge == "auto":
         ridge, path = search_ridge(problem, None if val is None else measure_moments(val))
         return replace(problem, ridge=ridge, path=path)
@@ -44,6 +54,19 @@ def build_problem(
         lasso, path = search_lasso(problem, judge, objective.standardized)
         return replace(problem, lasso=lasso, path=path)
     return problem
+
+
+def posed_again(problem: Problem, moments: Moments) -> Problem:
+    """The same objective and alphas on other rows, which have their own means and scales."""
+    objective = Objective(
+        bias=problem.bias,
+        ridge=float(problem.ridge.max()),
+        lasso=float(problem.lasso.max()),
+        standardize_penalty=problem.standardized,
+        loss=problem.loss.name,
+        quantile=problem.loss.quantile,
+    )
+    return replace(build_problem(moments, objective), ridge=problem.ridge, lasso=problem.lasso)
 
 
 def _with_fixed_alphas(moments: Moments, objective: Objective) -> Problem:
@@ -67,6 +90,7 @@ def _with_fixed_alphas(moments: Moments, objective: Objective) -> Problem:
         lasso=torch.full_like(y_centre, 0 if objective.lasso == "auto" else objective.lasso),
         penalty=torch.where((spread > 0) & objective.standardized, spread, 1),
         loss=Loss(objective.loss, objective.quantile),
+        standardized=objective.standardized,
     )
 
 

@@ -68,6 +68,7 @@ class Problem:
     penalty: Tensor  # (p,) what each weight is multiplied by, in either penalty
     loss: Loss
     path: PenaltyPath | None = field(default=None, repr=False)
+    standardized: bool = False  # whether `penalty` is the terms' spread
 
     @property
     def penalised(self) -> bool:

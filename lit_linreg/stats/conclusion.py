@@ -23,6 +23,7 @@ from lit_linreg.stats.robust_errors import robust_covariance
 from lit_linreg.stats.scoring import SPLITS, Scores, score
 from lit_linreg.stats.tracing import make_traces
 from lit_linreg.stats.uncertainty import Uncertainty
+from lit_linreg.stats.validation import cross_validate
 from lit_linreg.stats.verdict import Training, Verdict, judge
 from lit_linreg.terms.prepared import Prepared
 
@@ -47,6 +48,7 @@ def conclude(
     diagnostics = Diagnostics(data, problem, best, influence) if is_least_squares else None
     scores = score(data, [best, model, constant], loss, scale, diagnostics)
     best_scores, model_scores, baseline = scores.fits
+    cv, fold_notes = cross_validate(data, problem, scale)
 
     mse = torch.from_numpy(best_scores.train.mse)
     inference = _inference(data, problem, analytic, mse, kind, hypotheses)
@@ -97,12 +99,14 @@ def conclude(
             *inference.notes,
             *checks.notes,
             *_negative_r2(problem, schema.targets, scores),
+            *fold_notes,
             *verdict.notes,
         ],
         traces=make_traces(problem, schema, scores.samples, best, training, checks.influence),
         unidentified=list(compress([BIAS, *schema.terms], unidentified(problem).tolist())),
         formula=None if schema.formula is None else schema.formula.text,
         where=schema.where,
+        cv=cv,
         loss=loss.name,
         quantile=loss.quantile if loss.name == "quantile" else None,
         lasso=problem.lasso.numpy(),

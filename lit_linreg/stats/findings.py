@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -37,6 +37,28 @@ class QuantileMetrics(Metrics):
 class HuberMetrics(Metrics):
     huber: Array  # the loss, at the analytic fit's scale
     outliers: Array  # how many rows lie beyond the threshold
+
+
+@dataclass(frozen=True)
+class FoldScores(Metrics):
+    """On rows that a fold did not train on."""
+
+    rows: int
+    metrics: Metrics = field(metadata={"json": "inline"})  # the same, with a robust loss's own
+
+    @classmethod
+    def of(cls, metrics: Metrics, **more: Any) -> Self:
+        return cls(metrics.mse, metrics.rmse, metrics.mae, metrics.r2, metrics=metrics, **more)
+
+
+@dataclass(frozen=True)
+class CrossValidation(FoldScores):
+    """Over the out-of-fold rows together."""
+
+    folds: int
+    split: str
+    optimistic: bool  # the same folds chose an alpha
+    per_fold: list[FoldScores]
 
 
 @dataclass(frozen=True)
@@ -230,6 +252,7 @@ class Findings:
     loss: str = "mse"
     quantile: float | None = None
     lasso: Array = field(default_factory=lambda: np.zeros(0))
+    cv: CrossValidation | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **plain(self)}
@@ -257,8 +280,13 @@ class Findings:
 def plain(value: Any) -> Any:
     """As JSON holds it, with null for what is not finite."""
     if is_dataclass(value):
-        kept = [each.name for each in fields(value) if each.metadata.get("json", True)]
-        return {name: plain(getattr(value, name)) for name in kept}
+        record: dict[str, Any] = {}
+        for each in fields(value):
+            if (how := each.metadata.get("json", True)) == "inline":
+                record |= plain(getattr(value, each.name))
+            elif how:
+                record[each.name] = plain(getattr(value, each.name))
+        return record
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):

@@ -26,6 +26,9 @@ class RegressionMetrics(Metric):
         sums = [weight @ part for part in ((shifted - mean).square(), error.square(), error.abs())]
         self.sums = _merge(self.sums, torch.stack([total.expand_as(mean), y[0], mean, *sums]))
 
+    def merge(self, other: "RegressionMetrics") -> None:
+        self.sums = _merge(self.sums, other.sums)
+
     def compute(self) -> dict[str, Tensor]:
         """R2 is NaN for a constant target."""
         merged, *others = self.sums.reshape(-1, *self.sums.shape[-2:])  # one for each rank

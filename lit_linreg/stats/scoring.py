@@ -39,7 +39,7 @@ def score(
     """
     rows, targets = data.train, data.train.targets
     sizes = {name: size for name, size in data.sizes.items() if size}
-    tallies = {name: _Tally(rows, len(fits), loss, scale) for name in sizes}
+    tallies = {name: Tally(rows, len(fits), loss, scale) for name in sizes}
     samplers = {name: Sampler(rows, size) for name, size in sizes.items()}
     logged = any(data.schema.originals)
     smearing = rows.zeros(len(fits) * targets)
@@ -75,7 +75,7 @@ def _with_original_units(
     smearing = smearing.where(torch.tensor([each is not None for each in originals]), torch.nan)
     factors = smearing.to(data.train.ranks.device)  # (fits, k)
     tallies = {
-        name: _Tally(data.train, len(fits), Loss()) for name, size in data.sizes.items() if size
+        name: Tally(data.train, len(fits), Loss()) for name, size in data.sizes.items() if size
     }
     for name, block, predicted in _predictions(data, fits):
         logs = predicted.unflatten(1, factors.shape)
@@ -120,7 +120,7 @@ def _predict(data: Prepared, fits: Sequence[Fit]) -> Iterator[tuple[str, Block, 
             yield name, part, torch.cat(slopes, dim=1).T + stacked.value_at_centre
 
 
-class _Tally:
+class Tally:
     """The metrics of several fits on one split."""
 
     def __init__(self, like: Rows, fits: int, loss: Loss, scale: Tensor | None = None) -> None:
@@ -144,6 +144,10 @@ class _Tally:
         else:
             self._robust[2] += weight @ (residual < -self._scale).double()
 
+    def merge(self, other: "Tally") -> None:
+        self._sums.merge(other._sums)
+        self._robust += other._robust
+
     def metrics(self) -> list[Metrics]:
         with warnings.catch_warnings(action="ignore"):  # a rank may have had no rows
             computed = dict(self._sums.compute())
@@ -162,6 +166,6 @@ class _Tally:
         return [record(**{key: values[key][fit] for key in values}) for fit in range(self._fits)]
 
 
-def _by_fit(tallies: dict[str, _Tally], fits: int) -> list[dict[str, Metrics]]:
+def _by_fit(tallies: dict[str, Tally], fits: int) -> list[dict[str, Metrics]]:
     metrics = {name: tally.metrics() for name, tally in tallies.items()}
     return [{name: each[fit] for name, each in metrics.items()} for fit in range(fits)]

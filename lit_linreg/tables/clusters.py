@@ -1,4 +1,4 @@
-"""The groups of --data.cluster: a code for each id, and no row without one."""
+"""The groups of --data.cluster or --data.split_by: a code for each id, and no row without one."""
 
 from dataclasses import dataclass, field
 
@@ -12,13 +12,13 @@ from lit_linreg.tables.cells.text import says_missing
 from lit_linreg.tables.formats.part import Chunk
 from lit_linreg.terms.schema import MISSING_LEVEL
 
-_MISSING = "is missing, but every row needs a group id (--data.cluster)."
 _ALSO_NAMES = ("na", "none")  # as for Namibia, or the group with no treatment
 
 
 @dataclass
 class Clusters:
     reading: Reading
+    flag: str = "--data.cluster"
     codes: dict[str, int] = field(default_factory=dict)
     doubts: dict[str, InputError] = field(default_factory=dict)  # raised if ids are numbered
 
@@ -28,7 +28,8 @@ class Clusters:
         for label, is_gap in zip(new, says_missing(new), strict=True):
             if is_gap:
                 rows = np.array([name == label for name in labels.names])[labels.places] & used
-                refusal = chunk.refuse(self.reading.name, int(rows.argmax()), _MISSING)
+                why = f"is missing, but every row needs a group id ({self.flag})."
+                refusal = chunk.refuse(self.reading.name, int(rows.argmax()), why)
                 if label == MISSING_LEVEL or label.lower() not in _ALSO_NAMES:
                     raise refusal
                 self.doubts[label] = refusal
@@ -56,7 +57,7 @@ class Clusters:
         bare = {label: label.lstrip("0") or "0" for label in padded}
         if alike := [f"{a} / {b}" for a, b in bare.items() if a != b and b in self.codes]:
             message = (
-                "Ids that differ only in leading zeros are separate clusters: "
+                "Ids that differ only in leading zeros are separate groups: "
                 f"{self.reading.name} ({listing(alike, 3)})."
             )
             notes.append(Note("labels_differ_in_case", message))

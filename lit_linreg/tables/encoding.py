@@ -4,6 +4,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,9 @@ from lit_linreg.tables.formats.part import Chunk
 from lit_linreg.tables.formulas.cells import ChunkCells
 from lit_linreg.tables.names import fold
 from lit_linreg.tables.plan import Plan
+from lit_linreg.tables.segments import Segments
 from lit_linreg.tables.sharing import gathered
-from lit_linreg.tables.split import Indices, Split
+from lit_linreg.tables.split import Indices
 from lit_linreg.tables.survey import Survey
 from lit_linreg.terms.schema import MISSING_LEVEL, Column, Schema, level_name
 
@@ -33,21 +35,16 @@ class Surveyed:
 
     plan: Plan
     found: Survey
-    split: Split
+    segments: Segments
 
     def select(
         self, names: Sequence[str], span: range, doing: str, ranks: Ranks | None = None
     ) -> Iterator[tuple[Chunk, Indices, Indices]]:
         """Each chunk, the places in it of the rows of `span`, and their numbers among all used."""
-        found = self.found
-        for chunk in self.plan.source.chunks(names, doing, ranks):
-            chosen = found.stretches[chunk.file, chunk.first].places()
-            row = found.before[chunk.file, chunk.first] + np.arange(len(chosen))
-            if len(span) < found.used:
-                places = self.split.places(row, found.used)
-                inside = (places >= span.start) & (places < span.stop)
-                chosen, row = chosen[inside], row[inside]
-            yield chunk, chosen, row
+        chunks = self.plan.source.chunks(names, doing, ranks)
+        for chunk, chosen, row in self.found.used_rows(chunks):
+            (inside,) = self.segments.within(row, [span])
+            yield chunk, chosen[inside], row[inside]
 
     def learn_schema(self, ranks: Ranks) -> Schema:
         """Levels, their shares and means, from the training rows alone, which `ranks` share.
@@ -91,7 +88,7 @@ class Surveyed:
         if not learned:
             return sums
         names = [each.name for each in [*learned, plan.weight] if each]
-        train = self.split.spans(self.found.used)["train"]
+        train = self.segments.spans["train"]
         for chunk, chosen, _ in self.select(names, train, "Finding levels and means", ranks):
             weight = np.zeros(chunk.size)
             weight[chosen] = 1 if plan.weight is None else plan.weight.values(chunk)[chosen]
@@ -107,12 +104,19 @@ class Surveyed:
         return sums
 
     def packed(
-        self, schema: Schema, doing: str, span: range, ranks: Ranks | None = None
+        self, schema: Schema, doing: str, spans: Sequence[range], ranks: Ranks | None = None
     ) -> Iterator[Packed]:
+        """From each chunk, its rows of each of `spans` in turn, if it has any."""
         codes = [Codes(column.levels) for column in schema.labels]
-        for chunk, chosen, row in self.select(self.plan.names, span, doing, ranks):
-            if len(chosen):
-                yield self.encode(schema, codes, chunk, chosen) | {"row": row}
+        chunks = self.plan.source.chunks(self.plan.names, doing, ranks)
+        for chunk, chosen, row in self.found.used_rows(chunks):
+            groups = self.segments.within(row, spans)
+            if not len(order := np.concatenate(groups)):
+                continue
+            packed = self.encode(schema, codes, chunk, chosen[order]) | {"row": row[order]}
+            for start, end in pairwise(accumulate(map(len, groups), initial=0)):
+                if end > start:
+                    yield {key: part[start:end] for key, part in packed.items()}
 
     def encode(self, schema: Schema, codes: list[Codes], chunk: Chunk, chosen: Indices) -> Packed:
         plan = self.plan
@@ -124,8 +128,9 @@ class Surveyed:
         # Filled by column, as Arrow holds them. Its pool reuses memory, which spares page faults.
         room = pa.allocate_buffer(8 * len(numeric) * len(chosen))
         numbers = np.frombuffer(room, np.float64).reshape(len(numeric), len(chosen))
+        as_they_are = np.array_equal(chosen, np.arange(chunk.size))
         for values, (reading, fill) in zip(numbers, numeric, strict=True):
-            if len(chosen) == chunk.size:
+            if as_they_are:
                 values[:] = reading.values(chunk)
             else:
                 reading.values(chunk).take(chosen, out=values, mode="clip")

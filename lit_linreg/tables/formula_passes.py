@@ -118,7 +118,7 @@ class FormulaPasses:
             yield ChunkCells(table.plan.readings, chunk, chosen, fills), row
 
     def _training(self, row: Indices) -> Indices:
-        return self._table.split.members(row, self._table.found.used)["train"]
+        return self._table.segments.members(row)["train"]
 
     def _weights(self, cells: ChunkCells) -> Floats:
         weight = self._table.plan.weight

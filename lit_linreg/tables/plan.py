@@ -34,6 +34,7 @@ class Plan:
     parses_text: bool = False  # into numbers or dates, again on every pass
     formula: Formula | None = None  # with it, `targets` are the columns that its targets read
     where: Filter | None = None
+    split_by: Reading | None = None
 
     @property
     def readings(self) -> list[Reading]:
@@ -58,14 +59,15 @@ def plan_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
     nested = [name for name in roles.features if not all(map(readable, source.types(name)))]
     features = [name for name in roles.features if name not in nested]
     filtered = [] if roles.where is None else roles.where.names()
-    profiled = [*features, *roles.targets, *roles.weight, *filtered]
-    used = [*profiled, *roles.cluster]
+    profiled = [*features, *roles.targets, *roles.weight, *filtered, *roles.time]
+    ids = [*roles.cluster, *roles.group]
+    used = [*profiled, *ids]
     na_values = declared_missing(spec.na_values, source.header, used, strict=True)
     profiles = profile_columns(
         source,
         {name: na_values[name] for name in profiled},
         labels=roles.labels,
-        verbatim=roles.cluster,
+        verbatim=ids,
         expect_comma=spec.locale.decimal == ",",
         scratch=scratch,
     )
@@ -88,20 +90,23 @@ def plan_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
             refuse_absent_labels(target.value, profiles, "--data.formula")
     widths = {name: len(profiles[name].labels) - 1 for name in features if kinds[name] == "label"}
     check_size({name: max(1, widths.get(name, 1)) for name in features})
-    kinds = {name: kinds[name] for name in [*features, *roles.targets, *roles.weight, *filtered]}
+    needed = [*features, *roles.targets, *roles.weight, *filtered, *roles.time]
+    kinds = {name: kinds[name] for name in needed}
     read = readings(source, profiles, kinds, na_values, spec.locale, free=set(features))
-    clusters = (Reading(n, "label", Notation(na_values=na_values[n])) for n in roles.cluster)
+    as_ids = {name: Reading(name, "label", Notation(na_values=na_values[name])) for name in ids}
+    keys = [*(as_ids[name] for name in roles.group), *(read[name] for name in roles.time)]
     plan = Plan(
         source,
         features=[read[name] for name in features],
         targets=[read[name] for name in roles.targets],
         weight=next((read[name] for name in roles.weight), None),
-        cluster=next(clusters, None),
+        cluster=next((as_ids[name] for name in roles.cluster), None),
         missing=spec.missing,
         unasked=set(features) - chosen,
         parses_text=any(profiles[n].tally["text"] for n in read if read[n].kind != "label"),
         formula=formula,
         where=None if roles.where is None else Filter.of(roles.where, read),
+        split_by=next(iter(keys), None),
     )
     if plan.where is not None:
         refuse_absent_labels(plan.where.condition, profiles, "--data.where")

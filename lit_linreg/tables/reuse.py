@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lit_linreg.errors import Note, listing
+from lit_linreg.tables.cells.reading import Reading
 from lit_linreg.tables.columns import profile_columns, readings
 from lit_linreg.tables.formats.source import Source
 from lit_linreg.tables.formulas.filter import Filter, refuse_absent_labels
 from lit_linreg.tables.formulas.names import as_spelled
+from lit_linreg.tables.names import Header
 from lit_linreg.tables.notation import (
     declared_missing,
     difference_notes,
@@ -16,7 +18,7 @@ from lit_linreg.tables.plan import Plan
 from lit_linreg.tables.roles import ColumnSpec
 from lit_linreg.terms.language.drafting import parse_where
 from lit_linreg.terms.language.tree import Node
-from lit_linreg.terms.schema import Kind, Schema
+from lit_linreg.terms.schema import Kind, Notation, Schema
 
 
 def plan_use(
@@ -26,8 +28,12 @@ def plan_use(
     schema: Schema,
     scored: bool,
     keep: Sequence[str] = (),
+    split_by: str | None = None,
 ) -> Plan:
-    """For a fitted model: its schema decides. Only rows to be `scored` need targets."""
+    """For a fitted model: its schema decides. Only rows to be `scored` need targets.
+
+    `split_by` is given where the fit's held-out rows are to be found again.
+    """
     header, weight = source.header, schema.sample_weight
     kinds: dict[str, Kind] = {column.name: column.kind for column in schema.columns}
     targets = schema.target_columns if scored else []
@@ -40,9 +46,11 @@ def plan_use(
     kinds |= {name: known.get(name, "number") for name in [*targets, *weights]}
     where = _filter_tree(source, spec, schema, [*known, *kinds]) if scored else None
     filtered = [] if where is None else where.names()
-    kinds |= {name: known[name] for name in filtered if name in known}
-    new = [name for name in filtered if name not in kinds]  # their cells say what they are
-    declared = declared_missing(spec.na_values, header, [*kinds, *new], strict=False)
+    keys = [] if split_by is None else [_as_known(header, split_by, [*known, *kinds])]
+    groups, times = ([], keys) if spec.by_time else (keys, [])
+    kinds |= {name: known[name] for name in [*filtered, *times] if name in known}
+    new = [name for name in [*filtered, *times] if name not in kinds]  # their cells tell
+    declared = declared_missing(spec.na_values, header, [*kinds, *new, *groups], strict=False)
     na_values = {
         name: tuple(dict.fromkeys([*schema.notation(name).na_values, *values]))
         for name, values in declared.items()
@@ -54,11 +62,11 @@ def plan_use(
         source,
         {
             name: na_values[name]
-            for name in na_values
+            for name in [*kinds, *new]
             if kinds.get(name) != "label" or name in checked
         },
         labels=[name for name in kinds if kinds[name] == "label"],
-        verbatim=[*(name for name in kinds if kinds[name] != "number"), *keep],
+        verbatim=[*(name for name in kinds if kinds[name] != "number"), *keep, *groups],
         expect_comma="," in marks,
         scratch=scratch,
     )
@@ -75,6 +83,10 @@ def plan_use(
         formula=schema.formula,
         where=None if where is None else Filter.of(where, read),
     )
+    for name in times:
+        plan.split_by = read[name]
+    for name in groups:
+        plan.split_by = Reading(name, "label", Notation(na_values=na_values[name]))
     if plan.where is not None and checked:
         refuse_absent_labels(plan.where.condition, profiles, "--data.where")
     if weight is not None and not weights:
@@ -82,6 +94,12 @@ def plan_use(
         plan.notes.append(Note("no_weights", message))
     plan.notes += difference_notes(plan.readings, profiles, schema, spec.locale)
     return plan
+
+
+def _as_known(header: Header, name: str, known: list[str]) -> str:
+    """The column of --data.split_by, in the model's spelling if it has one."""
+    place = header.place(name, "--data.split_by")
+    return next((each for each in known if place in header.matches(each)), header.names[place])
 
 
 def _filter_tree(source: Source, spec: ColumnSpec, schema: Schema, known: list[str]) -> Node | None:

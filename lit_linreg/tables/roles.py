@@ -34,6 +34,8 @@ class ColumnSpec:
     na_values: NaValues
     formula: str | None
     where: str | None
+    split_by: str | None
+    by_time: bool  # and not by group
 
     def __post_init__(self) -> None:
         """A mistake in the text is refused before any file is read."""
@@ -56,6 +58,10 @@ class ColumnSpec:
         return self.target if self.formula is None else parse_formula(self.formula).names()
 
     @property
+    def times(self) -> list[str]:
+        return [self.split_by] if self.by_time and self.split_by is not None else []
+
+    @property
     def numeric_targets(self) -> list[str]:
         if self.formula is None:
             return name_list(self.target)
@@ -72,6 +78,8 @@ class Roles:
     labels: list[str]
     weight: list[str]
     cluster: list[str]
+    group: list[str]  # of --data.split_by, which is one of these two
+    time: list[str]
     features: list[str]  # those named, or else all that are left
     formula: Node | None = None
     others: Sequence[str] = ()  # what the formula's . stands for
@@ -83,8 +91,12 @@ def assign_roles(source: Source, spec: ColumnSpec) -> Roles:
     labels = _spelled(header, spec.categorical, "categorical")
     weight = _spelled(header, spec.sample_weight, "sample_weight")
     cluster = _spelled(header, spec.cluster, "cluster")
-    if len(weight) > 1 or len(cluster) > 1:
-        raise InputError("--data.sample_weight and --data.cluster each take one column.")
+    key = _spelled(header, spec.split_by, "split_by")
+    if max(len(weight), len(cluster), len(key)) > 1:
+        raise InputError(
+            "--data.sample_weight, --data.cluster and --data.split_by each take one column."
+        )
+    group, time = ([], key) if spec.by_time else (key, [])
     dropped = {
         header.names[place]
         for name in header.listed(spec.drop)
@@ -93,7 +105,7 @@ def assign_roles(source: Source, spec: ColumnSpec) -> Roles:
     asked_for = [name for name in labels if name in header.on_request]
 
     def all_but(taken: list[str]) -> list[str]:
-        left_out = {*dropped, *taken}
+        left_out = {*dropped, *taken, *group}
         return [name for name in [*source.every_name(), *asked_for] if name not in left_out]
 
     formula: Node | None = None
@@ -119,7 +131,19 @@ def assign_roles(source: Source, spec: ColumnSpec) -> Roles:
     if formula is None or features:  # a formula with none has its own message
         check_size(dict.fromkeys(features, 1))
     where = as_spelled(parse_where(spec.where), source) if spec.where else None
-    return Roles(targets, named, labels, weight, cluster, features, formula, others, where)
+    return Roles(
+        targets=targets,
+        named=named,
+        labels=labels,
+        weight=weight,
+        cluster=cluster,
+        group=group,
+        time=time,
+        features=features,
+        formula=formula,
+        others=others,
+        where=where,
+    )
 
 
 def _refuse_two_parts(taken: list[str], others: list[str]) -> None:

@@ -1,18 +1,19 @@
 """The one shuffle, and the split that follows from it."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lit_linreg.errors import InputError, counted
 
-Order = Literal["random", "ordered"]
+Order = Literal["random", "ordered", "group", "time"]
 Name = Literal["train", "val", "test"]
 Indices = NDArray[np.int64]
 ROUNDS = 4
+MOST_FOLDS = 10_000
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Split:
     val_fraction: float
     order: Order
     seed: int
+    folds: int = field(default=0, compare=False)  # they do not change which rows are held out
 
     def __post_init__(self) -> None:
         fractions = (self.test_fraction, self.val_fraction)
@@ -31,8 +33,32 @@ class Split:
                 "--data.test_fraction and --data.val_fraction must be at least 0, and together "
                 f"less than 1, not {fractions[0]} and {fractions[1]}."
             )
-        if self.order not in ("random", "ordered") or self.seed < 0:
-            raise InputError("--data.split is 'random' or 'ordered', and --data.seed is from 0 up.")
+        if self.order not in get_args(Order) or self.seed < 0:
+            raise InputError(
+                "--data.split is random, ordered, group or time, and --data.seed is from 0 up."
+            )
+        if self.folds != 0 and self.folds not in range(2, MOST_FOLDS + 1):
+            raise InputError(f"--data.folds is 0, or from 2 to {MOST_FOLDS:,}, not {self.folds}.")
+
+    @property
+    def is_keyed(self) -> bool:
+        """Whether a row's side depends on its value in a column."""
+        return self.order in ("group", "time")
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.test_fraction or self.val_fraction or self.folds)
+
+    def check_key(self, given: bool) -> None:
+        if self.is_keyed and not given:
+            raise InputError(f"--data.split {self.order} needs its column, in --data.split_by.")
+        if given and not self.is_keyed:
+            raise InputError("--data.split_by goes with --data.split group or --data.split time.")
+        if given and not self.holds_out:
+            raise InputError(
+                f"--data.split {self.order} has nothing to split. Set --data.test_fraction or "
+                "--data.folds."
+            )
 
     def spans(self, rows: int) -> dict[Name, range]:
         test, val = (math.ceil(round(rows * f, 6)) for f in (self.test_fraction, self.val_fraction))
@@ -42,18 +68,14 @@ class Split:
                 f"With {counted(rows, 'row')}, none is left to train on. Lower "
                 "--data.test_fraction and --data.val_fraction."
             )
-        return {
-            "train": range(train),
-            "val": range(train, train + val),
-            "test": range(train + val, rows),
-        }
+        return spans_of(train, val, test)
 
     def places(self, row: Indices, rows: int) -> Indices:
-        """Where these rows of the input, out of `rows`, stand in the store."""
+        """Where these rows of the input, out of `rows`, stand in the store, if there is no key."""
         if self.order == "random":
-            return _shuffled(row, rows, self.seed)
+            return shuffled(row, rows, self.seed)
         train, places = len(self.spans(rows)["train"]), row.copy()
-        places[row < train] = _shuffled(row[row < train], train, self.seed)
+        places[row < train] = shuffled(row[row < train], train, self.seed)
         return places
 
     def members(self, row: Indices, rows: int) -> dict[Name, Indices]:
@@ -62,7 +84,15 @@ class Split:
         return {n: np.flatnonzero((places >= s.start) & (places < s.stop)) for n, s in spans if s}
 
 
-def _shuffled(row: Indices, rows: int, seed: int) -> Indices:
+def spans_of(train: int, val: int, test: int) -> dict[Name, range]:
+    return {
+        "train": range(train),
+        "val": range(train, train + val),
+        "test": range(train + val, train + val + test),
+    }
+
+
+def shuffled(row: Indices, rows: int, seed: int) -> Indices:
     """A seeded permutation of range(rows) that needs no table, so any stretch can be had alone.
 
     An odd multiple and a folding of the high bits each permute the integers of some width.

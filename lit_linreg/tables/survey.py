@@ -1,6 +1,7 @@
 """Which rows of a table can be used, and what is said of the others."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +18,7 @@ from lit_linreg.tables.identifiers import id_notes
 from lit_linreg.tables.names import fold
 from lit_linreg.tables.plan import Plan
 from lit_linreg.tables.sharing import gathered
+from lit_linreg.tables.split import Indices
 from lit_linreg.terms.prepared import Stretch
 from lit_linreg.terms.schema import MOST_TERMS
 
@@ -66,6 +68,12 @@ class Survey:
         """Of the values, whatever their spelling and the order of the columns."""
         listed = sorted((fold(name), each.digest) for name, each in self.columns.items())
         return xxhash.xxh3_64_hexdigest(repr(listed).encode())
+
+    def used_rows(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, Indices, Indices]]:
+        """Each chunk, the places in it of the used rows, and their numbers among all of those."""
+        for chunk in chunks:
+            chosen = self.stretches[chunk.file, chunk.first].places()
+            yield chunk, chosen, self.before[chunk.file, chunk.first] + np.arange(len(chosen))
 
 
 def required(plan: Plan) -> list[Reading]:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_linreg.errors import InputError, Note
+from lit_linreg.linalg.folding import MOST_ENTRIES, Folding, measure_folds
+from lit_linreg.linalg.folds import DEFAULT_FOLDS, Folds
 from lit_linreg.linalg.moments import Moments, UnusableRowsError, measure_moments
 from lit_linreg.linalg.rows import Block, Rows
 from lit_linreg.terms.schema import Schema
@@ -51,6 +53,7 @@ class Provenance:
     notes: list[Note] = field(default_factory=list)
     excluded: int = 0  # by --data.where; they are not among the dropped
     stretches: list[Stretch] = field(default_factory=list)  # of the whole input, in order
+    held_out: str = ""  # a checksum of which rows are, under a split by group or time
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Provenance":
@@ -102,6 +105,7 @@ class Prepared:
     steps: int  # in an epoch
     batch_rows: float  # in a typical batch, which the loss is divided by
     mixed: Callable[[], Iterable[tuple[Block, Members]]] | None = None  # all splits in one pass
+    folding: Folding | None = None  # None for a user's loader
 
     def by_split(self) -> Iterable[tuple[Block, Members]]:
         """Every row once. A stream is read once, and not again for each split."""
@@ -109,6 +113,27 @@ class Prepared:
             return self.mixed()
         splits = {"train": self.train, "val": self.val, "test": self.test}
         return ((block, {n: slice(None)}) for n, rows in splits.items() if rows for block in rows)
+
+    @property
+    def has_folds(self) -> bool:
+        """Whether the user asked for them."""
+        return self.folding is not None and self.folding.asked
+
+    def folds(self) -> Folds:
+        """Those that were asked for, or else a few of the same split. Every rank must call this."""
+        return self._folds
+
+    @cached_property
+    def _folds(self) -> Folds:
+        if self.folding is None:
+            return Folds.interleaved(self.train, DEFAULT_FOLDS)
+        parts = self.folding.parts
+        if parts * (self.train.terms + self.train.targets) ** 2 > MOST_ENTRIES:
+            raise InputError(
+                f"The sums of {parts:,} folds of {self.train.terms:,} terms would take over 2 GB. "
+                "Lower --data.folds."
+            )
+        return measure_folds(self.train, self.folding, careful=self.moments.gram_condition is None)
 
     @cached_property
     def moments(self) -> Moments:

@@ -1,7 +1,7 @@
 """The rows and the problem of one fit."""
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,9 +12,8 @@ from lit_linreg.data.foreign import prepare_foreign
 from lit_linreg.data.module import Needs, RowData
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.errors import InputError
-from lit_linreg.linalg.folds import Folds
 from lit_linreg.solvers.analytic import Analytic
-from lit_linreg.solvers.posing import DEFAULT_FOLDS, build_problem
+from lit_linreg.solvers.posing import build_problem
 from lit_linreg.solvers.reference import solve_reference
 from lit_linreg.solvers.whitening import Coordinates, coordinates
 from lit_linreg.terms.prepared import Prepared
@@ -34,7 +33,8 @@ class FitState:
             data.moments,
             replace(options.objective, bias=options.bias and data.schema.allows_bias),
             val=data.val,
-            folds=partial(Folds.interleaved, data.train, DEFAULT_FOLDS),
+            folds=data.folds,
+            prefer_folds=data.has_folds,
         )
         # What recognises these rows later, and the means that can fill a missing value.
         self.trained_on = {

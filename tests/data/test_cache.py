@@ -183,7 +183,7 @@ def test_an_input_that_changes_between_passes(change, kind):
         size = {"shorter": 2000, "longer": 4000, "other values": len(FRAME)}[change]
         save(houses(size, seed=1))
     with pytest.raises(InputError, match=f"t.{kind} changed while it was being read"):
-        list(stream(range(len(FRAME)), Ranks()))
+        list(stream([range(len(FRAME))], Ranks()))
 
 
 def test_a_text_file_that_grows_while_it_is_read():

@@ -135,6 +135,8 @@ def test_a_zero_weight_is_no_row():
         fitted(Table(each, "price", sample_weight="w")).results.to_dict()
         for each in (frame, pd.concat([extra, frame]))
     )
+    for each in other["analytic"]["influential"][0]:
+        each["row"] -= len(extra)  # they are named by their place in the input
     for key in ("terms", "analytic", "sgd"):
         assert one[key] == other[key]
 

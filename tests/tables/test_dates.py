@@ -30,4 +30,4 @@ def test_an_unclear_century_is_refused(form):
 def test_a_month_is_its_first_day(form):
     results = daily_rise(pd.date_range("1967-07", "1975", freq="MS"), form)
     close([results.analytic.weight[0, 0], results.analytic.bias[0]], [1, 0], atol=1e-9)
-    assert not results.notes
+    assert "century_assumed" not in notes(results)

@@ -48,7 +48,8 @@ def as_programs_write(cells: pa.Array) -> pa.Array | None:
 
 def lossless_numbers(cells: pa.Array) -> pa.Array | None:
     """As int64 or float64, if the text shows nothing else: no leading zero, and no overflow."""
-    if matching(_without_gaps(cells[:PROBE]), r"[-+]?\d+").false_count == 0:
+    has_point = "." in (cells[0].as_py() or "").strip(".")  # which spares most columns the probe
+    if not has_point and not matching(_without_gaps(cells[:PROBE]), r"[-+]?\d+").false_count:
         digits = _without_gaps(cells)
         zero_first = digits.filter(pc.starts_with(digits, "0"))
         if matching(zero_first, r"0\w+").true_count:

@@ -1,0 +1,36 @@
+"""Cross-validation from merged moments, beside a fit for each fold."""
+
+from functools import partial
+
+from sklearn.linear_model import LinearRegression, Ridge
+from sklearn.model_selection import KFold, cross_val_score
+
+import lit_linreg
+from benchmarks.measuring import Setting, agree, planted, print_head, print_row, timed
+
+FOLDS = 10
+
+
+def ten_folds(setting: Setting) -> None:
+    peers = {
+        "`Ridge`": Ridge(alpha=1e-9, solver="cholesky"),
+        "`LinearRegression`": LinearRegression(),
+    }
+    names = (f"`cross_val_score`, {name}" for name in peers)
+    print_head("rows x features", "one fit", "with ten folds", "random folds", *names)
+    for full, features in [(1_000_000, 100), (50_000, 1000), (2_000_000, 13)]:
+        x, y = planted(rows := setting.rows(full, fewest=3 * features), features)
+        fit = partial(lit_linreg.fit, x, y, accelerator=setting.device.type)
+        alone, _ = timed(fit)
+        ordered, model = timed(partial(fit, folds=FOLDS, split="ordered"))
+        shuffled, _ = timed(partial(fit, folds=FOLDS))
+        ours = [fold.mse for fold in model.results.cv.per_fold]
+        seconds = []
+        for name, peer in peers.items():
+            scoring = "neg_mean_squared_error"
+            took, scores = timed(
+                partial(cross_val_score, peer, x, y, cv=KFold(FOLDS), scoring=scoring)
+            )
+            agree(name, -scores, ours, 1e-9)
+            seconds.append(took)
+        print_row([f"{rows:,} x {features:,}", alone, ordered, shuffled, *seconds])
