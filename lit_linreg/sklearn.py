@@ -1,6 +1,7 @@
 """A scikit-learn estimator on the same code. It needs the `sklearn` extra."""
 
 import warnings
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -105,7 +106,11 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         problem = problem_of(data, objective)
         analytic = solve_reference(problem, data.rows())
         warn_of(python_notes(problem_notes(problem, analytic, data.schema)), stacklevel=3)
-        fit = analytic.fit if self.solver == "analytic" else self._descend(data, objective, problem)
+        fit = analytic.fit
+        if self.solver == "sgd" and self.lasso == "auto":
+            fit = self._descend_each(data, objective, problem.lasso.tolist())
+        elif self.solver == "sgd":
+            fit = self._descend(data, objective)
 
         def shaped(values: torch.Tensor) -> Any:
             return values.numpy()[0] if targets.ndim == 1 else values.numpy()
@@ -135,17 +140,24 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         except UndefinedError:
             return torch.column_stack([fit.bias, fit.weight]) * torch.nan
 
-    def _descend(self, data: Matrices, objective: Objective, problem: Problem) -> Fit:
+    def _descend_each(self, data: Matrices, objective: Objective, alphas: list[float]) -> Fit:
+        """A Trainer would choose the alphas again, by other folds. So it is given each target's."""
+        fits = [
+            self._descend(replace(data, y=data.y[:, [target]]), replace(objective, lasso=alpha))
+            for target, alpha in enumerate(alphas)
+        ]
+        values = torch.cat([fit.value_at_centre for fit in fits])
+        return Fit.about(fits[0].centre, values, torch.cat([fit.weight for fit in fits]))
+
+    def _descend(self, data: Matrices, objective: Objective) -> Fit:
         from lit_linreg.data.arrays import Arrays  # these import Lightning, which is slow
         from lit_linreg.model import LinearRegression
         from lit_linreg.training.quiet import bare_trainer, quiet
 
-        model = LinearRegression(
-            bias=self.fit_intercept,
-            ridge=self.ridge,
-            standardize_penalty=objective.standardized,
-            tolerance=1e-9,  # scikit-learn's users compare predictions to 1e-7
-        )
+        options = vars(objective).copy()
+        if self.loss == "mse" and not self.lasso:
+            options["tolerance"] = 1e-9  # scikit-learn's users compare predictions to 1e-7
+        model = LinearRegression(**options)
         with quiet(), torch.random.fork_rng([]):
             trainer = bare_trainer(accelerator="cpu", devices=1, max_epochs=self.max_epochs)
             trainer.fit(model, Arrays(data.x, data.y, data.weight, test_fraction=0))

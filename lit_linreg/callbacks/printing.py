@@ -14,7 +14,7 @@ from lit_linreg.errors import Note, printable
 from lit_linreg.report.documents import write_json
 from lit_linreg.report.progress import Bar
 from lit_linreg.report.terminal import note_lines, scores_table
-from lit_linreg.stats.findings import Metrics
+from lit_linreg.stats.findings import metrics_record
 
 
 class PrintLoss(Callback):
@@ -103,10 +103,14 @@ class PrintScores(Callback):
             document["original_units"] = {name: value.numpy() for name, value in own_units.items()}
             logged = [place for place, each in enumerate(schema.originals) if each is not None]
             names += [each.name for each in schema.originals if each is not None]
-            shown = {name: torch.cat([shown[name], own_units[name][logged]]) for name in shown}
+            absent = torch.full_like(own_units["mse"], torch.nan)  # a robust loss is of the log
+            shown = {
+                name: torch.cat([values, own_units.get(name, absent)[logged]])
+                for name, values in shown.items()
+            }
         if self._output is not None:
             write_json(self._output, document)
-        metrics = Metrics(**{name: value.numpy() for name, value in shown.items()})
+        metrics = metrics_record({name: value.numpy() for name, value in shown.items()})
         heading = data.scored if isinstance(data, RowData) else type(data).__name__
         table = scores_table(heading, names, metrics)
         print(*note_lines([*model.evaluation.notes, *self._notes]), table, sep="\n", flush=True)

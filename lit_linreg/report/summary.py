@@ -131,7 +131,11 @@ def metric_cells(metrics: Metrics, target: int) -> list[str]:
     r2 = float(metrics.r2[target])
     errors = [number(values[target], 6) for values in (metrics.mse, metrics.rmse, metrics.mae)]
     if isinstance(metrics, QuantileMetrics):
-        errors[:1] = [number(metrics.pinball[target], 6), f"{metrics.below[target]:.1%}"]
+        below = metrics.below[target]
+        errors[:1] = [
+            number(metrics.pinball[target], 6),
+            "-" if np.isnan(below) else f"{below:.1%}",
+        ]
     elif isinstance(metrics, HuberMetrics):
         errors[0] = number(metrics.huber[target], 6)
     return [*errors, f"{r2:z.4f}" if abs(r2) < 1e4 else number(r2, 4)]

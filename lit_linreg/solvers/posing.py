@@ -50,7 +50,7 @@ def build_problem(
         if val is not None and not (prefer_folds and folds):
             judge: Moments | Folds = measure_moments(val)
         elif folds is None or len((judge := folds()).parts) < 2:
-            raise InputError("--model.lasso auto needs validation rows, or rows enough for folds.")
+            raise InputError("--model.lasso auto cannot make folds of 1 sample. Give a number.")
         lasso, path = search_lasso(problem, judge, objective.standardized)
         return replace(problem, lasso=lasso, path=path)
     return problem

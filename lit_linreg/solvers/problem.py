@@ -92,7 +92,8 @@ class Problem:
     @cached_property
     def gram(self) -> Tensor:
         """X'X / sum(weight), about the centre, (p, p)."""
-        return self.factor.T @ self.factor / self.moments.total_weight
+        covariance, mean = self.moments.x_covariance, self.moments.x_mean
+        return covariance if self.bias else covariance.addr(mean, mean)
 
     @cached_property
     def dependencies(self) -> Dependencies:

@@ -51,19 +51,18 @@ def solve_quantile(data: OneTarget, loss: Loss, theta: Tensor, scale: float, uni
     size = max(2000, 30 * data.parameters, int(3 * (data.rows * data.parameters) ** 0.5))
     size = min(size, MOST_GATHERED_ENTRIES // data.parameters)
     smoothing, on_path = max(final, 0.1 * scale), False
-    while 2 * size < data.rows:
-        point = _follow(data, loss, theta, smoothing, final, on_path, until_band_holds=size)
-        if point.is_last:
-            return _certify(data, loss, point.theta, point.smoothing)
+    attempts, band = [], size if 2 * size < data.rows else 0  # a small table is not gathered
+    while not (point := _follow(data, loss, theta, smoothing, final, on_path, band)).is_last:
         few = _gather(data, point, size)
         rest = _follow(few, loss, point.theta, point.smoothing, final, on_path=True)
         solved = _certify(data, loss, rest.theta, rest.smoothing)
         if solved.objective - solved.bound <= CERTIFIED * max(typical_loss, solved.objective):
             return solved
+        attempts.append(solved)
         smoothing = max(final, SHRINKING[0] * point.smoothing)  # a merged row changed sides
         theta, on_path = point.ahead(smoothing), True
-    point = _follow(data, loss, theta, smoothing, final, on_path)
-    return _certify(data, loss, point.theta, point.smoothing)
+    attempts.append(_certify(data, loss, point.theta, point.smoothing))
+    return min(attempts, key=lambda solved: solved.objective - solved.bound)
 
 
 def _follow(
@@ -85,7 +84,7 @@ def _follow(
         last = max(final, ROUNDING * float(theta.norm()))
         if data.passes > MOST_PASSES or (centred and smoothing <= last):
             return point._replace(is_last=True)
-        if centred and 2 * BAND * crowd <= until_band_holds:
+        if centred and 2 * BAND * crowd < until_band_holds:
             return point
         if centred:
             smoothing = max(last, smoothing * SHRINKING[steps <= 1])

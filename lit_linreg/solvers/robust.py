@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from lit_linreg.errors import InputError
 from lit_linreg.linalg.rows import EPSILON, Rows, zeros
 from lit_linreg.linalg.triangular import condition_number
 from lit_linreg.solvers.analytic import Analytic
@@ -23,6 +24,8 @@ LEAST_START = 1e-7  # of a typical target: the moments tell no smaller residuals
 def solve_robust(problem: Problem, rows: Rows) -> Analytic:
     """Every rank must call this."""
     basis = Orthonormal.of(problem)
+    if not basis.parameters:
+        raise InputError("There is nothing to fit: every term is zero, and there is no bias.")
     sample = spaced_sample(rows, problem.moments.rows, lambda x, y: y)
     # Any row will do as a typical one, should the spacing have missed all the training rows.
     sample = sample if len(sample) else problem.moments.y_mean[None]
@@ -78,7 +81,7 @@ def _solve_target(
     moments, loss = problem.moments, problem.loss
     typical = float(sample.quantile(loss.quantile, interpolation="lower"))
     distances = (sample - typical).abs()
-    unit = float(moments.y_variance[target].sqrt()) or abs(typical) or 1.0
+    unit = float(moments.y_variance[target].sqrt()) or 1.0
     if distances.any():  # the median is not moved by outliers, as the variance is
         unit = float(distances[distances > 0].median())
 

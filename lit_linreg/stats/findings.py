@@ -39,6 +39,13 @@ class HuberMetrics(Metrics):
     outliers: Array  # how many rows lie beyond the threshold
 
 
+def metrics_record(values: dict[str, Array]) -> Metrics:
+    """Of the kind that has these scores."""
+    if "pinball" in values:
+        return QuantileMetrics(**values)
+    return HuberMetrics(**values) if "huber" in values else Metrics(**values)
+
+
 @dataclass(frozen=True)
 class FoldScores(Metrics):
     """On rows that a fold did not train on."""
@@ -195,6 +202,7 @@ class Traces:
     train: Sample
     held_out: Sample | None
     gaps: Array  # at the start and after each epoch
+    converged_gap: float
     path: Array  # (epochs + 1, 2) the first weight and bias likewise
     x_mean: Array
     x_spread: Array

@@ -113,7 +113,8 @@ class _Influence:
             z = residual / width
             inlier = z.abs() <= HUBER_THRESHOLD
             return torch.column_stack([q, self._unit * z * inlier]), inlier / width
-        z = residual / torch.where(residual < 0, *self._sides[:, target])
+        below, above = self._sides[:, target]
+        z = residual / torch.where(residual < 0, below, above)
         density = (-z.square() / 2).exp() / (width * math.sqrt(2 * math.pi))
         # The fit is drawn to the rows that it passes through, so those overstate the density.
         return q, torch.where(residual.abs() > self._zero[target], density, density / 2)

@@ -6,7 +6,7 @@ import torch
 from lit_linreg.solvers.problem import Fit, Problem
 from lit_linreg.solvers.ridge import search_ridge
 from lit_linreg.stats.findings import Curve, InfluenceTable, PenaltyTrace, Sample, Traces
-from lit_linreg.stats.verdict import Training
+from lit_linreg.stats.verdict import Training, converged_gap
 from lit_linreg.terms.expansion import terms_along
 from lit_linreg.terms.schema import Schema
 
@@ -27,6 +27,7 @@ def make_traces(
         train=samples["train"],
         held_out=samples.get("test") or samples.get("val"),
         gaps=history[:, 0],
+        converged_gap=converged_gap(problem),
         path=history[:, 1:],
         x_mean=problem.moments.x_mean.numpy(),
         x_spread=problem.moments.x_spread.numpy(),

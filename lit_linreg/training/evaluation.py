@@ -10,8 +10,11 @@ from torch import Tensor, nn
 
 from lit_linreg.data.module import RowData
 from lit_linreg.errors import Note, warn_of
-from lit_linreg.linalg.rows import Block
+from lit_linreg.linalg.rows import Block, zeros
+from lit_linreg.solvers.losses import Loss
+from lit_linreg.solvers.objective import Objective
 from lit_linreg.stats.metrics import RegressionMetrics
+from lit_linreg.stats.robust_metrics import RobustMetrics
 from lit_linreg.stats.support import Support, SupportCheck
 from lit_linreg.terms.schema import Schema
 from lit_linreg.training import internals
@@ -30,9 +33,21 @@ class Evaluation:
         self._check: SupportCheck | None = None
 
     def start_scoring(
-        self, schema: Schema, device: torch.device, smearing: list[float] | None = None
+        self,
+        schema: Schema,
+        device: torch.device,
+        smearing: list[float] | None = None,
+        objective: Objective | None = None,
+        scale: Tensor | None = None,
     ) -> None:
-        self._metrics = RegressionMetrics(len(schema.targets)).to(device)
+        """`scale` is Huber's."""
+        self._metrics = RegressionMetrics(len(schema.targets))
+        if objective is not None and objective.loss == "quantile":
+            loss = Loss(objective.loss, objective.quantile)
+            self._metrics = RobustMetrics(loss, zeros(len(schema.targets)))
+        elif objective is not None and objective.loss == "huber" and scale is not None:
+            self._metrics = RobustMetrics(Loss(objective.loss), scale)
+        self._metrics.to(device)
         self._in_own_units = None if smearing is None else _OwnUnits(schema, smearing, device)
 
     def score(self, prediction: Tensor, batch: Block) -> None:
@@ -48,7 +63,8 @@ class Evaluation:
         self.original_scores = {} if own_units is None else _computed(own_units.metrics)
         self._metrics = self._in_own_units = None
         means = {f"{split}/{name}": float(value.mean()) for name, value in self.scores.items()}
-        loss = {"val/loss": means["val/mse"]} if split == "val" else {}
+        own_loss = next(name for name in ("pinball", "huber", "mse") if name in self.scores)
+        loss = {"val/loss": means[f"val/{own_loss}"]} if split == "val" else {}
         if module.trainer.state.fn != "fit":
             log_exactly(module, loss | means)
             self._warn(module.trainer, [])

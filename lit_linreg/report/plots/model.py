@@ -16,7 +16,7 @@ MOST_TERMS = 25
 def gap(axes: Axes, results: Findings) -> None:
     gaps = results.traces.gaps.clip(min=1e-32)
     axes.semilogy(gaps, "b.-" if len(gaps) < 60 else "b-", label="gap")
-    axes.axhline(_converged_gap(results), color="0.5", linestyle=":", label="converged")
+    axes.axhline(results.traces.converged_gap, color="0.5", linestyle=":", label="converged")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     plain_log(axes.yaxis)
     label(
@@ -27,12 +27,6 @@ def gap(axes: Axes, results: Findings) -> None:
         "excess loss / loss of the best constant",
     )
     axes.legend()
-
-
-def _converged_gap(results: Findings) -> float:
-    if results.loss == "quantile":
-        return 1e-6
-    return 1e-9 if results.loss == "huber" or results.lasso.any() else 1e-10
 
 
 def coefficients(axes: Axes, results: Findings) -> None:
