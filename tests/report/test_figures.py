@@ -108,3 +108,8 @@ def test_a_model_of_one_column_draws_its_curve(drawn):
     along = pd.DataFrame({"area": curve.get_xdata()})
     close(curve.get_ydata(), model.predict(along).predicted_price, 1e-8)
     close(along.area.iloc[[0, -1]], [frame.area.min(), frame.area.max()])
+
+
+@pytest.mark.filterwarnings("ignore::lit_linreg.FitWarning")
+def test_a_ridge_path_with_no_scores(drawn):
+    assert "ridge_path" in drawn(analytic(Arrays([1.0], [2.0], test_fraction=0), ridge="auto"))

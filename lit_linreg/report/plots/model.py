@@ -84,7 +84,8 @@ def penalty_path(axes: Axes, results: Findings) -> None:
     score = axes.twinx()
     score.plot(path.alphas, path.scores, "k:")
     score.set_ylabel(f"{path.criterion} (dotted)")
-    score.set_ylim(0.9 * path.scores.min(), min(1.05 * path.scores.max(), 5 * path.scores.min()))
+    if 0 < (best := path.scores.min()) < np.inf:
+        score.set_ylim(0.9 * best, min(1.05 * path.scores.max(), 5 * best))
     score.spines["right"].set_visible(True)
     plain_log(axes.xaxis)
     axes.legend(loc="lower right", fontsize=8)
