@@ -131,7 +131,7 @@ class LinearRegression(LightningModule):
         descent = self.run.descent
         prediction = self(batch.x)
         loss = descent.mean(self.loss(prediction, batch.y), batch)
-        if descent.problem.penalised:
+        if descent.penalised:
             loss = loss + descent.penalty()
         if descent.reduces_variance:  # skip this at first: it only cancels the batch's noise
             loss = loss + descent.correction(prediction, batch)
@@ -182,7 +182,7 @@ class LinearRegression(LightningModule):
     @property
     def run(self) -> Run:
         """The fit that is under way."""
-        if self._run is None or not self._is_fitting:
+        if self._run is None:
             raise InputError("This is known only while a Trainer is fitting the model.")
         return self._run
 
@@ -286,7 +286,13 @@ class LinearRegression(LightningModule):
     # ---- Scoring and predicting
 
     def on_validation_epoch_start(self) -> None:
-        self.evaluation.start_scoring(self.fitted_schema, self.device, self.record.smearing)
+        self.evaluation.start_scoring(
+            self.fitted_schema,
+            self.device,
+            self.record.smearing,
+            objective=self.options.objective,
+            scale=self.record.progress.get("scale"),
+        )
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         batch = as_block(batch)

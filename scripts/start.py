@@ -5,6 +5,7 @@ python scripts/start.py test [PYTEST FLAGS]   run the tests
 """
 
 import os
+import platform
 import subprocess
 import sys
 import venv
@@ -12,19 +13,38 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTHON = ROOT / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+PINNED = ["--constraint", "constraints.txt"]
+OLDEST_TORCH = "torch>=2.11"  # as in pyproject.toml
 
 
-def module(*words: str) -> None:
-    if status := subprocess.call([str(PYTHON), "-m", *words], cwd=ROOT):
-        sys.exit(status)
+def module(*words: str) -> int:
+    return subprocess.call([str(PYTHON), "-m", *words], cwd=ROOT)
 
 
-def install(package: list[str]) -> None:
+def installs(*words: str) -> bool:
+    """From wheels alone: building torch or Arrow from source would fail, after a long wait."""
     quiet = ["--quiet", "--disable-pip-version-check"]
-    module("pip", "install", *quiet, "--constraint", "constraints.txt", *package)
+    return module("pip", "install", *quiet, "--only-binary", ":all:", *words) == 0
 
 
-def main(words: list[str]) -> None:
+def install(package: str) -> None:
+    # torch goes first and by itself, so that no other package has a say in which build it is.
+    if installs(*PINNED, "torch") and installs(*PINNED, "--editable", package):
+        return
+    machine = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
+    print(f"The tested versions did not install for {machine}. Trying others.", flush=True)
+    if not installs(OLDEST_TORCH):
+        sys.exit(
+            f"pip found no {OLDEST_TORCH} for {machine}. If the network is up, then this machine "
+            "is not supported: torch has no such wheels for Intel Macs, and is late for the newest "
+            "Python. See https://pytorch.org/get-started/locally; delete .venv before you try "
+            "another Python."
+        )
+    if not installs("--editable", package):
+        sys.exit(f"A package that pip names above has no wheel for {machine}: it is not supported.")
+
+
+def main(words: list[str]) -> int:
     if words[:1] not in ([], ["test"]):
         sys.exit(__doc__)
     if sys.version_info < (3, 11):  # noqa: UP036  this runs before anything has checked
@@ -32,13 +52,12 @@ def main(words: list[str]) -> None:
     print("Installing into .venv. The first time takes a few minutes.", flush=True)
     if not PYTHON.exists():
         venv.create(ROOT / ".venv", with_pip=True)
-    install(["torch"])  # by itself, so that no other package has a say in which build it is
-    install(["--editable", ".[dev]" if words else "."])
-    if words:
-        module("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *words[1:])
-    else:
-        module("lit_linreg", "fit", "--data", "Boston")
+    install(".[dev]" if words else ".")
+    if not words:
+        return module("lit_linreg", "fit", "--data", "Boston")
+    parallel = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
+    return module("pytest", *parallel, *words[1:])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    sys.exit(main(sys.argv[1:]))

@@ -21,6 +21,11 @@ FITS = {
     "ridge": f"{TABLE} --model.ridge auto {SHORT}",
     "momentum": f"{TABLE} --model.scaling standardize --model.momentum 0.3 {SHORT}",
     "adam": f"{TABLE} --optimizer Adam --lr_scheduler LinearLR {SHORT}",
+    "lasso": f"{TABLE} --model.lasso auto",
+    "huber": f"{TABLE} --model.loss huber",
+    "quantile": f"{TABLE} --model.loss quantile {SHORT}",
+    "formula": "--data.path t.parquet --data.formula log(price)~ns(area,3)*district+poly(rooms,2) "
+    f"--data.where w>1 --analytic.influence true {SHORT}",
     "streamed": f"{TABLE} --model.solver analytic --data.memory_mb 0.001 "
     "--analytic.standard_errors hc3",
     "wide": "--data Synthetic --data.rows 30001 --data.inputs 30 --data.outputs 2 --data.noise 1 "

@@ -2,10 +2,12 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
+from scripts import start as starter
 from tests.support import ROOT, close, finish, saved, start
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
@@ -32,3 +34,24 @@ def test_boston_from(source, monkeypatch):
 def test_boston_is_in_git_once():
     files = subprocess.check_output(["git", "ls-files", "*boston*.csv"], cwd=ROOT, text=True)
     assert files.split() == ["data/boston_data.csv"]
+
+
+@pytest.mark.parametrize(
+    ("has_wheel", "message"),
+    [
+        (lambda words: True, None),
+        (lambda words: "--constraint" not in words, None),
+        (lambda words: False, "not supported: torch has no such wheels"),
+        (lambda words: "--editable" not in words, "has no wheel"),
+    ],
+)
+def test_start_falls_back_where_the_pins_have_no_wheels(monkeypatch, has_wheel, message):
+    installed = []
+    monkeypatch.setattr(
+        starter, "installs", lambda *words: has_wheel(words) and not installed.append(words)
+    )
+    with pytest.raises(SystemExit, match=message) if message else nullcontext():
+        starter.install(".")
+    if message is None:
+        assert installed[-1][-2:] == ("--editable", ".")
+        assert ("--constraint" in installed[-1]) == has_wheel(["--constraint"])

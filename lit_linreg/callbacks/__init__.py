@@ -1,7 +1,8 @@
 """Callbacks: the analytic solution, reports, checkpoints, predictions and the lessons' prints."""
 
 from lit_linreg.callbacks.analytic import AnalyticSolution
+from lit_linreg.callbacks.moving_line import MovingLine
 from lit_linreg.callbacks.printing import PrintLayer, PrintLoss
 from lit_linreg.callbacks.reporting import Report
 
-__all__ = ["AnalyticSolution", "PrintLayer", "PrintLoss", "Report"]
+__all__ = ["AnalyticSolution", "MovingLine", "PrintLayer", "PrintLoss", "Report"]

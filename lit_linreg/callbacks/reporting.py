@@ -43,6 +43,7 @@ class Report(Callback):
             "batch_size": state.data.batch_size,
             "optimizer": ", ".join(optimizers),
             "chosen_ridge": float(state.problem.ridge[0]),
+            "chosen_lasso": float(state.problem.lasso[0]),
             "accelerator": trainer.strategy.root_device.type,
             "devices": trainer.world_size,
         }

@@ -7,6 +7,7 @@ from typing import Any
 from lightning import Callback
 from lightning.pytorch.loggers.logger import DummyLogger
 
+from lit_linreg.callbacks.moving_line import MovingLine
 from lit_linreg.callbacks.printing import EpochBar, PrintSummary
 from lit_linreg.callbacks.reporting import Report
 from lit_linreg.callbacks.run_folder import RunFolder
@@ -33,7 +34,7 @@ def fit(cli: Cli) -> None:
         config["logger"] = False
     else:
         folder = _run_folder(cli, root=config["default_root_dir"] or "runs")
-        callbacks += [folder, Report()]
+        callbacks += [folder, Report(), MovingLine()]
         if config["enable_checkpointing"] is not False:
             callbacks.append(SaveModel(kept_options(cli.flags)))
         _set_up_logging(cli, config)

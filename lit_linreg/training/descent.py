@@ -50,6 +50,7 @@ class Descent:
         self.problem = state.problem
         self.data = state.data
         self.overrides = overrides
+        self.penalised = self.problem.penalised
         self.halvings = 0
         self.steered = not overrides.optimizer  # the rate is ours to set
         self.snapshot: Snapshot | None = None
@@ -88,13 +89,7 @@ class Descent:
     def correction(self, prediction: Tensor, batch: Block) -> Tensor:
         """SVRG's term. It is zero on average, and cancels the noise of this batch."""
         assert self.snapshot is not None
-        tangent, moved = self.snapshot.since(batch.x)
-        residual = batch.y - prediction
-        then, loss = residual.detach() + moved, self.problem.loss
-        of_rows = loss.value(then, self.scale).addcmul(
-            loss.slope(then, self.scale), residual - then
-        )
-        return tangent.mean() - self.mean(of_rows, batch)
+        return self.snapshot.correction(prediction, batch, self.scale, self._share)
 
     @property
     def is_preconditioned(self) -> bool:
@@ -175,7 +170,7 @@ class Descent:
         self.gradient = gradient
         self.excess = self._plan_epoch(gradient)
         self.scale = self.progress.get("scale", self.scale).to(self.scale.device)
-        self.snapshot = Snapshot(self._layer, self._scaling, gradient)
+        self.snapshot = Snapshot(self._layer, self._scaling, self.problem.loss, gradient)
 
     @property
     def _guarded(self) -> bool:

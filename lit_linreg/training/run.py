@@ -111,7 +111,8 @@ class Run:
         if self._epoch_start is None:  # resumed in the middle of an epoch
             self._start_clock()
         self._epoch_steps += 1
-        self._log_step(outputs)
+        if self._steps_between_logs:
+            self._log_step(outputs)
         if self._trainer.is_last_batch:
             # Now, so that validation and every callback see the weights that will be kept.
             self._close_epoch(may_undo=True)
@@ -210,7 +211,7 @@ class Run:
 
     def _log_step(self, outputs: Any) -> None:
         trainer, ranks = self._trainer, self.state.data.train.ranks
-        due = self._steps_between_logs and trainer.global_step % self._steps_between_logs == 0
+        due = trainer.global_step % self._steps_between_logs == 0
         has_stepped = self._epoch_steps % trainer.accumulate_grad_batches == 0
         if not (due and has_stepped and isinstance(outputs, dict) and "loss" in outputs):
             return

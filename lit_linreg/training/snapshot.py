@@ -5,25 +5,31 @@ of the weights once an epoch, with the gradient there over all the rows. It then
 own tangent at the snapshot for that exact one, and the noise dies away as SGD comes close.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from lit_linreg.linalg.rows import Block
 from lit_linreg.solvers.gradient import Gradient
+from lit_linreg.solvers.losses import Loss
 from lit_linreg.training.scaling import Scaling
 
 
 class Snapshot:
     """The layer's parameters at one moment, and the tangent of the loss there, on its device."""
 
-    def __init__(self, layer: nn.Linear, scaling: Scaling, gradient: Gradient) -> None:
-        device = layer.weight.device
+    def __init__(self, layer: nn.Linear, scaling: Scaling, loss: Loss, gradient: Gradient) -> None:
+        device, targets = layer.weight.device, layer.out_features
         self._layer = layer
         self._scaling = scaling
+        self._loss_function = loss
         self._weight = layer.weight.detach().clone()  # (k, p)
         self._bias = None if layer.bias is None else layer.bias.detach().clone()  # (k,)
-        self._loss = gradient.loss.to(device)  # (k,)
-        self._weight_slope = scaling.pull_back(gradient.weight.to(device))  # (k, p)
-        self._bias_slope = gradient.value_at_centre.to(device)  # (k,)
+        # These are of the mean over the targets, as a step's loss is.
+        self._loss = gradient.loss.mean().to(device)
+        self._weight_slope = scaling.pull_back(gradient.weight.to(device) / targets)
+        self._bias_slope = gradient.value_at_centre.to(device) / targets
 
     def is_current(self) -> bool:
         """Whether the layer has not moved since. By the end of a fit, it is back on the CPU."""
@@ -46,15 +52,48 @@ class Snapshot:
             moved = self._bias.lerp(self._layer.bias, shares)
             self._layer.bias.copy_(moved.where(shares > 0, self._bias))
 
-    def since(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The tangent's value (k,) at the current weights, and each prediction's move (rows, k)."""
-        weight_step = self._layer.weight - self._weight
-        tangent = self._loss + torch.linalg.vecdot(self._weight_slope, weight_step)
-        # As a product of the step, the move loses no digits.
-        step = self._scaling(weight_step.detach())
-        shift = -(step @ self._scaling.centre)
-        if self._bias is not None:
-            bias_step = self._layer.bias - self._bias
-            tangent = tangent.addcmul(self._bias_slope, bias_step)
-            shift += bias_step.detach()
-        return tangent, nn.functional.linear(x, step, shift)
+    def correction(self, prediction: Tensor, batch: Block, scale: Tensor, share: float) -> Tensor:
+        """The tangent of the mean loss over all the rows, less that over this batch.
+
+        `scale` is the loss's, and `share` makes a sum over the batch its mean.
+        """
+        weight, bias, loss = self._layer.weight, self._layer.bias, self._loss_function
+        with torch.no_grad():
+            weight_step = weight - self._weight
+            tangent = self._loss + self._weight_slope.flatten().dot(weight_step.flatten())
+            # How far each prediction has moved. As a product of the step, it loses no digits.
+            step = self._scaling(weight_step)
+            if bias is None:
+                shift = -(step @ self._scaling.centre)
+            else:
+                bias_step = bias - self._bias
+                tangent += self._bias_slope.dot(bias_step)
+                shift = bias_step.addmv_(step, self._scaling.centre, alpha=-1)
+            moved = nn.functional.linear(batch.x, step, shift)  # (rows, k)
+            residual_then = (batch.y - prediction).add_(moved)
+            slope = loss.slope(residual_then, scale)
+            row_tangents = loss.value(residual_then, scale).addcmul_(slope, moved, value=-1)
+            value = tangent.sub_(batch.weighted(row_tangents).sum(), alpha=share)
+        slopes = [batch.weighted(slope).mul_(share), self._weight_slope, self._bias_slope]
+        corrected: Tensor = _Linear.apply(value, slopes, prediction, weight, bias)  # type: ignore[no-untyped-call]
+        return corrected
+
+
+class _Linear(torch.autograd.Function):
+    """A linear function of some tensors, whose value and slopes are known.
+
+    Built from torch's own operations, it would make a small step noticeably slower.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any, value: Tensor, slopes: list[Tensor], *inputs: Tensor | None
+    ) -> Tensor:
+        context.slopes = [
+            None if each is None else slope for slope, each in zip(slopes, inputs, strict=True)
+        ]
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(None if slope is None else outer * slope for slope in context.slopes)
