@@ -8,7 +8,7 @@ It needs the `benchmark` extra. At full scale it takes 12 GB of memory and 10 GB
 import argparse
 
 import torch
-from benchmarks import commands, descent, folds, iterated, reading, solving, vectorising
+from benchmarks import commands, descent, folds, formulas, iterated, reading, solving, vectorising
 from benchmarks.measuring import Setting, hardware
 
 SECTIONS = {
@@ -21,6 +21,7 @@ SECTIONS = {
     "epoch": descent.one_epoch,
     "csv": reading.analytic_on_csv,
     "parquet": reading.analytic_on_parquet,
+    "formula": formulas.formula_on_parquet,
     "scaling": commands.sgd_on_sorted_parquet,
     "step": commands.step_cost,
     "tables": commands.real_tables,

@@ -11,6 +11,7 @@ from lit_linreg.data.batches import Batches, Feed, Stream, automatic_batch_size,
 from lit_linreg.data.store import tensors
 from lit_linreg.errors import InputError
 from lit_linreg.linalg.folding import Folding
+from lit_linreg.linalg.gram import Gram, Summed
 from lit_linreg.linalg.rows import Block, Ranks, Rows, block_rows
 from lit_linreg.report.progress import track
 from lit_linreg.tables.encoding import Packed
@@ -31,6 +32,7 @@ class Loaded:
     provenance: Provenance
     rows: Packed | Callable[[Sequence[range], Ranks], Iterable[Packed]]
     segments: Segments
+    gram: Gram | None = None  # of the training rows, if they were summed as they were checked
 
 
 def prepare_rows(
@@ -58,6 +60,8 @@ def prepare_rows(
         for name, span in spans.items()
         if span
     }
+    if loaded.gram is not None and ranks.size == 1:
+        rows["train"] = replace(rows["train"], read=Summed(rows["train"].read, loaded.gram))
     notes = [] if schema.formula is None else schema.formula.notes()
     steps = -(-train_rows // batch_size)
     prepared = Prepared(

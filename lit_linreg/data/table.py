@@ -19,22 +19,23 @@ from lit_linreg.data.origin import Origin
 from lit_linreg.data.preparation import BatchSize, Loaded
 from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
 from lit_linreg.data.store import Allocate, fill_store, in_memory, tensors
-from lit_linreg.errors import InputError, Note
+from lit_linreg.errors import InputError
 from lit_linreg.linalg.rows import Ranks, block_rows
 from lit_linreg.tables.cells.labels import Codes
-from lit_linreg.tables.encoding import Packed, Surveyed, level_notes
+from lit_linreg.tables.encoding import Packed, Surveyed
 from lit_linreg.tables.formats.frames import ArrowFrame
 from lit_linreg.tables.formats.part import Layout
-from lit_linreg.tables.formats.source import Source
 from lit_linreg.tables.formula_passes import FormulaPasses
 from lit_linreg.tables.keys import split_notes, table_segments
 from lit_linreg.tables.names import Names, name_list
 from lit_linreg.tables.notation import Locale, NaValues
 from lit_linreg.tables.plan import plan_fit
-from lit_linreg.tables.reuse import plan_use
+from lit_linreg.tables.provenance import checked_provenance, provenance_of
+from lit_linreg.tables.reuse import check_vectors, model_layout, plan_use
 from lit_linreg.tables.roles import ColumnSpec, Missing
 from lit_linreg.tables.segments import Segments
 from lit_linreg.tables.sharing import gathered
+from lit_linreg.tables.shortcut import EarlySums
 from lit_linreg.tables.split import Order
 from lit_linreg.tables.survey import row_notes, survey
 from lit_linreg.terms.expansion import Expander
@@ -213,7 +214,17 @@ class Table(RowData):
             if self._origin.targets is not None:
                 spec = replace(spec, target=[n for n in source.header.names if n.startswith("y")])
             plan = plan_fit(source, spec, self._cache_dir)
-        found = survey(plan, sharers)
+
+        def is_large(rows: int) -> bool:
+            return cache is not None and 8 * rows * (len(plan.names) + 1) > self._most_bytes
+
+        ranks = ranks_of(self.trainer)
+        # A few passes over plain numbers cost less than shuffling them into a store.
+        may_stream = streamed and (source.typed or (not plan.parses_text and ranks.size == 1))
+        early = EarlySums(plan, self.split)
+        one_cpu = ranks.size == 1 and ranks.device.type == "cpu"
+        sums_early = may_stream and one_cpu and early.possible and is_large(source.rows or 0)
+        found = survey(plan, sharers, rider=early.take if sums_early else None)
         notes, rows = row_notes(plan, found), found.used
         with room_in(self._cache_dir):
             segments = table_segments(plan, found, self.split, self._cache_dir)
@@ -223,17 +234,12 @@ class Table(RowData):
         if schema.formula is not None:
             passes = FormulaPasses(table, schema, schema.formula)
             schema = replace(schema, formula=passes.learn())
-        provenance = _provenance(table, schema, notes, passes)
-        large = cache is not None and 8 * rows * (len(plan.names) + 1) > self._most_bytes
-        # A few passes over plain numbers cost less than shuffling them into a store.
-        passes_are_cheap = source.typed or (
-            not plan.parses_text and ranks_of(self.trainer).size == 1
-        )
-        if sharers.size > 1 or (large and streamed and passes_are_cheap):
+        provenance = provenance_of(table, schema, notes, passes)
+        if sharers.size > 1 or (may_stream and is_large(rows)):
             stream = partial(table.packed, schema, "Summing over the rows")
-            return Loaded(schema, provenance, stream, segments)
+            return Loaded(schema, provenance, stream, segments, early.gram)
         chunks = table.packed(schema, "Encoding", [range(rows)])
-        if cache is None or not large:
+        if cache is None or not is_large(rows):
             return Loaded(schema, provenance, fill_store(chunks, segments, in_memory), segments)
 
         def fill(allocate: Allocate) -> Packed:
@@ -254,12 +260,12 @@ class Table(RowData):
                 "the rows of a table that meet another, name the table with --data.path."
             )
         table = self._survey_for(schema, scored=True, sharers=self._sharers(streamed=True))[0]
-        provenance = _checked(table, schema)
+        provenance = checked_provenance(table, schema)
         return Loaded(schema, provenance, partial(table.packed, schema, "Scoring"), table.segments)
 
     def queries(self, schema: Schema) -> Iterable[Query]:
         table, keep = self._survey_for(schema, scored=False, sharers=Ranks())
-        self.notes = _checked(table, schema).notes
+        self.notes = checked_provenance(table, schema).notes
         device, step = ranks_of(self.trainer).device, block_rows(len(schema.terms))
         expand, codes = Expander(schema, device), [Codes(each.levels) for each in schema.labels]
         names = list(dict.fromkeys([*table.plan.names, *keep]))
@@ -281,23 +287,12 @@ class Table(RowData):
         self, schema: Schema, scored: bool, sharers: Ranks
     ) -> tuple[Surveyed, list[str]]:
         """The table as a fitted model reads it, and the file's spelling of the columns to keep."""
-        targets = schema.target_columns if scored else []
-        numbers = [column.name for column in schema.columns if column.kind != "label"]
-        labels = [
-            each.name for each in (*schema.columns, *schema.other_columns) if each.kind == "label"
-        ]
-        numbers += [name for name in targets if name not in labels]
-        layout = replace(
-            self._layout,
-            expected=[*(column.name for column in schema.columns), *targets],
-            numbers=[*numbers, *filter(None, [schema.sample_weight]), *self._spec.times],
-            labels=labels,
-            for_model=True,
-            keep_empty_rows=not scored,
-        )
+        layout = model_layout(self._layout, self._spec, schema, scored)
         with raise_on_all_ranks(sharers), room_in(self._cache_dir):
             source = self._origin.open(layout, with_targets=scored)
-            self._check_vectors(source, schema, scored)
+            if scored and source.is_numpy and self._origin.targets is None:
+                raise InputError(f"Name the .npy file of {self.path}'s targets with --data.target.")
+            check_vectors(source, self._spec, schema, scored)
             keep = [] if scored else source.header.listed(self.keep)
             keep = [source.header.spelling(name, "--keep") for name in keep]
             split_by = self._spec.split_by if scored and not self.all_rows else None
@@ -310,49 +305,3 @@ class Table(RowData):
         with room_in(self._cache_dir):
             segments = table_segments(plan, found, replace(self.split, folds=0), self._cache_dir)
         return Surveyed(plan, found, segments), keep
-
-    def _check_vectors(self, source: Source, schema: Schema, scored: bool) -> None:
-        """Extra columns are ignored, but longer vectors than the model's are other vectors."""
-        if scored and source.is_numpy and self._origin.targets is None:
-            raise InputError(f"Name the .npy file of {self.path}'s targets with --data.target.")
-        if any(each is not None for each in (self._spec.features, self._spec.drop, schema.formula)):
-            return
-        width = len(schema.columns) + (len(schema.targets) if scored else 0)
-        if source.is_numpy and any(len(part.header.names) != width for part in source.parts):
-            raise InputError(
-                f"{source.name} does not have the {len(schema.columns):,} features of the model."
-            )
-        needed = {column.name for column in schema.columns}
-        for name, entries in source.header.lists.items():
-            if entries[0] in needed and entries[-1] not in needed:
-                raise InputError(
-                    f"{source.name}: the lists in '{name}' have {len(entries):,} entries, but the "
-                    f"model takes {len(needed.intersection(entries)):,}."
-                )
-
-
-def _checked(table: Surveyed, schema: Schema) -> Provenance:
-    """Of rows for a fitted model."""
-    notes, passes = row_notes(table.plan, table.found), None
-    if schema.formula is not None:
-        passes = FormulaPasses(table, schema, schema.formula)
-        passes.check()
-    return _provenance(table, schema, notes, passes)
-
-
-def _provenance(
-    table: Surveyed, schema: Schema, notes: list[Note], passes: FormulaPasses | None
-) -> Provenance:
-    plan, found = table.plan, table.found
-    notes = [*plan.notes, *notes, *level_notes(schema, found, passes.unseen() if passes else {})]
-    return Provenance(
-        name=plan.source.name,
-        rows=found.used,
-        dropped=found.rows - found.used - found.excluded,
-        excluded=found.excluded,
-        cluster_codes=0 if found.clusters is None else len(found.clusters.codes),
-        checksum=found.checksum,
-        notes=notes if passes is None else [*notes, *passes.notes()],
-        stretches=list(found.stretches.values()),
-        held_out=table.segments.checksum,
-    )

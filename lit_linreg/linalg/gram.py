@@ -1,9 +1,10 @@
 """The fast pass: the weighted Gram matrix of the columns [x, y, 1], less a shift."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from itertools import chain, repeat
 
@@ -15,14 +16,28 @@ from torch import Tensor
 from lit_linreg.linalg.rows import Block, Rows, block_rows
 
 SAMPLE_ROWS = 1024
+Gram = tuple[int, Tensor, Tensor]
 Shifted = Iterable[tuple[Block, Tensor]]
 
 
-def shifted_gram(rows: Rows) -> tuple[int, Tensor, Tensor]:
+@dataclass(frozen=True)
+class Summed:
+    """A `Rows.read` whose Gram matrix is known. Rows derived from it have another, and lose it."""
+
+    read: Callable[[], Iterable[Block]]
+    gram: Gram
+
+    def __call__(self) -> Iterable[Block]:
+        return self.read()
+
+
+def shifted_gram(rows: Rows) -> Gram:
     """The row count, a shift near the means (p + k,), and the Gram matrix about it.
 
     The shift is common to all blocks and ranks, so merging them is plain addition.
     """
+    if isinstance(rows.read, Summed):
+        return rows.read.gram
     blocks = iter(rows)
     first = next(blocks, None)
     shift = _rough_mean(rows, first)

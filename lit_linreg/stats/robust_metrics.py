@@ -33,6 +33,11 @@ class RobustMetrics(RegressionMetrics):
             [weight.sum().expand_as(loss), loss, count]
         )
 
+    def merge(self, other: RegressionMetrics) -> None:
+        assert isinstance(other, RobustMetrics)
+        super().merge(other)
+        self.robust_sums = self.robust_sums + other.robust_sums
+
     def compute(self) -> dict[str, Tensor]:
         weight, loss, count = self.robust_sums
         if self._loss.name == "huber":

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from lit_linreg.linalg.ahead import half_the_threads, read_ahead
 from lit_linreg.linalg.rows import Block, Rows
-from lit_linreg.solvers.losses import HUBER_THRESHOLD, Loss
+from lit_linreg.solvers.losses import Loss
 from lit_linreg.solvers.problem import Fit
 from lit_linreg.stats.diagnostics import Diagnostics
-from lit_linreg.stats.findings import HuberMetrics, Metrics, QuantileMetrics, Sample, Scored
+from lit_linreg.stats.findings import Metrics, Sample, Scored, metrics_record
 from lit_linreg.stats.metrics import RegressionMetrics
+from lit_linreg.stats.robust_metrics import RobustMetrics
 from lit_linreg.stats.sampling import Sampler
 from lit_linreg.terms.prepared import Prepared
 
@@ -124,46 +125,25 @@ class Tally:
     """The metrics of several fits on one split."""
 
     def __init__(self, like: Rows, fits: int, loss: Loss, scale: Tensor | None = None) -> None:
-        self._fits, self._loss, self._ranks = fits, loss, like.ranks
-        self._sums = RegressionMetrics(like.targets * fits, sync_on_compute=like.ranks.size > 1)
+        self._fits = fits
+        sync = like.ranks.size > 1
+        if scale is None:
+            self._sums = RegressionMetrics(like.targets * fits, sync_on_compute=sync)
+        else:
+            self._sums = RobustMetrics(loss, scale.repeat(fits), sync)
         self._sums.to(like.ranks.device)
-        self._scale = None if scale is None else scale.repeat(fits).to(like.ranks.device)
-        self._robust = like.zeros(3, like.targets * fits)  # the weight, the loss, and a count
 
     def add(self, predicted: Tensor, y: Tensor, weight: Tensor | None) -> None:
-        y = y.T.repeat(self._fits, 1).T
-        self._sums.update(predicted, y, weight)
-        if self._scale is None:
-            return
-        residual = y - predicted
-        weight = torch.ones_like(y[:, 0]) if weight is None else weight
-        self._robust[0] += weight.sum()
-        self._robust[1] += weight @ self._loss.exact(residual, self._scale)
-        if self._loss.name == "huber":
-            self._robust[2] += (residual.abs() > HUBER_THRESHOLD * self._scale).sum(0)
-        else:
-            self._robust[2] += weight @ (residual < -self._scale).double()
+        self._sums.update(predicted, y.T.repeat(self._fits, 1).T, weight)
 
     def merge(self, other: "Tally") -> None:
         self._sums.merge(other._sums)
-        self._robust += other._robust
 
     def metrics(self) -> list[Metrics]:
         with warnings.catch_warnings(action="ignore"):  # a rank may have had no rows
-            computed = dict(self._sums.compute())
-        record: type[Metrics] = Metrics
-        if self._scale is not None:
-            weight, loss, count = self._ranks.sum(self._robust)
-            if self._loss.name == "huber":
-                record, further = HuberMetrics, {"huber": loss / weight, "outliers": count}
-            else:
-                record, further = (
-                    QuantileMetrics,
-                    {"pinball": loss / weight, "below": count / weight},
-                )
-            computed |= further
+            computed = self._sums.compute()
         values = {key: each.cpu().reshape(self._fits, -1).numpy() for key, each in computed.items()}
-        return [record(**{key: values[key][fit] for key in values}) for fit in range(self._fits)]
+        return [metrics_record({k: values[k][fit] for k in values}) for fit in range(self._fits)]
 
 
 def _by_fit(tallies: dict[str, Tally], fits: int) -> list[dict[str, Metrics]]:

@@ -1,7 +1,8 @@
 """One pass that checks every cell. Each rank takes some of the columns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 import xxhash
@@ -19,6 +20,7 @@ from lit_linreg.tables.sharing import gathered
 from lit_linreg.terms.schema import MISSING_LEVEL
 
 Mask = NDArray[np.bool_]
+Rider = Callable[[Iterable[Chunk]], None]  # is given checked chunks, up to the first with a gap
 
 
 @dataclass
@@ -34,10 +36,12 @@ class Checked:
     last: float = np.nan
 
 
-def check_columns(plan: Plan, ranks: Ranks) -> tuple[dict[str, Checked], list[Chunk]]:
+def check_columns(
+    plan: Plan, ranks: Ranks, rider: Rider | None
+) -> tuple[dict[str, Checked], list[Chunk]]:
     """Returns each column's findings, and the table's chunks without their columns."""
     mine = plan.readings[ranks.rank :: ranks.size]
-    shares = gathered(ranks, lambda: _check(plan, mine))
+    shares = gathered(ranks, lambda: _check(plan, mine, rider))
     by_name = {name: checked for columns, _ in shares for name, checked in columns.items()}
     columns = {each.name: by_name[each.name] for each in plan.readings}
     outline = shares[0][1]
@@ -66,26 +70,37 @@ def gaps_in(reading: Reading, chunk: Chunk) -> Mask:
     return np.array([name == MISSING_LEVEL for name in labels.names])[labels.places]
 
 
-def _check(plan: Plan, readings: Sequence[Reading]) -> tuple[dict[str, Checked], list[Chunk]]:
+def _check(
+    plan: Plan, readings: Sequence[Reading], rider: Rider | None
+) -> tuple[dict[str, Checked], list[Chunk]]:
     columns = {each.name: Checked(Extremes(dates=each.kind == "date")) for each in readings}
     digests = {each.name: xxhash.xxh3_64() for each in readings}
     outline: list[Chunk] = []
     names = list(dict.fromkeys(each.name for each in [*readings, *plan.deciding]))
-    for chunk in plan.source.chunks(names, "Checking the cells") if readings else ():
-        live = live_rows(plan, chunk)
-        refusals = []
-        for reading in readings:
-            try:
-                digests[reading.name].update(
-                    _see(plan, reading, chunk, live, columns[reading.name])
-                )
-            except CellError as refusal:
-                refusals.append(refusal)
-        if refusals:
-            raise min(refusals, key=lambda each: each.row)
-        if outline:  # only the last row is ever named again
-            outline[-1] = replace(outline[-1], lines=None)
-        outline.append(replace(chunk, columns={}))
+
+    def checked_chunks() -> Iterator[Chunk]:
+        for chunk in plan.source.chunks(names, "Checking the cells") if readings else ():
+            live = live_rows(plan, chunk)
+            refusals = []
+            for reading in readings:
+                try:
+                    content = _see(plan, reading, chunk, live, columns[reading.name])
+                except CellError as refusal:
+                    refusals.append(refusal)
+                else:
+                    digests[reading.name].update(content)
+            if refusals:
+                raise min(refusals, key=lambda each: each.row)
+            if outline:  # only the last row is ever named again
+                outline[-1] = replace(outline[-1], lines=None)
+            outline.append(replace(chunk, columns={}))
+            yield chunk
+
+    chunks = checked_chunks()
+    if rider is not None:
+        rider(takewhile(lambda _: not any(each.missing for each in columns.values()), chunks))
+    for _ in chunks:
+        pass
     for name, digest in digests.items():
         columns[name].digest = digest.hexdigest()
     return columns, outline

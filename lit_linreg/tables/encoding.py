@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from lit_linreg.errors import Note, counted, listing
 from lit_linreg.linalg.rows import Ranks
 from lit_linreg.tables.cells.labels import UNSEEN, Codes, merged_spellings, sorted_levels
+from lit_linreg.tables.cells.reading import Floats, Reading
 from lit_linreg.tables.formats.part import Chunk
 from lit_linreg.tables.formulas.cells import ChunkCells
 from lit_linreg.tables.names import fold
@@ -125,15 +126,8 @@ class Surveyed:
         features = len(numeric)
         if schema.formula is None:
             numeric += [(reading, None) for reading in plan.targets]
-        # Filled by column, as Arrow holds them. Its pool reuses memory, which spares page faults.
-        room = pa.allocate_buffer(8 * len(numeric) * len(chosen))
-        numbers = np.frombuffer(room, np.float64).reshape(len(numeric), len(chosen))
-        as_they_are = np.array_equal(chosen, np.arange(chunk.size))
+        numbers = stacked_values([reading for reading, _ in numeric], chunk, chosen)
         for values, (reading, fill) in zip(numbers, numeric, strict=True):
-            if as_they_are:
-                values[:] = reading.values(chunk)
-            else:
-                reading.values(chunk).take(chosen, out=values, mode="clip")
             if fill is not None and self.found.columns[reading.name].missing:
                 values[np.isnan(values)] = fill
         coded = np.empty((len(chosen), len(codes)), dtype=np.int32)
@@ -153,6 +147,20 @@ class Surveyed:
         if (clusters := self.found.clusters) is not None:
             packed["cluster"] = clusters.encode(clusters.reading.labels(chunk))[chosen]
         return packed
+
+
+def stacked_values(readings: Sequence[Reading], chunk: Chunk, chosen: Indices) -> Floats:
+    """Shaped (columns, chosen rows), as Arrow holds them."""
+    # Its pool reuses memory, which spares page faults.
+    room = pa.allocate_buffer(8 * len(readings) * len(chosen))
+    stacked = np.frombuffer(room, np.float64).reshape(len(readings), len(chosen))
+    as_they_are = np.array_equal(chosen, np.arange(chunk.size))
+    for values, reading in zip(stacked, readings, strict=True):
+        if as_they_are:
+            values[:] = reading.values(chunk)
+        else:
+            reading.values(chunk).take(chosen, out=values, mode="clip")
+    return stacked
 
 
 def level_notes(schema: Schema, found: Survey, made: dict[str, dict[str, int]]) -> list[Note]:

@@ -1,11 +1,13 @@
 """The plan for a table that a fitted model is to score or predict."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from lit_linreg.errors import Note, listing
+from lit_linreg.errors import InputError, Note, listing
 from lit_linreg.tables.cells.reading import Reading
 from lit_linreg.tables.columns import profile_columns, readings
+from lit_linreg.tables.formats.part import Layout
 from lit_linreg.tables.formats.source import Source
 from lit_linreg.tables.formulas.filter import Filter, refuse_absent_labels
 from lit_linreg.tables.formulas.names import as_spelled
@@ -19,6 +21,42 @@ from lit_linreg.tables.roles import ColumnSpec
 from lit_linreg.terms.language.drafting import parse_where
 from lit_linreg.terms.language.tree import Node
 from lit_linreg.terms.schema import Kind, Notation, Schema
+
+
+def model_layout(layout: Layout, spec: ColumnSpec, schema: Schema, scored: bool) -> Layout:
+    """What the model says about a file's header, and about its coded columns."""
+    targets = schema.target_columns if scored else []
+    numbers = [column.name for column in schema.columns if column.kind != "label"]
+    labels = [
+        each.name for each in (*schema.columns, *schema.other_columns) if each.kind == "label"
+    ]
+    numbers += [name for name in targets if name not in labels]
+    return replace(
+        layout,
+        expected=[*(column.name for column in schema.columns), *targets],
+        numbers=[*numbers, *filter(None, [schema.sample_weight]), *spec.times],
+        labels=labels,
+        for_model=True,
+        keep_empty_rows=not scored,
+    )
+
+
+def check_vectors(source: Source, spec: ColumnSpec, schema: Schema, scored: bool) -> None:
+    """Extra columns are ignored, but longer vectors than the model's are other vectors."""
+    if any(each is not None for each in (spec.features, spec.drop, schema.formula)):
+        return
+    width = len(schema.columns) + (len(schema.targets) if scored else 0)
+    if source.is_numpy and any(len(part.header.names) != width for part in source.parts):
+        raise InputError(
+            f"{source.name} does not have the {len(schema.columns):,} features of the model."
+        )
+    needed = {column.name for column in schema.columns}
+    for name, entries in source.header.lists.items():
+        if entries[0] in needed and entries[-1] not in needed:
+            raise InputError(
+                f"{source.name}: the lists in '{name}' have {len(entries):,} entries, but the "
+                f"model takes {len(needed.intersection(entries)):,}."
+            )
 
 
 def plan_use(

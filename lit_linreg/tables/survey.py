@@ -10,7 +10,7 @@ import xxhash
 from lit_linreg.errors import InputError, Note, counted, listing
 from lit_linreg.linalg.rows import Ranks
 from lit_linreg.tables.cells.reading import Reading
-from lit_linreg.tables.checking import Checked, Mask, check_columns, gaps_in, weighty_rows
+from lit_linreg.tables.checking import Checked, Mask, Rider, check_columns, gaps_in, weighty_rows
 from lit_linreg.tables.clusters import Clusters
 from lit_linreg.tables.formats.part import Chunk
 from lit_linreg.tables.formulas.filter import Filter
@@ -82,9 +82,9 @@ def required(plan: Plan) -> list[Reading]:
     return [*plan.targets, *filter(None, [plan.weight]), *numbers]
 
 
-def survey(plan: Plan, ranks: Ranks) -> Survey:
+def survey(plan: Plan, ranks: Ranks, rider: Rider | None = None) -> Survey:
     """Every one of `ranks` must call this. They check a share of the columns, then of the rows."""
-    columns, outline = check_columns(plan, ranks)
+    columns, outline = check_columns(plan, ranks, rider)
     _leave_out_empty(plan, columns)
     count, *others = gathered(ranks, lambda: _count_rows(plan, columns, ranks))
     for other in others:

@@ -10,10 +10,12 @@ import pytest
 
 from lit_linreg import InputError, Table
 from lit_linreg.data import leases, store
+from lit_linreg.linalg import moments
 from lit_linreg.linalg.rows import Ranks
 from lit_linreg.tables.formats import delimited, part, spool
 from lit_linreg.tables.formats.part import Layout
 from lit_linreg.tables.formats.source import Source
+from lit_linreg.tables.shortcut import EarlySums
 from tests.support import agree, analytic, close, finish, fitted, houses, saved, start
 
 FRAME = houses(3001).sort_values("price")
@@ -206,3 +208,29 @@ def test_ranks_share_the_checking(lit):
     assert "held-out" in lit("test --ckpt_path three/model.ckpt").out  # so the checksums agree
     FRAME.assign(rooms=FRAME.rooms.mask(FRAME.index == 7, np.inf)).to_parquet("t.parquet")
     assert "column 'rooms'" in finish(start(f"{line} --run_dir bad"), status=2).err
+
+
+@pytest.mark.parametrize("path", ["t.parquet", "t.csv"])
+@pytest.mark.parametrize("gap_in_row", [None, 0, 3000])
+def test_a_whole_table_is_summed_as_it_is_checked(path, gap_in_row, monkeypatch):
+    frame = houses(3001)[["area", "rooms"]].assign(price=np.sin(np.arange(3001)))
+    frame = frame.assign(area=frame.area.mask(frame.index == gap_in_row))
+    frame.to_csv("t.csv", index=False)
+    frame.to_parquet("t.parquet", row_group_size=700)
+    options = {"val_fraction": 0.1, "split": "ordered" if gap_in_row else "random"}
+    held = analytic(Table(frame, "price", **options))
+    made, chunks = [], Source.chunks
+
+    def counted_chunks(source, names, doing, ranks=None):
+        made.append(doing)
+        return chunks(source, names, doing, ranks)
+
+    monkeypatch.setattr(Source, "chunks", counted_chunks)
+    monkeypatch.setattr(moments, "SMALL_ENTRIES", 0)  # so that the sums are what is solved
+    streamed = analytic(Table(path, "price", memory_mb=0.01, **options))
+    close(streamed.to_frame().iloc[:, 2:], held.to_frame().iloc[:, 2:], 1e-8)
+    passes = len(made)
+    made.clear()
+    monkeypatch.setattr(EarlySums, "possible", False)
+    analytic(Table(path, "price", memory_mb=0.01, **options))
+    assert len(made) - passes == (1 if gap_in_row is None else 0)
