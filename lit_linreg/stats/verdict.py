@@ -58,25 +58,32 @@ def allowed_excess(problem: Problem, fit: Fit, least: Tensor, epsilon: float = E
     An excess of least / rows moves no combination of the weights by more than one classical
     standard error. Without noise that is nothing, and rounding sets the floor.
     """
-    floor = _rounding(problem, fit, epsilon).square()
+    moments = problem.moments
+    target = moments.y_variance + moments.y_mean.square()
+    floor = _rounding(problem, fit, target, epsilon).square()
     return floor.maximum(STANDARD_ERRORS**2 * least / problem.moments.rows)
 
 
 def allowed_robust_excess(problem: Problem, fit: Fit, least: Tensor, scale: Tensor) -> Tensor:
     """The same for the other losses. Huber's `scale` is the noise, whatever the outliers."""
-    floor = ROBUST_ROUNDINGS * _rounding(problem, fit, EPSILON)
+    floor = ROBUST_ROUNDINGS * robust_rounding(problem, fit)
     if problem.loss.name == "huber":
         return floor.maximum(STANDARD_ERRORS**2 * scale / problem.moments.rows)
     return floor.maximum(QUANTILE_SHARE * least)
 
 
-def _rounding(problem: Problem, fit: Fit, epsilon: float) -> Tensor:
-    """The error in a prediction (k,) that rounding can explain."""
+def robust_rounding(problem: Problem, fit: Fit) -> Tensor:
+    """By the size of the predictions: that of the target may be all its outliers'."""
+    return _rounding(problem, fit, fit(problem.centre).square(), EPSILON)
+
+
+def _rounding(problem: Problem, fit: Fit, mean_square: Tensor, epsilon: float) -> Tensor:
+    """The error (k,) that rounding explains, in a sum of the terms and a value of this size."""
     moments = problem.moments
     term_sizes = moments.x_spread.hypot(moments.x_mean - problem.centre)  # (p,)
-    target = moments.y_variance + moments.y_mean.square()
-    squares = (fit.weight * term_sizes).square().sum(1) + target
-    return ROUNDINGS * epsilon * squares.where(target > 0, 1).sqrt()  # zeros have no unit
+    squares = (fit.weight * term_sizes).square().sum(1) + mean_square
+    is_zeros = (moments.y_variance == 0) & (moments.y_mean == 0)  # which have no unit
+    return ROUNDINGS * epsilon * squares.where(~is_zeros, 1).sqrt()
 
 
 def objective_name(problem: Problem) -> str:

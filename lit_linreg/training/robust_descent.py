@@ -9,7 +9,7 @@ from lit_linreg.linalg.rows import EPSILON, zeros
 from lit_linreg.solvers.gradient import Gradient
 from lit_linreg.solvers.problem import Fit
 from lit_linreg.solvers.robust_sums import RobustSums
-from lit_linreg.stats.verdict import allowed_robust_excess
+from lit_linreg.stats.verdict import allowed_robust_excess, robust_rounding
 from lit_linreg.training.descent import Descent
 from lit_linreg.training.preconditioner import Preconditioner
 
@@ -37,12 +37,10 @@ class RobustDescent(Descent):
     def _sums(self) -> RobustSums:
         return RobustSums(self.problem, self.data.train, self._whitened)
 
-    @cached_property
-    def _least_scale(self) -> Tensor:
-        """Below it, residuals are rounding errors."""
-        moments = self.problem.moments
-        size = (moments.y_variance + moments.y_mean.square()).sqrt()
-        return 100 * EPSILON * size.where(size > 0, 1)
+    def _least_scale(self, fit: Fit) -> Tensor:
+        """Below it, residuals are rounding errors: of the prediction, or of the layer's offset."""
+        of_offset = EPSILON * (self.problem.y_centre.abs() + 1e-3 * self.problem.baseline.sqrt())
+        return robust_rounding(self.problem, fit) + of_offset
 
     @property
     def baseline(self) -> Tensor:
@@ -120,7 +118,7 @@ class HuberDescent(RobustDescent):
     def _measure(self, fit: Fit, adapt: bool) -> Gradient:
         for _ in range(self.MOST_SCALE_PASSES if adapt else 0):
             before = self.progress["scale"]
-            scale = self._sums.next_huber_scale(fit, before).maximum(self._least_scale)
+            scale = self._sums.next_huber_scale(fit, before).maximum(self._least_scale(fit))
             self.progress["scale"] = scale
             if not ((scale / before - 1).abs() > 1e-3).any():
                 break
@@ -149,7 +147,7 @@ class QuantileDescent(RobustDescent):
             scale, (_, decrease) = progress["scale"], self._newton(gradient)
             # A heavily damped Hessian understates the decrease that is left.
             trust = (FIRST_DAMPING / progress["damping"]).clamp(max=1)
-            caught_up = (2 * decrease < trust * near * scale) & (scale > self._least_scale)
+            caught_up = (2 * decrease < trust * near * scale) & (scale > self._least_scale(fit))
             if not caught_up.any():
                 break
             progress["scale"] = torch.where(caught_up, scale / 2, scale)

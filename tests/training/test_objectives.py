@@ -40,7 +40,8 @@ def test_the_lasso_ends_with_exact_zeros(ridge, weight, bias):
     alpha = 0.4 + ridge / (len(Y) if weight is None else weight.sum())
     theirs = ElasticNet(alpha, l1_ratio=0.4 / alpha, fit_intercept=bias, tol=1e-14, max_iter=10**6)
     theirs.fit(X, Y, weight)
-    close(results.sgd.weight[0], theirs.coef_, 2e-3)  # and so a zero must be one exactly
+    close(results.sgd.weight[0] * X.std(0), theirs.coef_ * X.std(0), 0, 1e-4 * Y.std())
+    assert np.array_equal(results.sgd.weight[0] == 0, theirs.coef_ == 0)
     assert 0 < (theirs.coef_ == 0).sum() < 13
     assert results.converged
     assert results.sgd.epochs <= 30
