@@ -55,6 +55,8 @@ class Diagnostics:
             classical = estimate_covariance(problem, data.train, self._fit, mse, "classical")
         except UndefinedError:  # there are no residuals to check
             return Checks()
+        if classical.coordinates.parameters == 0:  # no bias, and every term is zero
+            return Checks()
         tests = self._specification.result(classical, data.schema, robust=kind != "classical")
         vif = _variance_inflation(problem, classical.coordinates)
         fields = {"vif": vif.numpy(), "breusch_pagan": tests.breusch_pagan, "reset": tests.reset}

@@ -55,9 +55,16 @@ def test_symbols_may_be_labels(levels):
     assert read(column_of(levels * 8)).schema.labels[0].levels == tuple(sorted(levels))
 
 
+def test_a_column_of_one_mark_is_empty_unless_it_is_a_flag():
+    assert "are empty: c" in same(read(PLAIN.assign(c=".."))).notes["columns_left_out"]
+    assert read(column_of(["*", ""] * 8)).schema.labels[0].levels == ("*", "")
+
+
 def test_labels_that_start_as_numbers_keep_their_spelling(any_blocks):
     cells = ["1.50"] * 12 + ["NA"] + ["low", "high"] * 15
     assert read(column_of(cells)).schema.labels[0].levels == ("1.50", "NA", "high", "low")
+    cells = ["None"] * 30 + ["Pool", ""]
+    assert read(column_of(cells)).schema.labels[0].levels == ("None", "Pool", "")
     cells = ["10001"] * 20 + ["01109"]
     assert read(column_of(cells)).schema.labels[0].levels == ("01109", "10001")
 
@@ -67,9 +74,8 @@ def test_a_stray_leading_zero(any_blocks):
     found = read(column_of(cells))
     assert list(found.frame.a) == list(map(int, cells))
     assert "leading_zeros" in found.notes
-    assert "07 / 7" in read("t.csv", categorical="a").notes["labels_differ_in_case"].replace(
-        "7 / 07", "07 / 7"
-    )
+    note = read("t.csv", categorical="a").notes["labels_differ_in_case"]
+    assert "07 / 7" in note
 
 
 def test_one_and_one_point_zero_are_one_label():

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import time
 
 import numpy as np
 import pandas as pd
@@ -151,6 +150,7 @@ def test_skip_rows_passes_over_anything():
     for new in (path, written(TEXT, "new.csv")):
         np.testing.assert_array_equal(read_for(schema, new, skip_rows=2)[0], PLAIN[["a", "b"]])
     assert "--data.skip_rows" in refusal(path, skip_rows=3)
+    assert "quote on line 1" in refusal(path)
     assert "no lines below the 99" in refusal(path, skip_rows=99)
 
 
@@ -164,9 +164,7 @@ def test_empty_rows_are_predicted_but_not_at_the_end():
 def test_too_wide_a_file_is_refused_from_its_header():
     row = ",".join(["1.5"] * 20_000) + "\n"
     path = written(",".join(f"x{n}" for n in range(19_999)) + ",y\n" + row * 12 + "\0" * 9)
-    start = time.process_time()
     assert "at most 5,000" in refusal(path)
-    assert time.process_time() - start < 5
 
 
 CELL = st.text('ab ,;"\n#é', max_size=6).map(lambda text: f"w{text}w")

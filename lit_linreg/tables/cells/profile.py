@@ -71,6 +71,7 @@ class Profile:
 
     def see(self, chunk: Chunk) -> None:
         array = without_declared(chunk.columns[self.name], self.na_values)
+        self.tally["rows"] += len(array)
         if not self.as_labels and is_text(array.type):
             self._see_text(chunk, _Distinct(array))
         elif not self.as_labels:
@@ -90,7 +91,7 @@ class Profile:
         """Text that has all become these numbers. Only its decimal mark is left to be seen."""
         cells = len(values) - values.null_count
         self.see_type(values.type, cells)
-        self.tally["plain"] += cells
+        self.tally["plain"] += len(values)  # with the gaps: among labels, NA is one
         evidence = self.marks[chunk.file]
         if pa.types.is_integer(values.type):
             return
@@ -221,7 +222,8 @@ class Profile:
             return False
         symbols = [label for label in self.labels if not any(map(str.isalnum, label))]
         others = len(self.labels) - len(symbols)
-        return self.tally["cells"] == 0 or (len(symbols) > 1 and others <= 1)
+        is_flag = others == 0 and self.tally["marks"] < self.tally["rows"]  # a star, or nothing
+        return is_flag or (len(symbols) > 1 and others <= 1)
 
     @property
     def _is_measured(self) -> bool:

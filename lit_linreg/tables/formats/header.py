@@ -11,6 +11,7 @@ from lit_linreg.tables.formats.part import Layout, cell_text
 from lit_linreg.tables.names import header_key, name_list, tidy
 
 TOP_LINES = 200  # the header is looked for among these
+MOST_HEADER_LINES = 4  # of names that are wrapped in their cells
 SPACES = " "  # as a separator, any run of spaces and tabs
 COMMENT = re.compile(r"\s*#(?:[\s#]|$)")
 NUMERIC = re.compile(r"[-+]?(?=.*\d)[\d.,]+([eE][-+]?\d+)?")
@@ -138,6 +139,13 @@ def _own_header(filled: list[Line], usual: int, layout: Layout, separator: str |
     if _has_row_names(rows, len(names), separator):
         names.insert(0, "")
     top = Top(names, header, header.end, rows, found(header))
+    quoted = [line for line in lines if len(line.texts) > 1 and line.number <= header.number]
+    if quoted and not top.found and len(quoted[0].texts) > MOST_HEADER_LINES:
+        problem = (
+            f"has a quote on line {quoted[0].number} that is not closed there, and may hide the "
+            "header. Remove it, or pass over the lines above the header with --data.skip_rows."
+        )
+        return replace(top, problem=problem)
     if top.found or 2 * _words(names) > sum(map(bool, names)):
         return top
     problem = (
