@@ -11,7 +11,7 @@ from lit_linreg.linalg.triangular import condition_number
 from lit_linreg.solvers.analytic import Analytic
 from lit_linreg.solvers.huber import solve_huber
 from lit_linreg.solvers.least_squares import term_digits
-from lit_linreg.solvers.losses import Loss
+from lit_linreg.solvers.losses import HUBER_THRESHOLD, Loss
 from lit_linreg.solvers.one_target import OneTarget, Solved, spaced_sample
 from lit_linreg.solvers.orthonormal import Orthonormal
 from lit_linreg.solvers.problem import Fit, Problem
@@ -61,10 +61,18 @@ def robust_excess(problem: Problem, rows: Rows, analytic: Analytic, fit: Fit) ->
     """One pass. Huber's loss is taken at the reference's scale, which can only overstate it."""
     device, total = rows.ranks.device, rows.zeros(rows.targets)
     scale = (zeros(rows.targets) if analytic.scale is None else analytic.scale).to(device)
-    best, other = analytic.fit.to(device), fit.to(device)
+    best, loss = analytic.fit, problem.loss
+    difference = Fit.about(
+        best.centre, fit(best.centre) - best.value_at_centre, fit.weight - best.weight
+    )
+    best, difference = best.to(device), difference.to(device)
     for block in rows.pieces():
-        least = problem.loss.exact(block.y - best(block.x), scale)
-        total += block.weighted(problem.loss.exact(block.y - other(block.x), scale) - least).sum(0)
+        residual, move = block.y - best(block.x), difference(block.x)
+        change = loss.exact(residual - move, scale) - loss.exact(residual, scale)
+        # Out there the loss is a straight line, and two huge values of it would cancel.
+        is_far = residual.abs() > move.abs() + HUBER_THRESHOLD * scale
+        change = torch.where(is_far, -move * loss.slope(residual, scale), change)
+        total += block.weighted(change).sum(0)
     return (rows.ranks.sum(total) / problem.moments.total_weight).clamp(min=0)
 
 

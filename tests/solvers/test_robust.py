@@ -12,7 +12,8 @@ from lit_linreg.api.solving import problem_of
 from lit_linreg.data.matrices import Matrices
 from lit_linreg.solvers import huber, one_target, quantile
 from lit_linreg.solvers.objective import Objective
-from lit_linreg.solvers.reference import solve_reference
+from lit_linreg.solvers.problem import Fit
+from lit_linreg.solvers.reference import excess, solve_reference
 from tests.support import REFERENCE, close, needs_reference, public_table, saved
 
 LOSSES = [{"loss": "huber"}, {"loss": "quantile", "quantile": 0.8}]
@@ -99,6 +100,19 @@ def test_awkward_targets_are_certified(name):
 def test_the_size_of_an_outlier_is_of_no_account():
     x, y = awkward("gross errors")
     close(solve(x, y, loss="huber").weight, solve(x, y.clip(max=99), loss="huber").weight, 1e-9)
+
+
+@pytest.mark.parametrize("options", LOSSES)
+def test_gross_outliers_do_not_drown_a_small_excess(options):
+    def excess_of_a_nudge(x, y):
+        data = Matrices.of(x, y, None)
+        problem = problem_of(data, Objective(**options))
+        best = solve_reference(problem, data.rows())
+        fit = Fit.about(best.fit.centre, best.fit.value_at_centre, best.fit.weight + 1e-4)
+        return excess(problem, data.rows(), best, fit)
+
+    x, y = awkward("gross errors")
+    close(excess_of_a_nudge(x, y), excess_of_a_nudge(x, y.clip(max=99)), 1e-4)
 
 
 def test_a_collapsed_scale_is_explained():

@@ -103,3 +103,16 @@ def test_three_ranks_in_a_stream_agree_with_one(lit, flags):
     for key in ("weight", "bias", "weight_se", "objective"):
         close(three[key], one[key], 1e-7)
     close(pd.DataFrame(three["test"]), pd.DataFrame(one["test"]), 1e-8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("loss", "score"), [("huber", "outliers"), ("quantile", "below")])
+def test_the_test_command_gives_the_scores_of_the_fit(lit, loss, score):
+    houses(200).to_csv("t.csv", index=False)
+    line = f"fit --data.path t.csv --model.solver analytic --model.loss {loss} --run_dir run"
+    lit(line, "--data.formula", "log(price) ~ area + rooms")
+    out = lit("test --ckpt_path run/model.ckpt --output scores.json").out
+    wanted, found = saved()["analytic"]["test"], saved(".", "scores.json")
+    assert score in wanted
+    close([found[name] for name in wanted], list(wanted.values()))
+    assert ("pinball" if loss == "quantile" else "Huber loss") in out
