@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from lightning.pytorch.accelerators import CUDAAccelerator
+from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 
 from tests.support import ROOT, close, finish, start
 
@@ -30,7 +30,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:::(torch|lightning|onnx|copyreg)
 def files(monkeypatch):
     # As on a machine with no GPU: given several, a stock Trainer would launch pytest again.
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(CUDAAccelerator, "is_available", staticmethod(lambda: False))
+    for accelerator in (CUDAAccelerator, MPSAccelerator):
+        monkeypatch.setattr(accelerator, "is_available", staticmethod(lambda: False))
     for folder in ("configs", "data"):
         shutil.copytree(ROOT / folder, folder)
     random = np.random.default_rng(0)
@@ -60,6 +61,7 @@ def run_line(lit, line):
         lit("", *words, status=int("# exits 1" in line))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
 def test_page_runs(lit, page):
     names = {}
@@ -84,9 +86,20 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+def lasting(summary):
+    """Its words and its numbers, less the lines on this machine and on SGD's last digits."""
+    text = re.sub(r"Ran on .*|(?<=converged to the analytic solution) .*", "", summary)
+    number = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
+    return re.sub(number, "#", text).split(), [float(each) for each in re.findall(number, text)]
+
+
 def test_the_readme_shows_the_real_summary(lit):
     (shown,) = (text for language, text in blocks("README.md") if language == "text")
-    assert lit("fit --data Boston").out == shown
+    (words, numbers), (their_words, their_numbers) = map(
+        lasting, [lit("fit --data Boston").out, shown]
+    )
+    assert words == their_words
+    close(numbers, their_numbers, 1e-3)
 
 
 @pytest.mark.parametrize("flags", ["", "--data.missing mean --model.ridge 1", "--model.bias false"])

@@ -22,6 +22,8 @@ def advice(descent: Descent, trainer: Trainer, rate: float) -> str:
         )
     if descent.arrived and options.tolerance > TOLERANCE:
         return f"It stopped at --model.tolerance {options.tolerance:g}; try {TOLERANCE:g}."
+    if descent.arrived:
+        return "By its own gradient it had arrived. To go on for longer, try --model.tolerance 0."
     if descent.halvings > MOST_HALVINGS:
         return (
             f"{descent.halvings} epochs did harm and were undone. Check that the loader gives the "

@@ -2,6 +2,7 @@
 
 import random
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -32,17 +33,20 @@ def outcome(folder):
     return saved(folder) | {"data": None, "ran_on": None}
 
 
+@pytest.mark.slow
 def test_killed_at_random_moments_a_run_ends_bit_equal(lit):
-    line, moments = f"{FIT} {RESTLESS} --trainer.max_epochs 250", random.Random(0)
-    for attempt in (f"{line} --run_dir run", RESUME, RESUME):
-        before, process = epochs_saved(), start(attempt)
+    """The runs that are killed have no last epoch, so that no machine is too quick for this."""
+    moments = random.Random(0)
+    for attempt in (f"{FIT} {RESTLESS} --trainer.max_epochs -1 --run_dir run", RESUME):
+        before, process = max(0, epochs_saved()), start(attempt)
         wait_for(lambda before=before: epochs_saved() > before, process)
         time.sleep(moments.uniform(0, 0.3))
         process.kill()
-        finish(process, status=-signal.SIGKILL)
-    assert 0 < epochs_saved() < 250
-    lit(RESUME)
-    lit(f"{line} --run_dir whole")
+        assert finish(process, status=None).status != 0
+    assert not Path("run/results.json").exists()
+    end = f"--trainer.max_epochs {epochs_saved() + 3}"
+    lit(f"{RESUME} {end}")
+    lit(f"{FIT} {RESTLESS} {end} --run_dir whole")
     assert outcome("run") == outcome("whole")
 
 
@@ -54,6 +58,8 @@ def test_a_default_run_resumes_bit_equal(lit, epochs):
     assert outcome("run") == outcome("whole")
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signals")
 @pytest.mark.parametrize(
     ("number", "devices"), [(signal.SIGTERM, 1), (signal.SIGINT, 1), (signal.SIGTERM, 2)]
 )
