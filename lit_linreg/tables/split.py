@@ -37,8 +37,9 @@ class Split:
             raise InputError(
                 "--data.split is random, ordered, group or time, and --data.seed is from 0 up."
             )
-        if self.folds != 0 and self.folds not in range(2, MOST_FOLDS + 1):
-            raise InputError(f"--data.folds is 0, or from 2 to {MOST_FOLDS:,}, not {self.folds}.")
+        is_whole = isinstance(self.folds, int | np.integer)
+        if not is_whole or not (self.folds == 0 or 2 <= self.folds <= MOST_FOLDS):
+            raise InputError(f"--data.folds is 0, or from 2 to {MOST_FOLDS:,}, not {self.folds!r}.")
 
     @property
     def is_keyed(self) -> bool:

@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lit_linreg import Arrays, Table
+from lit_linreg import Arrays, Table, fit
 from lit_linreg.linalg import moments
 from lit_linreg.tables.split import Split
 from tests.support import analytic, close, finish, houses, notes, saved, start
@@ -200,3 +200,9 @@ def test_a_table_is_as_its_arrays():
     frame = pd.DataFrame(X, columns=list("abcd")).assign(y=Y[:, 0], g=KEYS["group"])
     cv = analytic(Table(frame, "y", test_fraction=0, split="group", split_by="g", folds=5)).cv
     check(cv, linear_model.LinearRegression(), their_folds("group"), y=Y[:, 0])
+
+
+def test_on_a_gpu(gpu, either_method):
+    options = {"folds": 5, "split": "group", "split_by": KEYS["group"], "sample_weight": WEIGHT}
+    cv = fit(X, Y, accelerator="cuda", **options).results.cv
+    check(cv, linear_model.LinearRegression(), their_folds("group"), weight=WEIGHT)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lit_linreg import InputError
 from lit_linreg.tables.formats import delimited
+from lit_linreg.tables.formats.dialect import Dialect
 from lit_linreg.tables.formats.part import Layout
 from lit_linreg.tables.formats.source import Source
 from tests.tables.reading import PLAIN, read, read_for, refusal, same, text_of, written
@@ -178,3 +181,29 @@ def test_what_the_csv_module_writes_comes_back(cells, line_end):
     chunks = list(Source(path, Layout("y"), None).chunks(["s", "t"], ""))
     for name in "st":
         assert [c for chunk in chunks for c in chunk.columns[name].to_pylist()] == list(frame[name])
+
+
+PIECES = st.sampled_from(["1", "2.5", "a", " ", ",", ",", '"', "\n", "\r\n", "\r", "#", "\\", "\t"])
+LINES = st.sampled_from(["1,2,3\n", '"a",2,"3"\n', "1, 2,\n"]) | st.lists(PIECES, max_size=8).map(
+    "".join
+)
+
+
+@settings(max_examples=100)
+@given(st.lists(LINES, max_size=6), st.sampled_from([None, "\\"]), st.booleans())
+def test_arrow_and_the_csv_module_agree(lines, escape, keep_empty_rows):
+    path = written("a,b,y\n1,2,3\n" + "".join(lines))
+    layout = Layout("y", separator=",", escape=escape, keep_empty_rows=keep_empty_rows)
+
+    def outcome():
+        try:
+            chunks = list(Source(path, layout, None).chunks(["a", "b", "y"], ""))
+        except InputError as error:
+            return str(error)
+        columns = ((c.lines, *(each.to_pylist() for each in c.columns.values())) for c in chunks)
+        rows = (row for each in columns for row in zip(*each, strict=True))
+        return [[str(cell).lstrip(" ") for cell in row] for row in rows]  # as every reader does
+
+    with mock.patch.object(Dialect, "split_regular", return_value=None):
+        wanted = outcome()
+    assert outcome() == wanted
