@@ -34,7 +34,7 @@ _SERIOUS = frozenset(
     {"not_converged", "more_terms_than_rows", "few_digits", "ridge_at_edge"}
     | {"unseen_levels", "rows_not_predicted", "split_changed", "no_weights"}
     | {"beyond_training", "other_currency", "other_unit", "suspect_code"}
-    | {"gpu_unusable", "batches_limited", "slow_rank", "not_certified"}
+    | {"gpu_unusable", "batches_limited", "effects_not_converged", "slow_rank", "not_certified"}
     | {"calendar_in_utc", "margin_missing"}
 )
 

@@ -15,6 +15,7 @@ from lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_linreg.data.batches import Query
 from lit_linreg.data.foreign import as_block
 from lit_linreg.errors import InputError
 from lit_linreg.report.results import Results
@@ -25,6 +26,7 @@ from lit_linreg.solvers.objective import Standardize, Strength
 from lit_linreg.solvers.problem import Fit
 from lit_linreg.solvers.whitening import Coordinates, Method
 from lit_linreg.stats.uncertainty import Uncertainty
+from lit_linreg.terms.effects import Effects
 from lit_linreg.terms.schema import Schema
 from lit_linreg.training import optimizers, resume
 from lit_linreg.training.checkpoint import FORMAT, KEY, checked_source, is_plain, migrate
@@ -204,6 +206,16 @@ class LinearRegression(LightningModule):
         _ = self.fitted_schema
         return self.scaling.fit_of(self.linear)
 
+    def absorbed_effects(self) -> Effects | None:
+        """Of `--data.absorb`. They are added in scoring and predicting, and not by `forward`."""
+        if self._is_fitting:
+            return self.run.effects()
+        if self.fitted_schema.absorbed and self.record.effects is None:
+            raise InputError(
+                "The absorbed effects are not in a state dict. Load the model from its checkpoint."
+            )
+        return self.record.effects
+
     def predict(self, data: Any, interval: float | None = None, **options: Any) -> pd.DataFrame:
         """The columns of `lit-linreg predict`, with a row for each of `data`'s, on its index.
 
@@ -315,6 +327,8 @@ class LinearRegression(LightningModule):
         x = as_features(x, self.fitted_schema, self.linear)
         self.evaluation.check_rows(x)
         predicted: Tensor = self(x)
+        if isinstance(batch, Query) and batch.offset is not None:
+            return predicted + batch.offset
         return predicted
 
     def on_predict_end(self) -> None:
@@ -339,6 +353,8 @@ class LinearRegression(LightningModule):
         return super().load_state_dict(state_dict, strict, assign)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._is_fitting:
+            self.record.effects = self.run.effects()
         hparams = checkpoint.get("hyper_parameters", {})  # a subclass's may be of any type
         checkpoint["hyper_parameters"] = {k: v for k, v in hparams.items() if is_plain(v)}
         checkpoint[KEY] = {

@@ -133,10 +133,10 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         rows, fit, kind = data.rows(), analytic.fit, self.standard_errors
         try:
             if self.loss != "mse":
-                return robust_covariance(problem, rows, analytic, kind, data.cluster_codes).errors
+                return robust_covariance(problem, rows, analytic, kind, [data.cluster_codes]).errors
             squares = [block.weighted((block.y - fit(block.x)).square()).sum(0) for block in rows]
             mse = torch.stack(squares).sum(0) / problem.moments.total_weight
-            return estimate_covariance(problem, rows, fit, mse, kind, data.cluster_codes).errors
+            return estimate_covariance(problem, rows, fit, mse, kind, [data.cluster_codes]).errors
         except UndefinedError:
             return torch.column_stack([fit.bias, fit.weight]) * torch.nan
 

@@ -8,7 +8,17 @@ It needs the `benchmark` extra. At full scale it takes 12 GB of memory and 10 GB
 import argparse
 
 import torch
-from benchmarks import commands, descent, folds, formulas, iterated, reading, solving, vectorising
+from benchmarks import (
+    commands,
+    descent,
+    effects,
+    folds,
+    formulas,
+    iterated,
+    reading,
+    solving,
+    vectorising,
+)
 from benchmarks.measuring import Setting, hardware
 
 SECTIONS = {
@@ -25,6 +35,8 @@ SECTIONS = {
     "scaling": commands.sgd_on_sorted_parquet,
     "step": commands.step_cost,
     "tables": commands.real_tables,
+    "effects": effects.two_way,
+    "levels": effects.many_levels,
     "startup": commands.startup,
     "vectorising": vectorising.three_ways,
 }

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 from lightning import Callback, LightningModule, Trainer
 
+from lit_linreg.data.module import RowData
 from lit_linreg.errors import InputError, Note, listing, printable, warn_of
 from lit_linreg.model import LinearRegression
 from lit_linreg.report.board import log10_gap
@@ -14,6 +15,7 @@ from lit_linreg.solvers.reference import excess
 from lit_linreg.stats.conclusion import conclude
 from lit_linreg.stats.hypotheses import Hypothesis, parse_hypotheses
 from lit_linreg.stats.uncertainty import Kind
+from lit_linreg.training import internals
 from lit_linreg.training.foreign_run import ForeignRun
 from lit_linreg.training.handback import Handback
 from lit_linreg.training.hardware import ran_on
@@ -83,6 +85,7 @@ class AnalyticSolution(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._refuse_unmet_options(pl_module)
+            self._refuse_beside_effects(trainer)
             self._results = None
             self._history = []
             self._started = time.perf_counter()
@@ -98,7 +101,8 @@ class AnalyticSolution(Callback):
                 "--analytic.standard_errors cluster needs group ids: see --data.cluster."
             )
         state = self.run.state
-        self._hypotheses = parse_hypotheses(self.test or "", state.data.schema, state.problem.bias)
+        tests_bias = state.problem.bias and not state.data.schema.absorbed
+        self._hypotheses = parse_hypotheses(self.test or "", state.data.schema, tests_bias)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._history:
@@ -169,6 +173,16 @@ class AnalyticSolution(Callback):
                 f"--analytic.standard_errors {self.standard_errors} is for least squares. With "
                 f"--model.loss {loss} they are a sandwich: auto, hc1 or cluster."
             )
+
+    def _refuse_beside_effects(self, trainer: Trainer) -> None:
+        source = internals.training_source(trainer)
+        if not (isinstance(source, RowData) and source.absorbs):
+            return
+        cause = "needs each row's leverage, which is not computed beside absorbed effects"
+        if self.standard_errors == "hc3":
+            raise InputError(f"--analytic.standard_errors hc3 {cause}. Use hc1, or --data.cluster.")
+        if self.influence is True:
+            raise InputError(f"--analytic.influence true {cause}.")
 
     def _compare(self) -> dict[str, float]:
         """Add the current weights to the history, and return what there is to log of them."""

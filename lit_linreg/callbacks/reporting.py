@@ -60,7 +60,9 @@ class Report(Callback):
         folder = Path(self.folder or trainer.log_dir or ".")  # log_dir needs every rank to ask
         step = 0 if results.sgd is None else max(0, results.sgd.epochs - 1)
         if trainer.is_global_zero:
-            images = write_results(folder, results, solution.run.state.data.schema)
+            data = solution.run.state.data
+            effects = data.effects(solution.run.current_fit().weight) if data.absorbed else None
+            images = write_results(folder, results, data.schema, effects)
             for logger in _boards(trainer):
                 _show(logger, results, images, step)
         metrics = board.final_metrics(results)

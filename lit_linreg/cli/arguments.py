@@ -9,7 +9,16 @@ from pathlib import Path
 from lit_linreg.cli.defaults import OUR_DATA
 from lit_linreg.errors import InputError
 
-_DATA_NAMES = ("target", "features", "drop", "categorical", "columns", "na_values")
+_DATA_NAMES = (
+    "target",
+    "features",
+    "drop",
+    "categorical",
+    "columns",
+    "na_values",
+    "absorb",
+    "cluster",
+)
 _NAME_FLAGS = ("--keep", *(f"--data.{name}" for name in _DATA_NAMES))
 _SENTENCE_FLAGS = ("--data.formula", "--data.where")
 _NEEDS_NO_QUOTES = re.compile(r"|[^\W\d][\w,]*|.*\.npy|--[a-z].*", re.IGNORECASE)

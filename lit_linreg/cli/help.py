@@ -20,6 +20,7 @@ fit
   --data.formula TEXT       instead of those two: "log(price) ~ area * district"
   --data.where TEXT         use only these rows: "rooms > 1 and district != 'North'"
   --data.categorical NAMES  further columns to read as labels
+  --data.absorb NAMES       columns of fixed effects, with up to millions of levels
   --data.missing MODE       for missing numbers: drop (the default), mean or error
   --data.test_fraction F    the share of rows held out (0.2)
   --data NAME               Boston or Synthetic, in place of a path

@@ -22,6 +22,7 @@ from lit_linreg.tables.keyed import by_group, by_time
 from lit_linreg.tables.leaks import cluster_notes
 from lit_linreg.tables.segments import Segments
 from lit_linreg.tables.split import Indices, Order
+from lit_linreg.terms.effects import Effects
 from lit_linreg.terms.prepared import Provenance, Stretch
 from lit_linreg.terms.schema import Schema
 
@@ -110,7 +111,7 @@ class Arrays(RowData):
         self._check_columns(schema)
         return self._loaded or self.load(False)
 
-    def queries(self, schema: Schema) -> Iterable[Query]:
+    def queries(self, schema: Schema, effects: Effects | None = None) -> Iterable[Query]:
         self._check_columns(schema)
         return Stream(self._queries)
 
@@ -124,11 +125,11 @@ class Arrays(RowData):
             (self._data.x.shape[1], self._data.y.shape[1]),
             (len(schema.terms), len(schema.targets)),
         )
-        if own != wanted or schema.labels or schema.formula:
+        if own != wanted or schema.labels or schema.formula or schema.absorbed:
             raise InputError(
                 f"The model takes {wanted[0]} terms and gives {wanted[1]} targets, but x and y "
-                f"have {own[0]} and {own[1]} columns of numbers. A model with labels or a "
-                "formula needs a Table."
+                f"have {own[0]} and {own[1]} columns of numbers. A model with labels, effects or "
+                "a formula needs a Table."
             )
         schema.check_order(self._data.schema.terms)
 

@@ -12,8 +12,6 @@ from torch import Tensor
 from lit_linreg.data.store import tensors
 from lit_linreg.linalg.rows import Block, Ranks, block_rows
 from lit_linreg.tables.encoding import Packed
-from lit_linreg.terms.expansion import Expander
-from lit_linreg.terms.schema import Schema
 
 T = TypeVar("T")
 Piece = dict[str, Tensor]
@@ -27,6 +25,7 @@ class Query(NamedTuple):
     x: Tensor
     weight: Tensor | None
     kept: dict[str, pa.Array]  # input columns to copy to the output
+    offset: Tensor | None = None  # (rows, targets) the absorbed effects, to add to the predictions
 
 
 def automatic_batch_size(rows: int, terms: int) -> int:
@@ -37,9 +36,9 @@ def automatic_batch_size(rows: int, terms: int) -> int:
 class Feed:
     """Brings this rank's pieces of the store to its device."""
 
-    def __init__(self, store: Packed, schema: Schema, ranks: Ranks) -> None:
+    def __init__(self, store: Packed, expand: Callable[[Piece], Block], ranks: Ranks) -> None:
         self.ranks, self._store = ranks, tensors(store)
-        self._expand = Expander(schema, ranks.device)
+        self._expand = expand
         self._resident: dict[range, Piece] | None = None
         if ranks.device.type == "cuda":
             share = sum(part.nbytes for part in store.values()) / ranks.size

@@ -20,7 +20,7 @@ class Boston(Table):
         drop: Columns to leave out.
         categorical: Columns to read as labels.
         sample_weight: A column of precision weights.
-        cluster: A column of group ids, for clustered standard errors.
+        cluster: One or two columns of group ids, for clustered standard errors.
         test_fraction: The share of the rows held out to score the fit.
         val_fraction: The share held out to watch each epoch, and to choose a ridge.
         split: `ordered` holds out the last rows; or `random`, `group` or `time`.
@@ -31,6 +31,7 @@ class Boston(Table):
         where: Only the rows of which this is true are fitted and scored, such as `MEDV < 50`.
         split_by: The column of groups or times, for those splits.
         folds: For cross-validation inside the training rows.
+        absorb: Columns whose levels are fixed effects. There may be millions of levels.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class Boston(Table):
         drop: Names = None,
         categorical: Names = None,
         sample_weight: str | None = None,
-        cluster: str | None = None,
+        cluster: Names = None,
         test_fraction: float = 0.2,
         val_fraction: float = 0.0,
         split: Order = "ordered",
@@ -50,6 +51,7 @@ class Boston(Table):
         where: str | None = None,
         split_by: str | None = None,
         folds: int = 0,
+        absorb: Names = None,
     ) -> None:
         path = Path(__file__).with_name("boston_data.csv")  # where a wheel has it
         if not path.exists():
@@ -71,6 +73,7 @@ class Boston(Table):
             where=where,
             split_by=split_by,
             folds=folds,
+            absorb=absorb,
         )
 
     def load(self, streamed: bool) -> Loaded:

@@ -9,12 +9,13 @@ from lightning import LightningDataModule
 
 from lit_linreg.data.batches import Batches, Query, Stream
 from lit_linreg.data.fills import with_fills
-from lit_linreg.data.preparation import BatchSize, Loaded, make_batches, prepare_rows
+from lit_linreg.data.preparation import BatchSize, Loaded, expansion, make_batches, prepare_rows
 from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
 from lit_linreg.errors import InputError, Note, counted
 from lit_linreg.linalg.rows import Block
 from lit_linreg.tables.roles import Missing
 from lit_linreg.tables.split import Name, Order, Split
+from lit_linreg.terms.effects import Effects
 from lit_linreg.terms.prepared import Prepared, Provenance
 from lit_linreg.terms.schema import Schema
 
@@ -35,6 +36,8 @@ class FittedModel(Protocol):
     schema: Schema | None
     trained_on: dict[str, Any]
 
+    def absorbed_effects(self) -> Effects | None: ...
+
 
 class RowData(LightningDataModule):
     """The base of `Arrays`, `Synthetic`, `Table` and `Boston`.
@@ -44,6 +47,7 @@ class RowData(LightningDataModule):
     """
 
     missing: Missing = "drop"
+    absorbs = False  # whether columns are to be absorbed, as is known before any row is read
 
     def __init__(
         self,
@@ -78,13 +82,15 @@ class RowData(LightningDataModule):
         """Read the rows to score a fitted model on them."""
         raise NotImplementedError
 
-    def queries(self, schema: Schema) -> Iterable[Query]:
+    def queries(self, schema: Schema, effects: Effects | None = None) -> Iterable[Query]:
         """Every row, in the order of the input."""
         raise NotImplementedError
 
     def setup(self, stage: str) -> None:
         self._their_dtype = None
         if self.trainer is not None and self._model is None:
+            if self.absorbs:
+                raise InputError("--data.absorb is for LinearRegression, which keeps the effects.")
             parameters = self.trainer.lightning_module.parameters()
             self._their_dtype = next((each.dtype for each in parameters), torch.float64)
             self._needs = Needs()
@@ -123,7 +129,7 @@ class RowData(LightningDataModule):
         return self._scored("test")
 
     def predict_dataloader(self) -> Iterable[Query]:
-        return self.queries(self._fitted_schema())
+        return self.queries(self._fitted_schema(), self._fitted_effects())
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         """A batch is made on its device, so all that is left is to give it the right form."""
@@ -166,6 +172,9 @@ class RowData(LightningDataModule):
             return with_fills(model.schema, model.trained_on)
         return model.schema
 
+    def _fitted_effects(self) -> Effects | None:
+        return None if self._model is None else self._model.absorbed_effects()
+
     def _scored(self, name: Name) -> Iterable[Block]:
         schema, ranks = self._fitted_schema(), ranks_of(self.trainer)
         with raise_on_all_ranks(ranks):
@@ -181,7 +190,12 @@ class RowData(LightningDataModule):
                     f"No rows were held out as '{name}' (--data.{name}_fraction was 0). "
                     "Name a file to score with --data.path."
                 )
-        return make_batches(loaded, schema, ranks, {name: span}, 0)[name]
+        offsets = None
+        if (effects := self._fitted_effects()) is not None:
+            offsets = effects.offsets(loaded.ids, ranks.device)
+            self.notes += offsets.notes
+        expand = expansion(schema, ranks, then=offsets)
+        return make_batches(loaded, expand, len(schema.terms), ranks, {name: span}, None)[name]
 
     def _was_trained_on(self, provenance: Provenance) -> bool:
         """Other data is new to the model, so none of it needs holding out."""

@@ -7,7 +7,8 @@ from typing import Literal
 
 import torch
 
-from lit_linreg.data.batches import Batches, Feed, Stream, automatic_batch_size, on_device
+from lit_linreg.data.absorbing import absorb_columns
+from lit_linreg.data.batches import Batches, Feed, Piece, Stream, automatic_batch_size, on_device
 from lit_linreg.data.store import tensors
 from lit_linreg.errors import InputError
 from lit_linreg.linalg.folding import Folding
@@ -18,10 +19,12 @@ from lit_linreg.tables.encoding import Packed
 from lit_linreg.tables.segments import Segments
 from lit_linreg.tables.split import Name
 from lit_linreg.terms.expansion import Expander
+from lit_linreg.terms.ids import Ids
 from lit_linreg.terms.prepared import Members, Prepared, Provenance
 from lit_linreg.terms.schema import Schema
 
 BatchSize = int | Literal["auto"]
+Expand = Callable[[Piece], Block]
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Loaded:
     rows: Packed | Callable[[Sequence[range], Ranks], Iterable[Packed]]
     segments: Segments
     gram: Gram | None = None  # of the training rows, if they were summed as they were checked
+    ids: Sequence[Ids] = ()  # that the codes of each absorbed column stand for
 
 
 def prepare_rows(
@@ -49,7 +53,18 @@ def prepare_rows(
     terms = len(schema.terms)
     if batch_size == "auto":
         batch_size = automatic_batch_size(train_rows, terms)
-    batches = make_batches(loaded, schema, ranks, spans, batch_size)
+    notes = [] if schema.formula is None else schema.formula.notes()
+    expand, absorbed = expansion(schema, ranks), None
+    if schema.absorbed:
+        raw = make_batches(loaded, expand, terms, ranks, {"train": spans["train"]}, None)["train"]
+        train = Rows(
+            partial(_tracked, raw, train_rows // ranks.size), terms, len(schema.targets), ranks
+        )
+        ids = dict(zip(schema.absorbed, loaded.ids, strict=True))
+        absorbed, effect_notes = absorb_columns(train, ids, loaded.provenance)
+        expand = expansion(schema, ranks, then=absorbed.absorption.subtraction)
+        notes += effect_notes
+    batches = make_batches(loaded, expand, terms, ranks, spans, batch_size)
     rows = {
         name: Rows(
             read=partial(_tracked, batches[name], len(span) // ranks.size),
@@ -62,7 +77,6 @@ def prepare_rows(
     }
     if loaded.gram is not None and ranks.size == 1:
         rows["train"] = replace(rows["train"], read=Summed(rows["train"].read, loaded.gram))
-    notes = [] if schema.formula is None else schema.formula.notes()
     steps = -(-train_rows // batch_size)
     prepared = Prepared(
         schema=schema,
@@ -74,7 +88,8 @@ def prepare_rows(
         batch_size=min(batch_size, train_rows),
         steps=steps,
         batch_rows=train_rows / steps,
-        mixed=partial(_mixed, loaded, schema, ranks) if callable(loaded.rows) else None,
+        mixed=partial(_mixed, loaded, expand, terms, ranks) if callable(loaded.rows) else None,
+        absorbed=absorbed,
         folding=Folding(
             parts=segments.parts,
             part_of=lambda row: torch.from_numpy(segments.part_of(row.numpy())),
@@ -85,36 +100,53 @@ def prepare_rows(
     return prepared, batches
 
 
-def _mixed(loaded: Loaded, schema: Schema, ranks: Ranks) -> Iterator[tuple[Block, Members]]:
+def expansion(schema: Schema, ranks: Ranks, then: Callable[[Block], Block] | None = None) -> Expand:
+    """From stored rows to a block of terms, and `then` to what absorbed effects leave of it."""
+    expander = Expander(schema, ranks.device)
+    return expander if then is None else lambda piece: then(expander(piece))
+
+
+def _mixed(
+    loaded: Loaded, expand: Expand, terms: int, ranks: Ranks
+) -> Iterator[tuple[Block, Members]]:
     """One pass for all the splits. Each block lies in one of them."""
     spans = [span for span in loaded.segments.spans.values() if span]
-    for block in _stream(loaded, schema, ranks, spans):
+    for block in _stream(loaded, expand, terms, ranks, spans):
         assert block.row is not None
         members = loaded.segments.members(block.row[:1].cpu().numpy())
         yield block, {name: slice(None) for name, found in members.items() if len(found)}
 
 
-def _stream(loaded: Loaded, schema: Schema, ranks: Ranks, spans: list[range]) -> Iterator[Block]:
+def _stream(
+    loaded: Loaded, expand: Expand, terms: int, ranks: Ranks, spans: list[range]
+) -> Iterator[Block]:
     assert callable(loaded.rows)
-    most = block_rows(len(schema.terms))  # dummies are expanded for this many rows at most
+    most = block_rows(terms)  # dummies are expanded for this many rows at most
     pieces = (
         {key: part[start : start + most] for key, part in packed.items()}
         for packed in map(tensors, loaded.rows(spans, ranks))
         for start in range(0, len(packed["y"]), most)
     )
-    return map(Expander(schema, ranks.device), on_device(pieces, ranks.device))
+    return map(expand, on_device(pieces, ranks.device))
 
 
 def make_batches(
-    loaded: Loaded, schema: Schema, ranks: Ranks, spans: dict[Name, range], train_size: int
+    loaded: Loaded,
+    expand: Expand,
+    terms: int,
+    ranks: Ranks,
+    spans: dict[Name, range],
+    train_size: int | None,
 ) -> dict[Name, Iterable[Block]]:
+    """Without a `train_size`, the training batches are as large as the others."""
     rows = loaded.rows
     if not callable(rows):
-        feed, large = Feed(rows, schema, ranks), block_rows(len(schema.terms)) * ranks.size
+        feed, large = Feed(rows, expand, ranks), block_rows(terms) * ranks.size
         return {
-            n: Batches(feed, s, train_size if n == "train" else large) for n, s in spans.items()
+            n: Batches(feed, s, train_size if n == "train" and train_size else large)
+            for n, s in spans.items()
         }
-    stream = partial(_stream, loaded, schema, ranks)
+    stream = partial(_stream, loaded, expand, terms, ranks)
     return {name: Stream(partial(stream, [span])) for name, span in spans.items()}
 
 

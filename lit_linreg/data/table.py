@@ -16,7 +16,7 @@ from lit_linreg.data.batches import Query, Stream
 from lit_linreg.data.cache import Cache, room_in
 from lit_linreg.data.module import RowData
 from lit_linreg.data.origin import Origin
-from lit_linreg.data.preparation import BatchSize, Loaded
+from lit_linreg.data.preparation import BatchSize, Loaded, expansion
 from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
 from lit_linreg.data.store import Allocate, fill_store, in_memory, tensors
 from lit_linreg.errors import InputError
@@ -38,7 +38,8 @@ from lit_linreg.tables.sharing import gathered
 from lit_linreg.tables.shortcut import EarlySums
 from lit_linreg.tables.split import Order
 from lit_linreg.tables.survey import row_notes, survey
-from lit_linreg.terms.expansion import Expander
+from lit_linreg.terms.effects import Effects
+from lit_linreg.terms.ids import Ids
 from lit_linreg.terms.prepared import Provenance
 from lit_linreg.terms.schema import Mark, Schema
 
@@ -60,7 +61,7 @@ class Table(RowData):
         drop: Columns to leave out.
         categorical: Further columns to read as labels.
         sample_weight: A column of precision weights. Zero is the same as no row.
-        cluster: A column of group ids, for clustered standard errors.
+        cluster: One or two columns of group ids, for clustered standard errors.
         missing: For a missing number: `drop` the row, use the training `mean`, or `error`.
         test_fraction: The share of the rows held out to score the fit.
         val_fraction: The share held out to watch each epoch, and to choose a ridge.
@@ -85,6 +86,7 @@ class Table(RowData):
         where: Only the rows of which this is true are fitted and scored, such as `age < 50`.
         split_by: The column of groups or times, for those splits.
         folds: For cross-validation inside the training rows.
+        absorb: Columns whose levels are fixed effects. There may be millions of levels.
     """
 
     def __init__(
@@ -95,7 +97,7 @@ class Table(RowData):
         drop: Names = None,
         categorical: Names = None,
         sample_weight: str | None = None,
-        cluster: str | None = None,
+        cluster: Names = None,
         missing: Missing = "drop",
         test_fraction: float = 0.2,
         val_fraction: float = 0.0,
@@ -117,6 +119,7 @@ class Table(RowData):
         where: str | None = None,
         split_by: str | None = None,
         folds: int = 0,
+        absorb: Names = None,
     ) -> None:
         super().__init__(test_fraction, val_fraction, split, seed, batch_size, folds)
         self.split.check_key(given=split_by is not None)
@@ -146,7 +149,14 @@ class Table(RowData):
             where=where,
             split_by=None if split_by is None else str(split_by),
             by_time=split == "time",
+            absorb=absorb,
         )
+        self.absorbs = self._spec.absorbs
+        if self.absorbs and folds:
+            raise InputError(
+                "--data.folds does not go with absorbed effects, which every fold would have to "
+                "learn anew. Hold rows out with --data.test_fraction."
+            )
         self._layout = Layout(
             expected=self._spec.expected,
             columns=columns,
@@ -194,7 +204,9 @@ class Table(RowData):
         store, saved = cached
         provenance = Provenance.from_dict(saved["provenance"])
         segments = Segments(self.split, provenance.rows, keyed=store.pop("keyed", None))
-        return Loaded(Schema.from_dict(saved["schema"]), provenance, store, segments)
+        schema = Schema.from_dict(saved["schema"])
+        ids = [Ids.unpack(store.pop(f"ids_{place}")) for place in range(len(schema.absorbed))]
+        return Loaded(schema, provenance, store, segments, ids=ids)
 
     def _sharers(self, streamed: bool) -> Ranks:
         """The ranks that divide the checking of the table: all of them, or this one alone."""
@@ -235,23 +247,29 @@ class Table(RowData):
             passes = FormulaPasses(table, schema, schema.formula)
             schema = replace(schema, formula=passes.learn())
         provenance = provenance_of(table, schema, notes, passes)
+        ids = table.absorbed_ids
         if sharers.size > 1 or (may_stream and is_large(rows)):
             stream = partial(table.packed, schema, "Summing over the rows")
-            return Loaded(schema, provenance, stream, segments, early.gram)
+            return Loaded(schema, provenance, stream, segments, early.gram, ids)
         chunks = table.packed(schema, "Encoding", [range(rows)])
         if cache is None or not is_large(rows):
-            return Loaded(schema, provenance, fill_store(chunks, segments, in_memory), segments)
+            store = fill_store(chunks, segments, in_memory)
+            return Loaded(schema, provenance, store, segments, ids=ids)
+
+        extras: Packed = {f"ids_{place}": each.packed for place, each in enumerate(ids)}
+        if segments.keyed is not None:
+            extras["keyed"] = segments.keyed
 
         def fill(allocate: Allocate) -> Packed:
             store = fill_store(chunks, segments, allocate)
-            if (keyed := segments.keyed) is not None:  # the one array in the order of the input
-                store["keyed"] = allocate("keyed", keyed.shape, keyed.dtype)
-                store["keyed"][:] = keyed
+            for name, array in extras.items():  # these are not shuffled rows
+                store[name] = allocate(name, array.shape, array.dtype)
+                store[name][:] = array
             return store
 
         store = cache.build(fill, {"schema": schema.to_dict(), "provenance": asdict(provenance)})
-        store.pop("keyed", None)
-        return Loaded(schema, provenance, store, segments)
+        store = {name: array for name, array in store.items() if name not in extras}
+        return Loaded(schema, provenance, store, segments, ids=ids)
 
     def load_for(self, schema: Schema) -> Loaded:
         if not self.all_rows and self._spec.where not in (None, schema.where or ""):
@@ -261,13 +279,19 @@ class Table(RowData):
             )
         table = self._survey_for(schema, scored=True, sharers=self._sharers(streamed=True))[0]
         provenance = checked_provenance(table, schema)
-        return Loaded(schema, provenance, partial(table.packed, schema, "Scoring"), table.segments)
+        stream = partial(table.packed, schema, "Scoring")
+        return Loaded(schema, provenance, stream, table.segments, ids=table.absorbed_ids)
 
-    def queries(self, schema: Schema) -> Iterable[Query]:
+    def queries(self, schema: Schema, effects: Effects | None = None) -> Iterable[Query]:
         table, keep = self._survey_for(schema, scored=False, sharers=Ranks())
         self.notes = checked_provenance(table, schema).notes
-        device, step = ranks_of(self.trainer).device, block_rows(len(schema.terms))
-        expand, codes = Expander(schema, device), [Codes(each.levels) for each in schema.labels]
+        ranks, offsets = ranks_of(self.trainer), None
+        device, step = ranks.device, block_rows(len(schema.terms))
+        if effects is not None:
+            offsets = effects.offsets(table.absorbed_ids, device)
+            self.notes += offsets.notes
+        expand = expansion(schema, ranks, then=offsets)
+        codes = [Codes(each.levels) for each in schema.labels]
         names = list(dict.fromkeys([*table.plan.names, *keep]))
 
         def read() -> Iterator[Query]:
@@ -279,7 +303,7 @@ class Table(RowData):
                     if schema.formula is not None:  # not every factor hands a missing value on
                         block.x.masked_fill_(piece["numbers"].isnan().any(1, keepdim=True), np.nan)
                     kept = {name: chunk.columns[name].slice(start, step) for name in keep}
-                    yield Query(block.x, block.weight, kept)
+                    yield Query(block.x, block.weight, kept, block.offset)
 
         return Stream(read)
 

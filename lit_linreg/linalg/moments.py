@@ -34,6 +34,8 @@ class Moments:
     residual_ss: Tensor  # (k,)
     gram_condition: float | None  # None where the factor came from QR
     cancellation: float = 1.0  # by how much centring the Gram matrix magnified its errors
+    absorbed: int = 0  # the effects that were taken out of these rows, besides a constant
+    raw_lengths: Tensor | None = None  # (p + k,) what the errors of that subtraction follow
 
     @cached_property
     def x_spread(self) -> Tensor:
@@ -49,6 +51,8 @@ class Moments:
     @property
     def x_length(self) -> Tensor:
         """The lengths of the columns before centring, which their rounding errors follow, (p,)."""
+        if self.raw_lengths is not None:
+            return self.raw_lengths[: len(self.x_mean)]
         return math.sqrt(self.total_weight) * self.x_spread.hypot(self.x_mean)
 
     @cached_property
@@ -58,6 +62,8 @@ class Moments:
     @property
     def y_length(self) -> Tensor:
         """The same for the targets, (k,)."""
+        if self.raw_lengths is not None:
+            return self.raw_lengths[len(self.x_mean) :]
         return math.sqrt(self.total_weight) * self.y_variance.sqrt().hypot(self.y_mean)
 
     @property

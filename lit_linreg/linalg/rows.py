@@ -30,9 +30,11 @@ class Block(NamedTuple):
     x: Tensor  # (n, p) float64
     y: Tensor  # (n, k) float64
     weight: Tensor | None = None  # (n,) positive
-    cluster: Tensor | None = None  # (n,) group codes from 0
+    cluster: Tensor | None = None  # (n,) group codes from 0; (n, 2) for two ways of clustering
     row: Tensor | None = None  # (n,) place in the input, among the rows used
     column: Tensor | None = None  # (n,) the raw values, where a formula reads only one column
+    levels: Tensor | None = None  # (n, absorbed columns) codes, until their effects are taken out
+    offset: Tensor | None = None  # (n, k) what those effects have taken out of y
 
     def apply(self, change: Callable[[Tensor], Tensor]) -> "Block":
         parts: list[Any] = [None if part is None else change(part) for part in self]

@@ -117,6 +117,8 @@ def _fit_statistics(results: Findings, target: int) -> list[str]:
             sd = number(fit.residual_sd[target], 4)
             facts.append(f"Residual sd {sd}{unit} on {fit.degrees_of_freedom:,} df")
             facts.append(f"adjusted R2 {number(fit.adjusted_r2[target], 4)}")
+        if fit.within_r2 is not None:
+            facts.append(f"within R2 {number(fit.within_r2[target], 4)}")
         if fit.f_statistic is not None and fit.f_p is not None and not math.isnan(fit.f_p[target]):
             facts.append(f"F {number(fit.f_statistic[target], 4)} (p {p_value(fit.f_p[target])})")
         if facts:

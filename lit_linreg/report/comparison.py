@@ -82,6 +82,8 @@ def _scores(columns: list[Fitted]) -> Iterator[Line]:
     for key, name in METRICS.items():
         yield line("score", f"cv {name}", lambda c, *at: c.at(c.run.results, *at), "cv", key)
     yield line("score", "adjusted R2", lambda c: c.at(c.run.fit, "adjusted_r2"))
+    yield line("score", "within R2", lambda c: c.at(c.run.fit, "within_r2"))
+    yield line("fit", "absorbed", lambda c: ", ".join(c.run.results.get("absorbed", ())) or None)
     yield line("fit", "standard errors", lambda c: c.run.fit.get("standard_errors"))
     for penalty in ("ridge", "lasso"):
         yield line("fit", penalty, lambda c, key: c.at(c.run.results, key) or None, penalty)

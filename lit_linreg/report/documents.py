@@ -31,13 +31,15 @@ def write_documents(folder: Path, results: Findings, schema: Schema) -> None:
     }
     if schema.formula is not None:
         model |= _formula(schema.formula) | {"originals": _originals(schema, served)}
+    if schema.absorbed:  # their effects are in effects.csv
+        model["absorbed"] = schema.absorbed
     write_json(folder / "model.json", model)
 
 
 def _model_format(schema: Schema) -> int:
     """1 wherever a reader of format 1 would serve the model rightly."""
     has_na_values = any(notation.na_values for notation in schema.notations.values())
-    return 2 if has_na_values or schema.formula is not None else 1
+    return 2 if has_na_values or schema.formula is not None or schema.absorbed else 1
 
 
 def _formula(formula: Formula) -> dict[str, Any]:

@@ -49,6 +49,9 @@ def opening(results: Findings) -> Section:
     if made := [name for name in levels if results.columns.get(name) != "label"]:
         shown = [f"{name} (against {levels[name]})" for name in made]
         lines.append(f"Labels made by the formula: {listing(shown, 14)}.")
+    if results.absorbed:
+        shown = [f"{name} ({counted(count, 'level')})" for name, count in results.absorbed.items()]
+        lines.append(f"Absorbed: {listing(shown)}.")
     return [Paragraph(line) for line in lines]
 
 

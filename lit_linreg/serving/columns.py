@@ -27,6 +27,11 @@ class PredictionColumns:
                 f"--interval is for least squares, not --model.loss {loss}. For a range, fit two "
                 "quantiles: --model.loss quantile with --model.quantile 0.05, and with 0.95."
             )
+        if level is not None and schema.absorbed:
+            raise InputError(
+                "--interval needs the errors of the absorbed effects, which are not computed. With "
+                "up to 5,000 levels, fit them as labels (--data.categorical)."
+            )
         if level is not None and record.uncertainty is None:
             raise InputError(
                 "--interval needs standard errors, and this model has none: it has a penalty, no "

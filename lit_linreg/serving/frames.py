@@ -17,6 +17,7 @@ from lit_linreg.report.spelling import python_errors, python_notes
 from lit_linreg.serving.columns import PredictionColumns
 from lit_linreg.serving.features import as_features
 from lit_linreg.stats.support import SupportCheck
+from lit_linreg.terms.effects import Effects
 from lit_linreg.terms.schema import Schema, numbered
 from lit_linreg.training.record import Record
 
@@ -31,6 +32,8 @@ class Model(Protocol):
 
     @property
     def fitted_schema(self) -> Schema: ...
+
+    def absorbed_effects(self) -> Effects | None: ...
 
     def __call__(self, x: Tensor) -> Tensor: ...
 
@@ -49,7 +52,8 @@ def predict_frame(
             x = query.x.to(device)
             if check is not None:
                 check.add(x)
-            tables.append(columns.table(query, model(x)))
+            predicted = model(x) if query.offset is None else model(x) + query.offset.to(device)
+            tables.append(columns.table(query, predicted))
     if check is not None:
         notes += check.notes()
     warn_of(python_notes([*notes, *columns.notes, *record.cautions()]), stacklevel=3)
@@ -81,7 +85,7 @@ def _queries(
     if "missing" in options:
         filled = table.missing == "mean"
         schema = with_fills(schema, model.trained_on) if filled else without_fills(schema)
-    return table.queries(schema), list(table.notes)
+    return table.queries(schema, model.absorbed_effects()), list(table.notes)
 
 
 def _goes_by_position(data: Any, schema: Schema) -> bool:
@@ -89,12 +93,17 @@ def _goes_by_position(data: Any, schema: Schema) -> bool:
     if isinstance(data, np.ndarray | Tensor | list | tuple | pd.Series):
         return True
     unnamed = schema.terms == numbered("x", len(schema.terms))
-    return unnamed and isinstance(data, pd.DataFrame) and not set(schema.terms) <= set(data.columns)
+    return (
+        unnamed
+        and not schema.absorbed
+        and isinstance(data, pd.DataFrame)
+        and not set(schema.terms) <= set(data.columns)
+    )
 
 
 def _array_of_terms(data: Any, model: Model) -> Tensor:
     schema = model.fitted_schema
-    if schema.terms != [column.name for column in schema.columns]:
+    if schema.absorbed or schema.terms != [column.name for column in schema.columns]:
         raise InputError(
             "This model makes its terms from named columns, so it needs a frame or a path. For an "
             "array of the terms themselves, call model(x)."

@@ -13,6 +13,8 @@ from lit_linreg.report.files import write_text
 from lit_linreg.report.folder import CHECKPOINT, CONFIG, check_unused, held
 from lit_linreg.report.influence import INFLUENCE, write_influence
 from lit_linreg.report.results import Results
+from lit_linreg.tables.writing import table_file
+from lit_linreg.terms.effects import Effects
 from lit_linreg.terms.schema import Schema
 from lit_linreg.training.checkpoint import Checkpoint, write_checkpoint
 from lit_linreg.training.config import config_text, config_tree
@@ -21,7 +23,9 @@ from lit_linreg.training.record import Record
 Images = dict[str, NDArray[np.uint8]]
 
 
-def write_results(folder: Path, results: Results, schema: Schema) -> Images:
+def write_results(
+    folder: Path, results: Results, schema: Schema, effects: Effects | None = None
+) -> Images:
     """The documents and the figures. Those of an earlier fit stay until all of these are whole."""
     from matplotlib.image import imsave  # slow to import, and needed only here
 
@@ -34,6 +38,10 @@ def write_results(folder: Path, results: Results, schema: Schema) -> Images:
         staged = Path(name)
         write_documents(staged, results, schema)
         write_influence(staged, results)
+        if effects is not None:
+            with table_file(staged / "effects.csv") as write:
+                for table in effects.tables(schema.targets):
+                    write(table)
         (staged / "figures").mkdir()
         for title, image in images.items():
             imsave(staged / "figures" / f"{title}.png", image, pil_kwargs={"compress_level": 3})
@@ -60,5 +68,5 @@ def save_model(model: LightningModule, folder: Path, schema: Schema, record: Rec
         check_unused(folder, flag="The folder")
         write_text(folder / CONFIG, config_text(config_tree(flags | record.options)))
         if record.results is not None:
-            write_results(folder, record.results, schema)
+            write_results(folder, record.results, schema, record.effects)
         write_checkpoint(checkpoint, folder / CHECKPOINT)

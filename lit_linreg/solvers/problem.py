@@ -102,7 +102,7 @@ class Problem:
         With a penalty and more terms than rows only constants are: the rest are its purpose.
         """
         moments, factor, kept = self.moments, self.factor, self.kept
-        if self.penalised and len(kept) + self.bias > moments.rows:
+        if self.penalised and len(kept) + self.bias + moments.absorbed > moments.rows:
             kept = norms(factor) > 0
         elif self.penalised:
             kept = independent(moments, factor, self.bias)

@@ -31,8 +31,9 @@ class _Spectrum:
         shrunk = alphas[:, None] / (self.values.square() + alphas[:, None])  # the share taken away
         floor = (self.problem.projected - self.left @ along).square().sum(0) + train.residual_ss
         errors = (floor + shrunk.square() @ along.square()) / train.total_weight
-        freedom = train.rows - self.problem.bias - len(self.values) + shrunk.sum(1, keepdim=True)
-        return errors * (train.rows / freedom.clamp(min=1e-300)).square()
+        rows = train.rows - train.absorbed
+        freedom = rows - self.problem.bias - len(self.values) + shrunk.sum(1, keepdim=True)
+        return errors * (rows / freedom.clamp(min=1e-300)).square()
 
     def squared_error(self, alphas: Tensor, held: Moments) -> Tensor:
         """The weighted sum on other rows, (a, k)."""

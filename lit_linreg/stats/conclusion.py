@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,7 +46,9 @@ def conclude(
     if loss.name == "quantile":
         scale = negligible_residual(analytic)
     is_least_squares = loss.name == "mse" and not problem.penalised
-    diagnostics = Diagnostics(data, problem, best, influence) if is_least_squares else None
+    diagnostics = None
+    if is_least_squares and data.absorbed is None:  # the effects' own leverage is not known
+        diagnostics = Diagnostics(data, problem, best, influence)
     scores = score(data, [best, model, constant], loss, scale, diagnostics)
     best_scores, model_scores, baseline = scores.fits
     cv, fold_notes = cross_validate(data, problem, scale)
@@ -66,6 +69,7 @@ def conclude(
         )
         verdict = judge(problem, analytic, training, above)
 
+    counts = data.effect_counts
     results = Findings(
         data=data.provenance.name,
         solver="analytic" if training is None else "sgd",
@@ -85,7 +89,7 @@ def conclude(
             duality_gap=None if analytic.duality_gap is None else analytic.duality_gap.numpy(),
             passes=analytic.passes,
             scale=None if analytic.scale is None else analytic.scale.numpy(),
-            **inference.fields,
+            **inference.fields | _absorbed_fields(data, mse, inference),
             **checks.fields,
         ),
         sgd=sgd,
@@ -107,6 +111,7 @@ def conclude(
         formula=None if schema.formula is None else schema.formula.text,
         where=schema.where,
         cv=cv,
+        absorbed=dict(zip(schema.absorbed, [] if counts is None else counts.levels, strict=True)),
         loss=loss.name,
         quantile=loss.quantile if loss.name == "quantile" else None,
         lasso=problem.lasso.numpy(),
@@ -122,16 +127,30 @@ def _inference(
     kind: Kind,
     hypotheses: Sequence[Hypothesis],
 ) -> Inference:
-    codes = data.provenance.cluster_codes
+    codes, counts = data.provenance.clusters, data.effect_counts
     try:
         if problem.loss.name == "mse":
-            covariance = estimate_covariance(problem, data.train, analytic.fit, mse, kind, codes)
+            covariance = estimate_covariance(
+                problem, data.train, analytic.fit, mse, kind, codes, counts
+            )
         else:
             covariance = robust_covariance(problem, data.train, analytic, kind, codes)
     except UndefinedError as reason:
         absent = "standard errors or tests" if hypotheses else "standard errors"
         return Inference({}, [Note("no_standard_errors", f"No {absent}: {reason}.")])
     return infer(problem, covariance, data.schema, hypotheses)
+
+
+def _absorbed_fields(data: Prepared, mse: torch.Tensor, inference: Inference) -> dict[str, Any]:
+    """The moments are of what the effects leave, so an R2 from them is the within one."""
+    if data.absorbed is None:
+        return {}
+    absorption, within = data.absorbed.absorption, data.moments.y_variance
+    fields = {"within_r2": (1 - mse / within).numpy(), "singletons": absorption.counts.singletons}
+    if (adjusted := inference.fields.get("adjusted_r2")) is not None:
+        share = within / absorption.variance[data.train.terms :]
+        fields["adjusted_r2"] = 1 - (1 - adjusted) * share.numpy()
+    return fields
 
 
 def _row_counts(data: Prepared) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """The covariance of the analytic coefficients, and Wald tests from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -7,12 +8,14 @@ import torch
 from torch import Tensor
 
 from lit_linreg.errors import counted
+from lit_linreg.linalg.effects.counting import Counts
 from lit_linreg.linalg.rows import EPSILON, Rows
 from lit_linreg.linalg.triangular import condition_number, forward_solve, norms
 from lit_linreg.solvers.least_squares import MOST_UNREFINED_CONDITION
 from lit_linreg.solvers.orthonormal import Orthonormal
 from lit_linreg.solvers.problem import Fit, Problem
 from lit_linreg.stats import sandwich
+from lit_linreg.stats.clustering import clustered
 
 Kind = Literal["classical", "hc1", "hc3", "cluster"]
 RESIDUAL_ROUNDING = 16 * EPSILON  # of the size of y and its parts; it covers 15 saved digits
@@ -42,6 +45,7 @@ class Covariance:
     floor: Tensor  # (k,) a robust error below this many `unit_errors` is rounding error
     meat: Tensor | None = None  # (k, m, m); None for classical errors, and where it is too large
     clusters: int | None = None
+    two_way: bool = False
 
     @property
     def t_freedom(self) -> int:
@@ -92,9 +96,19 @@ class Covariance:
 
 
 def estimate_covariance(
-    problem: Problem, rows: Rows, fit: Fit, mse: Tensor, kind: Kind, cluster_codes: int = 0
+    problem: Problem,
+    rows: Rows,
+    fit: Fit,
+    mse: Tensor,
+    kind: Kind,
+    clusters: Sequence[int] = (),
+    effects: Counts | None = None,
 ) -> Covariance:
-    """`mse` is the fit's on `rows`. Classical errors need no pass; the others need one."""
+    """`mse` is the fit's on `rows`. Classical errors need no pass; the others need one.
+
+    `clusters` has the number of codes of each way of clustering. Beside absorbed `effects`, the
+    bias is only their average, and has no error.
+    """
     if problem.penalised:
         if problem.lasso.any():
             raise UndefinedError(
@@ -103,8 +117,8 @@ def estimate_covariance(
             )
         raise UndefinedError("ridge biases the weights, so intervals about them would mislead")
     moments = problem.moments
-    fitted = torch.cat([torch.tensor([problem.bias]), problem.kept])
-    freedom = moments.rows - int(fitted.sum())
+    fitted = torch.cat([torch.tensor([problem.bias and effects is None]), problem.kept])
+    freedom = moments.rows - int(fitted.sum()) - (0 if effects is None else effects.parameters)
     if freedom <= 0:
         raise UndefinedError("the fit has as many parameters as rows: no degrees of freedom remain")
     coordinates = Orthonormal.of(problem)
@@ -123,16 +137,25 @@ def estimate_covariance(
     )
     if kind == "classical":
         return classical
-    return _robust(problem, rows, classical, kind, cluster_codes)
+    return _robust(problem, rows, classical, kind, clusters, effects)
 
 
 def _robust(
-    problem: Problem, rows: Rows, classical: Covariance, kind: Kind, cluster_codes: int
+    problem: Problem,
+    rows: Rows,
+    classical: Covariance,
+    kind: Kind,
+    clusters: Sequence[int],
+    effects: Counts | None,
 ) -> Covariance:
     count, freedom = problem.moments.rows, classical.degrees_of_freedom
+    count -= 0 if effects is None else effects.singletons
     fit, coordinates = classical.fit, classical.coordinates
     if kind == "cluster":
-        sums = sandwich.by_cluster(rows, fit, coordinates, cluster_codes)
+        sums = clustered(rows, fit, coordinates, clusters)
+        if effects is not None:  # as in fixest: effects nested in the clusters cost no freedom
+            freedom = count - int(classical.fitted.sum()) - effects.unnested
+            sums = replace(sums, clusters=effects.clusters)
         if sums.clusters is None or sums.clusters < 2:
             raise UndefinedError("the training rows all belong to a single cluster")
         correction = sums.clusters / (sums.clusters - 1) * (count - 1) / freedom
@@ -158,6 +181,7 @@ def _robust(
         floor=floor,
         meat=None if sums.meat is None else sums.meat.mul_(correction),
         clusters=sums.clusters,
+        two_way=kind == "cluster" and len(clusters) == 2,
     )
 
 

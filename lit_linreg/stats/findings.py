@@ -158,6 +158,8 @@ class AnalyticResult(Scored):
     breusch_pagan: ResidualTest | None = None
     reset: ResidualTest | None = None
     influential: list[list[InfluentialRow]] | None = None  # by target, the most influential first
+    within_r2: Array | None = None  # of what absorbed effects leave of the training rows
+    singletons: int | None = None  # training rows that have such an effect to themselves
 
 
 @dataclass(frozen=True)
@@ -261,6 +263,7 @@ class Findings:
     quantile: float | None = None
     lasso: Array = field(default_factory=lambda: np.zeros(0))
     cv: CrossValidation | None = None
+    absorbed: dict[str, int] = field(default_factory=dict)  # each column's levels in training
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **plain(self)}

@@ -101,7 +101,13 @@ def _withheld_notes(problem: Problem, covariance: Covariance, schema: Schema) ->
             message = f"Distrust the standard error, p and interval of {names}, and F. {cause}"
             notes.append(Note("errors_too_small", message))
     rounding = covariance.errors.isnan().any(0) & covariance.fitted & ~covariance.unseen
-    if rounding.any():
+    if rounding.any() and covariance.two_way:
+        message = (
+            f"No standard error for {name_coefficients(schema, rounding)}: the two-way variance is "
+            "not positive, as can happen with few clusters. Cluster by one column."
+        )
+        notes.append(Note("errors_withheld", message))
+    elif rounding.any():
         message = (
             f"No standard error for {name_coefficients(schema, rounding)}: the robust "
             "estimate is only rounding error, as the residuals that bear on it are zero, cancel, "

@@ -18,15 +18,18 @@ def problem_notes(problem: Problem, analytic: Analytic, schema: Schema) -> list[
     flat = (moments.x_spread == 0) & (~problem.kept | problem.bias)
     if names := listing(compress(terms, flat.tolist())):
         message = f"Constant in the training rows, so given weight 0: {names}."
-        notes.append(Note("constant", message))
+        if schema.absorbed:
+            message = f"Aliased, as the absorbed effects explain them, so given weight 0: {names}."
+        notes.append(Note("collinear" if schema.absorbed else "constant", message))
     if not problem.penalised:  # a lasso leaves out one of two twins as a matter of course
         notes += collinear_notes(problem, schema, aliased=~problem.kept & ~flat)
     if names := listing(compress(schema.targets, (moments.y_variance == 0).tolist())):
         message = f"The target is constant, so R2 is undefined: {names}."
         notes.append(Note("constant_target", message))
-    if len(terms) + problem.bias > moments.rows and not problem.penalised:
+    parameters = len(terms) + problem.bias + moments.absorbed
+    if parameters > moments.rows and not problem.penalised:
         message = (
-            f"There are more parameters ({len(terms) + problem.bias:,}) than training rows "
+            f"There are more parameters ({parameters:,}) than training rows "
             f"({moments.rows:,}), so many fits are equally good and this one may predict badly. "
             f"Try {'--model.ridge auto' if problem.loss.name == 'mse' else 'fewer terms'}."
         )

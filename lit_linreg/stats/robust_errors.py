@@ -6,6 +6,7 @@ of the residuals at zero, by Powell's kernel estimate with Hall and Sheather's b
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from scipy import special
@@ -19,6 +20,7 @@ from lit_linreg.solvers.orthonormal import Orthonormal
 from lit_linreg.solvers.problem import Problem
 from lit_linreg.solvers.robust import negligible_residual
 from lit_linreg.stats import sandwich
+from lit_linreg.stats.clustering import clustered
 from lit_linreg.stats.covariance import Covariance, Kind, UndefinedError
 
 KERNEL_WIDTH = 0.7  # its standard deviation, as a share of the bandwidth
@@ -26,7 +28,7 @@ FEWEST_BEYOND = 5  # rows on the far side of a quantile
 
 
 def robust_covariance(
-    problem: Problem, rows: Rows, analytic: Analytic, kind: Kind, cluster_codes: int = 0
+    problem: Problem, rows: Rows, analytic: Analytic, kind: Kind, clusters: Sequence[int] = ()
 ) -> Covariance:
     """By cluster if that is the `kind`, and else by row. Every rank must call this."""
     coordinates, count = Orthonormal.of(problem), problem.moments.rows
@@ -37,7 +39,7 @@ def robust_covariance(
         raise UndefinedError("there are too many targets and terms to hold their Hessians")
     influence = _Influence(problem, rows, analytic, coordinates)
     if kind == "cluster":
-        sums = sandwich.by_cluster(rows, analytic.fit, coordinates, cluster_codes, influence.of)
+        sums = clustered(rows, analytic.fit, coordinates, clusters, influence.of)
         if sums.clusters is None or sums.clusters < 2:
             raise UndefinedError("the training rows all belong to a single cluster")
         correction = sums.clusters / (sums.clusters - 1) * (count - 1) / freedom
@@ -61,6 +63,7 @@ def robust_covariance(
         floor=floor,
         meat=None if sums.meat is None else correction * sums.meat,
         clusters=sums.clusters,
+        two_way=kind == "cluster" and len(clusters) == 2,
     )
 
 

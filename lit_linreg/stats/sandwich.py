@@ -79,12 +79,12 @@ def by_any_score(rows: Rows, fit: Fit, coordinates: Orthonormal, score: Score) -
     )
 
 
-def _least_squares_score(block: Block, q: Tensor, residual: Tensor, target: int) -> Tensor:
+def least_squares_score(block: Block, q: Tensor, residual: Tensor, target: int) -> Tensor:
     return q * block.weighted(residual[:, None])
 
 
 def by_cluster(
-    rows: Rows, fit: Fit, coordinates: Orthonormal, codes: int, score: Score = _least_squares_score
+    rows: Rows, fit: Fit, coordinates: Orthonormal, codes: int, score: Score = least_squares_score
 ) -> Sandwich:
     """Liang and Zeger's estimator. The rows' cluster codes are below `codes`."""
     variances, meat = zeros(rows.targets, 1 + rows.terms), _blank_meat(rows, coordinates)

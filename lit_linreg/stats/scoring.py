@@ -118,7 +118,11 @@ def _predict(data: Prepared, fits: Sequence[Fit]) -> Iterator[tuple[str, Block, 
             seen[name] += count
             # Each fit's predictions are contiguous, which speeds the product and the sums.
             slopes = [stacked.weight @ (piece.x - stacked.centre).T for piece in part.pieces()]
-            yield name, part, torch.cat(slopes, dim=1).T + stacked.value_at_centre
+            predicted = torch.cat(slopes, dim=1).T + stacked.value_at_centre
+            if part.offset is not None:  # the last fit is the constant, which has no effects
+                predicted[:, : -part.y.shape[1]] += part.offset.repeat(1, len(fits) - 1)
+                part = part._replace(y=part.y + part.offset)
+            yield name, part, predicted
 
 
 class Tally:

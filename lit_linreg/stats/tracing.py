@@ -59,7 +59,7 @@ def _curve(schema: Schema, samples: dict[str, Sample], best: Fit, model: Fit) ->
         # The rows' own values too, where a skewed column has most of its shape.
         along = np.union1d(np.linspace(x.min(), x.max(), CURVE_POINTS), x[:: 1 + len(x) // 200])
         name, terms = schema.only_column.name, terms_along(schema, torch.from_numpy(along))
-    elif len(schema.terms) == 1:
+    elif len(schema.terms) == 1 and not schema.absorbed:
         along = np.array([x.min(), x.max()])
         name, terms = schema.terms[0], torch.from_numpy(along)[:, None]
     else:

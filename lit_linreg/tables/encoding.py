@@ -23,10 +23,11 @@ from lit_linreg.tables.segments import Segments
 from lit_linreg.tables.sharing import gathered
 from lit_linreg.tables.split import Indices
 from lit_linreg.tables.survey import Survey
+from lit_linreg.terms.ids import Ids
 from lit_linreg.terms.schema import MISSING_LEVEL, Column, Schema, level_name
 
 # "numbers" (n, any) and "y" (n, k) in float64, "codes" (n, label columns) in int32, "row" (n,),
-# and perhaps "weight" and "cluster" (n,).
+# and perhaps "weight" (n,), "cluster" (n,) or (n, 2), and "levels" (n, absorbed columns).
 Packed = dict[str, NDArray[Any]]
 
 
@@ -37,6 +38,10 @@ class Surveyed:
     plan: Plan
     found: Survey
     segments: Segments
+
+    @property
+    def absorbed_ids(self) -> list[Ids]:
+        return [self.found.groups[each.name].ids for each in self.plan.absorbed]
 
     def select(
         self, names: Sequence[str], span: range, doing: str, ranks: Ranks | None = None
@@ -74,8 +79,9 @@ class Surveyed:
             columns=tuple(columns),
             targets=tuple(each.name for each in targets),
             sample_weight=None if plan.weight is None else plan.weight.name,
-            cluster=None if plan.cluster is None else plan.cluster.name,
-            notations={each.name: each.notation for each in plan.readings},
+            cluster=",".join(each.name for each in plan.clusters) or None,
+            notations={each.name: each.notation for each in [*plan.absorbed, *plan.readings]},
+            absorbed=tuple(each.name for each in plan.absorbed),
             formula=plan.formula,
             where=None if plan.where is None else plan.where.text,
             other_columns=tuple(Column(e.name, e.kind, day_first=e.day_first) for e in others),
@@ -144,8 +150,11 @@ class Surveyed:
             packed["y"] = np.stack([cells.value(each.value) for each in schema.formula.targets]).T
         if plan.weight is not None:
             packed["weight"] = plan.weight.values(chunk)[chosen]
-        if (clusters := self.found.clusters) is not None:
-            packed["cluster"] = clusters.encode(clusters.reading.labels(chunk))[chosen]
+        groups = {name: each.encode(chunk, chosen) for name, each in self.found.groups.items()}
+        if plan.absorbed:
+            packed["levels"] = np.column_stack([groups[each.name] for each in plan.absorbed])
+        if ways := [groups[each.name] for each in plan.clusters]:
+            packed["cluster"] = ways[0] if len(ways) == 1 else np.column_stack(ways)
         return packed
 
 

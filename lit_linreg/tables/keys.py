@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_linreg.errors import InputError, Note
-from lit_linreg.tables.cells.labels import sorted_levels
 from lit_linreg.tables.cells.reading import Floats, Reading
-from lit_linreg.tables.clusters import Clusters
 from lit_linreg.tables.formats.part import Chunk
+from lit_linreg.tables.groups import Groups, read_groups
 from lit_linreg.tables.keyed import by_group, by_time
 from lit_linreg.tables.leaks import backwards_notes, cluster_notes
 from lit_linreg.tables.plan import Plan
@@ -32,26 +31,21 @@ def table_segments(plan: Plan, found: Survey, split: Split, scratch: Path) -> Se
         )
     if split.order == "time":
         return by_time(split, found.used, lambda: _times(plan, found, key), scratch)
-    groups = Clusters(key, flag="--data.split_by")
-    for chunk, chosen, _ in _used(plan, found, [key.name]):
-        used = np.zeros(chunk.size, dtype=bool)
-        used[chosen] = True
-        groups.see(chunk, used)
-    plan.notes += groups.notes()
-    # In sorted order, so that the order of the rows does not matter.
-    groups.codes = {label: code for code, label in enumerate(sorted_levels(groups.codes))}
+    rows = ((chunk, chosen) for chunk, chosen, _ in _used(plan, found, [key.name]))
+    groups = read_groups(key, rows, "--data.split_by")
+    plan.notes += groups.notes
     return by_group(
         split,
         found.used,
-        groups=len(groups.codes),
+        groups=len(groups.ids),
         codes=lambda: (codes for _, codes in _codes(plan, found, groups)),
     )
 
 
 def split_notes(plan: Plan, found: Survey, segments: Segments) -> list[Note]:
     notes = []
-    if (clusters := found.clusters) is not None:
-        notes += cluster_notes(segments, len(clusters.codes), _codes(plan, found, clusters))
+    for clusters in (found.groups[each.name] for each in plan.clusters[:1]):
+        notes += cluster_notes(segments, len(clusters.ids), _codes(plan, found, clusters))
     if dates := [each for each in plan.features if each.kind == "date"]:
         notes += backwards_notes(segments, _dates(plan, found, dates))
     return notes
@@ -72,9 +66,9 @@ def _times(plan: Plan, found: Survey, key: Reading) -> Iterator[Floats]:
         yield times
 
 
-def _codes(plan: Plan, found: Survey, groups: Clusters) -> Iterator[tuple[Indices, NDArray[Any]]]:
+def _codes(plan: Plan, found: Survey, groups: Groups) -> Iterator[tuple[Indices, NDArray[Any]]]:
     for chunk, chosen, row in _used(plan, found, [groups.reading.name]):
-        yield row, groups.encode(groups.reading.labels(chunk))[chosen]
+        yield row, groups.encode(chunk, chosen)
 
 
 def _dates(

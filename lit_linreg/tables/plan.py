@@ -27,7 +27,8 @@ class Plan:
     features: list[Reading]
     targets: list[Reading]
     weight: Reading | None
-    cluster: Reading | None
+    clusters: list[Reading]
+    absorbed: list[Reading]
     missing: Missing
     notes: list[Note] = field(default_factory=list)
     unasked: set[str] = field(default_factory=set)  # features that no option names
@@ -45,7 +46,8 @@ class Plan:
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(each.name for each in [*self.readings, self.cluster] if each))
+        every = [*self.readings, *self.clusters, *self.absorbed]
+        return list(dict.fromkeys(each.name for each in every))
 
     @property
     def deciding(self) -> list[Reading]:
@@ -60,7 +62,7 @@ def plan_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
     features = [name for name in roles.features if name not in nested]
     filtered = [] if roles.where is None else roles.where.names()
     profiled = [*features, *roles.targets, *roles.weight, *filtered, *roles.time]
-    ids = [*roles.cluster, *roles.group]
+    ids = [*roles.cluster, *roles.group, *roles.absorbed]
     used = [*profiled, *ids]
     na_values = declared_missing(spec.na_values, source.header, used, strict=True)
     profiles = profile_columns(
@@ -100,7 +102,8 @@ def plan_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
         features=[read[name] for name in features],
         targets=[read[name] for name in roles.targets],
         weight=next((read[name] for name in roles.weight), None),
-        cluster=next((as_ids[name] for name in roles.cluster), None),
+        clusters=[as_ids[name] for name in roles.cluster],
+        absorbed=[as_ids[name] for name in roles.absorbed],
         missing=spec.missing,
         unasked=set(features) - chosen,
         parses_text=any(profiles[n].tally["text"] for n in read if read[n].kind != "label"),
@@ -110,7 +113,7 @@ def plan_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
     )
     if plan.where is not None:
         refuse_absent_labels(plan.where.condition, profiles, "--data.where")
-    idle = [name for name in roles.labels if name not in kinds]
+    idle = [name for name in roles.labels if name not in kinds and name not in roles.absorbed]
     plan.notes = [
         *source.notes,
         *_left_out_notes(crowded, nested, idle, naming),
@@ -142,7 +145,8 @@ def _left_out_notes(
     if crowded:
         messages.append(
             f"Left out as ids, free text or too many levels: {listing(crowded)}. To include one, "
-            f"name it in --data.categorical or {naming}."
+            f"name it in --data.categorical or {naming}; for an effect of each of very many "
+            "levels, in --data.absorb."
         )
     if nested:
         messages.append(

@@ -22,12 +22,14 @@ def provenance_of(
 ) -> Provenance:
     plan, found = table.plan, table.found
     notes = [*plan.notes, *notes, *level_notes(schema, found, passes.unseen() if passes else {})]
+    codes = [len(found.groups[each.name].ids) for each in plan.clusters]
     return Provenance(
         name=plan.source.name,
         rows=found.used,
         dropped=found.rows - found.used - found.excluded,
         excluded=found.excluded,
-        cluster_codes=0 if found.clusters is None else len(found.clusters.codes),
+        cluster_codes=codes[0] if codes else 0,
+        second_cluster_codes=codes[1] if len(codes) == 2 else 0,
         checksum=found.checksum,
         notes=notes if passes is None else [*notes, *passes.notes()],
         stretches=list(found.stretches.values()),

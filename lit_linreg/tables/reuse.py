@@ -33,7 +33,7 @@ def model_layout(layout: Layout, spec: ColumnSpec, schema: Schema, scored: bool)
     numbers += [name for name in targets if name not in labels]
     return replace(
         layout,
-        expected=[*(column.name for column in schema.columns), *targets],
+        expected=[*(column.name for column in schema.columns), *schema.absorbed, *targets],
         numbers=[*numbers, *filter(None, [schema.sample_weight]), *spec.times],
         labels=labels,
         for_model=True,
@@ -77,18 +77,23 @@ def plan_use(
     targets = schema.target_columns if scored else []
     if len(absent := [name for name in kinds if not header.matches(name)]) > 1:
         header.place(absent[0], f"the model needs it, and {listing(absent[1:])}")
-    for name in [*kinds, *targets]:
-        header.place(name, "the model needs it" if name in kinds else "the target, needed to score")
+    for name in [*kinds, *schema.absorbed]:
+        header.place(name, "the model needs it")
+    for name in targets:
+        header.place(name, "the target, needed to score")
     weights = [weight] if weight is not None and header.matches(weight) else []
     known: dict[str, Kind] = {column.name: column.kind for column in schema.other_columns} | kinds
     kinds |= {name: known.get(name, "number") for name in [*targets, *weights]}
-    where = _filter_tree(source, spec, schema, [*known, *kinds]) if scored else None
+    where = (
+        _filter_tree(source, spec, schema, [*known, *kinds, *schema.absorbed]) if scored else None
+    )
     filtered = [] if where is None else where.names()
     keys = [] if split_by is None else [_as_known(header, split_by, [*known, *kinds])]
     groups, times = ([], keys) if spec.by_time else (keys, [])
     kinds |= {name: known[name] for name in [*filtered, *times] if name in known}
     new = [name for name in [*filtered, *times] if name not in kinds]  # their cells tell
-    declared = declared_missing(spec.na_values, header, [*kinds, *new, *groups], strict=False)
+    ids = [*groups, *schema.absorbed]
+    declared = declared_missing(spec.na_values, header, [*kinds, *new, *ids], strict=False)
     na_values = {
         name: tuple(dict.fromkeys([*schema.notation(name).na_values, *values]))
         for name, values in declared.items()
@@ -104,18 +109,20 @@ def plan_use(
             if kinds.get(name) != "label" or name in checked
         },
         labels=[name for name in kinds if kinds[name] == "label"],
-        verbatim=[*(name for name in kinds if kinds[name] != "number"), *keep, *groups],
+        verbatim=[*(name for name in kinds if kinds[name] != "number"), *keep, *ids],
         expect_comma="," in marks,
         scratch=scratch,
     )
     kinds |= {name: profiles[name].kind for name in new}
     read = readings(source, profiles, kinds, na_values, spec.locale, trained=schema)
+    as_ids = {name: Reading(name, "label", Notation(na_values=na_values[name])) for name in ids}
     plan = Plan(
         source,
         features=[read[column.name] for column in schema.columns],
         targets=[read[name] for name in targets],
         weight=next((read[name] for name in weights), None),
-        cluster=None,
+        clusters=[],
+        absorbed=[as_ids[name] for name in schema.absorbed],
         missing="mean" if any(each.fill is not None for each in schema.columns) else spec.missing,
         notes=list(source.notes),
         formula=schema.formula,
@@ -124,7 +131,7 @@ def plan_use(
     for name in times:
         plan.split_by = read[name]
     for name in groups:
-        plan.split_by = Reading(name, "label", Notation(na_values=na_values[name]))
+        plan.split_by = as_ids[name]
     if plan.where is not None and checked:
         refuse_absent_labels(plan.where.condition, profiles, "--data.where")
     if weight is not None and not weights:

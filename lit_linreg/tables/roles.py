@@ -28,7 +28,7 @@ class ColumnSpec:
     drop: Names
     categorical: Names
     sample_weight: str | None
-    cluster: str | None
+    cluster: Names
     missing: Missing
     locale: Locale
     na_values: NaValues
@@ -36,6 +36,7 @@ class ColumnSpec:
     where: str | None
     split_by: str | None
     by_time: bool  # and not by group
+    absorb: Names
 
     def __post_init__(self) -> None:
         """A mistake in the text is refused before any file is read."""
@@ -58,6 +59,11 @@ class ColumnSpec:
         return self.target if self.formula is None else parse_formula(self.formula).names()
 
     @property
+    def absorbs(self) -> bool:
+        has_bar = self.formula is not None and len(parse_formula(self.formula).parts) > 2
+        return has_bar or bool(name_list(self.absorb))
+
+    @property
     def times(self) -> list[str]:
         return [self.split_by] if self.by_time and self.split_by is not None else []
 
@@ -78,6 +84,7 @@ class Roles:
     labels: list[str]
     weight: list[str]
     cluster: list[str]
+    absorbed: list[str]
     group: list[str]  # of --data.split_by, which is one of these two
     time: list[str]
     features: list[str]  # those named, or else all that are left
@@ -92,10 +99,11 @@ def assign_roles(source: Source, spec: ColumnSpec) -> Roles:
     weight = _spelled(header, spec.sample_weight, "sample_weight")
     cluster = _spelled(header, spec.cluster, "cluster")
     key = _spelled(header, spec.split_by, "split_by")
-    if max(len(weight), len(cluster), len(key)) > 1:
-        raise InputError(
-            "--data.sample_weight, --data.cluster and --data.split_by each take one column."
-        )
+    absorbed = _spelled(header, spec.absorb, "absorb")
+    if max(len(weight), len(key)) > 1:
+        raise InputError("--data.sample_weight and --data.split_by each take one column.")
+    if len(cluster) > 2:
+        raise InputError("--data.cluster takes one column or two.")
     group, time = ([], key) if spec.by_time else (key, [])
     dropped = {
         header.names[place]
@@ -105,7 +113,7 @@ def assign_roles(source: Source, spec: ColumnSpec) -> Roles:
     asked_for = [name for name in labels if name in header.on_request]
 
     def all_but(taken: list[str]) -> list[str]:
-        left_out = {*dropped, *taken, *group}
+        left_out = {*dropped, *taken, *group, *absorbed}
         return [name for name in [*source.every_name(), *asked_for] if name not in left_out]
 
     formula: Node | None = None
@@ -118,7 +126,9 @@ def assign_roles(source: Source, spec: ColumnSpec) -> Roles:
         features = [name for name in named if name not in dropped] if named else all_but(taken)
     else:
         formula = as_spelled(parse_formula(spec.formula), source)
-        targets, named = (side.names() for side in formula.parts)
+        left, right, *after_bar = formula.parts
+        targets, named = left.names(), right.names()
+        absorbed = list(dict.fromkeys([*(node.value for node in after_bar), *absorbed]))
         _refuse_two_parts([*targets, *weight, *cluster], [])
         for node in formula.walk():
             if node.kind == "name" and node.value in dropped:
@@ -126,6 +136,7 @@ def assign_roles(source: Source, spec: ColumnSpec) -> Roles:
             if node.kind == "." and not others:
                 others = all_but([*targets, *weight, *cluster])
         features = list(dict.fromkeys([*named, *others]))
+    _refuse_two_parts(targets, absorbed)
     for name in features:
         header.place(name, "which other files of the table have")
     if formula is None or features:  # a formula with none has its own message
@@ -137,6 +148,7 @@ def assign_roles(source: Source, spec: ColumnSpec) -> Roles:
         labels=labels,
         weight=weight,
         cluster=cluster,
+        absorbed=absorbed,
         group=group,
         time=time,
         features=features,

@@ -27,7 +27,7 @@ class EarlySums:
         """Whether the terms are the columns as they are, with nothing to learn or leave out."""
         plan = self._plan
         learns = plan.formula is not None or any(each.kind == "label" for each in plan.features)
-        return not learns and not plan.deciding and not self._split.is_keyed
+        return not (learns or plan.absorbed or plan.deciding) and not self._split.is_keyed
 
     def take(self, chunks: Iterable[Chunk]) -> None:
         """`chunks` end early where a value is missing."""

@@ -11,9 +11,9 @@ from lit_linreg.errors import InputError, Note, counted, listing
 from lit_linreg.linalg.rows import Ranks
 from lit_linreg.tables.cells.reading import Reading
 from lit_linreg.tables.checking import Checked, Mask, Rider, check_columns, gaps_in, weighty_rows
-from lit_linreg.tables.clusters import Clusters
 from lit_linreg.tables.formats.part import Chunk
 from lit_linreg.tables.formulas.filter import Filter
+from lit_linreg.tables.groups import ABSORB, Groups, read_groups
 from lit_linreg.tables.identifiers import id_notes
 from lit_linreg.tables.names import fold
 from lit_linreg.tables.plan import Plan
@@ -29,7 +29,6 @@ ChunkKey = tuple[str, int]  # its file, and its first row there
 class _Count:
     """Of some chunks."""
 
-    clusters: Clusters | None
     stretches: dict[ChunkKey, Stretch] = field(default_factory=dict)
     weightless: int = 0  # rows of weight zero, which count as absent
     incomplete: int = 0  # rows lost to missing features alone
@@ -45,8 +44,6 @@ class _Count:
         self.undecided += other.undecided
         for name, rows in other.labels.items():
             self.labels[name].update(rows)
-        if self.clusters is not None and other.clusters is not None:
-            self.clusters.merge(other.clusters)
 
 
 @dataclass(frozen=True)
@@ -61,12 +58,14 @@ class Survey:
     excluded: int
     undecided: int
     labels: dict[str, Counter[str]]  # used rows, by column and label
-    clusters: Clusters | None
+    groups: dict[str, Groups]  # of the clusters and the absorbed columns, by name
+    absorbed: list[str]
 
     @property
     def checksum(self) -> str:
         """Of the values, whatever their spelling and the order of the columns."""
         listed = sorted((fold(name), each.digest) for name, each in self.columns.items())
+        listed += [(fold(name), self.groups[name].digest) for name in self.absorbed]
         return xxhash.xxh3_64_hexdigest(repr(listed).encode())
 
     def used_rows(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, Indices, Indices]]:
@@ -106,8 +105,21 @@ def survey(plan: Plan, ranks: Ranks, rider: Rider | None = None) -> Survey:
         excluded=count.excluded,
         undecided=count.undecided,
         labels=count.labels,
-        clusters=count.clusters,
+        groups=_read_groups(plan, stretches),
+        absorbed=[each.name for each in plan.absorbed],
     )
+
+
+def _read_groups(plan: Plan, stretches: dict[ChunkKey, Stretch]) -> dict[str, Groups]:
+    """Of the used rows; or to predict, of all. Each rank reads these few columns for itself."""
+
+    def rows(name: str) -> Iterator[tuple[Chunk, Indices]]:
+        for chunk in plan.source.chunks([name], "Finding the groups"):
+            used = stretches[chunk.file, chunk.first]
+            yield chunk, used.places() if plan.targets else np.arange(chunk.size)
+
+    flags = dict.fromkeys(plan.absorbed, ABSORB) | dict.fromkeys(plan.clusters, "--data.cluster")
+    return {each.name: read_groups(each, rows(each.name), flag) for each, flag in flags.items()}
 
 
 def _leave_out_empty(plan: Plan, columns: dict[str, Checked]) -> None:
@@ -130,11 +142,11 @@ def _leave_out_empty(plan: Plan, columns: dict[str, Checked]) -> None:
 
 def _count_rows(plan: Plan, columns: dict[str, Checked], ranks: Ranks) -> _Count:
     """Reads only labels, weights and the columns that have gaps: for many tables, nothing."""
-    count = _Count(None if plan.cluster is None else Clusters(plan.cluster))
+    count = _Count()
     with_gaps = [each for each in required(plan) if columns[each.name].missing]
     labelled = [each for each in plan.features if each.kind == "label"]
-    needed = [*with_gaps, *labelled, *plan.deciding, plan.cluster]
-    names = list(dict.fromkeys(each.name for each in needed if each))
+    needed = [*with_gaps, *labelled, *plan.deciding]
+    names = list(dict.fromkeys(each.name for each in needed))
     for chunk in plan.source.chunks(names, "Counting the rows", ranks) if names else ():
         kept = np.ones(chunk.size, dtype=bool)
         if plan.where is not None:
@@ -149,8 +161,6 @@ def _count_rows(plan: Plan, columns: dict[str, Checked], ranks: Ranks) -> _Count
             for label, rows in reading.labels(chunk).totals(used).items():
                 has_room = label in seen or len(seen) < 2 * MOST_TERMS  # even in a column of ids
                 seen[label if has_room else "..."] += int(rows)
-        if count.clusters is not None:
-            count.clusters.see(chunk, used)
         count.stretches[chunk.file, chunk.first] = Stretch.of(chunk.file, chunk.first, used)
         count.weightless += int((kept & ~live).sum())
         count.incomplete += int((wanted & ~used).sum())
@@ -207,8 +217,8 @@ def row_notes(plan: Plan, found: Survey) -> list[Note]:
     if found.weightless:
         message = f"Left out {counted(found.weightless, 'row')} of weight 0."
         notes.append(Note("zero_weights", message))
-    if found.clusters is not None:
-        notes += found.clusters.notes()
+    for groups in found.groups.values():
+        notes += groups.notes
     ids = [column for column, each in found.columns.items() if each.like_an_id]
     return [*notes, *_suspect_notes(found), *id_notes(ids)]
 

@@ -22,6 +22,7 @@ class Expander:
             weight=packed.get("weight"),
             cluster=packed.get("cluster"),
             row=packed.get("row"),
+            levels=packed.get("levels"),
             column=packed["numbers"][:, 0] if self._keeps_column else None,
         )
 

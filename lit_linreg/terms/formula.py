@@ -161,7 +161,8 @@ class Formula:
             )
             raise InputError(
                 f"--data.formula makes {total:,} terms, and a dense solve takes at most {most:,}. "
-                f"The widest: {listing(widest, 5)}."
+                f"The widest: {listing(widest, 5)}. Labels of many levels can be absorbed: "
+                "put them after |, or in --data.absorb."
             )
 
     def notes(self) -> list[Note]:

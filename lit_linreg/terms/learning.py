@@ -29,7 +29,9 @@ class _LevelLearner:
             self._weights[number] += float(total)
             if len(self._weights) > MOST_TERMS + 1:
                 raise _mistake(
-                    self._factor, f"has more levels than the {MOST_TERMS:,} terms of a dense solve."
+                    self._factor,
+                    f"has more levels than the {MOST_TERMS:,} terms of a dense solve. Absorb "
+                    "it: put its column after |, or in --data.absorb.",
                 )
 
     def end_pass(self) -> Factor | None:

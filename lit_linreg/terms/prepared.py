@@ -10,10 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_linreg.errors import InputError, Note
+from lit_linreg.linalg.effects.absorption import Absorption
+from lit_linreg.linalg.effects.counting import Counts
 from lit_linreg.linalg.folding import MOST_ENTRIES, Folding, measure_folds
 from lit_linreg.linalg.folds import DEFAULT_FOLDS, Folds
 from lit_linreg.linalg.moments import Moments, UnusableRowsError, measure_moments
 from lit_linreg.linalg.rows import Block, Rows
+from lit_linreg.terms.effects import Effects
+from lit_linreg.terms.ids import Ids
 from lit_linreg.terms.schema import Schema
 
 Members = dict[str, slice | Tensor]  # the rows of a block that belong to each split
@@ -54,6 +58,12 @@ class Provenance:
     excluded: int = 0  # by --data.where; they are not among the dropped
     stretches: list[Stretch] = field(default_factory=list)  # of the whole input, in order
     held_out: str = ""  # a checksum of which rows are, under a split by group or time
+    second_cluster_codes: int = 0  # for two-way clusters
+
+    @property
+    def clusters(self) -> list[int]:
+        """The number of codes for each way of clustering."""
+        return [codes for codes in (self.cluster_codes, self.second_cluster_codes) if codes]
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Provenance":
@@ -92,6 +102,12 @@ class Provenance:
 
 
 @dataclass(frozen=True)
+class Absorbed:
+    absorption: Absorption
+    ids: list[Ids]  # for each column, those that have training rows
+
+
+@dataclass(frozen=True)
 class Prepared:
     """Data ready to fit."""
 
@@ -106,6 +122,7 @@ class Prepared:
     batch_rows: float  # in a typical batch, which the loss is divided by
     mixed: Callable[[], Iterable[tuple[Block, Members]]] | None = None  # all splits in one pass
     folding: Folding | None = None  # None for a user's loader
+    absorbed: Absorbed | None = None  # all the rows are then what its effects leave of them
 
     def by_split(self) -> Iterable[tuple[Block, Members]]:
         """Every row once. A stream is read once, and not again for each split."""
@@ -113,6 +130,18 @@ class Prepared:
             return self.mixed()
         splits = {"train": self.train, "val": self.val, "test": self.test}
         return ((block, {n: slice(None)}) for n, rows in splits.items() if rows for block in rows)
+
+    @property
+    def effect_counts(self) -> Counts | None:
+        return None if self.absorbed is None else self.absorbed.absorption.counts
+
+    def effects(self, weight: Tensor) -> Effects | None:
+        """The best absorbed effects beside these weights (targets, terms)."""
+        if self.absorbed is None:
+            return None
+        return Effects(
+            self.schema.absorbed, self.absorbed.ids, self.absorbed.absorption.effects(weight)
+        )
 
     @property
     def has_folds(self) -> bool:
@@ -137,6 +166,8 @@ class Prepared:
 
     @cached_property
     def moments(self) -> Moments:
+        if self.absorbed is not None:
+            return self.absorbed.absorption.moments
         try:
             return measure_moments(self.train)
         except UnusableRowsError as error:

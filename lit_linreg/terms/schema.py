@@ -56,6 +56,7 @@ class Schema:
     where: str | None = None  # the filter on the rows that are fitted and scored, as it was typed
     # What a formula's targets and the filter read, besides the columns above.
     other_columns: tuple[Column, ...] = ()
+    absorbed: tuple[str, ...] = ()  # columns whose levels have effects, and no terms
 
     @classmethod
     def numbered(cls, features: int, targets: int) -> "Schema":
@@ -72,6 +73,7 @@ class Schema:
         parsed: dict[str, Any] = {
             "columns": tuple(map(_column_from_dict, saved["columns"])),
             "other_columns": tuple(map(_column_from_dict, saved.get("other_columns", ()))),
+            "absorbed": tuple(saved.get("absorbed", ())),
             "targets": tuple(saved["targets"]),
             "notations": notations,
             "formula": Formula.from_dict(saved["formula"]) if saved.get("formula") else None,
@@ -116,7 +118,7 @@ class Schema:
     @property
     def only_column(self) -> Column | None:
         """The column of numbers or dates that the whole model is a curve of, if there is one."""
-        is_curve = len(self.columns) == 1 and not self.labels
+        is_curve = len(self.columns) == 1 and not self.labels and not self.absorbed
         return self.columns[0] if is_curve else None
 
     @property
@@ -185,5 +187,6 @@ def check_size(terms: dict[str, int]) -> None:
         raise InputError(
             f"The columns make at least {total:,} terms, and a dense solve takes at most "
             f"{MOST_TERMS:,}. The widest: {listing((f'{n} ({terms[n]:,})' for n in widest), 5)}. "
-            "Leave some out with --data.drop or --data.features."
+            "Leave some out with --data.drop or --data.features, or give labels of many levels to "
+            "--data.absorb."
         )

@@ -52,6 +52,8 @@ class Evaluation:
 
     def score(self, prediction: Tensor, batch: Block) -> None:
         assert self._metrics is not None
+        if batch.offset is not None:  # absorbed effects
+            prediction, batch = prediction + batch.offset, batch._replace(y=batch.y + batch.offset)
         self._metrics.update(prediction, batch.y, batch.weight)
         if self._in_own_units is not None:
             self._in_own_units.add(prediction, batch)

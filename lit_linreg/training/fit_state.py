@@ -85,6 +85,10 @@ def open_fit(trainer: Trainer, options: Options) -> FitState:
             "--trainer.overfit_batches cannot be honoured, as our batches are shuffled and the "
             "answer is that of every row. Fit fewer rows, or use --trainer.limit_train_batches."
         )
+    if source.absorbs and options.loss != "mse":
+        raise InputError(f"Absorbed effects go with --model.loss mse only, not {options.loss}.")
+    if source.absorbs and not options.bias:
+        raise InputError("Absorbed effects hold a constant, so --model.bias false cannot be met.")
     needs = Needs(
         streamed=options.solver == "analytic",
         bias=options.bias,

@@ -10,6 +10,7 @@ from lit_linreg.report.results import Results
 from lit_linreg.solvers.problem import Fit
 from lit_linreg.stats.support import Support
 from lit_linreg.stats.uncertainty import Uncertainty
+from lit_linreg.terms.effects import Effects
 from lit_linreg.training.fit_state import FitState
 
 
@@ -23,6 +24,7 @@ class Record:
     unconverged: bool = False
     progress: dict[str, Tensor] = field(default_factory=dict)  # a robust loss's scale and its pace
     support: Support | None = None  # where the training rows lie
+    effects: Effects | None = None  # of absorbed columns
     options: dict[str, Any] = field(default_factory=dict)  # the run's, by flag
     uncertainty: Uncertainty | None = None  # these three come from AnalyticSolution
     smearing: list[float] | None = None  # Duan's factor of each target that is a logarithm
@@ -33,7 +35,8 @@ class Record:
         return Record(
             epochs=self.epochs if goes_on else 0,
             unconverged=state.options.solver == "sgd",
-            support=Support.of(state.problem),
+            # What effects leave of the training rows says nothing of where new rows may lie.
+            support=None if state.data.absorbed else Support.of(state.problem),
         )
 
     def conclude(self, results: Results, uncertainty: Uncertainty | None) -> None:
@@ -59,6 +62,7 @@ class Record:
             "support": None if self.support is None else asdict(self.support),
             "options": self.options,
             "uncertainty": None if self.uncertainty is None else asdict(self.uncertainty),
+            "effects": None if self.effects is None else self.effects.to_entry(),
             "smearing": self.smearing,
         }
 
@@ -73,6 +77,8 @@ class Record:
             options=entry.get("options", {}),
             smearing=entry.get("smearing"),
         )
+        if (effects := entry.get("effects")) is not None:
+            record.effects = Effects.from_entry(effects)
         if (support := entry.get("support")) is not None:
             record.support = Support(**support)
         if (uncertainty := entry["uncertainty"]) is not None:

@@ -12,6 +12,7 @@ from lit_linreg.data.module import RowData
 from lit_linreg.errors import InputError, Note, warn_of
 from lit_linreg.solvers.problem import Fit
 from lit_linreg.stats.verdict import Training
+from lit_linreg.terms.effects import Effects
 from lit_linreg.training import internals
 from lit_linreg.training.advice import advice
 from lit_linreg.training.descent import Descent
@@ -155,6 +156,10 @@ class Run:
     def current_fit(self) -> Fit:
         return self._scaling.fit_of(self._layer)
 
+    def effects(self) -> Effects | None:
+        """The absorbed effects that go with the present weights."""
+        return self.state.data.effects(self.current_fit().weight)
+
     def training(self, history: list[list[float]]) -> Training | None:
         """What there is to judge at the end: nothing, for the analytic solver."""
         if not self.trains:
@@ -184,6 +189,7 @@ class Run:
             self.review()
             if not self.descent.converged:
                 notes = [*notes, Note("not_converged", f"SGD has not converged. {self.advice()}")]
+        self.record.effects = self.effects()
         complete_checkpoints(self._trainer, self.record, trained=self.trains)
         if self._trainer.is_global_zero and not self._trainer.fast_dev_run:  # type: ignore[attr-defined]
             warn_of(notes)

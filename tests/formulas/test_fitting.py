@@ -210,7 +210,7 @@ def test_refusals(formula, options, expected):
 
 
 def test_a_mistake_is_refused_before_the_table_is_read(refused):
-    assert "absorbed" in refused("fit --data.path absent.csv --data.formula", "y ~ x | a + b")
+    assert "»)«" in refused("fit --data.path absent.csv --data.formula", "y ~ x)")
 
 
 def test_a_new_row_outside_the_logarithm_is_refused():

@@ -117,6 +117,11 @@ class _Algebra:
         return 1 << self._places[name]
 
 
+def is_bar(node: Node) -> bool:
+    """Whether it is an `or` that was typed as |."""
+    return node.kind == "or" and "|" in node.text.typed[node.parts[0].end : node.parts[1].start]
+
+
 def _is_factor(node: Node) -> bool:
     """As in fixest, ^ on a single factor is a power of its value."""
     node = node.bare
@@ -139,9 +144,6 @@ def _why_not_a_term(node: Node) -> str:
         return "this is text. The name of a column goes bare, or in `backticks`."
     if node.kind == "/":
         return "write I(a / b) for a ratio, or a + a:b to nest b in a."
-    if node.kind == "or" and "|" in node.text.typed[node.parts[0].end : node.parts[1].start]:
-        return (
-            "effects after | (absorbed or random) are not supported. Add each as a term, such as "
-            "+ C(person), for the same coefficients as absorbed effects give."
-        )
+    if is_bar(node):
+        return "there are no random effects. To absorb fixed ones, end the formula with | a + b."
     return "a condition among terms goes in I(...), as in I(age > 40)."

@@ -6,7 +6,7 @@ from itertools import chain
 
 from lit_linreg.terms.factors import Factor, Levels, Number, Polynomial, Spline
 from lit_linreg.terms.formula import Formula, Original, Target
-from lit_linreg.terms.language.algebra import multiply_out
+from lit_linreg.terms.language.algebra import is_bar, multiply_out
 from lit_linreg.terms.language.arithmetic import Kinds, label, number, value
 from lit_linreg.terms.language.parser import parse
 from lit_linreg.terms.language.tokens import Text
@@ -18,12 +18,22 @@ _SHIFTS = {"log": 0.0, "log1p": 1.0}
 
 
 def parse_formula(typed: str) -> Node:
-    """Refuses all that can be refused before a table is read."""
+    """Refuses all that can be refused before a table is read.
+
+    The tree's parts are the left side, the right side, and each column to absorb.
+    """
     tree = parse(Text(typed, "--data.formula"))
     if tree.kind != "~":
         raise tree.mistake("there is no '~'. A formula is written like price ~ area + district.")
-    multiply_out(tree.parts[1], factor_name=str, others=["."])
-    return tree
+    left, right = tree.parts
+    absorbed: tuple[Node, ...] = ()
+    if is_bar(right):
+        right, effects, *more = right.parts
+        absorbed = effects.parts if effects.kind == "+" else (effects,)
+        for node in (*more, *(each for each in absorbed if each.kind != "name")):
+            raise node.mistake("after | come the columns to absorb, joined by +, and nothing else.")
+    multiply_out(right, factor_name=str, others=["."])
+    return replace(tree, parts=(left, right, *absorbed))
 
 
 def parse_where(typed: str) -> Node:
@@ -32,7 +42,7 @@ def parse_where(typed: str) -> Node:
 
 def draft_formula(tree: Node, kinds: Kinds, others: Sequence[str]) -> Formula:
     """`kinds` says what each column holds, and `others` are the columns that . stands for."""
-    left, right = tree.parts
+    left, right, *absorbed = tree.parts
     targets = [_target(part, kinds) for part in (left.parts if left.calls("cbind") else [left])]
     predicted = [each.name for target in targets for each in (target, target.original) if each]
     if len(set(predicted)) < len(predicted):
@@ -43,6 +53,8 @@ def draft_formula(tree: Node, kinds: Kinds, others: Sequence[str]) -> Formula:
     products, bias = multiply_out(right, factors.name_of, named)
     if not products:
         raise right.mistake("there are no terms to fit on.")
+    if absorbed and not bias:
+        raise right.mistake("absorbed effects hold a constant, so the bias cannot be left out.")
     used = [factors.by_name[name] for name in dict.fromkeys(chain(*products))]
     names = _short_names(used)
     return Formula(

@@ -20,7 +20,8 @@ class Node:
         +, and, or            any number of parts. a - b is the sum of a and -b
         -, not                one part
         in                    what is tested, and then the choices
-        * / : ^ ~ < <= ...    two parts
+        * / : ^ < <= ...      two parts
+        ~                     the two sides, and perhaps then the columns to absorb
     """
 
     kind: str

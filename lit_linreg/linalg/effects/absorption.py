@@ -1,0 +1,106 @@
+"""Taking the effects out of the rows."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lit_linreg.linalg.aliasing import ROUNDING
+from lit_linreg.linalg.effects.counting import Counts, connected_sets, count_effects
+from lit_linreg.linalg.effects.schur import ACCEPTABLE, TOLERANCE, solve_effects
+from lit_linreg.linalg.effects.sums import sum_levels
+from lit_linreg.linalg.moments import Moments, measure_moments
+from lit_linreg.linalg.rows import Block, Rows
+from lit_linreg.linalg.triangular import norms
+
+MARGIN = 1000  # by which the error in the effects may exceed the iteration's own estimate
+
+
+@dataclass(frozen=True)
+class Subtraction:
+    """Leaves each term and target its mean, and what the effects do not explain of it.
+
+    A level with no training rows has effects of zero, which is the average.
+    """
+
+    tables: list[Tensor]  # for each absorbed column, (levels, terms + targets)
+    mean: Tensor  # (terms + targets,)
+    explained: Tensor | None = None  # (terms,) true where they leave only rounding error
+
+    def __call__(self, block: Block) -> Block:
+        assert block.levels is not None
+        terms = block.x.shape[1]
+        effects = self.tables[0].index_select(0, block.levels[:, 0])
+        for column in range(1, len(self.tables)):
+            effects += self.tables[column].index_select(0, block.levels[:, column])
+        x, offset = block.x - effects[:, :terms], effects[:, terms:]
+        if self.explained is not None:
+            x = torch.where(self.explained, self.mean[:terms], x)
+        return block._replace(x=x, y=block.y - offset, levels=None, offset=offset)
+
+    def to(self, device: torch.device) -> "Subtraction":
+        explained = None if self.explained is None else self.explained.to(device)
+        return Subtraction(
+            [each.to(device) for each in self.tables], self.mean.to(device), explained
+        )
+
+
+@dataclass(frozen=True)
+class Absorption:
+    subtraction: Subtraction  # on the rows' device
+    moments: Moments  # of what it leaves of the training rows
+    counts: Counts
+    trained: list[Tensor]  # for each absorbed column, (levels,): whether it has training rows
+    variance: Tensor  # (terms + targets,) before the subtraction
+    error: float  # in the effects, as a share of a column's spread
+    steps: int
+
+    @property
+    def converged(self) -> bool:
+        return self.error <= ACCEPTABLE
+
+    def effects(self, weight: Tensor) -> list[Tensor]:
+        """The best ones beside these weights (targets, terms): each column's (trained, targets)."""
+        terms = weight.shape[1]
+        slopes = weight.T.to(self.subtraction.mean.device)
+        values = (each[:, terms:] - each[:, :terms] @ slopes for each in self.subtraction.tables)
+        return [each.cpu()[trained] for each, trained in zip(values, self.trained, strict=True)]
+
+
+def absorb(rows: Rows, levels: list[int], clusters: list[int]) -> Absorption:
+    """The training rows' codes are below these counts. Every rank must call this."""
+    sums = sum_levels(rows, levels, clusters)
+    sets = connected_sets(sums)
+    solved = solve_effects(sums, sets)
+    mean, squares = torch.from_numpy(sums.mean), torch.from_numpy(sums.squares)
+    total_weight = float(sums.weights[0].sum())
+    counts = count_effects(sums, sets)
+    trained = [torch.from_numpy(each > 0) for each in sums.weights]
+    del sums
+
+    # Aliasing is judged against the columns' sizes before the subtraction, and against its error.
+    inexactness = MARGIN * min(max(solved.error, TOLERANCE), ACCEPTABLE) / ROUNDING
+    lengths = (inexactness**2 * squares + total_weight * mean.square()).sqrt()
+    tables = [torch.from_numpy(each).contiguous() for each in solved.effects]
+    subtraction = Subtraction(tables, mean).to(rows.ranks.device)
+    moments = measure_moments(_subtracted(rows, subtraction))
+    explained = (norms(moments.factor) <= ROUNDING * lengths[: rows.terms]) & (
+        squares[: rows.terms] > 0
+    )
+    if explained.any():  # made exactly constant, so that no solver fits its rounding error
+        subtraction = replace(subtraction, explained=explained.to(rows.ranks.device))
+        moments = measure_moments(_subtracted(rows, subtraction))
+    return Absorption(
+        subtraction=subtraction,
+        moments=replace(moments, absorbed=counts.parameters - 1, raw_lengths=lengths),
+        counts=counts,
+        trained=trained,
+        variance=squares / total_weight,
+        error=solved.error,
+        steps=solved.steps,
+    )
+
+
+def _subtracted(rows: Rows, subtraction: Subtraction) -> Rows:
+    return replace(rows, read=partial(map, subtraction, rows))

@@ -1,0 +1,28 @@
+import numpy as np
+import pandas as pd
+
+
+def panel(rows=300, workers=40, firms=9, seed=0):
+    """Workers at firms in years, with terms that the effects are correlated with."""
+    random = np.random.default_rng(seed)
+    worker, firm = random.integers(0, workers, rows), random.integers(0, firms, rows)
+    year = random.integers(2001, 2006, rows)
+    ability, pay = random.normal(size=workers)[worker], random.normal(size=firms)[firm]
+    x = ability + random.normal(size=rows)
+    z = 1000 + pay + random.normal(size=rows)
+    y = 2 * x - z + 3 * ability + pay + year / 5 + random.normal(size=rows)
+    columns = {"worker": worker, "firm": [f"f{each}" for each in firm], "year": year}
+    return pd.DataFrame(
+        columns | {"x": x, "z": z, "w": random.uniform(0.5, 2, rows), "region": worker % 7, "y": y}
+    )
+
+
+def ring(workers, firms, years=4, reach=1, seed=0):
+    """Weakly connected: now and then a worker moves to a neighbouring firm."""
+    random = np.random.default_rng(seed)
+    moves = random.integers(-reach, reach + 1, (workers, years))
+    firm = (random.integers(0, firms, (workers, 1)) + moves.cumsum(1)).ravel() % firms
+    worker = np.repeat(np.arange(workers), years)
+    x = np.sin(firm * 2 * np.pi / firms) + random.normal(size=len(firm))
+    y = x + 5 * np.cos(firm * 2 * np.pi / firms) + np.sin(worker) + random.normal(size=len(firm))
+    return pd.DataFrame({"worker": worker, "firm": firm, "x": x, "y": y})
