@@ -88,7 +88,8 @@ class _Complement:
 
     def solvable(self, residual: Floats) -> Floats:
         """Less the rounding that no solution could remove, on which the iteration would diverge."""
-        return residual - self._weights[:, None] * self._set_means(residual)
+        removable: Floats = residual - self._weights[:, None] * self._set_means(residual)
+        return removable
 
     def centred(self, effects: Floats) -> Floats:
         """The one solution that averages zero in every connected set."""
