@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lit_linreg.linalg.folds import Folds
 from lit_linreg.linalg.gram import SAMPLE_ROWS, augmented, block_grams
-from lit_linreg.linalg.moments import QR_ROWS, Moments, by_cholesky, varying
+from lit_linreg.linalg.moments import MOST_GRAM_LOSS, QR_ROWS, Moments, by_cholesky, varying
 from lit_linreg.linalg.rows import Block, Rows, zeros
 from lit_linreg.linalg.triangular import qr_r
 
@@ -58,6 +58,7 @@ class _Sums(NamedTuple):
     weight: float
     mean: Tensor  # (p + k,)
     scatter: Tensor  # the centred Gram matrix or, on the way by QR, its factor
+    squares: Tensor | float = 0.0  # (p + k,) as summed before centring, which rounding follows
 
 
 def measure_folds(rows: Rows, folding: Folding, careful: bool) -> Folds:
@@ -68,7 +69,8 @@ def measure_folds(rows: Rows, folding: Folding, careful: bool) -> Folds:
         training = [_by_cholesky(each, rows.terms) for each in merged]
         if all(training):
             factored = [_moments(p._replace(scatter=_root(p.scatter)), rows.terms) for p in parts]
-            return Folds(factored, folding.forward, list(filter(None, training)))
+            whole = _by_cholesky(reduce(_merged_grams, parts), rows.terms)
+            return Folds(factored, folding.forward, list(filter(None, training)), whole)
     parts = _on_all_ranks(rows, folding, _factors(rows, folding), _merged_factors)
     merged = _training(parts, folding.forward, _merged_factors)
     moments = partial(_moments, terms=rows.terms)
@@ -106,7 +108,9 @@ def _grams(rows: Rows, folding: Folding) -> dict[int, _Sums]:
         gram = total.cpu()
         weight, sums = float(gram[-1, -1]), gram[-1, :-1]
         centred = torch.addr(gram[:-1, :-1], sums, sums / weight, alpha=-1)
-        found[part] = _Sums(count, weight, shifts[part].cpu() + sums / weight, centred)
+        found[part] = _Sums(
+            count, weight, shifts[part].cpu() + sums / weight, centred, gram.diagonal()[:-1].clone()
+        )
     return found
 
 
@@ -133,7 +137,8 @@ def _between(one: _Sums, other: _Sums) -> tuple[_Sums, Tensor]:
 
 def _merged_grams(one: _Sums, other: _Sums) -> _Sums:
     both, row = _between(one, other)
-    return both._replace(scatter=(one.scatter + other.scatter).addr_(row, row))
+    scatter = (one.scatter + other.scatter).addr_(row, row)
+    return both._replace(scatter=scatter, squares=one.squares + other.squares + row.square())
 
 
 def _merged_factors(one: _Sums, other: _Sums) -> _Sums:
@@ -145,8 +150,7 @@ def _on_all_ranks(rows: Rows, folding: Folding, own: dict[int, _Sums], merge: Me
     parts = []
     for part in range(folding.parts):
         shares = filter(None, rows.ranks.collect(own.pop(part, None)))
-        *_, whole = accumulate(shares, merge)
-        parts.append(whole)
+        parts.append(reduce(merge, shares))
     return parts
 
 
@@ -193,4 +197,10 @@ def _moments(sums: _Sums, terms: int) -> Moments:
 
 def _by_cholesky(sums: _Sums, terms: int) -> Moments | None:
     blank = _moments(sums._replace(scatter=zeros(0, len(sums.mean))), terms)
-    return by_cholesky(blank, torch.block_diag(sums.scatter, zeros(1, 1) + sums.weight))
+    found = by_cholesky(blank, torch.block_diag(sums.scatter, zeros(1, 1) + sums.weight))
+    if found is None or found.gram_condition is None:
+        return None
+    cancellation = float((sums.squares / sums.scatter.diagonal()).nan_to_num(1).abs().max())
+    if found.gram_condition**2 * cancellation > MOST_GRAM_LOSS:
+        return None
+    return replace(found, cancellation=cancellation)

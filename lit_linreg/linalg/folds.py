@@ -15,6 +15,7 @@ class Folds:
     parts: list[Moments]
     forward: bool = False  # each fold trains only on earlier parts, as for a time series
     training: list[Moments] = field(default_factory=list)  # of each of `splits`, if measured
+    whole: Moments | None = None  # of all the parts together, if Gram matrices were good enough
 
     @classmethod
     def interleaved(cls, rows: Rows, count: int) -> "Folds":

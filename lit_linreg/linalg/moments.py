@@ -78,7 +78,11 @@ class Moments:
 
     @property
     def small(self) -> bool:
-        return self.rows * (len(self.x_mean) + len(self.y_mean)) <= SMALL_ENTRIES
+        return is_small(self.rows, len(self.x_mean) + len(self.y_mean))
+
+
+def is_small(rows: int, columns: int) -> bool:
+    return rows * columns <= SMALL_ENTRIES
 
 
 def measure_moments(rows: Rows) -> Moments:

@@ -6,6 +6,8 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
+import pandas as pd
+
 from lit_linreg.errors import InputError, listing
 
 Names = str | int | Sequence[str | int] | None
@@ -35,6 +37,8 @@ def name_list(names: Names, header: Sequence[str] = ()) -> list[str]:
     """`a`, `a,b`, `[a,b]` or a list. A name in `header` is whole, commas and brackets included."""
     if names is None:
         return []
+    if isinstance(names, pd.Series) and pd.api.types.is_numeric_dtype(names):
+        raise InputError("A table's options take the names of its columns, and not their values.")
     if not isinstance(names, str | int) and len(names) == 1:
         (names,) = names
     if isinstance(names, str | int):

@@ -60,6 +60,9 @@ def reading_notes(readings: Sequence[Reading], profiles: Mapping[str, Profile]) 
             "are codes, name them in --data.categorical."
         )
         notes.append(Note("leading_zeros", message))
+    if mixed := [name for name in numbers if profiles[name].has_stray_booleans]:
+        message = f"Among other numbers, true and false are read as 1 and 0: {listing(mixed)}."
+        notes.append(Note("booleans_among_numbers", message))
     dates = [each.name for each in readings if each.kind == "date"]
     if short := [name for name in dates if profiles[name].tally["short year"]]:
         message = f"Two-digit years are read as {FIRST_YEAR} to {LAST_YEAR}: {listing(short)}."

@@ -14,7 +14,7 @@ from lit_linreg.linalg.effects.absorption import Absorption
 from lit_linreg.linalg.effects.counting import Counts
 from lit_linreg.linalg.folding import MOST_ENTRIES, Folding, measure_folds
 from lit_linreg.linalg.folds import DEFAULT_FOLDS, Folds
-from lit_linreg.linalg.moments import Moments, UnusableRowsError, measure_moments
+from lit_linreg.linalg.moments import Moments, UnusableRowsError, is_small, measure_moments
 from lit_linreg.linalg.rows import Block, Rows
 from lit_linreg.terms.effects import Effects
 from lit_linreg.terms.ids import Ids
@@ -162,12 +162,18 @@ class Prepared:
                 f"The sums of {parts:,} folds of {self.train.terms:,} terms would take over 2 GB. "
                 "Lower --data.folds."
             )
-        return measure_folds(self.train, self.folding, careful=self.moments.gram_condition is None)
+        return measure_folds(self.train, self.folding, careful=self._is_small)
+
+    @property
+    def _is_small(self) -> bool:
+        return is_small(self.sizes["train"], self.train.terms + self.train.targets)
 
     @cached_property
     def moments(self) -> Moments:
         if self.absorbed is not None:
             return self.absorbed.absorption.moments
+        if self.has_folds and not self._is_small and self._folds.whole is not None:
+            return self._folds.whole  # which spares a pass
         try:
             return measure_moments(self.train)
         except UnusableRowsError as error:

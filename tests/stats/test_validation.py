@@ -75,14 +75,14 @@ def test_each_kind_of_split(split, either_method):
 
 
 @pytest.mark.parametrize("split", ["random", "ordered", "group", "time"])
-def test_folds_lie_inside_the_training_rows_and_leave_the_fit_alone(split):
+def test_folds_lie_inside_the_training_rows_and_leave_the_fit_alone(split, either_method):
     data = arrays(split, test_fraction=0.2, val_fraction=0.1, folds=3)
     results, plain = (
         analytic(data),
         analytic(arrays(split, test_fraction=0.2, val_fraction=0.1, folds=0)),
     )
     assert plain.cv is None
-    assert (results.analytic.weight == plain.analytic.weight).all()
+    close(results.to_frame().iloc[:, 3:6], plain.to_frame().iloc[:, 3:6], 1e-11)
     train = np.sort(np.concatenate([block.row for block in data.prepare().train]))
     check(results.cv, linear_model.LinearRegression(), their_folds(split, 3, train))
 

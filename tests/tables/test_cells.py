@@ -179,6 +179,12 @@ def test_percentages_are_fractions(any_blocks):
     assert "percentages" in found.notes
     assert "other_unit" in read_for(found.schema, column_of(["11"]))[1]
     assert "'5' is not a percentage" in refusal(column_of(["5"] * 20 + ["11%"] * 30))
+    assert "'11%' is not a number" in refusal(column_of(["5"] * 20 + ["11%"]))
+
+
+def test_true_among_counts_draws_a_note(any_blocks):
+    assert "booleans_among_numbers" in read(column_of(["900", "3"] * 9 + ["TRUE"])).notes
+    assert not read(column_of(["TRUE", "0", "false"])).notes
 
 
 @pytest.mark.parametrize(

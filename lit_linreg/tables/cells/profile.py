@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from lit_linreg.errors import InputError
 from lit_linreg.tables.cells import dates, numbers
-from lit_linreg.tables.cells.labels import Labels
+from lit_linreg.tables.cells.labels import Labels, label_value
 from lit_linreg.tables.cells.marks import AMBIGUOUS, MARKS, Evidence, shown_mark
 from lit_linreg.tables.cells.reading import is_number
 from lit_linreg.tables.cells.text import (
@@ -191,7 +191,17 @@ class Profile:
 
     @property
     def unit(self) -> str:
-        return next((symbol for symbol, _ in self.symbols.most_common(1)), "")
+        """Any currency symbol; but % only if most cells have it, so that the odd one is refused."""
+        for symbol, times in self.symbols.most_common(1):
+            if symbol != numbers.PERCENT or 2 * times >= self.tally["cells"]:
+                return symbol
+        return ""
+
+    @property
+    def has_stray_booleans(self) -> bool:
+        """Whether true or false stands among numbers other than 1 and 0."""
+        values = {label_value(label) for label in self.labels} - {None, 0, 1}
+        return self.tally["boolean"] > 0 and bool(values or self.tally["plain"])
 
     @property
     def shown_order(self) -> bool | None:

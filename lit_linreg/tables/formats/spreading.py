@@ -15,6 +15,7 @@ from lit_linreg.errors import InputError
 from lit_linreg.tables.formats.part import Chunk, Part
 from lit_linreg.tables.names import Header, tidy
 
+AGREEING = 0.75  # of the lists; the rest are then faults, and not a sign of ragged data
 _LISTS = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
 
 
@@ -98,16 +99,17 @@ def _is_vector(kind: pa.DataType) -> bool:
 
 
 def _list_lengths(part: Part) -> dict[int, int]:
-    """By place, of the columns of vectors whose first rows agree on a length."""
+    """By place, of the columns of vectors whose first rows mostly agree on a length."""
     places = {str(at): at for at, kind in enumerate(part.types or []) if _is_vector(kind)}
     first = next(part.read(places, lambda: True), None) if places else None
     if first is None:
         return {}
     lengths = {}
     for key, place in places.items():
-        found = pc.unique(pc.list_value_length(first.columns[key])).drop_null().to_pylist()
-        if len(found) == 1 and found[0]:
-            lengths[place] = found[0]
+        found = pc.list_value_length(first.columns[key]).drop_null()
+        for usual in pc.mode(found).to_pylist():
+            if usual["mode"] and usual["count"] >= AGREEING * len(found):
+                lengths[place] = usual["mode"]
     return lengths
 
 
@@ -117,7 +119,7 @@ def _entries(chunk: Chunk, lists: pa.Array, name: str, length: int) -> NDArray[n
     if (row := pc.not_equal(lengths, length).index(True).as_py()) >= 0:
         raise InputError(
             f"{chunk.file}, column '{name}', {chunk.where(row)}: the list has {lengths[row]} "
-            f"entries, where the first has {length}. Correct it, or use --data.drop."
+            f"entries, where others have {length}. Correct it, or use --data.drop."
         )
     present = by_column(lists.flatten().to_numpy(zero_copy_only=False).reshape(-1, length))
     if not lists.null_count:
