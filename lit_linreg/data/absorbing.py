@@ -8,6 +8,7 @@ from lit_linreg.terms.ids import Ids
 from lit_linreg.terms.prepared import Absorbed, Provenance
 
 MOST_ENTRIES = 2**29  # levels x (terms + targets), which is 4 GB
+MOST_HELD_ENTRIES = 2**24  # of the rows, which is 128 MB
 
 
 def absorb_columns(
@@ -20,12 +21,16 @@ def absorb_columns(
             f"The effects of {sum(levels):,} levels (--data.absorb) on {train.terms:,} terms would "
             "take over 4 GB. Fit fewer terms, or absorb their columns of labels too."
         )
-    absorption = absorb(train, levels, provenance.clusters)
+    absorption = absorb(train, levels, provenance.clusters, hold=is_small(provenance, train))
     trained, unseen = [], {}
     for (column, each), has_rows in zip(ids.items(), absorption.trained, strict=True):
         trained.append(each.only(has_rows.numpy()))
         unseen[column] = each.only(~has_rows.numpy())
     return Absorbed(absorption, trained), [*_notes(absorption, list(ids)), *unseen_notes(unseen)]
+
+
+def is_small(provenance: Provenance, train: Rows) -> bool:
+    return provenance.rows * (train.terms + 2 * train.targets + 3) <= MOST_HELD_ENTRIES
 
 
 def _notes(absorption: Absorption, columns: list[str]) -> list[Note]:

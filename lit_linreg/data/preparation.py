@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from lit_linreg.data.absorbing import absorb_columns
+from lit_linreg.data.absorbing import absorb_columns, is_small
 from lit_linreg.data.batches import Batches, Feed, Piece, Stream, automatic_batch_size, on_device
 from lit_linreg.data.store import tensors
 from lit_linreg.errors import InputError
@@ -75,6 +75,9 @@ def prepare_rows(
         for name, span in spans.items()
         if span
     }
+    mixed = partial(_mixed, loaded, expand, terms, ranks) if callable(loaded.rows) else None
+    if absorbed is not None and is_small(loaded.provenance, rows["train"]):
+        rows["train"], mixed = absorbed.absorption.train, None
     if loaded.gram is not None and ranks.size == 1:
         rows["train"] = replace(rows["train"], read=Summed(rows["train"].read, loaded.gram))
     steps = -(-train_rows // batch_size)
@@ -88,7 +91,7 @@ def prepare_rows(
         batch_size=min(batch_size, train_rows),
         steps=steps,
         batch_rows=train_rows / steps,
-        mixed=partial(_mixed, loaded, expand, terms, ranks) if callable(loaded.rows) else None,
+        mixed=mixed,
         absorbed=absorbed,
         folding=Folding(
             parts=segments.parts,

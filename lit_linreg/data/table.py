@@ -248,7 +248,8 @@ class Table(RowData):
             schema = replace(schema, formula=passes.learn())
         provenance = provenance_of(table, schema, notes, passes)
         ids = table.absorbed_ids
-        if sharers.size > 1 or (may_stream and is_large(rows)):
+        # Absorbing is quicker in the file's order, where a level's rows tend to lie together.
+        if sharers.size > 1 or (may_stream and (is_large(rows) or plan.absorbed)):
             stream = partial(table.packed, schema, "Summing over the rows")
             return Loaded(schema, provenance, stream, segments, early.gram, ids)
         chunks = table.packed(schema, "Encoding", [range(rows)])

@@ -30,7 +30,7 @@ class Groups:
 
     def encode(self, chunk: Chunk, chosen: Indices) -> NDArray[np.int32]:
         cells = IdCells.of(self.reading, chunk, chosen)
-        return self.ids.find(cells.numbers, cells.texts).take(cells.places)
+        return cells.by_row(self.ids.find(cells.numbers, cells.texts))
 
 
 def read_groups(reading: Reading, rows: Iterable[tuple[Chunk, Indices]], flag: str) -> Groups:

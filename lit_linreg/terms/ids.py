@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 Integers = NDArray[np.int64]
 Texts = NDArray[np.object_]
 UNSEEN = -1
+MOST_SPARSENESS = 8  # numbers that lie this close together are looked up in a table
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Ids:
     def of(cls, chunks: Iterable[tuple[Integers, Texts]]) -> "Ids":
         numbers, texts = [np.empty(0, np.int64)], set[str]()
         for new_numbers, new_texts in chunks:
-            numbers.append(new_numbers)
+            numbers.append(pd.unique(new_numbers))
             if sum(map(len, numbers)) > 2**20 + 2 * len(numbers[0]):
                 numbers = [_distinct(numbers)]
             texts.update(new_texts)
@@ -62,17 +63,33 @@ class Ids:
 
     def find(self, numbers: Integers, texts: Texts) -> NDArray[np.int32]:
         """The code of each of these numbers and then texts, or UNSEEN."""
-        by_number, by_text = self._indexes
-        codes = by_text.get_indexer(pd.Index(texts, dtype=object))
+        codes = self._by_text.get_indexer(pd.Index(texts, dtype=object))
         codes = np.where(codes == UNSEEN, UNSEEN, codes + len(self.numbers))
-        return np.append(by_number.get_indexer(pd.Index(numbers)), codes).astype(np.int32)
+        return np.concatenate([self._find_numbers(numbers), codes], dtype=np.int32)
+
+    def _find_numbers(self, numbers: Integers) -> NDArray[np.signedinteger[Any]]:
+        if self._by_offset is None:
+            return self._by_number.get_indexer(pd.Index(numbers, copy=False))
+        return self._by_offset.take(numbers - (self.numbers[0] - 1), mode="clip")
 
     @cached_property
-    def _indexes(self) -> "tuple[pd.Index[int], pd.Index[str]]":
-        return pd.Index(self.numbers), pd.Index(self.texts, dtype=object)
+    def _by_offset(self) -> NDArray[np.int32] | None:
+        """The codes from one below the least number to one above the greatest."""
+        numbers = self.numbers
+        if not len(numbers) or numbers[-1] - numbers[0] > MOST_SPARSENESS * len(numbers):
+            return None
+        table = np.full(numbers[-1] - numbers[0] + 3, UNSEEN, np.int32)
+        table[numbers - (numbers[0] - 1)] = np.arange(len(numbers))
+        return table
+
+    @cached_property
+    def _by_number(self) -> "pd.Index[int]":
+        return pd.Index(self.numbers)
+
+    @cached_property
+    def _by_text(self) -> "pd.Index[str]":
+        return pd.Index(self.texts, dtype=object)
 
 
 def _distinct(numbers: list[Integers]) -> Integers:
-    ordered = np.sort(np.concatenate(numbers))
-    distinct: Integers = ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]]
-    return distinct
+    return np.sort(pd.unique(np.concatenate(numbers)))

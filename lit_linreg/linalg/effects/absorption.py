@@ -49,7 +49,8 @@ class Subtraction:
 @dataclass(frozen=True)
 class Absorption:
     subtraction: Subtraction  # on the rows' device
-    moments: Moments  # of what it leaves of the training rows
+    train: Rows  # what it leaves of the training rows
+    moments: Moments  # of those
     counts: Counts
     trained: list[Tensor]  # for each absorbed column, (levels,): whether it has training rows
     variance: Tensor  # (terms + targets,) before the subtraction
@@ -68,8 +69,12 @@ class Absorption:
         return [each.cpu()[trained] for each, trained in zip(values, self.trained, strict=True)]
 
 
-def absorb(rows: Rows, levels: list[int], clusters: list[int]) -> Absorption:
-    """The training rows' codes are below these counts. Every rank must call this."""
+def absorb(rows: Rows, levels: list[int], clusters: list[int], hold: bool) -> Absorption:
+    """The training rows' codes are below these counts. Every rank must call this.
+
+    With `hold`, the rows are few enough to keep in memory, so that they are subtracted only once.
+    """
+    rows = _held(rows) if hold else rows
     sums = sum_levels(rows, levels, clusters)
     sets = connected_sets(sums)
     solved = solve_effects(sums, sets)
@@ -84,15 +89,18 @@ def absorb(rows: Rows, levels: list[int], clusters: list[int]) -> Absorption:
     lengths = (inexactness**2 * squares + total_weight * mean.square()).sqrt()
     tables = [torch.from_numpy(each).contiguous() for each in solved.effects]
     subtraction = Subtraction(tables, mean).to(rows.ranks.device)
-    moments = measure_moments(_subtracted(rows, subtraction))
+    train = _subtracted(rows, subtraction, hold)
+    moments = measure_moments(train)
     explained = (norms(moments.factor) <= ROUNDING * lengths[: rows.terms]) & (
         squares[: rows.terms] > 0
     )
     if explained.any():  # made exactly constant, so that no solver fits its rounding error
         subtraction = replace(subtraction, explained=explained.to(rows.ranks.device))
-        moments = measure_moments(_subtracted(rows, subtraction))
+        train = _subtracted(rows, subtraction, hold)
+        moments = measure_moments(train)
     return Absorption(
         subtraction=subtraction,
+        train=train,
         moments=replace(moments, absorbed=counts.parameters - 1, raw_lengths=lengths),
         counts=counts,
         trained=trained,
@@ -102,5 +110,11 @@ def absorb(rows: Rows, levels: list[int], clusters: list[int]) -> Absorption:
     )
 
 
-def _subtracted(rows: Rows, subtraction: Subtraction) -> Rows:
-    return replace(rows, read=partial(map, subtraction, rows))
+def _subtracted(rows: Rows, subtraction: Subtraction, hold: bool) -> Rows:
+    subtracted = replace(rows, read=partial(map, subtraction, rows))
+    return _held(subtracted) if hold else subtracted
+
+
+def _held(rows: Rows) -> Rows:
+    blocks = [piece for block in rows for piece in block.pieces()]
+    return replace(rows, read=lambda: blocks)

@@ -1,7 +1,7 @@
 """The effects that best explain each term and target, from the sums alone.
 
 The column with the most levels is eliminated exactly, since its normal equations are diagonal.
-Conjugate gradients solve for the others on the Schur complement, which is never formed.
+Conjugate gradients solve for the others by the Schur complement, which is formed only if sparse.
 """
 
 from collections.abc import Callable
@@ -19,6 +19,7 @@ ACCEPTABLE = 1e-9  # where rounding stops the iteration short of that
 PATIENCE = 20  # steps without progress, once it is acceptable
 MOST_STEPS = 10_000
 LEAST_PACE = 0.5  # if a step leaves more of the error than this, the data is weakly connected
+MOST_FILL = 4
 NULL = 1e-12  # a level that keeps less of its weight than this is explained by the largest column
 
 
@@ -72,12 +73,19 @@ class _Complement:
         self._weights = self.among.diagonal()
         diagonal = self._weights - self.across.power(2).T @ self._per_weight
         self._per_diagonal = _reciprocal(np.where(diagonal > NULL * self._weights, diagonal, 0))
+        self._whole = None  # S itself, where major levels have so few partners that it is as sparse
+        if np.square(np.diff(self.across.indptr), dtype=float).sum() <= MOST_FILL * self.across.nnz:
+            scaled = sparse.diags_array(self._per_weight) @ self.across
+            self._whole = self.among - self.across.T.tocsr() @ scaled
         # A constant can move between a connected set's levels and the major column's.
         labels = [np.unique(sets[each, major][0], return_inverse=True)[1] for each in minors]
         self._sets = sparse.block_diag([_indicators(each) for each in labels], format="csr")
         self._per_set_weight = _reciprocal(self._sets.T @ self._weights)
 
     def __call__(self, effects: Floats) -> Floats:
+        if self._whole is not None:
+            direct: Floats = self._whole @ effects
+            return direct
         means = (self.across @ effects) * self._per_weight[:, None]
         product: Floats = self.among @ effects - self.across.T @ means
         return product

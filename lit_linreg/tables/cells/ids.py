@@ -4,7 +4,7 @@ Whole numbers stay numbers, and no step handles one id at a time in Python unles
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,7 @@ from lit_linreg.tables.formats.part import Chunk
 from lit_linreg.tables.names import tidy
 from lit_linreg.terms.ids import Integers, Texts
 
+T = TypeVar("T", bound=np.generic)
 _WHOLE = r"^(0|-?[1-9]\d{0,17})(\.0+)?$"  # with a leading zero it is text; pandas writes 1 as 1.0
 _NOT_TIDY = r"^[^!-~]|[^!-~]$|[^ -~]"
 
@@ -29,16 +30,16 @@ class IdCells:
 
     numbers: Integers
     texts: Texts
-    places: NDArray[np.integer[Any]]
+    places: NDArray[np.integer[Any]] | None = None  # None where each row has its own number
 
     @classmethod
     def of(cls, reading: Reading, chunk: Chunk, chosen: Integers) -> "IdCells":
         array = chunk.columns[reading.name]
-        if not np.array_equal(chosen, np.arange(chunk.size)):
+        if len(chosen) < chunk.size or (chosen[1:] < chosen[:-1]).any():
             array = array.take(chosen)
         is_plain = not array.null_count and not reading.notation.na_values
         if is_plain and (numbers := _whole_numbers(array)) is not None:
-            return cls(numbers, np.empty(0, object), np.arange(len(numbers)))
+            return cls(numbers, np.empty(0, object))
         if is_plain and is_text(array.type):
             coded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
             names, places = _tidied(coded.dictionary.cast(pa.string())), coded.indices.to_numpy()
@@ -54,10 +55,14 @@ class IdCells:
         texts = names.take(others).to_numpy(zero_copy_only=False)
         return cls(digits.cast(pa.int64()).to_numpy(), texts, order[places])
 
+    def by_row(self, values: NDArray[T]) -> NDArray[T]:
+        """From a value for each of the numbers and then the texts."""
+        return values if self.places is None else values.take(self.places)
+
     def fingerprints(self) -> Integers:
         """For each row, the same whatever the chunks and the file's format."""
         hashes = [xxhash.xxh3_64_intdigest(text.encode()) >> 1 for text in self.texts]
-        return np.append(self.numbers, np.array(hashes, np.int64)).take(self.places)
+        return self.by_row(np.append(self.numbers, np.array(hashes, np.int64)))
 
 
 def _whole_numbers(array: pa.Array) -> Integers | None:
