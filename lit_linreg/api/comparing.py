@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from lit_linreg.errors import FitWarning, InputError, counted
 from lit_linreg.report.comparison import Line, columns_of, comparison_lines, doubts
 from lit_linreg.report.files import spreadsheet_text, write_text
+from lit_linreg.report.folder import is_run_file
 from lit_linreg.report.layout import Grid, Paragraph, Section, as_html, as_text, number
 from lit_linreg.report.markup import as_latex, as_markdown
 from lit_linreg.report.page import html_page
@@ -61,7 +62,7 @@ class Comparison:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the table as Markdown (.md), LaTeX (.tex), CSV or HTML, by the suffix."""
-        file = Path(path).expanduser()
+        file = self._free(path)
         match file.suffix.lower():
             case ".md":
                 text = as_markdown(self._sections())
@@ -81,7 +82,15 @@ class Comparison:
         """Draw each run's gap by epoch, as PNG, PDF or SVG."""
         from lit_linreg.report.overlay import save_overlay  # matplotlib is slow to import
 
-        save_overlay(self._runs, Path(path).expanduser())
+        save_overlay(self._runs, self._free(path))
+
+    def _free(self, path: str | os.PathLike[str]) -> Path:
+        file = Path(path).expanduser()
+        if is_run_file(file.resolve()) or any(run.needs(file) for run in self._runs):
+            raise InputError(
+                f"{path} would overwrite a run's own file or its data. Choose another name."
+            )
+        return file
 
     def _sections(self, most_terms: int | None = None) -> list[Section]:
         terms = [line.name for line in self._lines if line.part == "coefficient"]

@@ -2,12 +2,10 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 from lit_linreg.api.comparing import Comparison
 from lit_linreg.errors import InputError, printable
-from lit_linreg.report.folder import is_run_file
 from lit_linreg.report.layout import Paragraph, text_lines
 from lit_linreg.report.runs import gather_runs
 
@@ -27,8 +25,6 @@ def compare_runs(words: Sequence[str]) -> None:
     if options.output is None:
         print(comparison)
     else:
-        if is_run_file(Path(options.output).expanduser()):
-            raise InputError(f"--output {options.output} would overwrite a file of a run.")
         comparison.save(options.output)
         for line in text_lines([Paragraph(f"Warning: {each}") for each in comparison.warnings]):
             print(line)

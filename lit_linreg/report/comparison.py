@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import Any, Literal, NamedTuple
 
 from lit_linreg.errors import listing
@@ -9,7 +10,13 @@ from lit_linreg.report.runs import Run
 
 BIAS = "(bias)"
 SPLITS = ("train", "val", "test")
-METRICS = {"rmse": "RMSE", "mae": "MAE", "r2": "R2"}
+METRICS = {
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R2",
+    "pinball": "pinball loss",
+    "below": "share below",
+}
 Part = Literal["target", "coefficient", "se", "rows", "score", "fit", "option"]
 
 
@@ -41,6 +48,11 @@ class Fitted(NamedTuple):
             found = found and found.get(key)
         return found[self.target] if found else None
 
+    def in_own_units(self, split: str, key: str) -> Any:
+        """A score of y, whether the target is y or log(y)."""
+        logged = self.at(self.run.fit, "original_units", split, key)
+        return self.at(self.run.fit, split, key) if logged is None else logged
+
     def by_term(self, suffix: str) -> dict[str, Any]:
         results, fit = self.run.results, self.run.fit
         bias = {BIAS: self.at(fit, f"bias{suffix}")} if results["has_bias"] else {}
@@ -62,7 +74,11 @@ def comparison_lines(columns: list[Fitted]) -> list[Line]:
 def _coefficients(columns: list[Fitted]) -> Iterator[Line]:
     aliased = [dict.fromkeys(each.run.results.get("aliased", []), "aliased") for each in columns]
     weights = [each.by_term("") | marks for each, marks in zip(columns, aliased, strict=True)]
-    errors = [each.by_term("_se") for each in columns]
+    errors = [
+        each.by_term("_se")
+        | dict.fromkeys(each.run.results.get("unidentified", []), "not identified")
+        for each in columns
+    ]
     for term in dict.fromkeys([BIAS, *(term for each in weights for term in each)]):
         yield Line("coefficient", term, [each.get(term) for each in weights])
         yield Line("se", term, [each.get(term) for each in errors])
@@ -81,6 +97,9 @@ def _scores(columns: list[Fitted]) -> Iterator[Line]:
             yield line("score", f"{split} {name}", lambda c, *at: c.at(c.run.fit, *at), split, key)
     for key, name in METRICS.items():
         yield line("score", f"cv {name}", lambda c, *at: c.at(c.run.results, *at), "cv", key)
+    if any(each.run.fit.get("original_units") for each in columns):
+        for split, key in product(SPLITS, ("rmse", "mae", "r2")):
+            yield line("score", f"unlogged {split} {METRICS[key]}", Fitted.in_own_units, split, key)
     yield line("score", "adjusted R2", lambda c: c.at(c.run.fit, "adjusted_r2"))
     yield line("score", "within R2", lambda c: c.at(c.run.fit, "within_r2"))
     yield line("fit", "absorbed", lambda c: ", ".join(c.run.results.get("absorbed", ())) or None)
@@ -103,7 +122,8 @@ def _options(columns: list[Fitted]) -> Iterator[Line]:
 
 
 def _option_text(options: dict[str, Any], flag: str) -> str | None:
-    if flag not in options:
+    is_idle = flag == "--model.quantile" and options.get("--model.loss") != "quantile"
+    if flag not in options or is_idle:
         return None
     value = options[flag]
     if isinstance(value, list):
@@ -126,6 +146,12 @@ def doubts(runs: Sequence[Run]) -> list[str]:
     if unlike:
         found.append(
             f"Scored on different rows, so the scores do not compare: {listing(unlike, 3)}."
+        )
+    if len({run.results.get("quantile") for run in runs}) > 1:
+        quantiles = listing(run.name for run in runs if run.results.get("quantile"))
+        found.append(
+            f"A quantile ({quantiles}) does not aim at the mean, so RMSE and R2 do not judge it, "
+            "and its pinball loss compares only with that of the same quantile."
         )
     if short := listing(run.name for run in runs if run.fell_short):
         found.append(f"SGD has not converged in {short}. Its own weights and scores are shown.")

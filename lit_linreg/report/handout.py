@@ -7,13 +7,14 @@ from pathlib import Path, PureWindowsPath
 
 from lit_linreg import __version__
 from lit_linreg.errors import counted, listing
+from lit_linreg.report.coefficients import coefficient_section
 from lit_linreg.report.files import write_text
-from lit_linreg.report.layout import Grid, Paragraph, Section, as_html, escaped, number
+from lit_linreg.report.layout import Grid, Paragraph, Section, as_html, escaped
 from lit_linreg.report.page import html_page
-from lit_linreg.report.plain_words import accuracy, judged, largest_effects, rounded
+from lit_linreg.report.plain_words import Judged, accuracy, judged, largest_effects, rounded
 from lit_linreg.report.summary import note_paragraphs, opening, ran_on, score_section, verdict
 from lit_linreg.stats.findings import Findings
-from lit_linreg.terms.schema import Schema
+from lit_linreg.terms.schema import MOST_TERMS, Schema
 
 MOST_TARGETS = 10
 MOST_WARNINGS = 3  # on the first screen
@@ -21,10 +22,13 @@ CAPTIONS = {
     "fit": "The data, and what the model makes of them.",
     "predictions": "The predictions beside the true values.",
     "coefficients": "The terms' effects, on one scale so that they can be compared.",
+    "predicted_vs_actual": "Each dot is a row. The nearer to the line, the better predicted.",
     "residuals": "What the model missed. A bend or a funnel is a pattern that it has not caught.",
     "qq": "The misses against a normal distribution. Dots off the line at the ends are outliers.",
+    "influence": "The rows that pull hardest on the fit, by their place in the table.",
     "gap": "How far SGD was from the exact answer after each epoch.",
     "ridge_path": "How the coefficients shrink as the penalty grows.",
+    "lasso_path": "How the coefficients shrink, and drop out, as the penalty grows.",
     "loss_contours": "SGD's path down the loss.",
 }
 
@@ -34,7 +38,8 @@ def write_report(folder: Path, results: Findings, schema: Schema) -> None:
     figures = {file.stem: file for file in sorted(folder.glob("figures/*.png"))}
     order = [name for name in dict.fromkeys([*CAPTIONS, *figures]) if name in figures]
     source = PureWindowsPath(results.data).name  # which splits at either kind of slash
-    title = f"A linear model of {listing(results.targets, 3)}"
+    targets = zip(results.traces.originals, results.targets, strict=True)
+    title = f"A linear model of {listing((original or name for original, name in targets), 3)}"
     body = [
         f"<h1>{escaped(title)}</h1>",
         f'<p class="quiet">{escaped(_subtitle(source, results, schema))}</p>',
@@ -49,7 +54,9 @@ def write_report(folder: Path, results: Findings, schema: Schema) -> None:
         "<h2>More figures</h2>",
         _figures(figures[name] for name in order[2:]),
         "<h2>Coefficients</h2>",
-        *_for_each_target(results, [[_coefficients(results, at)] for at in _shown(results)]),
+        *_for_each_target(
+            results, [coefficient_section(results, at, MOST_TERMS) for at in _shown(results)]
+        ),
         f'<p class="quiet">Made by lit-linreg {escaped(__version__)}.</p>',
     ]
     write_text(folder / "report.html", html_page(f"{title}, from {source}", "\n".join(body)))
@@ -63,13 +70,16 @@ def _subtitle(source: str, results: Findings, schema: Schema) -> str:
     rows = counted(results.rows["train"], "row")
     where = "" if schema.where is None else f" where {schema.where}"
     columns = listing(results.columns, 6)
-    return f"Fitted on {rows} of {source}{where}, from {columns}."
+    effects = (
+        f", with an effect for each {' and '.join(results.absorbed)}" if results.absorbed else ""
+    )
+    return f"Fitted on {rows} of {source}{where}, from {columns}{effects}."
 
 
 def _point(results: Findings, schema: Schema) -> list[str]:
     """The first screen: how good the model is, what to beware of, and what matters most."""
     several = len(results.targets) > 1
-    parts = [f'<p class="lead">{escaped(accuracy(judged(results, 0)))}</p>']
+    parts = [f'<p class="lead">{escaped(accuracy(results, judged(results, 0)))}</p>']
     parts.append(_every_target(results) if several else _cards(results))
     warnings = [note for note in results.notes if note.serious]
     parts.append(as_html([note_paragraphs(warnings[:MOST_WARNINGS])]))
@@ -84,12 +94,22 @@ def _point(results: Findings, schema: Schema) -> list[str]:
     return parts
 
 
-def _cards(results: Findings) -> str:
-    score = judged(results, 0)
-    cards = {
+def _headlines(score: Judged) -> dict[str, str]:
+    if score.below is not None:
+        return {
+            "were below it": f"{score.below:.0%}",
+            "less loss than one level": f"{score.removed}%",
+        }
+    return {
         "average miss": rounded(score.error),
         "of the variation explained (R2)": _explained(score.r2),
-        "rows held out to check it": f"{score.rows if score.held_out else 0:,}",
+    }
+
+
+def _cards(results: Findings) -> str:
+    score = judged(results, 0)
+    cards = _headlines(score) | {
+        "rows held out to check it": f"{score.rows if score.held_out else 0:,}"
     }
     boxes = "".join(f"<div><b>{value}</b>{name}</div>" for name, value in cards.items())
     return f'<div class="cards">{boxes}</div>'
@@ -102,11 +122,9 @@ def _explained(r2: float) -> str:
 
 
 def _every_target(results: Findings) -> str:
-    rows = [
-        [score.target, rounded(score.error), rounded(score.error_of_mean), _explained(score.r2)]
-        for score in (judged(results, target) for target in _shown(results))
-    ]
-    return as_html([[Grid(["", "average miss", "by guessing", "explained (R2)"], rows)]])
+    scores = [judged(results, target) for target in _shown(results)]
+    rows = [[score.target, *_headlines(score).values()] for score in scores]
+    return as_html([[Grid(["", *_headlines(scores[0])], rows)]])
 
 
 def _method(results: Findings) -> Section:
@@ -125,22 +143,6 @@ def _for_each_target(results: Findings, sections: list[Section]) -> list[str]:
     if (more := len(results.targets) - len(sections)) > 0:
         parts.append(f"<p>... and {counted(more, 'more target')}, in results.json.</p>")
     return parts
-
-
-def _coefficients(results: Findings, target: int) -> Grid:
-    """Every term, where the terminal shows only so many."""
-    height = len(results.terms) + results.has_bias
-    frame = results.to_frame().iloc[target * height : (target + 1) * height]
-    headings = {"analytic": "coefficient"}
-    if results.converged is False:
-        headings = {"sgd": "SGD", "analytic": "analytic"}
-    if (kind := results.analytic.standard_errors) is not None:
-        headings |= {"se": f"standard error ({kind})", "lower": "95% from", "upper": "to", "p": "p"}
-    aliased, rows = set(results.aliased), []
-    for row in frame.to_dict("records"):
-        cells = [number(row[key], 2 if key == "p" else 4) for key in headings]
-        rows.append([row["term"], *(["aliased"] if row["term"] in aliased else cells)])
-    return Grid(["term", *headings.values()], rows)
 
 
 def _figures(files: Iterable[Path]) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from lit_linreg.errors import counted
 from lit_linreg.report.layout import number
-from lit_linreg.stats.findings import Findings, Metrics
+from lit_linreg.stats.findings import Findings, Metrics, QuantileMetrics
 from lit_linreg.terms.expressions import columns_in
 from lit_linreg.terms.factors import Levels, Number
 from lit_linreg.terms.schema import Schema
@@ -18,28 +18,43 @@ MOST_EFFECTS = 3
 class Judged(NamedTuple):
     """A target's scores, on the rows that say most about new ones."""
 
-    target: str
+    target: str  # for a logarithm, the column itself, in whose units the errors then are
     rows: int
     held_out: bool
-    error: float  # mean absolute
-    error_of_mean: float  # of always predicting the training mean
+    error: float  # mean absolute; for a quantile, the pinball loss
+    error_of_constant: float  # of the best single prediction for all the training rows
     r2: float
+    below: float | None  # for a quantile, the share of the rows that are below their prediction
     cv_error: float | None  # mean absolute, where there are folds
+
+    @property
+    def removed(self) -> int:
+        """The percentage of the constant's error that the model is free of."""
+        if not self.error < self.error_of_constant:
+            return 0
+        return math.floor(100 * (1 - self.error / self.error_of_constant))
 
 
 def judged(results: Findings, target: int) -> Judged:
-    served = results.sgd or results.analytic
+    served, original = results.sgd or results.analytic, results.traces.originals[target]
     split = next(name for name in ("test", "val", "train") if results.rows[name])
     scores: Metrics = getattr(served, split)
     baseline: Metrics = getattr(results.baseline, split)
+    errors, below = (scores.mae, baseline.mae), None
+    if isinstance(scores, QuantileMetrics) and isinstance(baseline, QuantileMetrics):
+        errors, below = (scores.pinball, baseline.pinball), float(scores.below[target])
+    elif original is not None and served.original_units and results.baseline.original_units:
+        scores = served.original_units[split]
+        errors = (scores.mae, results.baseline.original_units[split].mae)
     return Judged(
-        target=results.targets[target],
+        target=original or results.targets[target],
         rows=results.rows[split],
         held_out=split != "train",
-        error=float(scores.mae[target]),
-        error_of_mean=float(baseline.mae[target]),
+        error=float(errors[0][target]),
+        error_of_constant=float(errors[1][target]),
         r2=float(scores.r2[target]),
-        cv_error=None if results.cv is None else float(results.cv.mae[target]),
+        below=below,
+        cv_error=None if results.cv is None or original else float(results.cv.mae[target]),
     )
 
 
@@ -48,25 +63,38 @@ def rounded(value: float) -> str:
     return f"{float(f'{value:.3g}'):,.0f}" if 100 <= abs(value) < 1e15 else number(value, 3)
 
 
-def accuracy(score: Judged) -> str:
+def accuracy(results: Findings, score: Judged) -> str:
     rows = counted(score.rows, "row")
     where = (
         f"On {rows} that the fit never saw" if score.held_out else f"On the {rows} it was fitted to"
     )
-    sentence = f"{where}, the model misses {score.target} by {rounded(score.error)} on average."
-    guessing = f"Always guessing the average misses by {rounded(score.error_of_mean)}"
-    if score.error >= score.error_of_mean:
-        sentence += f" {guessing}, so the model is no better than that."
+    if results.quantile is not None:
+        sentences = [
+            f"The model predicts a quantile: a level that {score.target} stays below in "
+            f"{100 * results.quantile:g}% of the rows.",
+            f"{where}, {score.below:.0%} were below it.",
+            f"Its loss is {score.removed}% less than that of one level for all rows.",
+        ]
     else:
-        removed = math.floor(100 * (1 - score.error / score.error_of_mean))
-        sentence += f" {guessing}, so the model removes {removed}% of that error."
-        if score.r2 < 0:
-            sentence += " Even so, it does worse than knowing these rows' own average would."
-    if not score.held_out and score.cv_error is not None:
+        sentences = [
+            f"{where}, the model misses {score.target} by {rounded(score.error)} on average.",
+            _against_guessing(score, "the average" if results.loss == "mse" else "a typical value"),
+        ]
+    if not score.held_out and score.cv_error is not None and results.quantile is None:
         error = rounded(score.cv_error)
-        sentence += f" Checked on rows that were left out in turn, it misses by {error}."
+        sentences.append(f"Checked on rows that were left out in turn, it misses by {error}.")
     elif not score.held_out:
-        sentence += " No rows were held out, and on new rows it will tend to miss by more."
+        sentences.append("No rows were held out, and on new rows it will tend to do worse.")
+    return " ".join(sentences)
+
+
+def _against_guessing(score: Judged, guess: str) -> str:
+    guessing = f"Always guessing {guess} misses by {rounded(score.error_of_constant)}"
+    if not score.removed:
+        return f"{guessing}, so the model is no better than that."
+    sentence = f"{guessing}, so the model removes {score.removed}% of that error."
+    if score.r2 < 0:
+        sentence += " Even so, it does worse than knowing these rows' own average would."
     return sentence
 
 
@@ -88,11 +116,11 @@ def largest_effects(results: Findings, schema: Schema) -> list[str]:
             step = _step(results.traces.x_mean[place], results.traces.x_spread[place])
             is_date = results.columns.get(term) == "date"
             moved = f"later by {rounded(step)} days" if is_date else f"higher by {rounded(step)}"
-            change = _change(float(weight[place]) * step, schema)
+            change = _change(float(weight[place]) * step, results, schema)
             sentences.append(f"Where {term} is {moved}, {change}.")
         elif group in results.reference_levels:
             level = term.removeprefix(f"{group}[").removesuffix("]")
-            change = _change(float(weight[place]), schema)
+            change = _change(float(weight[place]), results, schema)
             reference = results.reference_levels[group]
             sentences.append(f"Where {group} is {level} and not {reference}, {change}.")
         else:  # with no reference level, a level's coefficient is no difference
@@ -118,9 +146,12 @@ def _step(mean: float, spread: float) -> float:
     return float(10.0 ** math.floor(math.log10(4 * spread)))
 
 
-def _change(amount: float, schema: Schema) -> str:
+def _change(amount: float, results: Findings, schema: Schema) -> str:
     target, original = schema.targets[0], schema.originals[0]
     direction = "higher" if amount > 0 else "lower"
+    subject = "" if results.quantile is None else "that level of "
     if original is not None and not original.shift and abs(amount) < 5:
-        return f"{original.name} is {direction} by {rounded(abs(100 * math.expm1(amount)))}%"
-    return f"{target} is {direction} by {rounded(abs(amount))}"
+        return (
+            f"{subject}{original.name} is {direction} by {rounded(abs(100 * math.expm1(amount)))}%"
+        )
+    return f"{subject}{target} is {direction} by {rounded(abs(amount))}"

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,18 @@ class Run:
     results: dict[str, Any]  # as results.json has them
     options: dict[str, Any]  # by flag, such as --model.ridge
     gaps: Callable[[], dict[int, float]]  # by the number of epochs run; read only for a figure
+    folder: Path | None = None
+
+    def needs(self, file: Path) -> bool:
+        """Whether this is a file of the run's training data, or one of its figures."""
+        if not file.exists():
+            return False
+        patterns = [self.options.get("--data.path"), self.folder and self.folder / "figures"]
+        paths = [Path(str(each)).expanduser() for each in patterns if each]
+        paths += [Path(found) for each in paths for found in glob(str(each), recursive=True)]  # noqa: PTH207  it is absolute
+        # A table may be a folder of files.
+        places = [file, *file.resolve().parents]
+        return any(path.exists() and path.samefile(place) for path in paths for place in places)
 
     @property
     def fell_short(self) -> bool:
@@ -81,6 +94,8 @@ def _run(item: Any, name: str) -> Run:
             "model fitted by lit_linreg.fit or with AnalyticSolution."
         )
     options = {f"--model.{key}": value for key, value in getattr(item, "hparams", {}).items()}
+    if source := getattr(item, "trained_on", {}).get("source"):
+        options["--data.path"] = source
     gaps = dict(enumerate(results.traces.gaps.tolist()))
     return Run(name, results.to_dict(), options, gaps=lambda: gaps)
 
@@ -106,7 +121,7 @@ def _read_run(folder: Path, name: str) -> Run:
         raise InputError(f"{folder / 'results.json'} is not the results of a lit-linreg fit.")
     config = folder / "config.yaml"  # which a run made with a stock Trainer lacks
     options = _flags(_parsed(config, yaml.safe_load)) if config.is_file() else {}
-    return Run(name, results, options, gaps=partial(_logged_gaps, folder))
+    return Run(name, results, options, gaps=partial(_logged_gaps, folder), folder=folder)
 
 
 def _parsed(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:

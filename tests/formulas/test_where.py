@@ -50,6 +50,12 @@ def test_labels_that_are_numbers_or_truths():
     assert rows["train"] == frame.street.isin([3, 4]).sum()
 
 
+def test_a_count_is_not_a_truth():
+    for where in ("rooms", "area > 0 and not rooms"):
+        with pytest.raises(InputError, match="neither true nor false"):
+            lit_linreg.fit(houses(), "price", where=where)
+
+
 def test_it_can_leave_out_a_row_of_totals():
     frame = houses()[["district", "area", "price"]]
     frame.loc[61] = ["Total", frame.area.sum(), frame.price.sum()]

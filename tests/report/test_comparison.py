@@ -49,6 +49,8 @@ def test_runs_side_by_side(lit, refused):
     assert "no such folder" in refused("compare runs/v9 runs/v11")
     assert ".md, .tex, .csv or .html" in refused("compare runs --output table.xlsx")
     assert "overwrite" in refused("compare runs --output runs/v9/coefficients.csv")
+    assert "overwrite" in refused("compare runs --output t.csv")
+    assert "overwrite" in refused("compare runs --figure runs/v9/figures/gap.png")
     assert "no gap curve" in refused("compare runs/v10 --figure gaps.png")
     assert "RUN" in refused("compare")
 
@@ -99,6 +101,29 @@ def test_several_targets_have_a_column_each():
     frame = lit_linreg.compare(model).to_frame()
     assert list(frame) == ["model 1: price", "model 1: area"]
     close(frame.loc["coefficient"][1:].T, model.results.analytic.weight, 0)
+
+
+def test_a_quantile_has_its_own_scores_and_a_warning():
+    median = fitted(Table(houses(), "price"), solver="analytic", loss="quantile")
+    with pytest.warns(FitWarning, match="does not aim at the mean"):
+        frame = lit_linreg.compare(quick(), median).to_frame()
+    assert frame.loc["score", "test pinball loss"].tolist() == [
+        None,
+        *median.results.analytic.test.pinball,
+    ]
+
+
+def test_a_logarithm_compares_in_its_own_units():
+    plain, logged = quick(), quick(target=None, formula="log(price) ~ area")
+    with pytest.warns(FitWarning, match="targets are different"):
+        frame = lit_linreg.compare(plain, logged).to_frame()
+    expected = [plain.results.analytic.test, logged.results.analytic.original_units["test"]]
+    close(frame.loc["score", "unlogged test RMSE"], [each.rmse[0] for each in expected])
+
+
+def test_an_unidentified_term_has_no_error():
+    frame = lit_linreg.compare(quick(houses().eval("twice = 2 * area"))).to_frame()["model 1"]
+    assert (frame["se", "area"], frame["coefficient", "twice"]) == ("not identified", "aliased")
 
 
 def test_what_is_no_run_is_refused(tmp_path):

@@ -38,7 +38,7 @@ def test_a_run_has_one_file_with_everything(lit):
     assert "worse than knowing these rows' own average" in page.first_screen
     assert "Where RM is higher by 1, MEDV is higher by 4.76." in page.first_screen
     assert "Test R2 is negative" in page.text
-    assert {"22.7784", "32.7999", "-14.93"} <= set(page.texts)
+    assert {"22.7784", "32.7999", "-14.9281"} <= set(page.texts)
     assert len(page.links) == len(list(Path("run/figures").iterdir()))
     assert all(link.startswith("data:image/png;base64,") for link in page.links)
 
@@ -58,6 +58,20 @@ def test_a_poor_fit_says_so_first():
     assert "No rows were held out" in page.first_screen
     assert "not converged" in page.first_screen
     assert "What matters most" not in page.text
+
+
+def test_a_logarithm_is_judged_in_its_own_units():
+    model = fitted(Table(houses(), formula="log(price) ~ area + district"), solver="analytic")
+    write_report(Path(), model.results, model.schema)
+    miss = model.results.analytic.original_units["test"].mae[0]
+    assert f"misses price by {float(f'{miss:.3g}'):,.0f} on average" in Page().first_screen
+
+
+def test_a_quantile_is_not_judged_as_an_average():
+    page = page_of(Table(houses(400), "price"), solver="analytic", loss="quantile", quantile=0.9)
+    assert "a level that price stays below in 90% of the rows" in page.first_screen
+    assert "that level of price is higher" in page.first_screen
+    assert "average" not in page.first_screen
 
 
 def test_every_term_of_every_target_is_listed():

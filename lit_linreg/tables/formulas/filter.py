@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 
 from lit_linreg.errors import InputError
 from lit_linreg.tables.cells.profile import Profile
@@ -28,7 +31,20 @@ class Filter:
 
     def verdicts(self, chunk: Chunk) -> Floats:
         """For each row: 0 if it is false, NaN if a missing value leaves it open, else true."""
-        return ChunkCells(self.readings, chunk).value(self.condition)
+        cells = ChunkCells(self.readings, chunk)
+        for name in self._flags:
+            values = cells.value(("column", name))
+            if len(others := np.flatnonzero((values != 0) & (values != 1) & ~np.isnan(values))):
+                why = f"is neither true nor false, so --data.where has to compare it: {name} > 0."
+                raise chunk.refuse(name, int(others[0]), why)
+        return cells.value(self.condition)
+
+    @cached_property
+    def _flags(self) -> list[str]:
+        """The columns that stand by themselves for true or false."""
+        logic = (part for part in walk(self.condition) if part[0] in ("and", "or", "not"))
+        conditions = [self.condition, *(operand for part in logic for operand in part[1:])]
+        return [each[1] for each in conditions if isinstance(each, tuple) and each[0] == "column"]
 
 
 def refuse_absent_labels(
