@@ -122,6 +122,8 @@ class Table(RowData):
         absorb: Names = None,
     ) -> None:
         super().__init__(test_fraction, val_fraction, split, seed, batch_size, folds)
+        if not isinstance(split_by, str | int | None):
+            raise InputError("--data.split_by takes the name of a column, not its values.")
         self.split.check_key(given=split_by is not None)
         if missing not in ("drop", "mean", "error") or decimal not in (None, ".", ","):
             raise InputError("--data.missing is drop, mean or error, and --data.decimal is . or ,")

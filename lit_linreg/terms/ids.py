@@ -70,7 +70,8 @@ class Ids:
     def _find_numbers(self, numbers: Integers) -> NDArray[np.signedinteger[Any]]:
         if self._by_offset is None:
             return self._by_number.get_indexer(pd.Index(numbers, copy=False))
-        return self._by_offset.take(numbers - (self.numbers[0] - 1), mode="clip")
+        places: Integers = numbers - (self.numbers[0] - 1)
+        return self._by_offset.take(places, mode="clip")
 
     @cached_property
     def _by_offset(self) -> NDArray[np.int32] | None:

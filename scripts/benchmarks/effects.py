@@ -4,6 +4,7 @@ import json
 import tempfile
 import warnings
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,10 @@ def matched(rows: int, on_ring: bool) -> pd.DataFrame:
 
 
 def two_way(setting: Setting) -> None:
-    import pyfixest  # slow to import, and needed only here
+    if find_spec("pyfixest") is None:  # it brings many packages, so it is in no extra
+        print("Not measured: this section needs `pip install pyfixest`.")
+        return
+    import pyfixest
 
     def ours(frame: pd.DataFrame) -> Any:
         return lit_linreg.fit(frame, FORMULA, cluster="worker", accelerator=setting.device.type)
