@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from lit_linreg.model import LinearRegression
     from lit_linreg.report.results import Results
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AnalyticSolution",
     "Arrays",

@@ -26,6 +26,10 @@ FITS = {
     "quantile": f"{TABLE} --model.loss quantile {SHORT}",
     "formula": "--data.path t.parquet --data.formula log(price)~ns(area,3)*district+poly(rooms,2) "
     f"--data.where w>1 --analytic.influence true {SHORT}",
+    "effects": "--data.path t.parquet --data.formula price~area|street+rooms "
+    "--data.cluster street,district",
+    "folds": f"{TABLE} --model.solver analytic --data.folds 3 "
+    "--data.split time --data.split_by sold",
     "streamed": f"{TABLE} --model.solver analytic --data.memory_mb 0.001 "
     "--analytic.standard_errors hc3",
     "wide": "--data Synthetic --data.rows 30001 --data.inputs 30 --data.outputs 2 --data.noise 1 "

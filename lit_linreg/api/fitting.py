@@ -24,13 +24,15 @@ from lit_linreg.training.hardware import choose_accelerator
 from lit_linreg.training.quiet import bare_trainer, quiet
 
 Options = dict[str, Any]
+MAX_EPOCHS = 100
+SGD_OPTIONS = ("lr", "momentum", "scaling", "variance_reduction", "tolerance", "lr_scheduler")
 
 
 def fit(
     data: Any,
     target: Any = None,
     *,
-    max_epochs: int = 100,
+    max_epochs: int = MAX_EPOCHS,
     accelerator: str = "auto",
     devices: int | list[int] | str = 1,
     **options: Any,
@@ -54,10 +56,12 @@ def fit(
         analytic_options = _taken_by(AnalyticSolution, options)
         data_options: Options = {"test_fraction": 0.0} | _taken_by(data_class, options)
         _check_options(options, data_class)
+        _check_solver(options, max_epochs)
         if data_class is Table:
             data_options |= _target_or_formula(data, target, options)
             rows: RowData = Table(data, **data_options)
         else:
+            _check_indexes(data, target, options)
             rows = Arrays(data, target, **data_options)
         model = LinearRegression(**model_options)
         solution = AnalyticSolution(**analytic_options)
@@ -113,6 +117,30 @@ def _check_options(options: Options, data_class: Callable[..., Any]) -> None:
         raise InputError(
             "split= has nothing to split, as fit trains on every row. Add test_fraction=0.2, say."
         )
+
+
+def _check_solver(options: Options, max_epochs: int) -> None:
+    """Whoever sets an option of SGD's may think that it is the default here too."""
+    given = [name for name in SGD_OPTIONS if name in options]
+    if max_epochs != MAX_EPOCHS:
+        given.append("max_epochs")
+    if given and "solver" not in options:
+        raise InputError(f'{given[0]}= is for SGD, and fit solves analytically. Add solver="sgd".')
+
+
+def _check_indexes(x: Any, y: Any, options: Options) -> None:
+    """Arrays go by position, where a user of pandas may expect them to go by the index."""
+    parts = {
+        "y": y,
+        **{name: options.get(name) for name in ("sample_weight", "cluster", "split_by")},
+    }
+    for name, part in parts.items():
+        indexed = all(isinstance(each, pd.DataFrame | pd.Series) for each in (x, part))
+        if indexed and len(x) == len(part) and not x.index.equals(part.index):
+            raise InputError(
+                f"x and {name} have different indexes. Pair them by the index with "
+                f"{name}.loc[x.index], or by position with {name}.to_numpy()."
+            )
 
 
 def _target_or_formula(data: Any, target: Any, options: Options) -> Options:

@@ -16,6 +16,7 @@ from lit_linreg.stats.conclusion import conclude
 from lit_linreg.stats.hypotheses import Hypothesis, parse_hypotheses
 from lit_linreg.stats.uncertainty import Kind
 from lit_linreg.training import internals
+from lit_linreg.training.fit_state import names_rows
 from lit_linreg.training.foreign_run import ForeignRun
 from lit_linreg.training.handback import Handback
 from lit_linreg.training.hardware import ran_on
@@ -100,6 +101,11 @@ class AnalyticSolution(Callback):
             raise InputError(
                 "--analytic.standard_errors cluster needs group ids: see --data.cluster."
             )
+        if self.influence is True and not names_rows(trainer):
+            raise InputError(
+                "--analytic.influence true needs to know which row is which, and this loader's "
+                "sampler or dataset does not tell."
+            )
         state = self.run.state
         tests_bias = state.problem.bias and not state.data.schema.absorbed
         self._hypotheses = parse_hypotheses(self.test or "", state.data.schema, tests_bias)
@@ -122,7 +128,7 @@ class AnalyticSolution(Callback):
             kind=automatic if self.standard_errors == "auto" else self.standard_errors,
             training=self.run.training(self._history),
             hypotheses=self._hypotheses,
-            influence=self.influence,
+            influence=self.influence if names_rows(trainer) else False,
         )
         passes = max(1, len(self._history) - 1 - self._first_epoch)
         seconds = time.perf_counter() - self._started

@@ -6,7 +6,6 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
-from torch.utils.tensorboard.summary import hparams as hparams_summaries
 
 from lit_linreg.callbacks.analytic import analytic_solution
 from lit_linreg.errors import DivergedError
@@ -94,7 +93,7 @@ class Report(Callback):
                 logger.log_hyperparams(hparams)
             elif trainer.is_global_zero:
                 # The logger's own method would also log a value for each metric that is absent.
-                for summary in hparams_summaries(hparams, dict.fromkeys(board.METRICS, 0)):
+                for summary in board.hparams_summaries(hparams):
                     logger.experiment.file_writer.add_summary(summary)
                 logger.hparams.update(hparams)
                 Path(logger.log_dir, logger.NAME_HPARAMS_FILE).unlink(missing_ok=True)

@@ -178,11 +178,11 @@ class Cli(LightningCLI):
             raise InputError(brief(error)) from None
         self.datamodule = self.config_init.data
         self.model = self.config_init.model
-        self.model.optimizer = optimizer_of(self.config_init.optimizer) or self.model.optimizer
-        self.model.lr_scheduler = (
-            scheduler_of(self.config_init.lr_scheduler, self.model.optimizer)
-            or self.model.lr_scheduler
-        )
+        model, options = self.model, self.config_init
+        epochs = options.trainer.max_epochs or 0
+        model.optimizer = optimizer_of(options.optimizer) or model.optimizer
+        scheduler = scheduler_of(options.lr_scheduler, model.optimizer, epochs)
+        model.lr_scheduler = scheduler or model.lr_scheduler
 
     def _config_tree(self) -> dict[str, Any]:
         """The options, such that they start a new run from any folder."""

@@ -29,7 +29,16 @@ from lit_linreg.training.config import is_npy
 from lit_linreg.training.overrides import overridden
 
 SETTLED_GROUPS = ("model", "analytic")
-SETTLED_DATA = ("features", "drop", "categorical", "sample_weight", "cluster", "formula", "absorb")
+SETTLED_DATA = (
+    "folds",
+    "features",
+    "drop",
+    "categorical",
+    "sample_weight",
+    "cluster",
+    "formula",
+    "absorb",
+)
 LIMITS = {
     "validate": "limit_val_batches",
     "test": "limit_test_batches",

@@ -1,11 +1,18 @@
 """Someone else's DataLoader of (x, y) batches, seen as rows."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from lit_linreg.data.ranks import raise_on_all_ranks
 from lit_linreg.errors import InputError
@@ -66,31 +73,46 @@ def _count(rows: Rows) -> int:
     return sum(rows.ranks.collect(sum(len(block.x) for block in rows)))
 
 
-def _rows(loader: Iterable[Any], schema: Schema, ranks: Ranks) -> Rows:
+def has_row_numbers(loader: Any) -> bool:
+    """Whether we can read its dataset by index. A user's own sampler hides which row is which."""
+    return (
+        isinstance(loader, DataLoader)
+        and not isinstance(loader.dataset, IterableDataset)
+        and type(loader.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+        and loader.batch_size is not None
+    )
+
+
+def _rows(loader: Any, schema: Schema, ranks: Ranks) -> Rows:
     """Each row once, however the loader shuffles, pads its shards or drops its last batch."""
-    device = ranks.device
-    if isinstance(loader, DataLoader) and not isinstance(
-        loader.dataset, torch.utils.data.IterableDataset
-    ):
-        plain = type(loader.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
-        if plain and loader.batch_size is not None:
-            share = range(ranks.rank, len(loader.dataset), ranks.size)  # type: ignore[arg-type]
-            loader = DataLoader(
-                loader.dataset,
-                loader.batch_size,
-                sampler=share,
-                num_workers=loader.num_workers,
-                collate_fn=loader.collate_fn,
-            )
-        elif not isinstance(loader.sampler, DistributedSampler):
-            ranks = Ranks(device=device)  # Lightning has not sharded it yet: every rank has it all
+    if has_row_numbers(loader):
+        loader = DataLoader(
+            loader.dataset,
+            loader.batch_size,
+            sampler=range(ranks.rank, len(loader.dataset), ranks.size),
+            num_workers=loader.num_workers,
+            collate_fn=loader.collate_fn,
+        )
+    elif _is_not_sharded_yet(loader):
+        ranks = Ranks(device=ranks.device)  # every rank has all the rows
+    return Rows(partial(_blocks, loader, ranks), len(schema.terms), len(schema.targets), ranks)
 
-    def read() -> Iterator[Block]:
-        with torch.random.fork_rng(devices=[]):  # our passes must not change the training's shuffle
-            for batch in loader:
-                block = as_block(batch).apply(lambda part: part.detach().to(device))
-                if block.weight is not None and not (block.weight >= 0).all():
-                    raise InputError("A batch has a weight that is negative or missing.")
-                yield block if block.weight is None else block.take(block.weight > 0)
 
-    return Rows(read, len(schema.terms), len(schema.targets), ranks)
+def _is_not_sharded_yet(loader: Any) -> bool:
+    """Lightning adds its DistributedSampler only when training starts."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    return not isinstance(loader.sampler, DistributedSampler)
+
+
+def _blocks(loader: Iterable[Any], ranks: Ranks) -> Iterator[Block]:
+    seen = 0
+    with torch.random.fork_rng(devices=[]):  # our passes must not change the training's shuffle
+        for batch in loader:
+            block = as_block(batch).apply(lambda part: part.detach().to(ranks.device))
+            places = torch.arange(seen, seen + len(block.x), device=ranks.device)
+            block = block._replace(row=places * ranks.size + ranks.rank)
+            seen += len(places)
+            if block.weight is not None and not (block.weight >= 0).all():
+                raise InputError("A batch has a weight that is negative or missing.")
+            yield block if block.weight is None else block.take(block.weight > 0)

@@ -4,12 +4,16 @@ import math
 import textwrap
 from typing import Any
 
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData  # type: ignore[import-untyped]
+from torch.utils.tensorboard import summary
+
 from lit_linreg.errors import printable
 from lit_linreg.stats.findings import Findings
 
 # TensorBoard sorts its groups by name, so these copies open the page.
 HEADLINES = {"train/loss": "1_progress/loss", "analytic/log10_gap": "1_progress/log10_gap"}
 OVERLAY = {"Loss": {"SGD and its analytic floor": ["Multiline", ["train/loss", "analytic/loss"]]}}
+FIRST_HPARAMS = ("outcome", "data", "optimizer", "chosen_lr", "chosen_ridge")
 SMALLEST_GAP = 1e-32  # about the square of float64's rounding error
 # The HParams page takes its columns from one run, so every run declares them all.
 METRICS = (
@@ -57,6 +61,18 @@ def outcome(results: Findings) -> str:
     if results.converged is None:
         return "analytic"
     return "converged" if results.converged else "not converged"
+
+
+def hparams_summaries(hparams: dict[str, Any]) -> list[Any]:
+    """The records of one run on the HParams page."""
+    experiment, *session = summary.hparams(hparams, dict.fromkeys(METRICS, 0))
+    # The page opens with five columns, and takes first those that are said to differ between runs.
+    stored = experiment.value[0].metadata.plugin_data
+    declared = HParamsPluginData.FromString(stored.content)
+    for column in declared.experiment.hparam_infos:
+        column.differs = column.name in FIRST_HPARAMS
+    stored.content = declared.SerializeToString()
+    return [experiment, *session]
 
 
 def as_hparam(value: Any) -> Any:

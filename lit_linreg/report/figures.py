@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import matplotlib
 import numpy as np
@@ -12,18 +11,10 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from lit_linreg.report.plots import model, residuals, rows
+from lit_linreg.report.plots.axes import STYLE
 from lit_linreg.stats.findings import Findings
 
 Plot = Callable[[Axes, Findings], None]
-STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # a column named $x$ stays text
-    "text.usetex": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titley": 1.02,  # a fixed place saves measuring every label
-    "axes.formatter.limits": (-4, 7),
-    "axes.formatter.useoffset": False,
-}
 
 
 def draw_figures(results: Findings) -> dict[str, NDArray[np.uint8]]:

@@ -15,8 +15,9 @@ _CHOICES = (
 _NAME = r"(?:data|model|analytic|trainer)\.(?P<name>\w+)"
 _BARE = r"(?P<bare>interval|keep|optimizer|lr_scheduler)"
 _NUMBER = r"(?P<number>-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
-_VALUE = rf"{_NUMBER}|(?P<truth>true|false)|(?P<choice>{_CHOICES})"
-_FLAG = re.compile(rf"--(?:{_NAME}|{_BARE})(?: (?:{_VALUE})\b)?")
+_TEXT = rf"(?P<text>(?:{_CHOICES}|\w+(?:,\w+)+)\b|[.,](?=[ .]|$))"  # or a list, or a decimal mark
+_VALUE = rf"{_NUMBER}\b|(?P<truth>true|false)\b|{_TEXT}"
+_FLAG = re.compile(rf"--(?:{_NAME}|{_BARE})(?: (?:{_VALUE}))?")
 
 
 def in_python(message: str) -> str:
@@ -30,8 +31,8 @@ def _keyword(flag: re.Match[str]) -> str:
         return "the first argument"
     if flag["truth"]:
         return f"{name}={flag['truth'].title()}"
-    if flag["choice"]:
-        return f'{name}="{flag["choice"]}"'
+    if flag["text"]:
+        return f'{name}="{flag["text"]}"'
     return f"{name}={flag['number'] or ''}"
 
 

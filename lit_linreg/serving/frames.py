@@ -13,6 +13,7 @@ from lit_linreg.data.batches import Query
 from lit_linreg.data.fills import with_fills, without_fills
 from lit_linreg.data.table import Table
 from lit_linreg.errors import InputError, Note, warn_of
+from lit_linreg.linalg.rows import zeros
 from lit_linreg.report.spelling import python_errors, python_notes
 from lit_linreg.serving.columns import PredictionColumns
 from lit_linreg.serving.features import as_features
@@ -72,6 +73,10 @@ def _queries(
     model: Model, data: Any, options: dict[str, Any]
 ) -> tuple[Iterable[Query], list[Note]]:
     schema = model.fitted_schema
+    if isinstance(data, dict):  # of columns
+        data = pd.DataFrame({name: np.atleast_1d(column) for name, column in data.items()})
+    if isinstance(data, pd.DataFrame) and len(data) == 0:
+        return [Query(zeros(0, len(schema.terms)), weight=None, kept={})], []
     if _goes_by_position(data, schema):
         if options:
             raise InputError(

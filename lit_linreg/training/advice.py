@@ -37,6 +37,8 @@ def advice(descent: Descent, trainer: Trainer, rate: float) -> str:
     if descent.data.steps > 1 and not options.variance_reduction:
         reasons.append("Minibatch noise holds it back.")
         flags.append("--model.variance_reduction true")
+    if trainer.gradient_clip_val:
+        reasons.append("Its steps are cut short by --trainer.gradient_clip_val.")
     if not descent.steered:
         reasons.append("The optimizer and its rate are your own; the default needs no tuning.")
     if descent.steered and options.lr != "auto":

@@ -8,7 +8,7 @@ import torch
 from lightning import Trainer
 from torch import nn
 
-from lit_linreg.data.foreign import prepare_foreign
+from lit_linreg.data.foreign import has_row_numbers, prepare_foreign
 from lit_linreg.data.module import Needs, RowData
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.errors import InputError
@@ -86,7 +86,7 @@ def open_fit(trainer: Trainer, options: Options) -> FitState:
             "answer is that of every row. Fit fewer rows, or use --trainer.limit_train_batches."
         )
     if source.absorbs and options.loss != "mse":
-        raise InputError(f"Absorbed effects go with --model.loss mse only, not {options.loss}.")
+        raise InputError(f"--data.absorb goes only with --model.loss mse, not {options.loss}.")
     if source.absorbs and not options.bias:
         raise InputError("Absorbed effects hold a constant, so --model.bias false cannot be met.")
     needs = Needs(
@@ -115,3 +115,10 @@ def _check_size(data: Prepared, options: Options) -> None:
             f"Under a lasso or a robust loss, SGD keeps a matrix of {terms:,} x {terms:,} for each "
             f"of the {targets:,} targets, which is too much. Use --model.solver analytic."
         )
+
+
+def names_rows(trainer: Trainer) -> bool:
+    """Whether a row's number is its place in the input."""
+    if isinstance(internals.training_source(trainer), RowData):
+        return True
+    return has_row_numbers(internals.fit_loaders(trainer)[0])

@@ -116,6 +116,8 @@ def test_a_run_saved_from_a_frame_asks_for_a_path(lit, refused):
         (lambda: fit(TRAIN, "price", standard_errors="cluster"), "see cluster="),
         (lambda: fit(TRAIN, "price", rigde=1), "Did you mean ridge="),
         (lambda: fit(TRAIN, "prize"), "Did you mean 'price'"),
+        (lambda: fit(TRAIN, "price", lr=0.1), 'Add solver="sgd"'),
+        (lambda: fit(TRAIN[["area"]], TRAIN.price[::-1]), "different indexes"),
         (lambda: fit(TRAIN), "Name what to predict"),
         (lambda: fit(np.ones((3, 2)), "y"), r"fit\(x, y\)"),
         (lambda: fit([1, 2], [1, 2], drop="a"), "for a table"),
@@ -134,3 +136,17 @@ def test_so_do_warnings_and_the_summary():
     with pytest.warns(FitWarning, match='Try ridge="auto"'):
         results = fit(np.eye(3), [1, 2, 4]).results
     assert "--" not in str(results)
+
+
+def test_a_streamed_formula_is_scored_against_its_own_targets():
+    TRAIN.to_parquet("t.parquet")
+    options = {"test_fraction": 0.2, "memory_mb": 0.001, "cache_dir": "cache"}
+    streamed = fit("t.parquet", "price ~ area + rooms", **options).results.analytic
+    plain = fit(TRAIN, "price", features="area,rooms", test_fraction=0.2).results.analytic
+    close([streamed.train.mse, streamed.test.mse], [plain.train.mse, plain.test.mse])
+
+
+def test_a_dict_and_no_rows_can_be_predicted():
+    model = fit(TRAIN, "price", features="area,rooms")
+    close(model.predict(NEW.to_dict("list")), model.predict(NEW))
+    assert model.predict(NEW[:0], interval=0.9).shape == (0, 3)

@@ -197,6 +197,8 @@ def test_a_name_in_a_checkpoint_is_never_imported(lit, refused, change, flags):
         ("--optimizer Adam --model.solver analytic", "nothing to do"),
         ("--optimizer Adam --model.lr 0.1", "--model.lr"),
         ("--optimizer Adam --optimizer.lr -1", "--optimizer"),
+        ("--optimizer SparseAdam", "dense gradients"),
+        ("--lr_scheduler OneCycleLR --lr_scheduler.max_lr 1 --lr_scheduler.total_steps 9", "steps"),
         ("--lr_scheduler StepLR", "StepLR needs --lr_scheduler.step_size"),
     ],
 )

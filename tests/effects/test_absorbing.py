@@ -126,7 +126,7 @@ def test_an_absorbed_column_can_be_in_terms_and_filters():
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--model.loss huber", "mse only"),
+        ("--model.loss huber", "only with --model.loss mse"),
         ("--model.bias false", "hold a constant"),
         ("--data.folds 3", "--data.folds"),
         ("--analytic.standard_errors hc3", "Use hc1"),

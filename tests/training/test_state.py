@@ -165,3 +165,12 @@ def test_a_trainer_warns_of_rows_beyond_the_training_rows():
     model = fitted(Arrays(np.column_stack([X, np.full(60, 20)]), Y), solver="analytic")
     with pytest.warns(FitWarning, match="x2 never varied"):
         trainer().predict(model, Arrays([[0, 0, 900]], [0]))
+
+
+def test_an_influential_row_of_a_loader_is_named_rightly_or_not_at_all():
+    y, weight = Y + 99 * (np.arange(60) == 40), (np.arange(60) > 4).astype(float)
+    rows = TensorDataset(*map(torch.tensor, (X, y, weight)))
+    shuffled = fitted(DataLoader(rows, batch_size=7, shuffle=True), solver="analytic")
+    assert shuffled.results.analytic.influential[0][0].row == 41
+    sampled = fitted(DataLoader(rows, batch_size=7, sampler=range(9, 60)), solver="analytic")
+    assert sampled.results.analytic.influential is None

@@ -10,6 +10,15 @@ from matplotlib.ticker import NullLocator
 from lit_linreg.errors import printable
 from lit_linreg.stats.findings import Array, Findings, Sample
 
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a column named $x$ stays text
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titley": 1.02,  # a fixed place saves measuring every label
+    "axes.formatter.limits": (-4, 7),
+    "axes.formatter.useoffset": False,
+}
 LONELY = 0.04  # of the axes: a faint dot this far from the next is drawn again, to be seen
 
 

@@ -8,8 +8,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from lit_linreg.report.figures import STYLE
-from lit_linreg.report.plots.axes import dots, short
+from lit_linreg.report.plots.axes import STYLE, dots, short
 from lit_linreg.stats.findings import Array, Findings
 
 

@@ -1,0 +1,19 @@
+import pytest
+
+from lit_linreg.report.spelling import in_python
+
+
+@pytest.mark.parametrize(
+    ("flags", "keywords"),
+    [
+        ("Try --model.ridge auto.", 'Try ridge="auto".'),
+        ("See --data.drop and --data.features.", "See drop= and features=."),
+        ("at --model.tolerance 5e-06; try", "at tolerance=5e-06; try"),
+        ("--model.variance_reduction true", "variance_reduction=True"),
+        ("--data.decimal . or --data.decimal ,", 'decimal="." or decimal=","'),
+        ("give --data.columns a,b,c.", 'give columns="a,b,c".'),
+        ("--data.missing means nothing", "missing= means nothing"),
+    ],
+)
+def test_flags_become_keywords(flags, keywords):
+    assert in_python(flags) == keywords

@@ -1,0 +1,227 @@
+"""Every pair of options gives the right answer, or is refused before the data is read."""
+
+import itertools
+import json
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from scipy.optimize import minimize
+from sklearn.linear_model import Lasso, QuantileRegressor, Ridge
+
+from lit_linreg import Table
+from tests.support import close, finish, free_port, saved, start
+
+pytestmark = pytest.mark.slow
+CHOICES = {
+    "solver": ["sgd", "analytic"],
+    "loss": ["mse", "huber", "quantile"],
+    "penalty": [None, "ridge", "lasso"],
+    "formula": [False, True],
+    "absorb": [False, True],
+    "split": ["random", "ordered", "group", "time"],
+    "folds": [0, 3],
+    "weights": [False, True],
+    "clusters": [None, "shop", "shop,week"],
+    "targets": [["y"], ["y", "z"]],
+    "ranks": [1, 3],
+    "streaming": [False, True],
+    "resume": [False, True],
+}
+PLAIN = {name: values[0] for name, values in CHOICES.items()}
+NOT_BUILT = [
+    *(
+        {"loss": loss, "penalty": each}
+        for loss in ("huber", "quantile")
+        for each in ("ridge", "lasso")
+    ),
+    *({"loss": loss, "absorb": True} for loss in ("huber", "quantile")),
+    {"absorb": True, "folds": 3},
+]
+ALPHAS = {"ridge": 40.0, "lasso": 0.3}
+QUANTILE = 0.71
+ROWS = 150
+SCRIPT = """
+import json, torch.distributed
+from lit_linreg.cli import main
+
+torch.distributed.init_process_group("gloo")
+for words in json.load(open("commands.json")):
+    main(words)
+"""
+
+
+def table():
+    draw = np.random.default_rng(0)
+    frame = pd.DataFrame({name: draw.lognormal(0, 0.5, ROWS) for name in "abc"})
+    for name, levels in {"shop": 12, "week": 30, "town": 4, "buyer": 25}.items():
+        frame[name] = draw.integers(0, levels, ROWS)
+    signal = 2 * frame.a - 3 * frame.b + frame.town
+    noise = draw.standard_t(3, (2, ROWS))
+    return frame.assign(w=draw.uniform(0.5, 2, ROWS), y=signal + noise[0], z=frame.c + noise[1])
+
+
+def pairs_of(case):
+    return set(itertools.combinations([(name, str(value)) for name, value in case.items()], 2))
+
+
+def covering_cases():
+    """Greedily, from a seeded pool, until every pair that is built is in some case."""
+    draw = random.Random(0)
+    pool = [{name: draw.choice(values) for name, values in CHOICES.items()} for _ in range(3000)]
+    pool = [case for case in pool if not any(each.items() <= case.items() for each in NOT_BUILT)]
+    pairs = [pairs_of(case) for case in pool]
+    left, cases = set().union(*pairs), []
+    while left:
+        best = max(range(len(pool)), key=lambda place: len(pairs[place] & left))
+        cases.append(pool[best])
+        left -= pairs[best]
+    return cases
+
+
+CASES = covering_cases()
+
+
+def data_options(case):
+    options = {"split": case["split"], "folds": case["folds"]}
+    if case["formula"]:
+        sides = case["targets"][0] if len(case["targets"]) == 1 else "cbind(y, z)"
+        options["formula"] = f"{sides} ~ a * log(b) + c"
+    else:
+        options |= {"target": ",".join(case["targets"]), "features": "a,b,c"}
+    given = {
+        "absorb": case["absorb"] and "town",
+        "split_by": {"group": "buyer", "time": "week"}.get(case["split"]),
+        "sample_weight": case["weights"] and "w",
+        "cluster": case["clusters"],
+        "memory_mb": case["streaming"] and 0.001,
+        "cache_dir": case["streaming"] and "cache",
+    }
+    return options | {name: value for name, value in given.items() if value}
+
+
+def commands(case, run):
+    flags = {f"data.{name}": value for name, value in data_options(case).items()}
+    flags |= {"model.solver": case["solver"], "model.loss": case["loss"]}
+    if case["loss"] == "quantile":
+        flags["model.quantile"] = QUANTILE
+    if case["penalty"]:
+        flags[f"model.{case['penalty']}"] = ALPHAS[case["penalty"]]
+        flags["model.standardize_penalty"] = "false"
+    common = ["fit", "--trainer.accelerator=cpu", f"--run_dir={run}"]
+    first = [*common, "--data.path=t.parquet", *(f"--{k}={v}" for k, v in flags.items())]
+    if not case["resume"]:
+        return [first]
+    return [
+        [*first, "--trainer.max_epochs=2"],
+        [*common, f"--ckpt_path={run}", "--trainer.max_epochs=100"],
+    ]
+
+
+def terms(case, frame):
+    if case["formula"]:
+        return np.column_stack([frame.a, np.log(frame.b), frame.c, frame.a * np.log(frame.b)])
+    return frame[["a", "b", "c"]].to_numpy()
+
+
+def huber(x, y, weight):
+    def objective(parameters):
+        *coefficients, scale = parameters
+        z = (y - x @ coefficients) / scale
+        psi = z.clip(-1.35, 1.35)
+        gradient = np.r_[-2 * (weight * psi) @ x, weight @ (1 - psi**2)]
+        return scale * weight @ (1 + psi * (2 * z - psi)), gradient
+
+    first = np.r_[np.linalg.lstsq(x, y, rcond=None)[0], 1]
+    bounds = [(None, None)] * x.shape[1] + [(1e-3, None)]
+    return minimize(objective, first, jac=True, bounds=bounds, tol=1e-15).x[1:-1]
+
+
+def their_weights(case, x, y, weight):
+    if case["loss"] == "huber":
+        return huber(sm.add_constant(x), y, weight)
+    if case["loss"] == "quantile":
+        return QuantileRegressor(quantile=QUANTILE, alpha=0).fit(x, y, weight).coef_
+    if case["penalty"] == "lasso":
+        return Lasso(ALPHAS["lasso"], tol=1e-14, max_iter=10**6).fit(x, y, weight).coef_
+    return Ridge(ALPHAS.get(case["penalty"], 0)).fit(x, y, weight).coef_
+
+
+def check(lit, case, run):
+    """The split has tests of its own. Here it only says which rows the others are to fit."""
+    whole, results = table(), saved(run)
+    batches = Table("t.parquet", **data_options(case)).train_dataloader()
+    train = whole.iloc[np.concatenate([batch.row for batch in batches])]
+    weight = train.w.to_numpy() if case["weights"] else np.ones(len(train))
+    x, y = terms(case, train), train[case["targets"]].to_numpy()
+    if case["absorb"]:
+        dummies = pd.get_dummies(train.town).to_numpy(float)
+        means = dummies @ ((dummies.T * weight) / (weight @ dummies)[:, None])
+        x, y = x - means @ x, y - means @ y
+    expected = [their_weights(case, x, column, weight) for column in y.T]
+    close(results["analytic"]["weight"], expected, 1e-5, 1e-6)
+    if case["solver"] == "sgd":
+        assert results["converged"]
+        close(results["sgd"]["weight"], expected, 0, 0.02 if case["loss"] == "quantile" else 2e-3)
+
+    # The scores are those of the predictions, on the rows that were held out.
+    lit(f"predict --ckpt_path {run} --data.path t.parquet --output p.parquet")
+    lit(f"test --ckpt_path {run} --output scores.json")
+    errors = (pd.read_parquet("p.parquet").to_numpy() - whole[case["targets"]]).drop(train.index)
+    mse = np.average(errors**2, 0, whole.w[errors.index] if case["weights"] else None)
+    close(saved(".", "scores.json")["mse"], mse, 1e-9)
+    close(results[case["solver"]]["test"]["mse"], mse, 1e-9)
+
+    # Errors and folds are those of one rank, in memory and unbroken.
+    simplest = case | {"solver": "analytic", "ranks": 1, "streaming": False, "resume": False}
+    lit("", *commands(simplest, f"{run}_simplest")[0])
+    other = saved(f"{run}_simplest")
+    assert (results["analytic"]["weight_se"] is None) == bool(case["penalty"])
+    assert bool(results["cv"]) == bool(case["folds"])
+    for part, field in [("analytic", "weight_se"), ("cv", "mse")]:
+        if other[part] and other[part][field] is not None:
+            close(results[part][field], np.array(other[part][field], dtype=float), 1e-6)
+
+
+@pytest.fixture(autouse=True)
+def files():
+    table().to_parquet("t.parquet", row_group_size=40)
+
+
+def test_the_cases_cover_every_pair_that_is_built():
+    covered = set().union(*map(pairs_of, CASES))
+    sizes = [len(values) for values in CHOICES.values()]
+    assert len(covered) == sum(a * b for a, b in itertools.combinations(sizes, 2)) - len(NOT_BUILT)
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case["ranks"] == 1], ids=lambda case: str(CASES.index(case))
+)
+def test_on_one_rank(lit, case):
+    for words in commands(case, "run"):
+        lit("", *words)
+    check(lit, case, "run")
+
+
+def test_on_three_ranks(lit):
+    cases = {f"run{place}": case for place, case in enumerate(CASES) if case["ranks"] == 3}
+    every = [words for run, case in cases.items() for words in commands(case, run)]
+    Path("commands.json").write_text(json.dumps(every))
+    Path("commands.py").write_text(SCRIPT)
+    group = f"--master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node 3"
+    finish(start(f"{group} commands.py", [sys.executable, "-m", "torch.distributed.run"]))
+    for run, case in cases.items():
+        assert len(saved(run)["ran_on"]["ranks"]) == 3
+        check(lit, case, run)
+
+
+@pytest.mark.parametrize("pair", NOT_BUILT, ids=str)
+def test_what_is_not_built_is_refused_before_the_data_is_read(refused, pair):
+    Path("t.parquet").write_bytes(b"unreadable")
+    message = refused("", *commands(PLAIN | pair, "run")[0])
+    for name, value in pair.items():
+        assert (value if name in ("loss", "penalty") else name) in message
