@@ -31,7 +31,7 @@ tbody tr:nth-child(even) { background: #f3f5f8; }
 @media print {
   body { font-size: 10pt; max-width: none; padding: 0; }
   div { overflow: visible !important; }
-  table { font-size: 8pt; }
+  table, .quiet, figcaption { font-size: 8.5pt; }
   tr, figure, .cards { break-inside: avoid; }
   h2, h3 { break-after: avoid; }
 }

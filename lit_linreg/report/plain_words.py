@@ -112,7 +112,10 @@ def largest_effects(results: Findings, schema: Schema) -> list[str]:
         term, group = results.terms[place], groups[place]
         if not sizes[place] > 0:
             break
-        if term == group:
+        if logged := [name for name in results.columns if term == f"log({name})"]:
+            change = _change(float(weight[place]) * math.log(1.1), results, schema)
+            sentences.append(f"Where {logged[0]} is higher by 10%, {change}.")
+        elif term == group:
             step = _step(results.traces.x_mean[place], results.traces.x_spread[place])
             is_date = results.columns.get(term) == "date"
             moved = f"later by {rounded(step)} days" if is_date else f"higher by {rounded(step)}"

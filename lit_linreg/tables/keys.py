@@ -44,7 +44,9 @@ def table_segments(plan: Plan, found: Survey, split: Split, scratch: Path) -> Se
 
 def split_notes(plan: Plan, found: Survey, segments: Segments) -> list[Note]:
     notes = []
-    for clusters in (found.groups[each.name] for each in plan.clusters[:1]):
+    # An absorbed group has to be on both sides, to be scored with its own effect.
+    if plan.clusters and plan.clusters[0] not in plan.absorbed:
+        clusters = found.groups[plan.clusters[0].name]
         notes += cluster_notes(segments, len(clusters.ids), _codes(plan, found, clusters))
     if dates := [each for each in plan.features if each.kind == "date"]:
         notes += backwards_notes(segments, _dates(plan, found, dates))

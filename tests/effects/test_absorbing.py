@@ -90,6 +90,13 @@ def test_weakly_connected_data_takes_the_coarse_solve(monkeypatch):
         lit_linreg.fit(frame, "y ~ x | worker + firm")
 
 
+def test_an_even_chain_converges(monkeypatch):
+    row = np.arange(6000)
+    frame = panel(6000).assign(worker=row // 4, firm=(row + 2) // 4)
+    monkeypatch.setattr(schur, "MOST_STEPS", 300)  # the diagonal alone takes a step for each firm
+    assert "effects_not_converged" not in notes(fit(frame, "y ~ x | worker + firm").results)
+
+
 def test_a_new_level_gets_the_average_effect():
     frame = panel()
     model = fit(frame, "log(w) ~ x | worker + firm", sample_weight="year")

@@ -72,6 +72,15 @@ def test_connected_sets_are_counted():
     assert "2 sets" in notes(results)["effects_disconnected"]
 
 
+def test_columns_that_another_holds_cost_nothing():
+    frame = panel().assign(firm_year=lambda rows: rows.firm + rows.year.astype(str))
+    alone, nested = (
+        fit(frame, f"y ~ x | {more}firm_year").results for more in ("", "firm + year + ")
+    )
+    assert nested.analytic.degrees_of_freedom == alone.analytic.degrees_of_freedom
+    assert "effects_disconnected" not in notes(nested)
+
+
 @pytest.mark.parametrize("options", [{"standard_errors": "hc1"}, {"cluster": "region"}])
 def test_singletons_change_no_error(options):
     frame = panel()

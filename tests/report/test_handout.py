@@ -61,10 +61,12 @@ def test_a_poor_fit_says_so_first():
 
 
 def test_a_logarithm_is_judged_in_its_own_units():
-    model = fitted(Table(houses(), formula="log(price) ~ area + district"), solver="analytic")
+    model = fitted(Table(houses(), formula="log(price) ~ log(area) + district"), solver="analytic")
     write_report(Path(), model.results, model.schema)
     miss = model.results.analytic.original_units["test"].mae[0]
     assert f"misses price by {float(f'{miss:.3g}'):,.0f} on average" in Page().first_screen
+    rise = 100 * (1.1 ** model.results.analytic.weight[0, 0] - 1)
+    assert f"area is higher by 10%, price is higher by {rise:.3g}%" in Page().first_screen
 
 
 def test_a_quantile_is_not_judged_as_an_average():

@@ -13,6 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from lit_linreg.linalg.effects.sums import Floats, Integers
 
 MOST_GROUPS = 1000
+JITTER = 0.2  # links this close in strength count as equal
 DEPENDENT = 1e-11  # a group that keeps less of its weight than this is explained by the others
 
 
@@ -60,6 +61,7 @@ def _links(across: sparse.csr_array, per_weight: Floats, columns: Integers) -> s
 def _merge_neighbours(links: sparse.csr_array) -> sparse.csr_array:
     """Each round merges every group with its strongest neighbour, which at least halves them."""
     groups = sparse.eye_array(links.shape[0], format="csr")
+    random = np.random.default_rng(0)
     while True:
         has_links = np.diff(links.indptr) > 0  # one without is explained by the major column
         groups, links = groups[:, has_links], links[has_links][:, has_links]
@@ -68,7 +70,9 @@ def _merge_neighbours(links: sparse.csr_array) -> sparse.csr_array:
             return groups
         own = np.arange(count)
         owner = np.repeat(own, np.diff(links.indptr))
-        strongest = links.indices[np.lexsort((links.data, owner))[links.indptr[1:] - 1]]
+        # On an even chain, all would else choose the same side and end as a single group.
+        strengths = links.data * random.uniform(1, 1 + JITTER, links.nnz)
+        strongest = links.indices[np.lexsort((strengths, owner))[links.indptr[1:] - 1]]
         choices = sparse.csr_array((np.ones(count), (own, strongest)), shape=(count, count))
         merging = sparse.csr_array(
             (np.ones(count), (own, connected_components(choices, directed=False)[1]))

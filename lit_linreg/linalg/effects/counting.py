@@ -20,7 +20,7 @@ class Counts:
     singletons: int
     unnested: int  # the parameters that clustered errors count, in the rows other than singletons
     clusters: int | None  # that have such rows; of two ways, the fewer
-    sets: int  # that no row connects; of several pairs of columns, the most
+    sets: int  # that no row connects; the most of any two columns, unless one is nested
 
 
 def connected_sets(sums: LevelSums) -> Sets:
@@ -40,25 +40,31 @@ def count_effects(sums: LevelSums, sets: Sets) -> Counts:
     rows = [each.rows for each in sums.members]
     others, cluster_rows = _without_singletons(sums)
     unnested = [column for column, each in enumerate(sums.members) if not each.nested]
+    levels = [int(np.count_nonzero(each)) for each in rows]
+    counted = {pair: _count_sets(sets[pair], rows[pair[0]]) for pair in sums.pairs}
+    apart = [
+        count for (one, other), count in counted.items() if count < min(levels[one], levels[other])
+    ]
     return Counts(
-        levels=[int(np.count_nonzero(each)) for each in rows],
+        levels=levels,
         parameters=_rank(dict(enumerate(rows)), sets),
         singletons=int(rows[0].sum() - others[0].sum()),
         unnested=max(1, _rank({column: others[column] for column in unnested}, sets)),
         clusters=min((int(np.count_nonzero(each)) for each in cluster_rows), default=None),
-        sets=max((_count_sets(sets[pair], rows[pair[0]]) for pair in sums.pairs), default=1),
+        sets=max(apart, default=1),
     )
 
 
 def _rank(rows: dict[int, Integers], sets: Sets) -> int:
-    """Each set that a column forms with an earlier one makes one of its effects redundant.
+    """Each set that a column forms with a larger one makes one of its effects redundant.
 
     That is exact for two columns. Further ones may have more, which makes errors a little large.
     """
+    order = sorted(rows, key=lambda column: -np.count_nonzero(rows[column]))
     rank = 0
-    for column, counts in rows.items():
-        earlier = (_count_sets(sets[column, other], counts) for other in rows if other < column)
-        rank += int(np.count_nonzero(counts)) - max(earlier, default=0)
+    for place, column in enumerate(order):
+        shared = (_count_sets(sets[column, other], rows[column]) for other in order[:place])
+        rank += int(np.count_nonzero(rows[column])) - max(shared, default=0)
     return rank
 
 
