@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from lit_linreg.linalg.aliasing import ROUNDING
@@ -77,7 +78,8 @@ def absorb(rows: Rows, levels: list[int], clusters: list[int], hold: bool) -> Ab
     rows = _held(rows) if hold else rows
     sums = sum_levels(rows, levels, clusters)
     sets = connected_sets(sums)
-    solved = solve_effects(sums, sets)
+    with threadpool_limits(1, "blas"):  # its dense steps are too small to repay waking threads
+        solved = solve_effects(sums, sets)
     mean, squares = torch.from_numpy(sums.mean), torch.from_numpy(sums.squares)
     total_weight = float(sums.weights[0].sum())
     counts = count_effects(sums, sets)
