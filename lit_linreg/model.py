@@ -28,7 +28,7 @@ from lit_linreg.solvers.whitening import Coordinates, Method
 from lit_linreg.stats.uncertainty import Uncertainty
 from lit_linreg.terms.effects import Effects
 from lit_linreg.terms.schema import Schema
-from lit_linreg.training import optimizers, resume
+from lit_linreg.training import optimizers
 from lit_linreg.training.checkpoint import FORMAT, KEY, checked_source, is_plain, migrate
 from lit_linreg.training.evaluation import Evaluation, evaluating
 from lit_linreg.training.fit_state import open_fit
@@ -36,10 +36,10 @@ from lit_linreg.training.handback import Handback
 from lit_linreg.training.options import TOLERANCE, Options, Rate, Solver
 from lit_linreg.training.overrides import copy_layer_for_averaging, find_overrides
 from lit_linreg.training.record import Record
+from lit_linreg.training.resume import resume
 from lit_linreg.training.run import Run
 from lit_linreg.training.scaling import Scaling
 from lit_linreg.training.state_dict import (
-    DESCRIPTION,
     new_coordinates,
     pack_description,
     same_weights,
@@ -123,7 +123,7 @@ class LinearRegression(LightningModule):
         return nn.functional.linear(x, weight, self.linear.bias) + self.scaling.offset
 
     def loss(self, prediction: Tensor, y: Tensor) -> Tensor:
-        """The squared errors, (rows, targets). Their mean is the MSE. Or another loss's."""
+        """The squared errors, (rows, targets), whose mean is the MSE; or else a robust loss."""
         if self.hparams["loss"] == "mse":
             return (prediction - y).square()
         return self._robust_loss(y - prediction)
@@ -367,17 +367,10 @@ class LinearRegression(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         entry = migrate(checkpoint)[KEY]
-        optimizer = self.optimizer or optimizers.restore(entry.get("optimizer"), "optimizer")
-        scheduler = self.lr_scheduler or optimizers.restore(
-            entry.get("lr_scheduler"), "lr_scheduler"
-        )
+        optimizer = self.optimizer or optimizers.restore(entry, "optimizer")
+        scheduler = self.lr_scheduler or optimizers.restore(entry, "lr_scheduler")
         if self._is_fitting:
-            resume.check_resume(checkpoint, self.run.state, self.trainer)
-            resume.apply_optimizer_changes(checkpoint, self.options, optimizer, scheduler)
-            checkpoint["state_dict"][DESCRIPTION] = (
-                self.get_extra_state()
-            )  # the data may have moved
-            self.run.resume(Record.from_entry(entry), has_optimizer=bool(optimizer or scheduler))
+            resume(checkpoint, self.run, self.trainer, optimizer, scheduler)
         else:
             self.load_state_dict(checkpoint["state_dict"], strict=False)
             self.record = Record.from_entry(entry)

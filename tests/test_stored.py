@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -61,3 +62,17 @@ def test_resuming_compares_the_schema_and_not_its_spelling(lit):
     torch.save(checkpoint, "old/model.ckpt")
     lit("fit --ckpt_path old/model.ckpt --run_dir run")
     assert saved()["converged"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["effects", "quantile"])
+def test_a_further_kind_of_model_opens_as_it_did(lit, kind):
+    if not (run := Path("old", kind)).is_dir():
+        pytest.skip("this format had no such model")
+    lit(f"predict --ckpt_path {run} --data.path table.csv")
+    expected = pd.read_csv(run / "predictions.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("predictions.csv"), expected, rtol=1e-10)
+    lit(f"fit --ckpt_path {run} --run_dir resumed --trainer.max_epochs 100")
+    lit(f"fit --config {run}/config.yaml --run_dir run --trainer.max_epochs 100")
+    assert saved("resumed")["converged"]
+    close(saved("run")["analytic"]["weight"], saved(run)["analytic"]["weight"], 1e-8)

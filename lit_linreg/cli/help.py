@@ -14,7 +14,7 @@ usage: lit-linreg {fit,validate,test,predict,compare,check} [options]
 """
 _FIT = """
 fit
-  --data.path PATH          CSV, TSV, Parquet, Excel or .npy: a file, folder or glob
+  --data.path PATH          CSV, Parquet, Excel, Stata, .npy and more: a file, folder or glob
   --data.target NAMES       the column to predict, or several: a,b
   --data.features NAMES     the columns to use (all the others); or --data.drop NAMES
   --data.formula TEXT       instead of those two: "log(price) ~ area * district"
@@ -22,10 +22,11 @@ fit
   --data.categorical NAMES  further columns to read as labels
   --data.absorb NAMES       columns of fixed effects, with up to millions of levels
   --data.missing MODE       for missing numbers: drop (the default), mean or error
-  --data.test_fraction F    the share of rows held out (0.2)
+  --data.test_fraction F    the share of rows held out (0.2); --data.folds K cross-validates
   --data NAME               Boston or Synthetic, in place of a path
   --model.solver NAME       sgd (the default), or analytic alone
-  --model.ridge ALPHA       a number, or auto
+  --model.ridge ALPHA       a number, or auto; so is --model.lasso
+  --model.loss NAME         mse (the default), huber, or quantile with --model.quantile Q
   --trainer.devices N       GPUs or CPU processes (1)
   --run_dir DIR             where results go (runs/<data name>/version_N)
   --config FILE             options from YAML; --print_config shows them all

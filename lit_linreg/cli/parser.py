@@ -153,20 +153,17 @@ class Cli(LightningCLI):
         """With no defaults, so that what is there was given."""
         errors = []
         for data in _UNNAMED:
-            stand_ins = {"data": data} | (
-                {"model": "LinearRegression"} if self.subclass_mode_model else {}
-            )
+            stand_ins: dict[str, Any] = {"data": data}
+            if self.subclass_mode_model:
+                stand_ins["model"] = "LinearRegression"
+            first = f"--config={json.dumps(stand_ins)}"
             try:
-                return self.parser.parse_args(
-                    [f"--config={json.dumps(stand_ins)}", *words], defaults=False
-                )
+                return self.parser.parse_args([first, *words], defaults=False)
             except ArgumentError as error:
                 errors.append(error)
-        as_table, as_synthetic = errors
-        is_synthetics = "is not accepted" in str(as_table) and "is not accepted" not in str(
-            as_synthetic
-        )
-        raise as_synthetic if is_synthetics else as_table
+        # The telling error is from the class that knows the option, and refuses only its value.
+        knowing = [error for error in errors if "is not accepted" not in str(error)]
+        raise (knowing or errors)[0]
 
     def instantiate_classes(self) -> None:
         """All but the Trainer, which each command sets up for itself."""

@@ -19,8 +19,9 @@ from lit_linreg.solvers.whitening import Coordinates, coordinates
 from lit_linreg.terms.prepared import Prepared
 from lit_linreg.training import internals
 from lit_linreg.training.options import Options
-from lit_linreg.training.preconditioner import MOST_ENTRIES
 from lit_linreg.training.scaling import Scaling
+
+MOST_ENTRIES = 2**27  # of SGD's preconditioners, over all the targets: a gigabyte
 
 
 class FitState:

@@ -8,10 +8,10 @@ from lit_linreg.data.module import RowData
 from lit_linreg.solvers.problem import Fit
 from lit_linreg.stats.verdict import Training
 from lit_linreg.training import internals
-from lit_linreg.training.advice import what_stopped
 from lit_linreg.training.affine import AffineReader
 from lit_linreg.training.fit_state import FitState, open_fit, skip_absent_validation
 from lit_linreg.training.options import Options
+from lit_linreg.training.sgd.advice import what_stopped
 
 
 class ForeignRun:

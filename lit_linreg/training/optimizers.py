@@ -45,9 +45,9 @@ def describe(make: Callable[..., Any] | None, kind: Kind) -> Description | None:
     return {"class_path": f"{module}.{name}", "init_args": stored}
 
 
-def restore(description: Description | None, kind: Kind) -> Callable[..., Any] | None:
+def restore(entry: dict[str, Any], kind: Kind) -> Callable[..., Any] | None:
     """Only a class within torch.optim comes back. No name from a checkpoint is ever imported."""
-    if description is None:
+    if (description := entry.get(kind)) is None:
         return None
     module, _, name = description["class_path"].rpartition(".")
     found = _class_in_torch(name, kind) if module == _HOMES[kind].__name__ else None

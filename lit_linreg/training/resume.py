@@ -12,10 +12,29 @@ from lit_linreg.training.fit_state import FitState
 from lit_linreg.training.optimizers import Description, describe
 from lit_linreg.training.options import Options
 from lit_linreg.training.overrides import refuse_our_rate
-from lit_linreg.training.state_dict import DESCRIPTION, unpack_description
+from lit_linreg.training.record import Record
+from lit_linreg.training.run import Run
+from lit_linreg.training.state_dict import DESCRIPTION, pack_description, unpack_description
 
 
-def check_resume(checkpoint: Checkpoint, state: FitState, trainer: Trainer) -> None:
+def resume(
+    checkpoint: Checkpoint,
+    run: Run,
+    trainer: Trainer,
+    make_optimizer: Callable[..., Any] | None,
+    make_scheduler: Callable[..., Any] | None,
+) -> None:
+    """Check the run against its checkpoint, and amend that before Lightning restores the rest."""
+    state = run.state
+    _check_same_problem(checkpoint, state, trainer)
+    _apply_optimizer_changes(checkpoint, state.options, make_optimizer, make_scheduler)
+    # The data is the same, but it may have moved.
+    checkpoint["state_dict"][DESCRIPTION] = pack_description(state.data.schema, state.trained_on)
+    has_optimizer = make_optimizer is not None or make_scheduler is not None
+    run.resume(Record.from_entry(checkpoint[KEY]), has_optimizer)
+
+
+def _check_same_problem(checkpoint: Checkpoint, state: FitState, trainer: Trainer) -> None:
     epochs, most = checkpoint[KEY]["epochs"], trainer.max_epochs
     if most is not None and 0 <= most < epochs:
         raise InputError(f"--trainer.max_epochs is {most}, but {epochs} have been run.")
@@ -34,7 +53,7 @@ def check_resume(checkpoint: Checkpoint, state: FitState, trainer: Trainer) -> N
         )
 
 
-def apply_optimizer_changes(
+def _apply_optimizer_changes(
     checkpoint: Checkpoint,
     options: Options,
     make_optimizer: Callable[..., Any] | None,

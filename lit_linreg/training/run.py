@@ -14,16 +14,16 @@ from lit_linreg.solvers.problem import Fit
 from lit_linreg.stats.verdict import Training
 from lit_linreg.terms.effects import Effects
 from lit_linreg.training import internals
-from lit_linreg.training.advice import advice
-from lit_linreg.training.descent import Descent
 from lit_linreg.training.fit_state import FitState, skip_absent_validation
-from lit_linreg.training.lasso_descent import LassoDescent
 from lit_linreg.training.logs import log_epoch
 from lit_linreg.training.options import Options
 from lit_linreg.training.overrides import Overrides
 from lit_linreg.training.record import Record
-from lit_linreg.training.robust_descent import HuberDescent, QuantileDescent
 from lit_linreg.training.scaling import Scaling
+from lit_linreg.training.sgd.advice import advice
+from lit_linreg.training.sgd.descent import Descent
+from lit_linreg.training.sgd.lasso import LassoDescent
+from lit_linreg.training.sgd.robust import HuberDescent, QuantileDescent
 from lit_linreg.training.stock_checkpoints import complete_checkpoints
 
 

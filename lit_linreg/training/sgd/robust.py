@@ -10,8 +10,8 @@ from lit_linreg.solvers.gradient import Gradient
 from lit_linreg.solvers.problem import Fit
 from lit_linreg.solvers.robust_sums import RobustSums
 from lit_linreg.stats.verdict import allowed_robust_excess, robust_rounding
-from lit_linreg.training.descent import Descent
-from lit_linreg.training.preconditioner import Preconditioner
+from lit_linreg.training.sgd.descent import Descent
+from lit_linreg.training.sgd.preconditioner import Preconditioner
 
 # Lengths of an epoch's move to try, as shares of a whole step. The best is kept, for each target.
 SHARES = torch.tensor([0, 0.004, 0.016, 0.06, 0.125, 0.25, 0.5, 0.75, 1, 1.4, 2, 4]).double()

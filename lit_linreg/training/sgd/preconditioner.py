@@ -8,8 +8,6 @@ from torch import Tensor, nn
 
 from lit_linreg.terms.prepared import Prepared
 
-MOST_ENTRIES = 2**27  # over all targets: a gigabyte
-
 
 @dataclass(frozen=True)
 class Preconditioner:

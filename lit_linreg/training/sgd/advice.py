@@ -6,8 +6,8 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 
 from lit_linreg.stats.verdict import CONVERGED_GAP, objective_name
-from lit_linreg.training.descent import Descent
 from lit_linreg.training.options import TOLERANCE
+from lit_linreg.training.sgd.descent import Descent
 
 MOST_HALVINGS = 5  # of the rate, before the rows themselves are suspected
 

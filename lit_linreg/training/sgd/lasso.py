@@ -7,8 +7,8 @@ from lit_linreg.linalg.rows import zeros
 from lit_linreg.solvers.gradient import Gradient, half_slope
 from lit_linreg.solvers.orthant import Bowl, Orthant, choose_orthant, stop_at_zero
 from lit_linreg.solvers.whitening import Coordinates, largest_row
-from lit_linreg.training.descent import Descent
-from lit_linreg.training.preconditioner import Preconditioner
+from lit_linreg.training.sgd.descent import Descent
+from lit_linreg.training.sgd.preconditioner import Preconditioner
 
 ROUNDING = 1e-12  # of the objective, as a share of the baseline
 

@@ -23,9 +23,9 @@ from lit_linreg.terms.prepared import Prepared
 from lit_linreg.training.fit_state import FitState
 from lit_linreg.training.options import TOLERANCE
 from lit_linreg.training.overrides import Overrides
-from lit_linreg.training.preconditioner import Preconditioner
 from lit_linreg.training.scaling import Scaling
-from lit_linreg.training.snapshot import Snapshot
+from lit_linreg.training.sgd.preconditioner import Preconditioner
+from lit_linreg.training.sgd.snapshot import Snapshot
 
 BLOWN_UP = 1e3  # times the objective at the start
 BLOWN_UP_UNSTEERED = 1e12  # an optimizer such as Adam may go far out, and come back

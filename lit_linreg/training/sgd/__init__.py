@@ -1,0 +1,1 @@
+"""Steering SGD between its epochs, for each objective."""
