@@ -5,6 +5,7 @@ from pathlib import Path
 
 import lightning
 import numpy as np
+import torch.distributed as dist
 from lightning import LightningModule
 from numpy.typing import NDArray
 
@@ -54,6 +55,8 @@ def write_results(
 
 def save_model(model: LightningModule, folder: Path, schema: Schema, record: Record) -> None:
     """Without results, as of a loaded checkpoint, there is just the checkpoint and the config."""
+    if dist.is_available() and dist.is_initialized() and dist.get_rank() > 0:
+        return  # under DDP every rank runs the script, and has the same model
     checkpoint: Checkpoint = {
         "pytorch-lightning_version": lightning.__version__,
         "state_dict": model.state_dict(),
