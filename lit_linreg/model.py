@@ -131,6 +131,8 @@ class LinearRegression(LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         batch = as_block(batch)
         descent = self.run.descent
+        if descent.takes_shortcut:  # the same as all that follows, but quicker for a large batch
+            return descent.shortcut(batch)
         prediction = self(batch.x)
         loss = descent.mean(self.loss(prediction, batch.y), batch)
         if descent.penalised:

@@ -17,6 +17,7 @@ from lit_linreg import (
     Synthetic,
     Table,
 )
+from lit_linreg.training.sgd import descent
 from tests.support import close, fitted, houses, notes, trainer
 
 
@@ -140,3 +141,13 @@ def test_input_of_the_wrong_shape_is_refused():
 def test_bad_options_are_refused(option):
     with pytest.raises(InputError, match=f"--model.{next(iter(option))}"):
         LinearRegression(**option)
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"ridge": 9.0}, {"lasso": 0.1}])
+def test_the_shortcut_for_large_batches_takes_the_same_steps(monkeypatch, options):
+    x, y, weight = awkward("uneven weights")
+    data, gaps = Arrays(x + 50, np.column_stack([y, y**2]), weight, batch_size=400), []
+    for large in (0, np.inf):
+        monkeypatch.setattr(descent, "LARGE_BATCH", large)
+        gaps.append(fitted(data, **options).results.traces.gaps)
+    close(*gaps, 1e-5, 1e-15)

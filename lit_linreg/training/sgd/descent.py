@@ -29,6 +29,7 @@ from lit_linreg.training.sgd.snapshot import Snapshot
 
 BLOWN_UP = 1e3  # times the objective at the start
 BLOWN_UP_UNSTEERED = 1e12  # an optimizer such as Adam may go far out, and come back
+LARGE_BATCH = 2**16  # rows x terms
 MARGIN = 0.5  # SGD stops at this share of the excess that the verdict allows
 
 
@@ -90,6 +91,18 @@ class Descent:
         """SVRG's term. It is zero on average, and cancels the noise of this batch."""
         assert self.snapshot is not None
         return self.snapshot.correction(prediction, batch, self.scale, self._share)
+
+    @property
+    def takes_shortcut(self) -> bool:
+        """In a large batch, the time goes to the products with its rows."""
+        is_large = self.data.batch_rows * self.data.train.terms >= LARGE_BATCH
+        return is_large and self.reduces_variance and self.problem.loss.name == "mse"
+
+    def shortcut(self, batch: Block) -> Tensor:
+        """The whole of a step's loss."""
+        assert self.snapshot is not None
+        loss = self.snapshot.corrected_mse(batch, self._share)
+        return loss + self.penalty() if self.penalised else loss
 
     @property
     def is_preconditioned(self) -> bool:

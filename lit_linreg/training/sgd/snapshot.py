@@ -78,6 +78,22 @@ class Snapshot:
         corrected: Tensor = _Linear.apply(value, slopes, prediction, weight, bias)  # type: ignore[no-untyped-call]
         return corrected
 
+    def corrected_mse(self, batch: Block, share: float) -> Tensor:
+        """The batch's MSE with its correction, from one product with the rows instead of two.
+
+        The MSE is a parabola: its tangent at the snapshot, plus each prediction's squared move.
+        """
+        weight_step = self._layer.weight - self._weight
+        tangent = self._loss + (self._weight_slope * weight_step).sum()
+        step = self._scaling(weight_step)
+        shift = -(step @ self._scaling.centre)
+        if self._bias is not None:
+            bias_step = self._layer.bias - self._bias
+            tangent = tangent + self._bias_slope.dot(bias_step)
+            shift = shift + bias_step
+        moved = nn.functional.linear(batch.x, step, shift)  # (rows, k)
+        return tangent + share * batch.weighted(moved.square()).sum()
+
 
 class _Linear(torch.autograd.Function):
     """A linear function of some tensors, whose value and slopes are known.
