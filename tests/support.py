@@ -39,9 +39,10 @@ class Outcome(NamedTuple):
 
 def start(line, command=COMMAND, **options):
     """A command in a new process, on one thread, since tests run side by side."""
+    paths = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])  # for tests/ and examples/
     return subprocess.Popen(
         [*command, *line.split()],
-        env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)},
+        env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -93,6 +93,7 @@ def lasting(summary):
     return re.sub(number, "#", text).split(), [float(each) for each in re.findall(number, text)]
 
 
+@pytest.mark.slow
 def test_the_readme_shows_the_real_summary(lit):
     (shown,) = (text for language, text in blocks("README.md") if language == "text")
     (words, numbers), (their_words, their_numbers) = map(
@@ -102,6 +103,7 @@ def test_the_readme_shows_the_real_summary(lit):
     close(numbers, their_numbers, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--data.missing mean --model.ridge 1", "--model.bias false"])
 def test_pandas_serves_model_json(lit, flags):
     rows = pd.read_csv("data/houses.csv")

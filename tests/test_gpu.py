@@ -139,6 +139,7 @@ def test_check_finds_every_gpu(gpu):
     assert ("cuda:0" in out, "cuda:1" in out, "Passed" in out) == (True, True, True)
 
 
+@pytest.mark.slow
 def test_predict_uses_the_gpu_that_is_named(lit):
     lit(f"fit {TABLE} --model.solver analytic --trainer.accelerator cpu --run_dir run")
     for named in ("1,", "[1]", "1,0"):

@@ -15,6 +15,7 @@ OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 needs_git = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=needs_git)])
 def test_boston_from(source, monkeypatch):
     package = f"git+{ROOT.as_uri()}"

@@ -49,6 +49,7 @@ def awkward(name):
     return x, y, weight
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -79,6 +80,7 @@ def test_other_settings_converge_on_easy_data(options):
     assert fitted(Synthetic(rows=500, inputs=3, noise=1), **options).results.converged
 
 
+@pytest.mark.slow
 def test_textbook_minibatch_sgd_says_what_holds_it_back():
     results = fitted(Synthetic(rows=200, inputs=3, noise=5), variance_reduction=False).results
     assert 1e-10 < results.gap < 1e-3
@@ -101,6 +103,7 @@ def test_a_tolerance_of_zero_runs_every_epoch():
     assert fitted(Synthetic(), tolerance=0).results.sgd.epochs == 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"scaling": "none", "lr": 0.01}, {"lr": 1.2}])
 def test_divergence_names_a_rate_that_is_stable(options):
     with pytest.raises(DivergedError) as caught:

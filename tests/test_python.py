@@ -29,6 +29,7 @@ from lit_linreg.callbacks import Report
 from tests.support import close, design, finish, fitted, houses, start, trainer, with_bias
 
 
+@pytest.mark.slow
 def test_a_stock_trainer_and_its_checkpoint():
     stock, model = Trainer(accelerator="cpu", callbacks=[AnalyticSolution()]), LinearRegression()
     stock.fit(model, data := Boston())
@@ -49,6 +50,7 @@ def test_new_data_is_scored_whole():
         trainer().test(model, Arrays(x[:30], x[:30, 0] ** 3, seed=1), verbose=False)
 
 
+@pytest.mark.slow
 def test_other_loggers_get_the_scalars_and_report_writes_the_files():
     logger = CSVLogger(".")
     trainer(AnalyticSolution(), Report(), logger=logger).fit(LinearRegression(), Boston())
@@ -103,6 +105,7 @@ def test_a_faulty_pipeline_is_caught():
         trainer(AnalyticSolution(), max_epochs=20).fit(Faulty(), Boston())
 
 
+@pytest.mark.slow
 def test_rows_that_change_between_passes_are_suspected():
     random = np.random.default_rng(0)
     x = torch.from_numpy(random.normal(size=(64, 2)))
@@ -128,6 +131,7 @@ def test_results_as_a_frame_and_as_text():
     assert "district[South]" in str(results)
 
 
+@pytest.mark.slow
 def test_a_fitted_model_pickles_without_its_data():
     model = fitted(Arrays(x := np.random.default_rng(0).normal(size=(50_000, 9)), x.sum(1)))
     assert len(pickle.dumps(model)) < x.nbytes / 5
@@ -144,6 +148,7 @@ def test_to_linear(bias):
     close(layer(x).detach(), model(x).detach(), 1e-12)
 
 
+@pytest.mark.slow
 def test_onnx_runs_at_any_batch_size():
     model = fitted(Synthetic(rows=40, inputs=3, outputs=2, noise=1))
     model.to_onnx("model.onnx")
@@ -153,6 +158,7 @@ def test_onnx_runs_at_any_batch_size():
         close(session.run(None, {"x": x})[0], model(x).detach(), 1e-12)
 
 
+@pytest.mark.slow
 def test_importing_changes_no_global_state():
     Path("check.py").write_text(
         """

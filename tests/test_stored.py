@@ -40,12 +40,14 @@ def test_the_checkpoint_predicts_and_scores_as_it_did(lit):
     close(layer.weight.detach(), saved("old", "model.json")["weight"])
 
 
+@pytest.mark.slow
 def test_the_checkpoint_resumes(lit):
     lit("fit --ckpt_path old/model.ckpt --run_dir run --model.tolerance 1e-9")
     assert saved()["sgd"]["epochs"] > saved("old")["sgd"]["epochs"]
     close(saved()["sgd"]["weight"], saved("old")["analytic"]["weight"], 1e-6)
 
 
+@pytest.mark.slow
 def test_the_config_reruns_and_every_field_is_still_written(lit):
     lit("fit --config old/config.yaml --run_dir run")
     agree(saved("old"), saved("run"))

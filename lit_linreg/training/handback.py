@@ -21,16 +21,19 @@ class Handback(Generic[T]):
 
     def __init__(self) -> None:
         self._path = Path(tempfile.gettempdir(), f"lit-linreg-{secrets.token_hex(16)}")
+        self._in_rank = False
         weakref.finalize(self, _discard, self._path, os.getpid())
 
     def send(self, trainer: Trainer, value: T) -> None:
-        """It does nothing unless this process ends with the Trainer's call."""
-        is_spawned = hasattr(trainer.strategy.launcher, "get_extra_results")
-        if is_spawned and trainer.local_rank == 0:
+        """Every rank must call this. It does nothing unless they end with the Trainer's call."""
+        self._in_rank = hasattr(trainer.strategy.launcher, "get_extra_results")
+        if self._in_rank and trainer.local_rank == 0:
             self._path.touch(mode=0o600)
             self._path.write_bytes(pickle.dumps(value))
 
     def receive(self) -> T | None:
+        if self._in_rank:  # the value is not for us, and may be half written
+            return None
         try:
             content = self._path.read_bytes()
         except FileNotFoundError:

@@ -74,6 +74,7 @@ def test_terms_are_what_the_layer_takes():
         model.predict(terms.to_numpy())
 
 
+@pytest.mark.slow
 def test_a_run_saved_from_a_path_serves_the_command_line(lit, monkeypatch):
     TRAIN.to_csv("t.csv", index=False)
     model = fit("t.csv", "price", test_fraction=0.3, seed=4, ridge=2)
@@ -90,6 +91,7 @@ def test_a_run_saved_from_a_path_serves_the_command_line(lit, monkeypatch):
         model.save("houses")
 
 
+@pytest.mark.slow
 def test_a_run_saved_from_a_frame_asks_for_a_path(lit, refused):
     with pytest.warns(FitWarning, match="raise max_epochs="):
         model = fit(TRAIN, "price", solver="sgd", max_epochs=2)

@@ -17,6 +17,7 @@ from tensorboard.plugins.hparams.metadata import (
 from tests.support import close, houses, saved
 
 
+@pytest.mark.slow
 def test_scalars_hyperparameters_and_figures(lit):
     lit("fit --data Boston --data.val_fraction 0.1 --run_dir run")
     log, results = EventAccumulator("run").Reload(), saved()
@@ -53,6 +54,7 @@ def test_scalars_hyperparameters_and_figures(lit):
         assert np.array_equal(logged, imread(f"run/{tag}.png")[..., :3])
 
 
+@pytest.mark.slow
 def test_only_the_first_20_weights_are_logged(lit):
     lit("fit --data Synthetic --data.rows 200 --data.inputs 25 --run_dir run")
     tags = EventAccumulator("run").Reload().Tags()["scalars"]
@@ -67,6 +69,7 @@ def hparams(folder):
     return {name: getattr(each, each.WhichOneof("kind")) for name, each in values.items()}, metrics
 
 
+@pytest.mark.slow
 def test_hparams_has_every_kind_of_run_with_the_same_columns(lit):
     lit("fit --data Boston --model.ridge auto --data.val_fraction 0.1 --run_dir converged")
     lit("fit --data Boston --model.solver analytic --run_dir analytic")
@@ -95,6 +98,7 @@ def test_the_summary_is_logged_as_text_that_stays_text(lit):
     assert out.splitlines()[1] in html.unescape(page)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", ["--data.target price --data.features area", "--data.formula price~ns(area,3)"]
 )

@@ -20,6 +20,7 @@ def files():
     houses().to_csv("houses.csv", index=False)
 
 
+@pytest.mark.slow
 def test_the_lesson_is_a_plain_pytorch_loop(lit):
     outcome = lit("fit --config configs/synthetic.yaml --run_dir run")
     torch.manual_seed(0)
@@ -42,12 +43,14 @@ def test_the_lesson_is_a_plain_pytorch_loop(lit):
         assert words in outcome.prose
 
 
+@pytest.mark.slow
 def test_boston_config(lit):
     lit("fit --config configs/boston.yaml --data.drop B --run_dir run")
     assert len(saved()["terms"]) == 12
     assert saved()["converged"]
 
 
+@pytest.mark.slow
 def test_multi_output_config(lit):
     out = lit("fit --config configs/multi_output.yaml --run_dir run").out
     assert "Linear(in_features=2, out_features=3, bias=True)\nweight, shape (3, 2)" in out
@@ -55,12 +58,14 @@ def test_multi_output_config(lit):
     close(saved()["sgd"]["bias"], [0.5, -1, 2], 0, 0.005)
 
 
+@pytest.mark.slow
 def test_multi_gpu_config():
     finish(start("fit --config configs/multi_gpu.yaml --run_dir run"))
     assert saved()["converged"]
     close(saved()["sgd"]["weight"][0], np.arange(2, 34), 0, 0.02)
 
 
+@pytest.mark.slow
 def test_linear_probe_config(lit):
     random = np.random.default_rng(0)
     x = random.normal(size=(100, 120)).astype(np.float16)
@@ -73,6 +78,7 @@ def test_linear_probe_config(lit):
     close(np.loadtxt("predictions.csv", delimiter=",", skiprows=1), theirs.predict(x), 1e-8)
 
 
+@pytest.mark.slow
 def test_a_run_leaves_its_files_and_its_config_reruns_it(lit, monkeypatch, tmp_path):
     lit(f"{FIT} --data.seed 3 --data.drop w,street --model.ridge 2")
     run = tmp_path / "runs" / "houses" / "version_0"
@@ -86,6 +92,7 @@ def test_a_run_leaves_its_files_and_its_config_reruns_it(lit, monkeypatch, tmp_p
     assert saved("again")["sgd"] == saved(run)["sgd"]
 
 
+@pytest.mark.slow
 def test_runs_are_numbered_and_a_used_folder_is_refused(lit, refused):
     for _ in range(2):
         lit("fit --data Synthetic --model.solver analytic")
@@ -93,6 +100,7 @@ def test_runs_are_numbered_and_a_used_folder_is_refused(lit, refused):
     assert "already used" in refused("fit --data Boston --run_dir runs/synthetic/version_0")
 
 
+@pytest.mark.slow
 def test_the_analytic_solver_stores_its_weights(lit):
     lit(f"{FIT} --model.solver analytic --run_dir run")
     results, layer = saved(), LinearRegression.load_from_checkpoint("run/model.ckpt").to_linear()
@@ -108,6 +116,7 @@ def test_divergence_exits_1_and_saves_no_weights(lit):
     assert not list(Path("run").glob("model.*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "spelling"),
     [

@@ -51,6 +51,7 @@ def slurm():
         )
 
 
+@pytest.mark.slow
 def test_an_hpc_checkpoint_in_the_folder_is_left_alone(lit, slurm):
     lit(f"{FIT} --run_dir named")
     lit(f"{FIT} --data.split random --trainer.max_epochs 1 --run_dir other")
@@ -62,6 +63,7 @@ def test_an_hpc_checkpoint_in_the_folder_is_left_alone(lit, slurm):
     assert saved("fresh")["sgd"] == saved("named")["sgd"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", [{"NTASKS": 2, "NTASKS_PER_NODE": 2}, {"NTASKS": 4}])
 def test_a_batch_script_without_srun(lit, refused, slurm, job):
     slurm(**job)
@@ -70,6 +72,7 @@ def test_a_batch_script_without_srun(lit, refused, slurm, job):
     lit("predict --ckpt_path run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shell", [{"JOB_NAME": "interactive"}, {"STEP_NUM_TASKS": 4, "PTY_PORT": 1}]
 )
@@ -171,6 +174,7 @@ def idle_card(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "cause"), [(None, "without CUDA"), ("13.0", "driver is too old")]
 )

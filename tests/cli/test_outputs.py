@@ -29,6 +29,7 @@ def contents(folder="."):
     return {path: path.read_bytes() for path in files if not path.name.startswith("events")}
 
 
+@pytest.mark.slow
 def test_no_output_replaces_a_file_that_matters(lit, refused):
     lit(f"{FIT} --model.solver analytic")
     lit(f"{FIT} --model.solver analytic --run_dir other")
@@ -49,6 +50,7 @@ def test_no_output_replaces_a_file_that_matters(lit, refused):
         lit("test --ckpt_path run --output run/scores.json")
 
 
+@pytest.mark.slow
 def test_the_files_of_targets_are_inputs_too(lit, refused):
     x = np.random.default_rng(0).normal(size=(20, 2))
     for name, values in {"x": x, "y": x[:, 0] ** 3, "x2": x, "y2": x[:, 1]}.items():
@@ -60,6 +62,7 @@ def test_the_files_of_targets_are_inputs_too(lit, refused):
     assert "training data" in refused(f"predict {new} --output y.npy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [5, 1.1])  # the second saves good epochs before it blows up
 def test_a_failed_resume_leaves_the_earlier_results(lit, rate):
     lit(f"{FIT} --data.batch_size 99")
@@ -78,6 +81,7 @@ def test_two_writers_of_one_file_never_mix():
     assert not list(Path().glob(".*"))
 
 
+@pytest.mark.slow
 def test_a_folder_takes_one_run_at_a_time(lit, refused):
     with held(Path("run")):
         assert "Another run is writing" in refused(FIT)
@@ -86,6 +90,7 @@ def test_a_folder_takes_one_run_at_a_time(lit, refused):
         assert "Another run is writing" in refused(RESUME)
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_before_its_first_checkpoint_can_be_run_again(lit, monkeypatch):
     def stop(*_):
         raise Stopped(143)

@@ -74,6 +74,7 @@ def change_checkpoint(change):
     torch.save(checkpoint, "run/model.ckpt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [f"{ADAM} {COSINE}", COSINE, "--optimizer RMSprop"])
 def test_an_optimizer_resumes_bit_equal_and_its_config_reruns(lit, flags):
     lit(f"{BOSTON} {flags} --trainer.max_epochs 6 --run_dir whole")
@@ -84,12 +85,14 @@ def test_an_optimizer_resumes_bit_equal_and_its_config_reruns(lit, flags):
     lit("test --ckpt_path run --config run/config.yaml")
 
 
+@pytest.mark.slow
 def test_the_schedule_sets_the_rate(lit):
     lit(f"{BOSTON} {ADAM} {COSINE} --trainer.max_epochs 3 --run_dir run")
     close(saved()["sgd"]["lr"], 0.01 * (1 + np.cos(np.pi * 2 / 6)) / 2)
     assert "exp_avg" in torch.load("run/model.ckpt")["optimizer_states"][0]["state"][0]
 
 
+@pytest.mark.slow
 def test_a_plateau_scheduler_resumes(lit):
     plateau = "--lr_scheduler ReduceLROnPlateau --lr_scheduler.monitor analytic/gap"
     eager = "--lr_scheduler.patience 0 --lr_scheduler.threshold 0.999"
@@ -98,6 +101,7 @@ def test_a_plateau_scheduler_resumes(lit):
     close(saved()["sgd"]["lr"], 0.01 * 0.1**4)
 
 
+@pytest.mark.slow
 def test_a_change_of_optimizer_on_resume_is_honoured_or_refused(lit, refused):
     lit(f"{BOSTON} {ADAM} --trainer.max_epochs 3 --run_dir run")
     assert "--optimizer cannot change" in refused(f"{RESUME} --optimizer SGD")
@@ -112,6 +116,7 @@ def test_an_optimizer_that_diverges_exits_1(lit):
     assert "optimizer's rate" in lit(f"{BOSTON} --optimizer SGD --optimizer.lr 5", status=1).err
 
 
+@pytest.mark.slow
 def test_an_own_optimizer_must_be_named_again_to_resume(lit, refused):
     own = "--optimizer own.Plain --optimizer.lr 0.02"
     lit(f"{BOSTON} {own} --trainer.max_epochs 3 --run_dir run")
@@ -123,6 +128,7 @@ def test_an_own_optimizer_must_be_named_again_to_resume(lit, refused):
     assert saved()["sgd"]["epochs"] == 6
 
 
+@pytest.mark.slow
 def test_an_own_model_in_all_four_commands(lit, refused):
     model = "--model own.Huber --model.delta 0.5 --model.ridge 2 --data.val_fraction 0.1"
     lit(f"{BOSTON} {model} --trainer.max_epochs 6 --run_dir whole")
@@ -142,6 +148,7 @@ def test_an_own_model_in_all_four_commands(lit, refused):
     assert "--model cannot change" in refused(f"{RESUME} --model own.Fixed")
 
 
+@pytest.mark.slow
 def test_own_data_in_all_four_commands(lit, refused):
     lit("fit --data own.Line --data.slope 3 --data.name b.c --run_dir run")
     close(saved()["sgd"]["weight"], [[3]], 1e-4)
@@ -159,6 +166,7 @@ def test_own_data_in_all_four_commands(lit, refused):
     assert "no test_dataloader" in refused("test --ckpt_path run --data own.Bare")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "flags"),
     [
@@ -207,6 +215,7 @@ def test_refusals(refused, flags, message):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [["--model.rid", "5"], ["--model", '{"ridge": 5}'], ["--model.ridge=5"], ["-c", "other.yaml"]],
@@ -217,6 +226,7 @@ def test_no_spelling_of_an_option_slips_past_a_refusal(lit, refused, words):
     assert "--model.ridge was settled" in refused("test --ckpt run", *words)
 
 
+@pytest.mark.slow
 def test_a_subclass_config_prints_and_loads(lit):
     Path("c.yaml").write_text(lit(f"{BOSTON} --model own.Huber --model.delta 3 --print_config").out)
     assert yaml.safe_load(Path("c.yaml").read_text())["model"]["init_args"]["delta"] == 3

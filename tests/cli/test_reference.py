@@ -40,6 +40,7 @@ def by_term(results, solver="analytic", suffix=""):
     return {"intercept": fit[f"bias{suffix}"][0], **named}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, case in EXPECTED.items() if "error" not in case])
 def test_case(lit, name):
     case, new = EXPECTED[name], str(CASES / f"{name}.new.csv")
@@ -79,6 +80,7 @@ def test_refused_case(refused, name, message, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_boston(lit):
     outcome = lit("fit --data Boston")
     results = saved("runs/boston/version_0")
@@ -95,6 +97,7 @@ def test_boston(lit):
     assert not outcome.err
 
 
+@pytest.mark.slow
 @needs_reference
 @pytest.mark.parametrize(
     ("file", "flags", "mses"),
@@ -128,6 +131,7 @@ def digits(found, certified):
     return -math.log10(max(*errors, 1e-15))
 
 
+@pytest.mark.slow
 @needs_reference
 @pytest.mark.parametrize(
     "name",

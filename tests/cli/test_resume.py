@@ -50,6 +50,7 @@ def test_killed_at_random_moments_a_run_ends_bit_equal(lit):
     assert outcome("run") == outcome("whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epochs", [0, 1, 4, 100])
 def test_a_default_run_resumes_bit_equal(lit, epochs):
     lit(f"{FIT} --data.val_fraction 0.1 --run_dir whole")
@@ -72,6 +73,7 @@ def test_a_signal_leaves_a_checkpoint(number, devices):
     assert LinearRegression.load_from_checkpoint(CHECKPOINT).linear.weight.any()
 
 
+@pytest.mark.slow
 def test_a_flag_on_resume_is_honoured_or_refused(lit, refused):
     lit(f"{FIT} --run_dir run --trainer.max_epochs 2")
     before = {path: path.read_bytes() for path in Path("run").glob("*.*")}
@@ -96,6 +98,7 @@ def test_a_flag_on_resume_is_honoured_or_refused(lit, refused):
     assert torch.load(CHECKPOINT)["optimizer_states"][0]["param_groups"][0]["lr"] == 0.001
 
 
+@pytest.mark.slow
 def test_changed_data_is_refused_and_moved_data_is_not(lit, refused):
     lit(f"{FIT} --run_dir run --trainer.max_epochs 2")
     Path("t.csv").rename("moved.csv")
@@ -105,6 +108,7 @@ def test_changed_data_is_refused_and_moved_data_is_not(lit, refused):
     assert saved()["converged"]
 
 
+@pytest.mark.slow
 def test_divergence_on_resume_keeps_the_good_checkpoint(lit):
     lit(f"{FIT} --run_dir run --trainer.max_epochs 2")
     good = CHECKPOINT.read_bytes()
@@ -112,6 +116,7 @@ def test_divergence_on_resume_keeps_the_good_checkpoint(lit):
     assert CHECKPOINT.read_bytes() == good
 
 
+@pytest.mark.slow
 def test_a_failed_save_keeps_the_last_checkpoint(lit, monkeypatch):
     def fail(checkpoint, file):
         file.write(b"half")

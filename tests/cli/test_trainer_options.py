@@ -147,12 +147,14 @@ def test_a_trial_writes_nothing(lit):
     assert (steps(), list(Path().iterdir())) == (1, [])
 
 
+@pytest.mark.slow
 def test_the_root_folder_takes_the_place_of_runs(lit):
     lit(f"{FIT} --trainer.default_root_dir elsewhere")
     assert [path.name for path in Path().iterdir()] == ["elsewhere"]
     assert saved("elsewhere/synthetic/version_0")["sgd"]["epochs"] == 3
 
 
+@pytest.mark.slow
 def test_lightnings_callbacks_write_into_the_run(lit):
     callbacks = ("DeviceStatsMonitor", "LearningRateMonitor", "ModelCheckpoint")
     flags = " ".join(f"--trainer.callbacks+={name}" for name in callbacks)
@@ -167,6 +169,7 @@ def test_lightnings_callbacks_write_into_the_run(lit):
     assert "solver: sgd" in (run / "hparams.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_another_logger_in_fit_and_in_test(lit):
     logger = "--trainer.logger CSVLogger --trainer.logger.save_dir logs"
     assert "tensorboard" not in lit(f"fit --data Boston {logger} --run_dir run").out
@@ -176,6 +179,7 @@ def test_another_logger_in_fit_and_in_test(lit):
         assert logged.dropna().tolist() == pytest.approx(saved()["sgd"]["test"]["mse"])
 
 
+@pytest.mark.slow
 def test_options_of_the_other_commands(lit, refused):
     lit("fit --data Boston --trainer.log_every_n_steps 9 --run_dir run")
     assert scalars("train/loss_by_step")[:2] == [9, 18]

@@ -32,6 +32,7 @@ def predicted():
     return pd.read_csv("predictions.csv", skip_blank_lines=False).predicted_price
 
 
+@pytest.mark.slow
 def test_fit_then_test_and_predict_in_new_processes():
     outcomes = [finish(start(line)) for line in (FIT, TEST, PREDICT)]
     assert [outcome.err for outcome in outcomes] == ["", "", ""]
@@ -41,6 +42,7 @@ def test_fit_then_test_and_predict_in_new_processes():
     assert {p.name for p in Path().iterdir()} == {"train.csv", "new.csv", "predictions.csv", "run"}
 
 
+@pytest.mark.slow
 def test_the_split_comes_from_the_checkpoint_and_flags_win(lit):
     lit(f"{FIT} --data.seed 5 --data.test_fraction 0.3 --data.val_fraction 0.1")
     for command, split in [("test", "test"), ("validate", "val")]:
@@ -49,6 +51,7 @@ def test_the_split_comes_from_the_checkpoint_and_flags_win(lit):
     assert "training rows may be among" in lit(f"{TEST} --data.seed 6").prose
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", ["Boston", "Synthetic --data.noise 1 --data.test_fraction 0.3"])
 def test_built_in_data(lit, data):
     lit(f"fit --data {data} --run_dir run")
@@ -63,12 +66,14 @@ def test_a_path_means_all_of_its_rows(run, lit):
     close(saved(name="scores.json")["mse"], ((design(NEW) @ BEST - NEW.price) ** 2).mean(), 1e-8)
 
 
+@pytest.mark.slow
 def test_a_changed_training_file_has_no_held_out_rows(lit, refused):
     lit(FIT)
     TRAIN[::-1].to_csv("train.csv", index=False)
     assert "has changed since the fit" in refused(TEST)
 
 
+@pytest.mark.slow
 def test_other_rows_would_make_another_split(lit):
     TRAIN.assign(area=TRAIN.area.where(TRAIN.index > 2)).to_csv("train.csv", index=False)
     lit(FIT)
@@ -114,6 +119,7 @@ def test_a_failure_leaves_the_old_output(run, refused):
     assert not list(Path().glob(".*"))
 
 
+@pytest.mark.slow
 def test_refusals(run, refused):
     NEW.drop(columns="rooms").to_csv("short.csv", index=False)
     NEW.drop(columns="price").to_csv("blind.csv", index=False)
@@ -133,6 +139,7 @@ def test_refusals(run, refused):
         assert message in refused(line)
 
 
+@pytest.mark.slow
 def test_unconverged_weights_are_flagged_when_used(lit):
     lit(f"{FIT} --trainer.max_epochs 1")
     assert "has not converged" in lit(PREDICT).prose

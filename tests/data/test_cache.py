@@ -44,6 +44,7 @@ def stores():
     return {p.parent: p.stat().st_mtime_ns for p in Path("kept").glob("*/numbers.npy")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["t.csv", "t.parquet"])
 def test_sgd_is_as_in_memory(path):
     streamed, held = (fitted(d).results for d in (large(path), Table(FRAME, "price", **OPTIONS)))
@@ -54,6 +55,7 @@ def test_sgd_is_as_in_memory(path):
     close(streamed.sgd.test.mse, held.sgd.test.mse)
 
 
+@pytest.mark.slow
 def test_npy_is_as_in_memory():
     np.save("x.npy", FRAME[["rooms", "w", "street"]].to_numpy(np.float32))
     np.save("y.npy", FRAME.price)
@@ -71,6 +73,7 @@ def test_the_analytic_solver_on_parquet_needs_no_cache(errors, ridge):
     close(streamed.analytic.test.mae, held.analytic.test.mae)
 
 
+@pytest.mark.slow
 def test_the_cache_is_reused_until_the_input_or_an_option_changes():
     first, built = analytic(large()), stores()
     assert timeless(analytic(large())) == timeless(first)
@@ -92,6 +95,7 @@ def test_a_half_written_cache_is_rebuilt(name):
     assert timeless(analytic(large())) == timeless(first)
 
 
+@pytest.mark.slow
 def test_caches_do_not_pile_up_and_other_files_stay():
     Path("kept/mine").mkdir(parents=True)
     for number in range(5):
@@ -132,6 +136,7 @@ def test_a_damaged_cache_is_rebuilt(name, caplog):
     assert len(stores()) == 1
 
 
+@pytest.mark.slow
 def test_a_store_that_another_job_uses_is_not_deleted(monkeypatch):
     with monkeypatch.context() as other_job:
         other_job.setattr(leases, "_PROCESS", "another")

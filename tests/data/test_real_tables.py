@@ -16,6 +16,7 @@ def training_rows(path, target):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "name", "target", "left_out", "dates"),
     [

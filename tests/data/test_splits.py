@@ -28,6 +28,7 @@ def sides(data, streamed=False):
 KEYS = st.lists(st.integers(0, 30), min_size=40, max_size=90).filter(lambda k: len(set(k)) > 15)
 
 
+@pytest.mark.slow
 @given(KEYS, st.integers(0, 9))
 def test_no_group_is_on_two_sides(keys, seed):
     keys = np.array(keys)
@@ -81,6 +82,7 @@ def test_levels_and_means_come_from_the_past():
     assert schema.labels[-1].levels == ("2023y",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["group --data.split_by street", "time --data.split_by sold"])
 def test_test_finds_the_held_out_rows_again(flags, lit):
     FRAME.to_csv("t.csv", index=False)

@@ -155,17 +155,20 @@ def predicted(frame, on=None, solver="analytic", **options):
 SOLVERS = st.sampled_from([("analytic", 1e-9), ("sgd", 1e-4)])
 
 
+@pytest.mark.slow
 @given(st.permutations(range(61)), st.permutations(range(5)), SOLVERS)
 def test_the_order_of_rows_and_columns_does_not_matter(rows, columns, solver):
     close(predicted(FRAME.iloc[rows, columns], FRAME, solver[0]), predicted(FRAME), solver[1])
 
 
+@pytest.mark.slow
 @given(st.floats(-30, 30), st.floats(-1e7, 1e7), st.sampled_from([-1, 1]), SOLVERS)
 def test_the_unit_and_origin_of_a_feature_do_not_matter(power, shift, sign, solver):
     changed = FRAME.assign(area=sign * 10**power * (FRAME.area + shift))
     close(predicted(changed, solver=solver[0]), predicted(FRAME), solver[1])
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(1, 2), min_size=61, max_size=61), SOLVERS)
 def test_a_weight_of_two_is_a_repeated_row(times, solver):
     weighted = predicted(FRAME.assign(w=times), solver=solver[0], sample_weight="w")

@@ -25,6 +25,7 @@ def style(line):
     return line.get_color(), line.get_linestyle()
 
 
+@pytest.mark.slow
 def test_one_feature(drawn):
     axes = drawn(fitted(Synthetic()).results)
     assert set(axes) == ALWAYS | {"fit", "gap", "loss_contours"}
@@ -46,6 +47,7 @@ def test_boston(drawn):
     close(np.mean(axes["residuals"].lines[0].get_ydata() ** 2), 22.7783795218)
 
 
+@pytest.mark.slow
 def test_many_rows_are_sampled(drawn):
     axes = drawn(analytic(Synthetic(rows=1_000_000, noise=1), ridge=1.0))
     assert set(axes) == ALWAYS | {"fit", "ridge_path"}
@@ -53,6 +55,7 @@ def test_many_rows_are_sampled(drawn):
     assert axes["fit"].lines[0].get_xdata().max() > 9.99
 
 
+@pytest.mark.slow
 def test_the_row_that_flattens_the_line_is_drawn(drawn):
     x = np.random.default_rng(0).normal(size=5000)
     y = 2 * x + np.cos(np.arange(5000))

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from lit_linreg import Table
 from lit_linreg.report.handout import write_report
@@ -31,6 +32,7 @@ def page_of(data, **options):
     return Page()
 
 
+@pytest.mark.slow
 def test_a_run_has_one_file_with_everything(lit):
     lit("fit --data Boston --run_dir run")
     page = Page("run")

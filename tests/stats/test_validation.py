@@ -158,6 +158,7 @@ def test_ridge_auto_chooses_by_the_folds(split, either_method):
     assert "optimistic" in str(results)
 
 
+@pytest.mark.slow
 def test_the_run_shows_and_stores_them(lit):
     out = lit("fit --data Boston --data.folds 4 --model.solver analytic --run_dir run").prose
     cv = saved()["cv"]

@@ -15,6 +15,7 @@ def line(results, start):
     return next(each for each in str(results).splitlines() if each.startswith(start))
 
 
+@pytest.mark.slow
 def test_terms_that_are_constant_within_a_person_are_not_identified():
     frame = public_table("wooldridge", "wagepan")[:800]
     data = Table(frame, "lwage", "educ,black,union,nr", categorical="nr", test_fraction=0)

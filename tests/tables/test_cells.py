@@ -225,6 +225,7 @@ def test_declared_values_in_typed_columns():
     assert "no column 'h' (--data.na_values)" in refusal(frame, na_values="h=9")
 
 
+@pytest.mark.slow
 def test_declared_values_make_a_model_of_format_2(lit):
     line = f"fit --data.path {with_cells({3: -9})} --data.target y --model.solver analytic"
     lit(f"{line} --run_dir run --data.na_values a=-9")

@@ -164,6 +164,7 @@ def test_empty_rows_are_predicted_but_not_at_the_end():
     np.testing.assert_array_equal(x[20:], PLAIN[["a", "b"]])
 
 
+@pytest.mark.slow
 def test_too_wide_a_file_is_refused_from_its_header():
     row = ",".join(["1.5"] * 20_000) + "\n"
     path = written(",".join(f"x{n}" for n in range(19_999)) + ",y\n" + row * 12 + "\0" * 9)

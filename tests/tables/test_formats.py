@@ -116,6 +116,7 @@ def test_a_frame_of_any_types():
     check(FRAME.assign(sold=FRAME.sold.dt.tz_localize(datetime.UTC)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "message", "flags"),
     [
@@ -142,6 +143,7 @@ def test_an_option_settles_it(lit, refused, content, message, flags):
     lit("predict --ckpt_path run/model.ckpt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mark", "slope"), [(",", 1), (".", 1e-3)])
 def test_an_ambiguous_comma(lit, refused, mark, slope):
     Path("t.csv").write_text('x,y\n"1,000",1\n"2,000",2\n"4,000",4\n')

@@ -23,6 +23,7 @@ def check_fit(expect, folder):
     assert results["rows"]["train"] == expect["rows"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPECTED)
 def test_it_is_read_rightly_or_refused_by_name(name, lit, refused):
     case = EXPECTED[name]

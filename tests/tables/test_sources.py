@@ -240,6 +240,7 @@ def test_shards_of_npy(path, target):
     assert "--data.path has" in refusal(path, target)
 
 
+@pytest.mark.slow
 def test_predictions_as_npy_and_zstd(lit, refused):
     written(text_of(SIDES))
     lit("fit --data.path t.csv --data.target y --model.solver analytic --run_dir run")

@@ -161,6 +161,7 @@ def test_long_sums_are_not_deep():
     assert products(f"y ~ {' + '.join(names)} + I({' - '.join(names)})").split()[:-1] == names
 
 
+@pytest.mark.slow
 def test_any_text_is_understood_or_refused():
     vocabulary = (
         "x z a b t y . 0 1 2 -1 0.5 1e400 'p' '2024-01-31' 'Sat' true `x` `` "

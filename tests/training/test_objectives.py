@@ -71,6 +71,7 @@ def test_huber(weight):
     close(np.average(errors, weights=weight), model.results.analytic.objective, 1e-8)
 
 
+@pytest.mark.slow
 def test_gross_outliers_do_not_hide_a_poor_huber_fit():
     y = np.where(np.arange(len(Y)) % 50 == 0, 1e12, Y)
     results = descend(y=y, loss="huber").results

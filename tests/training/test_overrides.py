@@ -95,6 +95,7 @@ def test_a_harmful_epoch_of_the_users_optimizer_is_not_undone():
     assert model.results.traces.gaps[1] > 10 * model.results.traces.gaps[0]
 
 
+@pytest.mark.slow
 def test_lbfgs_gets_a_loss_that_agrees_with_its_gradient():
     search = partial(LBFGS, line_search_fn="strong_wolfe", tolerance_change=1e-30)
     train(model := LinearRegression(optimizer=search), epochs=30)
@@ -137,6 +138,7 @@ def test_another_loss(own):
     assert "loader" not in str(model.results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", [HuberLoss, HuberStep])
 def test_another_loss_with_no_tuning(own):
     train(model := own(), epochs=100, batch_size=4)
@@ -194,6 +196,7 @@ def test_a_checkpoint_restores_only_what_is_in_torch():
     assert model.results.sgd.lr == pytest.approx(0.2 / 4)
 
 
+@pytest.mark.slow
 def test_the_tuner_finds_a_rate_and_a_batch_size():
     model, data, run = LinearRegression(), Boston(), trainer(AnalyticSolution())
     finder = Tuner(run).lr_find(model, datamodule=data, min_lr=1e-4, max_lr=10)
@@ -207,6 +210,7 @@ def test_the_tuner_finds_a_rate_and_a_batch_size():
     assert model.results.converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finder", [LearningRateFinder(1e-4), BatchSizeFinder(max_trials=4)])
 def test_the_tuners_callbacks(finder):
     trainer(finder, AnalyticSolution()).fit(model := LinearRegression(), data := Boston())

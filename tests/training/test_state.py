@@ -89,6 +89,7 @@ def test_divergence_leaves_nothing_behind():
     close(scores[0]["test/mse"], good.results.sgd.test.mse[0])
 
 
+@pytest.mark.slow
 @falls_short
 def test_the_logged_gap_is_that_of_the_weights_that_are_kept():
     class Truth(Callback):
