@@ -105,9 +105,13 @@ class Descent:
         return loss + self.penalty() if self.penalised else loss
 
     @property
+    def _is_all_ours(self) -> bool:
+        """Whether the user has taken over neither the rate nor the loss."""
+        return self.steered and self.overrides.objective is None
+
+    @property
     def is_preconditioned(self) -> bool:
-        ours = self.steered and self.overrides.objective is None
-        return self.reshapes_bowl and ours and self.options.scaling == "whiten"
+        return self.reshapes_bowl and self._is_all_ours and self.options.scaling == "whiten"
 
     # ---- The learning rate
 
@@ -174,8 +178,7 @@ class Descent:
             self.halvings += 1
             self.snapshot.restore()
             return
-        ours = self.steered and self.overrides.objective is None
-        limit = BLOWN_UP if ours else BLOWN_UP_UNSTEERED
+        limit = BLOWN_UP if self._is_all_ours else BLOWN_UP_UNSTEERED
         if not (gradient.objective <= limit * self._start).all():
             if self.snapshot is not None:
                 self.snapshot.restore()  # the model is not left holding infinities
