@@ -81,8 +81,14 @@ class Split:
 
     def members(self, row: Indices, rows: int) -> dict[Name, Indices]:
         """Which of these rows are in each split that has any rows at all."""
-        places, spans = self.places(row, rows), self.spans(rows).items()
-        return {n: np.flatnonzero((places >= s.start) & (places < s.stop)) for n, s in spans if s}
+        spans = {name: span for name, span in self.spans(rows).items() if span}
+        if len(spans) == 1:
+            return {"train": np.arange(len(row))}
+        places = self.places(row, rows) if self.order == "random" else row
+        return {
+            name: np.flatnonzero((places >= span.start) & (places < span.stop))
+            for name, span in spans.items()
+        }
 
 
 def spans_of(train: int, val: int, test: int) -> dict[Name, range]:

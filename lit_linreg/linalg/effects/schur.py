@@ -4,10 +4,12 @@ The column with the most levels is eliminated exactly, since its normal equation
 Conjugate gradients solve for the others by the Schur complement, which is formed only if sparse.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy import sparse
 
 from lit_linreg.linalg.effects.coarse import coarse_solver
@@ -37,7 +39,7 @@ def solve_effects(sums: LevelSums, sets: Sets) -> Solved:
         return Solved([sums.totals[major] * per_weight], error=0.0, steps=0)
     system = _Complement(sums, sets, major, minors)
     totals = np.concatenate([sums.totals[column] for column in minors])
-    right = totals - system.across.T @ (sums.totals[major] * per_weight)
+    right = totals - system.to_minors(sums.totals[major] * per_weight)
     sizes = np.where(sums.squares > 0, sums.squares, 1)
 
     found = _iterate(system, system.by_diagonal, right, np.zeros_like(right), sizes, hurried=True)
@@ -53,7 +55,7 @@ def solve_effects(sums: LevelSums, sets: Sets) -> Solved:
 
     solution = system.centred(found.solution)
     effects = np.split(solution, np.cumsum([len(sums.weights[each]) for each in minors])[:-1])
-    effects.insert(major, (sums.totals[major] - system.across @ solution) * per_weight)
+    effects.insert(major, (sums.totals[major] - system.to_major(solution)) * per_weight)
     return Solved(effects, found.error, found.steps)
 
 
@@ -66,17 +68,20 @@ class _Complement:
                 sparse.diags_array(sums.weights[one]) if one == other else sums.between(one, other)
             )
 
-        self.across = sparse.hstack([sums.between(major, each) for each in minors], format="csr")
+        blocks = [sums.between(major, each) for each in minors]
+        self.across = blocks[0] if len(blocks) == 1 else sparse.hstack(blocks, format="csr")
         self.among = sparse.block_array([[normal(a, b) for b in minors] for a in minors]).tocsr()
         self.columns = np.repeat(minors, [len(sums.weights[each]) for each in minors])
         self._per_weight = _reciprocal(sums.weights[major])
         self._weights = self.among.diagonal()
         diagonal = self._weights - self.across.power(2).T @ self._per_weight
         self._per_diagonal = _reciprocal(np.where(diagonal > NULL * self._weights, diagonal, 0))
+        self.to_major = _multiplier(self.across)
+        self.to_minors = _multiplier(self.across.T)
         self._whole = None  # S itself, where major levels have so few partners that it is as sparse
         if np.square(np.diff(self.across.indptr), dtype=float).sum() <= MOST_FILL * self.across.nnz:
             scaled = sparse.diags_array(self._per_weight) @ self.across
-            self._whole = self.among - self.across.T.tocsr() @ scaled
+            self._whole = _multiplier(self.among - self.across.T.tocsr() @ scaled)
         # A constant can move between a connected set's levels and the major column's.
         labels = [np.unique(sets[each, major][0], return_inverse=True)[1] for each in minors]
         self._sets = sparse.block_diag([_indicators(each) for each in labels], format="csr")
@@ -84,10 +89,10 @@ class _Complement:
 
     def __call__(self, effects: Floats) -> Floats:
         if self._whole is not None:
-            direct: Floats = self._whole @ effects
-            return direct
-        means = (self.across @ effects) * self._per_weight[:, None]
-        product: Floats = self.among @ effects - self.across.T @ means
+            return self._whole(effects)
+        means = self.to_major(effects)
+        means *= self._per_weight[:, None]
+        product: Floats = self.among @ effects - self.to_minors(means)
         return product
 
     def by_diagonal(self, residual: Floats) -> Floats:
@@ -150,6 +155,16 @@ def _iterate(
         residual -= length * image
         last = energy
     return _Iterate(best, errors[-1], step)
+
+
+def _multiplier(matrix: sparse.sparray) -> Callable[[Floats], Floats]:
+    """`matrix @`, by torch. SciPy's takes three times as long, and uses one core."""
+    rows = matrix.tocsr()
+    rows.sort_indices()
+    starts, columns, values = map(torch.from_numpy, (rows.indptr, rows.indices, rows.data))
+    with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
+        tensor = torch.sparse_csr_tensor(starts, columns, values, size=rows.shape)
+    return lambda dense: (tensor @ torch.from_numpy(dense).contiguous()).numpy()
 
 
 def _indicators(labels: np.ndarray) -> sparse.csr_array:

@@ -28,7 +28,7 @@ class ChunkCells:
     ) -> None:
         self.chunk = chunk
         self.chosen = np.arange(chunk.size) if chosen is None else chosen
-        self._takes_all = chosen is None
+        self._takes_all = chosen is None or np.array_equal(chosen, np.arange(chunk.size))
         self._readings = {each.name: each for each in readings}
         self._fills = fills or {}
         self._parsed: dict[str, Tensor] = {}
@@ -39,7 +39,7 @@ class ChunkCells:
     def numbers(self, column: str) -> Tensor:
         if column not in self._parsed:
             values = self._readings[column].values(self.chunk)
-            if not self._takes_all:  # even as many rows as the chunk's may be in another order
+            if not self._takes_all:
                 values = values[self.chosen]
             if column in self._fills:
                 values = np.where(np.isnan(values), self._fills[column], values)
