@@ -35,7 +35,7 @@ _SERIOUS = frozenset(
     | {"unseen_levels", "rows_not_predicted", "split_changed", "no_weights"}
     | {"beyond_training", "other_currency", "other_unit", "suspect_code"}
     | {"gpu_unusable", "batches_limited", "effects_not_converged", "slow_rank", "not_certified"}
-    | {"calendar_in_utc", "margin_missing"}
+    | {"calendar_in_utc", "margin_missing", "effects_left_out"}
 )
 
 

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from lit_linreg.data.batches import Query
 from lit_linreg.data.foreign import as_block
-from lit_linreg.errors import InputError
+from lit_linreg.errors import InputError, warn_of
 from lit_linreg.report.results import Results
 from lit_linreg.serving import export, frames, run_files
 from lit_linreg.serving.features import as_features
@@ -26,12 +26,12 @@ from lit_linreg.solvers.objective import Standardize, Strength
 from lit_linreg.solvers.problem import Fit
 from lit_linreg.solvers.whitening import Coordinates, Method
 from lit_linreg.stats.uncertainty import Uncertainty
-from lit_linreg.terms.effects import Effects
+from lit_linreg.terms.effects import Effects, effects_left_out
 from lit_linreg.terms.schema import Schema
 from lit_linreg.training import optimizers
 from lit_linreg.training.checkpoint import FORMAT, KEY, checked_source, is_plain, migrate
 from lit_linreg.training.evaluation import Evaluation, evaluating
-from lit_linreg.training.fit_state import open_fit
+from lit_linreg.training.fit_state import open_fit, will_absorb
 from lit_linreg.training.handback import Handback
 from lit_linreg.training.options import TOLERANCE, Options, Rate, Solver
 from lit_linreg.training.overrides import copy_layer_for_averaging, find_overrides
@@ -234,10 +234,12 @@ class LinearRegression(LightningModule):
 
     def to_linear(self) -> nn.Linear:
         """A plain float64 `nn.Linear` in the data's units, with the same predictions."""
+        warn_of(effects_left_out(self.fitted_schema.absorbed), stacklevel=2)
         return export.plain_layer(self.current_fit(), bias=self.linear.bias is not None)
 
     def to_onnx(self, file_path: Any = None, input_sample: Any = None, **kwargs: Any) -> Any:
         """Lightning's export, by default with input `x` and output `y` for any number of rows."""
+        warn_of(effects_left_out(self.fitted_schema.absorbed), stacklevel=2)
         sample, arguments = export.onnx_arguments(self.current_fit(), input_sample, kwargs)
         with evaluating(self):
             return super().to_onnx(file_path, sample, **arguments)
@@ -252,9 +254,9 @@ class LinearRegression(LightningModule):
         self._run = None
         if stage != "fit":
             return
-        has_optimizer = self.optimizer is not None or self.lr_scheduler is not None
-        overrides = find_overrides(self, LinearRegression, self.trainer, has_optimizer)
-        overrides.check(self.options, has_optimizer=self.optimizer is not None)
+        given = [name for name in ("optimizer", "lr_scheduler") if getattr(self, name) is not None]
+        overrides = find_overrides(self, LinearRegression, self.trainer, has_optimizer=bool(given))
+        overrides.check(self.options, given, absorbs=will_absorb(self.trainer))
         state = open_fit(self.trainer, self.options)
         # A model goes on from its weights, as long as they mean the same on these rows.
         same_layer = self.schema == state.data.schema and state.fits(self.linear, self.scaling)

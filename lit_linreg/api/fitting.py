@@ -18,6 +18,7 @@ from lit_linreg.data.table import Table
 from lit_linreg.errors import InputError, warn_of
 from lit_linreg.model import LinearRegression
 from lit_linreg.report.spelling import python_errors, python_notes
+from lit_linreg.tables.formats.frames import as_frame
 from lit_linreg.training.checkpoint import is_plain
 from lit_linreg.training.config import Flags, from_anywhere
 from lit_linreg.training.hardware import choose_accelerator
@@ -25,7 +26,10 @@ from lit_linreg.training.quiet import bare_trainer, quiet
 
 Options = dict[str, Any]
 MAX_EPOCHS = 100
-SGD_OPTIONS = ("lr", "momentum", "scaling", "variance_reduction", "tolerance", "lr_scheduler")
+SGD_OPTIONS = (
+    *("lr", "momentum", "scaling", "variance_reduction", "tolerance"),
+    *("batch_size", "optimizer", "lr_scheduler"),
+)
 
 
 def fit(
@@ -58,6 +62,7 @@ def fit(
         _check_options(options, data_class)
         _check_solver(options, max_epochs)
         if data_class is Table:
+            data = _readable_twice(data)
             data_options |= _target_or_formula(data, target, options)
             rows: RowData = Table(data, **data_options)
         else:
@@ -143,9 +148,14 @@ def _check_indexes(x: Any, y: Any, options: Options) -> None:
             )
 
 
-def _target_or_formula(data: Any, target: Any, options: Options) -> Options:
+def _readable_twice(data: Any) -> Any:
+    """A path or a frame. An Arrow stream would be used up by a first look at its names."""
     if isinstance(data, np.ndarray | torch.Tensor | list):
         raise InputError("An array has no named columns, so give its targets: fit(x, y).")
+    return data if isinstance(data, str | os.PathLike) else as_frame(data)
+
+
+def _target_or_formula(data: Any, target: Any, options: Options) -> Options:
     if target is None and "formula" not in options:
         raise InputError('Name what to predict: fit(data, "price"), or a formula such as "y ~ x".')
     if isinstance(target, os.PathLike):
@@ -159,6 +169,8 @@ def _target_or_formula(data: Any, target: Any, options: Options) -> Options:
 
 def _names_column(data: Any, name: str, options: Options) -> bool:
     layout = {key: value for key, value in _taken_by(Table, options).items() if key != "formula"}
+    if isinstance(data, pd.DataFrame):
+        data = data.head(1)  # which spares converting all of it
     return Table(data, name, **layout).has_column(name)
 
 

@@ -6,17 +6,15 @@ from typing import Any, Literal, get_args
 
 from lightning import Callback, LightningModule, Trainer
 
-from lit_linreg.data.module import RowData
 from lit_linreg.errors import InputError, Note, listing, printable, warn_of
 from lit_linreg.model import LinearRegression
 from lit_linreg.report.board import log10_gap
 from lit_linreg.report.results import Results
 from lit_linreg.solvers.reference import excess
 from lit_linreg.stats.conclusion import conclude
+from lit_linreg.stats.covariance import Kind
 from lit_linreg.stats.hypotheses import Hypothesis, parse_hypotheses
-from lit_linreg.stats.uncertainty import Kind
-from lit_linreg.training import internals
-from lit_linreg.training.fit_state import names_rows
+from lit_linreg.training.fit_state import will_absorb
 from lit_linreg.training.foreign_run import ForeignRun
 from lit_linreg.training.handback import Handback
 from lit_linreg.training.hardware import ran_on
@@ -101,7 +99,7 @@ class AnalyticSolution(Callback):
             raise InputError(
                 "--analytic.standard_errors cluster needs group ids: see --data.cluster."
             )
-        if self.influence is True and not names_rows(trainer):
+        if self.influence is True and not self.run.state.data.has_row_numbers:
             raise InputError(
                 "--analytic.influence true needs to know which row is which, and this loader's "
                 "sampler or dataset does not tell."
@@ -128,7 +126,7 @@ class AnalyticSolution(Callback):
             kind=automatic if self.standard_errors == "auto" else self.standard_errors,
             training=self.run.training(self._history),
             hypotheses=self._hypotheses,
-            influence=self.influence if names_rows(trainer) else False,
+            influence=self.influence if state.data.has_row_numbers else False,
         )
         passes = max(1, len(self._history) - 1 - self._first_epoch)
         seconds = time.perf_counter() - self._started
@@ -160,7 +158,7 @@ class AnalyticSolution(Callback):
 
     @property
     def _has_clusters(self) -> bool:
-        return self.run.state.data.provenance.cluster_codes > 0
+        return bool(self.run.state.data.provenance.clusters)
 
     def _refuse_unmet_options(self, module: LightningModule) -> None:
         if not isinstance(module, LinearRegression):
@@ -181,8 +179,7 @@ class AnalyticSolution(Callback):
             )
 
     def _refuse_beside_effects(self, trainer: Trainer) -> None:
-        source = internals.training_source(trainer)
-        if not (isinstance(source, RowData) and source.absorbs):
+        if not will_absorb(trainer):
             return
         cause = "needs each row's leverage, which is not computed beside absorbed effects"
         if self.standard_errors == "hc3":

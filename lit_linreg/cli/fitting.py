@@ -57,8 +57,6 @@ def _refuse_what_would_be_ignored(cli: Cli) -> None:
     for name in OPTIMIZATION:
         if name in cli.given and own is not None:
             raise InputError(f"--{name} cannot be honoured, as {own} makes its own.")
-        if name in cli.given and cli.model.options.solver == "analytic":
-            raise InputError(f"--{name} has nothing to do under --model.solver analytic.")
 
 
 def _run_folder(cli: Cli, root: str | Path) -> RunFolder:

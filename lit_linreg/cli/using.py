@@ -12,11 +12,7 @@ from lit_linreg.callbacks.run_folder import house_profiler
 from lit_linreg.cli.launch import check_world, ranks_ended
 from lit_linreg.cli.outputs import check_output
 from lit_linreg.cli.parser import OPTIMIZATION, Cli
-from lit_linreg.cli.trainer_options import (
-    make_trainer,
-    trainer_config,
-    wants_our_bars,
-)
+from lit_linreg.cli.trainer_options import make_trainer, trainer_config, wants_our_bars
 from lit_linreg.data.fills import without_fills
 from lit_linreg.data.table import Table
 from lit_linreg.errors import InputError, Note, counted, printable

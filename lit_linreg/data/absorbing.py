@@ -5,7 +5,8 @@ from lit_linreg.linalg.effects.absorption import Absorption, absorb
 from lit_linreg.linalg.rows import Rows
 from lit_linreg.terms.effects import unseen_notes
 from lit_linreg.terms.ids import Ids
-from lit_linreg.terms.prepared import Absorbed, Provenance
+from lit_linreg.terms.prepared import Absorbed
+from lit_linreg.terms.provenance import Provenance
 
 MOST_ENTRIES = 2**29  # levels x (terms + targets), which is 4 GB
 MOST_HELD_ENTRIES = 2**24  # of the rows, which is 128 MB
@@ -21,7 +22,7 @@ def absorb_columns(
             f"The effects of {sum(levels):,} levels (--data.absorb) on {train.terms:,} terms would "
             "take over 4 GB. Fit fewer terms, or absorb their columns of labels too."
         )
-    absorption = absorb(train, levels, provenance.clusters, hold=is_small(provenance, train))
+    absorption = absorb(train, levels, provenance.clusters, hold=can_be_held(provenance, train))
     trained, unseen = [], {}
     for (column, each), has_rows in zip(ids.items(), absorption.trained, strict=True):
         trained.append(each.only(has_rows.numpy()))
@@ -29,7 +30,8 @@ def absorb_columns(
     return Absorbed(absorption, trained), [*_notes(absorption, list(ids)), *unseen_notes(unseen)]
 
 
-def is_small(provenance: Provenance, train: Rows) -> bool:
+def can_be_held(provenance: Provenance, train: Rows) -> bool:
+    """Whether the rows that the effects leave are few enough to keep in memory."""
     return provenance.rows * (train.terms + 2 * train.targets + 3) <= MOST_HELD_ENTRIES
 
 
@@ -37,8 +39,8 @@ def _notes(absorption: Absorption, columns: list[str]) -> list[Note]:
     counts, notes = absorption.counts, []
     if counts.singletons:
         message = (
-            f"Singletons: {counted(counts.singletons, 'row')} with an effect of their own. They "
-            "are fitted exactly, which flatters the training scores, and the errors leave them out."
+            f"Singletons: {counted(counts.singletons, 'row')}. Each has an effect to itself and "
+            "is fitted exactly, which flatters the training scores. The errors leave them out."
         )
         notes.append(Note("singletons", message))
     if counts.sets > 1:

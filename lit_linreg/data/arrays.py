@@ -23,7 +23,7 @@ from lit_linreg.tables.leaks import cluster_notes
 from lit_linreg.tables.segments import Segments
 from lit_linreg.tables.split import Indices, Order
 from lit_linreg.terms.effects import Effects
-from lit_linreg.terms.prepared import Provenance, Stretch
+from lit_linreg.terms.provenance import Provenance, Stretch
 from lit_linreg.terms.schema import Schema
 
 
@@ -36,7 +36,7 @@ class Arrays(RowData):
         sample_weight: A precision weight for each row. Zero is the same as no row.
         cluster: A group id for each row, for clustered standard errors.
         test_fraction: The share of the rows held out to score the fit.
-        val_fraction: The share held out to watch each epoch, and to choose a ridge.
+        val_fraction: The share held out to watch each epoch, and to choose an alpha.
         split: `random`; `ordered` holds out the last rows, `group` whole groups, and `time` the
             latest rows.
         seed: Of the split and the shuffle.
@@ -91,7 +91,7 @@ class Arrays(RowData):
             name=type(self).__name__,
             rows=len(used),
             dropped=len(data.x) - len(used),
-            cluster_codes=data.cluster_codes,
+            clusters=[] if data.cluster is None else [data.cluster_codes],
             checksum=checksum,
             notes=notes,
             stretches=weighted,
@@ -170,7 +170,7 @@ class Synthetic(Arrays):
         bias: One number for all, or one for each output.
         noise: The standard deviation of normal noise added to y.
         test_fraction: The share of the rows held out to score the fit.
-        val_fraction: The share held out to watch each epoch, and to choose a ridge.
+        val_fraction: The share held out to watch each epoch, and to choose an alpha.
         split: `random`, or `ordered` to hold out the last rows.
         seed: Of the rows, the split and the shuffle.
         batch_size: Rows in a step, over all devices.

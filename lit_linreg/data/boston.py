@@ -22,7 +22,7 @@ class Boston(Table):
         sample_weight: A column of precision weights.
         cluster: One or two columns of group ids, for clustered standard errors.
         test_fraction: The share of the rows held out to score the fit.
-        val_fraction: The share held out to watch each epoch, and to choose a ridge.
+        val_fraction: The share held out to watch each epoch, and to choose an alpha.
         split: `ordered` holds out the last rows; or `random`, `group` or `time`.
         seed: Of the split and the shuffle.
         batch_size: Rows in a step, over all devices.

@@ -17,7 +17,8 @@ from torch.utils.data import (
 from lit_linreg.data.ranks import raise_on_all_ranks
 from lit_linreg.errors import InputError
 from lit_linreg.linalg.rows import Block, Ranks, Rows
-from lit_linreg.terms.prepared import Prepared, Provenance
+from lit_linreg.terms.prepared import Prepared
+from lit_linreg.terms.provenance import Provenance
 from lit_linreg.terms.schema import Schema
 
 
@@ -36,7 +37,7 @@ def as_block(batch: Any) -> Block:
     return Block(x, y, *(part.flatten() for part in weight))
 
 
-def first_batch(loader: Iterable[Any]) -> Any:
+def _first_batch(loader: Iterable[Any]) -> Any:
     if isinstance(loader, Iterator):
         raise InputError("The training data is read several times, so it cannot be an iterator.")
     with torch.random.fork_rng(devices=[]):
@@ -49,7 +50,8 @@ def first_batch(loader: Iterable[Any]) -> Any:
 def prepare_foreign(name: str, train_loader: Any, val_loader: Any, ranks: Ranks) -> Prepared:
     """`val_loader` may be None. Every rank must call this."""
     with raise_on_all_ranks(ranks):
-        first = as_block(first_batch(train_loader))
+        batch = _first_batch(train_loader)
+        first = as_block(batch)
         schema = Schema.numbered(first.x.shape[1], first.y.shape[1])
     splits = {"train": _rows(train_loader, schema, ranks)}
     if val_loader is not None and val_loader != []:
@@ -66,6 +68,8 @@ def prepare_foreign(name: str, train_loader: Any, val_loader: Any, ranks: Ranks)
         batch_size=batch_size,
         steps=-(-sizes["train"] // batch_size),
         batch_rows=batch_size,
+        has_row_numbers=_has_row_numbers(train_loader),
+        gives_vectors=batch[0].ndim == 1,
     )
 
 
@@ -73,7 +77,7 @@ def _count(rows: Rows) -> int:
     return sum(rows.ranks.collect(sum(len(block.x) for block in rows)))
 
 
-def has_row_numbers(loader: Any) -> bool:
+def _has_row_numbers(loader: Any) -> bool:
     """Whether we can read its dataset by index. A user's own sampler hides which row is which."""
     return (
         isinstance(loader, DataLoader)
@@ -85,7 +89,7 @@ def has_row_numbers(loader: Any) -> bool:
 
 def _rows(loader: Any, schema: Schema, ranks: Ranks) -> Rows:
     """Each row once, however the loader shuffles, pads its shards or drops its last batch."""
-    if has_row_numbers(loader):
+    if _has_row_numbers(loader):
         loader = DataLoader(
             loader.dataset,
             loader.batch_size,

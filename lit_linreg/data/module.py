@@ -16,7 +16,8 @@ from lit_linreg.linalg.rows import Block
 from lit_linreg.tables.roles import Missing
 from lit_linreg.tables.split import Name, Order, Split
 from lit_linreg.terms.effects import Effects
-from lit_linreg.terms.prepared import Prepared, Provenance
+from lit_linreg.terms.prepared import Prepared
+from lit_linreg.terms.provenance import Provenance
 from lit_linreg.terms.schema import Schema
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from lit_linreg.data.absorbing import absorb_columns, is_small
+from lit_linreg.data.absorbing import absorb_columns, can_be_held
 from lit_linreg.data.batches import Batches, Feed, Piece, Stream, automatic_batch_size, on_device
 from lit_linreg.data.store import tensors
 from lit_linreg.errors import InputError
@@ -20,7 +20,8 @@ from lit_linreg.tables.segments import Segments
 from lit_linreg.tables.split import Name
 from lit_linreg.terms.expansion import Expander
 from lit_linreg.terms.ids import Ids
-from lit_linreg.terms.prepared import Members, Prepared, Provenance
+from lit_linreg.terms.prepared import Members, Prepared
+from lit_linreg.terms.provenance import Provenance
 from lit_linreg.terms.schema import Schema
 
 BatchSize = int | Literal["auto"]
@@ -76,7 +77,7 @@ def prepare_rows(
         if span
     }
     mixed = partial(_mixed, loaded, expand, terms, ranks) if callable(loaded.rows) else None
-    if absorbed is not None and is_small(loaded.provenance, rows["train"]):
+    if absorbed is not None and can_be_held(loaded.provenance, rows["train"]):
         rows["train"], mixed = absorbed.absorption.train, None
     if loaded.gram is not None and ranks.size == 1:
         rows["train"] = replace(rows["train"], read=Summed(rows["train"].read, loaded.gram))

@@ -40,7 +40,7 @@ from lit_linreg.tables.split import Order
 from lit_linreg.tables.survey import row_notes, survey
 from lit_linreg.terms.effects import Effects
 from lit_linreg.terms.ids import Ids
-from lit_linreg.terms.prepared import Provenance
+from lit_linreg.terms.provenance import Provenance
 from lit_linreg.terms.schema import Mark, Schema
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Table(RowData):
         cluster: One or two columns of group ids, for clustered standard errors.
         missing: For a missing number: `drop` the row, use the training `mean`, or `error`.
         test_fraction: The share of the rows held out to score the fit.
-        val_fraction: The share held out to watch each epoch, and to choose a ridge.
+        val_fraction: The share held out to watch each epoch, and to choose an alpha.
         split: `random`; `ordered` holds out the last rows, `group` whole groups, and `time` the
             latest rows.
         seed: Of the split and the shuffle.

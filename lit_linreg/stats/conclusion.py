@@ -69,7 +69,7 @@ def conclude(
         )
         verdict = judge(problem, analytic, training, above)
 
-    counts = data.effect_counts
+    levels = [] if data.absorption is None else data.absorption.counts.levels
     results = Findings(
         data=data.provenance.name,
         solver="analytic" if training is None else "sgd",
@@ -111,7 +111,7 @@ def conclude(
         formula=None if schema.formula is None else schema.formula.text,
         where=schema.where,
         cv=cv,
-        absorbed=dict(zip(schema.absorbed, [] if counts is None else counts.levels, strict=True)),
+        absorbed=dict(zip(schema.absorbed, levels, strict=True)),
         loss=loss.name,
         quantile=loss.quantile if loss.name == "quantile" else None,
         lasso=problem.lasso.numpy(),
@@ -127,11 +127,11 @@ def _inference(
     kind: Kind,
     hypotheses: Sequence[Hypothesis],
 ) -> Inference:
-    codes, counts = data.provenance.clusters, data.effect_counts
+    codes = data.provenance.clusters
     try:
         if problem.loss.name == "mse":
             covariance = estimate_covariance(
-                problem, data.train, analytic.fit, mse, kind, codes, counts
+                problem, data.train, analytic.fit, mse, kind, codes, data.absorption
             )
         else:
             covariance = robust_covariance(problem, data.train, analytic, kind, codes)
@@ -143,10 +143,11 @@ def _inference(
 
 def _absorbed_fields(data: Prepared, mse: torch.Tensor, inference: Inference) -> dict[str, Any]:
     """The moments are of what the effects leave, so an R2 from them is the within one."""
-    if data.absorbed is None:
+    if (absorption := data.absorption) is None:
         return {}
-    absorption, within = data.absorbed.absorption, data.moments.y_variance
-    fields = {"within_r2": (1 - mse / within).numpy(), "singletons": absorption.counts.singletons}
+    within = data.moments.y_variance
+    within_r2 = torch.where(within > 0, 1 - mse / within, torch.nan)
+    fields = {"within_r2": within_r2.numpy(), "singletons": absorption.counts.singletons}
     if (adjusted := inference.fields.get("adjusted_r2")) is not None:
         share = within / absorption.variance[data.train.terms :]
         fields["adjusted_r2"] = 1 - (1 - adjusted) * share.numpy()

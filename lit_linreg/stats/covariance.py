@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_linreg.errors import counted
-from lit_linreg.linalg.effects.counting import Counts
+from lit_linreg.linalg.effects.absorption import Absorption
 from lit_linreg.linalg.rows import EPSILON, Rows
 from lit_linreg.linalg.triangular import condition_number, forward_solve, norms
 from lit_linreg.solvers.least_squares import MOST_UNREFINED_CONDITION
@@ -102,7 +102,7 @@ def estimate_covariance(
     mse: Tensor,
     kind: Kind,
     clusters: Sequence[int] = (),
-    effects: Counts | None = None,
+    effects: Absorption | None = None,
 ) -> Covariance:
     """`mse` is the fit's on `rows`. Classical errors need no pass; the others need one.
 
@@ -118,9 +118,8 @@ def estimate_covariance(
         raise UndefinedError("ridge biases the weights, so intervals about them would mislead")
     moments = problem.moments
     fitted = torch.cat([torch.tensor([problem.bias and effects is None]), problem.kept])
-    freedom = moments.rows - int(fitted.sum()) - (0 if effects is None else effects.parameters)
-    if freedom <= 0:
-        raise UndefinedError("the fit has as many parameters as rows: no degrees of freedom remain")
+    absorbed = 0 if effects is None else effects.counts.parameters
+    freedom = degrees_of_freedom(moments.rows, parameters=int(fitted.sum()) + absorbed)
     coordinates = Orthonormal.of(problem)
     residual, rounding = (mse * moments.total_weight).sqrt(), _residual_rounding(problem, fit)
     residual_sd = torch.where(residual > rounding, residual / freedom**0.5, 0)
@@ -146,19 +145,17 @@ def _robust(
     classical: Covariance,
     kind: Kind,
     clusters: Sequence[int],
-    effects: Counts | None,
+    effects: Absorption | None,
 ) -> Covariance:
     count, freedom = problem.moments.rows, classical.degrees_of_freedom
-    count -= 0 if effects is None else effects.singletons
+    count -= 0 if effects is None else effects.counts.singletons
     fit, coordinates = classical.fit, classical.coordinates
     if kind == "cluster":
         sums = clustered(rows, fit, coordinates, clusters)
         if effects is not None:  # as in fixest: effects nested in the clusters cost no freedom
-            freedom = count - int(classical.fitted.sum()) - effects.unnested
-            sums = replace(sums, clusters=effects.clusters)
-        if sums.clusters is None or sums.clusters < 2:
-            raise UndefinedError("the training rows all belong to a single cluster")
-        correction = sums.clusters / (sums.clusters - 1) * (count - 1) / freedom
+            freedom = count - int(classical.fitted.sum()) - effects.counts.unnested
+            sums = replace(sums, clusters=effects.counts.clusters)
+        correction = cluster_correction(sums.clusters, count, freedom)
     else:
         sums = sandwich.by_row(rows, fit, coordinates, jackknife=kind == "hc3")
         if kind == "hc3" and sums.pinned_rows:
@@ -167,6 +164,9 @@ def _robust(
                 "perhaps); try --analytic.standard_errors hc1"
             )
         correction = count / freedom if kind == "hc1" else 1
+    unseen = sums.unseen.clone()
+    if effects is not None:
+        unseen[1:] |= effects.in_one_cluster if kind == "cluster" else effects.in_one_row
     # The coordinates' own rounding lets every row's residual leak into every coefficient.
     leak = EPSILON * condition_number(problem.upper) * classical.residual_sd
     floor = classical.floor + leak
@@ -177,12 +177,25 @@ def _robust(
         classical,
         kind=kind,
         errors=errors,
-        unseen=sums.unseen & classical.fitted,
+        unseen=unseen & classical.fitted,
         floor=floor,
         meat=None if sums.meat is None else sums.meat.mul_(correction),
         clusters=sums.clusters,
         two_way=kind == "cluster" and len(clusters) == 2,
     )
+
+
+def degrees_of_freedom(rows: int, parameters: int) -> int:
+    if rows <= parameters:
+        raise UndefinedError("the fit has as many parameters as rows: no degrees of freedom remain")
+    return rows - parameters
+
+
+def cluster_correction(clusters: int | None, rows: int, freedom: int) -> float:
+    """The small-sample factor of Stata, statsmodels and fixest."""
+    if clusters is None or clusters < 2:
+        raise UndefinedError("the training rows all belong to a single cluster")
+    return clusters / (clusters - 1) * (rows - 1) / freedom
 
 
 def _residual_rounding(problem: Problem, fit: Fit) -> Tensor:

@@ -15,7 +15,7 @@ from lit_linreg.stats.covariance import Covariance
 from lit_linreg.stats.findings import InfluenceTable, InfluentialRow
 from lit_linreg.stats.identification import unidentified
 from lit_linreg.stats.sandwich import PINNED
-from lit_linreg.terms.prepared import Provenance
+from lit_linreg.terms.provenance import Provenance
 from lit_linreg.terms.schema import Schema
 
 MOST_AUTOMATIC_WORK = 1e10  # rows x terms^2

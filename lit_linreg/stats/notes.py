@@ -25,6 +25,8 @@ def problem_notes(problem: Problem, analytic: Analytic, schema: Schema) -> list[
         notes += collinear_notes(problem, schema, aliased=~problem.kept & ~flat)
     if names := listing(compress(schema.targets, (moments.y_variance == 0).tolist())):
         message = f"The target is constant, so R2 is undefined: {names}."
+        if schema.absorbed:
+            message = f"The absorbed effects explain all of {names}, and leave the terms nothing."
         notes.append(Note("constant_target", message))
     parameters = len(terms) + problem.bias + moments.absorbed
     if parameters > moments.rows and not problem.penalised:

@@ -21,9 +21,16 @@ from lit_linreg.solvers.problem import Problem
 from lit_linreg.solvers.robust import negligible_residual
 from lit_linreg.stats import sandwich
 from lit_linreg.stats.clustering import clustered
-from lit_linreg.stats.covariance import Covariance, Kind, UndefinedError
+from lit_linreg.stats.covariance import (
+    Covariance,
+    Kind,
+    UndefinedError,
+    cluster_correction,
+    degrees_of_freedom,
+)
 
 KERNEL_WIDTH = 0.7  # its standard deviation, as a share of the bandwidth
+NORMAL_QUARTILES = 1.35  # are this many standard deviations apart
 FEWEST_BEYOND = 5  # rows on the far side of a quantile
 
 
@@ -32,23 +39,20 @@ def robust_covariance(
 ) -> Covariance:
     """By cluster if that is the `kind`, and else by row. Every rank must call this."""
     coordinates, count = Orthonormal.of(problem), problem.moments.rows
-    freedom = count - coordinates.parameters
-    if freedom <= 0:
-        raise UndefinedError("the fit has as many parameters as rows: no degrees of freedom remain")
+    freedom = degrees_of_freedom(count, coordinates.parameters)
     if rows.targets * coordinates.parameters**2 > sandwich.MOST_MEAT_ENTRIES:
         raise UndefinedError("there are too many targets and terms to hold their Hessians")
     influence = _Influence(problem, rows, analytic, coordinates)
     if kind == "cluster":
         sums = clustered(rows, analytic.fit, coordinates, clusters, influence.of)
-        if sums.clusters is None or sums.clusters < 2:
-            raise UndefinedError("the training rows all belong to a single cluster")
-        correction = sums.clusters / (sums.clusters - 1) * (count - 1) / freedom
+        correction = cluster_correction(sums.clusters, count, freedom)
     else:
         sums = sandwich.by_any_score(rows, analytic.fit, coordinates, influence.of)
         correction = count / freedom
     fitted = torch.cat([torch.tensor([problem.bias]), problem.kept])
     errors = (correction * sums.variances).sqrt()
-    floor = 1e6 * EPSILON * influence.width * math.sqrt(problem.moments.total_weight / count)
+    root_weight = math.sqrt(problem.moments.total_weight / count)  # of an average row
+    floor = 1e6 * EPSILON * influence.width * root_weight
     usable = fitted & (errors > floor.outer(coordinates.unit_errors))
     return Covariance(
         kind="cluster" if kind == "cluster" else "hc1",
@@ -56,8 +60,7 @@ def robust_covariance(
         coordinates=coordinates,
         fitted=fitted,
         degrees_of_freedom=freedom,
-        residual_sd=influence.spread.maximum(influence.width)
-        * math.sqrt(problem.moments.total_weight / count),
+        residual_sd=influence.spread.maximum(influence.width) * root_weight,
         errors=errors.where(usable, torch.nan),
         unseen=sums.unseen & fitted,
         floor=floor,
@@ -143,6 +146,5 @@ def _bandwidths(
     sample = spaced_sample(rows, count, lambda x, y: y - fit(x))
     levels = sample.new_tensor([quantile - half, quantile + half, 0.25, 0.75])
     below, above, lower_quartile, upper_quartile = sample.quantile(levels, dim=0)
-    return KERNEL_WIDTH * torch.stack([-below, above]).clamp(min=0), (
-        upper_quartile - lower_quartile
-    ) / 1.35
+    sides = KERNEL_WIDTH * torch.stack([-below, above]).clamp(min=0)
+    return sides, (upper_quartile - lower_quartile) / NORMAL_QUARTILES

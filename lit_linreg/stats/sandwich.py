@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lit_linreg.linalg.confinement import Confinement
 from lit_linreg.linalg.rows import Block, Rows, zeros
 from lit_linreg.solvers.orthonormal import Orthonormal
 from lit_linreg.solvers.problem import Fit
@@ -88,53 +89,31 @@ def by_cluster(
 ) -> Sandwich:
     """Liang and Zeger's estimator. The rows' cluster codes are below `codes`."""
     variances, meat = zeros(rows.targets, 1 + rows.terms), _blank_meat(rows, coordinates)
-    membership = _Membership(rows, codes)
+    present, confinement = rows.zeros(codes), Confinement(rows)
     for targets, clusters in _cluster_passes(rows, coordinates, codes):
         spare = len(clusters)  # this slot takes the clusters of other passes
         sums = rows.zeros(len(targets), spare + 1, coordinates.parameters)
         for block, q, residual in residuals(rows, fit, coordinates):
             assert block.cluster is not None
-            slot = block.cluster.long() - clusters.start
-            slot = torch.where((slot >= 0) & (slot < spare), slot, spare)
+            slot = cluster = block.cluster.long()
+            if spare < codes:
+                inside = (cluster >= clusters.start) & (cluster < clusters.stop)
+                slot = torch.where(inside, cluster - clusters.start, spare)
             for place, target in enumerate(targets):
                 sums[place].index_add_(0, slot, score(block, q, residual[:, target], target))
             if targets.start == clusters.start == 0:
-                membership.add(block.x, block.cluster.long())
+                present.index_fill_(0, cluster, 1)
+                confinement.add(block.x, cluster)
         sums = rows.ranks.sum(sums[:, :spare])  # a cluster may span ranks: add first, then square
         for target, scores in zip(targets, sums, strict=True):
             variances[target] += (scores @ coordinates.to_coefficients.T).square_().sum(0)
             if meat is not None:
                 meat[target].addmm_(scores.T, scores)
-    count, unseen = membership.result()
+    count, only = int(rows.ranks.sum(present).count_nonzero()), confinement.only_groups()
+    # With a term for every other cluster, the bias is the last one's own.
+    bias_is_confined = len(only[only >= 0].unique()) >= count - 1
+    unseen = torch.cat([torch.tensor([bias_is_confined]), only >= 0])
     return Sandwich(variances, meat, unseen, clusters=count)
-
-
-class _Membership:
-    """Counts the clusters, and finds the terms that are zero outside a single one.
-
-    The residuals of that cluster are orthogonal to such a term, so they cannot show its error.
-    """
-
-    def __init__(self, rows: Rows, codes: int) -> None:
-        self._ranks, self._codes = rows.ranks, codes
-        self._present = rows.zeros(codes)
-        self._lowest = torch.full((rows.terms,), codes, device=rows.ranks.device)
-        self._highest = torch.full_like(self._lowest, -1)
-
-    def add(self, x: Tensor, cluster: Tensor) -> None:
-        self._present.index_fill_(0, cluster, 1)
-        active, codes = x != 0, cluster[:, None]
-        self._lowest = self._lowest.minimum(torch.where(active, codes, self._codes).amin(0))
-        self._highest = self._highest.maximum(torch.where(active, codes, -1).amax(0))
-
-    def result(self) -> tuple[int, Tensor]:
-        clusters = int(self._ranks.sum(self._present).count_nonzero())
-        lowest = torch.stack(self._ranks.collect(self._lowest.cpu())).amin(0)
-        highest = torch.stack(self._ranks.collect(self._highest.cpu())).amax(0)
-        confined = lowest == highest
-        # With a term for every other cluster, the bias is the last one's own.
-        bias_confined = len(lowest[confined].unique()) >= clusters - 1
-        return clusters, torch.cat([torch.tensor([bias_confined]), confined])
 
 
 def _cluster_passes(

@@ -16,6 +16,7 @@ from lit_linreg.stats.findings import Metrics, Sample, Scored, metrics_record
 from lit_linreg.stats.metrics import RegressionMetrics
 from lit_linreg.stats.robust_metrics import RobustMetrics
 from lit_linreg.stats.sampling import Sampler
+from lit_linreg.terms.formula import in_own_units
 from lit_linreg.terms.prepared import Prepared
 
 SPLITS = ("train", "val", "test")
@@ -79,13 +80,8 @@ def _with_original_units(
         name: Tally(data.train, len(fits), Loss()) for name, size in data.sizes.items() if size
     }
     for name, block, predicted in _predictions(data, fits):
-        logs = predicted.unflatten(1, factors.shape)
-        values, y = torch.full_like(logs, torch.nan), torch.full_like(block.y, torch.nan)
-        for target, original in enumerate(originals):
-            if original is not None:
-                values[..., target] = original.undo(logs[..., target], factors[:, target])
-                y[:, target] = original.undo(block.y[:, target])
-        tallies[name].add(values.flatten(1), y, block.weight)
+        values = in_own_units(originals, predicted.unflatten(1, factors.shape), factors)
+        tallies[name].add(values.flatten(1), in_own_units(originals, block.y), block.weight)
     return [
         replace(each, smearing=factor, original_units=metrics)
         for each, factor, metrics in zip(

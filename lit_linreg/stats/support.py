@@ -9,6 +9,9 @@ from torch import Tensor
 
 from lit_linreg.errors import Note, counted, listing
 from lit_linreg.linalg.aliasing import ROUNDING
+from lit_linreg.linalg.effects.absorption import Absorption
+from lit_linreg.linalg.moments import CONSTANT_SPREAD
+from lit_linreg.linalg.rows import zeros
 from lit_linreg.solvers.problem import Problem
 
 HARMLESS = 1e-6  # a relation may be missed by this share of the aliased term's spread
@@ -35,8 +38,6 @@ class Support:
     def of(cls, problem: Problem) -> "Support":
         moments, found = problem.moments, problem.dependencies
         size = moments.x_spread.hypot(moments.x_mean - problem.centre)
-        # No training row lies more than sqrt(rows) standard deviations out, at equal weights.
-        reach = max(FAR, 2 * math.sqrt(moments.rows)) * size
         recipes = found.recipes * found.involved.any(0)
         sources = recipes.any(1).nonzero()[:, 0]
         harmless = torch.where(size > 0, HARMLESS * size, FLOAT32_ROUNDING * problem.centre.abs())
@@ -44,11 +45,27 @@ class Support:
         rounding = found.error * math.sqrt(moments.rows / moments.total_weight)
         return cls(
             centre=problem.centre,
-            reach=torch.where(size > 0, reach, torch.inf),
+            reach=_reach(size, moments.rows),
             aliased=found.aliased,
             sources=sources,
             recipes=recipes[sources],
             slack=harmless[found.aliased] + rounding,
+        )
+
+    @classmethod
+    def beside_effects(cls, absorption: Absorption) -> "Support":
+        """Of the terms before the subtraction, whose only known relations are constants."""
+        moments = absorption.moments
+        centre = moments.x_mean
+        size = absorption.variance[: len(centre)].sqrt()
+        constant = (size <= CONSTANT_SPREAD * centre.abs()).nonzero()[:, 0]
+        return cls(
+            centre=centre,
+            reach=_reach(size.index_fill(0, constant, 0), moments.rows),
+            aliased=constant,
+            sources=constant[:0],
+            recipes=zeros(0, len(constant)),
+            slack=FLOAT32_ROUNDING * centre[constant].abs(),
         )
 
     def to(self, device: torch.device) -> "Support":
@@ -63,6 +80,11 @@ class Support:
     def far(self, x: Tensor) -> Tensor:
         """Which terms of each row are far beyond every training row, (n, p)."""
         return (x > self.centre + self.reach) | (x < self.centre - self.reach)
+
+
+def _reach(size: Tensor, rows: int) -> Tensor:
+    """No training row lies more than sqrt(rows) standard deviations out, at equal weights."""
+    return torch.where(size > 0, max(FAR, 2 * math.sqrt(rows)) * size, torch.inf)
 
 
 class SupportCheck:

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from lit_linreg.linalg.rows import Block
 from lit_linreg.solvers.problem import Fit
-from lit_linreg.stats.covariance import Covariance
-from lit_linreg.stats.covariance import Kind as Kind
+from lit_linreg.stats.covariance import Covariance, Kind
 
 
 @dataclass(frozen=True)

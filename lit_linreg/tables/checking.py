@@ -17,7 +17,7 @@ from lit_linreg.tables.formats.part import CellError, Chunk
 from lit_linreg.tables.identifiers import looks_like_id
 from lit_linreg.tables.plan import Plan
 from lit_linreg.tables.sharing import gathered
-from lit_linreg.terms.schema import MISSING_LEVEL
+from lit_linreg.terms.factors import MISSING_LEVEL
 
 Mask = NDArray[np.bool_]
 Rider = Callable[[Iterable[Chunk]], None]  # is given checked chunks, up to the first with a gap

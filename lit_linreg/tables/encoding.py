@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from lit_linreg.errors import Note, counted, listing
 from lit_linreg.linalg.rows import Ranks
-from lit_linreg.tables.cells.labels import UNSEEN, Codes, merged_spellings, sorted_levels
+from lit_linreg.tables.cells.labels import Codes, merged_spellings, sorted_levels
 from lit_linreg.tables.cells.reading import Floats, Reading
 from lit_linreg.tables.formats.part import Chunk
 from lit_linreg.tables.formulas.cells import ChunkCells
@@ -23,8 +23,10 @@ from lit_linreg.tables.segments import Segments
 from lit_linreg.tables.sharing import gathered
 from lit_linreg.tables.split import Indices
 from lit_linreg.tables.survey import Survey
-from lit_linreg.terms.ids import Ids
-from lit_linreg.terms.schema import MISSING_LEVEL, Column, Schema, level_name
+from lit_linreg.terms.effects import unseen_levels
+from lit_linreg.terms.factors import MISSING_LEVEL, level_name
+from lit_linreg.terms.ids import UNSEEN, Ids
+from lit_linreg.terms.schema import Column, Schema
 
 # "numbers" (n, any) and "y" (n, k) in float64, "codes" (n, label columns) in int32, "row" (n,),
 # and perhaps "weight" (n,), "cluster" (n,) or (n, 2), and "levels" (n, absorbed columns).
@@ -204,13 +206,7 @@ def level_notes(schema: Schema, found: Survey, made: dict[str, dict[str, int]]) 
         for name, rows in unseen.items()
         if rows
     ]
-    if shown:
-        message = (
-            "Levels unseen in the training rows are predicted at their column's average effect: "
-            f"{listing(shown)}."
-        )
-        notes.append(Note("unseen_levels", message))
-    return notes
+    return [*notes, *unseen_levels(shown)]
 
 
 def _written_once(rows: Counter[str]) -> bool:

@@ -11,10 +11,7 @@ from lit_linreg.tables.formats.source import Source
 from lit_linreg.tables.formulas.filter import Filter, refuse_absent_labels
 from lit_linreg.tables.identifiers import names_rows
 from lit_linreg.tables.names import unnamed
-from lit_linreg.tables.notation import (
-    declared_missing,
-    reading_notes,
-)
+from lit_linreg.tables.notation import declared_missing, reading_notes
 from lit_linreg.tables.roles import ColumnSpec, Missing, Roles, assign_roles
 from lit_linreg.terms.formula import Formula
 from lit_linreg.terms.language.drafting import draft_formula

@@ -4,7 +4,7 @@ from lit_linreg.errors import Note
 from lit_linreg.tables.encoding import Surveyed, level_notes
 from lit_linreg.tables.formula_passes import FormulaPasses
 from lit_linreg.tables.survey import row_notes
-from lit_linreg.terms.prepared import Provenance
+from lit_linreg.terms.provenance import Provenance
 from lit_linreg.terms.schema import Schema
 
 
@@ -22,14 +22,12 @@ def provenance_of(
 ) -> Provenance:
     plan, found = table.plan, table.found
     notes = [*plan.notes, *notes, *level_notes(schema, found, passes.unseen() if passes else {})]
-    codes = [len(found.groups[each.name].ids) for each in plan.clusters]
     return Provenance(
         name=plan.source.name,
         rows=found.used,
         dropped=found.rows - found.used - found.excluded,
         excluded=found.excluded,
-        cluster_codes=codes[0] if codes else 0,
-        second_cluster_codes=codes[1] if len(codes) == 2 else 0,
+        clusters=[len(found.groups[each.name].ids) for each in plan.clusters],
         checksum=found.checksum,
         notes=notes if passes is None else [*notes, *passes.notes()],
         stretches=list(found.stretches.values()),

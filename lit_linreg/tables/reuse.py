@@ -12,10 +12,7 @@ from lit_linreg.tables.formats.source import Source
 from lit_linreg.tables.formulas.filter import Filter, refuse_absent_labels
 from lit_linreg.tables.formulas.names import as_spelled
 from lit_linreg.tables.names import Header
-from lit_linreg.tables.notation import (
-    declared_missing,
-    difference_notes,
-)
+from lit_linreg.tables.notation import declared_missing, difference_notes
 from lit_linreg.tables.plan import Plan
 from lit_linreg.tables.roles import ColumnSpec
 from lit_linreg.terms.language.drafting import parse_where

@@ -8,10 +8,7 @@ from lit_linreg.errors import InputError
 from lit_linreg.tables.formats.source import Source
 from lit_linreg.tables.formulas.names import as_spelled
 from lit_linreg.tables.names import Header, Names, name_list
-from lit_linreg.tables.notation import (
-    Locale,
-    NaValues,
-)
+from lit_linreg.tables.notation import Locale, NaValues
 from lit_linreg.terms.language.drafting import parse_formula, parse_where
 from lit_linreg.terms.language.tree import Node
 from lit_linreg.terms.schema import check_size

@@ -19,7 +19,7 @@ from lit_linreg.tables.names import fold
 from lit_linreg.tables.plan import Plan
 from lit_linreg.tables.sharing import gathered
 from lit_linreg.tables.split import Indices
-from lit_linreg.terms.prepared import Stretch
+from lit_linreg.terms.provenance import Stretch
 from lit_linreg.terms.schema import MOST_TERMS
 
 ChunkKey = tuple[str, int]  # its file, and its first row there

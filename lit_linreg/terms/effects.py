@@ -95,6 +95,11 @@ def unseen_notes(unseen: dict[str, Ids]) -> list[Note]:
             examples = ", ".join(map(level_name, ids.names()[:3].to_pylist()))
             more = ", ..." if len(ids) > 3 else ""
             shown.append(f"{column} ({counted(len(ids), 'level')}: {examples}{more})")
+    return unseen_levels(shown)
+
+
+def unseen_levels(shown: list[str]) -> list[Note]:
+    """`shown` has an entry for each column that has any, be it absorbed or not."""
     if not shown:
         return []
     message = (
@@ -102,3 +107,14 @@ def unseen_notes(unseen: dict[str, Ids]) -> list[Note]:
         f"{listing(shown)}."
     )
     return [Note("unseen_levels", message)]
+
+
+def effects_left_out(absorbed: Sequence[str]) -> list[Note]:
+    """For a use of the model that has its terms, but not the absorbed columns."""
+    if not absorbed:
+        return []
+    message = (
+        f"Terms alone are predicted at the average effect, without the effects of "
+        f"{listing(absorbed)}. For those, give predict or a Table the columns themselves."
+    )
+    return [Note("effects_left_out", message)]

@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lit_linreg.errors import InputError, Note, listing
@@ -33,6 +34,18 @@ class Original:
     def undo(self, logged: Tensor, smearing: Tensor | float = 1.0) -> Tensor:
         """In y's units. For a mean, `smearing` is Duan's factor: the mean of exp(residual)."""
         return logged.exp() * smearing - self.shift
+
+
+def in_own_units(
+    originals: Sequence[Original | None], logs: Tensor, smearing: Tensor | None = None
+) -> Tensor:
+    """Each target of `logs` (..., targets) undone, or NaN where it is not a logarithm."""
+    values = torch.full_like(logs, torch.nan)
+    for target, original in enumerate(originals):
+        if original is not None:
+            factor = 1.0 if smearing is None else smearing[..., target]
+            values[..., target] = original.undo(logs[..., target], factor)
+    return values
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 from lit_linreg.errors import InputError, listing
 from lit_linreg.terms.expressions import columns_in
-from lit_linreg.terms.factors import MISSING_LEVEL as MISSING_LEVEL
-from lit_linreg.terms.factors import level_name as level_name
+from lit_linreg.terms.factors import level_name
 from lit_linreg.terms.formula import Formula, Original
 
 Kind = Literal["number", "date", "label"]

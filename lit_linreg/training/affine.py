@@ -18,11 +18,10 @@ AFFINE_DIGITS = 0.6  # the share of its digits in which a module must agree with
 class AffineReader:
     """Finds the affine function that a module computes, and checks it on some training rows."""
 
-    def __init__(self, module: LightningModule, data: Prepared, takes_vector: bool) -> None:
-        """`takes_vector` is whether the loader gives a single feature as (rows,)."""
+    def __init__(self, module: LightningModule, data: Prepared) -> None:
         moments, ranks = data.moments, data.train.ranks
         self._module = module
-        self._takes_vector = takes_vector
+        self._takes_vector = data.gives_vectors
         self._ranks = ranks
         self._targets = data.train.targets
         self._centre = moments.x_mean

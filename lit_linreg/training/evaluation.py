@@ -16,6 +16,8 @@ from lit_linreg.solvers.objective import Objective
 from lit_linreg.stats.metrics import RegressionMetrics
 from lit_linreg.stats.robust_metrics import RobustMetrics
 from lit_linreg.stats.support import Support, SupportCheck
+from lit_linreg.terms.effects import effects_left_out
+from lit_linreg.terms.formula import in_own_units
 from lit_linreg.terms.schema import Schema
 from lit_linreg.training import internals
 from lit_linreg.training.logs import log_epoch, log_exactly
@@ -31,6 +33,7 @@ class Evaluation:
         self._metrics: RegressionMetrics | None = None
         self._in_own_units: _OwnUnits | None = None
         self._check: SupportCheck | None = None
+        self._absorbed: tuple[str, ...] = ()
 
     def start_scoring(
         self,
@@ -41,6 +44,7 @@ class Evaluation:
         scale: Tensor | None = None,
     ) -> None:
         """`scale` is Huber's."""
+        self._absorbed = schema.absorbed
         self._metrics = RegressionMetrics(len(schema.targets))
         if objective is not None and objective.loss == "quantile":
             loss = Loss(objective.loss, objective.quantile)
@@ -76,6 +80,7 @@ class Evaluation:
     def start_predicting(
         self, schema: Schema, support: Support | None, device: torch.device
     ) -> None:
+        self._absorbed = schema.absorbed
         self._check = None if support is None else SupportCheck(support, schema.terms, device)
 
     def check_rows(self, x: Tensor) -> None:
@@ -89,7 +94,8 @@ class Evaluation:
 
     def _warn(self, trainer: Trainer, notes: list[Note]) -> None:
         source = internals.evaluation_source(trainer)
-        self.notes = [*source.notes, *notes] if isinstance(source, RowData) else notes
+        own = source.notes if isinstance(source, RowData) else effects_left_out(self._absorbed)
+        self.notes = [*own, *notes]
         if trainer.is_global_zero:
             warn_of(self.notes)
 
@@ -100,15 +106,11 @@ class _OwnUnits:
     def __init__(self, schema: Schema, smearing: list[float], device: torch.device) -> None:
         self.metrics = RegressionMetrics(len(schema.targets)).to(device)
         self._originals = schema.originals
-        self._smearing = smearing
+        self._smearing = torch.tensor(smearing, dtype=torch.float64, device=device)
 
     def add(self, prediction: Tensor, batch: Block) -> None:
-        predicted, y = torch.full_like(prediction, torch.nan), torch.full_like(batch.y, torch.nan)
-        for target, original in enumerate(self._originals):
-            if original is not None:
-                predicted[:, target] = original.undo(prediction[:, target], self._smearing[target])
-                y[:, target] = original.undo(batch.y[:, target])
-        self.metrics.update(predicted, y, batch.weight)
+        predicted = in_own_units(self._originals, prediction, self._smearing)
+        self.metrics.update(predicted, in_own_units(self._originals, batch.y), batch.weight)
 
 
 def _computed(metrics: RegressionMetrics) -> dict[str, Tensor]:

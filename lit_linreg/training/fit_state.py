@@ -8,7 +8,7 @@ import torch
 from lightning import Trainer
 from torch import nn
 
-from lit_linreg.data.foreign import has_row_numbers, prepare_foreign
+from lit_linreg.data.foreign import prepare_foreign
 from lit_linreg.data.module import Needs, RowData
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.errors import InputError
@@ -118,8 +118,7 @@ def _check_size(data: Prepared, options: Options) -> None:
         )
 
 
-def names_rows(trainer: Trainer) -> bool:
-    """Whether a row's number is its place in the input."""
-    if isinstance(internals.training_source(trainer), RowData):
-        return True
-    return has_row_numbers(internals.fit_loaders(trainer)[0])
+def will_absorb(trainer: Trainer) -> bool:
+    """Known before any row is read."""
+    source = internals.training_source(trainer)
+    return isinstance(source, RowData) and source.absorbs

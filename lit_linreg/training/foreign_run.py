@@ -3,11 +3,8 @@
 import torch
 from lightning import LightningModule, Trainer
 
-from lit_linreg.data.foreign import first_batch
-from lit_linreg.data.module import RowData
 from lit_linreg.solvers.problem import Fit
 from lit_linreg.stats.verdict import Training
-from lit_linreg.training import internals
 from lit_linreg.training.affine import AffineReader
 from lit_linreg.training.fit_state import FitState, open_fit, skip_absent_validation
 from lit_linreg.training.options import Options
@@ -22,7 +19,7 @@ class ForeignRun:
         self._trainer = trainer
         self.state = open_fit(trainer, Options())
         skip_absent_validation(trainer)
-        self._reader = AffineReader(module, self.state.data, _gives_vectors(trainer))
+        self._reader = AffineReader(module, self.state.data)
         if not self._reader.has_bias():
             self.state = FitState(self.state.data, Options(bias=False), identity={})
         self._reader.fit()  # so that a module that is not affine is refused before it is trained
@@ -47,10 +44,3 @@ class ForeignRun:
             "The usual causes are minibatch noise, a rate that is too low, unscaled columns, and "
             f"another loss or a weight decay. {what_stopped(self._trainer)}"
         )
-
-
-def _gives_vectors(trainer: Trainer) -> bool:
-    if isinstance(internals.training_source(trainer), RowData):
-        return False
-    loader, _ = internals.fit_loaders(trainer)
-    return bool(first_batch(loader)[0].ndim == 1)

@@ -1,6 +1,6 @@
 """What a user has taken into their own hands. We then neither steer it nor correct it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lightning import LightningModule, Trainer
@@ -28,17 +28,22 @@ class Overrides:
     optimizer: bool  # the optimizer, its rate or its schedule
     averaging: bool  # the weights are replaced by their average when the last epoch ends
 
-    def check(self, options: Options, has_optimizer: bool) -> None:
-        """Refuse what would otherwise be ignored."""
-        if options.solver == "analytic":
-            if has_optimizer:
-                raise InputError("--optimizer has nothing to do under --model.solver analytic.")
-            if self.objective is not None and self.objective.endswith(".loss"):
-                raise InputError(
-                    f"--model.solver analytic solves our own objective, and would ignore "
-                    f"{self.objective}. Train it with --model.solver sgd."
-                )
-        if has_optimizer:
+    def check(self, options: Options, given: Sequence[str], absorbs: bool) -> None:
+        """Refuse what would be ignored. `given` has `optimizer` and `lr_scheduler`, if they are."""
+        has_own_loss = self.objective is not None and self.objective.endswith(".loss")
+        if options.solver == "analytic" and given:
+            raise InputError(f"--{given[0]} has nothing to do under --model.solver analytic.")
+        if options.solver == "analytic" and has_own_loss:
+            raise InputError(
+                f"--model.solver analytic solves our own objective, and would ignore "
+                f"{self.objective}. Train it with --model.solver sgd."
+            )
+        if absorbs and has_own_loss:
+            raise InputError(
+                f"--data.absorb goes with the squared loss, and not with {self.objective}. With up "
+                "to 5,000 levels, fit them as labels (--data.categorical)."
+            )
+        if "optimizer" in given:
             refuse_our_rate(options)
 
 

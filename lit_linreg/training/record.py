@@ -32,11 +32,11 @@ class Record:
 
     def for_next_fit(self, state: FitState, goes_on: bool) -> "Record":
         """`goes_on` is whether the fit takes up the same weights on the same rows."""
+        absorption = state.data.absorption
         return Record(
             epochs=self.epochs if goes_on else 0,
             unconverged=state.options.solver == "sgd",
-            # What effects leave of the training rows says nothing of where new rows may lie.
-            support=None if state.data.absorbed else Support.of(state.problem),
+            support=Support.beside_effects(absorption) if absorption else Support.of(state.problem),
         )
 
     def conclude(self, results: Results, uncertainty: Uncertainty | None) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import statsmodels.api as sm
 import torch
@@ -119,6 +120,8 @@ def test_a_run_saved_from_a_frame_asks_for_a_path(lit, refused):
         (lambda: fit(TRAIN, "price", rigde=1), "Did you mean ridge="),
         (lambda: fit(TRAIN, "prize"), "Did you mean 'price'"),
         (lambda: fit(TRAIN, "price", lr=0.1), 'Add solver="sgd"'),
+        (lambda: fit(TRAIN, "price", batch_size=8), 'Add solver="sgd"'),
+        (lambda: fit(TRAIN, "price", solver="analytic", lr_scheduler=print), "^lr_scheduler= has"),
         (lambda: fit(TRAIN[["area"]], TRAIN.price[::-1]), "different indexes"),
         (lambda: fit(TRAIN), "Name what to predict"),
         (lambda: fit(np.ones((3, 2)), "y"), r"fit\(x, y\)"),
@@ -152,3 +155,9 @@ def test_a_dict_and_no_rows_can_be_predicted():
     model = fit(TRAIN, "price", features="area,rooms")
     close(model.predict(NEW.to_dict("list")), model.predict(NEW))
     assert model.predict(NEW[:0], interval=0.9).shape == (0, 3)
+
+
+def test_a_stream_that_can_be_read_only_once_takes_a_formula():
+    stream = pa.table(TRAIN).to_reader()
+    found, expected = (fit(each, "price ~ area").results.analytic for each in (stream, TRAIN))
+    close(found.weight, expected.weight)

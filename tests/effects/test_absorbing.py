@@ -1,9 +1,13 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 import statsmodels.api as sm
+import torch
 from sklearn.linear_model import Lasso, Ridge
+from torch.utils.data import DataLoader, TensorDataset
 
 import lit_linreg
 from lit_linreg import FitWarning, InputError, LinearRegression, Table
@@ -157,6 +161,31 @@ def test_nothing_predicts_without_the_effects_in_silence():
     bare.load_state_dict(model.state_dict())
     with pytest.raises(InputError, match="not in a state dict"):
         bare.predict(frame)
+    with pytest.warns(FitWarning, match="without the effects of worker"):
+        model.to_linear()
+    pairs = TensorDataset(torch.tensor(frame[["x"]].to_numpy()), torch.tensor(frame.y.to_numpy()))
+    for use in (trainer().predict, partial(trainer().test, verbose=False)):
+        with pytest.warns(FitWarning, match="without the effects of worker"):
+            use(model, DataLoader(pairs, 100))
+
+
+def test_a_row_beyond_the_training_rows_warns():
+    frame = panel().assign(fixed=20)
+    model = fit(frame, "y ~ x + z + fixed | worker")
+    model.predict(frame)
+    with pytest.warns(FitWarning, match="z is over 100 standard deviations"):
+        model.predict(frame.assign(z=frame.z * 10))
+    with pytest.warns(FitWarning, match="fixed never varied"):
+        model.predict(frame.assign(fixed=21))
+
+
+def test_an_own_loss_is_refused():
+    class Absolute(LinearRegression):
+        def loss(self, prediction, y):
+            return (prediction - y).abs()
+
+    with pytest.raises(InputError, match=r"not with Absolute\.loss"):
+        trainer().fit(Absolute(), Table(panel(), formula="y ~ x | worker"))
 
 
 def test_many_levels_are_offered_absorbing():

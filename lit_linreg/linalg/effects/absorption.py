@@ -4,16 +4,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from lit_linreg.linalg.aliasing import ROUNDING
 from lit_linreg.linalg.effects.counting import Counts, connected_sets, count_effects
 from lit_linreg.linalg.effects.schur import ACCEPTABLE, TOLERANCE, solve_effects
 from lit_linreg.linalg.effects.sums import sum_levels
+from lit_linreg.linalg.gram import one_blas_thread
 from lit_linreg.linalg.moments import Moments, measure_moments
 from lit_linreg.linalg.rows import Block, Rows
-from lit_linreg.linalg.triangular import norms
 
 MARGIN = 1000  # by which the error in the effects may exceed the iteration's own estimate
 
@@ -55,6 +54,8 @@ class Absorption:
     counts: Counts
     trained: list[Tensor]  # for each absorbed column, (levels,): whether it has training rows
     variance: Tensor  # (terms + targets,) before the subtraction
+    in_one_row: Tensor  # (terms,) as in `LevelSums`. After the subtraction, nothing is zero
+    in_one_cluster: Tensor
     error: float  # in the effects, as a share of a column's spread
     steps: int
 
@@ -73,17 +74,17 @@ class Absorption:
 def absorb(rows: Rows, levels: list[int], clusters: list[int], hold: bool) -> Absorption:
     """The training rows' codes are below these counts. Every rank must call this.
 
-    With `hold`, the rows are few enough to keep in memory, so that they are subtracted only once.
+    With `hold`, the subtracted rows are few enough to keep in memory, and so are made only once.
     """
-    rows = _held(rows) if hold else rows
     sums = sum_levels(rows, levels, clusters)
     sets = connected_sets(sums)
-    with threadpool_limits(1, "blas"):  # its dense steps are too small to repay waking threads
+    with one_blas_thread():
         solved = solve_effects(sums, sets)
     mean, squares = torch.from_numpy(sums.mean), torch.from_numpy(sums.squares)
     total_weight = float(sums.weights[0].sum())
     counts = count_effects(sums, sets)
     trained = [torch.from_numpy(each > 0) for each in sums.weights]
+    in_one_row, in_one_cluster = sums.in_one_row, sums.in_one_cluster
     del sums
 
     # Aliasing is judged against the columns' sizes before the subtraction, and against its error.
@@ -93,30 +94,36 @@ def absorb(rows: Rows, levels: list[int], clusters: list[int], hold: bool) -> Ab
     subtraction = Subtraction(tables, mean).to(rows.ranks.device)
     train = _subtracted(rows, subtraction, hold)
     moments = measure_moments(train)
-    explained = (norms(moments.factor) <= ROUNDING * lengths[: rows.terms]) & (
-        squares[: rows.terms] > 0
-    )
-    if explained.any():  # made exactly constant, so that no solver fits its rounding error
-        subtraction = replace(subtraction, explained=explained.to(rows.ranks.device))
+    left = torch.cat([moments.x_spread, moments.y_variance.sqrt()]) * total_weight**0.5
+    is_explained = (left <= ROUNDING * lengths) & (squares > 0)
+    terms, targets = is_explained.split([rows.terms, rows.targets])
+    if terms.any():  # made exactly constant, so that no solver fits their rounding error
+        subtraction = replace(subtraction, explained=terms.to(rows.ranks.device))
         train = _subtracted(rows, subtraction, hold)
         moments = measure_moments(train)
+    moments = replace(
+        moments,
+        projected=moments.projected * ~targets,  # but the rows keep their targets, to be scored
+        residual_ss=moments.residual_ss * ~targets,
+        absorbed=counts.parameters - 1,
+        raw_lengths=lengths,
+    )
     return Absorption(
         subtraction=subtraction,
         train=train,
-        moments=replace(moments, absorbed=counts.parameters - 1, raw_lengths=lengths),
+        moments=moments,
         counts=counts,
         trained=trained,
         variance=squares / total_weight,
+        in_one_row=in_one_row,
+        in_one_cluster=in_one_cluster,
         error=solved.error,
         steps=solved.steps,
     )
 
 
 def _subtracted(rows: Rows, subtraction: Subtraction, hold: bool) -> Rows:
-    subtracted = replace(rows, read=partial(map, subtraction, rows))
-    return _held(subtracted) if hold else subtracted
-
-
-def _held(rows: Rows) -> Rows:
-    blocks = [piece for block in rows for piece in block.pieces()]
+    if not hold:
+        return replace(rows, read=partial(map, subtraction, rows))
+    blocks = [subtraction(piece) for piece in rows.pieces()]
     return replace(rows, read=lambda: blocks)

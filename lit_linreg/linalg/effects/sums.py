@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
 
+from lit_linreg.linalg.confinement import Confinement
 from lit_linreg.linalg.rows import Block, Rows, zeros
 
 Floats = NDArray[np.float64]
@@ -36,6 +37,8 @@ class LevelSums:
     pairs: dict[tuple[int, int], sparse.csr_array]  # for each two columns, the earlier one first
     members: list[Membership]
     cluster_rows: list[Integers]  # for each way of clustering, (clusters,)
+    in_one_row: Tensor  # (terms,) whether each is zero outside a single row
+    in_one_cluster: Tensor  # likewise, for any way of clustering
 
     def between(self, one: int, other: int) -> sparse.csr_array:
         """The weight of the rows of each level of `one` and each level of `other`."""
@@ -45,40 +48,53 @@ class LevelSums:
 def sum_levels(rows: Rows, levels: list[int], clusters: list[int]) -> LevelSums:
     """The rows' codes are below these counts. Every rank must call this."""
     ranks, width = rows.ranks, rows.terms + rows.targets
-    totals = [rows.zeros(count, width + 1) for count in levels]  # the last column is the weight
+    # Here a row of a matrix is a term, a target or, last, the weight. Scattering is far quicker so.
+    totals = [rows.zeros(width + 1, count) for count in levels]
     squares = rows.zeros(width)
     origin: Tensor | None = None  # a row to measure from, so that offsets cost no digits
     codes = _CodeSums(levels, clusters)
-    for block in rows:
+    by_row, by_cluster = Confinement(rows), [Confinement(rows) for _ in clusters]
+    for block in rows.pieces():
         assert block.levels is not None
-        values = torch.cat([block.x, block.y, torch.ones_like(block.y[:, :1])], dim=1)
-        origin = values[0, :-1].clone() if origin is None else origin
-        values[:, :-1] -= origin
-        weighted = block.weighted(values)
-        squares += (weighted * values).sum(0)[:-1]
-        for total, own in zip(totals, block.levels.T.long(), strict=True):
-            total.scatter_add_(0, own[:, None].expand_as(weighted), weighted)
+        assert block.row is not None
+        values = torch.cat([block.x.T, block.y.T, block.y.new_ones(1, len(block.y))])
+        origin = values[:-1, 0].clone() if origin is None else origin
+        values[:-1] -= origin[:, None]
+        weighted = values if block.weight is None else values * block.weight
+        for total, own in zip(totals, block.levels.T, strict=True):
+            total.scatter_add_(1, own.long().expand_as(weighted), weighted)
+        squares += values.mul_(weighted).sum(1)[:-1]
         codes.add(block)
+        by_row.add(block.x, block.row)
+        if block.cluster is not None:
+            for way, own in zip(by_cluster, block.cluster.reshape(len(block.x), -1).T, strict=True):
+                way.add(block.x, own)
 
     origin = zeros(width) if origin is None else origin.cpu()
     totals = [total.cpu() for total in totals]
-    own = totals[0].sum(0)
+    own = totals[0].sum(1)
     whole = ranks.sum(torch.cat([own[:-1] + own[-1] * origin, own[-1:]]))
     mean = whole[:-1] / whole[-1]
     shift = origin - mean
     squares = ranks.sum(squares.cpu() + shift * (2 * own[:-1] + own[-1] * shift))
     for place, total in enumerate(totals):
-        total[:, :-1].addr_(total[:, -1].clone(), shift)
+        total[:-1].addr_(shift, total[-1].clone())
         totals[place] = ranks.sum(total)
     pairs, members, cluster_rows = codes.merged(rows)
+    in_one_row = by_row.only_groups() >= 0
+    in_one_cluster = in_one_row.clone()
+    for way in by_cluster:
+        in_one_cluster |= way.only_groups() >= 0
     return LevelSums(
         mean=mean.numpy(),
         squares=squares.clamp(min=0).numpy(),
-        weights=[total[:, -1].numpy().copy() for total in totals],
-        totals=[total[:, :-1].numpy() for total in totals],
+        weights=[total[-1].numpy().copy() for total in totals],
+        totals=[total[:-1].T.numpy() for total in totals],
         pairs=pairs,
         members=members,
         cluster_rows=cluster_rows,
+        in_one_row=in_one_row,
+        in_one_cluster=in_one_cluster,
     )
 
 
@@ -94,11 +110,12 @@ class _CodeSums:
             (one, other): sparse.csr_array((levels[one], levels[other]))
             for one, other in combinations(range(len(levels)), 2)
         }
-        self._waiting: list[tuple[Integers, Floats]] = []
+        self._waiting: list[tuple[Tensor, Tensor | None]] = []  # rows' levels and weights
 
     def add(self, block: Block) -> None:
+        assert block.levels is not None
         parts = [part for part in (block.levels, block.cluster) if part is not None]
-        codes = np.ascontiguousarray(torch.column_stack(parts).cpu().numpy().T, np.int64)
+        codes = torch.cat([part.reshape(len(part), -1).T for part in parts]).long().cpu().numpy()
         for rows, own in zip(self._rows, codes, strict=True):
             np.add.at(rows, own, 1)
         for sums, highest, own in zip(self._sums, self._highest, codes, strict=False):
@@ -107,9 +124,8 @@ class _CodeSums:
             for most, cluster in zip(highest, codes[len(self._sums) :], strict=True):
                 np.maximum.at(most, own, cluster)
         if self._pairs:
-            weight = np.ones(len(block.x)) if block.weight is None else block.weight.cpu().numpy()
-            self._waiting.append((codes[: len(self._sums)], weight))
-            if sum(len(weight) for _, weight in self._waiting) > WAITING_PAIRS:
+            self._waiting.append((block.levels, block.weight))
+            if sum(len(levels) for levels, _ in self._waiting) > WAITING_PAIRS:
                 self._add_waiting()
 
     def merged(
@@ -135,9 +151,13 @@ class _CodeSums:
     def _add_waiting(self) -> None:
         if not self._waiting:
             return
-        codes = np.concatenate([codes for codes, _ in self._waiting], axis=1, dtype=np.int32)
-        weight = np.concatenate([weight for _, weight in self._waiting])
+        levels, weights = zip(*self._waiting, strict=True)
         self._waiting = []
+        codes = np.concatenate([each.cpu().numpy().T for each in levels], axis=1, dtype=np.int32)
+        if weights[0] is None:
+            weight = np.ones(codes.shape[1])
+        else:
+            weight = np.concatenate([each.cpu().numpy() for each in weights])
         for (one, other), known in self._pairs.items():
             new = sparse.csr_array((weight, (codes[one], codes[other])), shape=known.shape)
             self._pairs[one, other] = known + new if known.nnz else new

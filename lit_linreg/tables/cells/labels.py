@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from lit_linreg.tables.cells.text import without_declared
 from lit_linreg.tables.formats.part import cell_text
 from lit_linreg.tables.names import tidy
-from lit_linreg.terms.schema import MISSING_LEVEL
-
-UNSEEN = -1
+from lit_linreg.terms.factors import MISSING_LEVEL
+from lit_linreg.terms.ids import UNSEEN
 
 
 @dataclass(frozen=True)

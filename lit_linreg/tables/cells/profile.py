@@ -21,7 +21,8 @@ from lit_linreg.tables.cells.text import (
     without_declared,
 )
 from lit_linreg.tables.formats.part import Chunk
-from lit_linreg.terms.schema import MISSING_LEVEL, MOST_TERMS, Kind
+from lit_linreg.terms.factors import MISSING_LEVEL
+from lit_linreg.terms.schema import MOST_TERMS, Kind
 
 MOST_LABELS_WITH_A_UNIT = 20  # "36 months" and "60 months" are labels; a range of "12 kg" is not
 MOST_NUMBERED_LABELS = 20  # beside a word or two, more numbers than this are measurements

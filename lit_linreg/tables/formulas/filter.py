@@ -12,10 +12,11 @@ from lit_linreg.tables.cells.reading import Floats, Reading
 from lit_linreg.tables.formats.part import Chunk
 from lit_linreg.tables.formulas.cells import ChunkCells
 from lit_linreg.terms.expressions import Expression, walk
+from lit_linreg.terms.factors import MISSING_LEVEL
 from lit_linreg.terms.labels import level_hint, meaning
 from lit_linreg.terms.language.arithmetic import condition
 from lit_linreg.terms.language.tree import Node
-from lit_linreg.terms.schema import MISSING_LEVEL, MOST_TERMS
+from lit_linreg.terms.schema import MOST_TERMS
 
 
 @dataclass(frozen=True)
