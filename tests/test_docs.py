@@ -125,3 +125,10 @@ def test_every_option_is_in_the_manual(lit):
         flags = [f"--data.{name}" for name in config["data"]["init_args"]]
         flags += [f"--{group}.{name}" for group in ("model", "analytic") for name in config[group]]
         assert [flag for flag in flags if f"`{flag}`" not in listed] == []
+
+
+def test_every_note_is_in_the_manual():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "lit_linreg").rglob("*.py"))
+    codes = set(re.findall(r'\bNote\(\s*"(\w+)"', source))
+    assert len(codes) > 50
+    assert {code for code in codes if f"`{code}`" not in text_of("docs/files.md")} == set()

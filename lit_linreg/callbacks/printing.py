@@ -14,7 +14,7 @@ from lit_linreg.errors import Note, printable
 from lit_linreg.report.documents import write_json
 from lit_linreg.report.progress import Bar
 from lit_linreg.report.terminal import note_lines, scores_table
-from lit_linreg.stats.findings import metrics_record
+from lit_linreg.stats.scores import metrics_record
 
 
 class PrintLoss(Callback):

@@ -36,10 +36,7 @@ TRAINER_DEFAULTS = {
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,
 }
-OPTIMIZATION = (
-    "optimizer",
-    "lr_scheduler",
-)  # the model takes these, and they are flags of their own
+OPTIMIZATION = ("optimizer", "lr_scheduler")  # the model takes these as flags of their own
 
 
 class _UnnamedTable(Table):

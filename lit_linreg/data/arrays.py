@@ -18,7 +18,7 @@ from lit_linreg.errors import InputError
 from lit_linreg.linalg.arrays import LARGEST, Matrix, Values, as_float64
 from lit_linreg.linalg.rows import block_rows
 from lit_linreg.tables.encoding import Packed
-from lit_linreg.tables.keyed import by_group, by_time
+from lit_linreg.tables.keyed_splits import by_group, by_time
 from lit_linreg.tables.leaks import cluster_notes
 from lit_linreg.tables.segments import Segments
 from lit_linreg.tables.split import Indices, Order
@@ -121,10 +121,8 @@ class Arrays(RowData):
             yield Query(as_float64(x[start : start + step]).to(device), None, {})
 
     def _check_columns(self, schema: Schema) -> None:
-        own, wanted = (
-            (self._data.x.shape[1], self._data.y.shape[1]),
-            (len(schema.terms), len(schema.targets)),
-        )
+        own = (self._data.x.shape[1], self._data.y.shape[1])
+        wanted = (len(schema.terms), len(schema.targets))
         if own != wanted or schema.labels or schema.formula or schema.absorbed:
             raise InputError(
                 f"The model takes {wanted[0]} terms and gives {wanted[1]} targets, but x and y "
@@ -205,11 +203,8 @@ class Synthetic(Arrays):
             self.planted_bias = np.broadcast_to(np.array(bias, dtype=np.float64), (outputs,))
             random = np.random.default_rng(seed)
             x = np.linspace([0], [10], rows) if inputs == 1 else random.normal(size=(rows, inputs))
-            y = (
-                x @ self.planted_weight.T
-                + self.planted_bias
-                + random.normal(0, noise, (rows, outputs))
-            )
+            y = x @ self.planted_weight.T + self.planted_bias
+            y += random.normal(0, noise, (rows, outputs))
         except InputError:
             raise
         except ValueError:

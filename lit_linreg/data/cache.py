@@ -24,6 +24,7 @@ from lit_linreg import __version__
 from lit_linreg.data.leases import end_lease, hold_while, is_leased, take_lease
 from lit_linreg.data.store import Allocate
 from lit_linreg.errors import InputError
+from lit_linreg.report.files import NO_ROOM
 from lit_linreg.tables.encoding import Packed
 from lit_linreg.tables.threads import map_ahead
 
@@ -39,8 +40,7 @@ def room_in(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        cause = "The disk is full" if full else "Cannot write"
+        cause = "The disk is full" if error.errno in NO_ROOM else "Cannot write"
         raise InputError(
             f"{cause} at {folder}, where a large table is cached ({error.strerror}). "
             "Free some space, or choose another folder with --data.cache_dir."

@@ -1,14 +1,13 @@
 """The DataModule for tables with named columns."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext, suppress
-from dataclasses import asdict, replace
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
 import pandas as pd
 import platformdirs
 
@@ -16,31 +15,26 @@ from lit_linreg.data.batches import Query, Stream
 from lit_linreg.data.cache import Cache, room_in
 from lit_linreg.data.module import RowData
 from lit_linreg.data.origin import Origin
-from lit_linreg.data.preparation import BatchSize, Loaded, expansion
+from lit_linreg.data.preparation import BatchSize, Loaded
+from lit_linreg.data.queries import table_queries
 from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
-from lit_linreg.data.store import Allocate, fill_store, in_memory, tensors
+from lit_linreg.data.table_rows import RowReader
 from lit_linreg.errors import InputError
-from lit_linreg.linalg.rows import Ranks, block_rows
-from lit_linreg.tables.cells.labels import Codes
-from lit_linreg.tables.encoding import Packed, Surveyed
+from lit_linreg.linalg.rows import Ranks
+from lit_linreg.tables.encoding import Surveyed
 from lit_linreg.tables.formats.frames import ArrowFrame
 from lit_linreg.tables.formats.part import Layout
-from lit_linreg.tables.formula_passes import FormulaPasses
-from lit_linreg.tables.keys import split_notes, table_segments
 from lit_linreg.tables.names import Names, name_list
 from lit_linreg.tables.notation import Locale, NaValues
-from lit_linreg.tables.plan import plan_fit
-from lit_linreg.tables.provenance import checked_provenance, provenance_of
+from lit_linreg.tables.plan import Plan, plan_fit
+from lit_linreg.tables.provenance import checked_provenance
 from lit_linreg.tables.reuse import check_vectors, model_layout, plan_use
 from lit_linreg.tables.roles import ColumnSpec, Missing
-from lit_linreg.tables.segments import Segments
 from lit_linreg.tables.sharing import gathered
-from lit_linreg.tables.shortcut import EarlySums
 from lit_linreg.tables.split import Order
-from lit_linreg.tables.survey import row_notes, survey
+from lit_linreg.tables.split_column import table_segments
+from lit_linreg.tables.survey import survey
 from lit_linreg.terms.effects import Effects
-from lit_linreg.terms.ids import Ids
-from lit_linreg.terms.provenance import Provenance
 from lit_linreg.terms.schema import Mark, Schema
 
 if TYPE_CHECKING:
@@ -178,9 +172,8 @@ class Table(RowData):
     def has_column(self, name: str) -> bool:
         """False for a pipe, whose header cannot be read twice, and for what is not a table."""
         with suppress(InputError):
-            return not self._origin.is_pipe and bool(
-                self._origin.open(self._layout).header.matches(name)
-            )
+            if not self._origin.is_pipe:
+                return bool(self._origin.open(self._layout).header.matches(name))
         return False
 
     def load(self, streamed: bool) -> Loaded:
@@ -190,25 +183,26 @@ class Table(RowData):
                 "Name the column to predict with --data.target (for .npy, a file), or give "
                 "--data.formula."
             )
-        sharers = self._sharers(streamed)
-        if self._origin.path is None or sharers.size > 1:
-            return self._read(None, streamed, sharers)
-        options = (self._spec, self._layout, self.split)
-        cache = Cache(self._cache_dir, self._origin.path, self._origin.files(), options)
-        cached = cache.load()
-        if cached is None:
-            # Of the ranks on one machine, the first reads what it may cache, for all of them.
-            alone = ranks_of(self.trainer).size == 1
-            takes_turns = cache.input_bytes > self._most_bytes and not (streamed and alone)
-            with cache.locked() if takes_turns else nullcontext():
-                if (cached := cache.load()) is None:
-                    return self._read(cache, streamed, sharers)
-        store, saved = cached
-        provenance = Provenance.from_dict(saved["provenance"])
-        segments = Segments(self.split, provenance.rows, keyed=store.pop("keyed", None))
-        schema = Schema.from_dict(saved["schema"])
-        ids = [Ids.unpack(store.pop(f"ids_{place}")) for place in range(len(schema.absorbed))]
-        return Loaded(schema, provenance, store, segments, ids=ids)
+        ranks, sharers, cache = ranks_of(self.trainer), self._sharers(streamed), None
+        if self._origin.path is not None and sharers.size == 1:
+            options = (self._spec, self._layout, self.split)
+            cache = Cache(self._cache_dir, self._origin.path, self._origin.files(), options)
+        reader = RowReader(
+            split=self.split,
+            streamed=streamed,
+            ranks=ranks,
+            sharers=sharers,
+            scratch=self._cache_dir,
+            most_bytes=self._most_bytes,
+            cache=cache,
+        )
+        if (cached := reader.cached()) is not None:
+            return cached
+        streams_alone = streamed and ranks.size == 1
+        if cache is None or cache.input_bytes <= self._most_bytes or streams_alone:
+            return reader.read(self._plan(sharers))
+        with cache.locked():  # of the ranks on one machine, the first reads for all of them
+            return reader.cached() or reader.read(self._plan(sharers))
 
     def _sharers(self, streamed: bool) -> Ranks:
         """The ranks that divide the checking of the table: all of them, or this one alone."""
@@ -222,57 +216,12 @@ class Table(RowData):
         fingerprints = set(gathered(ranks, lambda: self._origin.fingerprint(self._most_bytes)))
         return ranks if len(fingerprints) == 1 and None not in fingerprints else Ranks()
 
-    def _read(self, cache: Cache | None, streamed: bool, sharers: Ranks) -> Loaded:
+    def _plan(self, sharers: Ranks) -> Plan:
         with raise_on_all_ranks(sharers), room_in(self._cache_dir):
             source, spec = self._origin.open(self._layout), self._spec
             if self._origin.targets is not None:
                 spec = replace(spec, target=[n for n in source.header.names if n.startswith("y")])
-            plan = plan_fit(source, spec, self._cache_dir)
-
-        def is_large(rows: int) -> bool:
-            return cache is not None and 8 * rows * (len(plan.names) + 1) > self._most_bytes
-
-        ranks = ranks_of(self.trainer)
-        # A few passes over plain numbers cost less than shuffling them into a store.
-        may_stream = streamed and (source.typed or (not plan.parses_text and ranks.size == 1))
-        early = EarlySums(plan, self.split)
-        one_cpu = ranks.size == 1 and ranks.device.type == "cpu"
-        sums_early = may_stream and one_cpu and early.possible and is_large(source.rows or 0)
-        found = survey(plan, sharers, rider=early.take if sums_early else None)
-        notes, rows = row_notes(plan, found), found.used
-        with room_in(self._cache_dir):
-            segments = table_segments(plan, found, self.split, self._cache_dir)
-        notes += split_notes(plan, found, segments)
-        table = Surveyed(plan, found, segments)
-        schema, passes = table.learn_schema(sharers), None
-        if schema.formula is not None:
-            passes = FormulaPasses(table, schema, schema.formula)
-            schema = replace(schema, formula=passes.learn())
-        provenance = provenance_of(table, schema, notes, passes)
-        ids = table.absorbed_ids
-        # Absorbing is quicker in the file's order, where a level's rows tend to lie together.
-        if sharers.size > 1 or (may_stream and (is_large(rows) or plan.absorbed)):
-            stream = partial(table.packed, schema, "Summing over the rows")
-            return Loaded(schema, provenance, stream, segments, early.gram, ids)
-        chunks = table.packed(schema, "Encoding", [range(rows)])
-        if cache is None or not is_large(rows):
-            store = fill_store(chunks, segments, in_memory)
-            return Loaded(schema, provenance, store, segments, ids=ids)
-
-        extras: Packed = {f"ids_{place}": each.packed for place, each in enumerate(ids)}
-        if segments.keyed is not None:
-            extras["keyed"] = segments.keyed
-
-        def fill(allocate: Allocate) -> Packed:
-            store = fill_store(chunks, segments, allocate)
-            for name, array in extras.items():  # these are not shuffled rows
-                store[name] = allocate(name, array.shape, array.dtype)
-                store[name][:] = array
-            return store
-
-        store = cache.build(fill, {"schema": schema.to_dict(), "provenance": asdict(provenance)})
-        store = {name: array for name, array in store.items() if name not in extras}
-        return Loaded(schema, provenance, store, segments, ids=ids)
+            return plan_fit(source, spec, self._cache_dir)
 
     def load_for(self, schema: Schema) -> Loaded:
         if not self.all_rows and self._spec.where not in (None, schema.where or ""):
@@ -289,26 +238,10 @@ class Table(RowData):
         table, keep = self._survey_for(schema, scored=False, sharers=Ranks())
         self.notes = checked_provenance(table, schema).notes
         ranks, offsets = ranks_of(self.trainer), None
-        device, step = ranks.device, block_rows(len(schema.terms))
         if effects is not None:
-            offsets = effects.offsets(table.absorbed_ids, device)
+            offsets = effects.offsets(table.absorbed_ids, ranks.device)
             self.notes += offsets.notes
-        expand = expansion(schema, ranks, then=offsets)
-        codes = [Codes(each.levels) for each in schema.labels]
-        names = list(dict.fromkeys([*table.plan.names, *keep]))
-
-        def read() -> Iterator[Query]:
-            for chunk in table.plan.source.chunks(names, "Predicting"):
-                packed = tensors(table.encode(schema, codes, chunk, np.arange(chunk.size)))
-                for start in range(0, chunk.size, step):
-                    piece = {k: v[start : start + step].to(device) for k, v in packed.items()}
-                    block = expand(piece)
-                    if schema.formula is not None:  # not every factor hands a missing value on
-                        block.x.masked_fill_(piece["numbers"].isnan().any(1, keepdim=True), np.nan)
-                    kept = {name: chunk.columns[name].slice(start, step) for name in keep}
-                    yield Query(block.x, block.weight, kept, block.offset)
-
-        return Stream(read)
+        return Stream(partial(table_queries, table, schema, keep, offsets, ranks))
 
     def _survey_for(
         self, schema: Schema, scored: bool, sharers: Ranks

@@ -6,9 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_linreg.errors import counted
-from lit_linreg.report.folding import folded_runs, ranked_terms
 from lit_linreg.report.layout import Grid, Paragraph, Section, number, p_value
-from lit_linreg.stats.findings import BIAS, STATISTICS, Findings, FTest, HuberMetrics, Scored
+from lit_linreg.report.shown_terms import folded_runs, ranked_terms
+from lit_linreg.solvers.losses import HUBER_THRESHOLD
+from lit_linreg.stats.findings import BIAS, STATISTICS, Findings, FTest
+from lit_linreg.stats.scores import HuberMetrics, Scored
 
 MOST_LINES = 30
 INFERENCE = ["std error", "t", "p", "95% from", "to"]
@@ -140,7 +142,8 @@ def _objective(results: Findings, target: int) -> list[str]:
     if fit.scale is not None and isinstance(fit.train, HuberMetrics):
         sentences.append(
             f"Huber scale {number(fit.scale[target], 4)}: {fit.train.outliers[target]:,.0f} of "
-            f"{results.rows['train']:,} rows lie beyond 1.35 scales, and count as outliers."
+            f"{results.rows['train']:,} rows lie beyond {HUBER_THRESHOLD} scales, and count as "
+            "outliers."
         )
     if fit.duality_gap is not None:
         sentences.append(f"Duality gap {fit.duality_gap[target]:.0e}.")

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lit_linreg.report.files import spreadsheet_text, write_text
-from lit_linreg.stats.findings import Findings, Scored, plain
+from lit_linreg.stats.findings import Findings, plain
+from lit_linreg.stats.scores import Scored
 from lit_linreg.terms.formula import Formula
 from lit_linreg.terms.schema import Column, Schema
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from lit_linreg.errors import counted
 from lit_linreg.report.layout import number
-from lit_linreg.stats.findings import Findings, Metrics, QuantileMetrics
+from lit_linreg.stats.findings import Findings
+from lit_linreg.stats.scores import Metrics, QuantileMetrics
 from lit_linreg.terms.expressions import columns_in
 from lit_linreg.terms.factors import Levels, Number
 from lit_linreg.terms.schema import Schema

@@ -9,7 +9,8 @@ from lit_linreg.errors import Note, counted, listing
 from lit_linreg.report.coefficients import coefficient_section
 from lit_linreg.report.layout import Grid, Paragraph, Section, number
 from lit_linreg.report.validation import folds_paragraph
-from lit_linreg.stats.findings import Findings, HuberMetrics, Metrics, QuantileMetrics, RanOn
+from lit_linreg.stats.findings import Findings, RanOn
+from lit_linreg.stats.scores import HuberMetrics, Metrics, QuantileMetrics
 
 MOST_TARGETS = 3  # more than this get a row each, in place of their tables
 MOST_TARGET_ROWS = 40
@@ -66,10 +67,8 @@ def scores(results: Findings, target: int) -> Grid:
         "analytic": results.analytic,
         "predict the mean" if results.loss == "mse" else "best constant": results.baseline,
     }
-    header, original = (
-        ["", "", *metric_names(results.analytic.train)],
-        results.traces.originals[target],
-    )
+    header = ["", "", *metric_names(results.analytic.train)]
+    original = results.traces.originals[target]
     if original is not None:
         header += [f"{original}: RMSE", "MAE", "R2"]
     rows = []

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from lit_linreg.errors import Note
 from lit_linreg.report.layout import Grid, as_text, text_lines
 from lit_linreg.report.summary import metric_cells, metric_names, note_paragraphs, summary_sections
-from lit_linreg.stats.findings import Findings, Metrics
+from lit_linreg.stats.findings import Findings
+from lit_linreg.stats.scores import Metrics
 
 
 def summary(results: Findings) -> str:

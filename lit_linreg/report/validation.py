@@ -3,7 +3,7 @@
 import numpy as np
 
 from lit_linreg.report.layout import Paragraph, number
-from lit_linreg.stats.findings import CrossValidation
+from lit_linreg.stats.scores import CrossValidation
 
 _KINDS = {
     "random": "random folds",

@@ -83,10 +83,8 @@ def _curve(
     alphas = top * 10 ** (-steps / POINTS_PER_DECADE)
     scores = scores_at(alphas[:count])
     for further in alphas[count:].split(POINTS_PER_DECADE):
-        if (
-            not scores[-1] < FALLING * scores[:-POINTS_PER_DECADE].min()
-            or scores[-1] > scores.min()
-        ):
+        is_falling = scores[-1] < FALLING * scores[:-POINTS_PER_DECADE].min()
+        if not is_falling or scores[-1] > scores.min():
             break
         scores = torch.cat([scores, scores_at(further)])
     return alphas[: len(scores)], scores

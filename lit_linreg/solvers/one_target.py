@@ -46,11 +46,8 @@ class OneTarget:
         moments = problem.moments
         parameters = 1 if basis is None else basis.parameters
         local = None if basis is None else basis.to(rows.ranks.device)
-        step = (
-            max(1024, CACHED_ENTRIES // (parameters + 8))
-            if rows.ranks.device.type == "cpu"
-            else 2**62
-        )
+        on_cpu = rows.ranks.device.type == "cpu"
+        step = max(1024, CACHED_ENTRIES // (parameters + 8)) if on_cpu else 2**62
 
         def read() -> Iterator[Piece]:
             for whole in rows:
@@ -112,10 +109,8 @@ def project_dual(
         return torch.cat([scalars, (torch.stack([u, residual]) * piece.share @ piece.q).flatten()])
 
     sums = data.sums(of, 3 + 2 * width)
-    (objective, value, mean_square), (along, residual_along) = (
-        sums[:3].tolist(),
-        sums[3:].view(2, -1),
-    )
+    objective, value, mean_square = sums[:3].tolist()
+    along, residual_along = sums[3:].view(2, -1)
     length = float(along.norm())
     return Dual(
         objective=objective,

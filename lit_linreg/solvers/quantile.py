@@ -92,9 +92,7 @@ def _follow(
             continue
         theta = theta + _step_length(data, loss, point) * point.step
         steps += 1
-        if (
-            not on_path
-        ):  # the first minimum may prove much further off than the smoothing allows for
+        if not on_path:  # the first minimum may be much further off than the smoothing allows
             tail = min(loss.quantile, 1 - loss.quantile)
             smoothing = max(smoothing, 0.05 * tail * float((theta - start).norm()))
 

@@ -12,10 +12,10 @@ from lit_linreg.linalg.triangular import norms
 from lit_linreg.solvers.orthonormal import Orthonormal
 from lit_linreg.solvers.problem import Fit, Problem
 from lit_linreg.stats.covariance import Covariance, Kind, UndefinedError, estimate_covariance
-from lit_linreg.stats.findings import InfluenceTable
 from lit_linreg.stats.identification import unidentified
 from lit_linreg.stats.influence import MOST_AUTOMATIC_WORK, InfluenceSums
 from lit_linreg.stats.specification import SpecificationSums
+from lit_linreg.stats.traces import InfluenceTable
 from lit_linreg.terms.prepared import Prepared
 from lit_linreg.terms.schema import Schema
 

@@ -2,84 +2,19 @@
 
 import math
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from lit_linreg.errors import Note
+from lit_linreg.stats.scores import Array, CrossValidation, Scored
+from lit_linreg.stats.traces import Traces
 
-Array = NDArray[np.float64]
 FORMAT = 1
 BIAS = "(bias)"
-EXTREMES = 10  # a sample has this many rows from each end of the values that are drawn
 STATISTICS = ("se", "t", "p", "lower", "upper")
-
-
-@dataclass(frozen=True)
-class Metrics:
-    """One value for each target."""
-
-    mse: Array
-    rmse: Array
-    mae: Array
-    r2: Array
-
-
-@dataclass(frozen=True)
-class QuantileMetrics(Metrics):
-    pinball: Array
-    below: Array  # the share of the rows whose target is below its prediction
-
-
-@dataclass(frozen=True)
-class HuberMetrics(Metrics):
-    huber: Array  # the loss, at the analytic fit's scale
-    outliers: Array  # how many rows lie beyond the threshold
-
-
-def metrics_record(values: dict[str, Array]) -> Metrics:
-    """Of the kind that has these scores."""
-    if "pinball" in values:
-        return QuantileMetrics(**values)
-    return HuberMetrics(**values) if "huber" in values else Metrics(**values)
-
-
-@dataclass(frozen=True)
-class FoldScores(Metrics):
-    """On rows that a fold did not train on."""
-
-    rows: int
-    metrics: Metrics = field(metadata={"json": "inline"})  # the same, with a robust loss's own
-
-    @classmethod
-    def of(cls, metrics: Metrics, **more: Any) -> Self:
-        return cls(metrics.mse, metrics.rmse, metrics.mae, metrics.r2, metrics=metrics, **more)
-
-
-@dataclass(frozen=True)
-class CrossValidation(FoldScores):
-    """Over the out-of-fold rows together."""
-
-    folds: int
-    split: str
-    optimistic: bool  # the same folds chose an alpha
-    per_fold: list[FoldScores]
-
-
-@dataclass(frozen=True)
-class Scored:
-    weight: Array  # (targets, terms)
-    bias: Array  # (targets,)
-    train: Metrics
-    val: Metrics | None
-    test: Metrics | None
-    objective: Array | None = field(default=None, kw_only=True)  # on the training rows
-    # For targets that are logarithms, and NaN for the others: Duan's factor, and each split's
-    # scores in the units of the column itself.
-    smearing: Array | None = field(default=None, kw_only=True)
-    original_units: dict[str, Metrics] | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -117,16 +52,6 @@ class InfluentialRow:
 
 
 @dataclass(frozen=True)
-class InfluenceTable:
-    """Every training row, in the order of the input."""
-
-    row: NDArray[np.int64]  # (rows,) its place there, from 1
-    residual: Array  # (rows, targets)
-    leverage: Array  # (rows,)
-    cooks_distance: Array  # (rows, targets)
-
-
-@dataclass(frozen=True)
 class AnalyticResult(Scored):
     """Where uncertainty is undefined its fields are None; where one term has none they are NaN."""
 
@@ -160,60 +85,6 @@ class AnalyticResult(Scored):
     influential: list[list[InfluentialRow]] | None = None  # by target, the most influential first
     within_r2: Array | None = None  # of what absorbed effects leave of the training rows
     singletons: int | None = None  # training rows that have such an effect to themselves
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Rows of one split, in the order of the input: all, or evenly spaced ones and the extremes."""
-
-    split: str
-    x: Array  # (rows,) the model's only column, or else the first term
-    y: Array  # (rows, targets)
-    weight: Array  # (rows,)
-    analytic: Array  # (rows, targets) predictions
-    model: Array
-    row: Array  # (rows,) place among the rows used
-    leverage: Array  # (rows,) zero where it was not computed
-    even: NDArray[np.bool_]  # (rows,) false for a row that is here only for being extreme
-    y_mean: Array  # (targets,) of the whole split
-    mean_weight: float  # likewise
-
-
-@dataclass(frozen=True)
-class Curve:
-    """The first target's predictions along the model's only column."""
-
-    column: str
-    x: Array
-    analytic: Array
-    model: Array
-
-
-@dataclass(frozen=True)
-class PenaltyTrace:
-    alphas: Array
-    weights: Array  # (alphas, terms) of the first target
-    scores: Array  # (alphas,)
-    criterion: str
-
-
-@dataclass(frozen=True)
-class Traces:
-    """What only the summary, the figures and influence.csv need. It is not in results.json."""
-
-    train: Sample
-    held_out: Sample | None
-    gaps: Array  # at the start and after each epoch
-    converged_gap: float
-    path: Array  # (epochs + 1, 2) the first weight and bias likewise
-    x_mean: Array
-    x_spread: Array
-    curvature: float  # the first weight's penalty is curvature * weight^2
-    penalty: PenaltyTrace | None
-    groups: dict[str, range]  # the places among the terms of each column's, or each product's
-    originals: list[str | None]  # for each target, the column that it is the logarithm of
-    curve: Curve | None = None
-    influence: InfluenceTable | None = None
 
 
 @dataclass(frozen=True)

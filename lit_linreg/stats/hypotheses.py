@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from lit_linreg.errors import InputError, listing
-from lit_linreg.stats.findings import BIAS, Array
+from lit_linreg.stats.findings import BIAS
+from lit_linreg.stats.scores import Array
 from lit_linreg.terms.schema import Schema
 
 MOST_CHARACTERS = 10_000

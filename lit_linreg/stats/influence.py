@@ -12,9 +12,10 @@ from lit_linreg.linalg.rows import Block, Rows, zeros
 from lit_linreg.solvers.orthonormal import Orthonormal
 from lit_linreg.solvers.problem import Problem
 from lit_linreg.stats.covariance import Covariance
-from lit_linreg.stats.findings import InfluenceTable, InfluentialRow
+from lit_linreg.stats.findings import InfluentialRow
 from lit_linreg.stats.identification import unidentified
 from lit_linreg.stats.sandwich import PINNED
+from lit_linreg.stats.traces import InfluenceTable
 from lit_linreg.terms.provenance import Provenance
 from lit_linreg.terms.schema import Schema
 

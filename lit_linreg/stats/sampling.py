@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from lit_linreg.linalg.rows import Block, Rows, zeros
-from lit_linreg.stats.findings import EXTREMES, Sample
+from lit_linreg.stats.traces import EXTREMES, Sample
 
 SAMPLE_ROWS = 2000
 KEYS = 5  # x, leverage, and the first target's value, prediction and weighted residual

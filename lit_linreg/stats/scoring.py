@@ -12,10 +12,11 @@ from lit_linreg.linalg.rows import Block, Rows
 from lit_linreg.solvers.losses import Loss
 from lit_linreg.solvers.problem import Fit
 from lit_linreg.stats.diagnostics import Diagnostics
-from lit_linreg.stats.findings import Metrics, Sample, Scored, metrics_record
 from lit_linreg.stats.metrics import RegressionMetrics
 from lit_linreg.stats.robust_metrics import RobustMetrics
 from lit_linreg.stats.sampling import Sampler
+from lit_linreg.stats.scores import Metrics, Scored, metrics_record
+from lit_linreg.stats.traces import Sample
 from lit_linreg.terms.formula import in_own_units
 from lit_linreg.terms.prepared import Prepared
 

@@ -5,7 +5,7 @@ import torch
 
 from lit_linreg.solvers.problem import Fit, Problem
 from lit_linreg.solvers.ridge import search_ridge
-from lit_linreg.stats.findings import Curve, InfluenceTable, PenaltyTrace, Sample, Traces
+from lit_linreg.stats.traces import Curve, InfluenceTable, PenaltyTrace, Sample, Traces
 from lit_linreg.stats.verdict import Training, converged_gap
 from lit_linreg.terms.expansion import terms_along
 from lit_linreg.terms.schema import Schema

@@ -9,7 +9,7 @@ from lit_linreg.solvers.least_squares import unrefined_fit
 from lit_linreg.solvers.posing import posed_again
 from lit_linreg.solvers.problem import Fit, Problem
 from lit_linreg.solvers.reference import solve_reference
-from lit_linreg.stats.findings import CrossValidation, FoldScores
+from lit_linreg.stats.scores import CrossValidation, FoldScores
 from lit_linreg.stats.scoring import Tally
 from lit_linreg.terms.prepared import Prepared
 

@@ -15,9 +15,7 @@ CONVERGED_GAP = 1e-10  # for least squares and ridge
 STANDARD_ERRORS = 0.01  # how far from the analytic weights a converged fit may be
 ROUNDINGS = 100  # or, where that is less, this many rounding errors in each prediction
 ROBUST_ROUNDINGS = 10  # times as many: a robust loss's scale stops short of rounding too
-QUANTILE_SHARE = (
-    1e-4  # of the least pinball loss, which matters where that is far below the baseline
-)
+QUANTILE_SHARE = 1e-4  # of the least pinball loss, which may be far below the baseline
 
 
 @dataclass(frozen=True)

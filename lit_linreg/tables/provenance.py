@@ -3,7 +3,7 @@
 from lit_linreg.errors import Note
 from lit_linreg.tables.encoding import Surveyed, level_notes
 from lit_linreg.tables.formula_passes import FormulaPasses
-from lit_linreg.tables.survey import row_notes
+from lit_linreg.tables.row_notes import row_notes
 from lit_linreg.terms.provenance import Provenance
 from lit_linreg.terms.schema import Schema
 

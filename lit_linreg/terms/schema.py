@@ -152,7 +152,7 @@ class Schema:
             )
 
     def for_model(self, bias: bool, ridge: bool) -> "Schema":
-        """Ridge keeps every level. With no bias, the first label column's levels stand for it."""
+        """`ridge`, or any penalty, keeps every level. With no bias, so do the first labels."""
         if self.formula is not None:
             formula = replace(self.formula, bias=bias and self.formula.bias, every_level=ridge)
             formula.check_size(MOST_TERMS)

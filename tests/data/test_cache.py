@@ -12,10 +12,10 @@ from lit_linreg import InputError, Table
 from lit_linreg.data import leases, store
 from lit_linreg.linalg import moments
 from lit_linreg.linalg.rows import Ranks
+from lit_linreg.tables.early_sums import EarlySums
 from lit_linreg.tables.formats import delimited, part, spool
 from lit_linreg.tables.formats.part import Layout
 from lit_linreg.tables.formats.source import Source
-from lit_linreg.tables.shortcut import EarlySums
 from tests.support import agree, analytic, close, finish, fitted, houses, saved, start
 
 FRAME = houses(3001).sort_values("price")

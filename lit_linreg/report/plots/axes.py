@@ -8,7 +8,9 @@ from matplotlib.axis import Axis
 from matplotlib.ticker import NullLocator
 
 from lit_linreg.errors import printable
-from lit_linreg.stats.findings import Array, Findings, Sample
+from lit_linreg.stats.findings import Findings
+from lit_linreg.stats.scores import Array
+from lit_linreg.stats.traces import Sample
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a column named $x$ stays text

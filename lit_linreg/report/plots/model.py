@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from lit_linreg.report.folding import folded_runs, ranked_terms, standardised_weights
 from lit_linreg.report.plots.axes import label, plain_log, short
+from lit_linreg.report.shown_terms import folded_runs, ranked_terms, standardised_weights
 from lit_linreg.stats.findings import Findings
 
 MOST_TERMS = 25

@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from lit_linreg.report.plots.axes import STYLE, dots, short
-from lit_linreg.stats.findings import Array, Findings
+from lit_linreg.stats.findings import Findings
+from lit_linreg.stats.scores import Array
 
 
 def draw_frames(results: Findings, lines: dict[int, Array]) -> dict[int, NDArray[np.uint8]]:

@@ -5,7 +5,9 @@ from matplotlib.axes import Axes
 from scipy import special
 
 from lit_linreg.report.plots.axes import dots, label, short, which_rows
-from lit_linreg.stats.findings import EXTREMES, Array, Findings
+from lit_linreg.stats.findings import Findings
+from lit_linreg.stats.scores import Array
+from lit_linreg.stats.traces import EXTREMES
 
 COOKS_CONTOURS = (0.5, 1.0)
 

@@ -39,20 +39,21 @@ def delimited_part(file: File, layout: Layout) -> Part:
         if separator != escape:
             lines, left_open = Dialect(separator, escape).split_lines(texts, skipped + 1)
             tops[separator] = find_top([*lines, *filter(None, [left_open])], layout, separator)
-    tabs, spaces = tops.get("\t"), tops.get(SPACES)
-    if (
-        tabs
-        and spaces
-        and spaces.found >= tabs.found > 0
-        and spaces.agreement == 1 > tabs.agreement
-    ):
-        del tops["\t"]  # some lines have spaces where others have tabs
+    if _mixes_tabs_and_spaces(tops.get("\t"), tops.get(SPACES)):
+        del tops["\t"]
     separator = max(tops, key=lambda each: _merit(tops[each], each))
     top = checked_top(str(file), tops[separator])
     read = partial(_read, file, layout, Dialect(separator, escape), top)
     header = Header(str(file), top.names)
     shown = separator if len(top.names) > 1 else None
     return Part(header, read, separator=shown, notes=top_notes(str(file), top))
+
+
+def _mixes_tabs_and_spaces(by_tabs: Top | None, by_spaces: Top | None) -> bool:
+    """Whether some lines have spaces where others have tabs."""
+    if by_tabs is None or by_spaces is None or not 0 < by_tabs.found <= by_spaces.found:
+        return False
+    return by_spaces.agreement == 1 and by_tabs.agreement < 1
 
 
 def _merit(top: Top | None, separator: str) -> tuple[float, ...]:

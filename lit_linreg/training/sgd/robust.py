@@ -98,9 +98,8 @@ class RobustDescent(Descent):
         shares = SHARES[changes.nan_to_num(torch.inf).argmin(0)]
         self.snapshot.keep_share(shares / self.pace)
         damping = self.progress["damping"]
-        self.progress["damping"] = torch.where(shares < 0.5, 10 * damping, damping / 3).clamp(
-            1e-4, 1
-        )
+        damping = torch.where(shares < 0.5, 10 * damping, damping / 3)
+        self.progress["damping"] = damping.clamp(1e-4, 1)
 
     def _did_harm(self, gradient: Gradient) -> bool:
         return False  # the search has seen to that

@@ -11,7 +11,7 @@ from lit_linreg.errors import InputError, Note
 from lit_linreg.tables.cells.reading import Floats, Reading
 from lit_linreg.tables.formats.part import Chunk
 from lit_linreg.tables.groups import Groups, read_groups
-from lit_linreg.tables.keyed import by_group, by_time
+from lit_linreg.tables.keyed_splits import by_group, by_time
 from lit_linreg.tables.leaks import backwards_notes, cluster_notes
 from lit_linreg.tables.plan import Plan
 from lit_linreg.tables.segments import Segments

@@ -5,7 +5,8 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_linreg.stats.findings import Array, Findings
+from lit_linreg.stats.findings import Findings
+from lit_linreg.stats.scores import Array
 
 FEWEST_DUMMIES = 5  # columns such as state_AL, state_AK, ... then count as one factor
 
