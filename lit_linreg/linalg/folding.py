@@ -13,10 +13,11 @@ from torch import Tensor
 from lit_linreg.linalg.folds import Folds
 from lit_linreg.linalg.gram import SAMPLE_ROWS, augmented, block_grams
 from lit_linreg.linalg.moments import MOST_GRAM_LOSS, QR_ROWS, Moments, by_cholesky, varying
-from lit_linreg.linalg.rows import Block, Rows, zeros
+from lit_linreg.linalg.rows import Block, Rows, join, zeros
 from lit_linreg.linalg.triangular import qr_r
 
 MOST_ENTRIES = 2**28  # in the parts' matrices together, which is 2 GB
+MOST_WAITING_ENTRIES = 2**24
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,15 @@ class Folding:
         for block in rows:
             assert block.row is not None
             part = self.part_of(block.row.cpu())
+            order = None  # random folds need none, as they are stretches of the store
             if (part.diff() < 0).any():
-                part, order = part.to(torch.int16).sort(stable=True)
-                block = block.take(order.to(block.x.device))
+                order = torch.from_numpy(part.to(torch.int16).numpy().argsort(kind="stable"))
+                part, order = part[order], order.to(block.x.device)
             present, sizes = part.unique_consecutive(return_counts=True)
             start = 0
             for number, size in zip(present.tolist(), sizes.tolist(), strict=True):
-                yield number, block.take(slice(start, start + size))
+                own = slice(start, start + size)
+                yield number, block.take(own if order is None else order[own])
                 start += size
 
     def only(self, rows: Rows, parts: list[int]) -> Rows:
@@ -87,12 +90,27 @@ def _shift(block: Block) -> Tensor:
     return values[0] + (values - values[0]).mean(0)
 
 
+def _joined(divided: Iterator[tuple[int, Block]]) -> Iterator[tuple[int, Block]]:
+    """Each part's blocks, joined until they are tall enough to repay a Gram matrix of their own."""
+    waiting: dict[int, list[Block]] = {}
+    entries = 0
+    for part, block in divided:
+        waiting.setdefault(part, []).append(block)
+        entries += block.x.numel()
+        is_tall = sum(len(each.x) for each in waiting[part]) >= block.x.shape[1]
+        if is_tall or entries > MOST_WAITING_ENTRIES:
+            joined = join(waiting.pop(part))
+            entries -= joined.x.numel()
+            yield part, joined
+    yield from ((part, join(blocks)) for part, blocks in waiting.items())
+
+
 def _grams(rows: Rows, folding: Folding) -> dict[int, _Sums]:
     shifts: dict[int, Tensor] = {}
     turns: deque[int] = deque()  # the parts of the blocks that are being multiplied
 
     def shifted() -> Iterator[tuple[Block, Tensor]]:
-        for part, block in folding.divided(rows):
+        for part, block in _joined(folding.divided(rows)):
             if part not in shifts:
                 shifts[part] = _shift(block)
             turns.append(part)

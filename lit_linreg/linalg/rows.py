@@ -115,11 +115,13 @@ class Rows:
 
 
 def _take(part: Tensor, rows: slice | Tensor) -> Tensor:
-    by_column = part.ndim == 2 and part.stride(0) == 1 < part.shape[1]
-    if by_column and isinstance(rows, Tensor) and rows.dtype == torch.int64:
-        # As files hold them. Indexing would cross the columns for each row, at six times the cost.
-        return part.T.gather(1, rows.to(part.device).expand(part.shape[1], -1)).T
-    return part[rows]
+    if not isinstance(rows, Tensor) or rows.dtype != torch.int64:
+        return part[rows]
+    rows = rows.to(part.device)
+    if part.ndim == 2 and part.stride(0) == 1 < part.shape[1]:
+        # By column, as files hold them. Crossing the columns for each row costs six times as much.
+        return part.T.gather(1, rows.expand(part.shape[1], -1)).T
+    return part.index_select(0, rows)
 
 
 def join(blocks: list[Block]) -> Block:
