@@ -6,6 +6,8 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_linreg.callbacks.analytic import analytic_solution
+from lit_linreg.report.board import image_summary
+from lit_linreg.report.png import Png
 from lit_linreg.solvers.problem import Fit
 from lit_linreg.terms.expansion import terms_along
 
@@ -28,7 +30,8 @@ class MovingLine(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         solution, fits, self._fits = analytic_solution(trainer, self), self._fits, {}
         results, schema = solution.results, solution.run.state.data.schema
-        if not fits or results.traces.curve is None or not trainer.is_global_zero:
+        boards = [each for each in trainer.loggers if isinstance(each, TensorBoardLogger)]
+        if not (fits and boards and trainer.is_global_zero) or results.traces.curve is None:
             return
         from lit_linreg.report.plots.moving_line import draw_frames  # slow to import
 
@@ -36,11 +39,10 @@ class MovingLine(Callback):
         is_derived = schema.formula is not None and schema.only_column is not None
         terms = terms_along(schema, along) if is_derived else along[:, None]
         lines = {epoch: fits[epoch](terms)[:, 0].numpy() for epoch in _spread(sorted(fits))}
-        frames = draw_frames(results, lines)
-        for logger in trainer.loggers:
-            if isinstance(logger, TensorBoardLogger):
-                for epoch, frame in frames.items():
-                    logger.experiment.add_image("by_epoch/fit", frame, epoch, dataformats="HWC")
+        for epoch, frame in draw_frames(results, lines).items():
+            summary = image_summary("by_epoch/fit", Png.of(frame))
+            for logger in boards:
+                logger.experiment.file_writer.add_summary(summary, epoch)
 
     def _keep(self, trainer: Trainer, epoch: int) -> None:
         run = analytic_solution(trainer, self).run

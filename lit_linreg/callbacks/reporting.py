@@ -111,4 +111,5 @@ def _show(logger: TensorBoardLogger, results: Results, images: Images, step: int
     for fold, metrics in enumerate(board.fold_metrics(results), start=1):
         logger.log_metrics(metrics, fold)
     for name, image in images.items():
-        logger.experiment.add_image(f"figures/{name}", image, step, dataformats="HWC")
+        summary = board.image_summary(f"figures/{name}", image)
+        logger.experiment.file_writer.add_summary(summary, step)

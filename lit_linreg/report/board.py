@@ -4,10 +4,12 @@ import math
 import textwrap
 from typing import Any
 
+from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData  # type: ignore[import-untyped]
 from torch.utils.tensorboard import summary
 
 from lit_linreg.errors import printable
+from lit_linreg.report.png import Png
 from lit_linreg.stats.findings import Findings
 
 # TensorBoard sorts its groups by name, so these copies open the page.
@@ -73,6 +75,14 @@ def hparams_summaries(hparams: dict[str, Any]) -> list[Any]:
         column.differs = column.name in FIRST_HPARAMS
     stored.content = declared.SerializeToString()
     return [experiment, *session]
+
+
+def image_summary(tag: str, png: Png) -> Any:
+    """The writer's own `add_image` would take pixels, and be slow to encode them again."""
+    image = Summary.Image(
+        height=png.height, width=png.width, colorspace=3, encoded_image_string=png.content
+    )
+    return Summary(value=[Summary.Value(tag=tag, image=image)])
 
 
 def as_hparam(value: Any) -> Any:

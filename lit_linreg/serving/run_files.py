@@ -4,15 +4,14 @@ import tempfile
 from pathlib import Path
 
 import lightning
-import numpy as np
 import torch.distributed as dist
 from lightning import LightningModule
-from numpy.typing import NDArray
 
 from lit_linreg.report.documents import write_documents
 from lit_linreg.report.files import write_text
 from lit_linreg.report.folder import CHECKPOINT, CONFIG, check_unused, held
 from lit_linreg.report.influence import INFLUENCE, write_influence
+from lit_linreg.report.png import Png
 from lit_linreg.report.results import Results
 from lit_linreg.tables.writing import table_file
 from lit_linreg.terms.effects import Effects
@@ -21,19 +20,17 @@ from lit_linreg.training.checkpoint import Checkpoint, write_checkpoint
 from lit_linreg.training.config import config_text, config_tree
 from lit_linreg.training.record import Record
 
-Images = dict[str, NDArray[np.uint8]]
+Images = dict[str, Png]
 
 
 def write_results(
     folder: Path, results: Results, schema: Schema, effects: Effects | None = None
 ) -> Images:
     """The documents and the figures. Those of an earlier fit stay until all of these are whole."""
-    from matplotlib.image import imsave  # slow to import, and needed only here
-
-    from lit_linreg.report.figures import draw_figures
+    from lit_linreg.report.figures import draw_figures  # matplotlib is slow to import
     from lit_linreg.report.handout import write_report
 
-    images = draw_figures(results)
+    images = {title: Png.of(rgb) for title, rgb in draw_figures(results).items()}
     (folder / "figures").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".", suffix=".partial") as name:
         staged = Path(name)
@@ -45,7 +42,7 @@ def write_results(
                     write(table)
         (staged / "figures").mkdir()
         for title, image in images.items():
-            imsave(staged / "figures" / f"{title}.png", image, pil_kwargs={"compress_level": 3})
+            (staged / "figures" / f"{title}.png").write_bytes(image.content)
         write_report(staged, results, schema)
         (folder / INFLUENCE).unlink(missing_ok=True)  # an earlier fit's
         for file in sorted(path for path in staged.rglob("*") if path.is_file()):
