@@ -64,6 +64,15 @@ class Covariance:
         return self.unseen & (vanishing & self.unseen).any()
 
     @property
+    def is_indefinite(self) -> bool:
+        """Whether some combination has a negative variance, as a two-way difference allows."""
+        if not self.two_way or self.meat is None:
+            return False
+        first = self.coordinates.parameters - int(self.fitted.sum())  # 1 if a bias has no error
+        variances = torch.linalg.eigvalsh(self.meat[~self.exact, first:, first:])
+        return bool((variances < -SINGULAR * variances[:, -1:].abs()).any())
+
+    @property
     def coefficients(self) -> Tensor:
         return torch.column_stack([self.fit.bias, self.fit.weight])
 

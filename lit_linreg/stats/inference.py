@@ -114,6 +114,12 @@ def _withheld_notes(problem: Problem, covariance: Covariance, schema: Schema) ->
             "or are dwarfed by others."
         )
         notes.append(Note("errors_withheld", message))
+    elif covariance.is_indefinite:
+        message = (
+            "Distrust the standard errors: the two-way variance of some combination of the terms "
+            "is negative, as can happen with few clusters. Cluster by one column."
+        )
+        notes.append(Note("errors_too_small", message))
     if covariance.kind != "classical" and covariance.meat is None:
         message = (
             f"With this many targets and terms only each coefficient's own {covariance.kind} error "

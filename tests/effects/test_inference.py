@@ -146,8 +146,7 @@ def test_a_negative_two_way_variance_is_withheld():
 def test_a_term_that_rests_on_one_cluster_or_row_is_pointed_out(treated, options):
     frame = panel(600).eval(f"treated = ({treated}) * 1")
     results = fit(frame, "y ~ x + z + treated | worker + year", **options).results
-    said = notes(results).get("errors_too_small") or notes(results)["errors_withheld"]
-    assert re.search(r"(of|for) treated[,.:]", said)
+    assert re.search(r"(of|for) treated(, and F)?\. Each rests on a single", str(results.notes))
     assert np.isfinite(results.analytic.weight_p[0, :2]).all()
 
 
@@ -159,3 +158,18 @@ def test_a_target_that_the_effects_explain_has_no_inference():
     assert np.isnan([*results.analytic.within_r2, *results.analytic.weight_p[0]]).all()
     assert "absorbed effects explain" in notes(results)["constant_target"]
     close(results.analytic.train.r2, 1)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_an_indefinite_two_way_covariance_is_pointed_out(seed):
+    frame = panel(60, firms=4, seed=seed)
+    results = fit(frame, "y ~ x + z", cluster="firm,year").results
+    theirs = sm.OLS(frame.y, sm.add_constant(frame[["x", "z"]] - [0, 1000]))
+
+    def variance(groups):
+        options = {"groups": pd.factorize(groups)[0], "use_correction": False}
+        return theirs.fit(cov_type="cluster", cov_kwds=options).cov_params()
+
+    pairs = frame.firm + frame.year.astype(str)
+    least = np.linalg.eigvalsh(variance(frame.firm) + variance(frame.year) - variance(pairs))[0]
+    assert any("two-way" in message for message in notes(results).values()) == (least < 0)
