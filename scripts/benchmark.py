@@ -12,6 +12,7 @@ from benchmarks import (
     commands,
     descent,
     effects,
+    epochs,
     folds,
     formulas,
     iterated,
@@ -29,6 +30,7 @@ SECTIONS = {
     "robust": iterated.robust_losses,
     "sgd": descent.convergence,
     "epoch": descent.one_epoch,
+    "objectives": epochs.until_converged,
     "csv": reading.analytic_on_csv,
     "parquet": reading.analytic_on_parquet,
     "formula": formulas.formula_on_parquet,
@@ -38,6 +40,7 @@ SECTIONS = {
     "effects": effects.two_way,
     "levels": effects.many_levels,
     "startup": commands.startup,
+    "logging": commands.logging_cost,
     "vectorising": vectorising.three_ways,
 }
 

@@ -1,6 +1,8 @@
-"""Absorbed fixed effects: beside pyfixest, and at millions of levels."""
+"""Absorbed fixed effects: beside pyfixest and R's fixest, and at millions of levels."""
 
 import json
+import shutil
+import subprocess
 import tempfile
 import warnings
 from functools import partial
@@ -15,10 +17,23 @@ import pyarrow.parquet as pq
 
 import lit_linreg
 from benchmarks.commands import COMMAND, GROUP_ROWS
-from benchmarks.measuring import Setting, agree, print_head, print_row, timed, watched
+from benchmarks.measuring import Setting, agree, in_turns, print_head, print_row, watched
 
 FORMULA = "y ~ x1 + x2 + x3 | worker + firm"
 YEARS = 10
+IN_R = f"""
+library(fixest)
+setFixest_nthreads(0)  # every core
+setFixest_notes(FALSE)
+rows = read.csv("rows.csv", colClasses = c(rep("integer", 2), rep("numeric", 4)))
+best = Inf
+for (round in 1:5) {{
+  seconds = system.time(model <- feols({FORMULA}, rows, cluster = ~worker))[["elapsed"]]
+  best = min(best, seconds)
+  if (seconds > 10) break
+}}
+cat(best, sprintf("%.17g", coef(model)))
+"""
 
 
 def matched(rows: int, on_ring: bool) -> pd.DataFrame:
@@ -50,19 +65,35 @@ def two_way(setting: Setting) -> None:
         return pyfixest.feols(FORMULA, frame, vcov={"CRV1": "worker"}, **options)
 
     rows = setting.rows(1_000_000, fewest=20_000)
-    print_head(f"{rows:,} rows, clustered", "lit-linreg", "pyfixest", "with `LsmrDemeaner`")
+    peers = ["pyfixest", "with `LsmrDemeaner`", "R's fixest", "its error"]
+    print_head(f"{rows:,} rows, clustered", "lit-linreg", *peers)
     for name, on_ring in (("matched at random", False), ("on a ring", True)):
         frame = matched(rows, on_ring)
+        works = [partial(ours, frame), partial(theirs, frame, demeaner=pyfixest.LsmrDemeaner())]
+        if not on_ring:  # there its default, alternating projections, takes over a minute
+            works.append(partial(theirs, frame))
         with warnings.catch_warnings(action="ignore"):  # of singletons
-            seconds, model = timed(partial(ours, frame))
-            lsmr = timed(partial(theirs, frame, demeaner=pyfixest.LsmrDemeaner()))[0]
-            # Its default, alternating projections, takes over a minute on the ring.
-            default = "-" if on_ring else timed(partial(theirs, frame))[0]
+            seconds, lsmr, *default = in_turns(works, rounds=7)
+            found = ours(frame).results.analytic
             tight = pyfixest.LsmrDemeaner(fixef_atol=1e-13, fixef_btol=1e-13)
             exact = theirs(frame, demeaner=tight)
-        agree("pyfixest", exact.coef(), model.results.analytic.weight, 1e-10)
-        agree("pyfixest's errors", exact.se(), model.results.analytic.weight_se, 1e-5)
-        print_row([name, seconds, default, lsmr])
+        agree("pyfixest", exact.coef(), found.weight, 1e-10)
+        agree("pyfixest's errors", exact.se(), found.weight_se, 1e-5)
+        print_row([name, seconds, *(default or ["-"]), lsmr, *in_r(frame, found.weight[0])])
+
+
+def in_r(frame: pd.DataFrame, weight: np.ndarray) -> list[object]:
+    """fixest's seconds at its defaults, and how far its coefficients are from `weight`."""
+    if (rscript := shutil.which("Rscript")) is None:
+        return ["no Rscript", "-"]
+    with tempfile.TemporaryDirectory() as folder:
+        frame.to_csv(Path(folder, "rows.csv"), index=False)
+        Path(folder, "fit.R").write_text(IN_R)
+        done = subprocess.run([rscript, "fit.R"], cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        return ["failed; is fixest installed?", "-"]
+    seconds, *theirs = map(float, done.stdout.split())
+    return [seconds, f"{abs(theirs / weight - 1).max():.0e}"]
 
 
 def many_levels(setting: Setting) -> None:

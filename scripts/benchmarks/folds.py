@@ -2,11 +2,12 @@
 
 from functools import partial
 
+import numpy as np
 from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.model_selection import KFold, cross_val_score
 
 import lit_linreg
-from benchmarks.measuring import Setting, agree, planted, print_head, print_row, timed
+from benchmarks.measuring import Setting, agree, in_turns, planted, print_head, print_row, timed
 
 FOLDS = 10
 
@@ -17,15 +18,16 @@ def ten_folds(setting: Setting) -> None:
         "`LinearRegression`": LinearRegression(),
     }
     names = (f"`cross_val_score`, {name}" for name in peers)
-    print_head("rows x features", "one fit", "with ten folds", "random folds", *names)
+    print_head("rows x features", "one fit", "random", "ordered", "group", "time", *names)
     for full, features in [(1_000_000, 100), (50_000, 1000), (2_000_000, 13)]:
         x, y = planted(rows := setting.rows(full, fewest=3 * features), features)
         fit = partial(lit_linreg.fit, x, y, accelerator=setting.device.type)
-        alone, _ = timed(fit)
-        ordered, model = timed(partial(fit, folds=FOLDS, split="ordered"))
-        shuffled, _ = timed(partial(fit, folds=FOLDS))
-        ours = [fold.mse for fold in model.results.cv.per_fold]
-        seconds = []
+        ordered = partial(fit, folds=FOLDS, split="ordered")
+        keyed = partial(fit, folds=FOLDS, split_by=np.arange(rows) // 10)
+        fits = [fit, partial(fit, folds=FOLDS), ordered]
+        fits += [partial(keyed, split=split) for split in ("group", "time")]
+        seconds = in_turns(fits, rounds=3)
+        ours = [fold.mse for fold in ordered().results.cv.per_fold]
         for name, peer in peers.items():
             scoring = "neg_mean_squared_error"
             took, scores = timed(
@@ -33,4 +35,4 @@ def ten_folds(setting: Setting) -> None:
             )
             agree(name, -scores, ours, 1e-9)
             seconds.append(took)
-        print_row([f"{rows:,} x {features:,}", alone, ordered, shuffled, *seconds])
+        print_row([f"{rows:,} x {features:,}", *seconds])

@@ -6,7 +6,7 @@ import platform
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +50,12 @@ def timed(work: Callable[[], Any], budget: float = 6.0) -> tuple[float, Any]:
         if spent > budget:
             break
     return best, result
+
+
+def in_turns(works: Sequence[Callable[[], Any]], rounds: int = 5) -> list[float]:
+    """The least seconds of each. They take turns, so that a slow spell falls on all of them."""
+    seconds = [[timed(work, budget=0)[0] for work in works] for _ in range(rounds)]
+    return [min(each) for each in zip(*seconds, strict=True)]
 
 
 def watched(command: list[object], folder: Path) -> tuple[float, float]:
