@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import shutil
 import sys
 import threading
 import zipfile
@@ -86,10 +87,12 @@ def test_a_table_with_a_log_is_refused(log, path):
     assert "rows that were deleted" in refusal(path)
 
 
+SAS_FILE = Path(__file__).with_name("sides.sas7bdat")  # SIDES, written by R's haven 2.5.5
 WRITERS = {
     "t.dta": lambda name: SIDES.astype({"g": "category"}).to_stata(name, write_index=False),
     "t.sav": lambda name: pyreadstat.write_sav(SIDES, name),
     "t.xpt": lambda name: pyreadstat.write_xport(SIDES, name),
+    "t.sas7bdat": lambda name: shutil.copy(SAS_FILE, name),
     "t.feather": SIDES.to_feather,
     "t.arrow": lambda name: pl.from_pandas(SIDES).write_ipc(name),
     "stream.arrow": lambda name: pl.from_pandas(SIDES).write_ipc_stream(name),
