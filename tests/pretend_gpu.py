@@ -72,6 +72,8 @@ class Machine:
 
 def device_of(tensor):
     with hidden():
+        if tensor.layout != torch.strided:  # a sparse tensor has no storage but that of its parts
+            tensor = tensor.values()
         return getattr(tensor.untyped_storage(), "pretends", tensor.device)
 
 
