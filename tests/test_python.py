@@ -114,7 +114,7 @@ def test_rows_that_change_between_passes_are_suspected():
         batch = torch.stack(rows)
         return batch, batch.sum(1) + torch.from_numpy(random.normal(size=len(rows)))
 
-    results = fitted(DataLoader(x, 16, collate_fn=noisy)).results
+    results = fitted(DataLoader(x, batch_size=16, collate_fn=noisy)).results
     assert "same rows on every pass" in results.notes[-1].message
 
 

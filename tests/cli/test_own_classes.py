@@ -41,7 +41,7 @@ class Plain(torch.optim.SGD):
 
 class Bare(LightningDataModule):
     def train_dataloader(self):
-        return DataLoader(TensorDataset(torch.arange(9.0), torch.arange(9.0) ** 2), 9)
+        return DataLoader(TensorDataset(torch.arange(9.0), torch.arange(9.0) ** 2), batch_size=9)
 
 
 class Line(LightningDataModule):

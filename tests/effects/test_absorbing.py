@@ -166,7 +166,7 @@ def test_nothing_predicts_without_the_effects_in_silence():
     pairs = TensorDataset(torch.tensor(frame[["x"]].to_numpy()), torch.tensor(frame.y.to_numpy()))
     for use in (trainer().predict, partial(trainer().test, verbose=False)):
         with pytest.warns(FitWarning, match="without the effects of worker"):
-            use(model, DataLoader(pairs, 100))
+            use(model, DataLoader(pairs, batch_size=100))
 
 
 def test_a_row_beyond_the_training_rows_warns():

@@ -41,7 +41,8 @@ class Theirs(LightningModule):
 
 
 def loader(x=X, y=Y[:, None], dtype=torch.float32):
-    return DataLoader(TensorDataset(torch.tensor(x).to(dtype), torch.tensor(y).to(dtype)), 64)
+    pairs = TensorDataset(torch.tensor(x).to(dtype), torch.tensor(y).to(dtype))
+    return DataLoader(pairs, batch_size=64)
 
 
 def judged(module, data, *callbacks, epochs=60):
@@ -103,7 +104,7 @@ def test_judging_changes_nothing():
     def trained(*callbacks):
         torch.manual_seed(0)
         module = Theirs(nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0.1), nn.Linear(3, 1)), 0.05)
-        shuffled = DataLoader(loader().dataset, 16, shuffle=True)
+        shuffled = DataLoader(loader().dataset, batch_size=16, shuffle=True)
         trainer(*callbacks, max_epochs=3).fit(module, shuffled)
         return module.state_dict()
 
