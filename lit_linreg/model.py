@@ -329,7 +329,7 @@ class LinearRegression(LightningModule):
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         x = batch[0] if isinstance(batch, tuple | list) else batch
         x = as_features(x, self.fitted_schema, self.linear)
-        self.evaluation.check_rows(x)
+        self.evaluation.check_rows(x, batch.levels if isinstance(batch, Query) else None)
         predicted: Tensor = self(x)
         if isinstance(batch, Query) and batch.offset is not None:
             return predicted + batch.offset

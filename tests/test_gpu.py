@@ -11,6 +11,7 @@ from lightning import Callback
 from examples.plain_module import Line
 from lit_linreg import AnalyticSolution, Arrays, FitWarning, LinearRegression, fit, solve
 from lit_linreg.data import batches
+from tests.effects.panels import divided
 from tests.pretend_gpu import pretend_gpus
 from tests.support import COMMAND, agree, close, finish, houses, saved, start, trainer
 
@@ -86,6 +87,16 @@ def test_a_model_loaded_onto_the_gpu(gpu):
     assert loaded.linear.weight.is_cuda
     close(loaded.uncertainty.bias_se.cpu(), model.results.analytic.bias_se)
     close(loaded.predict(frame, interval=0.9), model.predict(frame, interval=0.9))
+
+
+def test_rows_beside_effects_are_checked_there(gpu, lit):
+    frame = divided()
+    frame.to_parquet("panel.parquet")
+    frame.assign(firm="f10", born=0).to_parquet("new.parquet")
+    lit("fit --data.path panel.parquet --data.formula y~x+born|worker+firm --run_dir run")
+    said = lit("predict --ckpt_path run --data.path new.parquet").prose
+    assert "born was fixed by the absorbed columns" in said
+    assert "no training rows connect" in said
 
 
 @pytest.mark.filterwarnings("ignore::lit_linreg.FitWarning", "ignore:You passed in a `val_d")

@@ -26,6 +26,7 @@ class Query(NamedTuple):
     weight: Tensor | None
     kept: dict[str, pa.Array]  # input columns to copy to the output
     offset: Tensor | None = None  # (rows, targets) the absorbed effects, to add to the predictions
+    levels: Tensor | None = None  # (rows, absorbed columns) the model's codes, or UNSEEN
 
 
 def automatic_batch_size(rows: int, terms: int) -> int:

@@ -30,4 +30,5 @@ def table_queries(
             if schema.formula is not None:  # not every factor hands a missing value on
                 block.x.masked_fill_(piece["numbers"].isnan().any(1, keepdim=True), np.nan)
             kept = {name: chunk.columns[name].slice(start, step) for name in keep}
-            yield Query(block.x, block.weight, kept, block.offset)
+            levels = None if offsets is None else offsets.own_codes(piece["levels"])
+            yield Query(block.x, block.weight, kept, offset=block.offset, levels=levels)

@@ -10,6 +10,7 @@ from lit_linreg.linalg.triangular import back_solve, inverse, norms, qr_r
 
 ROUNDING = 1e-13  # above the error of numbers saved with 15 digits, as spreadsheets save them
 SUSPECT = 1e-3  # a column that keeps more of its length than this stands by itself
+HARMLESS = 1e-6  # a new row may miss a relation by this share of the aliased term's spread
 PANEL = 64
 
 

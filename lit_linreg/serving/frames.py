@@ -47,12 +47,12 @@ def predict_frame(
         columns = PredictionColumns(schema, record, level, model.hparams.get("loss", "mse"))
         queries, notes = _queries(model, data, options)
         support = record.support
-        check = None if support is None else SupportCheck(support, schema.terms, device)
+        check = None if support is None else SupportCheck(support, schema, device)
         tables = []
         for query in queries:
             x = query.x.to(device)
             if check is not None:
-                check.add(x)
+                check.add(x, query.levels)
             predicted = model(x) if query.offset is None else model(x) + query.offset.to(device)
             tables.append(columns.table(query, predicted))
     if check is not None:

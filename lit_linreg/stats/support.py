@@ -1,27 +1,29 @@
 """Where the training rows say something, and a check of new rows against it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lit_linreg.errors import Note, counted, listing
-from lit_linreg.linalg.aliasing import ROUNDING
+from lit_linreg.linalg.aliasing import HARMLESS, ROUNDING
 from lit_linreg.linalg.effects.absorption import Absorption
 from lit_linreg.linalg.moments import CONSTANT_SPREAD
 from lit_linreg.linalg.rows import zeros
 from lit_linreg.solvers.problem import Problem
+from lit_linreg.stats.level_support import LevelCheck, LevelSupport
+from lit_linreg.terms.schema import Schema
 
-HARMLESS = 1e-6  # a relation may be missed by this share of the aliased term's spread
-FLOAT32_ROUNDING = 1e-7  # and a constant by this share of its value
+FLOAT32_ROUNDING = 1e-7  # a new row may miss a constant by this share of its value
 FAR = 100  # standard deviations
 
 
 @dataclass(frozen=True)
 class Support:
-    """The a relations that every training row keeps, and the rows' reach. It holds only tensors.
+    """The a relations that every training row keeps, and the rows' reach.
 
     Relation j is (x - centre)[aliased[j]] = (x - centre)[sources] @ recipes[:, j]. A constant term
     is one with no recipe.
@@ -33,6 +35,7 @@ class Support:
     sources: Tensor  # (s,) likewise
     recipes: Tensor  # (s, a)
     slack: Tensor  # (a,) by how much a row may miss each relation
+    levels: LevelSupport | None = None  # beside absorbed effects
 
     @classmethod
     def of(cls, problem: Problem) -> "Support":
@@ -53,12 +56,13 @@ class Support:
         )
 
     @classmethod
-    def beside_effects(cls, absorption: Absorption) -> "Support":
-        """Of the terms before the subtraction, whose only known relations are constants."""
+    def beside_effects(cls, problem: Problem, absorption: Absorption) -> "Support":
+        """Of the terms before the subtraction. All relations but constants go by the levels."""
         moments = absorption.moments
         centre = moments.x_mean
         size = absorption.variance[: len(centre)].sqrt()
-        constant = (size <= CONSTANT_SPREAD * centre.abs()).nonzero()[:, 0]
+        is_constant = size <= CONSTANT_SPREAD * centre.abs()
+        constant = is_constant.nonzero()[:, 0]
         return cls(
             centre=centre,
             reach=_reach(size.index_fill(0, constant, 0), moments.rows),
@@ -66,10 +70,18 @@ class Support:
             sources=constant[:0],
             recipes=zeros(0, len(constant)),
             slack=FLOAT32_ROUNDING * centre[constant].abs(),
+            levels=LevelSupport.of(problem, absorption, is_constant),
         )
 
+    @classmethod
+    def from_entry(cls, entry: dict[str, Any]) -> "Support":
+        if (levels := entry.get("levels")) is not None:
+            entry = entry | {"levels": LevelSupport(**levels)}
+        return cls(**entry)
+
     def to(self, device: torch.device) -> "Support":
-        return Support(**{name: part.to(device) for name, part in vars(self).items()})
+        tensors = {name: part for name, part in vars(self).items() if name != "levels"}
+        return replace(self, **{name: part.to(device) for name, part in tensors.items()})
 
     def broken(self, x: Tensor) -> Tensor:
         """Which relations each row of terms breaks, (n, a)."""
@@ -90,18 +102,23 @@ def _reach(size: Tensor, rows: int) -> Tensor:
 class SupportCheck:
     """Counts, over the batches of a prediction, the rows that the training rows do not support."""
 
-    def __init__(self, support: Support, terms: list[str], device: torch.device) -> None:
-        self._support, self._terms = support.to(device), terms
+    def __init__(self, support: Support, schema: Schema, device: torch.device) -> None:
+        self._support = support.to(device)
+        self._terms = schema.terms
+        levels = support.levels
+        self._by_level = None if levels is None else LevelCheck(levels, schema, device)
         self._rows = torch.zeros((), dtype=torch.long, device=device)
         self._broken = torch.zeros_like(self._support.aliased, dtype=torch.bool)
         self._far = torch.zeros_like(self._support.centre, dtype=torch.bool)
 
-    def add(self, x: Tensor) -> Tensor:
+    def add(self, x: Tensor, levels: Tensor | None = None) -> Tensor:
         """A flag for each row of terms, (n,). A row with a NaN has no prediction, and no flag."""
         whole = ~x.sum(1, keepdim=True).isnan()
         broken = self._support.broken(x) & whole
         far = self._support.far(x) & whole
         flagged = broken.any(1) | far.any(1)
+        if self._by_level is not None and levels is not None:
+            flagged = flagged | self._by_level.add(x, levels.to(x.device))
         self._rows = self._rows + flagged.sum()
         self._broken = self._broken | broken.any(0)
         self._far = self._far | far.any(0)
@@ -129,6 +146,8 @@ class SupportCheck:
             for cause, terms in named.items()
             if terms
         ]
+        if self._by_level is not None:
+            reasons += self._by_level.reasons()
         message = (
             f"The training rows say nothing about {counted(rows, 'row')} to predict: "
             f"{'; '.join(reasons)}. Such a row's prediction and interval cannot be trusted. Check "

@@ -22,6 +22,7 @@ class Offsets:
     """A model's effects in the order of some table's own codes, on the batches' device."""
 
     tables: list[Tensor]  # for each absorbed column, (levels, targets)
+    codes: list[Tensor]  # for each, (levels,): the model's code of that level, or UNSEEN
     notes: list[Note]
 
     def __call__(self, block: Block) -> Block:
@@ -30,6 +31,11 @@ class Offsets:
         offset = torch.stack([table.index_select(0, codes) for table, codes in pairs]).sum(0)
         y = block.y - offset if block.y.shape[1] else block.y  # rows to predict have none
         return block._replace(y=y, levels=None, offset=offset)
+
+    def own_codes(self, levels: Tensor) -> Tensor:
+        """The model's codes for the table's, both (rows, absorbed columns)."""
+        pairs = zip(self.codes, levels.T, strict=True)
+        return torch.stack([own.index_select(0, theirs) for own, theirs in pairs], dim=1)
 
 
 @dataclass(frozen=True)
@@ -57,18 +63,16 @@ class Effects:
 
     def offsets(self, theirs: Sequence[Ids], device: torch.device) -> Offsets:
         """For a table that has these ids."""
-        tables, unseen = [], {}
+        tables, own_codes, unseen = [], [], {}
         for column, ids, values, other in zip(
             self.columns, self.ids, self.values, theirs, strict=True
         ):
-            codes = ids.find(other.numbers, other.texts)
+            codes = torch.from_numpy(ids.find(other.numbers, other.texts))
             is_new = codes == UNSEEN
-            table = values[torch.from_numpy(codes)].masked_fill(
-                torch.from_numpy(is_new)[:, None], 0
-            )
-            tables.append(table.to(device))
-            unseen[column] = other.only(is_new)
-        return Offsets(tables, unseen_notes(unseen))
+            tables.append(values[codes].masked_fill(is_new[:, None], 0).to(device))
+            own_codes.append(codes.to(device))
+            unseen[column] = other.only(is_new.numpy())
+        return Offsets(tables, own_codes, unseen_notes(unseen))
 
     def tables(self, targets: Sequence[str]) -> Iterator[pa.Table]:
         """The rows of effects.csv."""

@@ -81,11 +81,11 @@ class Evaluation:
         self, schema: Schema, support: Support | None, device: torch.device
     ) -> None:
         self._absorbed = schema.absorbed
-        self._check = None if support is None else SupportCheck(support, schema.terms, device)
+        self._check = None if support is None else SupportCheck(support, schema, device)
 
-    def check_rows(self, x: Tensor) -> None:
+    def check_rows(self, x: Tensor, levels: Tensor | None) -> None:
         if self._check is not None:
-            self._check.add(x.reshape(-1, x.shape[-1]))
+            self._check.add(x.reshape(-1, x.shape[-1]), levels)
 
     def end_predicting(self, trainer: Trainer) -> None:
         notes = [] if self._check is None else self._check.notes()

@@ -32,11 +32,14 @@ class Record:
 
     def for_next_fit(self, state: FitState, goes_on: bool) -> "Record":
         """`goes_on` is whether the fit takes up the same weights on the same rows."""
-        absorption = state.data.absorption
+        if (absorption := state.data.absorption) is None:
+            support = Support.of(state.problem)
+        else:
+            support = Support.beside_effects(state.problem, absorption)
         return Record(
             epochs=self.epochs if goes_on else 0,
             unconverged=state.options.solver == "sgd",
-            support=Support.beside_effects(absorption) if absorption else Support.of(state.problem),
+            support=support,
         )
 
     def conclude(self, results: Results, uncertainty: Uncertainty | None) -> None:
@@ -80,7 +83,7 @@ class Record:
         if (effects := entry.get("effects")) is not None:
             record.effects = Effects.from_entry(effects)
         if (support := entry.get("support")) is not None:
-            record.support = Support(**support)
+            record.support = Support.from_entry(support)
         if (uncertainty := entry["uncertainty"]) is not None:
             record.uncertainty = Uncertainty(**{**uncertainty, "fit": Fit(**uncertainty["fit"])})
         return record

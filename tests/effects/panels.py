@@ -17,6 +17,13 @@ def panel(rows=300, workers=40, firms=9, seed=0):
     )
 
 
+def divided():
+    """Odd and even workers share no firm. The effects explain `born`, and with x and z, `mix`."""
+    frame = panel()
+    frame["firm"] += (frame.worker % 2).astype(str)
+    return frame.eval("born = 1950 + worker * 0.37").eval("mix = x - z / 3 + born")
+
+
 def ring(workers, firms, years=4, reach=1, seed=0):
     """Weakly connected: now and then a worker moves to a neighbouring firm."""
     random = np.random.default_rng(seed)

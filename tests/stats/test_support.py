@@ -12,6 +12,7 @@ from lit_linreg.linalg.moments import measure_moments
 from lit_linreg.solvers.objective import Objective
 from lit_linreg.solvers.posing import build_problem
 from lit_linreg.stats.support import Support, SupportCheck
+from lit_linreg.terms.schema import Schema
 
 
 def checked(x, new, **options):
@@ -20,8 +21,8 @@ def checked(x, new, **options):
     torch.save(
         asdict(Support.of(build_problem(moments, Objective(**options)))), file := io.BytesIO()
     )
-    support = Support(**torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    check = SupportCheck(support, [f"x{n}" for n in range(x.shape[1])], torch.device("cpu"))
+    support = Support.from_entry(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    check = SupportCheck(support, Schema.numbered(x.shape[1], 1), torch.device("cpu"))
     flags = [check.add(batch) for batch in torch.tensor(new).split(1000)]
     return torch.cat(flags).tolist(), [note.message for note in check.notes()]
 
@@ -77,4 +78,4 @@ def test_the_shares_of_an_unseen_level_keep_the_dummies_sum():
 def test_only_an_absurd_distance_is_flagged():
     flags, (message,) = checked(np.arange(11.0)[:, None], np.array([[100.0], [-999_999]]))
     assert flags == [False, True]
-    assert "x0 is over 100 standard deviations" in message
+    assert ": x is over 100 standard deviations" in message

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_linreg.linalg.aliasing import ROUNDING
-from lit_linreg.linalg.effects.counting import Counts, connected_sets, count_effects
+from lit_linreg.linalg.effects.counting import Counts, Sets, connected_sets, count_effects
 from lit_linreg.linalg.effects.schur import ACCEPTABLE, TOLERANCE, solve_effects
 from lit_linreg.linalg.effects.sums import sum_levels
 from lit_linreg.linalg.gram import one_blas_thread
@@ -53,6 +53,7 @@ class Absorption:
     moments: Moments  # of those
     counts: Counts
     trained: list[Tensor]  # for each absorbed column, (levels,): whether it has training rows
+    sets: list[dict[int, Tensor]]  # for two columns with several, the set of each trained level
     variance: Tensor  # (terms + targets,) before the subtraction
     in_one_row: Tensor  # (terms,) as in `LevelSums`. After the subtraction, nothing is zero
     in_one_cluster: Tensor
@@ -68,6 +69,12 @@ class Absorption:
         terms = weight.shape[1]
         slopes = weight.T.to(self.subtraction.mean.device)
         values = (each[:, terms:] - each[:, :terms] @ slopes for each in self.subtraction.tables)
+        return [each.cpu()[trained] for each, trained in zip(values, self.trained, strict=True)]
+
+    def effects_on(self, direction: Tensor) -> list[Tensor]:
+        """Those that explain x @ direction, for a direction (terms,): each column's (trained,)."""
+        direction = direction.to(self.subtraction.mean.device)
+        values = (each[:, : len(direction)] @ direction for each in self.subtraction.tables)
         return [each.cpu()[trained] for each, trained in zip(values, self.trained, strict=True)]
 
 
@@ -114,12 +121,27 @@ def absorb(rows: Rows, levels: list[int], clusters: list[int], hold: bool) -> Ab
         moments=moments,
         counts=counts,
         trained=trained,
+        sets=_disconnected(sets, trained),
         variance=squares / total_weight,
         in_one_row=in_one_row,
         in_one_cluster=in_one_cluster,
         error=solved.error,
         steps=solved.steps,
     )
+
+
+def _disconnected(sets: Sets, trained: list[Tensor]) -> list[dict[int, Tensor]]:
+    pairs = []
+    for (one, other), labels in sets.items():
+        if one > other:  # each pair is there in both orders
+            continue
+        pair = {
+            column: torch.from_numpy(own)[trained[column]]
+            for column, own in zip((one, other), labels, strict=True)
+        }
+        if pair[one].min() < pair[one].max():
+            pairs.append(pair)
+    return pairs
 
 
 def _subtracted(rows: Rows, subtraction: Subtraction, hold: bool) -> Rows:
