@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -203,8 +204,8 @@ class Synthetic(Arrays):
             self.planted_bias = np.broadcast_to(np.array(bias, dtype=np.float64), (outputs,))
             random = np.random.default_rng(seed)
             x = np.linspace([0], [10], rows) if inputs == 1 else random.normal(size=(rows, inputs))
-            y = x @ self.planted_weight.T + self.planted_bias
-            y += random.normal(0, noise, (rows, outputs))
+            errors = random.normal(0, noise, (rows, outputs))
+            y = x @ self.planted_weight.T + self.planted_bias + errors
         except InputError:
             raise
         except ValueError:
@@ -222,3 +223,10 @@ class Synthetic(Arrays):
             batch_size=batch_size,
             folds=folds,
         )
+        parts = (x, self.planted_weight, self.planted_bias, errors)
+        digests = (xxhash.xxh3_64_digest(np.ascontiguousarray(part).data) for part in parts)
+        self._recipe = xxhash.xxh3_64_hexdigest(b"".join(digests))
+
+    def load(self, streamed: bool) -> Loaded:
+        loaded = super().load(streamed)
+        return replace(loaded, provenance=replace(loaded.provenance, recipe=self._recipe))

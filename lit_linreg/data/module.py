@@ -147,6 +147,7 @@ class RowData(LightningDataModule):
         return {
             "source": self.source,
             "checksum": provenance.checksum,
+            "recipe": provenance.recipe,
             "split": asdict(self.split),
             "rows": provenance.rows,
             "held_out": provenance.held_out,
@@ -202,7 +203,7 @@ class RowData(LightningDataModule):
         """Other data is new to the model, so none of it needs holding out."""
         now = self.identity(provenance)
         then = now if self._model is None else self._model.trained_on
-        if then.get("checksum") != now["checksum"]:
+        if not same_rows(then, now):
             if self.source and then.get("source") == self.source:
                 raise InputError(
                     f"{provenance.name} has changed since the fit, so its held-out rows are not "
@@ -213,6 +214,12 @@ class RowData(LightningDataModule):
             message = "The split is not that of the fit: training rows may be among those scored."
             self.notes.append(Note("split_changed", message))
         return True
+
+
+def same_rows(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Of two identities."""
+    key = "recipe" if one.get("recipe") and other.get("recipe") else "checksum"
+    return one.get(key) == other.get(key)
 
 
 def same_split(one: dict[str, Any], other: dict[str, Any]) -> bool:

@@ -47,7 +47,7 @@ def prepare_rows(
     batch_size: BatchSize,
 ) -> tuple[Prepared, dict[Name, Iterable[Block]]]:
     """The rows ready to fit, and the batches of each split. Every rank must call this."""
-    if len(set(ranks.collect(loaded.provenance.checksum))) > 1:
+    if len(set(ranks.collect(loaded.provenance.recipe or loaded.provenance.checksum))) > 1:
         raise InputError(f"The ranks have read different data from {loaded.provenance.name}.")
     segments, spans = loaded.segments, loaded.segments.spans
     train_rows = len(spans["train"])

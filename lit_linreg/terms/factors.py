@@ -3,7 +3,7 @@ over columns. A factor is drafted from the text, and its last fields are then le
 training rows.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
@@ -100,6 +100,17 @@ def column_name(factor: Factor, place: int) -> str:
     if isinstance(factor, Levels):
         return f"{factor.name}[{level_name(factor.levels[place])}]"
     return f"{factor.name}[{place + 1}]"
+
+
+def unlearned(factor: Factor) -> Factor:
+    """Without the numbers that were worked out from the training rows."""
+    if isinstance(factor, Levels):
+        return replace(factor, shares=())
+    if isinstance(factor, Polynomial):
+        return replace(factor, centres=(), scales=())
+    if isinstance(factor, Spline):
+        return replace(factor, knots=(), pieces=())
+    return factor
 
 
 def factor_from_dict(saved: dict[str, Any]) -> Factor:

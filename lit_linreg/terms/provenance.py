@@ -45,6 +45,7 @@ class Provenance:
     excluded: int = 0  # by --data.where; they are not among the dropped
     stretches: list[Stretch] = field(default_factory=list)  # of the whole input, in order
     held_out: str = ""  # a checksum of which rows are, under a split by group or time
+    recipe: str = ""  # of computed rows, which processors round differently: their inputs' checksum
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Provenance":

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from lit_linreg.errors import InputError, listing
 from lit_linreg.terms.expressions import columns_in
-from lit_linreg.terms.factors import level_name
+from lit_linreg.terms.factors import level_name, unlearned
 from lit_linreg.terms.formula import Formula, Original
 
 Kind = Literal["number", "date", "label"]
@@ -150,6 +150,17 @@ class Schema:
                 f"The model takes the terms {listing(self.terms)}, in that order, but x has "
                 f"{listing(names)}. A Table matches columns by name."
             )
+
+    def unlearned(self) -> "Schema":
+        """Without what was worked out from the rows, whose last digits depend on the processor."""
+        columns = tuple(
+            replace(each, shares=(), fill=None if each.fill is None else 0.0)
+            for each in self.columns
+        )
+        formula = self.formula
+        if formula is not None:
+            formula = replace(formula, factors=tuple(map(unlearned, formula.factors)), means={})
+        return replace(self, columns=columns, formula=formula)
 
     def for_model(self, bias: bool, ridge: bool) -> "Schema":
         """`ridge`, or any penalty, keeps every level. With no bias, so do the first labels."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning import Trainer
 
-from lit_linreg.data.module import same_split
+from lit_linreg.data.module import same_rows, same_split
 from lit_linreg.errors import InputError
 from lit_linreg.training.checkpoint import KEY, Checkpoint
 from lit_linreg.training.fit_state import FitState
@@ -43,9 +43,10 @@ def _check_same_problem(checkpoint: Checkpoint, state: FitState, trainer: Traine
         if value != state.options.structure()[name]:
             raise InputError(f"--model.{name} cannot change on resume: the run has {value}.")
     schema, trained_on = unpack_description(checkpoint["state_dict"][DESCRIPTION])
-    same_schema = schema == state.data.schema
-    same_rows = trained_on.get("checksum") == state.trained_on.get("checksum")
-    if not (same_schema and same_rows and same_split(trained_on, state.trained_on)):
+    same_data = same_rows(trained_on, state.trained_on) and same_split(trained_on, state.trained_on)
+    # The same rows teach the same numbers, so it is enough that the rest of the schema agrees.
+    same_schema = schema is not None and schema.unlearned() == state.data.schema.unlearned()
+    if not (same_data and same_schema):
         raise InputError(
             "The data has changed since the checkpoint: the rows or columns of "
             f"{state.trained_on['name']}, or a --data option that selects or splits them. Start a "

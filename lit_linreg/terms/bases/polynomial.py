@@ -51,7 +51,7 @@ def _lanczos(points: Floats, weights: Floats, size: int) -> tuple[Floats, Floats
     """The three-term recurrence of the first `size` orthonormal polynomials.
 
     The sums are NumPy's own and not BLAS's, whose last digits depend on the number of threads:
-    every rank, and a resumed run, has to learn the very same basis.
+    a run resumed on the same machine has to learn the very same basis to end bit-equal.
     """
     centres, scales = np.empty(size), np.empty(size)
     vectors = np.empty((size, len(points)))  # each polynomial's values, times the root weights
