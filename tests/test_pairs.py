@@ -46,12 +46,13 @@ ALPHAS = {"ridge": 40.0, "lasso": 0.3}
 QUANTILE = 0.71
 ROWS = 150
 SCRIPT = """
-import json, torch.distributed
+import json
 from lit_linreg.cli import main
+from tests.process_group import process_group
 
-torch.distributed.init_process_group("gloo")
-for words in json.load(open("commands.json")):
-    main(words)
+with process_group():
+    for words in json.load(open("commands.json")):
+        main(words)
 """
 
 

@@ -11,10 +11,10 @@ from tests.support import finish, free_port, saved, start
 SCRIPT = """
 import contextlib, io, json, os, time
 from unittest import mock
-import torch.distributed
 from lit_linreg import LinearRegression
 from lit_linreg.cli import main
 from lit_linreg.data.batches import Batches
+from tests.process_group import process_group
 
 step, share = LinearRegression.training_step, Batches._share
 
@@ -28,18 +28,18 @@ FAULTS = {
     "slow": ("training_step", lambda *given: time.sleep(0.1) or step(*given)),
     "short_shard": ("_share", lambda *given: share(*given)[:-1]),
 }
-torch.distributed.init_process_group("gloo")
-for fault, (name, replacement) in FAULTS.items():
-    owner = Batches if name == "_share" else LinearRegression
-    spoiled = mock.patch.object(owner, name, replacement)
-    status = 0
-    with spoiled if os.environ["RANK"] == "1" else contextlib.nullcontext():
-        try:
-            main(f"check --trainer.accelerator cpu --output {fault}.json".split())
-        except SystemExit as stop:
-            status = stop.code
-    if os.environ["RANK"] == "0":
-        print(f"{fault} exits {status}")
+with process_group():
+    for fault, (name, replacement) in FAULTS.items():
+        owner = Batches if name == "_share" else LinearRegression
+        spoiled = mock.patch.object(owner, name, replacement)
+        status = 0
+        with spoiled if os.environ["RANK"] == "1" else contextlib.nullcontext():
+            try:
+                main(f"check --trainer.accelerator cpu --output {fault}.json".split())
+            except SystemExit as stop:
+                status = stop.code
+        if os.environ["RANK"] == "0":
+            print(f"{fault} exits {status}")
 """
 
 

@@ -43,14 +43,13 @@ FITS = {
 }
 # Each rank runs the commands in turn, in one process group, as a user's script might.
 SCRIPT = """
-import json, os, sys
-import torch.distributed
+import json, sys
 from lit_linreg.cli import main
+from tests.process_group import process_group
 
-if "RANK" in os.environ:
-    torch.distributed.init_process_group("gloo")
-for name, flags in json.load(open("fits.json")).items():
-    main(f"fit {flags} --trainer.accelerator cpu --run_dir {sys.argv[1]}/{name}".split())
+with process_group():
+    for name, flags in json.load(open("fits.json")).items():
+        main(f"fit {flags} --trainer.accelerator cpu --run_dir {sys.argv[1]}/{name}".split())
 """
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 CPU = "--trainer.accelerator cpu"

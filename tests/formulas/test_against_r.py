@@ -36,14 +36,13 @@ MATRICES = [
 ]
 # Each rank runs the commands in turn, in one process group.
 SCRIPT = """
-import json, os, sys
-import torch.distributed
+import json, sys
 from lit_linreg.cli import main
+from tests.process_group import process_group
 
-if "RANK" in os.environ:
-    torch.distributed.init_process_group("gloo")
-for name, flags in json.load(open("fits.json")).items():
-    main(["fit", *flags, "--trainer.accelerator", "cpu", "--run_dir", f"{sys.argv[1]}/{name}"])
+with process_group():
+    for name, flags in json.load(open("fits.json")).items():
+        main(["fit", *flags, "--trainer.accelerator", "cpu", "--run_dir", f"{sys.argv[1]}/{name}"])
 """
 
 
