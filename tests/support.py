@@ -123,6 +123,15 @@ def agree(one, many):
                 close(many[solver][split][name], np.array(values, dtype=float), 1e-10, 1e-14)
 
 
+def rewrite_schema(path, as_json):
+    """Replace a checkpoint's schema by the text that `as_json` makes of it."""
+    checkpoint = torch.load(path)
+    state = checkpoint["state_dict"]
+    text = as_json(json.loads(state["_extra_state"].numpy().tobytes()))
+    state["_extra_state"] = torch.tensor(list(text.encode()), dtype=torch.uint8)
+    torch.save(checkpoint, path)
+
+
 def houses(rows=61, seed=0):
     """Numbers, labels and dates, with a weight and a group."""
     random = np.random.default_rng(seed)

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-import torch
 
 from lit_linreg import LinearRegression
-from tests.support import ROOT, agree, close, saved
+from tests.support import ROOT, agree, close, rewrite_schema, saved
 
 
 @pytest.fixture(
@@ -57,11 +56,7 @@ def test_the_config_reruns_and_every_field_is_still_written(lit):
 
 
 def test_resuming_compares_the_schema_and_not_its_spelling(lit):
-    checkpoint = torch.load("old/model.ckpt")
-    schema = json.loads(checkpoint["state_dict"]["_extra_state"].numpy().tobytes())
-    respelled = json.dumps(schema, indent=3, sort_keys=True).encode()
-    checkpoint["state_dict"]["_extra_state"] = torch.tensor(list(respelled), dtype=torch.uint8)
-    torch.save(checkpoint, "old/model.ckpt")
+    rewrite_schema("old/model.ckpt", lambda schema: json.dumps(schema, indent=3, sort_keys=True))
     lit("fit --ckpt_path old/model.ckpt --run_dir run")
     assert saved()["converged"]
 

@@ -217,7 +217,7 @@ class RowData(LightningDataModule):
 
 
 def same_rows(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Of two identities."""
+    """Of two identities. Computed rows go by their recipe, which older checkpoints lack."""
     key = "recipe" if one.get("recipe") and other.get("recipe") else "checksum"
     return one.get(key) == other.get(key)
 

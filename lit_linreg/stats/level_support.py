@@ -1,7 +1,7 @@
 """What the training rows support beside absorbed effects, and a check of new rows against it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import torch
@@ -54,26 +54,30 @@ class LevelSupport:
             sets=absorption.sets,
         )
 
+    def to(self, device: torch.device) -> "LevelSupport":
+        return replace(
+            self,
+            centre=self.centre.to(device),
+            direction=self.direction.to(device),
+            shares=[each.to(device) for each in self.shares],
+            sets=[{column: each.to(device) for column, each in pair.items()} for pair in self.sets],
+        )
+
 
 class LevelCheck:
     """Finds the rows whose levels do not go with each other, or with their terms."""
 
-    def __init__(self, support: LevelSupport, schema: Schema, device: torch.device) -> None:
+    def __init__(self, support: LevelSupport, schema: Schema) -> None:
         self._support = support
         self._schema = schema
-        self._centre = support.centre.to(device)
-        self._direction = support.direction.to(device)
-        self._shares = [each.to(device) for each in support.shares]
-        self._sets = [
-            {column: labels.to(device) for column, labels in pair.items()} for pair in support.sets
-        ]
+        device = support.centre.device
         self._found = torch.zeros(1 + len(support.sets), dtype=torch.bool, device=device)
 
-    def add(self, x: Tensor, levels: Tensor) -> Tensor:
-        """A flag for each row, (n,). One with an unseen level has that warning instead."""
-        checked = (levels != UNSEEN).all(1) & ~x.sum(1).isnan()
+    def add(self, x: Tensor, levels: Tensor, whole: Tensor) -> Tensor:
+        """A flag for each `whole` row, (n,). One with an unseen level has that warning instead."""
+        checked = (levels != UNSEEN).all(1) & whole
         faults = [self._untied(x, levels)]
-        for pair in self._sets:
+        for pair in self._support.sets:
             one, other = (labels[levels[:, column]] for column, labels in pair.items())
             faults.append(one != other)
         flags = torch.stack(faults, dim=1) & checked[:, None]  # (n, 1 + pairs)
@@ -82,9 +86,9 @@ class LevelCheck:
 
     def _untied(self, x: Tensor, levels: Tensor) -> Tensor:
         expected = zeros(len(x), device=x.device)
-        for column, shares in enumerate(self._shares):
+        for column, shares in enumerate(self._support.shares):
             expected = expected + shares[levels[:, column]]
-        miss = (x - self._centre) @ self._direction - expected
+        miss = (x - self._support.centre) @ self._support.direction - expected
         return miss.abs() > self._support.slack
 
     def reasons(self) -> list[str]:

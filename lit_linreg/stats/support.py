@@ -1,7 +1,7 @@
 """Where the training rows say something, and a check of new rows against it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
@@ -80,8 +80,8 @@ class Support:
         return cls(**entry)
 
     def to(self, device: torch.device) -> "Support":
-        tensors = {name: part for name, part in vars(self).items() if name != "levels"}
-        return replace(self, **{name: part.to(device) for name, part in tensors.items()})
+        parts = {name: part.to(device) for name, part in vars(self).items() if part is not None}
+        return Support(**parts)
 
     def broken(self, x: Tensor) -> Tensor:
         """Which relations each row of terms breaks, (n, a)."""
@@ -105,8 +105,8 @@ class SupportCheck:
     def __init__(self, support: Support, schema: Schema, device: torch.device) -> None:
         self._support = support.to(device)
         self._terms = schema.terms
-        levels = support.levels
-        self._by_level = None if levels is None else LevelCheck(levels, schema, device)
+        levels = self._support.levels
+        self._by_level = None if levels is None else LevelCheck(levels, schema)
         self._rows = torch.zeros((), dtype=torch.long, device=device)
         self._broken = torch.zeros_like(self._support.aliased, dtype=torch.bool)
         self._far = torch.zeros_like(self._support.centre, dtype=torch.bool)
@@ -118,7 +118,7 @@ class SupportCheck:
         far = self._support.far(x) & whole
         flagged = broken.any(1) | far.any(1)
         if self._by_level is not None and levels is not None:
-            flagged = flagged | self._by_level.add(x, levels.to(x.device))
+            flagged = flagged | self._by_level.add(x, levels.to(x.device), whole[:, 0])
         self._rows = self._rows + flagged.sum()
         self._broken = self._broken | broken.any(0)
         self._far = self._far | far.any(0)

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from lit_linreg import Arrays, Synthetic
-from tests.support import agree, close, finish, houses, saved, start
+from tests.support import agree, close, finish, houses, rewrite_schema, saved, start
 
 FORMULA = "price~ns(area,3)+poly(rooms,2)+district+C(street)"
 TABLE = f"fit --data.path t.csv --data.formula {FORMULA} --data.missing mean"
@@ -36,11 +35,7 @@ def test_a_formula_learned_elsewhere_resumes(lit, refused):
     houses().to_csv("t.csv", index=False)
     lit(f"{TABLE} --run_dir whole")
     lit(f"{TABLE} --run_dir run --trainer.max_epochs 1")
-    checkpoint = torch.load("run/model.ckpt")
-    description = json.loads(checkpoint["state_dict"]["_extra_state"].numpy().tobytes())
-    elsewhere = json.dumps(nudged(description)).encode()
-    checkpoint["state_dict"]["_extra_state"] = torch.tensor(list(elsewhere), dtype=torch.uint8)
-    torch.save(checkpoint, "run/model.ckpt")
+    rewrite_schema("run/model.ckpt", lambda schema: json.dumps(nudged(schema)))
     other_formula = FORMULA.replace("ns(area,3)", "ns(log(area),3)")
     for flag in (f"--data.formula {other_formula}", "--data.missing drop", "--data.seed 1"):
         assert "data has changed" in refused(f"{RESUME} {flag}")

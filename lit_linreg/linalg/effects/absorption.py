@@ -1,5 +1,6 @@
 """Taking the effects out of the rows."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -69,12 +70,15 @@ class Absorption:
         terms = weight.shape[1]
         slopes = weight.T.to(self.subtraction.mean.device)
         values = (each[:, terms:] - each[:, :terms] @ slopes for each in self.subtraction.tables)
-        return [each.cpu()[trained] for each, trained in zip(values, self.trained, strict=True)]
+        return self._of_trained_levels(values)
 
     def effects_on(self, direction: Tensor) -> list[Tensor]:
         """Those that explain x @ direction, for a direction (terms,): each column's (trained,)."""
         direction = direction.to(self.subtraction.mean.device)
         values = (each[:, : len(direction)] @ direction for each in self.subtraction.tables)
+        return self._of_trained_levels(values)
+
+    def _of_trained_levels(self, values: Iterable[Tensor]) -> list[Tensor]:
         return [each.cpu()[trained] for each, trained in zip(values, self.trained, strict=True)]
 
 
