@@ -29,8 +29,6 @@ def test_a_released_signature_has_only_gained_options(name):
         for parameter in inspect.signature(found).parameters.values()
         if parameter.name != "self" and "VAR" not in parameter.kind.name
     ]
-    # "auto" means False for every model that was released.
-    now = [each.replace("standardize_penalty='auto'", "standardize_penalty=False") for each in now]
     positional = [each for each in RELEASED[name] if not each.startswith("*")]
     assert now[: len(positional)] == positional
     assert set(RELEASED[name]) <= set(now)
