@@ -4,16 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lit_linreg.api.comparing import compare
-    from lit_linreg.api.fitting import fit
-    from lit_linreg.api.solving import Solution, solve
+    from lit_linreg.api.compare import compare
+    from lit_linreg.api.fit import fit
+    from lit_linreg.api.solve import Solution, solve
     from lit_linreg.callbacks.analytic import AnalyticSolution
-    from lit_linreg.data.arrays import Arrays, Synthetic
+    from lit_linreg.data.arrays import Arrays
     from lit_linreg.data.boston import Boston
+    from lit_linreg.data.synthetic import Synthetic
     from lit_linreg.data.table import Table
+    from lit_linreg.engine.results import Results
     from lit_linreg.errors import DivergedError, FitWarning, InputError
     from lit_linreg.model import LinearRegression
-    from lit_linreg.report.results import Results
 
 __version__ = "0.2.0"
 __all__ = [
@@ -42,13 +43,13 @@ _HOMES = {
     "FitWarning": "errors",
     "InputError": "errors",
     "LinearRegression": "model",
-    "Results": "report.results",
-    "Solution": "api.solving",
-    "Synthetic": "data.arrays",
+    "Results": "engine.results",
+    "Solution": "api.solve",
+    "Synthetic": "data.synthetic",
     "Table": "data.table",
-    "compare": "api.comparing",
-    "fit": "api.fitting",
-    "solve": "api.solving",
+    "compare": "api.compare",
+    "fit": "api.fit",
+    "solve": "api.solve",
 }
 
 if not TYPE_CHECKING:

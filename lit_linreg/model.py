@@ -15,36 +15,43 @@ from lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_linreg.data.batches import Query
-from lit_linreg.data.foreign import as_block
+from lit_linreg.data.user_loader import as_batch
+from lit_linreg.engine.results import Results
+from lit_linreg.engine.solvers.objective import Loss, LossName, Standardize, Strength
+from lit_linreg.engine.solvers.problem import Fit
+from lit_linreg.engine.stats.inference.covariance import Uncertainty
+from lit_linreg.engine.store.batches import Query
+from lit_linreg.engine.terms.fixed_effects import Effects, effects_left_out
+from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError, warn_of
-from lit_linreg.report.results import Results
-from lit_linreg.serving import export, frames, run_files
-from lit_linreg.serving.features import as_features
-from lit_linreg.solvers.losses import Loss, LossName
-from lit_linreg.solvers.objective import Standardize, Strength
-from lit_linreg.solvers.problem import Fit
-from lit_linreg.solvers.whitening import Coordinates, Method
-from lit_linreg.stats.uncertainty import Uncertainty
-from lit_linreg.terms.effects import Effects, effects_left_out
-from lit_linreg.terms.schema import Schema
-from lit_linreg.training import optimizers
-from lit_linreg.training.checkpoint import FORMAT, KEY, checked_source, is_plain, migrate
-from lit_linreg.training.evaluation import Evaluation, evaluating
-from lit_linreg.training.fit_state import open_fit, will_absorb
-from lit_linreg.training.handback import Handback
-from lit_linreg.training.options import TOLERANCE, Options, Rate, Solver
-from lit_linreg.training.overrides import copy_layer_for_averaging, find_overrides
-from lit_linreg.training.record import Record
-from lit_linreg.training.resume import resume
-from lit_linreg.training.run import Run
-from lit_linreg.training.scaling import Scaling
-from lit_linreg.training.state_dict import (
+from lit_linreg.serving import export, predict, run_files
+from lit_linreg.serving.predict import as_features
+from lit_linreg.training.checkpoint import (
+    FORMAT,
+    KEY,
+    checked_source,
+    is_plain,
+    migrate,
     new_coordinates,
     pack_description,
     same_weights,
     unpack_description,
 )
+from lit_linreg.training.evaluation import Evaluation, evaluating
+from lit_linreg.training.options import (
+    TOLERANCE,
+    Options,
+    Rate,
+    Solver,
+    copy_layer_for_averaging,
+    find_overrides,
+)
+from lit_linreg.training.record import Record
+from lit_linreg.training.resume import describe, restore, resume, with_schedule
+from lit_linreg.training.run import Run
+from lit_linreg.training.setup import open_fit, will_absorb
+from lit_linreg.training.spawn import SpawnResult
+from lit_linreg.training.whitening import Coordinates, Method, Scaling
 
 
 class LinearRegression(LightningModule):
@@ -103,7 +110,7 @@ class LinearRegression(LightningModule):
         self.record = Record()
         self.evaluation = Evaluation()
         self._run: Run | None = None
-        self._from_ranks: Handback[Record] = Handback()
+        self._from_ranks: SpawnResult[Record] = SpawnResult()
 
     # ---- The model
 
@@ -129,7 +136,7 @@ class LinearRegression(LightningModule):
         return self._robust_loss(y - prediction)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        batch = as_block(batch)
+        batch = as_batch(batch)
         descent = self.run.descent
         if descent.takes_shortcut:  # the same as all that follows, but quicker for a large batch
             return descent.shortcut(batch)
@@ -151,7 +158,7 @@ class LinearRegression(LightningModule):
             optimizer = self.optimizer(self.parameters())
         if self.lr_scheduler is None:
             return optimizer
-        return optimizers.with_schedule(optimizer, self.lr_scheduler)
+        return with_schedule(optimizer, self.lr_scheduler)
 
     # ---- What it knows
 
@@ -226,11 +233,11 @@ class LinearRegression(LightningModule):
             interval: A level such as 0.95, for prediction intervals.
             options: Those of `Table`, such as `missing="mean"`; and `keep`, columns to copy.
         """
-        return frames.predict_frame(self, data, interval, options)
+        return predict.predict_frame(self, data, interval, options)
 
     def to_terms(self, data: Any, **options: Any) -> pd.DataFrame:
         """The terms of a frame or a path: what `model(x)`, `to_linear` and ONNX take."""
-        return frames.terms_frame(self, data, options)
+        return predict.terms_frame(self, data, options)
 
     def to_linear(self) -> nn.Linear:
         """A plain float64 `nn.Linear` in the data's units, with the same predictions."""
@@ -311,7 +318,7 @@ class LinearRegression(LightningModule):
         )
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        batch = as_block(batch)
+        batch = as_batch(batch)
         self.evaluation.score(self(batch.x), batch)
 
     def on_validation_epoch_end(self) -> None:
@@ -364,15 +371,15 @@ class LinearRegression(LightningModule):
         checkpoint[KEY] = {
             "format": FORMAT,
             "model": f"{type(self).__module__}.{type(self).__qualname__}",
-            "optimizer": optimizers.describe(self.optimizer, "optimizer"),
-            "lr_scheduler": optimizers.describe(self.lr_scheduler, "lr_scheduler"),
+            "optimizer": describe(self.optimizer, "optimizer"),
+            "lr_scheduler": describe(self.lr_scheduler, "lr_scheduler"),
             **self.record.to_entry(),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         entry = migrate(checkpoint)[KEY]
-        optimizer = self.optimizer or optimizers.restore(entry, "optimizer")
-        scheduler = self.lr_scheduler or optimizers.restore(entry, "lr_scheduler")
+        optimizer = self.optimizer or restore(entry, "optimizer")
+        scheduler = self.lr_scheduler or restore(entry, "lr_scheduler")
         if self._is_fitting:
             resume(checkpoint, self.run, self.trainer, optimizer, scheduler)
         else:

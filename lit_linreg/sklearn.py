@@ -11,18 +11,15 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from lit_linreg.api.solving import problem_of
-from lit_linreg.data.matrices import Matrices
-from lit_linreg.errors import InputError, warn_of
-from lit_linreg.report.spelling import python_errors, python_notes
-from lit_linreg.solvers.analytic import Analytic
-from lit_linreg.solvers.losses import LossName
-from lit_linreg.solvers.objective import Objective, Standardize, Strength
-from lit_linreg.solvers.problem import Fit, Problem
-from lit_linreg.solvers.reference import solve_reference
-from lit_linreg.stats.covariance import Kind, UndefinedError, estimate_covariance
-from lit_linreg.stats.notes import problem_notes
-from lit_linreg.stats.robust_errors import robust_covariance
+from lit_linreg.api.solve import problem_of
+from lit_linreg.engine.solvers.objective import LossName, Objective, Standardize, Strength
+from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
+from lit_linreg.engine.solvers.solve import solve_reference
+from lit_linreg.engine.stats.inference.covariance import Kind, UndefinedError, estimate_covariance
+from lit_linreg.engine.stats.inference.m_estimators import robust_covariance
+from lit_linreg.engine.stats.notes import problem_notes
+from lit_linreg.engine.store.matrices import Matrices
+from lit_linreg.errors import InputError, python_errors, python_notes, warn_of
 
 
 class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -128,7 +125,9 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         predicted: NDArray[np.float64] = validate_data(self, X, reset=False) @ self.coef_.T
         return predicted + self.intercept_  # type: ignore[no-any-return]
 
-    def _errors(self, problem: Problem, data: Matrices, analytic: Analytic) -> torch.Tensor:
+    def _errors(
+        self, problem: Problem, data: Matrices, analytic: ReferenceSolution
+    ) -> torch.Tensor:
         """Of [bias, weight], for each target."""
         rows, fit, kind = data.rows(), analytic.fit, self.standard_errors
         try:

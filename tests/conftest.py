@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from threadpoolctl import threadpool_limits
 
 from lit_linreg.cli import main
-from lit_linreg.training.hardware import cuda_fault
+from lit_linreg.training.devices import cuda_fault
 from tests.pretend_gpu import pretend_gpus
 from tests.support import COMMAND, Outcome
 

@@ -258,7 +258,7 @@ def restored(storage, location):
 
 @contextmanager
 def pretend_gpus(count=1):
-    import lit_linreg.cli.checking
+    import lit_linreg.cli.check
     import lit_linreg.cli.commands  # noqa: F401  what is imported later would see CUDA at import
 
     machine = Machine()

@@ -10,7 +10,7 @@ from lightning import Callback
 
 from examples.plain_module import Line
 from lit_linreg import AnalyticSolution, Arrays, FitWarning, LinearRegression, fit, solve
-from lit_linreg.data import batches
+from lit_linreg.engine.store import batches
 from tests.effects.panels import divided
 from tests.pretend_gpu import pretend_gpus
 from tests.support import COMMAND, agree, close, finish, houses, saved, start, trainer
@@ -58,7 +58,7 @@ def needs_two(command):
     ("name", "resident"), [*((name, True) for name in FITS), ("validated", False), ("wide", False)]
 )
 def test_a_fit(gpu, lit, monkeypatch, name, resident):
-    monkeypatch.setattr(batches, "MOST_DEVICE_SHARE", 0.5 * resident)
+    monkeypatch.setattr(batches, "MAX_DEVICE_SHARE", 0.5 * resident)
     lit(f"fit {FITS[name]} --trainer.accelerator cpu --run_dir cpu")
     assert "Ran on cuda:0" in lit(f"fit {FITS[name]} --run_dir cuda").out
     agree(saved("cpu"), saved("cuda"))

@@ -179,7 +179,7 @@ def state():
 
 before = state()
 from lit_linreg import *
-import lit_linreg.cli.commands, lit_linreg.report.figures, lit_linreg.sklearn
+import lit_linreg.cli.commands, lit_linreg.engine.report.plots.figures, lit_linreg.sklearn
 print([(a, b) for a, b in zip(before, state()) if a != b])
 """
     )

@@ -3,6 +3,6 @@
 from lit_linreg.callbacks.analytic import AnalyticSolution
 from lit_linreg.callbacks.moving_line import MovingLine
 from lit_linreg.callbacks.printing import PrintLayer, PrintLoss
-from lit_linreg.callbacks.reporting import Report
+from lit_linreg.callbacks.report import Report
 
 __all__ = ["AnalyticSolution", "MovingLine", "PrintLayer", "PrintLoss", "Report"]

@@ -6,22 +6,22 @@ from typing import Any, Literal, get_args
 
 from lightning import Callback, LightningModule, Trainer
 
+from lit_linreg.engine.conclude import conclude
+from lit_linreg.engine.report.tensorboard import log10_gap
+from lit_linreg.engine.results import Results
+from lit_linreg.engine.solvers.solve import excess
+from lit_linreg.engine.stats.inference.covariance import Kind
+from lit_linreg.engine.stats.inference.hypotheses import Hypothesis, parse_hypotheses
 from lit_linreg.errors import InputError, Note, listing, printable, warn_of
 from lit_linreg.model import LinearRegression
-from lit_linreg.report.board import log10_gap
-from lit_linreg.report.results import Results
-from lit_linreg.solvers.reference import excess
-from lit_linreg.stats.conclusion import conclude
-from lit_linreg.stats.covariance import Kind
-from lit_linreg.stats.hypotheses import Hypothesis, parse_hypotheses
-from lit_linreg.training.fit_state import will_absorb
-from lit_linreg.training.foreign_run import ForeignRun
-from lit_linreg.training.handback import Handback
-from lit_linreg.training.hardware import ran_on
-from lit_linreg.training.logs import log_epoch
+from lit_linreg.training.devices import ran_on
+from lit_linreg.training.evaluation import log_epoch
 from lit_linreg.training.run import Run
+from lit_linreg.training.setup import will_absorb
+from lit_linreg.training.spawn import SpawnResult
+from lit_linreg.training.user_module import ForeignRun
 
-MOST_LOGGED_WEIGHTS = 20
+MAX_LOGGED_WEIGHTS = 20
 
 
 class AnalyticSolution(Callback):
@@ -56,7 +56,7 @@ class AnalyticSolution(Callback):
         self._hypotheses: list[Hypothesis] = []
         self._run: Run | ForeignRun | None = None
         self._results: Results | None = None
-        self._from_ranks: Handback[Results] = Handback()
+        self._from_ranks: SpawnResult[Results] = SpawnResult()
         self._history: list[list[float]] = []  # the gap, and the first weight and bias
         self._further_notes: list[Note] = []
         self._started = 0.0
@@ -135,7 +135,7 @@ class AnalyticSolution(Callback):
             notes=[*self._further_notes, *findings.notes],
             ran_on=ran_on(trainer, seconds, rows=passes * state.data.sizes["train"]),
         )
-        self._results = Results.of(findings)
+        self._results = findings
         self._from_ranks.send(trainer, self._results)
         if isinstance(pl_module, LinearRegression):
             pl_module.record.conclude(self._results, uncertainty)  # and the model warns
@@ -202,7 +202,7 @@ class AnalyticSolution(Callback):
         target = "" if len(schema.targets) == 1 else f"/{schema.targets[0]}"
         if problem.bias:
             values[printable(f"bias{target}")] = float(fit.bias[0])
-        weights = fit.weight[0, :MOST_LOGGED_WEIGHTS].tolist()
+        weights = fit.weight[0, :MAX_LOGGED_WEIGHTS].tolist()
         for term, weight in zip(schema.terms, weights, strict=False):
             values[printable(f"weight{target}/{term}")] = weight
         return values

@@ -6,10 +6,9 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_linreg.callbacks.analytic import analytic_solution
-from lit_linreg.report.board import image_summary
-from lit_linreg.report.png import Png
-from lit_linreg.solvers.problem import Fit
-from lit_linreg.terms.expansion import terms_along
+from lit_linreg.engine.report.tensorboard import Png, image_summary
+from lit_linreg.engine.solvers.problem import Fit
+from lit_linreg.engine.terms.design_matrix import terms_along
 
 FRAMES = 10  # TensorBoard keeps as many images of a tag
 
@@ -33,7 +32,7 @@ class MovingLine(Callback):
         boards = [each for each in trainer.loggers if isinstance(each, TensorBoardLogger)]
         if not (fits and boards and trainer.is_global_zero) or results.traces.curve is None:
             return
-        from lit_linreg.report.plots.moving_line import draw_frames  # slow to import
+        from lit_linreg.engine.report.plots.figures import draw_frames  # slow to import
 
         along = torch.from_numpy(results.traces.curve.x)
         is_derived = schema.formula is not None and schema.only_column is not None

@@ -6,9 +6,9 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 from torch import Tensor
 
-from lit_linreg.data.batches import Query
-from lit_linreg.serving.columns import PredictionColumns
-from lit_linreg.tables.writing import Sink
+from lit_linreg.engine.store.batches import Query
+from lit_linreg.engine.tables.write import Sink
+from lit_linreg.serving.predict import PredictionColumns
 
 
 class PredictionWriter(BasePredictionWriter):

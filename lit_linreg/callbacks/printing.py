@@ -9,12 +9,12 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_linreg.callbacks.analytic import our_model
 from lit_linreg.callbacks.run_folder import RunFolder
-from lit_linreg.data.module import RowData
+from lit_linreg.data.base import RowData
+from lit_linreg.engine.progress import Bar
+from lit_linreg.engine.report.documents import write_json
+from lit_linreg.engine.report.summary import note_lines, scores_table
+from lit_linreg.engine.stats.metrics import metrics_record
 from lit_linreg.errors import Note, printable
-from lit_linreg.report.documents import write_json
-from lit_linreg.report.progress import Bar
-from lit_linreg.report.terminal import note_lines, scores_table
-from lit_linreg.stats.scores import metrics_record
 
 
 class PrintLoss(Callback):

@@ -9,12 +9,12 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.profilers import PassThroughProfiler
 
-from lit_linreg.callbacks.reporting import Report
-from lit_linreg.callbacks.saving import SaveModel
+from lit_linreg.callbacks.report import Report
+from lit_linreg.callbacks.save_model import SaveModel
 from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
+from lit_linreg.engine.files import NO_ROOM, write_text
+from lit_linreg.engine.report import folder
 from lit_linreg.errors import InputError
-from lit_linreg.report import folder
-from lit_linreg.report.files import NO_ROOM, write_text
 
 
 class RunFolder(Callback):

@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from lit_linreg import __version__
 from lit_linreg.cli.exits import reported, stoppable
 from lit_linreg.cli.help import COMMANDS, short_help
+from lit_linreg.engine.files import NO_ROOM
 from lit_linreg.errors import InputError
-from lit_linreg.report.files import NO_ROOM
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -36,10 +36,10 @@ def _command(name: str, owns_process: bool) -> Callable[[Sequence[str]], None]:
             "See lit-linreg --help."
         )
     if name == "compare":
-        from lit_linreg.cli.comparing import compare_runs
+        from lit_linreg.cli.compare import compare_runs
 
         return compare_runs
-    from lit_linreg.cli.checking import check
+    from lit_linreg.cli.check import check
     from lit_linreg.cli.commands import run_command
 
     if owns_process and not gc.isenabled():  # see run()

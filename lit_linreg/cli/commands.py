@@ -7,11 +7,11 @@ from pathlib import Path
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from lit_linreg.cli import fitting, using
+from lit_linreg.cli import evaluate, fit
+from lit_linreg.cli.arguments import brief
 from lit_linreg.cli.exits import process_rank
 from lit_linreg.cli.launch import launched
 from lit_linreg.cli.parser import Cli
-from lit_linreg.cli.usage import brief
 from lit_linreg.errors import InputError
 from lit_linreg.training.quiet import quiet
 
@@ -23,11 +23,11 @@ def run_command(command: str, words: Sequence[str]) -> None:
         cli = Cli(command, words)
         try:
             if command == "fit":
-                fitting.fit(cli)
+                fit.fit(cli)
             elif command == "predict":
-                using.predict(cli)
+                evaluate.predict(cli)
             else:
-                using.score(cli)
+                evaluate.score(cli)
         except MisconfigurationException as error:
             raise InputError(brief(error)) from None
         except ValueError as error:

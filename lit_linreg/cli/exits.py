@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from lit_linreg.engine.files import NO_ROOM
 from lit_linreg.errors import DivergedError, InputError, printable
-from lit_linreg.report.files import NO_ROOM
 
 GRACE_SECONDS = 5
 _NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|bad_alloc")

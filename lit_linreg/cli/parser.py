@@ -1,32 +1,86 @@
-"""The LightningCLI, as far as its options: from words to a model and its data."""
+"""The LightningCLI, as far as its options: from words to a model and its data.
+
+`--optimizer` and `--lr_scheduler`, as the callables that the model takes.
+
+Each is tried on a stand-in for the layer, so that a bad value is refused before the data is read.
+"""
 
 import json
 import pkgutil
 import re
 from argparse import ArgumentError
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from jsonargparse import Namespace
 from lightning import LightningDataModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, LRSchedulerTypeTuple
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lit_linreg.callbacks.analytic import AnalyticSolution
-from lit_linreg.cli.arguments import with_names_quoted
-from lit_linreg.cli.defaults import default_config, saved_options
-from lit_linreg.cli.optimization import optimizer_of, scheduler_of
-from lit_linreg.cli.usage import brief
+from lit_linreg.cli.arguments import brief, with_names_quoted
+from lit_linreg.cli.saved_options import default_config, saved_options
 from lit_linreg.data import boston  # noqa: F401  --data looks among the imported classes
-from lit_linreg.data.arrays import Synthetic
+from lit_linreg.data.synthetic import Synthetic
 from lit_linreg.data.table import Table
+from lit_linreg.engine.tables.readers.chunk import Names
 from lit_linreg.errors import InputError
 from lit_linreg.model import LinearRegression
-from lit_linreg.tables.names import Names
 from lit_linreg.training.checkpoint import KEY, Checkpoint, checkpoint_file, read_checkpoint
 from lit_linreg.training.config import Flags, flags_of, from_anywhere
+
+Maker = Callable[..., Any]
+MAX_TRIED_EPOCHS = 10_000
+
+
+def optimizer_of(option: Namespace | None) -> Maker | None:
+    if option is None:
+        return None
+    make = _maker(option)
+    with _trying("--optimizer", option):
+        make(_parameters()).step(lambda: torch.zeros(()))
+    return make
+
+
+def scheduler_of(
+    option: Namespace | None, make_optimizer: Maker | None, epochs: int
+) -> Maker | None:
+    if option is None:
+        return None
+    make = _maker(option)
+    with _trying("--lr_scheduler", option):
+        scheduler = make((make_optimizer or torch.optim.SGD)(_parameters()))
+        if not isinstance(scheduler, ReduceLROnPlateau):  # which needs a metric, and has no end
+            for _ in range(min(epochs, MAX_TRIED_EPOCHS)):
+                scheduler.step()
+    return make
+
+
+def _maker(option: Namespace) -> Maker:
+    arguments = dict(option.get("init_args") or {}) | dict(option.get("dict_kwargs") or {})
+    return partial(pkgutil.resolve_name(option.class_path), **arguments)
+
+
+def _parameters() -> list[torch.Tensor]:
+    parameters = list(torch.nn.utils.skip_init(torch.nn.Linear, 1, 1).double().parameters())
+    for parameter in parameters:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameters
+
+
+@contextmanager
+def _trying(flag: str, option: Namespace) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, RuntimeError) as error:
+        raise InputError(f"{flag} {option.class_path} cannot be used: {error}") from None
+
 
 TRAINER_DEFAULTS = {
     "accelerator": "auto",

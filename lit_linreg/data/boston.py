@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from lit_linreg.data.preparation import BatchSize, Loaded
 from lit_linreg.data.table import Table
-from lit_linreg.tables.names import Names
-from lit_linreg.tables.split import Order
+from lit_linreg.engine.store.prepare import BatchSize, Loaded
+from lit_linreg.engine.tables.readers.chunk import Names
+from lit_linreg.engine.tables.split import Order
 
 
 class Boston(Table):

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from lightning import Trainer
 
+from lit_linreg.engine.linalg.rows import Ranks
 from lit_linreg.errors import InputError
-from lit_linreg.linalg.rows import Ranks
 
 
 def ranks_of(trainer: Trainer | None) -> Ranks:

@@ -11,31 +11,34 @@ from typing import TYPE_CHECKING
 import pandas as pd
 import platformdirs
 
-from lit_linreg.data.batches import Query, Stream
-from lit_linreg.data.cache import Cache, room_in
-from lit_linreg.data.module import RowData
-from lit_linreg.data.origin import Origin
-from lit_linreg.data.preparation import BatchSize, Loaded
-from lit_linreg.data.queries import table_queries
+from lit_linreg.data.base import RowData
 from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
-from lit_linreg.data.table_rows import RowReader
+from lit_linreg.engine.linalg.ranks import gathered
+from lit_linreg.engine.linalg.rows import Ranks
+from lit_linreg.engine.store.batches import Query, Stream
+from lit_linreg.engine.store.cache import Cache, room_in
+from lit_linreg.engine.store.inputs import Origin
+from lit_linreg.engine.store.load_table import RowReader, table_queries
+from lit_linreg.engine.store.prepare import BatchSize, Loaded
+from lit_linreg.engine.tables.encode import ScannedTable
+from lit_linreg.engine.tables.infer_types import Locale, NaValues
+from lit_linreg.engine.tables.notes import checked_provenance
+from lit_linreg.engine.tables.plan import (
+    Plan,
+    check_vectors,
+    model_layout,
+    plan_fit,
+    plan_for_model,
+)
+from lit_linreg.engine.tables.readers.arrow import ArrowFrame
+from lit_linreg.engine.tables.readers.chunk import Layout, Names, name_list
+from lit_linreg.engine.tables.roles import ColumnSpec, Missing
+from lit_linreg.engine.tables.scan import survey
+from lit_linreg.engine.tables.split import Order
+from lit_linreg.engine.tables.split_by import table_segments
+from lit_linreg.engine.terms.fixed_effects import Effects
+from lit_linreg.engine.terms.schema import Mark, Schema
 from lit_linreg.errors import InputError
-from lit_linreg.linalg.rows import Ranks
-from lit_linreg.tables.encoding import Surveyed
-from lit_linreg.tables.formats.frames import ArrowFrame
-from lit_linreg.tables.formats.part import Layout
-from lit_linreg.tables.names import Names, name_list
-from lit_linreg.tables.notation import Locale, NaValues
-from lit_linreg.tables.plan import Plan, plan_fit
-from lit_linreg.tables.provenance import checked_provenance
-from lit_linreg.tables.reuse import check_vectors, model_layout, plan_use
-from lit_linreg.tables.roles import ColumnSpec, Missing
-from lit_linreg.tables.sharing import gathered
-from lit_linreg.tables.split import Order
-from lit_linreg.tables.split_column import table_segments
-from lit_linreg.tables.survey import survey
-from lit_linreg.terms.effects import Effects
-from lit_linreg.terms.schema import Mark, Schema
 
 if TYPE_CHECKING:
     Location = str | os.PathLike[str] | pd.DataFrame | ArrowFrame
@@ -245,7 +248,7 @@ class Table(RowData):
 
     def _survey_for(
         self, schema: Schema, scored: bool, sharers: Ranks
-    ) -> tuple[Surveyed, list[str]]:
+    ) -> tuple[ScannedTable, list[str]]:
         """The table as a fitted model reads it, and the file's spelling of the columns to keep."""
         layout = model_layout(self._layout, self._spec, schema, scored)
         with raise_on_all_ranks(sharers), room_in(self._cache_dir):
@@ -256,7 +259,9 @@ class Table(RowData):
             keep = [] if scored else source.header.listed(self.keep)
             keep = [source.header.spelling(name, "--keep") for name in keep]
             split_by = self._spec.split_by if scored and not self.all_rows else None
-            plan = plan_use(source, self._spec, self._cache_dir, schema, scored, keep, split_by)
+            plan = plan_for_model(
+                source, self._spec, self._cache_dir, schema, scored, keep, split_by
+            )
         found = survey(plan, sharers)
         if not found.rows:
             raise InputError(f"{source.name} has no data rows.")
@@ -264,4 +269,4 @@ class Table(RowData):
             plan.split_by = None
         with room_in(self._cache_dir):
             segments = table_segments(plan, found, replace(self.split, folds=0), self._cache_dir)
-        return Surveyed(plan, found, segments), keep
+        return ScannedTable(plan, found, segments), keep

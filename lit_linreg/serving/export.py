@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lit_linreg.solvers.problem import Fit
+from lit_linreg.engine.solvers.problem import Fit
 
 
 def plain_layer(fit: Fit, bias: bool) -> nn.Linear:

@@ -7,15 +7,14 @@ import lightning
 import torch.distributed as dist
 from lightning import LightningModule
 
-from lit_linreg.report.documents import write_documents
-from lit_linreg.report.files import write_text
-from lit_linreg.report.folder import CHECKPOINT, CONFIG, check_unused, held
-from lit_linreg.report.influence import INFLUENCE, write_influence
-from lit_linreg.report.png import Png
-from lit_linreg.report.results import Results
-from lit_linreg.tables.writing import table_file
-from lit_linreg.terms.effects import Effects
-from lit_linreg.terms.schema import Schema
+from lit_linreg.engine.files import write_text
+from lit_linreg.engine.report.documents import INFLUENCE, write_documents, write_influence
+from lit_linreg.engine.report.folder import CHECKPOINT, CONFIG, check_unused, held
+from lit_linreg.engine.report.tensorboard import Png
+from lit_linreg.engine.results import Results
+from lit_linreg.engine.tables.write import table_file
+from lit_linreg.engine.terms.fixed_effects import Effects
+from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.training.checkpoint import Checkpoint, write_checkpoint
 from lit_linreg.training.config import config_text, config_tree
 from lit_linreg.training.record import Record
@@ -27,8 +26,8 @@ def write_results(
     folder: Path, results: Results, schema: Schema, effects: Effects | None = None
 ) -> Images:
     """The documents and the figures. Those of an earlier fit stay until all of these are whole."""
-    from lit_linreg.report.figures import draw_figures  # matplotlib is slow to import
-    from lit_linreg.report.handout import write_report
+    from lit_linreg.engine.report.html import write_report
+    from lit_linreg.engine.report.plots.figures import draw_figures  # matplotlib is slow to import
 
     images = {title: Png.of(rgb) for title, rgb in draw_figures(results).items()}
     (folder / "figures").mkdir(parents=True, exist_ok=True)

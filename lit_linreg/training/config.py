@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from lit_linreg.report.folder import CONFIG_HEADER
+from lit_linreg.engine.report.folder import CONFIG_HEADER
 
 Flags = dict[str, Any]  # such as {"data": "Table", "data.path": "a.csv"}
 

@@ -1,4 +1,7 @@
-"""The model's state while a Trainer scores it or predicts with it."""
+"""The model's state while a Trainer scores it or predicts with it.
+
+Logging by epoch, in float64.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -6,21 +9,41 @@ from contextlib import contextmanager
 
 import torch
 from lightning import LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
 
-from lit_linreg.data.module import RowData
+from lit_linreg.data.base import RowData
+from lit_linreg.engine.linalg.rows import Batch, zeros
+from lit_linreg.engine.report.tensorboard import HEADLINES
+from lit_linreg.engine.solvers.objective import Loss, Objective
+from lit_linreg.engine.stats.diagnostics.extrapolation import Support, SupportCheck
+from lit_linreg.engine.stats.metrics import RegressionMetrics, RobustMetrics
+from lit_linreg.engine.terms.fixed_effects import effects_left_out
+from lit_linreg.engine.terms.formula import in_own_units
+from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import Note, warn_of
-from lit_linreg.linalg.rows import Block, zeros
-from lit_linreg.solvers.losses import Loss
-from lit_linreg.solvers.objective import Objective
-from lit_linreg.stats.metrics import RegressionMetrics
-from lit_linreg.stats.robust_metrics import RobustMetrics
-from lit_linreg.stats.support import Support, SupportCheck
-from lit_linreg.terms.effects import effects_left_out
-from lit_linreg.terms.formula import in_own_units
-from lit_linreg.terms.schema import Schema
-from lit_linreg.training import internals
-from lit_linreg.training.logs import log_epoch, log_exactly
+from lit_linreg.training import lightning_internals
+
+
+def log_epoch(
+    module: LightningModule, monitored: dict[str, float], others: dict[str, float] | None = None
+) -> None:
+    """Callbacks such as EarlyStopping can watch the `monitored` values."""
+    log_exactly(module, monitored, logger=False)
+    values = {**monitored, **(others or {})}
+    headlines = {HEADLINES[name]: value for name, value in values.items() if name in HEADLINES}
+    for logger in module.loggers:
+        shown = values | headlines if isinstance(logger, TensorBoardLogger) else values
+        logger.log_metrics(shown, step=module.current_epoch)
+
+
+def log_exactly(
+    module: LightningModule, values: dict[str, float], logger: bool | None = None
+) -> None:
+    """A Python float would round to float32. The ranks agree, so "max" changes nothing."""
+    for name, value in values.items():
+        exact = torch.tensor(value, dtype=torch.float64, device=module.device)
+        module.log(name, exact, logger=logger, sync_dist=True, reduce_fx="max", batch_size=1)
 
 
 class Evaluation:
@@ -54,7 +77,7 @@ class Evaluation:
         self._metrics.to(device)
         self._in_own_units = None if smearing is None else _OwnUnits(schema, smearing, device)
 
-    def score(self, prediction: Tensor, batch: Block) -> None:
+    def score(self, prediction: Tensor, batch: Batch) -> None:
         assert self._metrics is not None
         if batch.offset is not None:  # absorbed effects
             prediction, batch = prediction + batch.offset, batch._replace(y=batch.y + batch.offset)
@@ -93,7 +116,7 @@ class Evaluation:
         self._warn(trainer, notes)
 
     def _warn(self, trainer: Trainer, notes: list[Note]) -> None:
-        source = internals.evaluation_source(trainer)
+        source = lightning_internals.evaluation_source(trainer)
         own = source.notes if isinstance(source, RowData) else effects_left_out(self._absorbed)
         self.notes = [*own, *notes]
         if trainer.is_global_zero:
@@ -108,7 +131,7 @@ class _OwnUnits:
         self._originals = schema.originals
         self._smearing = torch.tensor(smearing, dtype=torch.float64, device=device)
 
-    def add(self, prediction: Tensor, batch: Block) -> None:
+    def add(self, prediction: Tensor, batch: Batch) -> None:
         predicted = in_own_units(self._originals, prediction, self._smearing)
         self.metrics.update(predicted, in_own_units(self._originals, batch.y), batch.weight)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning import Trainer
 
-from lit_linreg.training import internals
+from lit_linreg.training import lightning_internals
 
 
 class QuietTrainer(Trainer):
@@ -16,7 +16,7 @@ class QuietTrainer(Trainer):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        internals.resume_only_when_asked(self)
+        lightning_internals.resume_only_when_asked(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A spawned rank is a new interpreter, which `quiet()` has not reached."""

@@ -1,17 +1,25 @@
-"""What is known about a model's weights, besides their values."""
+"""What is known about a model's weights, besides their values.
+
+Making whole the files of Lightning's `ModelCheckpoint`, which saves before the fit has ended.
+"""
 
 from dataclasses import asdict, dataclass, field
+from itertools import count
+from pathlib import Path
 from typing import Any
 
+from lightning import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor
 
+from lit_linreg.engine.results import Results
+from lit_linreg.engine.solvers.problem import Fit
+from lit_linreg.engine.stats.diagnostics.extrapolation import Support
+from lit_linreg.engine.stats.inference.covariance import Uncertainty
+from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.errors import Note
-from lit_linreg.report.results import Results
-from lit_linreg.solvers.problem import Fit
-from lit_linreg.stats.support import Support
-from lit_linreg.stats.uncertainty import Uncertainty
-from lit_linreg.terms.effects import Effects
-from lit_linreg.training.fit_state import FitState
+from lit_linreg.training.checkpoint import KEY, read_checkpoint, write_checkpoint
+from lit_linreg.training.setup import FitState
 
 
 @dataclass
@@ -87,3 +95,39 @@ class Record:
         if (uncertainty := entry["uncertainty"]) is not None:
             record.uncertainty = Uncertainty(**{**uncertainty, "fit": Fit(**uncertainty["fit"])})
         return record
+
+
+def complete_checkpoints(trainer: Trainer, record: Record, trained: bool) -> None:
+    """`trained` is false for the analytic solver. Every rank must call this."""
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+        return
+    for callback in trainer.checkpoint_callbacks:
+        if not isinstance(callback, ModelCheckpoint):
+            continue
+        if not trained:
+            _save_once(trainer, callback)
+        elif trainer.is_global_zero and record.uncertainty is not None:
+            _add_uncertainty(callback, record)
+
+
+def _save_once(trainer: Trainer, callback: ModelCheckpoint) -> None:
+    """With no epochs, the callback has never been asked to save."""
+    if callback.save_top_k != 0:
+        names = (callback.format_checkpoint_name({}, ver=number or None) for number in count())
+        unused = next(name for name in names if not callback.file_exists(name, trainer))
+        callback.best_model_path = unused
+        trainer.save_checkpoint(unused, weights_only=callback.save_weights_only)
+    if callback.save_last:
+        last = callback.format_checkpoint_name({}, filename=callback.CHECKPOINT_NAME_LAST)
+        callback.last_model_path = last
+        trainer.save_checkpoint(last, weights_only=callback.save_weights_only)
+
+
+def _add_uncertainty(callback: ModelCheckpoint, record: Record) -> None:
+    """It is that of the analytic solution, and so holds for the checkpoint of any epoch."""
+    names = {*callback.best_k_models, callback.best_model_path, callback.last_model_path}
+    for path in {Path(name).resolve() for name in names}:
+        if path.is_file():
+            checkpoint = read_checkpoint(path)
+            checkpoint[KEY]["uncertainty"] = record.to_entry()["uncertainty"]
+            write_checkpoint(checkpoint, path)

@@ -8,23 +8,21 @@ import torch
 from lightning import LightningModule
 from torch import nn
 
-from lit_linreg.data.module import RowData
+from lit_linreg.data.base import RowData
+from lit_linreg.engine.solvers.problem import Fit
+from lit_linreg.engine.stats.convergence import Training
+from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.errors import InputError, Note, warn_of
-from lit_linreg.solvers.problem import Fit
-from lit_linreg.stats.verdict import Training
-from lit_linreg.terms.effects import Effects
-from lit_linreg.training import internals
-from lit_linreg.training.fit_state import FitState, skip_absent_validation
-from lit_linreg.training.logs import log_epoch
-from lit_linreg.training.options import Options
-from lit_linreg.training.overrides import Overrides
-from lit_linreg.training.record import Record
-from lit_linreg.training.scaling import Scaling
+from lit_linreg.training import lightning_internals
+from lit_linreg.training.evaluation import log_epoch
+from lit_linreg.training.options import Options, Overrides
+from lit_linreg.training.record import Record, complete_checkpoints
+from lit_linreg.training.setup import FitState, skip_absent_validation
 from lit_linreg.training.sgd.advice import advice
 from lit_linreg.training.sgd.descent import Descent
 from lit_linreg.training.sgd.lasso import LassoDescent
 from lit_linreg.training.sgd.robust import HuberDescent, QuantileDescent
-from lit_linreg.training.stock_checkpoints import complete_checkpoints
+from lit_linreg.training.whitening import Scaling
 
 
 class Run:
@@ -81,7 +79,7 @@ class Run:
             self._trainer.should_stop = True
             return
         self.descent.options = options
-        if isinstance(source := internals.training_source(self._trainer), RowData):
+        if isinstance(source := lightning_internals.training_source(self._trainer), RowData):
             self.state.data = source.prepare()
             self.descent.use_batches(self.state.data)
         self.review()  # here, since a resumed run with no epochs left never starts training

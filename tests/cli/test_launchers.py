@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from lit_linreg.cli.launch import launch_options
-from lit_linreg.training import hardware
+from lit_linreg.training import devices
 from tests.pretend_gpu import pretend_gpus
 from tests.support import ROOT, agree, close, finish, free_port, saved, start
 
@@ -165,8 +165,8 @@ def test_gloo_stands_in_where_there_is_no_nccl(monkeypatch):
 def idle_card(monkeypatch):
     """The driver's tool lists a card that torch does not offer."""
     listed = mock.Mock(stdout="GPU 0: Tesla T4 (UUID: GPU-0)\n")
-    monkeypatch.setattr(hardware.shutil, "which", {"nvidia-smi": "nvidia-smi"}.get)
-    monkeypatch.setattr(hardware, "subprocess", mock.Mock(run=lambda *_, **__: listed))
+    monkeypatch.setattr(devices.shutil, "which", {"nvidia-smi": "nvidia-smi"}.get)
+    monkeypatch.setattr(devices, "subprocess", mock.Mock(run=lambda *_, **__: listed))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(
         torch.cuda, "init", mock.Mock(side_effect=RuntimeError("driver is too old"))
@@ -204,7 +204,7 @@ def test_a_gpu_that_cannot_be_started_is_explained(
 def test_a_card_without_kernels_is_not_picked(monkeypatch, built_for, usable):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     with pretend_gpus(), mock.patch.object(torch.cuda, "get_arch_list", return_value=built_for):
-        accelerator, notes = hardware.choose_accelerator("auto")
+        accelerator, notes = devices.choose_accelerator("auto")
     assert accelerator == ("cuda" if usable else "cpu")
     assert ["compute capability 7.0" in note.message for note in notes] == [True] * (not usable)
 

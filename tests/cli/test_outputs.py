@@ -10,8 +10,8 @@ import torch
 
 from lit_linreg import Table
 from lit_linreg.cli.exits import Stopped
-from lit_linreg.report.files import replacing
-from lit_linreg.report.folder import held
+from lit_linreg.engine.files import replacing
+from lit_linreg.engine.report.folder import held
 from tests.support import finish, houses, saved, start
 
 FIT = "fit --data.path t.csv --data.target price --run_dir run"

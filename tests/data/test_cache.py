@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from lit_linreg import InputError, Table
-from lit_linreg.data import leases, store
-from lit_linreg.linalg import moments
-from lit_linreg.linalg.rows import Ranks
-from lit_linreg.tables.early_sums import EarlySums
-from lit_linreg.tables.formats import delimited, part, spool
-from lit_linreg.tables.formats.part import Layout
-from lit_linreg.tables.formats.source import Source
+from lit_linreg.engine.linalg import moments
+from lit_linreg.engine.linalg.rows import Ranks
+from lit_linreg.engine.store import cache, shuffle
+from lit_linreg.engine.tables.encode import EarlySums
+from lit_linreg.engine.tables.readers import chunk, csv, source
+from lit_linreg.engine.tables.readers.chunk import Layout
+from lit_linreg.engine.tables.readers.source import Source
 from tests.support import agree, analytic, close, finish, fitted, houses, saved, start
 
 FRAME = houses(3001).sort_values("price")
@@ -25,9 +25,9 @@ OPTIONS = {"sample_weight": "w", "cluster": "street", "missing": "mean", "val_fr
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", 20_000)
-    monkeypatch.setattr(part, "CHUNK_CELLS", 1)
-    monkeypatch.setattr(store, "BUCKET_BYTES", 9000)
+    monkeypatch.setattr(csv, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(chunk, "CHUNK_CELLS", 1)
+    monkeypatch.setattr(shuffle, "BUCKET_BYTES", 9000)
     FRAME.to_csv("t.csv", index=False)
     FRAME.to_parquet("t.parquet", row_group_size=700, index=False)
 
@@ -113,7 +113,7 @@ def test_a_full_disk_is_explained(monkeypatch):
 
 
 def test_plain_numbers_in_text_need_no_cache(monkeypatch):
-    monkeypatch.setattr(spool, "MEMORY_BYTES", 1000)
+    monkeypatch.setattr(source, "MEMORY_BYTES", 1000)
     streamed, held = (
         analytic(t) for t in (large(drop="sold"), Table(FRAME, "price", drop="sold", **OPTIONS))
     )
@@ -139,7 +139,7 @@ def test_a_damaged_cache_is_rebuilt(name, caplog):
 @pytest.mark.slow
 def test_a_store_that_another_job_uses_is_not_deleted(monkeypatch):
     with monkeypatch.context() as other_job:
-        other_job.setattr(leases, "_PROCESS", "another")
+        other_job.setattr(cache, "_PROCESS", "another")
         rows = large().load(streamed=False)
     (theirs,) = stores()
     large(drop="rooms").load(streamed=False)
@@ -162,7 +162,7 @@ def test_a_store_that_cannot_be_deleted_is_no_obstacle(monkeypatch):
 def test_a_write_that_fails_is_explained(spool_bytes, monkeypatch):
     import resource
 
-    monkeypatch.setattr(spool, "MEMORY_BYTES", spool_bytes)
+    monkeypatch.setattr(source, "MEMORY_BYTES", spool_bytes)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))
     try:

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_linreg import Arrays, InputError, Table
-from lit_linreg.data.module import Needs
-from lit_linreg.tables import keyed_splits
+from lit_linreg.data.base import Needs
+from lit_linreg.engine.tables import split_by
 from tests.support import analytic, close, houses, notes, saved
 
 FRAME = houses(301).drop(columns="w").assign(street=np.arange(301) * 7 % 40)
@@ -50,7 +50,7 @@ def test_the_latest_rows_are_held_out_and_no_tie_is_cut(keys):
 
 @pytest.mark.parametrize(("split", "column"), [("group", "street"), ("time", "sold")])
 def test_every_source_and_order_gives_the_same_sides(split, column, monkeypatch):
-    monkeypatch.setattr(keyed_splits, "MOST_TIMES_IN_MEMORY", 10)
+    monkeypatch.setattr(split_by, "MAX_TIMES_IN_MEMORY", 10)
     options = {"split": split, "val_fraction": 0.1}
     wanted = sides(Arrays(FRAME.area, FRAME.price, split_by=FRAME[column], **options))
     FRAME.to_csv("t.csv", index=False)

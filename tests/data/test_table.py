@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_linreg import InputError, Table
-from lit_linreg.tables.formats import delimited
+from lit_linreg.engine.tables.readers import csv
 from tests.support import analytic, close, design, fitted, houses, notes, predictions, with_bias
 
 FRAME = houses().drop(columns=["w", "street"])
@@ -75,7 +75,7 @@ def test_ids_and_free_text_are_left_out_unless_named():
     ],
 )
 def test_a_bad_cell_is_named(column, cell, cause, monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", 3000)
+    monkeypatch.setattr(csv, "BLOCK_BYTES", 3000)
     frame = pd.concat([houses(), with_cell(column, cell)]).astype({column: str})
     frame["sold"] = frame.sold.astype(str).str[:10]
     with pytest.raises(

@@ -5,8 +5,8 @@ import threading
 import pytest
 import torch
 
-from lit_linreg.linalg.ahead import read_ahead
-from lit_linreg.linalg.rows import Block
+from lit_linreg.engine.linalg.rows import Batch
+from lit_linreg.engine.linalg.threads import prefetch
 
 
 def test_items_come_in_order_and_then_the_error():
@@ -14,7 +14,7 @@ def test_items_come_in_order_and_then_the_error():
         yield from (0, None, 2)
         raise KeyError("late")
 
-    ahead = read_ahead(items())
+    ahead = prefetch(items())
     assert [next(ahead) for _ in range(3)] == [0, None, 2]
     with pytest.raises(KeyError, match="late"):
         next(ahead)
@@ -22,7 +22,7 @@ def test_items_come_in_order_and_then_the_error():
 
 def test_an_abandoned_pass_stops_reading():
     threads, made = threading.active_count(), []
-    ahead = read_ahead(made.append(item) for item in range(100))
+    ahead = prefetch(made.append(item) for item in range(100))
     next(ahead)
     ahead.close()
     assert len(made) <= 3
@@ -31,4 +31,4 @@ def test_an_abandoned_pass_stops_reading():
 
 def test_rows_are_taken_alike_from_either_layout():
     x, rows = torch.arange(12.0).reshape(3, 4).T, torch.tensor([3, 0, 0])
-    assert Block(x, x).take(rows).x.equal(x.contiguous()[rows])
+    assert Batch(x, x).take(rows).x.equal(x.contiguous()[rows])

@@ -8,9 +8,8 @@ from matplotlib.image import imread
 
 import lit_linreg
 from lit_linreg import FitWarning, InputError, Table
-from lit_linreg.report.layout import Grid
-from lit_linreg.report.markup import as_latex, as_markdown
-from lit_linreg.report.runs import gather_runs
+from lit_linreg.engine.report.compare.runs import gather_runs
+from lit_linreg.engine.report.markup import Grid, as_latex, as_markdown
 from tests.support import ROOT, close, finish, fitted, houses, saved, start
 
 RELEASED = ROOT / "tests" / "formats" / "1"

@@ -5,7 +5,7 @@ from scipy import special
 
 import lit_linreg
 from lit_linreg import Arrays, Boston, Synthetic, Table
-from lit_linreg.report import figures
+from lit_linreg.engine.report.plots import figures
 from tests.support import analytic, close, fitted, houses
 
 ALWAYS = {"predictions", "coefficients", "residuals", "qq"}

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from lit_linreg import Table
-from lit_linreg.report.handout import write_report
+from lit_linreg.engine.report.html import write_report
 from tests.support import fitted, houses
 
 

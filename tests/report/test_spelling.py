@@ -1,6 +1,6 @@
 import pytest
 
-from lit_linreg.report.spelling import in_python
+from lit_linreg.errors import in_python
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from lit_linreg import Synthetic, Table
-from lit_linreg.stats.findings import Rank, RanOn
+from lit_linreg.engine.stats.records import Rank, RanOn
 from tests.support import analytic, close, houses, saved
 
 

@@ -6,11 +6,11 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from lit_linreg.data.matrices import Matrices
-from lit_linreg.linalg import moments
-from lit_linreg.solvers.least_squares import least_squares
-from lit_linreg.solvers.objective import Objective
-from lit_linreg.solvers.posing import build_problem
+from lit_linreg.engine.linalg import moments
+from lit_linreg.engine.solvers.build import build_problem
+from lit_linreg.engine.solvers.least_squares import least_squares
+from lit_linreg.engine.solvers.objective import Objective
+from lit_linreg.engine.store.matrices import Matrices
 
 
 def exact(x, y, weight, bias, ridge):

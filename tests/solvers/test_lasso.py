@@ -6,16 +6,16 @@ import torch
 from sklearn.linear_model import ElasticNet, Lasso
 
 from lit_linreg import FitWarning, InputError, solve
-from lit_linreg.api.solving import problem_of
-from lit_linreg.data.matrices import Matrices
-from lit_linreg.linalg.folds import Folds
-from lit_linreg.linalg.moments import measure_moments
-from lit_linreg.solvers import active_set
-from lit_linreg.solvers.lasso import duality_gap
-from lit_linreg.solvers.objective import Objective
-from lit_linreg.solvers.posing import build_problem
-from lit_linreg.solvers.problem import Fit
-from lit_linreg.solvers.reference import solve_reference
+from lit_linreg.api.solve import problem_of
+from lit_linreg.engine.linalg.folds import Folds
+from lit_linreg.engine.linalg.moments import measure_moments
+from lit_linreg.engine.solvers import active_set
+from lit_linreg.engine.solvers.build import build_problem
+from lit_linreg.engine.solvers.lasso import duality_gap
+from lit_linreg.engine.solvers.objective import Objective
+from lit_linreg.engine.solvers.problem import Fit
+from lit_linreg.engine.solvers.solve import solve_reference
+from lit_linreg.engine.store.matrices import Matrices
 from tests.support import close, public_table
 
 TIGHT = {"tol": 1e-14, "max_iter": 100_000}
@@ -109,7 +109,7 @@ def test_the_gap_bounds_the_excess_of_any_weights():
 
 
 def test_a_solver_that_stops_short_says_so(monkeypatch):
-    monkeypatch.setattr(active_set, "MOST_STEPS", 1)
+    monkeypatch.setattr(active_set, "MAX_STEPS", 1)
     x, y, _ = sparse()
     with pytest.warns(FitWarning, match="not proven"):
         solve(x, y, lasso=0.01)

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from lit_linreg.data.matrices import Matrices
-from lit_linreg.linalg.moments import measure_moments
-from lit_linreg.linalg.rows import Rows
-from lit_linreg.solvers.least_squares import least_squares
-from lit_linreg.solvers.objective import Objective
-from lit_linreg.solvers.posing import build_problem
+from lit_linreg.engine.linalg.moments import measure_moments
+from lit_linreg.engine.linalg.rows import Rows
+from lit_linreg.engine.solvers.build import build_problem
+from lit_linreg.engine.solvers.least_squares import least_squares
+from lit_linreg.engine.solvers.objective import Objective
+from lit_linreg.engine.store.matrices import Matrices
 from tests.support import close
 
 

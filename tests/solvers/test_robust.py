@@ -8,12 +8,12 @@ from scipy import optimize, sparse
 from sklearn.linear_model import HuberRegressor
 
 from lit_linreg import FitWarning, solve
-from lit_linreg.api.solving import problem_of
-from lit_linreg.data.matrices import Matrices
-from lit_linreg.solvers import huber, one_target, quantile
-from lit_linreg.solvers.objective import Objective
-from lit_linreg.solvers.problem import Fit
-from lit_linreg.solvers.reference import excess, solve_reference
+from lit_linreg.api.solve import problem_of
+from lit_linreg.engine.solvers.objective import Objective
+from lit_linreg.engine.solvers.problem import Fit
+from lit_linreg.engine.solvers.robust import huber, passes, quantile
+from lit_linreg.engine.solvers.solve import excess, solve_reference
+from lit_linreg.engine.store.matrices import Matrices
 from tests.support import REFERENCE, close, needs_reference, public_table, saved
 
 LOSSES = [{"loss": "huber"}, {"loss": "quantile", "quantile": 0.8}]
@@ -134,7 +134,7 @@ def test_only_the_units_change(options):
 def test_a_weight_is_a_repeated_row_and_a_stream_is_an_array(options, monkeypatch):
     x, y, w = noisy(3001)
     weighted = solve(x, y, sample_weight=w, **options)
-    monkeypatch.setattr(one_target, "MOST_HELD_ENTRIES", 0)
+    monkeypatch.setattr(passes, "MAX_HELD_ENTRIES", 0)
     repeated = solve(x.repeat(w.astype(int), 0), y.repeat(w.astype(int), 0), **options)
     close(repeated.weight, weighted.weight, 1e-8)
 
@@ -143,7 +143,7 @@ def test_a_weight_is_a_repeated_row_and_a_stream_is_an_array(options, monkeypatc
 def test_a_solver_that_stops_short_says_so_and_bounds_its_excess(module, options, monkeypatch):
     x, y, _ = noisy()
     best = reference(x, y, **options)
-    monkeypatch.setattr(module, "MOST_PASSES", 3)
+    monkeypatch.setattr(module, "MAX_PASSES", 3)
     short = reference(x, y, **options)
     assert (short.duality_gap * short.baseline >= short.objective - best.objective).all()
     with pytest.warns(FitWarning, match="not proven"):

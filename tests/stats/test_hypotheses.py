@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import lit_linreg
 from lit_linreg import InputError
-from lit_linreg.stats.hypotheses import parse_hypotheses
-from lit_linreg.terms.schema import Column, Schema
+from lit_linreg.engine.stats.inference.hypotheses import parse_hypotheses
+from lit_linreg.engine.terms.schema import Column, Schema
 from tests.stats.test_uncertainty import FEATURES, reference
 from tests.support import close, design, houses, notes
 

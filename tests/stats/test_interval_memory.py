@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from lit_linreg import Arrays
-from lit_linreg.linalg.rows import Block
+from lit_linreg.engine.linalg.rows import Batch
 from tests.api.test_solving import allocated
 from tests.support import fitted
 
@@ -12,4 +12,4 @@ def test_robust_intervals_hold_no_copy_of_the_batch_for_each_target():
     data = Arrays(random.normal(size=(200, 40)), random.normal(size=(200, 30)))
     uncertainty = fitted(data, "hc1", solver="analytic").uncertainty
     x = torch.tensor(random.normal(size=(2000, 40)))
-    assert allocated(lambda: uncertainty.interval(Block(x, x[:, :30]), 0.95)) < 2 * x.nbytes
+    assert allocated(lambda: uncertainty.interval(Batch(x, x[:, :30]), 0.95)) < 2 * x.nbytes

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from lit_linreg.data.matrices import Matrices
-from lit_linreg.linalg.moments import measure_moments
-from lit_linreg.solvers.objective import Objective
-from lit_linreg.solvers.posing import build_problem
-from lit_linreg.stats.support import Support, SupportCheck
-from lit_linreg.terms.schema import Schema
+from lit_linreg.engine.linalg.moments import measure_moments
+from lit_linreg.engine.solvers.build import build_problem
+from lit_linreg.engine.solvers.objective import Objective
+from lit_linreg.engine.stats.diagnostics.extrapolation import Support, SupportCheck
+from lit_linreg.engine.store.matrices import Matrices
+from lit_linreg.engine.terms.schema import Schema
 
 
 def checked(x, new, **options):

@@ -7,7 +7,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 
 from lit_linreg import Arrays, Table
-from lit_linreg.stats import sandwich
+from lit_linreg.engine.stats.inference import sandwich
 from tests.support import analytic, close, design, houses, notes, with_bias
 
 FEATURES = "area,rooms,district,sold"
@@ -38,7 +38,7 @@ def test_errors_and_statistics(kind, weighted):
 
 @pytest.mark.parametrize("kind", ["classical", "hc1", "hc3", "cluster"])
 def test_several_targets_no_bias_and_an_aliased_term(kind, monkeypatch):
-    monkeypatch.setattr(sandwich, "MOST_SCORE_ENTRIES", 30)  # clusters take several passes
+    monkeypatch.setattr(sandwich, "MAX_SCORE_ENTRIES", 30)  # clusters take several passes
     random = np.random.default_rng(0)
     x, y, groups = random.normal(1, 1, (90, 3)), random.normal(size=(90, 2)), np.arange(90) % 11
     data = Arrays(np.insert(x, 2, x[:, 0] + x[:, 1], 1), y, cluster=groups, test_fraction=0)

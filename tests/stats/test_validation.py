@@ -12,8 +12,8 @@ from sklearn.preprocessing import StandardScaler
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lit_linreg import Arrays, Table, fit
-from lit_linreg.linalg import moments
-from lit_linreg.tables.split import Split
+from lit_linreg.engine.linalg import moments
+from lit_linreg.engine.tables.split import Split
 from tests.support import analytic, close, finish, houses, notes, saved, start
 
 RANDOM = np.random.default_rng(0)

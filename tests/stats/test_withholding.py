@@ -6,8 +6,8 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 
 from lit_linreg import Arrays, Synthetic, Table
+from lit_linreg.engine.stats.inference import sandwich
 from lit_linreg.sklearn import LitRegressor
-from lit_linreg.stats import sandwich
 from tests.support import analytic, close, fitted, notes, public_table, with_bias
 
 
@@ -104,7 +104,7 @@ def test_many_targets_keep_their_errors_without_their_covariances(kind, monkeypa
     x, y = random.normal(size=(50, 3)), random.normal(size=(50, 4))
     data = Arrays(x, y, cluster=np.arange(50) % 9, test_fraction=0)
     whole = analytic(data, kind)
-    monkeypatch.setattr(sandwich, "MOST_MEAT_ENTRIES", 63)
+    monkeypatch.setattr(sandwich, "MAX_MEAT_ENTRIES", 63)
     lean = fitted(data, kind, solver="analytic")
     close(lean.results.analytic.weight_se, whole.analytic.weight_se)
     assert lean.uncertainty.root.shape == (1, 4, 4)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lit_linreg import InputError, Table
-from lit_linreg.terms.schema import Schema
+from lit_linreg.engine.terms.schema import Schema
 
 RANDOM = np.random.default_rng(0)
 PLAIN = pd.DataFrame(RANDOM.uniform(1, 90, (24, 3)).round(2), columns=["a", "b", "y"])

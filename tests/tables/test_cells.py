@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lit_linreg import Arrays, InputError, Table
-from lit_linreg.tables.formats import delimited
+from lit_linreg.engine.tables.readers import csv
 from tests.support import analytic, close, public_table, saved
 from tests.tables.reading import PLAIN, read, read_for, refusal, same, text_of, written
 
@@ -14,7 +14,7 @@ from tests.tables.reading import PLAIN, read, read_for, refusal, same, text_of, 
 @pytest.fixture(params=[60, 2**22], ids=["small blocks", "one block"])
 def any_blocks(request, monkeypatch):
     """In small blocks, some of a column's chunks are plain numbers and others are not."""
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", request.param)
+    monkeypatch.setattr(csv, "BLOCK_BYTES", request.param)
 
 
 def with_cells(cells, column="a", frame=PLAIN, **options):

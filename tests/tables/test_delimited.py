@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_linreg import InputError
-from lit_linreg.tables.formats import delimited
-from lit_linreg.tables.formats.dialect import Dialect
-from lit_linreg.tables.formats.part import Layout
-from lit_linreg.tables.formats.source import Source
+from lit_linreg.engine.tables.readers import csv as csv_reader
+from lit_linreg.engine.tables.readers.chunk import Layout
+from lit_linreg.engine.tables.readers.csv import Dialect
+from lit_linreg.engine.tables.readers.source import Source
 from tests.tables.reading import PLAIN, read, read_for, refusal, same, text_of, written
 
 TEXT = text_of(PLAIN)
@@ -25,7 +25,7 @@ NAMED = PLAIN.set_axis([f"car {n}" for n in range(len(PLAIN))])
 
 @pytest.fixture(autouse=True, params=[40, 2**22], ids=["small blocks", "one block"])
 def block_size(request, monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", request.param)
+    monkeypatch.setattr(csv_reader, "BLOCK_BYTES", request.param)
 
 
 def savetxt(**options):

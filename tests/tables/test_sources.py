@@ -19,7 +19,7 @@ import pyreadstat
 import pytest
 
 from lit_linreg import InputError, Table
-from lit_linreg.tables.writing import table_file
+from lit_linreg.engine.tables.write import table_file
 from tests.support import close
 from tests.tables.reading import PLAIN, read, read_for, refusal, same, text_of, written
 

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_linreg.tables.split import Split
+from lit_linreg.engine.tables.split import Split
 
 
 @given(st.integers(2, 5000), st.integers(0, 99), st.sampled_from(["random", "ordered"]))

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from lit_linreg.terms.expressions import evaluate
-from lit_linreg.terms.language.arithmetic import condition
-from lit_linreg.terms.language.drafting import draft_formula, parse_formula, parse_where
+from lit_linreg.engine.terms.expressions import evaluate
+from lit_linreg.engine.terms.language.arithmetic import condition
+from lit_linreg.engine.terms.language.compile import draft_formula, parse_formula, parse_where
 
 KINDS = dict.fromkeys("xyzuvw", "number") | dict.fromkeys("abc", "label") | {"t": "date"}
 

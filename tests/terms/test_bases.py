@@ -4,10 +4,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from lit_linreg.terms.bases import quantiles
-from lit_linreg.terms.bases.polynomial import Quadrature
-from lit_linreg.terms.bases.quantiles import Quantiles
-from lit_linreg.terms.bases.spline import knot_shares
+from lit_linreg.engine.terms import bases
+from lit_linreg.engine.terms.bases import Quadrature, Quantiles, knot_shares
 from tests.support import close
 
 RANDOM = np.random.default_rng(0)
@@ -24,7 +22,7 @@ SAMPLES = {
 @pytest.mark.parametrize("name", SAMPLES)
 @pytest.mark.parametrize("bins", [64, 2**17])
 def test_quantiles_are_exact_in_any_memory(name, bins, monkeypatch):
-    monkeypatch.setattr(quantiles, "MOST_BINS", bins)
+    monkeypatch.setattr(bases, "MAX_BINS", bins)
     found, passes, done = Quantiles(knot_shares(7)), 0, False
     while not done:
         for piece in np.array_split(SAMPLES[name], 37):

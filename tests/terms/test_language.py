@@ -4,9 +4,9 @@ import time
 
 import pytest
 
+from lit_linreg.engine.terms.language.arithmetic import condition
+from lit_linreg.engine.terms.language.compile import parse_where
 from lit_linreg.errors import InputError
-from lit_linreg.terms.language.arithmetic import condition
-from lit_linreg.terms.language.drafting import parse_where
 from tests.terms.support import KINDS, drafted
 
 

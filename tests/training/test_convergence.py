@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_linreg import AnalyticSolution, Arrays, FitWarning, LinearRegression, Synthetic
-from lit_linreg.stats.verdict import ROUNDINGS
+from lit_linreg.engine.stats.convergence import ROUNDINGS
 from tests.support import close, fitted, notes, trainer
 
 EPSILON = np.finfo(float).eps

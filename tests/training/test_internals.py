@@ -8,7 +8,7 @@ import pytest
 from tests.support import ROOT, trainer
 
 PACKAGE = ROOT / "lit_linreg"
-INTERNALS = PACKAGE / "training" / "internals.py"
+INTERNALS = PACKAGE / "training" / "lightning_internals.py"
 NAMES = [
     "fit_loop._data_source.instance",
     "fit_loop.epoch_loop.val_loop._data_source.is_defined",

@@ -5,11 +5,11 @@ import math
 from lightning import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 
-from lit_linreg.stats.verdict import CONVERGED_GAP, objective_name
+from lit_linreg.engine.stats.convergence import CONVERGED_GAP, objective_name
 from lit_linreg.training.options import TOLERANCE
 from lit_linreg.training.sgd.descent import Descent
 
-MOST_HALVINGS = 5  # of the rate, before the rows themselves are suspected
+MAX_HALVINGS = 5  # of the rate, before the rows themselves are suspected
 
 
 def advice(descent: Descent, trainer: Trainer, rate: float) -> str:
@@ -24,7 +24,7 @@ def advice(descent: Descent, trainer: Trainer, rate: float) -> str:
         return f"It stopped at --model.tolerance {options.tolerance:g}; try {TOLERANCE:g}."
     if descent.arrived:
         return "By its own gradient it had arrived. To go on for longer, try --model.tolerance 0."
-    if descent.halvings > MOST_HALVINGS:
+    if descent.halvings > MAX_HALVINGS:
         return (
             f"{descent.halvings} epochs did harm and were undone. Check that the loader gives the "
             "same rows on every pass, with nothing random in them, and shuffles them."

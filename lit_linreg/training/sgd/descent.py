@@ -7,25 +7,23 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_linreg.engine.linalg.rows import Batch
+from lit_linreg.engine.solvers.problem import Fit
+from lit_linreg.engine.stats.convergence import CONVERGED_GAP, allowed_excess, converged_gap
+from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.errors import DivergedError
-from lit_linreg.linalg.rows import Block
-from lit_linreg.solvers.gradient import Gradient, full_gradient, quadratic_excess
-from lit_linreg.solvers.problem import Fit
-from lit_linreg.solvers.whitening import (
+from lit_linreg.training.options import TOLERANCE, Overrides
+from lit_linreg.training.setup import FitState
+from lit_linreg.training.sgd.svrg import Gradient, Snapshot, full_gradient, quadratic_excess
+from lit_linreg.training.whitening import (
     Coordinates,
+    Preconditioner,
+    Scaling,
     coordinates,
     curvatures,
     largest_row,
     stable_rate,
 )
-from lit_linreg.stats.verdict import CONVERGED_GAP, allowed_excess, converged_gap
-from lit_linreg.terms.prepared import Prepared
-from lit_linreg.training.fit_state import FitState
-from lit_linreg.training.options import TOLERANCE
-from lit_linreg.training.overrides import Overrides
-from lit_linreg.training.scaling import Scaling
-from lit_linreg.training.sgd.preconditioner import Preconditioner
-from lit_linreg.training.sgd.snapshot import Snapshot
 
 BLOWN_UP = 1e3  # times the objective at the start
 BLOWN_UP_UNSTEERED = 1e12  # an optimizer such as Adam may go far out, and come back
@@ -66,7 +64,7 @@ class Descent:
         self._start: Tensor | None = None  # (k,) the objective that SGD has to beat
         self.use_batches(state.data)
 
-    def use_batches(self, data: Prepared) -> None:
+    def use_batches(self, data: Dataset) -> None:
         """The same rows may come in batches of another size, after a `BatchSizeFinder`."""
         if data is not self.data:
             vars(self).pop("stable_rate", None)
@@ -78,7 +76,7 @@ class Descent:
 
     # ---- One step
 
-    def mean(self, losses: Tensor, batch: Block) -> Tensor:
+    def mean(self, losses: Tensor, batch: Batch) -> Tensor:
         """The mean of `losses` (rows, targets), by the rows' weights and over all the ranks."""
         return self._share * batch.weighted(losses).sum()
 
@@ -87,7 +85,7 @@ class Descent:
         """The correction is that of our own loss, so it would spoil a user's."""
         return self.options.variance_reduction and self.overrides.objective is None
 
-    def correction(self, prediction: Tensor, batch: Block) -> Tensor:
+    def correction(self, prediction: Tensor, batch: Batch) -> Tensor:
         """SVRG's term. It is zero on average, and cancels the noise of this batch."""
         assert self.snapshot is not None
         return self.snapshot.correction(prediction, batch, self.scale, self._share)
@@ -98,7 +96,7 @@ class Descent:
         is_large = self.data.batch_rows * self.data.train.terms >= LARGE_BATCH
         return is_large and self.reduces_variance and self.problem.loss.name == "mse"
 
-    def shortcut(self, batch: Block) -> Tensor:
+    def shortcut(self, batch: Batch) -> Tensor:
         """The whole of a step's loss."""
         assert self.snapshot is not None
         loss = self.snapshot.corrected_mse(batch, self._share)

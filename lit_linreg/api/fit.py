@@ -1,0 +1,192 @@
+"""A fit in one call."""
+
+import difflib
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from lit_linreg.callbacks.analytic import AnalyticSolution
+from lit_linreg.data.arrays import Arrays
+from lit_linreg.data.base import RowData
+from lit_linreg.data.table import Table
+from lit_linreg.engine.tables.readers.arrow import as_frame
+from lit_linreg.errors import InputError, python_errors, python_notes, warn_of
+from lit_linreg.model import LinearRegression
+from lit_linreg.training.checkpoint import is_plain
+from lit_linreg.training.config import Flags, from_anywhere
+from lit_linreg.training.devices import choose_accelerator
+from lit_linreg.training.quiet import bare_trainer, quiet
+
+Options = dict[str, Any]
+MAX_EPOCHS = 100
+SGD_OPTIONS = (
+    *("lr", "momentum", "scaling", "variance_reduction", "tolerance"),
+    *("batch_size", "optimizer", "lr_scheduler"),
+)
+
+
+def fit(
+    data: Any,
+    target: Any = None,
+    *,
+    max_epochs: int = MAX_EPOCHS,
+    accelerator: str = "auto",
+    devices: int | list[int] | str = 1,
+    **options: Any,
+) -> LinearRegression:
+    """Fit a model, and return it with its `results`. Nothing is printed or written.
+
+    It solves analytically on every row, unless `solver="sgd"` or a `test_fraction` says otherwise.
+    A doubtful result is raised as a `FitWarning`.
+
+    Args:
+        data: A DataFrame, any frame that speaks Arrow, a path, or an array of features.
+        target: A column's name, several names or a formula; with an array, the targets.
+        max_epochs: Of SGD.
+        accelerator: `auto`, `cpu` or `cuda`.
+        devices: How many, or which.
+        options: Those of `Table` (or of `Arrays`), `LinearRegression` and `AnalyticSolution`.
+    """
+    with python_errors():
+        data_class = Table if _is_names(target) else Arrays
+        model_options: Options = {"solver": "analytic"} | _taken_by(LinearRegression, options)
+        analytic_options = _taken_by(AnalyticSolution, options)
+        data_options: Options = {"test_fraction": 0.0} | _taken_by(data_class, options)
+        _check_options(options, data_class)
+        _check_solver(options, max_epochs)
+        if data_class is Table:
+            data = _readable_twice(data)
+            data_options |= _target_or_formula(data, target, options)
+            rows: RowData = Table(data, **data_options)
+        else:
+            _check_indexes(data, target, options)
+            rows = Arrays(data, target, **data_options)
+        model = LinearRegression(**model_options)
+        solution = AnalyticSolution(**analytic_options)
+        with quiet(), torch.random.fork_rng([]):
+            accelerator, notes = choose_accelerator(accelerator, probe=devices == 1)
+            solution.add_notes(notes)
+            torch.default_generator.manual_seed(0)  # unscaled SGD starts from random weights
+            trainer = bare_trainer(
+                accelerator=accelerator,
+                devices=devices,
+                max_epochs=max_epochs,
+                callbacks=[solution],
+            )
+            trainer.fit(model, rows)
+    model.trainer = None  # it holds the data
+    results = model.record.results = replace(
+        solution.results, notes=python_notes(solution.results.notes)
+    )
+    model.record.options = {
+        **(_table_flags(data, data_options) if data_class is Table else {}),
+        **_flags("analytic", analytic_options),
+        "trainer.max_epochs": max_epochs,
+    }
+    warn_of(results.notes, stacklevel=2)
+    return model
+
+
+def _is_names(target: Any) -> bool:
+    if isinstance(target, list | tuple | pd.Index):
+        return all(isinstance(name, str) for name in target)
+    return target is None or isinstance(target, str | int | os.PathLike)
+
+
+def _keywords(cls: Callable[..., Any]) -> set[str]:
+    return set(inspect.signature(cls).parameters) - {"path", "x", "y"}
+
+
+def _taken_by(cls: Callable[..., Any], options: Options) -> Options:
+    return {name: value for name, value in options.items() if name in _keywords(cls)}
+
+
+def _check_options(options: Options, data_class: Callable[..., Any]) -> None:
+    known = _keywords(data_class) | _keywords(LinearRegression) | _keywords(AnalyticSolution)
+    for name in sorted(options.keys() - known):
+        if name in _keywords(Table):
+            raise InputError(f"{name}= is for a table: give fit a frame and its target's name.")
+        near = difflib.get_close_matches(name, known, n=1)
+        raise InputError(
+            f"fit has no option {name}=." + (f" Did you mean {near[0]}=?" if near else "")
+        )
+    holds_out = any(options.get(name) for name in ("test_fraction", "val_fraction", "folds"))
+    if "split" in options and not holds_out:
+        raise InputError(
+            "split= has nothing to split, as fit trains on every row. Add test_fraction=0.2, say."
+        )
+
+
+def _check_solver(options: Options, max_epochs: int) -> None:
+    """Whoever sets an option of SGD's may think that it is the default here too."""
+    given = [name for name in SGD_OPTIONS if name in options]
+    if max_epochs != MAX_EPOCHS:
+        given.append("max_epochs")
+    if given and "solver" not in options:
+        raise InputError(f'{given[0]}= is for SGD, and fit solves analytically. Add solver="sgd".')
+
+
+def _check_indexes(x: Any, y: Any, options: Options) -> None:
+    """Arrays go by position, where a user of pandas may expect them to go by the index."""
+    parts = {
+        "y": y,
+        **{name: options.get(name) for name in ("sample_weight", "cluster", "split_by")},
+    }
+    for name, part in parts.items():
+        indexed = all(isinstance(each, pd.DataFrame | pd.Series) for each in (x, part))
+        if indexed and len(x) == len(part) and not x.index.equals(part.index):
+            raise InputError(
+                f"x and {name} have different indexes. Pair them by the index with "
+                f"{name}.loc[x.index], or by position with {name}.to_numpy()."
+            )
+
+
+def _readable_twice(data: Any) -> Any:
+    """A path or a frame. An Arrow stream would be used up by a first look at its names."""
+    if isinstance(data, np.ndarray | torch.Tensor | list):
+        raise InputError("An array has no named columns, so give its targets: fit(x, y).")
+    return data if isinstance(data, str | os.PathLike) else as_frame(data)
+
+
+def _target_or_formula(data: Any, target: Any, options: Options) -> Options:
+    if target is None and "formula" not in options:
+        raise InputError('Name what to predict: fit(data, "price"), or a formula such as "y ~ x".')
+    if isinstance(target, os.PathLike):
+        return {"target": os.fspath(target)}
+    if isinstance(target, str) and "~" in target and not _names_column(data, target, options):
+        if "formula" in options:
+            raise InputError("There are two formulas: give only one.")
+        return {"formula": target}
+    return {"target": target}
+
+
+def _names_column(data: Any, name: str, options: Options) -> bool:
+    layout = {key: value for key, value in _taken_by(Table, options).items() if key != "formula"}
+    if isinstance(data, pd.DataFrame):
+        data = data.head(1)  # which spares converting all of it
+    return Table(data, name, **layout).has_column(name)
+
+
+def _table_flags(data: Any, options: Options) -> Flags:
+    """As the command line would have kept them. A frame has no path."""
+    if isinstance(data, str | os.PathLike):
+        options = {"path": os.fspath(data), **options}
+    anywhere = {name: from_anywhere(name, value) for name, value in options.items()}
+    return {"data": "Table", **_flags("data", anywhere)}
+
+
+def _flags(group: str, options: Options) -> Flags:
+    values = {name: _as_plain(value) for name, value in options.items()}
+    return {f"{group}.{name}": value for name, value in values.items() if is_plain(value)}
+
+
+def _as_plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray | pd.Index):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple) else value

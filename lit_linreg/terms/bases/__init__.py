@@ -1,1 +1,0 @@
-"""Polynomial and spline bases, learned from a stream of values in bounded memory."""

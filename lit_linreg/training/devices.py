@@ -1,0 +1,118 @@
+"""Which device to train on, why a GPU cannot be used, and what a fit ran on."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+
+import torch
+import torch.distributed as dist
+from lightning import Trainer
+from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
+
+from lit_linreg.data.ranks import ranks_of
+from lit_linreg.engine.stats.records import Rank, RanOn
+from lit_linreg.errors import InputError, Note
+
+BUILDS = "https://pytorch.org/get-started/locally"
+NO_FLOAT64 = "Apple's GPU has no float64"
+
+
+def choose_accelerator(wanted: str, probe: bool = True) -> tuple[str, list[Note]]:
+    """`auto` falls back on the CPU, and says why if there is a GPU. A GPU by name is insisted on.
+
+    A process that is going to fork must not `probe`, as that starts CUDA.
+    """
+    if wanted == "mps":
+        raise InputError(f"{NO_FLOAT64}: use --trainer.accelerator cpu.")
+    if wanted not in ("auto", "gpu", "cuda"):
+        return wanted, []
+    if not probe and CUDAAccelerator.is_available():
+        return "cuda", []
+    fault = cuda_fault()
+    if fault is None and torch.cuda.is_available():
+        return "cuda", []
+    apple = MPSAccelerator.is_available()
+    if wanted != "auto":
+        reason = fault or (f"{NO_FLOAT64}." if apple else "No CUDA GPU was found.")
+        raise InputError(f"--trainer.accelerator {wanted} cannot be honoured. {reason}")
+    if fault is not None:
+        return "cpu", [Note("gpu_unusable", f"This ran on the CPU, though there is a GPU. {fault}")]
+    if apple:
+        return "cpu", [Note("gpu_without_float64", f"This ran on the CPU, as {NO_FLOAT64}.")]
+    return "cpu", []
+
+
+def cuda_fault() -> str | None:
+    """Why this machine's NVIDIA GPU cannot be used, and the remedy. None if it can, or has none."""
+    if torch.cuda.is_available():
+        return _missing_kernels()
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (card := _nvidia_card()):
+        return None
+    if torch.version.cuda is None:
+        return (
+            f"torch {torch.__version__} was built without CUDA, so it cannot use {card}. Install "
+            f"a CUDA build: {BUILDS}"
+        )
+    try:
+        torch.cuda.init()
+        cause = "it reports no device"
+    except (RuntimeError, AssertionError) as error:
+        cause = " ".join(str(error).split())[:200].rstrip(".")
+    return (
+        f"torch's build for CUDA {torch.version.cuda} cannot start {card} ({cause}). Update the "
+        f"NVIDIA driver, or install a build for the CUDA version that nvidia-smi shows: {BUILDS}"
+    )
+
+
+def _nvidia_card() -> str | None:
+    """As the driver's own tool sees it, whatever torch does."""
+    if (tool := shutil.which("nvidia-smi")) is None:
+        return None
+    try:
+        listed = subprocess.run([tool, "-L"], capture_output=True, text=True, timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.search(r"^GPU \d+: (.+?)(?: \(UUID.*)?$", listed, re.MULTILINE)
+    return None if found is None else f"the {found[1]}"
+
+
+def _missing_kernels() -> str | None:
+    """A binary runs on later cards of its own generation, and PTX (compute_) on any later card."""
+    if torch.version.cuda is None:
+        return None
+    built = [re.match(r"(sm|compute)_(\d+)(\d)", name) for name in torch.cuda.get_arch_list()]
+    for device in range(torch.cuda.device_count()):
+        card = torch.cuda.get_device_capability(device)
+        if built and not any(each and _runs_on(each, card) for each in built):
+            return (
+                f"torch's build for CUDA {torch.version.cuda} has no kernels for the "
+                f"{torch.cuda.get_device_name(device)} (compute capability {card[0]}.{card[1]}). "
+                f"Install one that has; older cards need a build for CUDA 12.6: {BUILDS}"
+            )
+    return None
+
+
+def _runs_on(arch: re.Match[str], card: tuple[int, int]) -> bool:
+    version = (int(arch[2]), int(arch[3]))
+    return version <= card and (arch[1] == "compute" or version[0] == card[0])
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda" and torch.backends.cuda.is_built():
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return str(device)
+
+
+def ran_on(trainer: Trainer, seconds: float, rows: int) -> RanOn:
+    """`rows` counts each training row once for each epoch. Every rank must call this."""
+    ranks = ranks_of(trainer)
+    strategy = type(trainer.strategy).__name__.removesuffix("Strategy")
+    return RanOn(
+        strategy=re.sub(r"(?<=[a-z])(?=[A-Z])", "_", strategy).lower(),
+        backend=str(dist.get_backend()) if ranks.size > 1 else None,
+        seconds=seconds,
+        rows_per_second=rows / seconds,
+        ranks=ranks.collect(Rank(host=socket.gethostname(), device=device_name(ranks.device))),
+    )
