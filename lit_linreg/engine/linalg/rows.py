@@ -35,7 +35,6 @@ class Batch(NamedTuple):
     column: Tensor | None = None  # (n,) the raw values, where a formula reads only one column
     levels: Tensor | None = None  # (n, absorbed columns) codes, until their effects are taken out
     offset: Tensor | None = None  # (n, k) what those effects have taken out of y
-    kept: Any = None  # only in a batch to predict: the input columns to copy to the output
 
     def apply(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         parts: list[Any] = [None if part is None else change(part) for part in self]

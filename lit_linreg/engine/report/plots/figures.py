@@ -23,7 +23,7 @@ from lit_linreg.engine.stats.metrics import Array
 if TYPE_CHECKING:
     from lit_linreg.engine.results import Results
 
-Plot = Callable[[Axes, Results], None]
+Plot = Callable[[Axes, "Results"], None]
 
 
 def draw_figures(results: Results) -> dict[str, NDArray[np.uint8]]:
