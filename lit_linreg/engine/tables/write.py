@@ -1,11 +1,10 @@
-"""Writing a table to CSV, Parquet or .npy, a batch at a time."""
+"""Writing a table, such as predictions, to a CSV, Parquet or .npy file, one batch at a time."""
 
-import csv
 import io
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import fsspec
 import numpy as np
@@ -13,36 +12,96 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from lit_linreg.engine.files import replacing, spreadsheet_text
+from lit_linreg.engine.files import CsvWriter, replacing
 from lit_linreg.engine.tables.readers import paths
 from lit_linreg.engine.tables.readers.paths import format_suffix
 from lit_linreg.errors import InputError
 
+# A function that appends a batch of rows to an open file.
 Sink = Callable[[pa.Table], None]
 
 
 @contextmanager
 def table_file(path: Path) -> Iterator[Sink]:
-    """A file to add rows to. It takes its name only once it is whole."""
+    """Yield a function that appends batches of rows to `path`, in the format of its suffix.
+
+    The rows go to a temporary file, which replaces `path` only if the block raises no error.
+    """
     if path.suffix.lower() in paths.PARQUET:
-        writer = _parquet
+        open_sink = _parquet_sink
     elif path.suffix.lower() == paths.NUMPY:
-        writer = _npy
+        open_sink = _npy_sink
     elif format_suffix(path) in (".csv", ".tsv"):
-        writer = _csv
+        open_sink = _csv_sink
     else:
         raise InputError(f"--output {path} must end in .npy, .csv, .tsv or .parquet.")
-    with replacing(path) as partial, writer(partial, path.name) as sink:
+    with replacing(path) as temporary, open_sink(temporary, final_name=path.name) as sink:
         yield sink
 
 
 @contextmanager
-def _npy(path: Path, name: str) -> Iterator[Sink]:
-    """A matrix of float64 with the table's columns, and NaN for an empty cell."""
-    rows = width = 0
+def _csv_sink(path: Path, final_name: str) -> Iterator[Sink]:
+    has_header = False
+    with _open_text(path, final_name) as file:
+        writer = CsvWriter(file, delimiter="\t" if ".tsv" in final_name.lower() else ",")
+
+        def write(table: pa.Table) -> None:
+            nonlocal has_header
+            if not has_header:
+                writer.write_rows([table.column_names])
+                has_header = True
+            writer.write_columns(column.to_pylist() for column in table.columns)
+
+        yield write
+
+
+def _open_text(path: Path, final_name: str) -> AbstractContextManager[IO[str]]:
+    """Open `path` for writing UTF-8, with the compression that `final_name`'s suffix implies."""
+    if Path(final_name).suffix.lower() in (".zst", ".zstd"):
+        compressed = pa.output_stream(path, compression="zstd")
+        return io.TextIOWrapper(compressed, encoding="utf-8", newline="")
+    opened: AbstractContextManager[IO[str]] = fsspec.core.OpenFile(
+        fsspec.filesystem("file"),
+        str(path),
+        mode="wt",
+        compression=fsspec.utils.infer_compression(final_name),
+        encoding="utf-8",
+        newline="",
+    )
+    return opened
+
+
+@contextmanager
+def _parquet_sink(path: Path, final_name: str) -> Iterator[Sink]:
+    """Write Parquet. The first batch sets the schema, and later batches are cast to it."""
+    writer: pq.ParquetWriter | None = None
+
+    def write(table: pa.Table) -> None:
+        nonlocal writer
+        if writer is None:
+            writer = pq.ParquetWriter(path, table.schema)
+        try:
+            writer.write_table(table.cast(writer.schema))
+        except pa.ArrowInvalid as error:
+            raise InputError(
+                f"A --keep column changes type, which {final_name} cannot: {error}"
+            ) from None
+
+    try:
+        yield write
+    finally:
+        if writer is not None:
+            writer.close()
+
+
+@contextmanager
+def _npy_sink(path: Path, final_name: str) -> Iterator[Sink]:
+    """Write the table as a (rows, columns) matrix of float64, with NaN for an empty cell."""
+    rows = 0
+    width = 0
     with path.open("wb") as file:
 
-        def write_header() -> None:  # NumPy pads it, so that it stays as long when the rows grow
+        def write_header() -> None:
             header = {"descr": "<f8", "fortran_order": False, "shape": (rows, width)}
             np.lib.format.write_array_header_1_0(file, header)
 
@@ -51,76 +110,22 @@ def _npy(path: Path, name: str) -> Iterator[Sink]:
             if not width:
                 width = table.num_columns
                 write_header()
-            columns = [_numbers(table, column, name) for column in table.column_names]
+            columns = [_as_floats(table, column, final_name) for column in table.column_names]
             file.write(np.column_stack(columns).astype("<f8").tobytes())
             rows += table.num_rows
 
         yield write
+        # NumPy pads the header, so the one with the final row count fits over the first one.
         file.seek(0)
         write_header()
 
 
-def _numbers(table: pa.Table, column: str, name: str) -> NDArray[np.float64]:
+def _as_floats(table: pa.Table, column: str, final_name: str) -> NDArray[np.float64]:
     try:
         values: NDArray[np.float64] = table[column].cast(pa.float64()).to_numpy()
     except pa.ArrowException:
         raise InputError(
-            f"--keep {column} is not a column of numbers, and {name} holds only those. "
+            f"--keep {column} is not a column of numbers, and {final_name} holds only those. "
             "Write .csv or .parquet."
         ) from None
     return values
-
-
-@contextmanager
-def _parquet(path: Path, name: str) -> Iterator[Sink]:
-    writers: list[pq.ParquetWriter] = []  # the first rows give it its schema
-
-    def write(table: pa.Table) -> None:
-        if not writers:
-            writers.append(pq.ParquetWriter(path, table.schema))
-        try:
-            writers[0].write_table(table.cast(writers[0].schema))
-        except pa.ArrowInvalid as error:
-            raise InputError(
-                f"A --keep column changes type, which {name} cannot: {error}"
-            ) from None
-
-    try:
-        yield write
-    finally:
-        for writer in writers:
-            writer.close()
-
-
-@contextmanager
-def _csv(path: Path, name: str) -> Iterator[Sink]:
-    started = False
-    with _text_file(path, name) as file:
-        writer = csv.writer(file, delimiter="\t" if ".tsv" in name.lower() else ",")
-
-        def write(table: pa.Table) -> None:
-            nonlocal started
-            if not started:
-                writer.writerow(map(spreadsheet_text, table.column_names))
-                started = True
-            writer.writerows(zip(*map(_cells, table.columns), strict=True))
-
-        yield write
-
-
-def _text_file(path: Path, name: str) -> AbstractContextManager[IO[str]]:
-    """Compressed as the suffix of `name` says."""
-    suffix = Path(name).suffix.lower()
-    if suffix in (".zst", ".zstd"):
-        packed = pa.output_stream(path, compression="zstd")
-        return io.TextIOWrapper(packed, encoding="utf-8", newline="")
-    compression = fsspec.utils.infer_compression(name)
-    opened: AbstractContextManager[IO[str]] = fsspec.core.OpenFile(
-        fsspec.filesystem("file"), str(path), "wt", compression, "utf-8", newline=""
-    )
-    return opened
-
-
-def _cells(column: pa.ChunkedArray) -> list[Any]:
-    cells: list[Any] = column.to_pylist()
-    return [spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells]
