@@ -15,11 +15,11 @@ from lit_linreg.callbacks.analytic import AnalyticSolution
 from lit_linreg.data.arrays import Arrays
 from lit_linreg.data.base import RowData
 from lit_linreg.data.table import Table
+from lit_linreg.engine.config import Flags, absolute_if_path
 from lit_linreg.engine.tables.readers.arrow import as_frame
 from lit_linreg.errors import InputError, python_errors, python_notes, warn_of
 from lit_linreg.model import LinearRegression
 from lit_linreg.training.checkpoint import is_plain
-from lit_linreg.training.config import Flags, from_anywhere
 from lit_linreg.training.devices import choose_accelerator
 from lit_linreg.training.quiet import bare_trainer, quiet
 
@@ -177,7 +177,7 @@ def _table_flags(data: Any, options: Options) -> Flags:
     """As the command line would have kept them. A frame has no path."""
     if isinstance(data, str | os.PathLike):
         options = {"path": os.fspath(data), **options}
-    anywhere = {name: from_anywhere(name, value) for name, value in options.items()}
+    anywhere = {name: absolute_if_path(name, value) for name, value in options.items()}
     return {"data": "Table", **_flags("data", anywhere)}
 
 

@@ -1,11 +1,12 @@
-"""The run's folder. It is claimed only once the input has proved good, and only by rank 0."""
+"""The callback that gives a run of the command line its folder."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.profilers import PassThroughProfiler
 
@@ -18,74 +19,95 @@ from lit_linreg.errors import InputError
 
 
 class RunFolder(Callback):
-    """It sends all that a fit writes to one folder, and so it must come before the writers.
+    """Creates and locks the run's folder, and directs everything that the fit writes into it.
+
+    Rank 0 creates the folder only after the data has been read, so that bad input leaves nothing
+    behind. List this callback before those that write files.
 
     Args:
-        path: The folder or, if `numbered`, the one in which to make the next `version_N`.
-        resumed: The checkpoint that the fit starts from.
+        path: The run's folder or, if `numbered`, the folder in which to create it.
+        numbered: Whether to create the next `version_N` inside `path`.
+        resumed: The checkpoint that the fit resumes from, if any.
         config: The text of config.yaml.
+        make_logger: Makes the Trainer's logger from the folder, once that exists. With None, the
+            Trainer keeps the logger that it has.
     """
 
-    def __init__(self, path: Path, numbered: bool, resumed: Path | None, config: str) -> None:
+    def __init__(
+        self,
+        path: Path,
+        numbered: bool,
+        resumed: Path | None,
+        config: str,
+        make_logger: Callable[[Path], Logger] | None = None,
+    ) -> None:
         self.path = path
         self._numbered = numbered
         self._config = config
-        self._is_own = resumed is not None and resumed.resolve().parent == path.resolve()
-        self._hold: ExitStack | None = None
-        self._homeless: list[ModelCheckpoint] = []  # those that were given no `dirpath`
+        self._make_logger = make_logger
+        self._resumes_in_place = resumed is not None and resumed.resolve().parent == path.resolve()
+        self._lock: ExitStack | None = None
+        self._checkpoints_without_dirpath: list[ModelCheckpoint] = []
 
     def check(self) -> None:
-        """Refuse a used folder, unless the checkpoint being resumed is its own."""
-        if not self._numbered and not self._is_own:
+        """Refuse a folder that is already used, unless it is that of the run being resumed."""
+        if not self._numbered and not self._resumes_in_place:
             folder.check_unused(self.path, flag="--run_dir")
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        saving = [
-            each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)
+        self._checkpoints_without_dirpath = [
+            callback
+            for callback in trainer.checkpoint_callbacks
+            if isinstance(callback, ModelCheckpoint) and callback.dirpath is None
         ]
-        self._homeless = [each for each in saving if each.dirpath is None]
-        self._house_checkpoints()  # already now, so that a resumed one finds its best files
+        # A resumed ModelCheckpoint looks for its best files before the fit starts.
+        self._direct_checkpoints()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         with raise_on_all_ranks(ranks_of(trainer)):
             if trainer.is_global_zero:
-                self._claim()
+                self._create_and_lock()
         self.path = trainer.strategy.broadcast(self.path)
-        self._house_checkpoints()
+        self._direct_checkpoints()
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, Report | SaveModel) and callback.folder is None:
                 callback.folder = self.path
-        if isinstance(trainer.logger, DummyLogger):  # it has kept TensorBoard's place until now
+        if self._make_logger is not None:
+            trainer.logger = self._make_logger(self.path)
+        elif isinstance(trainer.logger, DummyLogger):  # SHIM: use make_logger
             trainer.logger = TensorBoardLogger(self.path, "", "", default_hp_metric=False)
-        house_profiler(trainer, self.path)
+        direct_profiler(trainer, self.path)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._is_own and trainer.is_global_zero:  # until now, it described the earlier results
+        # A resumed run keeps its old config.yaml for as long as it keeps its old results.
+        if self._resumes_in_place and trainer.is_global_zero:
             write_text(self.path / folder.CONFIG, self._config)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._let_go()
+        self._unlock()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._let_go()
+        self._unlock()
         if not isinstance(exception, OSError) or exception.errno not in NO_ROOM:
             return
-        # TensorBoard's error has no path, and ours may have that of a temporary file.
+        # The message about a full disk should name the run's folder. TensorBoard's error names no
+        # path, and ours may name a temporary file.
         if exception.filename is None or ".partial" in str(exception.filename):
             exception.filename = str(self.path)
 
-    def _claim(self) -> None:
+    def _create_and_lock(self) -> None:
         try:
             self.check()
             if self._numbered:
                 self.path = folder.next_version(self.path)
                 self._numbered = False
-            self._hold = ExitStack()
-            self._hold.enter_context(folder.held(self.path))
-            if not self._is_own:
-                self.check()  # again, now that no other run can come between
+            self._lock = ExitStack()
+            self._lock.enter_context(folder.held(self.path))
+            if not self._resumes_in_place:
+                # Another run may have taken the folder between the first check and the lock.
+                self.check()
                 folder.clear_leftovers(self.path)
                 write_text(self.path / folder.CONFIG, self._config)
         except OSError as error:
@@ -93,19 +115,26 @@ class RunFolder(Callback):
                 raise
             raise InputError(f"Cannot write the run to {self.path} (--run_dir): {error}") from None
 
-    def _house_checkpoints(self) -> None:
-        for callback in self._homeless:
+    def _direct_checkpoints(self) -> None:
+        for callback in self._checkpoints_without_dirpath:
             callback.dirpath = str((self.path / "checkpoints").resolve())
 
-    def _let_go(self) -> None:
-        if self._hold is not None:
-            self._hold.close()
+    def _unlock(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
 
 
-def house_profiler(trainer: Trainer, run: Path) -> None:
-    """One that was given no file would report to a log, which the command line keeps quiet."""
+def direct_profiler(trainer: Trainer, run_folder: Path) -> None:
+    """Make the Trainer's profiler, if it has one, write its report into the run's folder.
+
+    A profiler with no file of its own would report to Python's logging, which the command line
+    silences.
+    """
     profiler = trainer.profiler  # type: ignore[attr-defined]
     if not isinstance(profiler, PassThroughProfiler):
         profiler.filename = profiler.filename or "profile"
         if profiler.dirpath in (None, trainer.default_root_dir):
-            profiler.dirpath = run
+            profiler.dirpath = run_folder
+
+
+house_profiler = direct_profiler  # SHIM: use direct_profiler

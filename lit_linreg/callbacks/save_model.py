@@ -8,10 +8,10 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lit_linreg.callbacks.analytic import our_model
+from lit_linreg.engine.config import Flags
 from lit_linreg.engine.files import replacing
 from lit_linreg.engine.report.folder import CHECKPOINT
 from lit_linreg.errors import DivergedError
-from lit_linreg.training.config import Flags
 
 PAUSE = 10  # times as long as the last save took, so that saving is at most a tenth of the run
 

@@ -7,6 +7,7 @@ import lightning
 import torch.distributed as dist
 from lightning import LightningModule
 
+from lit_linreg.engine.config import config_text, config_tree
 from lit_linreg.engine.files import write_text
 from lit_linreg.engine.report.documents import INFLUENCE, write_documents, write_influence
 from lit_linreg.engine.report.folder import CHECKPOINT, CONFIG, check_unused, held
@@ -16,7 +17,6 @@ from lit_linreg.engine.tables.write import table_file
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.training.checkpoint import Checkpoint, write_checkpoint
-from lit_linreg.training.config import config_text, config_tree
 from lit_linreg.training.record import Record
 
 Images = dict[str, Png]
