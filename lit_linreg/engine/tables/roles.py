@@ -193,3 +193,15 @@ def _refuse_two_parts(taken: list[str], others: list[str]) -> None:
 def _spelled(header: Header, names: Names, flag: str) -> list[str]:
     spellings = (header.spelling(name, f"--data.{flag}") for name in header.listed(names))
     return list(dict.fromkeys(spellings))
+
+
+NAME_LIST_OPTIONS = ("target", "features", "drop", "categorical", "absorb", "cluster")
+OPTIONS_SETTLED_BY_FIT = (
+    "features",
+    "drop",
+    "categorical",
+    "sample_weight",
+    "cluster",
+    "formula",
+    "absorb",
+)
