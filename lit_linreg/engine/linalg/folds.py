@@ -30,14 +30,14 @@ DEFAULT_FOLDS = 5  # for choosing an alpha, where none are asked for
 
 
 @dataclass(frozen=True)
-class Folds:
+class FoldMoments:
     parts: list[Moments]
     forward: bool = False  # each fold trains only on earlier parts, as for a time series
     training: list[Moments] = field(default_factory=list)  # of each of `splits`, if measured
     whole: Moments | None = None  # of all the parts together, if Gram matrices were good enough
 
     @classmethod
-    def interleaved(cls, rows: Rows, count: int) -> "Folds":
+    def interleaved(cls, rows: Rows, count: int) -> "FoldMoments":
         """Row i is in part i mod `count`. Each part takes a pass; an empty one is left out."""
         parts = []
         for part in range(count):
@@ -72,7 +72,7 @@ MAX_WAITING_ENTRIES = 2**24
 
 
 @dataclass(frozen=True)
-class Folding:
+class FoldAssignment:
     """How the training rows are divided into parts."""
 
     parts: int
@@ -84,7 +84,7 @@ class Folding:
     def forward(self) -> bool:
         return self.order == "time"
 
-    def divided(self, rows: Rows) -> Iterator[tuple[int, Batch]]:
+    def blocks_by_part(self, rows: Rows) -> Iterator[tuple[int, Batch]]:
         """One pass, in blocks that each lie in one part."""
         for block in rows:
             assert block.row is not None
@@ -100,9 +100,16 @@ class Folding:
                 yield number, block.take(own if order is None else order[own])
                 start += size
 
-    def only(self, rows: Rows, parts: list[int]) -> Rows:
+    def rows_in(self, rows: Rows, parts: list[int]) -> Rows:
         wanted = set(parts)
-        return replace(rows, read=lambda: (b for n, b in self.divided(rows) if n in wanted))
+        return replace(rows, read=lambda: (b for n, b in self.blocks_by_part(rows) if n in wanted))
+
+    divided = blocks_by_part  # SHIM: use blocks_by_part
+    only = rows_in  # SHIM: use rows_in
+
+
+Folding = FoldAssignment  # SHIM: use FoldAssignment
+Folds = FoldMoments  # SHIM: use FoldMoments
 
 
 class _Sums(NamedTuple):
@@ -115,7 +122,7 @@ class _Sums(NamedTuple):
     squares: Tensor | float = 0.0  # (p + k,) as summed before centring, which rounding follows
 
 
-def measure_folds(rows: Rows, folding: Folding, careful: bool) -> Folds:
+def measure_folds(rows: Rows, folding: FoldAssignment, careful: bool) -> FoldMoments:
     """By Gram matrices, unless `careful` or a fold's would lose digits. For every rank."""
     if not careful:
         parts = _on_all_ranks(rows, folding, _grams(rows, folding), _merged_grams)
@@ -124,11 +131,11 @@ def measure_folds(rows: Rows, folding: Folding, careful: bool) -> Folds:
         if all(training):
             factored = [_moments(p._replace(scatter=_root(p.scatter)), rows.terms) for p in parts]
             whole = _by_cholesky(reduce(_merged_grams, parts), rows.terms)
-            return Folds(factored, folding.forward, list(filter(None, training)), whole)
+            return FoldMoments(factored, folding.forward, list(filter(None, training)), whole)
     parts = _on_all_ranks(rows, folding, _factors(rows, folding), _merged_factors)
     merged = _training(parts, folding.forward, _merged_factors)
     moments = partial(_moments, terms=rows.terms)
-    return Folds(list(map(moments, parts)), folding.forward, list(map(moments, merged)))
+    return FoldMoments(list(map(moments, parts)), folding.forward, list(map(moments, merged)))
 
 
 Merge = Callable[[_Sums, _Sums], _Sums]
@@ -156,12 +163,12 @@ def _joined(divided: Iterator[tuple[int, Batch]]) -> Iterator[tuple[int, Batch]]
     yield from ((part, join(blocks)) for part, blocks in waiting.items())
 
 
-def _grams(rows: Rows, folding: Folding) -> dict[int, _Sums]:
+def _grams(rows: Rows, folding: FoldAssignment) -> dict[int, _Sums]:
     shifts: dict[int, Tensor] = {}
     turns: deque[int] = deque()  # the parts of the blocks that are being multiplied
 
     def shifted() -> Iterator[tuple[Batch, Tensor]]:
-        for part, block in _joined(folding.divided(rows)):
+        for part, block in _joined(folding.blocks_by_part(rows)):
             if part not in shifts:
                 shifts[part] = _shift(block)
             turns.append(part)
@@ -183,9 +190,9 @@ def _grams(rows: Rows, folding: Folding) -> dict[int, _Sums]:
     return found
 
 
-def _factors(rows: Rows, folding: Folding) -> dict[int, _Sums]:
+def _factors(rows: Rows, folding: FoldAssignment) -> dict[int, _Sums]:
     found: dict[int, _Sums] = {}
-    for part, block in folding.divided(rows):
+    for part, block in folding.blocks_by_part(rows):
         for start in range(0, len(block.x), QR_ROWS):
             piece = block.take(slice(start, start + QR_ROWS))
             shift = _shift(piece)
@@ -215,7 +222,9 @@ def _merged_factors(one: _Sums, other: _Sums) -> _Sums:
     return both._replace(scatter=qr_r(torch.cat([one.scatter, other.scatter, row[None]])))
 
 
-def _on_all_ranks(rows: Rows, folding: Folding, own: dict[int, _Sums], merge: Merge) -> list[_Sums]:
+def _on_all_ranks(
+    rows: Rows, folding: FoldAssignment, own: dict[int, _Sums], merge: Merge
+) -> list[_Sums]:
     parts = []
     for part in range(folding.parts):
         shares = filter(None, rows.ranks.collect(own.pop(part, None)))

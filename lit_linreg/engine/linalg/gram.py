@@ -1,141 +1,166 @@
-"""The fast pass: the weighted Gram matrix of the columns [x, y, 1], less a shift."""
+"""The Gram matrix of the columns [x, y, 1], summed in one pass over the rows.
 
-from collections import deque
+This is the fast way to the `Moments`, and it is where a large analytic fit spends its time. The
+columns x and y are first shifted to near their means. Without the shift, a column with a large
+offset, such as a date, would lose its digits when the matrix is centred.
+"""
+
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from itertools import chain, repeat
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import Batch, Rows, block_rows
+from lit_linreg.engine.linalg.threads import blas_threads, map_on_threads
 
-SAMPLE_ROWS = 1024
-Gram = tuple[int, Tensor, Tensor]
-Shifted = Iterable[tuple[Batch, Tensor]]
+SAMPLE_ROWS = 1024  # A shift is the mean of about this many rows.
+MAX_ENTRIES_IN_PROGRESS = 2**27  # The threads' blocks and products take at most 1 GB together.
 
 
 @dataclass(frozen=True)
-class Summed:
-    """A `Rows.read` whose Gram matrix is known. Rows derived from it have another, and lose it."""
+class ShiftedGram:
+    """The matrix A'A, where each row of A is sqrt(weight) * [x - shift, y - shift, 1].
 
+    The column of ones makes the last row of the matrix hold the weighted sums of the shifted
+    columns, and its last entry the sum of the weights.
+    """
+
+    rows: int
+    shift: Tensor  # (p + k,)
+    matrix: Tensor  # (p + k + 1, p + k + 1)
+
+
+Gram = ShiftedGram  # SHIM: use ShiftedGram
+one_blas_thread = partial(blas_threads, 1)  # SHIM: use threads.blas_threads(1)
+
+
+@dataclass(frozen=True)
+class Summed:  # SHIM: use measure_moments(rows, gram=...)
     read: Callable[[], Iterable[Batch]]
-    gram: Gram
+    gram: ShiftedGram
 
     def __call__(self) -> Iterable[Batch]:
         return self.read()
 
 
-def shifted_gram(rows: Rows) -> Gram:
-    """The row count, a shift near the means (p + k,), and the Gram matrix about it.
+def shifted_gram(rows: Rows) -> ShiftedGram:
+    """Sum the Gram matrix of all the rows in one pass. Every rank must call this.
 
-    The shift is common to all blocks and ranks, so merging them is plain addition.
+    All blocks and ranks use the same shift, so their matrices are merged by plain addition.
     """
-    if isinstance(rows.read, Summed):
+    if isinstance(rows.read, Summed):  # SHIM
         return rows.read.gram
     blocks = iter(rows)
     first = next(blocks, None)
-    shift = _rough_mean(rows, first)
-    gram, count = rows.zeros(len(shift) + 1, len(shift) + 1), 0
-    every = chain([] if first is None else [first], blocks)
-    for size, part in block_grams(zip(every, repeat(shift.to(gram.device))), rows):
-        gram += part
+    shift = _common_shift(rows, first)
+    matrix = rows.zeros(len(shift) + 1, len(shift) + 1)
+    count = 0
+    all_blocks = chain([] if first is None else [first], blocks)
+    for size, part in block_grams(zip(all_blocks, repeat(shift.to(matrix.device))), rows):
+        matrix += part
         count += size
-    return sum(rows.ranks.collect(count)), shift, rows.ranks.sum(gram)
+    count = sum(rows.ranks.collect(count))
+    return ShiftedGram(rows=count, shift=shift, matrix=rows.ranks.sum(matrix))
 
 
-def block_grams(blocks: Shifted, like: Rows) -> Iterator[tuple[int, Tensor]]:
-    """The size and the Gram matrix of each block about its shift, in order."""
-    if like.ranks.device.type == "cpu":
-        return _on_threads(blocks, width=like.terms + like.targets)
-    return _on_device(blocks)
+def block_grams(
+    blocks: Iterable[tuple[Batch, Tensor]], source: Rows
+) -> Iterator[tuple[int, Tensor]]:
+    """Yield the row count and the shifted Gram matrix of each (block, shift) pair, in order.
+
+    `source` is where the blocks come from. Only its device and its width are used.
+    """
+    if source.ranks.device.type == "cpu":
+        return _grams_on_threads(blocks, width=source.terms + source.targets)
+    return _grams_on_device(blocks)
 
 
 def augmented(block: Batch, shift: Tensor) -> Tensor:
-    """sqrt(weight) * [x - shift, y - shift, 1], shaped (n, p + k + 1)."""
+    """Return the matrix sqrt(weight) * [x - shift, y - shift, 1], shaped (n, p + k + 1)."""
     columns = torch.cat([block.x, block.y, block.y.new_ones(len(block.y), 1)], dim=1)
     columns[:, :-1] -= shift
     return columns if block.weight is None else columns.mul_(block.weight.sqrt()[:, None])
 
 
-def _rough_mean(rows: Rows, block: Batch | None) -> Tensor:
-    total = rows.zeros(rows.terms + rows.targets + 1)
-    if block is not None:
-        sample = block.take(slice(None, None, max(1, len(block.x) // SAMPLE_ROWS)))
-        values = torch.cat([sample.x, sample.y], dim=1)
-        total[:-1] = values[0] + (values - values[0]).mean(0)  # exact for a constant column
+def rough_mean(block: Batch) -> Tensor:
+    """Return the unweighted mean (p + k,) of [x, y] over a sample of the block's rows.
+
+    It is computed about the first row, so a constant column gets exactly its own value.
+    """
+    stride = max(1, len(block.x) // SAMPLE_ROWS)
+    sample = block.take(slice(None, None, stride))
+    values = torch.cat([sample.x, sample.y], dim=1)
+    return values[0] + (values - values[0]).mean(0)
+
+
+def _common_shift(rows: Rows, first_block: Batch | None) -> Tensor:
+    """Average the rough means of the ranks' first blocks. A rank may have no rows."""
+    total = rows.zeros(rows.terms + rows.targets + 1)  # The last entry counts the ranks with rows.
+    if first_block is not None:
+        total[:-1] = rough_mean(first_block)
         total[-1] = 1
     total = rows.ranks.sum(total)
     return total[:-1] / total[-1].clamp(min=1)
 
 
-def _on_device(blocks: Shifted) -> Iterator[tuple[int, Tensor]]:
+def _grams_on_device(blocks: Iterable[tuple[Batch, Tensor]]) -> Iterator[tuple[int, Tensor]]:
     for block, shift in blocks:
         columns = augmented(block, shift)
         yield len(columns), columns.T @ columns
 
 
-def _on_threads(blocks: Shifted, width: int) -> Iterator[tuple[int, Tensor]]:
-    """One block to a core: BLAS shares a tall, thin product among cores poorly.
+def _grams_on_threads(
+    blocks: Iterable[tuple[Batch, Tensor]], width: int
+) -> Iterator[tuple[int, Tensor]]:
+    """Give each core a block of its own, because BLAS divides a tall, thin product poorly."""
+    cores = torch.get_num_threads()
+    entries_per_worker = width * (block_rows(width) + width)
+    workers = max(1, min(cores, MAX_ENTRIES_IN_PROGRESS // entries_per_worker))
+    with blas_threads(max(1, cores // workers)):
+        yield from map_on_threads(lambda pair: _gram_by_numpy(*pair), blocks, workers)
 
-    Results come back in order, so the sum does not depend on timing.
+
+@np.errstate(all="ignore")  # The caller checks that the sum is finite.
+def _gram_by_numpy(block: Batch, shift: Tensor) -> tuple[int, Tensor]:
+    """Return the block's row count and its shifted Gram matrix, computed on the CPU.
+
+    NumPy notices that `a.T @ a` is symmetric and computes half of it, while torch computes all of
+    it. A narrow block is taken in slices that stay in the processor's cache.
     """
-    workers = max(1, min(torch.get_num_threads(), 2**27 // _block_entries(width)))
-    running: deque[Future[tuple[int, Tensor]]] = deque()
-    share = max(1, torch.get_num_threads() // workers)
-    with _thread_pools().limit(limits=share, user_api="blas"), ThreadPoolExecutor(workers) as pool:
-        for block, shift in blocks:
-            running.append(pool.submit(_symmetric_product, block, shift))
-            if len(running) > workers:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+    x = block.x.numpy()
+    y = block.y.numpy()
+    offsets = shift.numpy()
+    n, p = x.shape
+    k = y.shape[1]
+    is_narrow = p <= 256
+    is_row_major = x.strides[1] == x.itemsize
+    step = max(1024 if is_row_major else 4096, 2**16 // max(p, 1)) if is_narrow else n
 
+    x_buffer = np.empty_like(x[:step])
+    y_buffer = np.ones((k + 1, min(n, step)))  # It holds [y, 1], transposed.
+    x_shift = np.broadcast_to(offsets[:p], x_buffer.shape)
+    if is_narrow and is_row_major:
+        # With a full copy, NumPy subtracts in one long loop and not in a short one for each row.
+        x_shift = x_shift.copy()
 
-def _block_entries(width: int) -> int:
-    return width * (block_rows(width) + width)
-
-
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """For many small NumPy products, whose threads would spend longer waiting for torch's."""
-    with _thread_pools().limit(limits=1, user_api="blas"):
-        yield
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-@np.errstate(all="ignore")  # the caller checks that the sum is finite
-def _symmetric_product(block: Batch, shift: Tensor) -> tuple[int, Tensor]:
-    """NumPy computes half of a.T @ a where torch computes all. Slices stay in the cache."""
-    x, y, centre = block.x.numpy(), block.y.numpy(), shift.numpy()
-    (n, p), k = x.shape, y.shape[1]
-    by_row = x.strides[1] == x.itemsize
-    step = n if p > 256 else max(1024 if by_row else 4096, 2**16 // max(p, 1))
-    left, right = np.empty_like(x[:step]), np.ones((k + 1, min(n, step)))
-    x_shift = np.broadcast_to(centre[:p], left.shape)
-    if p <= 256 and by_row:
-        x_shift = x_shift.copy()  # one long loop in place of a short one for each row
     gram = np.zeros((p + k + 1, p + k + 1))
     for start in range(0, n, step):
-        rows, size = slice(start, start + step), min(step, n - start)
-        a, b = np.subtract(x[rows], x_shift[:size], out=left[:size]), right[:, :size]
-        np.subtract(y[rows].T, centre[p:, None], out=b[:k])
+        rows = slice(start, start + step)
+        size = min(step, n - start)
+        xs = np.subtract(x[rows], x_shift[:size], out=x_buffer[:size])  # (size, p)
+        ys = y_buffer[:, :size]  # (k + 1, size)
+        np.subtract(y[rows].T, offsets[p:, None], out=ys[:k])
         if block.weight is not None:
-            b[k] = np.sqrt(block.weight.numpy()[rows])
-            a *= b[k, :, None]
-            b[:k] *= b[k]
-        gram[:p, :p] += a.T @ a
-        thin = b[:, None] if k < 4 else b  # BLAS is quicker with a few vectors one at a time
-        gram[p:, :p] += (thin @ a).reshape(k + 1, p)
-        gram[p:, p:] += (thin @ b.T).reshape(k + 1, k + 1)
+            ys[k] = np.sqrt(block.weight.numpy()[rows])
+            xs *= ys[k, :, None]
+            ys[:k] *= ys[k]
+        gram[:p, :p] += xs.T @ xs
+        vectors = ys[:, None] if k < 4 else ys  # BLAS is faster with a few vectors one at a time.
+        gram[p:, :p] += (vectors @ xs).reshape(k + 1, p)
+        gram[p:, p:] += (vectors @ ys.T).reshape(k + 1, k + 1)
     gram[:p, p:] = gram[p:, :p].T
     return n, torch.from_numpy(gram)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.decompositions import condition_number, forward_solve, norms, qr_r
-from lit_linreg.engine.linalg.gram import augmented, shifted_gram
+from lit_linreg.engine.linalg.gram import ShiftedGram, augmented, shifted_gram
 from lit_linreg.engine.linalg.rows import EPSILON, Rows, zeros
 
 SMALL_ENTRIES = 200_000  # up to here the careful methods cost milliseconds, so they always run
@@ -85,17 +85,18 @@ def is_small(rows: int, columns: int) -> bool:
     return rows * columns <= SMALL_ENTRIES
 
 
-def measure_moments(rows: Rows) -> Moments:
+def measure_moments(rows: Rows, gram: ShiftedGram | None = None) -> Moments:
     """One Gram pass, then a QR pass if that is cheap or the Gram matrix would lose digits."""
-    count, shift, gram = shifted_gram(rows)
+    summed = shifted_gram(rows) if gram is None else gram
+    count, shift, matrix = summed.rows, summed.shift, summed.matrix
     if count == 0:
         raise UnusableRowsError("there are no rows to fit")
-    if not gram.isfinite().all():
+    if not matrix.isfinite().all():
         raise UnusableRowsError("a value is missing, infinite or beyond 1e150 in size")
-    p, k, weight = rows.terms, rows.targets, float(gram[-1, -1])
-    mean = shift + gram[-1, :-1] / weight
+    p, k, weight = rows.terms, rows.targets, float(matrix[-1, -1])
+    mean = shift + matrix[-1, :-1] / weight
     blank = Moments(count, weight, mean[:p], mean[p:], zeros(0, p), zeros(0, k), zeros(k), None)
-    quick = None if blank.small else by_cholesky(blank, gram)
+    quick = None if blank.small else by_cholesky(blank, matrix)
     return quick or _by_qr(blank, rows)
 
 

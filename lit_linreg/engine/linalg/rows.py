@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-T = TypeVar("T")
+from lit_linreg.engine.linalg.ranks import Ranks as Ranks  # SHIM: import Ranks from ranks
 
 EPSILON = torch.finfo(torch.float64).eps
 MIN_BLOCK_ROWS = 2048
@@ -51,36 +50,6 @@ class Batch(NamedTuple):
     def weighted(self, values: Tensor) -> Tensor:
         """Each row of `values` (n, any) times its weight."""
         return values if self.weight is None else values * self.weight[:, None]
-
-
-@dataclass(frozen=True)
-class Ranks:
-    """The processes that share the rows. The default is one process on the CPU."""
-
-    rank: int = 0
-    size: int = 1
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-
-    def sum(self, part: Tensor) -> Tensor:
-        """The sum over ranks, on the CPU. Every rank must call it."""
-        if self.size > 1:
-            part = part.to(self.device, copy=True).contiguous()
-            dist.all_reduce(part)
-        return part.cpu()
-
-    def collect(self, item: T) -> list[T]:
-        """Each rank's item, in rank order. Every rank must call it."""
-        items = [item] * self.size
-        if self.size > 1:
-            dist.all_gather_object(items, item)
-        return items
-
-    def gather(self, item: T) -> list[T]:
-        """For large items: the same on rank 0, and nothing elsewhere. Every rank must call it."""
-        items = [item] * self.size if self.rank == 0 else []
-        if self.size > 1:
-            dist.gather_object(item, items or None)
-        return items
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
-"""Making the next blocks on another core while this one is in use.
+"""Working ahead on other threads, and limiting the threads that torch and BLAS start.
 
-Work on several cores, for Arrow's kernels, which release the interpreter's lock.
+Threads help here because Arrow, NumPy and torch release Python's global interpreter lock while
+they compute. Results always come back in the order of the input, so no answer depends on timing,
+and only a few items are in progress at once, so memory stays bounded.
 """
 
 import contextvars
@@ -8,35 +10,77 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
+from itertools import repeat
 from typing import TypeVar
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
-DEPTH = 2
+R = TypeVar("R")
+
+PREFETCH_DEPTH = 2
+# More workers gain nothing: each holds an item in memory, and one thread takes all their results.
+MAX_WORKERS = 8
+
+
+def map_on_threads(work: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
+    """Yield `work(item)` for each item, in order, computing up to `workers` of them at once.
+
+    Unlike `Executor.map`, this takes only a few items from `items` ahead of the consumer.
+    """
+    with ThreadPoolExecutor(workers) as pool:
+        yield from _run_ahead(pool, work, items, depth=workers)
+
+
+def map_ahead(work: Callable[[T], R], items: Iterable[T], cores: int) -> Iterator[tuple[T, R]]:
+    """Yield `(item, work(item))` for each item, in order, using up to `cores` threads."""
+    return map_on_threads(lambda item: (item, work(item)), items, workers=min(cores, MAX_WORKERS))
 
 
 def prefetch(items: Iterable[T]) -> Iterator[T]:
-    """The same items, made by another thread. They must not need a collective."""
-    boxed = ([item] for item in items)
-    context = contextvars.copy_context()  # which holds the progress bars
+    """Yield the same items, while a background thread produces the next few.
 
-    def fetch() -> list[T]:
+    Producing an item must not involve a collective operation among ranks, because its order
+    relative to those of the main thread would not be defined.
+    """
+    # Each item travels in a list of one, so that an empty list can mark the end.
+    boxed = ([item] for item in items)
+    context = contextvars.copy_context()  # The progress bars live in a context variable.
+
+    def fetch(_: None) -> list[T]:
         return context.run(lambda: next(boxed, []))
 
     with ThreadPoolExecutor(1) as pool:
-        coming = deque(pool.submit(fetch) for _ in range(DEPTH))
         try:
-            while box := coming.popleft().result():
-                coming.append(pool.submit(fetch))
+            for box in _run_ahead(pool, fetch, repeat(None), depth=PREFETCH_DEPTH):
+                if not box:
+                    break
                 yield box[0]
         finally:
             pool.submit(boxed.close)
 
 
+def _run_ahead(
+    pool: ThreadPoolExecutor, work: Callable[[T], R], items: Iterable[T], depth: int
+) -> Iterator[R]:
+    """Yield `work(item)` for each item, in order, with `depth` later items already submitted."""
+    running: deque[Future[R]] = deque()
+    for item in items:
+        running.append(pool.submit(work, item))
+        if len(running) > depth:
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
+
+
 @contextmanager
 def half_the_threads() -> Iterator[None]:
-    """For two threads that both use torch, whose workers spin when they outnumber the cores."""
+    """Halve torch's thread count, for a time in which two Python threads both use torch.
+
+    torch's workers spin while they wait, which wastes time when they outnumber the cores.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, threads // 2))
     try:
@@ -45,19 +89,17 @@ def half_the_threads() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-R = TypeVar("R")
-MAX_WORKERS = 8  # each holds a block in memory, and one thread must take all of their results
+@contextmanager
+def blas_threads(count: int) -> Iterator[None]:
+    """Limit BLAS, which computes NumPy's matrix products, to `count` threads.
+
+    One thread is fastest for many small products, because more would spend longer waiting for
+    torch's threads than working.
+    """
+    with _thread_pools().limit(limits=count, user_api="blas"):
+        yield
 
 
-def map_ahead(work: Callable[[T], R], items: Iterable[T], cores: int) -> Iterator[tuple[T, R]]:
-    """Each item with its result, in order. Only a few items are in memory at a time."""
-    workers = min(cores, MAX_WORKERS)
-    running: deque[tuple[T, Future[R]]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        for item in items:
-            running.append((item, pool.submit(work, item)))
-            if len(running) > workers:
-                oldest, future = running.popleft()
-                yield oldest, future.result()
-        for item, future in running:
-            yield item, future.result()
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()

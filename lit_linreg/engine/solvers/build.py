@@ -10,7 +10,7 @@ from lit_linreg.engine.linalg.folds import Folds
 from lit_linreg.engine.linalg.moments import Moments, measure_moments
 from lit_linreg.engine.linalg.rows import Rows
 from lit_linreg.engine.solvers.lasso import search_lasso
-from lit_linreg.engine.solvers.objective import Loss, Objective
+from lit_linreg.engine.solvers.objective import Objective
 from lit_linreg.engine.solvers.problem import Problem, independent
 from lit_linreg.engine.solvers.ridge import search_ridge
 from lit_linreg.errors import InputError
@@ -55,17 +55,23 @@ def build_problem(
     return problem
 
 
-def posed_again(problem: Problem, moments: Moments) -> Problem:
+def rebuild_problem(problem: Problem, moments: Moments) -> Problem:
     """The same objective and alphas on other rows, which have their own means and scales."""
     objective = Objective(
         bias=problem.bias,
         ridge=float(problem.ridge.max()),
         lasso=float(problem.lasso.max()),
         standardize_penalty=problem.standardized,
-        loss=problem.loss.name,
-        quantile=problem.loss.quantile,
     )
-    return replace(build_problem(moments, objective), ridge=problem.ridge, lasso=problem.lasso)
+    return replace(
+        build_problem(moments, objective),
+        ridge=problem.ridge,
+        lasso=problem.lasso,
+        loss=problem.loss,
+    )
+
+
+posed_again = rebuild_problem  # SHIM: use rebuild_problem
 
 
 def _with_fixed_alphas(moments: Moments, objective: Objective) -> Problem:
@@ -88,7 +94,7 @@ def _with_fixed_alphas(moments: Moments, objective: Objective) -> Problem:
         ridge=torch.full_like(y_centre, 0 if objective.ridge == "auto" else objective.ridge),
         lasso=torch.full_like(y_centre, 0 if objective.lasso == "auto" else objective.lasso),
         penalty=torch.where((spread > 0) & objective.standardized, spread, 1),
-        loss=Loss(objective.loss, objective.quantile),
+        loss=objective.make_loss(),
         standardized=objective.standardized,
     )
 

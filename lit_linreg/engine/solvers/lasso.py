@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.decompositions import norms
 from lit_linreg.engine.linalg.folds import Folds
-from lit_linreg.engine.linalg.gram import one_blas_thread
 from lit_linreg.engine.linalg.moments import CONSTANT_SPREAD, Moments
+from lit_linreg.engine.linalg.threads import blas_threads
 from lit_linreg.engine.solvers.active_set import ActiveSet, Array
 from lit_linreg.engine.solvers.problem import PenaltyPath, Problem
 
@@ -67,7 +67,7 @@ def lasso_of(problem: Problem, target: int) -> Lasso:
     return Lasso(*(part.numpy() for part in parts))
 
 
-@one_blas_thread()
+@blas_threads(1)
 def lasso_weights(problem: Problem) -> Tensor:
     alphas = problem.lasso.tolist()
     weights = [lasso_of(problem, target).weights(alpha) for target, alpha in enumerate(alphas)]
@@ -116,7 +116,7 @@ class _Training:
     spread: Tensor  # (p,)
 
 
-@one_blas_thread()
+@blas_threads(1)
 def search_lasso(
     problem: Problem, judge: Moments | Folds, standardized: bool
 ) -> tuple[Tensor, PenaltyPath]:

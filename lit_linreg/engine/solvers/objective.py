@@ -1,72 +1,40 @@
-"""What is minimised, as the user asked for it: a loss, a penalty, and perhaps a bias.
-
-The losses, as functions of the residual y - prediction, with their first two derivatives.
-
-Huber's has a scale that is fitted too: s + s H(residual / s) is convex in both (Owen, 2007). The
-pinball loss of a quantile has a corner, which its `scale` rounds off as a logarithmic barrier does.
-"""
+"""What a fit minimises, as the user's options describe it: a loss, penalties and a bias."""
 
 import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-import torch
-from torch import Tensor
-
+from lit_linreg.engine.solvers import losses
+from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD as HUBER_THRESHOLD  # SHIM: use losses
+from lit_linreg.engine.solvers.losses import LOSSES, QuantileLoss, make_loss
+from lit_linreg.engine.solvers.losses import LossName as LossName
 from lit_linreg.errors import InputError
-
-LossName = Literal["mse", "huber", "quantile"]
-HUBER_THRESHOLD = 1.35  # scales; beyond it a row is an outlier, and its loss is linear
-
-
-@dataclass(frozen=True)
-class Loss:
-    """Each method is elementwise. The MSE has no use for `scale`."""
-
-    name: LossName = "mse"
-    quantile: float = 0.5
-
-    def value(self, residual: Tensor, scale: Tensor) -> Tensor:
-        if self.name == "mse":
-            return residual.square()
-        if self.name == "huber":
-            clipped = (residual / scale).clamp(-HUBER_THRESHOLD, HUBER_THRESHOLD)
-            return scale + clipped * (2 * residual - scale * clipped)
-        radius = residual.hypot(scale)
-        barrier = radius - scale - scale * ((scale + radius) / (2 * scale)).log()
-        return (self.quantile - 0.5) * residual + barrier / 2
-
-    def exact(self, residual: Tensor, scale: Tensor) -> Tensor:
-        """The loss that is reported: `value`, but with the pinball's corner."""
-        if self.name == "quantile":
-            return (self.quantile - 0.5) * residual + residual.abs() / 2
-        return self.value(residual, scale)
-
-    def slope(self, residual: Tensor, scale: Tensor) -> Tensor:
-        if self.name == "mse":
-            return 2 * residual
-        if self.name == "huber":
-            return 2 * (residual / scale).clamp(-HUBER_THRESHOLD, HUBER_THRESHOLD)
-        return self.quantile - 0.5 + residual / (2 * (scale + residual.hypot(scale)))
-
-    def curvature(self, residual: Tensor, scale: Tensor) -> Tensor:
-        if self.name == "mse":
-            return torch.full_like(residual, 2)
-        if self.name == "huber":
-            return (residual.abs() <= HUBER_THRESHOLD * scale) * (2 / scale)
-        radius = residual.hypot(scale)
-        return scale / radius / (2 * (scale + radius))
-
 
 Strength = float | Literal["auto"]
 Standardize = bool | Literal["auto"]
 
+Loss = make_loss  # SHIM: use losses.Loss as the type, and losses.make_loss to make one
+
 
 @dataclass(frozen=True)
 class Objective:
-    """With W the sum of the rows' weights, and s each term's standard deviation or else 1:
+    """The function that both SGD and the reference solver minimise, before any data is seen.
 
-    sum(weight * loss(residual)) / W + ridge * |s w|^2 / W + 2 * lasso * |s w|_1
+    For each target, with w the model's weights and W the sum of the row weights, it is
+
+        sum(row_weight * loss(residual)) / W  +  ridge * |s w|^2 / W  +  2 * lasso * |s w|_1
+
+    Here s is each term's standard deviation if the penalty is standardised, and 1 otherwise. The
+    bias is never penalised. `build_problem` applies an objective to data. Options that are invalid
+    or do not go together raise `InputError`.
+
+    Attributes:
+        bias: Whether the model has an intercept.
+        ridge: The strength (alpha) of the L2 penalty, or "auto" to choose it from the data.
+        lasso: The strength (alpha) of the L1 penalty, or "auto" to choose it from the data.
+        standardize_penalty: Whether s is the standard deviation. See `standardized` for "auto".
+        loss: The name of the loss.
+        quantile: The quantile that the quantile loss predicts.
     """
 
     bias: bool = True
@@ -77,17 +45,21 @@ class Objective:
     quantile: float = 0.5
 
     def __post_init__(self) -> None:
-        check_strength("ridge", self.ridge)
-        check_strength("lasso", self.lasso)
+        _check_strength("ridge", self.ridge)
+        _check_strength("lasso", self.lasso)
         if self.standardize_penalty not in ("auto", True, False):
             raise InputError("--model.standardize_penalty must be auto, true or false.")
         if self.loss not in get_args(LossName):
-            raise InputError(f"--model.loss must be mse, huber or quantile, not {self.loss!r}.")
+            *others, last = LOSSES
+            raise InputError(
+                f"--model.loss must be {', '.join(others)} or {last}, not {self.loss!r}."
+            )
         if isinstance(self.quantile, str) or not 0 < self.quantile < 1:
             raise InputError(f"--model.quantile must be between 0 and 1, not {self.quantile!r}.")
-        if self.quantile != 0.5 and self.loss != "quantile":
+        loss = self.make_loss()
+        if self.quantile != 0.5 and not isinstance(loss, QuantileLoss):
             raise InputError("--model.quantile has an effect only with --model.loss quantile.")
-        if self.penalised and self.loss != "mse":
+        if self.penalised and not loss.is_quadratic:
             penalty = "--model.lasso" if self.lasso else "--model.ridge"
             raise InputError(f"{penalty} goes only with --model.loss mse, not {self.loss}.")
         if self.ridge == "auto" and self.lasso:
@@ -95,18 +67,27 @@ class Objective:
                 "Beside a lasso, --model.ridge must be a number: only the lasso is searched for."
             )
 
+    def make_loss(self) -> losses.Loss:
+        """Return the `Loss` that the options `loss` and `quantile` describe."""
+        return make_loss(self.loss, self.quantile)
+
     @property
     def penalised(self) -> bool:
+        """Whether there is a ridge or a lasso penalty."""
         return bool(self.ridge or self.lasso)
 
     @property
     def standardized(self) -> bool:
-        """By default a lasso is, as in glmnet, and ridge alone is not, as in scikit-learn."""
+        """Whether the penalties apply to the weights of terms scaled to unit variance.
+
+        By default they do if there is a lasso, as in glmnet, and do not for ridge alone, as in
+        scikit-learn.
+        """
         if self.standardize_penalty == "auto":
             return bool(self.lasso)
         return self.standardize_penalty
 
 
-def check_strength(name: str, strength: Strength) -> None:
+def _check_strength(name: str, strength: Strength) -> None:
     if strength != "auto" and (isinstance(strength, str) or not 0 <= strength < math.inf):
         raise InputError(f"--model.{name} must be 'auto' or a number from 0 up, not {strength!r}.")

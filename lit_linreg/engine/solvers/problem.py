@@ -19,7 +19,8 @@ from lit_linreg.engine.linalg.collinearity import Dependencies, find_dependencie
 from lit_linreg.engine.linalg.decompositions import inverse, norms, qr_r
 from lit_linreg.engine.linalg.moments import Moments
 from lit_linreg.engine.linalg.rows import zeros
-from lit_linreg.engine.solvers.objective import Loss
+from lit_linreg.engine.solvers.losses import Loss
+from lit_linreg.engine.solvers.orthonormal import Orthonormal as Orthonormal  # SHIM: moved
 
 
 @dataclass(frozen=True)
@@ -198,39 +199,3 @@ class ReferenceSolution:
     scale: Tensor | None = None  # (k,) Huber's
     unit: Tensor | None = None  # (k,) a typical target's distance from the rest, for a robust loss
     passes: int | None = None  # over the rows, by the slowest target of a robust loss
-
-
-@dataclass(frozen=True)
-class Orthonormal:
-    centre: Tensor  # (p,)
-    basis: Tensor  # (1 + p, m): q = [1, x - centre] @ basis
-    to_coefficients: Tensor  # (1 + p, m): from a change in q's weights to one in [bias, weight]
-
-    @classmethod
-    def of(cls, problem: Problem) -> "Orthonormal":
-        kept, bias = problem.kept, int(problem.bias)
-        basis = zeros(1 + len(kept), bias + int(kept.sum()))
-        basis[0, :bias] = problem.moments.total_weight**-0.5
-        basis[1:][kept, bias:] = problem.upper_inverse
-        at_origin = basis[0] - problem.centre @ basis[1:]
-        return cls(problem.centre, basis, torch.cat([at_origin[None], basis[1:]]))
-
-    @property
-    def parameters(self) -> int:
-        return self.basis.shape[1]
-
-    @property
-    def unit_errors(self) -> Tensor:
-        """The classical standard errors of [bias, weight] if the noise had variance 1."""
-        return norms(self.to_coefficients.T)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.addmm(self.basis[0], x - self.centre, self.basis[1:])
-
-    def squared_lengths(self, x: Tensor) -> Tensor:
-        """|q|^2 of each row. It is quicker with the rows along the fast axis."""
-        q = self.basis[1:].T @ (x - self.centre).T  # the bias has a coordinate to itself
-        return q.square_().sum(0) + self.basis[0].square().sum()
-
-    def to(self, device: torch.device) -> "Orthonormal":
-        return Orthonormal(*(part.to(device) for part in vars(self).values()))

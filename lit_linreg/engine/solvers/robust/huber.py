@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.solvers.objective import HUBER_THRESHOLD, Loss
+from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD, HuberLoss
 from lit_linreg.engine.solvers.robust.passes import (
     OneTarget,
     Piece,
@@ -121,7 +121,7 @@ def _certify(data: OneTarget, point: _Point) -> Solved:
     def rowwise(piece: Piece, residual: Tensor) -> tuple[Tensor, Tensor]:
         psi, weight = _clipped(piece, residual / scale, point.reach)
         u = (psi - weight * (piece.q @ step) / scale).clamp(-HUBER_THRESHOLD, HUBER_THRESHOLD)
-        return Loss("huber").value(residual, residual.new_tensor(scale)), u
+        return HuberLoss().value(residual, residual.new_tensor(scale)), u
 
     dual = project_dual(data, theta, rowwise)
     excess = max(1 + dual.overshoot / HUBER_THRESHOLD, math.sqrt(max(dual.mean_square, 0)))

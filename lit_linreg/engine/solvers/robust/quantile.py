@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import Ranks, zeros
-from lit_linreg.engine.solvers.objective import Loss
+from lit_linreg.engine.solvers.losses import Loss
 from lit_linreg.engine.solvers.robust.passes import (
     OneTarget,
     Piece,

@@ -8,7 +8,7 @@ from torch import Tensor
 from lit_linreg.engine.linalg.decompositions import condition_number
 from lit_linreg.engine.linalg.rows import EPSILON, Rows, zeros
 from lit_linreg.engine.solvers.least_squares import term_digits
-from lit_linreg.engine.solvers.objective import HUBER_THRESHOLD, Loss
+from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD, Loss
 from lit_linreg.engine.solvers.problem import Fit, Orthonormal, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.robust.huber import solve_huber
 from lit_linreg.engine.solvers.robust.passes import OneTarget, Solved, spaced_sample
