@@ -1,3 +1,4 @@
+import gc
 import re
 import sys
 
@@ -9,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from lit_linreg.cli import main
 from lit_linreg.training.devices import cuda_fault
+from tests import figures
 from tests.pretend_gpu import pretend_gpus
 from tests.support import COMMAND, Outcome
 
@@ -24,6 +26,11 @@ settings.load_profile("seeded")
 # Tests run side by side, where threads that spin while they wait for a core are very slow.
 torch.set_num_threads(1)
 threadpool_limits(1)
+
+
+def pytest_collection_finish():
+    # The imports have made a million lasting objects, which every full collection would search.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -51,6 +58,14 @@ def gpu(request):
 def own_folder(tmp_path, monkeypatch):
     """Each test works in an empty folder."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def figures_only_where_needed(request, monkeypatch):
+    """Skip the drawing of figures, except in tests/report/ and in tests marked `figures`."""
+    if request.path.parent.name != "report" and not request.node.get_closest_marker("figures"):
+        figures.skip_drawing(monkeypatch.setattr)
+        monkeypatch.setenv(figures.SKIP_VARIABLE, "1")
 
 
 @pytest.fixture

@@ -18,11 +18,13 @@ import torch
 from lightning import Trainer
 
 from lit_linreg import AnalyticSolution, FitWarning, LinearRegression
+from tests import warm_python
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests" / "cases"
 REFERENCE = ROOT.parent / "shared" / "reference"
 COMMAND = [sys.executable, "-m", "lit_linreg"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 needs_reference = pytest.mark.skipif(not REFERENCE.is_dir(), reason="no reference data")
 
 
@@ -37,11 +39,19 @@ class Outcome(NamedTuple):
         return " ".join(self.out.split())
 
 
-def start(line, command=COMMAND, **options):
-    """A command in a new process, on one thread, since tests run side by side."""
+def start(line, command=COMMAND, *, fresh=False, **options):
+    """Start `command` with the words of `line` in another process, and return its `Popen`.
+
+    Python programs are forked from a process that has the slow imports loaded; see
+    `tests.warm_python`. Pass `fresh=True` where the test needs a new interpreter. The process gets
+    one thread, because tests run side by side.
+    """
+    program, *arguments = command
+    if program == sys.executable and not fresh:
+        program = warm_python.executable()
     paths = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])  # for tests/ and examples/
     return subprocess.Popen(
-        [*command, *line.split()],
+        [program, *arguments, *line.split()],
         env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

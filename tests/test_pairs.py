@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +13,9 @@ from scipy.optimize import minimize
 from sklearn.linear_model import Lasso, QuantileRegressor, Ridge
 
 from lit_linreg import Table
-from tests.support import close, finish, free_port, saved, start
+from tests.support import TORCHRUN, close, finish, free_port, saved, start
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.figures]
 CHOICES = {
     "solver": ["sgd", "analytic"],
     "loss": ["mse", "huber", "quantile"],
@@ -214,7 +213,8 @@ def test_on_three_ranks(lit):
     Path("commands.json").write_text(json.dumps(every))
     Path("commands.py").write_text(SCRIPT)
     group = f"--master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node 3"
-    finish(start(f"{group} commands.py", [sys.executable, "-m", "torch.distributed.run"]))
+    # New interpreters hash strings differently, so ranks that rely on a set's order disagree.
+    finish(start(f"{group} commands.py", TORCHRUN, fresh=True))
     for run, case in cases.items():
         assert len(saved(run)["ran_on"]["ranks"]) == 3
         check(lit, case, run)

@@ -183,7 +183,7 @@ import lit_linreg.cli.commands, lit_linreg.engine.report.plots.figures, lit_linr
 print([(a, b) for a, b in zip(before, state()) if a != b])
 """
     )
-    assert finish(start("check.py", [sys.executable])).out == "[]\n"
+    assert finish(start("check.py", [sys.executable], fresh=True)).out == "[]\n"
 
 
 def test_a_frame_as_an_array_keeps_its_names_and_their_order():

@@ -18,6 +18,7 @@ from tests.support import close, houses, saved
 
 
 @pytest.mark.slow
+@pytest.mark.figures
 def test_scalars_hyperparameters_and_figures(lit):
     lit("fit --data Boston --data.val_fraction 0.1 --run_dir run")
     log, results = EventAccumulator("run").Reload(), saved()
@@ -102,6 +103,7 @@ def test_the_summary_is_logged_as_text_that_stays_text(lit):
 @pytest.mark.parametrize(
     "model", ["--data.target price --data.features area", "--data.formula price~ns(area,3)"]
 )
+@pytest.mark.figures
 def test_the_fitted_line_moves(lit, model):
     houses().to_csv("t.csv", index=False)
     lit(f"fit --data.path t.csv {model} --model.lr 0.02 --trainer.max_epochs 30 --run_dir run")

@@ -13,7 +13,7 @@ import contextlib, io, json, os, time
 from unittest import mock
 from lit_linreg import LinearRegression
 from lit_linreg.cli import main
-from lit_linreg.data.batches import Batches
+from lit_linreg.engine.store.batches import Batches
 from tests.process_group import process_group
 
 step, share = LinearRegression.training_step, Batches._share

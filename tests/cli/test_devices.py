@@ -90,7 +90,7 @@ def test_torchrun_agrees_with_one_process(lit, nodes, each):
 
 
 def test_two_devices_write_one_run(lit):
-    outcome = finish(start(f"fit {FITS['odd']} {CPU} --trainer.devices 2"))
+    outcome = finish(start(f"fit {FITS['odd']} {CPU} --trainer.devices 2", fresh=True))
     alone = lit(f"fit {FITS['odd']} {CPU} --run_dir one")
     agree(saved("one"), saved("runs/odd/version_0"))
     assert (outcome.out.count("\n"), outcome.err) == (alone.out.count("\n"), "")
@@ -132,7 +132,8 @@ def test_a_launch_that_does_not_match_the_flags_is_refused(refused, monkeypatch)
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_dead_rank_ends_the_run(rank):
     endless = "--model.tolerance 0 --trainer.max_epochs -1"
-    process = start(f"fit --data Boston {endless} {CPU} --trainer.devices 2 --run_dir run")
+    line = f"fit --data Boston {endless} {CPU} --trainer.devices 2 --run_dir run"
+    process = start(line, fresh=True)  # Rank 1 must be a child of this process.
     wait_for(Path("run/model.ckpt").exists, process)
     ranks = [parent := psutil.Process(process.pid), *parent.children()]
     ranks[rank].kill()

@@ -21,6 +21,7 @@ def files():
 
 
 @pytest.mark.slow
+@pytest.mark.figures
 def test_the_lesson_is_a_plain_pytorch_loop(lit):
     outcome = lit("fit --config configs/synthetic.yaml --run_dir run")
     torch.manual_seed(0)
@@ -51,6 +52,7 @@ def test_boston_config(lit):
 
 
 @pytest.mark.slow
+@pytest.mark.figures
 def test_multi_output_config(lit):
     out = lit("fit --config configs/multi_output.yaml --run_dir run").out
     assert "Linear(in_features=2, out_features=3, bias=True)\nweight, shape (3, 2)" in out
@@ -79,6 +81,7 @@ def test_linear_probe_config(lit):
 
 
 @pytest.mark.slow
+@pytest.mark.figures
 def test_a_run_leaves_its_files_and_its_config_reruns_it(lit, monkeypatch, tmp_path):
     lit(f"{FIT} --data.seed 3 --data.drop w,street --model.ridge 2")
     run = tmp_path / "runs" / "houses" / "version_0"

@@ -132,7 +132,7 @@ def test_a_rank_ends_with_the_one_that_started_it():
         "        time.sleep(60)\n"
         "        sys.exit('it waited')\n"
     )
-    assert finish(start("orphan.py", [sys.executable])).err == ""
+    assert finish(start("orphan.py", [sys.executable], fresh=True)).err == ""
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """Nothing is lost: not to an output, a failed resume, another writer or a full disk."""
 
-import signal
+import sys
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -64,6 +64,7 @@ def test_the_files_of_targets_are_inputs_too(lit, refused):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rate", [5, 1.1])  # the second saves good epochs before it blows up
+@pytest.mark.figures
 def test_a_failed_resume_leaves_the_earlier_results(lit, rate):
     lit(f"{FIT} --data.batch_size 99")
     before = contents("run")
@@ -113,14 +114,17 @@ def test_somebody_elses_folder_is_not_taken(refused):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("most_bytes", [100, 4000, 40_000, 150_000])  # each stops another writer
+@pytest.mark.figures
 def test_a_full_disk_gives_one_message_with_the_path(most_bytes):
-    resource = pytest.importorskip("resource")
-
-    def limit():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
-
-    err = finish(start(FIT, preexec_fn=limit), status=1).err
+    pytest.importorskip("resource")
+    Path("limited.py").write_text(
+        "import resource, signal\n"
+        "from lit_linreg.cli import run\n"
+        "signal.signal(signal.SIGXFSZ, signal.SIG_IGN)\n"
+        f"resource.setrlimit(resource.RLIMIT_FSIZE, ({most_bytes}, {most_bytes}))\n"
+        "run()\n"
+    )
+    err = finish(start(FIT, [sys.executable, "limited.py"]), status=1).err
     assert err.startswith("Error: cannot write ")
     assert ("run" in err.split(":")[1], err.count("\n")) == (True, 1)
 

@@ -42,6 +42,7 @@ def by_term(results, solver="analytic", suffix=""):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, case in EXPECTED.items() if "error" not in case])
+@pytest.mark.figures
 def test_case(lit, name):
     case, new = EXPECTED[name], str(CASES / f"{name}.new.csv")
     lit(FIT_ALL, case["target"], "--data.path", str(CASES / f"{name}.csv"), *case["flags"])

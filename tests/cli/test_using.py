@@ -34,7 +34,7 @@ def predicted():
 
 @pytest.mark.slow
 def test_fit_then_test_and_predict_in_new_processes():
-    outcomes = [finish(start(line)) for line in (FIT, TEST, PREDICT)]
+    outcomes = [finish(start(FIT)), finish(start(TEST)), finish(start(PREDICT, fresh=True))]
     assert [outcome.err for outcome in outcomes] == ["", "", ""]
     fit = saved()["sgd"]
     close(saved(name="scores.json")["mse"], fit["test"]["mse"])
