@@ -1,6 +1,8 @@
-"""check: a planted answer on every device, to show that they train correctly together.
+"""`lit-linreg check`: test that the devices of a machine or a cluster train correctly together.
 
-Timing each rank, and collecting its weights, for `lit-linreg check`.
+The command fits rows whose least-squares solution is known exactly (the "planted answer"). It
+passes if both solvers find that answer and every rank ends with the same weights. It also times
+each rank, to point out one that slows the others down.
 """
 
 import socket
@@ -19,9 +21,10 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lit_linreg.callbacks.analytic import AnalyticSolution, our_model
-from lit_linreg.cli.arguments import brief
-from lit_linreg.cli.launch import check_world, launched, ranks_ended
-from lit_linreg.cli.trainer import make_trainer
+from lit_linreg.cli.exits import FAILED
+from lit_linreg.cli.launch import check_world_size, detect_launch, supervise_ranks
+from lit_linreg.cli.trainer import TrainerOptions, build_trainer
+from lit_linreg.cli.usage_errors import short_message
 from lit_linreg.data.arrays import Arrays
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.engine.linalg.rows import zeros
@@ -36,115 +39,129 @@ from lit_linreg.training.config import flags_of
 from lit_linreg.training.devices import device_name
 from lit_linreg.training.quiet import quiet
 
-ALL_REDUCE_NUMBERS = 2**17  # a megabyte
-ALL_REDUCES = 15
+PLANTED = np.arange(1.0, 18.0)  # The first value is the bias, and the others are the weights.
+ROW_PAIRS = 10_007  # A prime makes the ranks' shares of the rows uneven.
+MAX_COEFFICIENT_ERROR = 1e-6
+MAX_DIFFERENCE_BETWEEN_RANKS = 1e-12
+# A rank is slow if its step exceeds the others' median both by this factor and by this margin.
+SLOW_FACTOR = 2
+SLOW_MARGIN_SECONDS = 0.002
+ALL_REDUCE_LENGTH = 2**17  # This many float64 numbers take a megabyte.
+ALL_REDUCE_REPEATS = 15
+
+
+@quiet()
+def check(args: Sequence[str]) -> None:
+    """Run `lit-linreg check`, print a row for each rank, and exit with status 1 on a failure."""
+    parsed = _parse(args)
+    solution = AnalyticSolution()
+    timer = TimeRanks()
+    # Variance reduction is off, because it would make up for a rank whose gradients are wrong.
+    model = LinearRegression(variance_reduction=False, tolerance=1e-10)
+    options = _trainer_options(parsed)
+    accelerator, device_notes = options.choose_accelerator()
+    trainer = build_trainer(
+        options, accelerator=accelerator, logger=False, callbacks=[solution, timer]
+    )
+    check_world_size(trainer)
+    with supervise_ranks(trainer):
+        trainer.fit(model, planted_rows())
+        failures = _find_failures(timer.reports, solution.results, parsed.expect_gpus)
+        notes = [*device_notes, *_slow_rank_notes(timer.reports)]
+        if trainer.is_global_zero:
+            _report(timer.reports, notes=notes, failures=failures, output=parsed.output)
+    # If a rank that Lightning started exited with an error, Lightning would kill rank 0 before
+    # rank 0 could exit with its own status.
+    if failures and (trainer.is_global_zero or detect_launch() is not None):
+        raise SystemExit(FAILED)
+
+
+def planted_rows() -> Arrays:
+    """Return rows whose least-squares solution is exactly `PLANTED`, as a single batch.
+
+    Each x appears twice with opposite noise, so the answer is missed if any rank's rows are lost.
+    All values are whole numbers, and are therefore identical on every machine.
+    """
+    random = np.random.default_rng(0)
+    x = np.tile(random.integers(-9, 10, size=(ROW_PAIRS, len(PLANTED) - 1)), (2, 1))
+    noise = random.integers(1, 100, size=ROW_PAIRS)
+    y = PLANTED[0] + x @ PLANTED[1:] + np.concatenate([noise, -noise])
+    return Arrays(x, y, test_fraction=0, batch_size=len(x))
 
 
 @dataclass(frozen=True)
 class RankReport:
+    """What `lit-linreg check` measured on one rank. `--output` stores these fields by name.
+
+    Attributes:
+        step_seconds: The median time of a step's own work, without the wait for other ranks.
+        all_reduce_seconds: The median time to sum a megabyte over all ranks, or None if there is
+            only one rank.
+        parameters: The bias and then the weights, as this rank holds them after training.
+    """
+
     rank: int
     host: str
     device: str
-    step_seconds: float  # its own work in a step, without the wait for the others
-    all_reduce_seconds: float | None  # None for a single process
-    parameters: list[float]  # the bias, then the weights, as this rank has them
+    step_seconds: float
+    all_reduce_seconds: float | None
+    parameters: list[float]
 
 
 class TimeRanks(Callback):
-    """Leaves `reports`, one for each rank, on every rank. The times are medians."""
+    """Times the training steps. After training, `reports` holds a `RankReport` for every rank."""
 
     def __init__(self) -> None:
         self.reports: list[RankReport] = []
-        self._steps: list[float] = []
+        self._step_seconds: list[float] = []
         self._step_start = 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # This hook runs when the rank's own gradient is ready, before DDP averages it.
+        # The tensor hook runs when this rank's own gradient is ready, before DDP averages it.
         our_model(pl_module).linear.weight.register_hook(self._end_step)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._step_start = _now(pl_module.device)
+        self._step_start = _synchronized_time(pl_module.device)
 
     def _end_step(self, gradient: Tensor) -> None:
-        self._steps.append(_now(gradient.device) - self._step_start)
+        self._step_seconds.append(_synchronized_time(gradient.device) - self._step_start)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        ranks, fit = ranks_of(trainer), our_model(pl_module).current_fit()
-        own = RankReport(
+        ranks = ranks_of(trainer)
+        fit = our_model(pl_module).current_fit()
+        report = RankReport(
             rank=ranks.rank,
             host=socket.gethostname(),
             device=device_name(ranks.device),
-            step_seconds=statistics.median(self._steps),
+            step_seconds=statistics.median(self._step_seconds),
             all_reduce_seconds=_time_all_reduce(trainer) if ranks.size > 1 else None,
             parameters=[*fit.bias.tolist(), *fit.weight.flatten().tolist()],
         )
-        self.reports = ranks.collect(own)
+        self.reports = ranks.collect(report)
 
 
 def _time_all_reduce(trainer: Trainer) -> float:
     device = trainer.strategy.root_device
-    numbers = zeros(ALL_REDUCE_NUMBERS, device=device)
-    times = []
-    for _ in range(ALL_REDUCES):
+    megabyte = zeros(ALL_REDUCE_LENGTH, device=device)
+    seconds = []
+    for _ in range(ALL_REDUCE_REPEATS):
         trainer.strategy.barrier()
-        start = _now(device)
-        torch.distributed.all_reduce(numbers)
-        times.append(_now(device) - start)
-    return statistics.median(times)
+        start = _synchronized_time(device)
+        torch.distributed.all_reduce(megabyte)
+        seconds.append(_synchronized_time(device) - start)
+    return statistics.median(seconds)
 
 
-def _now(device: torch.device) -> float:
-    """The time, once the device has done what it was asked."""
+def _synchronized_time(device: torch.device) -> float:
+    """Wait until the device has finished its queued work, and return the time in seconds."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
-PAIRS = 10_007  # of rows: a prime, so that the ranks' shares are uneven
-PLANTED = np.arange(1.0, 18.0)  # the bias, then the weights
-MAX_MISS = 1e-6  # of any of them
-MAX_DIFFERENCE = 1e-12  # between two ranks
-SLOW_TIMES = 2  # a slow rank takes this many times as long as the others
-SLOW_SECONDS = 0.002  # and at least this much longer
-
-
-def check(words: Sequence[str]) -> None:
-    options = _parse(words)
-    given = {
-        flag: value for flag, value in flags_of(options.as_dict()).items() if value is not None
-    }
-    solution, timer = AnalyticSolution(), TimeRanks()
-    # Every step takes every row, with no variance reduction, which would make up for a bad rank.
-    model = LinearRegression(variance_reduction=False, tolerance=1e-10)
-    with quiet():
-        trainer, notes = make_trainer("check", _trainer_config(options), given, [solution, timer])
-        check_world(trainer)
-        with ranks_ended(trainer):
-            trainer.fit(model, planted_rows())
-            failures = _failures(timer.reports, solution.results, options.expect_gpus)
-            _report(
-                trainer, timer.reports, [*notes, *_slow_ranks(timer.reports)], failures, options
-            )
-    # A rank that we started must not fail, or Lightning would kill rank 0 before it has left.
-    if failures and (trainer.is_global_zero or launched()):
-        raise SystemExit(1)
-
-
-def planted_rows() -> Arrays:
-    """Each x comes twice, with opposite noise, so only all the rows together give the answer.
-
-    They are whole numbers, and so the same on every machine.
-    """
-    random = np.random.default_rng(0)
-    x = np.tile(random.integers(-9, 10, size=(PAIRS, len(PLANTED) - 1)), (2, 1))
-    noise = random.integers(1, 100, size=PAIRS)
-    y = PLANTED[0] + x @ PLANTED[1:] + np.concatenate([noise, -noise])
-    return Arrays(x, y, test_fraction=0, batch_size=len(x))
-
-
-def _parse(words: Sequence[str]) -> Namespace:
+def _parse(args: Sequence[str]) -> Namespace:
     parser = ArgumentParser(prog="lit-linreg check", exit_on_error=False)
     parser.add_argument("--expect_gpus", type=int, default=0)
     parser.add_argument("--output", type=str | None)
@@ -153,52 +170,58 @@ def _parse(words: Sequence[str]) -> Namespace:
     parser.add_argument("--trainer.devices", type=int | list[int] | str, default="auto")
     parser.add_argument("--trainer.num_nodes", type=int | None)
     try:
-        options: Namespace = parser.parse_args(list(words))
+        parsed: Namespace = parser.parse_args(list(args))
     except ArgumentError as error:
-        raise InputError(brief(error)) from None
-    if options.output is not None and is_run_file(Path(options.output)):
-        raise InputError(f"--output {options.output} would overwrite a run's own file.")
-    return options
+        raise InputError(short_message(error)) from None
+    if parsed.output is not None and is_run_file(Path(parsed.output)):
+        raise InputError(f"--output {parsed.output} would overwrite a run's own file.")
+    return parsed
 
 
-def _trainer_config(options: Namespace) -> dict[str, Any]:
-    return {
-        **options.trainer.as_dict(),
-        "num_nodes": options.trainer.num_nodes or 1,
+def _trainer_options(parsed: Namespace) -> TrainerOptions:
+    arguments = {
+        **parsed.trainer.as_dict(),
+        "num_nodes": parsed.trainer.num_nodes or 1,
         "max_epochs": 100,
         "callbacks": [],
         "plugins": [],
-        "logger": False,
         "enable_checkpointing": False,
         "enable_progress_bar": False,
     }
+    given = {flag: value for flag, value in flags_of(parsed.as_dict()).items() if value is not None}
+    return TrainerOptions(command="check", arguments=arguments, given=given)
 
 
-def _failures(reports: list[RankReport], results: Results, expected_gpus: int) -> list[str]:
+def _find_failures(reports: list[RankReport], results: Results, expected_gpus: int) -> list[str]:
+    """Return a sentence for each test that failed. `not x <= limit` makes NaN a failure too."""
     failures = []
     gpus = len({(each.host, each.device) for each in reports if each.device.startswith("cuda")})
     if gpus < expected_gpus:
         failures.append(f"It ran on {counted(gpus, 'GPU')}, but --expect_gpus is {expected_gpus}.")
+
     trained = np.array([each.parameters for each in reports])  # (ranks, 1 + terms)
-    apart = abs(trained - trained[0]).max(1)
-    if differing := np.flatnonzero(~(apart <= MAX_DIFFERENCE)).tolist():
+    differences = abs(trained - trained[0]).max(1)
+    differing_ranks = np.flatnonzero(~(differences <= MAX_DIFFERENCE_BETWEEN_RANKS)).tolist()
+    if differing_ranks:
         failures.append(
-            f"The ranks' weights differ: those of rank {', '.join(map(str, differing))} are up to "
-            f"{apart.max():.1e} from rank 0's."
+            f"The ranks' weights differ: those of rank {', '.join(map(str, differing_ranks))} are "
+            f"up to {differences.max():.1e} from rank 0's."
         )
+
     solved = np.concatenate([results.analytic.bias, results.analytic.weight[0]])
-    for name, found in {"SGD": trained, "The analytic solution": solved}.items():
-        if not (miss := abs(found - PLANTED).max()) <= MAX_MISS:
-            failures.append(f"{name} misses the planted answer by {miss:.1e}.")
+    for solver, coefficients in {"SGD": trained, "The analytic solution": solved}.items():
+        error = abs(coefficients - PLANTED).max()
+        if not error <= MAX_COEFFICIENT_ERROR:
+            failures.append(f"{solver} misses the planted answer by {error:.1e}.")
     return failures
 
 
-def _slow_ranks(reports: list[RankReport]) -> list[Note]:
+def _slow_rank_notes(reports: list[RankReport]) -> list[Note]:
     notes = []
     for report in reports:
         others = [each.step_seconds for each in reports if each is not report]
         usual = statistics.median(others or [report.step_seconds])
-        if report.step_seconds > max(SLOW_TIMES * usual, usual + SLOW_SECONDS):
+        if report.step_seconds > max(SLOW_FACTOR * usual, usual + SLOW_MARGIN_SECONDS):
             message = (
                 f"Rank {report.rank} on {report.host} is slow: its step takes "
                 f"{report.step_seconds / usual:.1f} times as long as the others'. They all wait."
@@ -208,34 +231,35 @@ def _slow_ranks(reports: list[RankReport]) -> list[Note]:
 
 
 def _report(
-    trainer: Trainer,
-    reports: list[RankReport],
-    notes: list[Note],
-    failures: list[str],
-    options: Namespace,
+    reports: list[RankReport], notes: list[Note], failures: list[str], output: str | None
 ) -> None:
-    if not trainer.is_global_zero:
-        return
+    """Print the table of ranks, the notes and the verdict, and write them to `output` as JSON."""
     header = ["rank", "host", "device", "step, ms", "all-reduce of 1 MB, ms"]
     rows = [
         [
-            str(each.rank),
-            each.host,
-            each.device,
-            _ms(each.step_seconds),
-            _ms(each.all_reduce_seconds),
+            str(report.rank),
+            report.host,
+            report.device,
+            _milliseconds(report.step_seconds),
+            _milliseconds(report.all_reduce_seconds),
         ]
-        for each in reports
+        for report in reports
     ]
-    verdicts = [f"FAILED: {failure}" for failure in failures] or [
-        f"Passed: {counted(len(reports), 'rank')} reached the planted answer, with equal weights."
+    if failures:
+        verdicts = [f"FAILED: {failure}" for failure in failures]
+    else:
+        ranks = counted(len(reports), "rank")
+        verdicts = [f"Passed: {ranks} reached the planted answer, with equal weights."]
+    lines = [
+        *text_lines([Grid(header, rows, text_columns=3)]),
+        *note_lines(notes),
+        *text_lines([Paragraph(verdict) for verdict in verdicts]),
     ]
-    lines = [*text_lines([Grid(header, rows, text_columns=3)]), *note_lines(notes)]
-    print(*lines, *text_lines([Paragraph(each) for each in verdicts]), sep="\n", flush=True)
-    if options.output is not None:
-        found = {"passed": not failures, "failures": failures, "notes": notes, "ranks": reports}
-        write_json(Path(options.output).expanduser(), found)
+    print(*lines, sep="\n", flush=True)
+    if output is not None:
+        findings = {"passed": not failures, "failures": failures, "notes": notes, "ranks": reports}
+        write_json(Path(output).expanduser(), findings)
 
 
-def _ms(seconds: float | None) -> str:
+def _milliseconds(seconds: float | None) -> str:
     return "-" if seconds is None else f"{1000 * seconds:.2f}"

@@ -1,4 +1,7 @@
-"""The compare command. It needs no Trainer, so it has a plain parser and starts at once."""
+"""`lit-linreg compare`: show finished runs side by side.
+
+The command needs no Trainer, so it uses argparse, imports no torch, and starts at once.
+"""
 
 import argparse
 from collections.abc import Sequence
@@ -10,17 +13,14 @@ from lit_linreg.engine.report.markup import Paragraph, text_lines
 from lit_linreg.errors import InputError, printable
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"compare: {message}. See lit-linreg compare --help.")
-
-
-def compare_runs(words: Sequence[str]) -> None:
+def compare(args: Sequence[str]) -> None:
+    """Print the table of runs or write it to `--output`, and draw `--figure` if it is given."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("runs", nargs="+", metavar="RUN")
     parser.add_argument("--output")
     parser.add_argument("--figure")
-    options = parser.parse_intermixed_args(words)
+    options = parser.parse_intermixed_args(args)
+
     comparison = Comparison(gather_runs(options.runs))
     if options.output is None:
         print(comparison)
@@ -32,3 +32,10 @@ def compare_runs(words: Sequence[str]) -> None:
     if options.figure is not None:
         comparison.save_figure(options.figure)
         print(f"Wrote {printable(options.figure)}.")
+
+
+class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises `InputError` instead of printing its usage and exiting."""
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"compare: {message}. See lit-linreg compare --help.")

@@ -1,4 +1,8 @@
-"""How a command ends: one message, and the right exit status."""
+"""How a command that fails ends: with one line on stderr, and an exit status that says why.
+
+The status is 2 for bad input, 1 for a run that failed, and 128 plus the signal's number for a run
+that was interrupted.
+"""
 
 import os
 import re
@@ -9,13 +13,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import NoReturn
 
 from lit_linreg.engine.files import NO_ROOM
 from lit_linreg.errors import DivergedError, InputError, printable
 
+FAILED = 1
+BAD_INPUT = 2
 GRACE_SECONDS = 5
-_NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|bad_alloc")
-_BAD_PATH = (
+_OUT_OF_MEMORY = re.compile(r"can't allocate memory|not enough memory|bad_alloc")
+_BAD_PATH_ERRORS = (
     PermissionError,
     FileNotFoundError,
     FileExistsError,
@@ -25,59 +32,78 @@ _BAD_PATH = (
 
 
 class Stopped(BaseException):
-    """A signal arrived. Lightning would turn SIGTERM into status 0, and Ctrl-C into 1."""
+    """Raised when SIGINT or SIGTERM arrives. Its argument is the exit status.
 
-
-def process_rank() -> int:
-    """As Lightning's launcher, torchrun or SLURM gave it, before there is a Trainer to ask."""
-    names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
-    return next((int(os.environ[name]) for name in names if name in os.environ), 0)
+    Lightning's own handling would exit with status 0 on SIGTERM, and with status 1 on Ctrl-C.
+    """
 
 
 @contextmanager
-def stoppable() -> Iterator[None]:
-    deaf_until = 0.0
+def exit_on_error() -> Iterator[None]:
+    """Turn an expected error or a signal into a one-line message and `SystemExit`.
 
-    def stop(number: int, frame: FrameType | None) -> None:
-        nonlocal deaf_until
-        if time.monotonic() >= deaf_until:  # a second signal must not break into the tidying up
-            deaf_until = time.monotonic() + GRACE_SECONDS
-            raise Stopped(128 + number)
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = [signal.SIGINT, signal.SIGTERM] if in_main_thread else []
-    before = {number: signal.signal(number, stop) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-@contextmanager
-def reported() -> Iterator[None]:
-    """An error that is not listed here is a fault of ours, and keeps its traceback."""
+    Any other exception is a bug in this package or in the user's code, and keeps its traceback.
+    """
     try:
         try:
             yield
         except InputError as error:
-            _leave(2, f"Error: {error}", shared=True)
+            _exit_on_every_rank(BAD_INPUT, f"Error: {error}")
         except DivergedError as error:
-            _leave(1, f"Error: {error}", shared=True)
+            _exit_on_every_rank(FAILED, f"Error: {error}")
         except BrokenPipeError:
+            # Python flushes stdout at exit, which would raise the same error again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            raise SystemExit(1) from None
+            raise SystemExit(FAILED) from None
         except OSError as error:
-            _leave(2 if isinstance(error, _BAD_PATH) else 1, f"Error: {_os_message(error)}")
+            status = BAD_INPUT if isinstance(error, _BAD_PATH_ERRORS) else FAILED
+            _exit(status, f"Error: {_os_error_message(error)}")
         except (MemoryError, RuntimeError) as error:
-            if (remedy := _memory_remedy(error)) is None:
+            message = _out_of_memory_message(error)
+            if message is None:
                 raise
-            _leave(1, f"Error: {remedy}")
-    except Stopped as stopped:
-        _leave(stopped.args[0], "" if process_rank() else "Interrupted.")
+            _exit(FAILED, f"Error: {message}")
+    except Stopped as stopped:  # A signal can also arrive while an error is being reported.
+        _exit(stopped.args[0], "Interrupted." if process_rank() == 0 else "")
 
 
-def _os_message(error: OSError) -> str:
+@contextmanager
+def stop_on_signals() -> Iterator[None]:
+    """Raise `Stopped` on SIGINT or SIGTERM, and restore the previous handlers afterwards.
+
+    Further signals are ignored for `GRACE_SECONDS`, so that they cannot interrupt the clean-up.
+    Outside the main thread this does nothing, because Python allows no handlers to be set there.
+    """
+    ignore_until = 0.0
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        nonlocal ignore_until
+        if time.monotonic() >= ignore_until:
+            ignore_until = time.monotonic() + GRACE_SECONDS
+            raise Stopped(128 + number)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM] if in_main_thread else []
+    previous_handlers = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous_handlers.items():
+            signal.signal(number, handler)
+
+
+def process_rank() -> int:
+    """Return this process's rank from the environment, for use where there is no Trainer to ask.
+
+    torchrun, Lightning's launcher and SLURM each set a variable. Without one, the rank is 0.
+    """
+    for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"):
+        if name in os.environ:
+            return int(os.environ[name])
+    return 0
+
+
+def _os_error_message(error: OSError) -> str:
     if error.errno in NO_ROOM and error.filename is not None:
         return (
             f"cannot write {error.filename}: {error.strerror}. Make room, or choose another place "
@@ -86,14 +112,17 @@ def _os_message(error: OSError) -> str:
     return str(error)
 
 
-def _memory_remedy(error: Exception) -> str | None:
-    """torch raises a plain RuntimeError when the host has too little."""
+def _out_of_memory_message(error: Exception) -> str | None:
+    """Return advice if the error means that memory ran out, and None otherwise.
+
+    The error's text is searched, because torch raises a plain `RuntimeError` for host memory.
+    """
     if "CUDA out of memory" in str(error) or type(error).__name__ == "OutOfMemoryError":
         return (
             "the GPU is out of memory. Lower --data.batch_size, leave out columns with "
             "--data.drop, or use --trainer.accelerator cpu."
         )
-    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
         return (
             "out of memory. Lower --data.memory_mb or --data.batch_size, or leave out columns "
             "with --data.drop."
@@ -101,11 +130,16 @@ def _memory_remedy(error: Exception) -> str | None:
     return None
 
 
-def _leave(status: int, message: str, shared: bool = False) -> None:
-    if shared and process_rank():
-        # Every rank has this error, and rank 0 tells it. A launcher ends all ranks as soon as
-        # one has left, so give rank 0 the time.
-        time.sleep(GRACE_SECONDS)
-    elif message:
+def _exit_on_every_rank(status: int, message: str) -> NoReturn:
+    """Exit with an error that every rank has raised, and that only rank 0 prints."""
+    if process_rank() == 0:
+        _exit(status, message)
+    # A launcher kills all ranks as soon as one has exited, so give rank 0 time to print.
+    time.sleep(GRACE_SECONDS)
+    raise SystemExit(status) from None
+
+
+def _exit(status: int, message: str) -> NoReturn:
+    if message:
         print(printable(message), file=sys.stderr, flush=True)
     raise SystemExit(status) from None

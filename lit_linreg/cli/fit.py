@@ -1,10 +1,11 @@
-"""fit: the callbacks of a run, and its folder."""
+"""`lit-linreg fit`: train a model, compare it with the analytic solution, and save the run."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from lightning import Callback
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from lit_linreg.callbacks.moving_line import MovingLine
@@ -12,70 +13,102 @@ from lit_linreg.callbacks.printing import EpochBar, PrintSummary
 from lit_linreg.callbacks.report import Report
 from lit_linreg.callbacks.run_folder import RunFolder
 from lit_linreg.callbacks.save_model import SaveModel
-from lit_linreg.cli.launch import check_world, launched, ranks_ended
-from lit_linreg.cli.parser import OPTIMIZATION, Cli
-from lit_linreg.cli.saved_options import kept_options
-from lit_linreg.cli.trainer import make_trainer, trainer_config, wants_our_bars
-from lit_linreg.engine import progress
+from lit_linreg.cli.launch import check_world_size, detect_launch
+from lit_linreg.cli.lightning_cli import RegressionCLI, allow_local_imports
+from lit_linreg.cli.optimizers import OPTIMIZER_FLAGS
+from lit_linreg.cli.saved_options import options_to_save
+from lit_linreg.cli.trainer import TrainerOptions, build_trainer, supervise
 from lit_linreg.errors import InputError
 from lit_linreg.model import LinearRegression
 from lit_linreg.training.config import config_text
 from lit_linreg.training.options import overridden
+from lit_linreg.training.quiet import quiet
 from lit_linreg.training.resume import class_name
 
 
-def fit(cli: Cli) -> None:
-    _refuse_what_would_be_ignored(cli)
-    config = trainer_config("fit", cli.config_init.trainer.as_dict(), cli.typed)
-    analytic = cli.config_init.analytic
-    callbacks: list[Callback] = [analytic, EpochBar()]
-    folder = None
-    if config["fast_dev_run"]:  # a trial, which writes nothing
-        config["logger"] = False
-    else:
-        folder = _run_folder(cli, root=config["default_root_dir"] or "runs")
-        callbacks += [folder, Report(), MovingLine()]
-        if config["enable_checkpointing"] is not False:
-            callbacks.append(SaveModel(kept_options(cli.flags)))
-        _set_up_logging(cli, config)
-    callbacks.append(PrintSummary(folder))
+@quiet()
+@allow_local_imports()
+def fit(args: Sequence[str]) -> None:
+    """Run `lit-linreg fit`. `args` are the words after `fit`, such as `["--data", "Boston"]`."""
+    # 1. LightningCLI turns --model.* into the LightningModule, --data.* into the DataModule, and
+    #    --analytic.* into the callback that solves the same problem exactly.
+    cli = RegressionCLI("fit", args)
+    model = cli.model
+    datamodule = cli.datamodule
+    analytic_solution = cli.analytic_solution
+    _refuse_ignored_flags(cli)
+    options = TrainerOptions.from_cli(cli)
 
-    trainer, notes = make_trainer("fit", config, cli.given, callbacks)
-    analytic.add_notes(notes)
-    check_world(trainer)
-    if folder is not None and launched() is None and trainer.is_global_zero:
-        folder.check()  # before the data is read, where no other rank is waiting yet
-    with progress.shown(wants_our_bars(config) and trainer.is_global_zero), ranks_ended(trainer):
-        trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.checkpoint_path)
+    # 2. Callbacks do everything except train. Lightning calls them in this order.
+    callbacks: list[Callback] = [analytic_solution, EpochBar()]
+    run_folder = None
+    logger: Logger | bool = False
+    if not options["fast_dev_run"]:  # Lightning's trial run writes nothing.
+        run_folder = _run_folder(cli, options)
+        callbacks += [run_folder, Report(), MovingLine()]
+        if options["enable_checkpointing"] is not False:
+            callbacks.append(SaveModel(options_to_save(cli.flags)))
+        # TensorBoard logs into the run's folder, which is made only after the data has been read,
+        # so that bad input leaves no folder behind. At that point `run_folder` replaces this
+        # placeholder with `tensorboard_logger(folder)`.
+        logger = DummyLogger() if options.uses_default_logger else options["logger"]
+        _log_by_epoch_if_possible(model, options)
+    callbacks.append(PrintSummary(run_folder))
+
+    # 3. The Trainer. Its accelerator is "auto" by default: a usable CUDA GPU, or else the CPU.
+    accelerator, device_notes = options.choose_accelerator()
+    analytic_solution.add_notes(device_notes)
+    trainer = build_trainer(options, accelerator=accelerator, logger=logger, callbacks=callbacks)
+    check_world_size(trainer)
+    if run_folder is not None and detect_launch() is None and trainer.is_global_zero:
+        run_folder.check()  # No other rank is waiting yet, so a used folder can be refused early.
+
+    # 4. Train, or resume training if --ckpt_path was given.
+    with supervise(trainer, options):
+        trainer.fit(model, datamodule=datamodule, ckpt_path=cli.checkpoint_path)
 
 
-def _refuse_what_would_be_ignored(cli: Cli) -> None:
-    seed = cli.config.seed_everything
-    if cli.saved.get("seed_everything", seed) != seed:
-        raise InputError("--seed_everything cannot change on resume: the weights are drawn.")
-    own = overridden(cli.model, LinearRegression, ["configure_optimizers"])
-    for name in OPTIMIZATION:
-        if name in cli.given and own is not None:
-            raise InputError(f"--{name} cannot be honoured, as {own} makes its own.")
+def tensorboard_logger(folder: Path) -> TensorBoardLogger:
+    """Return the default logger, which writes TensorBoard's event file directly into `folder`."""
+    return TensorBoardLogger(save_dir=folder, name="", version="", default_hp_metric=False)
 
 
-def _run_folder(cli: Cli, root: str | Path) -> RunFolder:
-    """`--run_dir`, or else the next version in a folder named after the data."""
-    data = cli.flags.get("data.path") or class_name(cli.flags["data"]).lower()
-    name = re.sub(r"[^\w.-]+", "_", Path(str(data)).name.split(".")[0]).strip("_-")
-    path = cli.config.run_dir or Path(root) / (name or "table")
+def _run_folder(cli: RegressionCLI, options: TrainerOptions) -> RunFolder:
+    """Return the callback that creates `--run_dir`, or by default runs/<data name>/version_N."""
+    root = Path(options["default_root_dir"] or "runs")
+    path = cli.config.run_dir or root / _data_name(cli)
     return RunFolder(
         path=Path(path).expanduser(),
         numbered=not cli.config.run_dir,
         resumed=cli.checkpoint_path,
-        config=config_text(cli.tree),
+        config=config_text(cli.config_tree),
+        make_logger=tensorboard_logger if options.uses_default_logger else None,
     )
 
 
-def _set_up_logging(cli: Cli, config: dict[str, Any]) -> None:
-    if config["logger"] in (None, True):
-        config["logger"] = DummyLogger()  # until there is a folder for TensorBoard
-    # A log makes the host wait for the device, so we log by epoch. Others' code may log by step.
-    only_ours = not config["callbacks"] and type(cli.model) is LinearRegression
-    if config["log_every_n_steps"] is None and only_ours:
-        config["log_every_n_steps"] = 0
+def _data_name(cli: RegressionCLI) -> str:
+    """Return a folder name made from the table's file name, or from the DataModule's class."""
+    data = cli.flags.get("data.path") or class_name(cli.flags["data"]).lower()
+    stem = Path(str(data)).name.split(".")[0]
+    return re.sub(r"[^\w.-]+", "_", stem).strip("_-") or "table"
+
+
+def _log_by_epoch_if_possible(model: LinearRegression, options: TrainerOptions) -> None:
+    """Turn off logging by step, which makes the host wait for the GPU, unless it may be wanted.
+
+    The package itself logs once an epoch, but a user's callback or subclass may log by step.
+    """
+    runs_user_code = bool(options["callbacks"]) or type(model) is not LinearRegression
+    if options["log_every_n_steps"] is None and not runs_user_code:
+        options["log_every_n_steps"] = 0
+
+
+def _refuse_ignored_flags(cli: RegressionCLI) -> None:
+    """Refuse a new seed on resume, and optimizer flags for a model that makes its own optimizer."""
+    seed = cli.config.seed_everything
+    if cli.saved.get("seed_everything", seed) != seed:
+        raise InputError("--seed_everything cannot change on resume: the weights are drawn.")
+    override = overridden(cli.model, LinearRegression, ["configure_optimizers"])
+    for flag in OPTIMIZER_FLAGS:
+        if flag in cli.given and override is not None:
+            raise InputError(f"--{flag} cannot be honoured, as {override} makes its own.")

@@ -1,4 +1,8 @@
-"""The short help. LightningCLI's whole one is behind --help-all."""
+"""The text of `--help`: the most useful flags, on one screen.
+
+It is a plain string, so that showing it imports nothing slow. `--help-all` shows LightningCLI's
+complete help, which is generated from the constructors' docstrings.
+"""
 
 COMMANDS = ("fit", "validate", "test", "predict", "compare", "check")
 
@@ -32,7 +36,7 @@ fit
   --config FILE             options from YAML; --print_config shows them all
   --ckpt_path RUN           resume this run
 """
-_USE = """
+_TRAINED_MODEL = """
 validate, test, predict
   --ckpt_path RUN           a run's folder, or its model.ckpt (required)
   --data.path PATH          use every row of this table
@@ -56,7 +60,8 @@ Every option: lit-linreg fit --help-all, and for tables lit-linreg fit --data.he
 
 
 def short_help(command: str) -> str:
+    """Return the help for one command, or for all of them if `command` is not a command's name."""
     sections = {"fit": _FIT, "compare": _COMPARE, "check": _CHECK}
     if command in COMMANDS:
-        return _OPENING + sections.get(command, _USE) + _CLOSING
-    return _OPENING + _FIT + _USE + _COMPARE + _CHECK + _CLOSING
+        return _OPENING + sections.get(command, _TRAINED_MODEL) + _CLOSING
+    return _OPENING + _FIT + _TRAINED_MODEL + _COMPARE + _CHECK + _CLOSING

@@ -1,15 +1,24 @@
-"""From the `--trainer.*` options to a Trainer. Each option is honoured, or refused by name."""
+"""Building a Lightning Trainer from the `--trainer.*` flags.
 
-from collections.abc import Sequence
-from typing import Any
+No flag is silently ignored: each one either takes effect or is refused with a message naming it.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
 
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from lit_linreg.cli.arguments import brief
-from lit_linreg.cli.launch import launch_options
+from lit_linreg.cli.launch import launch_options, supervise_ranks
+from lit_linreg.cli.lightning_cli import RegressionCLI
+from lit_linreg.cli.usage_errors import short_message
+from lit_linreg.engine import progress
 from lit_linreg.errors import InputError, Note, listing
 from lit_linreg.training import lightning_internals
 from lit_linreg.training.checkpoint import AtomicCheckpointIO
@@ -17,85 +26,184 @@ from lit_linreg.training.config import Flags
 from lit_linreg.training.devices import choose_accelerator
 from lit_linreg.training.quiet import QuietTrainer
 
-# The commands that have a use for an option, where that is not all of them.
-_TRAINING = (
-    *("max_epochs", "min_epochs", "max_steps", "min_steps", "max_time", "limit_train_batches"),
-    *("val_check_interval", "check_val_every_n_epoch", "num_sanity_val_steps", "overfit_batches"),
-    *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "detect_anomaly"),
-    *("log_every_n_steps", "enable_checkpointing", "enable_model_summary", "sync_batchnorm"),
-    *("reload_dataloaders_every_n_epochs", "fast_dev_run"),
+_FIT_ONLY = (
+    "max_epochs",
+    "min_epochs",
+    "max_steps",
+    "min_steps",
+    "max_time",
+    "limit_train_batches",
+    "val_check_interval",
+    "check_val_every_n_epoch",
+    "num_sanity_val_steps",
+    "overfit_batches",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "detect_anomaly",
+    "log_every_n_steps",
+    "enable_checkpointing",
+    "enable_model_summary",
+    "sync_batchnorm",
+    "reload_dataloaders_every_n_epochs",
+    "fast_dev_run",
 )
-USED_BY: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(_TRAINING, ("fit",)),
+# The commands that use each option. Every command uses the options that are not listed.
+_USED_BY: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(_FIT_ONLY, ("fit",)),
     "limit_val_batches": ("fit", "validate"),
     "limit_test_batches": ("test",),
     "limit_predict_batches": ("predict",),
     "logger": ("fit", "validate", "test"),
     "enable_autolog_hparams": ("fit", "validate", "test"),
 }
-_LEAST = {"accumulate_grad_batches": 1, "check_val_every_n_epoch": 1, "log_every_n_steps": 0}
-_NEVER = {
+_MINIMUMS = {"accumulate_grad_batches": 1, "check_val_every_n_epoch": 1, "log_every_n_steps": 0}
+_UNSUPPORTED = {
     "barebones": "it would save no model. Turn off the logger, bars or checkpoints one by one",
     "model_registry": "models are saved in the run's folder alone",
 }
 
 
-def trainer_config(command: str, parsed: dict[str, Any], typed: Flags) -> dict[str, Any]:
-    """The Trainer's options. Those of another command are passed over if a config gave them."""
+@dataclass
+class TrainerOptions:
+    """The Trainer's keyword arguments for one command. `options["max_epochs"]` reads one of them.
+
+    Attributes:
+        command: The command that the Trainer will run, such as "fit".
+        arguments: The keyword arguments. "callbacks" and "plugins" are always lists.
+        given: The flags that the user set, which tells a deliberate value from a default.
+    """
+
+    command: str
+    arguments: dict[str, Any]
+    given: Flags
+
+    @classmethod
+    def from_cli(cls, cli: RegressionCLI) -> Self:
+        """Check the parsed `--trainer.*` flags, and keep those that apply to the command.
+
+        A flag of another command is refused if the user typed it. It is skipped if it came from a
+        config file, so that a fit's config.yaml can be given to `test` or `predict`.
+        """
+        parsed = cli.config_init.trainer.as_dict()
+        _refuse_unsupported_values(parsed)
+        arguments = {}
+        for name, value in parsed.items():
+            commands = _USED_BY.get(name, (cli.command,))
+            if cli.command in commands:
+                arguments[name] = value
+            # Turning off something that the command never does is harmless.
+            elif f"trainer.{name}" in cli.typed and value is not False:
+                raise InputError(
+                    f"--trainer.{name} is for {' and '.join(commands)}, not {cli.command}."
+                )
+        for name in ("callbacks", "plugins"):
+            arguments[name] = _as_list(arguments[name])
+        return cls(command=cli.command, arguments=arguments, given=cli.given)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.arguments[name] = value
+
+    @property
+    def uses_default_logger(self) -> bool:
+        """Whether the user has neither turned logging off nor named a logger."""
+        return self["logger"] in (None, True)
+
+    @property
+    def uses_default_progress_bar(self) -> bool:
+        """Whether the user has neither turned progress bars off nor added a `ProgressBar`."""
+        is_enabled = self["enable_progress_bar"] is not False
+        return is_enabled and not _contains(self["callbacks"], ProgressBar)
+
+    def choose_accelerator(self) -> tuple[str | Accelerator, list[Note]]:
+        """Resolve `--trainer.accelerator`, and return it with notes on why a GPU is not used.
+
+        Lightning's own "auto" would pick any GPU, even one that lacks float64 or that this build
+        of torch cannot run on. Here "auto" falls back to the CPU in those cases.
+        """
+        accelerator = self["accelerator"]
+        if not isinstance(accelerator, str):
+            return accelerator, []
+        will_fork = str(self["strategy"]).startswith(("ddp_fork", "ddp_notebook"))
+        return choose_accelerator(accelerator, probe=not will_fork)
+
+
+def build_trainer(
+    options: TrainerOptions,
+    *,
+    accelerator: str | Accelerator,
+    logger: Logger | bool,
+    callbacks: Sequence[Callback],
+) -> Trainer:
+    """Return a Trainer with these options, adapted to the processes that a launcher has started.
+
+    The command's `callbacks` run before those that the user named with `--trainer.callbacks`.
+    """
+    callbacks = [*callbacks, *options["callbacks"]]
+    arguments = {
+        "enable_model_summary": False,
+        **options.arguments,
+        "accelerator": accelerator,
+        "logger": logger,
+        "callbacks": callbacks,
+    }
+    arguments |= launch_options(options.command, arguments, options.given)
+    if not _contains(arguments["plugins"], CheckpointIO):
+        arguments["plugins"] = [*arguments["plugins"], AtomicCheckpointIO()]
+    # Left enabled without a callback of the kind, Lightning would add its own default one.
+    if arguments["enable_progress_bar"] is not False:
+        arguments["enable_progress_bar"] = _contains(callbacks, ProgressBar)
+    if arguments.get("enable_checkpointing") is not False:
+        arguments["enable_checkpointing"] = _contains(callbacks, Checkpoint)
+    try:
+        trainer = QuietTrainer(**arguments)
+    except (ValueError, TypeError, ImportError, MisconfigurationException) as error:
+        flags = listing(f"--{flag}" for flag in options.given if flag.startswith("trainer."))
+        message = f"Lightning refuses a value among {flags}: {short_message(error)}"
+        raise InputError(message) from None
+    lightning_internals.leave_signals_alone(trainer)
+    return trainer
+
+
+@contextmanager
+def supervise(trainer: Trainer, options: TrainerOptions) -> Iterator[None]:
+    """Wrap a call such as `trainer.fit`: show progress, and make a failure end cleanly.
+
+    The other ranks are stopped if this one fails, and Lightning's complaints about the options
+    are raised as `InputError`, which the command prints in one line.
+    """
+    show_progress = options.uses_default_progress_bar and trainer.is_global_zero
+    try:
+        with progress.shown(show_progress), supervise_ranks(trainer):
+            yield
+    except MisconfigurationException as error:
+        raise InputError(short_message(error)) from None
+    except ValueError as error:
+        # Lightning can check this option only once it knows the number of batches.
+        if "`val_check_interval`" in str(error):
+            raise InputError(short_message(error)) from None
+        raise
+
+
+def _refuse_unsupported_values(parsed: dict[str, Any]) -> None:
     if parsed["precision"] not in ("64-true", "64", 64):
         raise InputError("The arithmetic is float64: leave --trainer.precision at 64-true.")
-    for name, reason in _NEVER.items():
+    for name, reason in _UNSUPPORTED.items():
         if parsed[name]:
             raise InputError(f"--trainer.{name} cannot be honoured: {reason}.")
-    for name, least in _LEAST.items():
-        if parsed[name] is not None and parsed[name] < least:
-            raise InputError(f"--trainer.{name} must be at least {least}, not {parsed[name]}.")
-    config = {}
-    for name, value in parsed.items():
-        commands = USED_BY.get(name, (command,))
-        if command in commands:
-            config[name] = value
-        elif f"trainer.{name}" in typed and value is not False:  # what is not done is honoured
-            raise InputError(f"--trainer.{name} is for {' and '.join(commands)}, not {command}.")
-    for name in ("callbacks", "plugins"):
-        config[name] = _listed(config[name])
-    return config
+    for name, minimum in _MINIMUMS.items():
+        if parsed[name] is not None and parsed[name] < minimum:
+            raise InputError(f"--trainer.{name} must be at least {minimum}, not {parsed[name]}.")
 
 
-def wants_our_bars(config: dict[str, Any]) -> bool:
-    return config["enable_progress_bar"] is not False and not _has(config, ProgressBar)
+def _contains(objects: Sequence[object], kind: type) -> bool:
+    return any(isinstance(each, kind) for each in objects)
 
 
-def make_trainer(
-    command: str, config: dict[str, Any], given: Flags, callbacks: Sequence[Callback]
-) -> tuple[Trainer, list[Note]]:
-    """With our `callbacks` before the user's. The notes say why a GPU is not used."""
-    config = {**config, "callbacks": [*callbacks, *config["callbacks"]]}
-    notes: list[Note] = []
-    if isinstance(config["accelerator"], str):
-        forks = str(config["strategy"]).startswith(("ddp_fork", "ddp_notebook"))
-        config["accelerator"], notes = choose_accelerator(config["accelerator"], probe=not forks)
-    config |= launch_options(command, config, given)
-    if not any(isinstance(plugin, CheckpointIO) for plugin in config["plugins"]):
-        config["plugins"] = [*config["plugins"], AtomicCheckpointIO()]
-    if config["enable_progress_bar"] is not False:
-        config["enable_progress_bar"] = _has(config, ProgressBar)
-    if config.get("enable_checkpointing") is not False:
-        config["enable_checkpointing"] = _has(config, Checkpoint)
-    try:
-        trainer = QuietTrainer(**{"enable_model_summary": False, **config})
-    except (ValueError, TypeError, ImportError, MisconfigurationException) as error:
-        flags = listing(f"--{flag}" for flag in given if flag.startswith("trainer."))
-        raise InputError(f"Lightning refuses a value among {flags}: {brief(error)}") from None
-    lightning_internals.leave_signals_alone(trainer)
-    return trainer, notes
-
-
-def _has(config: dict[str, Any], kind: type[Callback]) -> bool:
-    return any(isinstance(callback, kind) for callback in config["callbacks"])
-
-
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return value if isinstance(value, list) else [value]

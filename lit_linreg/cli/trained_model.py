@@ -1,0 +1,180 @@
+"""What `validate`, `test` and `predict` share: loading a trained model, and checking the flags.
+
+The flags must agree with what the fit decided, and `--output` must not overwrite an input, the
+training data or one of a run's own files.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from lightning import Callback, LightningDataModule, Trainer
+
+from lit_linreg.callbacks.run_folder import house_profiler
+from lit_linreg.cli.lightning_cli import RegressionCLI
+from lit_linreg.cli.optimizers import OPTIMIZER_FLAGS
+from lit_linreg.cli.trainer import TrainerOptions, build_trainer, supervise
+from lit_linreg.data.table import Table
+from lit_linreg.engine.report.folder import is_run_file
+from lit_linreg.engine.tables.readers.chunk import fold, name_list
+from lit_linreg.engine.tables.readers.paths import find_files
+from lit_linreg.engine.terms.schema import without_fills
+from lit_linreg.errors import InputError, Note
+from lit_linreg.training.config import Flags, is_npy
+from lit_linreg.training.options import overridden
+
+# After the fit, no flag of these groups can change, and neither can these --data.* options.
+_FIXED_GROUPS = ("model", "analytic")
+_FIXED_DATA_OPTIONS = (
+    "folds",
+    "features",
+    "drop",
+    "categorical",
+    "sample_weight",
+    "cluster",
+    "formula",
+    "absorb",
+)
+# Each command's stage, as Lightning spells it in `val_dataloader` and `limit_val_batches`.
+_STAGES = {"validate": "val", "test": "test", "predict": "predict"}
+
+
+def load_trained_model(cli: RegressionCLI, output: Path | None) -> None:
+    """Load the checkpoint into `cli.model`, and check the flags and the output file against it."""
+    model = cli.model
+    assert cli.checkpoint is not None
+    model.on_load_checkpoint(cli.checkpoint)
+    model.load_state_dict(cli.checkpoint["state_dict"])
+    _refuse_changed_fit_options(cli)
+    if cli.command == "predict" and "data.where" in cli.typed:
+        raise InputError("predict writes a row for every row, so it takes no --data.where.")
+    # An explicit `--data.missing drop` or `error` overrides the means that the fit filled in.
+    if cli.given.get("data.missing", "mean") != "mean":
+        model.schema = without_fills(model.fitted_schema)
+    if isinstance(cli.datamodule, Table):
+        cli.datamodule.all_rows = "data.path" in cli.given
+        _require_files(cli.datamodule)
+    _require_dataloader(cli)
+    if output is not None:
+        _refuse_overwriting(output, cli)
+
+
+def caveats(cli: RegressionCLI) -> list[Note]:
+    """Return the notes to print with the result: the fit's warnings, and any limit on batches."""
+    notes = cli.model.record.cautions()
+    flag = f"trainer.limit_{_STAGES[cli.command]}_batches"
+    limit = cli.flags[flag]
+    if limit == 0:
+        raise InputError(f"--{flag} 0 leaves {cli.command} nothing to do.")
+    if limit is not None:
+        notes.append(Note("batches_limited", f"Rows may have been left out, as --{flag} is {limit}."))
+    return notes
+
+
+@contextmanager
+def inference_trainer(
+    cli: RegressionCLI, callback: Callback, notes: list[Note]
+) -> Iterator[Trainer]:
+    """Yield a Trainer that runs `callback`, and has no logger unless the user asked for one.
+
+    If a GPU is present but cannot be used, a note that says why is appended to `notes`.
+    """
+    options = TrainerOptions.from_cli(cli)
+    accelerator, device_notes = options.choose_accelerator()
+    notes.extend(device_notes)
+    logger = options.arguments.get("logger") or False
+    trainer = build_trainer(options, accelerator=accelerator, logger=logger, callbacks=[callback])
+    assert cli.checkpoint_path is not None
+    house_profiler(trainer, cli.checkpoint_path.parent)
+    with supervise(trainer, options):
+        yield trainer
+
+
+def _refuse_changed_fit_options(cli: RegressionCLI) -> None:
+    """Refuse a flag that contradicts the fit. Repeating the fit's own value is allowed."""
+    changed = [flag for flag in cli.typed if flag in OPTIMIZER_FLAGS]
+    for flag in cli.given:
+        # A config file may hold options that the checkpoint did not store.
+        is_comparable = flag in cli.saved or flag in cli.typed
+        if _is_fixed_by_fit(flag) and is_comparable and cli.flags.get(flag) != cli.saved.get(flag):
+            changed.append(flag)
+    if isinstance(cli.datamodule, Table) and _names_other_targets(cli):
+        changed.append("data.target")
+    if changed:
+        raise InputError(
+            f"--{changed[0]} was settled by the fit, so {cli.command} cannot change it."
+        )
+
+
+def _is_fixed_by_fit(flag: str) -> bool:
+    group, _, option = flag.partition(".")
+    if group == "data":
+        return option in _FIXED_DATA_OPTIONS
+    return group in _FIXED_GROUPS and option != ""
+
+
+def _names_other_targets(cli: RegressionCLI) -> bool:
+    fitted = cli.model.fitted_schema.targets
+    given = cli.given.get("data.target")
+    if given is None or is_npy(given):
+        return False
+    return [fold(name) for name in name_list(given, fitted)] != [fold(name) for name in fitted]
+
+
+def _require_files(table: Table) -> None:
+    try:
+        table.input_files()
+    except InputError:
+        if table.all_rows:  # The user named this path, so the original message fits.
+            raise
+        raise InputError(
+            f"The training data {table.path} is gone. Name the table to use with --data.path."
+        ) from None
+
+
+def _require_dataloader(cli: RegressionCLI) -> None:
+    hook = f"{_STAGES[cli.command]}_dataloader"
+    if overridden(cli.datamodule, LightningDataModule, [hook]) is None:
+        raise InputError(f"--data {cli.flags['data']} has no {hook}(), which {cli.command} needs.")
+
+
+def _refuse_overwriting(output: Path, cli: RegressionCLI) -> None:
+    if output.is_dir():
+        raise InputError(f"--output {output} is a folder. Name a file.")
+    protected = {"an input": _input_files(cli), "the training data": _training_files(cli)}
+    for what, files in protected.items():
+        if output.exists() and any(file.exists() and output.samefile(file) for file in files):
+            raise InputError(f"--output {output} would overwrite {what}. Choose another name.")
+    if is_run_file(output) or is_run_file(output.resolve()):
+        raise InputError(
+            f"--output {output} would overwrite a run's own file. Choose another name."
+        )
+
+
+def _input_files(cli: RegressionCLI) -> list[Path]:
+    files = list(cli.config_files)
+    if cli.checkpoint_path is not None:
+        files.append(cli.checkpoint_path)
+    if isinstance(cli.datamodule, Table):
+        return files + cli.datamodule.input_files()
+    return files + _files_in_data_flags(cli.flags)
+
+
+def _training_files(cli: RegressionCLI) -> list[Path]:
+    files = _files_in_data_flags(cli.saved)
+    patterns = [cli.model.trained_on.get("source")]
+    if is_npy(cli.saved.get("data.target")):
+        patterns.append(cli.saved["data.target"])
+    for pattern in filter(None, patterns):
+        with suppress(InputError):  # Data that no longer exists needs no protection.
+            files += find_files(str(pattern))
+    return files
+
+
+def _files_in_data_flags(flags: Flags) -> list[Path]:
+    """Return every file that a `--data.*` value names, since a user's DataModule may read it."""
+    values = [value for flag, value in flags.items() if flag.startswith("data.")]
+    texts = [value for value in values if isinstance(value, str)]
+    # Unlike os.path.isfile, Path.is_file raises an error for text that is too long to be a path.
+    return [Path(text) for text in texts if os.path.isfile(text)]  # noqa: PTH113
