@@ -27,6 +27,7 @@ from lit_linreg.cli.trainer import TrainerOptions, build_trainer
 from lit_linreg.cli.usage_errors import short_message
 from lit_linreg.data.arrays import Arrays
 from lit_linreg.data.ranks import ranks_of
+from lit_linreg.engine.config import flags_of
 from lit_linreg.engine.linalg.rows import zeros
 from lit_linreg.engine.report.documents import write_json
 from lit_linreg.engine.report.folder import is_run_file
@@ -35,7 +36,6 @@ from lit_linreg.engine.report.summary import note_lines
 from lit_linreg.engine.results import Results
 from lit_linreg.errors import InputError, Note, counted
 from lit_linreg.model import LinearRegression
-from lit_linreg.training.config import flags_of
 from lit_linreg.training.devices import device_name
 from lit_linreg.training.quiet import quiet
 

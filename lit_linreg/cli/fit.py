@@ -18,9 +18,9 @@ from lit_linreg.cli.lightning_cli import RegressionCLI, allow_local_imports
 from lit_linreg.cli.optimizers import OPTIMIZER_FLAGS
 from lit_linreg.cli.saved_options import options_to_save
 from lit_linreg.cli.trainer import TrainerOptions, build_trainer, supervise
+from lit_linreg.engine.config import config_text
 from lit_linreg.errors import InputError
 from lit_linreg.model import LinearRegression
-from lit_linreg.training.config import config_text
 from lit_linreg.training.options import overridden
 from lit_linreg.training.quiet import quiet
 from lit_linreg.training.resume import class_name

@@ -23,8 +23,8 @@ from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch.multiprocessing.spawn import ProcessException
 
+from lit_linreg.engine.config import Flags
 from lit_linreg.errors import DivergedError, InputError
-from lit_linreg.training.config import Flags
 
 SHARDING_STRATEGIES = ("fsdp", "deepspeed", "xla", "single_xla", "modelparallel")
 PARENT_POLL_SECONDS = 1

@@ -26,14 +26,14 @@ from lit_linreg.cli.optimizers import OPTIMIZER_FLAGS, optimizer_factory, schedu
 from lit_linreg.cli.quoting import quote_text_values
 from lit_linreg.cli.saved_options import default_config, saved_options
 from lit_linreg.cli.usage_errors import short_message
-from lit_linreg.data import boston  # noqa: F401  `--data NAME` searches the imported classes.
+from lit_linreg.data import arrays, boston  # noqa: F401  --data searches the imported classes.
 from lit_linreg.data.synthetic import Synthetic
 from lit_linreg.data.table import Table
+from lit_linreg.engine.config import Flags, absolute_if_path, flags_of
 from lit_linreg.engine.tables.readers.chunk import Names
 from lit_linreg.errors import InputError
 from lit_linreg.model import LinearRegression
 from lit_linreg.training.checkpoint import KEY, Checkpoint, checkpoint_file, read_checkpoint
-from lit_linreg.training.config import Flags, flags_of, from_anywhere
 
 TRAINER_DEFAULTS = {
     "accelerator": "auto",
@@ -218,7 +218,7 @@ class RegressionCLI(LightningCLI):
             if isinstance(value, list) and all(isinstance(each, str) for each in value):
                 arguments[name] = list(value)  # Dumping has reinterpreted each name as YAML.
             elif is_table and isinstance(value, str):
-                arguments[name] = from_anywhere(name, value)
+                arguments[name] = absolute_if_path(name, value)
         return tree
 
 

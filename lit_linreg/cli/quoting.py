@@ -12,19 +12,11 @@ from itertools import pairwise
 from pathlib import Path
 
 from lit_linreg.cli.saved_options import BUILT_IN_DATA
+from lit_linreg.engine.tables.roles import NAME_LIST_OPTIONS
 from lit_linreg.errors import InputError
 
-_DATA_NAMES = (
-    "target",
-    "features",
-    "drop",
-    "categorical",
-    "columns",
-    "na_values",
-    "absorb",
-    "cluster",
-)
-_NAME_FLAGS = ("--keep", *(f"--data.{name}" for name in _DATA_NAMES))
+_DATA_NAME_OPTIONS = (*NAME_LIST_OPTIONS, "columns", "na_values")
+_NAME_FLAGS = ("--keep", *(f"--data.{name}" for name in _DATA_NAME_OPTIONS))
 _EXPRESSION_FLAGS = ("--data.formula", "--data.where")
 # An empty value, plain names separated by commas, a .npy file, or the next flag.
 _NEEDS_NO_QUOTES = re.compile(r"|[^\W\d][\w,]*|.*\.npy|--[a-z].*", re.IGNORECASE)

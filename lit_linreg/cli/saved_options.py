@@ -13,9 +13,9 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from lit_linreg.engine.config import Flags, config_tree, is_npy
 from lit_linreg.errors import InputError
 from lit_linreg.training.checkpoint import KEY, Checkpoint, is_plain
-from lit_linreg.training.config import Flags, config_tree, is_npy
 from lit_linreg.training.options import NAMES
 from lit_linreg.training.resume import class_name
 

@@ -11,31 +11,23 @@ from pathlib import Path
 
 from lightning import Callback, LightningDataModule, Trainer
 
-from lit_linreg.callbacks.run_folder import house_profiler
+from lit_linreg.callbacks.run_folder import direct_profiler
 from lit_linreg.cli.lightning_cli import RegressionCLI
 from lit_linreg.cli.optimizers import OPTIMIZER_FLAGS
 from lit_linreg.cli.trainer import TrainerOptions, build_trainer, supervise
 from lit_linreg.data.table import Table
+from lit_linreg.engine.config import Flags, is_npy
 from lit_linreg.engine.report.folder import is_run_file
 from lit_linreg.engine.tables.readers.chunk import fold, name_list
 from lit_linreg.engine.tables.readers.paths import find_files
+from lit_linreg.engine.tables.roles import OPTIONS_SETTLED_BY_FIT
 from lit_linreg.engine.terms.schema import without_fills
 from lit_linreg.errors import InputError, Note
-from lit_linreg.training.config import Flags, is_npy
 from lit_linreg.training.options import overridden
 
 # After the fit, no flag of these groups can change, and neither can these --data.* options.
 _FIXED_GROUPS = ("model", "analytic")
-_FIXED_DATA_OPTIONS = (
-    "folds",
-    "features",
-    "drop",
-    "categorical",
-    "sample_weight",
-    "cluster",
-    "formula",
-    "absorb",
-)
+_FIXED_DATA_OPTIONS = (*OPTIONS_SETTLED_BY_FIT, "folds")
 # Each command's stage, as Lightning spells it in `val_dataloader` and `limit_val_batches`.
 _STAGES = {"validate": "val", "test": "test", "predict": "predict"}
 
@@ -68,7 +60,9 @@ def caveats(cli: RegressionCLI) -> list[Note]:
     if limit == 0:
         raise InputError(f"--{flag} 0 leaves {cli.command} nothing to do.")
     if limit is not None:
-        notes.append(Note("batches_limited", f"Rows may have been left out, as --{flag} is {limit}."))
+        notes.append(
+            Note("batches_limited", f"Rows may have been left out, as --{flag} is {limit}.")
+        )
     return notes
 
 
@@ -86,7 +80,7 @@ def inference_trainer(
     logger = options.arguments.get("logger") or False
     trainer = build_trainer(options, accelerator=accelerator, logger=logger, callbacks=[callback])
     assert cli.checkpoint_path is not None
-    house_profiler(trainer, cli.checkpoint_path.parent)
+    direct_profiler(trainer, cli.checkpoint_path.parent)
     with supervise(trainer, options):
         yield trainer
 

@@ -19,10 +19,10 @@ from lit_linreg.cli.launch import launch_options, supervise_ranks
 from lit_linreg.cli.lightning_cli import RegressionCLI
 from lit_linreg.cli.usage_errors import short_message
 from lit_linreg.engine import progress
+from lit_linreg.engine.config import Flags
 from lit_linreg.errors import InputError, Note, listing
 from lit_linreg.training import lightning_internals
 from lit_linreg.training.checkpoint import AtomicCheckpointIO
-from lit_linreg.training.config import Flags
 from lit_linreg.training.devices import choose_accelerator
 from lit_linreg.training.quiet import QuietTrainer
 
