@@ -1,4 +1,4 @@
-"""A scikit-learn estimator on the same code. It needs the `sklearn` extra."""
+"""`LitRegressor`: the same solvers as a scikit-learn estimator. It needs the `sklearn` extra."""
 
 import warnings
 from dataclasses import replace
@@ -11,41 +11,47 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from lit_linreg.api.solve import problem_of
+from lit_linreg.api.solve import SolvedArrays, solve_arrays
 from lit_linreg.engine.solvers.objective import LossName, Objective, Standardize, Strength
-from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
-from lit_linreg.engine.solvers.solve import solve_reference
-from lit_linreg.engine.stats.inference.covariance import Kind, UndefinedError, estimate_covariance
-from lit_linreg.engine.stats.inference.m_estimators import robust_covariance
-from lit_linreg.engine.stats.notes import problem_notes
+from lit_linreg.engine.solvers.problem import Fit
+from lit_linreg.engine.stats.inference.covariance import covariance
+from lit_linreg.engine.stats.inference.estimators import UndefinedError
+from lit_linreg.engine.stats.inference.kinds import KINDS, KindName
 from lit_linreg.engine.store.matrices import Matrices
-from lit_linreg.errors import InputError, python_errors, python_notes, warn_of
+from lit_linreg.errors import InputError, python_errors, warn_of
+
+# SGD's tolerance for least squares and ridge. It is tighter than the model's default, because
+# scikit-learn's users compare predictions to 1e-7.
+SGD_TOLERANCE = 1e-9
 
 
 class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
-    """Least squares, ridge, the lasso, Huber or a quantile. It writes and prints nothing.
+    """Least squares, ridge, lasso, Huber or quantile regression. It writes and prints nothing.
 
     Args:
         solver: `analytic`, or `sgd` to train with Lightning.
-        ridge: The `alpha` of `Ridge`, or `auto` to pick one for each target.
-        fit_intercept: Whether to fit a bias.
-        standardize_penalty: Penalise standardised coefficients. `auto` does so with a lasso.
+        ridge: The `alpha` of scikit-learn's `Ridge`, or `auto` to choose one for each target.
+        fit_intercept: Whether to fit an intercept.
+        standardize_penalty: Whether to penalise standardised coefficients, so that the features'
+            units do not matter. `auto` does so if there is a lasso.
         standard_errors: `classical`, `hc1`, `hc3`, or `cluster` with `fit(..., cluster=ids)`.
-            Under `huber` and `quantile` the first two both give a sandwich.
-        max_epochs: Of SGD.
-        lasso: glmnet's lambda, or `auto` to pick one for each target by five folds.
+            Under the `huber` and `quantile` losses, the first two both give sandwich errors.
+        max_epochs: The most epochs that SGD may train for.
+        lasso: The strength of the lasso penalty (glmnet's lambda), or `auto` to choose one for each
+            target by five-fold cross-validation.
         loss: `mse`, `huber` or `quantile`.
-        quantile: Which one, for that loss.
+        quantile: The quantile to fit under the `quantile` loss.
 
     Attributes:
-        coef_: (features,), or (targets, features) for a 2-D y. An aliased feature has 0.
-        intercept_: A number, or (targets,).
-        coef_se_: The analytic solution's standard errors, NaN where they are undefined.
-        intercept_se_: Likewise.
-        ridge_: The alpha used, for each target.
-        lasso_: Likewise.
-        scale_: Huber's, under that loss.
-        aliased_: The places of the constant and collinear features.
+        coef_: The weights: (features,), or (targets, features) for a 2-D y. An aliased feature
+            has 0.
+        intercept_: The intercept: a number, or (targets,) for a 2-D y.
+        coef_se_: The standard errors of the analytic solution's weights, NaN where undefined.
+        intercept_se_: The standard error of its intercept, NaN where undefined.
+        ridge_: The ridge alpha that was used for each target.
+        lasso_: The lasso alpha that was used for each target.
+        scale_: The fitted scale of Huber's loss, or None under the other losses.
+        aliased_: The indices of the constant and collinear features.
     """
 
     def __init__(
@@ -54,7 +60,7 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         ridge: Strength = 0.0,
         fit_intercept: bool = True,
         standardize_penalty: Standardize = "auto",
-        standard_errors: Kind = "classical",
+        standard_errors: KindName = "classical",
         max_epochs: int = 100,
         lasso: Strength = 0.0,
         loss: LossName = "mse",
@@ -78,16 +84,12 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         sample_weight: ArrayLike | None = None,
         cluster: ArrayLike | None = None,
     ) -> Self:
-        if self.solver not in ("analytic", "sgd"):
-            raise InputError(f"solver must be 'analytic' or 'sgd', not {self.solver!r}.")
-        kinds = ("classical", "hc1", "hc3") if cluster is None else ("cluster",)
-        if self.standard_errors not in kinds:
-            raise InputError(
-                "standard_errors must be 'classical', 'hc1' or 'hc3', or be 'cluster' and go with "
-                f"fit(..., cluster=ids); it is {self.standard_errors!r}."
-            )
-        if self.standard_errors == "hc3" and self.loss != "mse":
-            raise InputError(f"standard_errors='hc3' is for least squares, not for {self.loss}.")
+        """Fit `y`, which is (rows,) or (rows, targets), on the features `X`, and return self.
+
+        `sample_weight` gives each row a weight. `cluster` gives each row a group id, and goes with
+        `standard_errors="cluster"`.
+        """
+        self._check_options(has_clusters=cluster is not None)
         objective = Objective(
             bias=self.fit_intercept,
             ridge=self.ridge,
@@ -100,62 +102,95 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         if sample_weight is not None:
             sample_weight = _check_sample_weight(sample_weight, x, dtype=np.float64)
         data = Matrices.of(x, targets, sample_weight, cluster)
-        problem = problem_of(data, objective)
-        analytic = solve_reference(problem, data.rows())
-        warn_of(python_notes(problem_notes(problem, analytic, data.schema)), stacklevel=3)
-        fit = analytic.fit
-        if self.solver == "sgd" and self.lasso == "auto":
-            fit = self._descend_each(data, objective, problem.lasso.tolist())
-        elif self.solver == "sgd":
-            fit = self._descend(data, objective)
 
-        def shaped(values: torch.Tensor) -> Any:
-            return values.numpy()[0] if targets.ndim == 1 else values.numpy()
+        solved = solve_arrays(data, objective)
+        warn_of(solved.notes, stacklevel=3)
+        problem = solved.problem
+        analytic = solved.analytic
+        if self.solver == "analytic":
+            fit = analytic.fit
+        elif self.lasso == "auto":
+            fit = self._train_each_target(data, objective, problem.lasso.tolist())
+        else:
+            fit = self._train(data, objective)
+        errors = self._standard_errors(data, solved)
 
-        self.coef_, self.intercept_ = shaped(fit.weight), shaped(fit.bias)
-        errors = self._errors(problem, data, analytic)
-        self.coef_se_, self.intercept_se_ = shaped(errors[:, 1:]), shaped(errors[:, 0])
-        self.ridge_, self.lasso_ = shaped(problem.ridge), shaped(problem.lasso)
-        self.scale_ = None if analytic.scale is None else shaped(analytic.scale)
+        def shaped_like_y(by_target: torch.Tensor) -> Any:
+            return by_target.numpy()[0] if targets.ndim == 1 else by_target.numpy()
+
+        self.coef_ = shaped_like_y(fit.weight)
+        self.intercept_ = shaped_like_y(fit.bias)
+        self.coef_se_ = shaped_like_y(errors[:, 1:])
+        self.intercept_se_ = shaped_like_y(errors[:, 0])
+        self.ridge_ = shaped_like_y(problem.ridge)
+        self.lasso_ = shaped_like_y(problem.lasso)
+        self.scale_ = None if analytic.scale is None else shaped_like_y(analytic.scale)
         self.aliased_ = np.flatnonzero(~problem.kept.numpy())
         return self
 
     def predict(self, X: ArrayLike) -> NDArray[np.float64]:
+        """Return the predictions for `X`: (rows,), or (rows, targets) after a fit to a 2-D y."""
         check_is_fitted(self)
         predicted: NDArray[np.float64] = validate_data(self, X, reset=False) @ self.coef_.T
         return predicted + self.intercept_  # type: ignore[no-any-return]
 
-    def _errors(
-        self, problem: Problem, data: Matrices, analytic: ReferenceSolution
-    ) -> torch.Tensor:
-        """Of [bias, weight], for each target."""
-        rows, fit, kind = data.rows(), analytic.fit, self.standard_errors
+    def _check_options(self, has_clusters: bool) -> None:
+        if self.solver not in ("analytic", "sgd"):
+            raise InputError(f"solver must be 'analytic' or 'sgd', not {self.solver!r}.")
+        by_row = [name for name, kind in KINDS.items() if not kind.needs_clusters]
+        by_cluster = [name for name, kind in KINDS.items() if kind.needs_clusters]
+        if self.standard_errors not in (by_cluster if has_clusters else by_row):
+            raise InputError(
+                f"standard_errors must be {_alternatives(by_row)}, or be "
+                f"{_alternatives(by_cluster)} and go with fit(..., cluster=ids); it is "
+                f"{self.standard_errors!r}."
+            )
+        # The default, `classical`, is accepted with any loss, and then stands for the sandwich.
+        is_default = self.standard_errors == "classical"
+        needs_least_squares = KINDS[self.standard_errors].needs_least_squares and not is_default
+        if needs_least_squares and self.loss != "mse":
+            raise InputError(
+                f"standard_errors='{self.standard_errors}' is for least squares, not for "
+                f"{self.loss}."
+            )
+
+    def _standard_errors(self, data: Matrices, solved: SolvedArrays) -> torch.Tensor:
+        """Return the standard errors of [bias, weight] for each target, or NaN if undefined."""
         try:
-            if self.loss != "mse":
-                return robust_covariance(problem, rows, analytic, kind, [data.cluster_codes]).errors
-            squares = [block.weighted((block.y - fit(block.x)).square()).sum(0) for block in rows]
-            mse = torch.stack(squares).sum(0) / problem.moments.total_weight
-            return estimate_covariance(problem, rows, fit, mse, kind, [data.cluster_codes]).errors
+            return covariance(
+                solved.problem,
+                data.rows(),
+                solved.analytic,
+                self.standard_errors,
+                cluster_counts=[data.cluster_codes],
+            ).errors
         except UndefinedError:
+            fit = solved.analytic.fit
             return torch.column_stack([fit.bias, fit.weight]) * torch.nan
 
-    def _descend_each(self, data: Matrices, objective: Objective, alphas: list[float]) -> Fit:
-        """A Trainer would choose the alphas again, by other folds. So it is given each target's."""
+    def _train_each_target(self, data: Matrices, objective: Objective, alphas: list[float]) -> Fit:
+        """Train each target by itself with its own lasso alpha, and join the fits.
+
+        Given `lasso="auto"`, the model would choose the alphas again, and with other folds.
+        """
         fits = [
-            self._descend(replace(data, y=data.y[:, [target]]), replace(objective, lasso=alpha))
+            self._train(replace(data, y=data.y[:, [target]]), replace(objective, lasso=alpha))
             for target, alpha in enumerate(alphas)
         ]
-        values = torch.cat([fit.value_at_centre for fit in fits])
-        return Fit.about(fits[0].centre, values, torch.cat([fit.weight for fit in fits]))
+        values_at_centre = torch.cat([fit.value_at_centre for fit in fits])
+        weights = torch.cat([fit.weight for fit in fits])
+        return Fit.about(fits[0].centre, values_at_centre, weights)
 
-    def _descend(self, data: Matrices, objective: Objective) -> Fit:
-        from lit_linreg.data.arrays import Arrays  # these import Lightning, which is slow
+    def _train(self, data: Matrices, objective: Objective) -> Fit:
+        """Train by SGD on the CPU, silently and without changing torch's random state."""
+        # These modules import Lightning, which is slow to import and is needed only here.
+        from lit_linreg.data.arrays import Arrays
         from lit_linreg.model import LinearRegression
         from lit_linreg.training.quiet import bare_trainer, quiet
 
         options = vars(objective).copy()
         if self.loss == "mse" and not self.lasso:
-            options["tolerance"] = 1e-9  # scikit-learn's users compare predictions to 1e-7
+            options["tolerance"] = SGD_TOLERANCE
         model = LinearRegression(**options)
         with quiet(), torch.random.fork_rng([]):
             trainer = bare_trainer(accelerator="cpu", devices=1, max_epochs=self.max_epochs)
@@ -165,3 +200,9 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
                 "SGD has not converged: raise max_epochs.", ConvergenceWarning, stacklevel=4
             )
         return model.current_fit()
+
+
+def _alternatives(names: list[KindName]) -> str:
+    """Return the names in quotes, in the form `'a', 'b' or 'c'`."""
+    *others, last = map(repr, names)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -1,4 +1,7 @@
-"""The analytic solution alone, for arrays. It needs no Trainer and does not import Lightning."""
+"""`solve`: the analytic solution for arrays, without a Trainer.
+
+This module imports neither Lightning nor pandas, so that it starts quickly.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +14,7 @@ from lit_linreg.engine.linalg.folds import DEFAULT_FOLDS, Folds
 from lit_linreg.engine.linalg.moments import UnusableRowsError, measure_moments
 from lit_linreg.engine.solvers.build import build_problem
 from lit_linreg.engine.solvers.objective import LossName, Objective, Standardize, Strength
-from lit_linreg.engine.solvers.problem import Problem
+from lit_linreg.engine.solvers.problem import Problem, ReferenceSolution
 from lit_linreg.engine.solvers.solve import solve_reference
 from lit_linreg.engine.stats.notes import problem_notes
 from lit_linreg.engine.store.matrices import Matrices
@@ -20,16 +23,28 @@ from lit_linreg.errors import Note, python_errors, python_notes, warn_of
 
 @dataclass(frozen=True)
 class Solution:
-    """Float64 tensors on the CPU, shaped as in `nn.Linear`."""
+    """The result of `solve`. Its tensors are float64 and on the CPU.
 
-    weight: Tensor  # (targets, features)
-    bias: Tensor  # (targets,); zeros without a bias
-    ridge: Tensor  # (targets,) the alphas used
-    aliased: list[int]  # constant or collinear features, whose weight is 0
+    Attributes:
+        weight: (targets, features) The weights, shaped as in `nn.Linear`.
+        bias: (targets,) The intercepts, which are zero with `bias=False`.
+        ridge: (targets,) The ridge alpha that was used, or 0 without that penalty.
+        aliased: The indices of the constant or collinear features, whose weight is 0.
+        notes: Warnings and remarks, each with a code for programs and a message for people.
+        lasso: (targets,) The lasso alpha that was used, or None without that penalty.
+        duality_gap: (targets,) For a lasso or a robust loss, a proven bound on how far the
+            objective is above its minimum, as a fraction of the best constant's objective.
+        scale: (targets,) The fitted scale of Huber's loss, or None under the other losses.
+    """
+
+    weight: Tensor
+    bias: Tensor
+    ridge: Tensor
+    aliased: list[int]
     notes: list[Note]
-    lasso: Tensor | None = None  # (targets,) the alphas used, if there is a lasso
-    duality_gap: Tensor | None = None  # (targets,) where there is no closed form
-    scale: Tensor | None = None  # (targets,) Huber's
+    lasso: Tensor | None = None
+    duality_gap: Tensor | None = None
+    scale: Tensor | None = None
 
 
 @torch.no_grad()
@@ -47,30 +62,57 @@ def solve(
 ) -> Solution:
     """Regress `y` (rows, or rows x targets) on `x` (rows x features), in float64.
 
-    Takes NumPy arrays or tensors of any real type, works on the device of `x`, and never copies a
-    large one. The options are those of `LinearRegression`. Aliased features are listed in the
-    result; whatever else makes the answer doubtful is also raised as a `FitWarning`.
+    Both may be NumPy arrays or tensors of any real type. The rows are summed on the device of `x`,
+    and a large `x` is never copied. The options are those of `LinearRegression`. Aliased features
+    are listed in the result. Anything else that makes the answer doubtful is also raised as a
+    `FitWarning`.
     """
     with python_errors():
-        objective = Objective(bias, ridge, lasso, standardize_penalty, loss, quantile)
-        data = Matrices.of(x, y, sample_weight)
-        problem = problem_of(data, objective)
-    analytic = solve_reference(problem, data.rows())
-    notes = python_notes(problem_notes(problem, analytic, data.schema))
-    warn_of(notes, stacklevel=3)
+        objective = Objective(
+            bias=bias,
+            ridge=ridge,
+            lasso=lasso,
+            standardize_penalty=standardize_penalty,
+            loss=loss,
+            quantile=quantile,
+        )
+        solved = solve_arrays(Matrices.of(x, y, sample_weight), objective)
+    warn_of(solved.notes, stacklevel=3)
     return Solution(
-        weight=analytic.fit.weight,
-        bias=analytic.fit.bias,
-        ridge=problem.ridge,
-        aliased=(~problem.kept).nonzero().flatten().tolist(),
-        notes=notes,
-        lasso=problem.lasso if lasso else None,
-        duality_gap=analytic.duality_gap,
-        scale=analytic.scale,
+        weight=solved.analytic.fit.weight,
+        bias=solved.analytic.fit.bias,
+        ridge=solved.problem.ridge,
+        aliased=(~solved.problem.kept).nonzero().flatten().tolist(),
+        notes=solved.notes,
+        lasso=solved.problem.lasso if lasso else None,
+        duality_gap=solved.analytic.duality_gap,
+        scale=solved.analytic.scale,
     )
 
 
+@dataclass(frozen=True)
+class SolvedArrays:
+    """A problem on arrays, its analytic solution, and notes that name options as keywords."""
+
+    problem: Problem
+    analytic: ReferenceSolution
+    notes: list[Note]
+
+
+def solve_arrays(data: Matrices, objective: Objective) -> SolvedArrays:
+    """Minimise the objective on all rows of `data`. Both `solve` and `LitRegressor` call this."""
+    problem = problem_of(data, objective)
+    analytic = solve_reference(problem, data.rows())
+    notes = python_notes(problem_notes(problem, analytic, data.schema))
+    return SolvedArrays(problem=problem, analytic=analytic, notes=notes)
+
+
 def problem_of(data: Matrices, objective: Objective) -> Problem:
+    """Return the problem of minimising the objective on all rows of `data`.
+
+    An `auto` lasso is chosen by cross-validation on interleaved folds, and an `auto` ridge by
+    generalised cross-validation. A value that is not finite raises an `InputError` that names it.
+    """
     try:
         moments = measure_moments(data.rows())
     except UnusableRowsError:

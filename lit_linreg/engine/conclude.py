@@ -1,78 +1,111 @@
-"""The end of a fit: everything that is known about it, gathered into `Results`."""
+"""The end of a fit: everything that is worked out about it, gathered into `Results`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from lit_linreg.engine.results import Results
+from lit_linreg.engine.solvers.losses import QuantileLoss
 from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
-from lit_linreg.engine.solvers.robust.solve import negligible_residual
 from lit_linreg.engine.solvers.solve import excess
-from lit_linreg.engine.stats.convergence import Training, Verdict, judge
-from lit_linreg.engine.stats.diagnostics.residuals import Checks, Diagnostics, InfluenceOption
+from lit_linreg.engine.stats.convergence import Training, Verdict, judge_convergence
+from lit_linreg.engine.stats.cross_validation import cross_validate
+from lit_linreg.engine.stats.diagnostics.checks import Diagnostics, FitChecker, InfluenceOption
 from lit_linreg.engine.stats.inference.aliased import unidentified
-from lit_linreg.engine.stats.inference.covariance import (
-    Kind,
-    Uncertainty,
-    UndefinedError,
-    estimate_covariance,
-)
+from lit_linreg.engine.stats.inference.covariance import covariance
+from lit_linreg.engine.stats.inference.estimators import UndefinedError
 from lit_linreg.engine.stats.inference.hypotheses import Hypothesis
-from lit_linreg.engine.stats.inference.m_estimators import robust_covariance
-from lit_linreg.engine.stats.inference.wald import Inference, infer
+from lit_linreg.engine.stats.inference.infer import Inference, infer
+from lit_linreg.engine.stats.inference.kinds import KindName
+from lit_linreg.engine.stats.inference.uncertainty import Uncertainty
+from lit_linreg.engine.stats.metrics import Scored
 from lit_linreg.engine.stats.notes import problem_notes
 from lit_linreg.engine.stats.plot_data import make_traces
 from lit_linreg.engine.stats.records import BIAS, AnalyticResult, SgdResult
-from lit_linreg.engine.stats.scoring import SPLITS, Scores, cross_validate, score
+from lit_linreg.engine.stats.scoring import (
+    SPLITS,
+    Fits,
+    negative_r2_notes,
+    score_fits,
+    scoring_scale,
+)
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.errors import Note
 
 
-def conclude(
+def build_results(
     data: Dataset,
     problem: Problem,
     analytic: ReferenceSolution,
-    kind: Kind,
+    kind: KindName,
     training: Training | None,
     hypotheses: Sequence[Hypothesis] = (),
     influence: InfluenceOption = "auto",
 ) -> tuple[Results, Uncertainty | None]:
-    """`training` is None where SGD was skipped. Every rank must call this."""
-    schema, best = data.schema, analytic.fit
-    model = best if training is None else training.fit
-    constant = Fit.about(best.centre, analytic.constant, torch.zeros_like(best.weight))
-    loss, scale = problem.loss, analytic.scale
-    if loss.name == "quantile":
-        scale = negligible_residual(analytic)
-    is_least_squares = loss.name == "mse" and not problem.penalised
-    diagnostics = None
-    if is_least_squares and data.absorbed is None:  # the effects' own leverage is not known
-        diagnostics = Diagnostics(data, problem, best, influence)
-    scores = score(data, [best, model, constant], loss, scale, diagnostics)
-    best_scores, model_scores, baseline = scores.fits
-    cv, fold_notes = cross_validate(data, problem, scale)
+    """Score, test and check a finished fit. Every rank must call this.
 
-    mse = torch.from_numpy(best_scores.train.mse)
+    Args:
+        data: The rows of every split.
+        problem: The objective on the training rows.
+        analytic: The analytic solution of that problem.
+        kind: The kind of standard error.
+        training: The outcome of SGD, or None if it did not run.
+        hypotheses: The user's hypotheses about the coefficients.
+        influence: Whether to look for influential rows, as in `AnalyticSolution`.
+
+    Returns:
+        The results, and what prediction intervals need, or None if the fit gives no intervals.
+    """
+    schema = data.schema
+    loss = problem.loss
+    is_plain_least_squares = loss.is_quadratic and not problem.penalised
+
+    # 1. Score the fits on every split. The same pass collects the sums of the diagnostics, which
+    #    are skipped with absorbed effects because the effects' own leverage is not known.
+    checker = None
+    if is_plain_least_squares and data.absorption is None:
+        checker = FitChecker(data, problem, analytic, influence)
+    scale = scoring_scale(loss, analytic)
+    scores = score_fits(data, _fits_to_score(analytic, training), loss, scale, checker)
+    mse = torch.from_numpy(scores.analytic.train.mse)
+    # The MSE that was summed from the rows is more accurate than the one from the moments.
+    minimum = mse if is_plain_least_squares else analytic.objective
+
+    # 2. Cross-validate, if the user asked for folds.
+    cv, cv_notes = cross_validate(data, problem, scale)
+
+    # 3. Compute the standard errors and the tests.
     inference = _inference(data, problem, analytic, mse, kind, hypotheses)
-    checks = Checks() if diagnostics is None else diagnostics.result(mse, kind)
-    least = mse if is_least_squares else analytic.objective  # the rows have it more exactly
 
-    sgd, verdict = None, Verdict()
+    # 4. Finish the diagnostics.
+    diagnostics = Diagnostics() if checker is None else checker.result(mse, kind)
+
+    # 5. Compare SGD with the analytic solution.
+    sgd_result = None
+    verdict = Verdict()
     if training is not None:
-        above = excess(problem, data.train, analytic, model)
-        sgd = SgdResult(
-            **vars(replace(model_scores, objective=(least + above).numpy())),
-            epochs=training.epochs,
-            lr=training.lr,
-            batch_size=data.batch_size,
-        )
-        verdict = judge(problem, analytic, training, above)
+        sgd_excess = excess(problem, data.train, analytic, training.fit)
+        sgd_result = _sgd_result(scores.model, minimum + sgd_excess, training, data.batch_size)
+        verdict = judge_convergence(problem, analytic, training, sgd_excess)
 
-    levels = [] if data.absorption is None else data.absorption.counts.levels
+    # 6. Put it all together.
+    analytic_result = _analytic_result(scores.analytic, minimum, analytic, inference, diagnostics)
+    notes = [
+        *data.provenance.notes,
+        *problem_notes(problem, analytic, schema),
+        *inference.notes,
+        *diagnostics.notes,
+        *negative_r2_notes(problem, schema.targets, scores),
+        *cv_notes,
+        *verdict.notes,
+    ]
+    traces = make_traces(
+        problem, schema, scores.samples, analytic.fit, training, diagnostics.influence_table
+    )
+    absorbed_levels = [] if data.absorption is None else data.absorption.counts.levels
     results = Results(
         data=data.provenance.name,
         solver="analytic" if training is None else "sgd",
@@ -84,104 +117,147 @@ def conclude(
         has_bias=problem.bias,
         ridge=problem.ridge.numpy(),
         rows=_row_counts(data),
-        analytic=AnalyticResult(
-            **vars(replace(best_scores, objective=least.numpy())),
-            method=analytic.method,
-            condition_number=analytic.condition_number,
-            digits=analytic.digits,
-            duality_gap=None if analytic.duality_gap is None else analytic.duality_gap.numpy(),
-            passes=analytic.passes,
-            scale=None if analytic.scale is None else analytic.scale.numpy(),
-            **inference.fields | _absorbed_fields(data, mse, inference),
-            **checks.fields,
-        ),
-        sgd=sgd,
-        baseline=baseline,
+        analytic=_with_absorbed_effects(analytic_result, data, mse),
+        sgd=sgd_result,
+        baseline=scores.baseline,
         gap=verdict.gap,
         coefficient_gap=verdict.coefficient_gap,
         converged=verdict.converged,
-        notes=[
-            *data.provenance.notes,
-            *problem_notes(problem, analytic, schema),
-            *inference.notes,
-            *checks.notes,
-            *_negative_r2(problem, schema.targets, scores),
-            *fold_notes,
-            *verdict.notes,
-        ],
-        traces=make_traces(problem, schema, scores.samples, best, training, checks.influence),
+        notes=notes,
+        traces=traces,
         unidentified=list(compress([BIAS, *schema.terms], unidentified(problem).tolist())),
         formula=None if schema.formula is None else schema.formula.text,
         where=schema.where,
-        cv=cv,
-        absorbed=dict(zip(schema.absorbed, levels, strict=True)),
         loss=loss.name,
-        quantile=loss.quantile if loss.name == "quantile" else None,
+        quantile=loss.quantile if isinstance(loss, QuantileLoss) else None,
         lasso=problem.lasso.numpy(),
+        cv=cv,
+        absorbed=dict(zip(schema.absorbed, absorbed_levels, strict=True)),
     )
     return results, inference.uncertainty
+
+
+def _fits_to_score(analytic: ReferenceSolution, training: Training | None) -> Fits:
+    fit = analytic.fit
+    return Fits(
+        analytic=fit,
+        model=fit if training is None else training.fit,
+        baseline=Fit.about(fit.centre, analytic.constant, torch.zeros_like(fit.weight)),
+    )
 
 
 def _inference(
     data: Dataset,
     problem: Problem,
     analytic: ReferenceSolution,
-    mse: torch.Tensor,
-    kind: Kind,
+    mse: Tensor,
+    kind: KindName,
     hypotheses: Sequence[Hypothesis],
 ) -> Inference:
-    codes = data.provenance.clusters
+    """Return the standard errors and tests, or only a note that says why there are none."""
     try:
-        if problem.loss.name == "mse":
-            covariance = estimate_covariance(
-                problem, data.train, analytic.fit, mse, kind, codes, data.absorption
-            )
-        else:
-            covariance = robust_covariance(problem, data.train, analytic, kind, codes)
+        estimate = covariance(
+            problem,
+            data.train,
+            analytic,
+            kind,
+            mse=mse,
+            cluster_counts=data.provenance.clusters,
+            absorption=data.absorption,
+        )
     except UndefinedError as reason:
-        absent = "standard errors or tests" if hypotheses else "standard errors"
-        return Inference({}, [Note("no_standard_errors", f"No {absent}: {reason}.")])
-    return infer(problem, covariance, data.schema, hypotheses)
+        missing = "standard errors or tests" if hypotheses else "standard errors"
+        return Inference(notes=[Note("no_standard_errors", f"No {missing}: {reason}.")])
+    return infer(problem, estimate, data.schema, hypotheses)
 
 
-def _absorbed_fields(data: Dataset, mse: torch.Tensor, inference: Inference) -> dict[str, Any]:
-    """The moments are of what the effects leave, so an R2 from them is the within one."""
-    if (absorption := data.absorption) is None:
-        return {}
-    within = data.moments.y_variance
-    within_r2 = torch.where(within > 0, 1 - mse / within, torch.nan)
-    fields = {"within_r2": within_r2.numpy(), "singletons": absorption.counts.singletons}
-    if (adjusted := inference.fields.get("adjusted_r2")) is not None:
-        share = within / absorption.variance[data.train.terms :]
-        fields["adjusted_r2"] = 1 - (1 - adjusted) * share.numpy()
-    return fields
+def _sgd_result(
+    scores: Scored, objective: Tensor, training: Training, batch_size: int
+) -> SgdResult:
+    return SgdResult(
+        **vars(replace(scores, objective=objective.numpy())),
+        epochs=training.epochs,
+        lr=training.lr,
+        batch_size=batch_size,
+    )
+
+
+def _analytic_result(
+    scores: Scored,
+    objective: Tensor,
+    analytic: ReferenceSolution,
+    inference: Inference,
+    diagnostics: Diagnostics,
+) -> AnalyticResult:
+    """Copy all that is known about the analytic solution into the flat record of results.json."""
+    result = AnalyticResult(
+        **vars(replace(scores, objective=objective.numpy())),
+        method=analytic.method,
+        condition_number=analytic.condition_number,
+        digits=analytic.digits,
+        duality_gap=None if analytic.duality_gap is None else analytic.duality_gap.numpy(),
+        passes=analytic.passes,
+        scale=None if analytic.scale is None else analytic.scale.numpy(),
+        standard_errors=inference.standard_errors,
+        degrees_of_freedom=inference.degrees_of_freedom,
+        clusters=inference.clusters,
+        residual_sd=inference.residual_sd,
+        adjusted_r2=inference.adjusted_r2,
+        f_statistic=inference.f_statistic,
+        f_p=inference.f_p,
+        tests=inference.tests,
+        vif=diagnostics.vif,
+        breusch_pagan=diagnostics.breusch_pagan,
+        reset=diagnostics.reset,
+        influential=diagnostics.influential,
+    )
+    table = inference.coefficients
+    if table is None:
+        return result
+    return replace(
+        result,
+        weight_se=table.se[:, 1:],
+        weight_t=table.t[:, 1:],
+        weight_p=table.p[:, 1:],
+        weight_lower=table.lower[:, 1:],
+        weight_upper=table.upper[:, 1:],
+        bias_se=table.se[:, 0],
+        bias_t=table.t[:, 0],
+        bias_p=table.p[:, 0],
+        bias_lower=table.lower[:, 0],
+        bias_upper=table.upper[:, 0],
+    )
+
+
+def _with_absorbed_effects(result: AnalyticResult, data: Dataset, mse: Tensor) -> AnalyticResult:
+    """Return `result` with the fields of a fit with absorbed effects, if the data has any.
+
+    The moments describe the rows after the effects were taken out, so an R2 that is computed from
+    them is the within R2. Adjusted R2 is rescaled here to the target's whole variance.
+    """
+    absorption = data.absorption
+    if absorption is None:
+        return result
+    within_variance = data.moments.y_variance
+    within_r2 = torch.where(within_variance > 0, 1 - mse / within_variance, torch.nan)
+    adjusted_r2 = result.adjusted_r2
+    if adjusted_r2 is not None:
+        within_share = within_variance / absorption.variance[data.train.terms :]
+        adjusted_r2 = 1 - (1 - adjusted_r2) * within_share.numpy()
+    return replace(
+        result,
+        within_r2=within_r2.numpy(),
+        singletons=absorption.counts.singletons,
+        adjusted_r2=adjusted_r2,
+    )
 
 
 def _row_counts(data: Dataset) -> dict[str, int]:
-    counts = {name: data.sizes.get(name, 0) for name in SPLITS}
+    counts = {split: data.sizes.get(split, 0) for split in SPLITS}
     counts["dropped"] = data.provenance.dropped
     if data.schema.where is not None:
         counts["excluded"] = data.provenance.excluded
     return counts
 
 
-def _negative_r2(problem: Problem, targets: tuple[str, ...], scores: Scores) -> list[Note]:
-    analytic, baseline = scores.fits[0].test, scores.fits[-1].test
-    if analytic is None or baseline is None or not (analytic.r2 < 0).any():
-        return []
-    if problem.loss.name != "mse":  # it does not aim at the mean, so R2 is not its measure
-        return []
-    at = int(np.nanargmin(analytic.r2))
-    if analytic.mse[at] < baseline.mse[at]:
-        ending = "which the fit still beats"
-    elif problem.path is None:
-        penalty = "lasso" if problem.lasso.any() else "ridge"
-        ending = f"and the fit does not beat that either: try --model.{penalty} auto"
-    else:
-        ending = "and even the best alpha does not beat that: the terms do not predict these rows"
-    message = (
-        f"Test R2 is negative: it compares the fit with the test rows' own mean of {targets[at]} "
-        f"({scores.samples['test'].y_mean[at]:.3g}), which no model knows. Predicting the training "
-        f"mean ({float(problem.moments.y_mean[at]):.3g}) scores {baseline.r2[at]:z.2f}, {ending}."
-    )
-    return [Note("negative_test_r2", message)]
+conclude = build_results  # SHIM: use build_results

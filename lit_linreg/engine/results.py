@@ -1,4 +1,4 @@
-"""The findings of a fit, as users get them."""
+"""`Results`: the record of a fit that users get, and that every report is written from."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,29 +10,68 @@ from numpy.typing import NDArray
 from lit_linreg.engine.report.markup import as_html
 from lit_linreg.engine.report.summary import summary, summary_sections
 from lit_linreg.engine.stats.metrics import Array, CrossValidation, Scored
+from lit_linreg.engine.stats.plot_data import Traces
 from lit_linreg.engine.stats.records import (
     BIAS,
     STATISTICS,
     AnalyticResult,
     RanOn,
     SgdResult,
-    Traces,
     plain,
 )
 from lit_linreg.errors import Note
 
+# The version of the layout of results.json.
 FORMAT = 1
 
 
 @dataclass(frozen=True, repr=False)
 class Results:
-    """Print it for the summary; `to_frame()` gives the coefficients, and `to_dict()` the JSON."""
+    """Everything that is known about a finished fit, in the data's own units.
+
+    Print it to see the summary. `to_frame()` gives the coefficients as a table, and `to_dict()`
+    gives the contents of results.json.
+
+    Attributes:
+        data: The name of the data, such as a file's name.
+        solver: `sgd`, or `analytic` if SGD did not run.
+        targets: The names of the targets.
+        terms: The names of the terms, which are the columns after encoding, in the weights' order.
+        columns: How each input column was read: as `number`, `date` or `label`.
+        reference_levels: For each column of labels, the level that has no term of its own.
+        aliased: The terms that were given weight 0 because they are constant or collinear.
+        has_bias: Whether an intercept was fitted.
+        ridge: (targets,) The ridge alpha that was used, or 0 without that penalty.
+        rows: The number of rows in `train`, `val` and `test`, and the number `dropped` as unusable.
+            With `--data.where`, it also has the number `excluded` by that condition.
+        analytic: The analytic solution, with its scores, standard errors and diagnostics.
+        sgd: The weights that SGD reached and their scores, or None if SGD did not run.
+        baseline: The scores of the best constant prediction under the same loss. For the MSE, that
+            constant is the training mean.
+        gap: SGD's training objective less the analytic one, as a fraction of the baseline's, for
+            the worst target. This and the next two fields are None if SGD did not run.
+        coefficient_gap: The largest difference between a weight of SGD and the analytic one, in
+            standard deviations of the target per standard deviation of the term.
+        converged: Whether SGD has reached the analytic solution.
+        notes: Warnings and remarks, each with a code for programs and a message for people.
+        traces: The data behind the figures. It is left out of results.json.
+        ran_on: The hardware that the fit ran on, and its speed.
+        unidentified: The terms, and perhaps the bias, that an aliased term is a combination of.
+            Their coefficients include part of its effect, so they have no t, p or interval.
+        formula: The formula of the model, if one was given.
+        where: The condition that selected the rows, if one was given.
+        loss: `mse`, `huber` or `quantile`.
+        quantile: The quantile that was fitted, or None under the other losses.
+        lasso: (targets,) The lasso alpha that was used, or 0 without that penalty.
+        cv: The scores of cross-validation, if the user asked for folds.
+        absorbed: For each absorbed column, its number of levels in the training rows.
+    """
 
     data: str
     solver: str
     targets: list[str]
     terms: list[str]
-    columns: dict[str, str]  # how each was read: number, date or label
+    columns: dict[str, str]
     reference_levels: dict[str, str]
     aliased: list[str]
     has_bias: bool
@@ -40,47 +79,53 @@ class Results:
     rows: dict[str, int]
     analytic: AnalyticResult
     sgd: SgdResult | None
-    baseline: Scored  # predicts the best constant under the loss: for the MSE, the training mean
+    baseline: Scored
     gap: float | None
     coefficient_gap: float | None
     converged: bool | None
     notes: list[Note]
     traces: Traces = field(metadata={"json": False})
     ran_on: RanOn | None = None
-    unidentified: list[str] = field(default_factory=list)  # kept terms that aliased ones depend on
+    unidentified: list[str] = field(default_factory=list)
     formula: str | None = None
     where: str | None = None
     loss: str = "mse"
     quantile: float | None = None
     lasso: Array = field(default_factory=lambda: np.zeros(0))
     cv: CrossValidation | None = None
-    absorbed: dict[str, int] = field(default_factory=dict)  # each column's levels in training
+    absorbed: dict[str, int] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the contents of results.json as plain values, with None for NaN and infinity."""
         return {"format": FORMAT, **plain(self)}
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each target and term. What is absent is NaN."""
+        """Return the coefficients as a table, with one row for each target and term.
+
+        The columns are `target`, `term`, `sgd`, `analytic`, `se`, `t`, `p`, `lower` and `upper`.
+        The bias, if there is one, is each target's first row. A value that does not exist is NaN.
+        """
         shape = (len(self.targets), 1 + len(self.terms))
 
-        def joined(record: Scored | None, suffix: str = "") -> Array:
-            if getattr(record, f"weight{suffix}", None) is None:
+        def bias_and_weights(record: Scored | None, suffix: str = "") -> Array:
+            weights = getattr(record, f"weight{suffix}", None)
+            if weights is None:
                 return np.full(shape, np.nan)
-            return np.column_stack([getattr(record, part + suffix) for part in ("bias", "weight")])
+            return np.column_stack([getattr(record, f"bias{suffix}"), weights])
 
         columns: dict[str, NDArray[Any]] = {
             "target": np.broadcast_to(np.array(self.targets, dtype=object)[:, None], shape),
             "term": np.broadcast_to(np.array([BIAS, *self.terms], dtype=object), shape),
-            "sgd": joined(self.sgd),
-            "analytic": joined(self.analytic),
-            **{name: joined(self.analytic, f"_{name}") for name in STATISTICS},
+            "sgd": bias_and_weights(self.sgd),
+            "analytic": bias_and_weights(self.analytic),
+            **{name: bias_and_weights(self.analytic, f"_{name}") for name in STATISTICS},
         }
-        first = int(not self.has_bias)
+        first = 0 if self.has_bias else 1
         return pd.DataFrame({name: values[:, first:].ravel() for name, values in columns.items()})
 
     def __repr__(self) -> str:
         return summary(self)
 
     def _repr_html_(self) -> str:
-        """What a notebook shows."""
+        """Return the summary as HTML, which a notebook shows in place of the text."""
         return as_html(summary_sections(self))

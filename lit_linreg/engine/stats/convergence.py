@@ -1,4 +1,11 @@
-"""How close training came to the analytic solution, and whether that is close enough."""
+"""Whether training has reached the analytic solution.
+
+The excess is the trained weights' objective less the minimum, for each target. The gap is the
+largest excess as a fraction of the objective of the best constant. A fit has converged if two
+conditions hold: its gap is small, and its excess is small beside the noise in the data. The second
+matters when the terms explain nearly everything, because a tiny gap can then still hide weights
+that are many standard errors off.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,32 +14,56 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import EPSILON
+from lit_linreg.engine.solvers.losses import SquaredLoss
 from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.errors import Note, counted
 
-CONVERGED_GAP = 1e-10  # for least squares and ridge
-STANDARD_ERRORS = 0.01  # how far from the analytic weights a converged fit may be
-ROUNDINGS = 100  # or, where that is less, this many rounding errors in each prediction
-ROBUST_ROUNDINGS = 10  # times as many: a robust loss's scale stops short of rounding too
-QUANTILE_SHARE = 1e-4  # of the least pinball loss, which may be far below the baseline
+# The largest gap of a converged fit: for least squares and ridge, and for a lasso.
+CONVERGED_GAP = SquaredLoss.converged_gap
+LASSO_CONVERGED_GAP = 1e-9
+# A converged fit's weights are within this many standard errors of the analytic ones.
+STANDARD_ERRORS = 0.01
+# If the noise is too small for that, each prediction may be off by this many rounding errors.
+ROUNDINGS = 100
+# A robust loss is allowed this many times more, because its scale also stops short of rounding.
+ROBUST_ROUNDINGS = 10
+# A quantile's excess may be this fraction of the least pinball loss, which can be far below the
+# loss of the best constant.
+QUANTILE_SHARE = 1e-4
 
 
 @dataclass(frozen=True)
 class Training:
-    """What an optimizer has made of a problem."""
+    """The outcome of training by SGD or by a user's optimizer, as the final report needs it.
+
+    Attributes:
+        fit: The trained weights, in the data's units.
+        epochs: The number of epochs that were trained.
+        lr: The learning rate of the last epoch.
+        history: The gap, and the first target's first weight and bias, at the start and after each
+            epoch.
+        advice: A function that returns a sentence on why training fell short. If one rank calls it,
+            every rank must.
+        epsilon: The machine epsilon of the type that the weights were trained in.
+        own: A description of the user's own loss or optimizer, if one was used.
+    """
 
     fit: Fit
     epochs: int
     lr: float
-    history: list[list[float]]  # gap, first weight and bias: at the start, then by epoch
-    advice: Callable[[], str]  # why it fell short. Every rank must ask for it
-    epsilon: float = EPSILON  # of the arithmetic that it was trained in
-    own: str | None = None  # the user's own loss or optimizer, in words
+    history: list[list[float]]
+    advice: Callable[[], str]
+    epsilon: float = EPSILON
+    own: str | None = None
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """The defaults stand for a run without training."""
+    """How close training came to the analytic solution. The defaults are for a run without SGD.
+
+    `Results` describes the first three fields. The notes say if training has not converged, or if
+    it used a loss or an optimizer of the user's own.
+    """
 
     gap: float | None = None
     coefficient_gap: float | None = None
@@ -40,89 +71,104 @@ class Verdict:
     notes: tuple[Note, ...] = ()
 
 
-def converged_gap(problem: Problem) -> float:
-    """The largest gap of a fit that has converged."""
-    if problem.loss.name == "quantile":
-        return 1e-6
-    if problem.loss.name == "huber" or problem.lasso.any():
-        return 1e-9
-    return CONVERGED_GAP
-
-
-def allowed_excess(problem: Problem, fit: Fit, least: Tensor, epsilon: float = EPSILON) -> Tensor:
-    """By how much each target's squared loss may exceed its `least` value, (k,).
-
-    An excess of least / rows moves no combination of the weights by more than one classical
-    standard error. Without noise that is nothing, and rounding sets the floor.
-    """
-    moments = problem.moments
-    target = moments.y_variance + moments.y_mean.square()
-    floor = _rounding(problem, fit, target, epsilon).square()
-    return floor.maximum(STANDARD_ERRORS**2 * least / problem.moments.rows)
-
-
-def allowed_robust_excess(problem: Problem, fit: Fit, least: Tensor, scale: Tensor) -> Tensor:
-    """The same for the other losses. Huber's `scale` is the noise, whatever the outliers."""
-    floor = ROBUST_ROUNDINGS * robust_rounding(problem, fit)
-    if problem.loss.name == "huber":
-        return floor.maximum(STANDARD_ERRORS**2 * scale / problem.moments.rows)
-    return floor.maximum(QUANTILE_SHARE * least)
-
-
-def robust_rounding(problem: Problem, fit: Fit) -> Tensor:
-    """By the size of the predictions: that of the target may be all its outliers'."""
-    return _rounding(problem, fit, fit(problem.centre).square(), EPSILON)
-
-
-def _rounding(problem: Problem, fit: Fit, mean_square: Tensor, epsilon: float) -> Tensor:
-    """The error (k,) that rounding explains, in a sum of the terms and a value of this size."""
-    moments = problem.moments
-    term_sizes = moments.x_spread.hypot(moments.x_mean - problem.centre)  # (p,)
-    squares = (fit.weight * term_sizes).square().sum(1) + mean_square
-    is_zeros = (moments.y_variance == 0) & (moments.y_mean == 0)  # which have no unit
-    return ROUNDINGS * epsilon * squares.where(~is_zeros, 1).sqrt()
-
-
-def objective_name(problem: Problem) -> str:
-    names = {"mse": "least squares", "huber": "Huber regression", "quantile": "quantile regression"}
-    return names[problem.loss.name]
-
-
-def judge(
+def judge_convergence(
     problem: Problem, analytic: ReferenceSolution, training: Training, excess: Tensor
 ) -> Verdict:
-    """`excess` (k,) is the objective of the trained weights less the least."""
-    least = analytic.objective
-    if problem.loss.name == "mse":
-        allowed = allowed_excess(problem, analytic.fit, least, training.epsilon)
+    """Decide whether training has converged, and explain it if not. Every rank must call this.
+
+    `excess` (k,) is the objective of the trained weights less that of the analytic solution.
+    """
+    minimum = analytic.objective
+    noise = minimum if analytic.scale is None else analytic.scale
+    if problem.loss.is_quadratic:
+        allowed = allowed_excess(problem, analytic.fit, minimum, training.epsilon)
     else:
-        scale = least if analytic.scale is None else analytic.scale
-        allowed = allowed_robust_excess(problem, analytic.fit, least, scale)
+        allowed = allowed_robust_excess(problem, analytic.fit, minimum, noise)
     gap = float((excess / analytic.baseline).max())
     has_small_gap = gap <= converged_gap(problem)
     converged = has_small_gap and bool((excess <= allowed).all())
+
     notes = []
     if training.own is not None:
-        name = objective_name(problem)
-        message = f"{training.own} was used as written, and is being compared with {name}."
+        message = (
+            f"{training.own} was used as written, and is being compared with "
+            f"{problem.loss.description}."
+        )
         notes.append(Note("own_training", message))
     if not converged:
-        shortfall = f"its gap to the analytic solution is {gap:.1e}"
         if has_small_gap:
-            noise = least if analytic.scale is None else analytic.scale
-            errors = (excess * problem.moments.rows / noise)[excess > allowed].max().sqrt()
-            shortfall = f"its gap is only {gap:.1e}, but {_distance(float(errors))}"
+            squared_distances = (excess * problem.moments.rows / noise)[excess > allowed]
+            distance = _describe_distance(float(squared_distances.max().sqrt()))
+            shortfall = f"its gap is only {gap:.1e}, but {distance}"
+        else:
+            shortfall = f"its gap to the analytic solution is {gap:.1e}"
         message = (
             f"SGD has not converged after {counted(training.epochs, 'epoch')}: {shortfall}. "
             f"{training.advice()}"
         )
         notes.append(Note("not_converged", message))
-    coefficient_gap = problem.coefficient_gap(training.fit, analytic.fit)
-    return Verdict(gap, coefficient_gap, converged, tuple(notes))
+    return Verdict(
+        gap=gap,
+        coefficient_gap=problem.coefficient_gap(training.fit, analytic.fit),
+        converged=converged,
+        notes=tuple(notes),
+    )
 
 
-def _distance(standard_errors: float) -> str:
+def _describe_distance(standard_errors: float) -> str:
     if standard_errors > 1e6 or math.isnan(standard_errors):
         return "these rows have next to no noise, and settle the weights more closely than that"
     rounded = float(f"{standard_errors:.2g}")
     return f"its weights are up to {rounded:,g} standard errors from the analytic ones"
+
+
+def converged_gap(problem: Problem) -> float:
+    """Return the largest gap to the analytic solution that a converged fit may have."""
+    return LASSO_CONVERGED_GAP if problem.lasso.any() else problem.loss.converged_gap
+
+
+def allowed_excess(problem: Problem, fit: Fit, least: Tensor, epsilon: float = EPSILON) -> Tensor:
+    """Return how far (k,) a converged fit's squared loss may be above its minimum, `least` (k,).
+
+    An excess of least / rows moves no combination of the weights by more than one classical
+    standard error, and the allowance is what moves them by a hundredth of one. Data without noise
+    would be allowed nothing, so the rounding error of `fit` at precision `epsilon` sets a floor.
+    """
+    moments = problem.moments
+    target_mean_square = moments.y_variance + moments.y_mean.square()
+    floor = _prediction_rounding(problem, fit, target_mean_square, epsilon).square()
+    return floor.maximum(STANDARD_ERRORS**2 * least / moments.rows)
+
+
+def allowed_robust_excess(problem: Problem, fit: Fit, least: Tensor, scale: Tensor) -> Tensor:
+    """Return how far (k,) a converged Huber or quantile fit's loss may be above `least` (k,).
+
+    Huber's allowance is a hundredth of a standard error, with `scale` (k,) as the size of the
+    noise, because outliers do not inflate it. A quantile's is a small fraction of `least`.
+    """
+    floor = ROBUST_ROUNDINGS * robust_rounding(problem, fit)
+    if problem.loss.has_scale:
+        return floor.maximum(STANDARD_ERRORS**2 * scale / problem.moments.rows)
+    return floor.maximum(QUANTILE_SHARE * least)
+
+
+def robust_rounding(problem: Problem, fit: Fit) -> Tensor:
+    """Return the error (k,) that rounding can explain in the predictions of a robust fit.
+
+    It is based on the size of the predictions, because outliers may dominate that of the target.
+    """
+    return _prediction_rounding(problem, fit, fit(problem.centre).square(), EPSILON)
+
+
+def _prediction_rounding(problem: Problem, fit: Fit, mean_square: Tensor, epsilon: float) -> Tensor:
+    """Return the rounding error (k,) of adding the weighted terms to a value of `mean_square`."""
+    moments = problem.moments
+    term_sizes = moments.x_spread.hypot(moments.x_mean - problem.centre)  # (p,)
+    squares = (fit.weight * term_sizes).square().sum(1) + mean_square
+    # A target that is all zeros has no size of its own, so it is given a size of 1.
+    is_all_zeros = (moments.y_variance == 0) & (moments.y_mean == 0)
+    return ROUNDINGS * epsilon * squares.where(~is_all_zeros, 1).sqrt()
+
+
+def objective_name(problem: Problem) -> str:  # SHIM: use problem.loss.description
+    return problem.loss.description

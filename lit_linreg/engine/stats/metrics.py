@@ -1,112 +1,29 @@
-"""MSE, RMSE, MAE and R2 for each target, weighted, from centred float64 sums.
-
-The further scores of a Huber or quantile fit.
-
-The scores of a fit, as results.json has them.
-"""
+"""The records that hold a fit's scores. Their field names are those of results.json."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torchmetrics import Metric
 
-from lit_linreg.engine.linalg.moments import CONSTANT_SPREAD
-from lit_linreg.engine.solvers.objective import HUBER_THRESHOLD, Loss
-
-
-class RegressionMetrics(Metric):
-    """torchmetrics' own R2 takes raw float32 sums, which cancel for a target far from zero."""
-
-    full_state_update = False
-    sums: Tensor  # (6, k): weight, origin, mean less origin, squares about the mean, SSE, SAE
-
-    def __init__(self, targets: int, sync_on_compute: bool = True) -> None:
-        super().__init__(sync_on_compute=sync_on_compute)
-        self.add_state("sums", torch.zeros(6, targets, dtype=torch.float64), dist_reduce_fx=None)
-
-    def update(self, predicted: Tensor, y: Tensor, weight: Tensor | None = None) -> None:
-        if not len(y):
-            return
-        weight = torch.ones_like(y[:, 0]) if weight is None else weight
-        total, error, shifted = weight.sum(), predicted - y, y - y[0]
-        mean = weight @ shifted / total.clamp(min=1e-300)
-        sums = [weight @ part for part in ((shifted - mean).square(), error.square(), error.abs())]
-        self.sums = _merge(self.sums, torch.stack([total.expand_as(mean), y[0], mean, *sums]))
-
-    def merge(self, other: "RegressionMetrics") -> None:
-        self.sums = _merge(self.sums, other.sums)
-
-    def compute(self) -> dict[str, Tensor]:
-        """R2 is NaN for a constant target."""
-        merged, *others = self.sums.reshape(-1, *self.sums.shape[-2:])  # one for each rank
-        for other in others:
-            merged = _merge(merged, other)
-        weight, origin, _, squares, squared_error, absolute_error = merged
-        varies = (squares / weight).sqrt() > CONSTANT_SPREAD * origin.abs()
-        return {
-            "mse": squared_error / weight,
-            "rmse": (squared_error / weight).sqrt(),
-            "mae": absolute_error / weight,
-            "r2": torch.where(varies, 1 - squared_error / squares, torch.nan),
-        }
-
-
-def _merge(a: Tensor, b: Tensor) -> Tensor:
-    """Chan's update. Either side may be empty."""
-    weight, origin = a[0] + b[0], torch.where(a[0] > 0, a[1], b[1])
-    step, share = (b[1] - origin) + b[2] - a[2], b[0] / weight.clamp(min=1e-300)
-    squares = a[3] + b[3] + step.square() * a[0] * share
-    return torch.stack([weight, origin, a[2] + step * share, squares, a[4] + b[4], a[5] + b[5]])
-
-
-class RobustMetrics(RegressionMetrics):
-    """`scale` (k,) is Huber's, or for a quantile the residual that counts as being on the fit."""
-
-    robust_sums: Tensor  # (3, k): the weight, the loss, and the outliers or the weight below
-
-    def __init__(self, loss: Loss, scale: Tensor, sync_on_compute: bool = True) -> None:
-        super().__init__(len(scale), sync_on_compute)
-        self._loss = loss
-        self.scale: Tensor
-        self.register_buffer("scale", scale, persistent=False)
-        sums = torch.zeros(3, len(scale), dtype=torch.float64)
-        self.add_state("robust_sums", sums, dist_reduce_fx="sum")
-
-    def update(self, predicted: Tensor, y: Tensor, weight: Tensor | None = None) -> None:
-        super().update(predicted, y, weight)
-        residual = y - predicted
-        weight = torch.ones_like(y[:, 0]) if weight is None else weight
-        loss = weight @ self._loss.exact(residual, self.scale)
-        if self._loss.name == "huber":
-            count = (residual.abs() > HUBER_THRESHOLD * self.scale).double().sum(0)
-        else:
-            count = weight @ (residual < -self.scale).double()
-        self.robust_sums = self.robust_sums + torch.stack(
-            [weight.sum().expand_as(loss), loss, count]
-        )
-
-    def merge(self, other: RegressionMetrics) -> None:
-        assert isinstance(other, RobustMetrics)
-        super().merge(other)
-        self.robust_sums = self.robust_sums + other.robust_sums
-
-    def compute(self) -> dict[str, Tensor]:
-        weight, loss, count = self.robust_sums
-        if self._loss.name == "huber":
-            return super().compute() | {"huber": loss / weight, "outliers": count}
-        return super().compute() | {"pinball": loss / weight, "below": count / weight}
-
+from lit_linreg.engine.stats.scorer import RegressionMetrics as RegressionMetrics  # SHIM: Scorer
+from lit_linreg.engine.stats.scorer import RobustMetrics as RobustMetrics  # SHIM: use Scorer
 
 Array = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Metrics:
-    """One value for each target."""
+    """The scores of one fit on one set of rows, weighted by the rows' weights.
+
+    Attributes:
+        mse: (targets,) The mean squared error.
+        rmse: (targets,) The square root of the MSE.
+        mae: (targets,) The mean absolute error.
+        r2: (targets,) One less the MSE divided by the target's variance on these same rows. It is
+            NaN for a constant target.
+    """
 
     mse: Array
     rmse: Array
@@ -116,54 +33,111 @@ class Metrics:
 
 @dataclass(frozen=True)
 class QuantileMetrics(Metrics):
+    """The scores of a quantile regression.
+
+    Attributes:
+        pinball: (targets,) The mean pinball loss.
+        below: (targets,) The weighted share of the rows whose target is below its prediction.
+    """
+
     pinball: Array
-    below: Array  # the share of the rows whose target is below its prediction
+    below: Array
 
 
 @dataclass(frozen=True)
 class HuberMetrics(Metrics):
-    huber: Array  # the loss, at the analytic fit's scale
-    outliers: Array  # how many rows lie beyond the threshold
+    """The scores of a Huber regression.
+
+    Attributes:
+        huber: (targets,) The mean Huber loss, at the scale of the analytic fit.
+        outliers: (targets,) The number of rows whose residual is beyond Huber's threshold.
+    """
+
+    huber: Array
+    outliers: Array
 
 
-def metrics_record(values: dict[str, Array]) -> Metrics:
-    """Of the kind that has these scores."""
-    if "pinball" in values:
-        return QuantileMetrics(**values)
-    return HuberMetrics(**values) if "huber" in values else Metrics(**values)
+def metrics_record(scores: dict[str, Array]) -> Metrics:
+    """Return scores that are given by name as the `Metrics` class that has those fields."""
+    if "pinball" in scores:
+        return QuantileMetrics(**scores)
+    if "huber" in scores:
+        return HuberMetrics(**scores)
+    return Metrics(**scores)
 
 
-@dataclass(frozen=True)
-class FoldScores(Metrics):
-    """On rows that a fold did not train on."""
-
-    rows: int
-    metrics: Metrics = field(metadata={"json": "inline"})  # the same, with a robust loss's own
-
-    @classmethod
-    def of(cls, metrics: Metrics, **more: Any) -> Self:
-        return cls(metrics.mse, metrics.rmse, metrics.mae, metrics.r2, metrics=metrics, **more)
-
-
-@dataclass(frozen=True)
-class CrossValidation(FoldScores):
-    """Over the out-of-fold rows together."""
-
-    folds: int
-    split: str
-    optimistic: bool  # the same folds chose an alpha
-    per_fold: list[FoldScores]
+def metrics_of_fit(scores: dict[str, Tensor], fit: int = 0, fits: int = 1) -> Metrics:
+    """Return the record of fit number `fit`, from what a `Scorer` of `fits` fits has computed."""
+    return metrics_record(
+        {name: values.reshape(fits, -1)[fit].numpy() for name, values in scores.items()}
+    )
 
 
 @dataclass(frozen=True)
 class Scored:
-    weight: Array  # (targets, terms)
-    bias: Array  # (targets,)
+    """A fit's coefficients in the data's own units, and its scores on each split.
+
+    Attributes:
+        weight: (targets, terms) The weights, shaped as in `nn.Linear`.
+        bias: (targets,) The intercepts.
+        train: The scores on the training rows.
+        val: The scores on the validation rows, or None if there are no such rows.
+        test: The scores on the test rows, or None if there are no such rows.
+        objective: (targets,) The mean training loss plus the penalty. The baseline has None.
+        smearing: (targets,) Duan's factor, which corrects exp(prediction) to a mean, for each
+            target of the form log(y). It is NaN for other targets, and None if there is no log.
+        original_units: The scores of each split in the units of y, with NaN and None likewise.
+    """
+
+    weight: Array
+    bias: Array
     train: Metrics
     val: Metrics | None
     test: Metrics | None
-    objective: Array | None = field(default=None, kw_only=True)  # on the training rows
-    # For targets that are logarithms, and NaN for the others: Duan's factor, and each split's
-    # scores in the units of the column itself.
+    objective: Array | None = field(default=None, kw_only=True)
     smearing: Array | None = field(default=None, kw_only=True)
     original_units: dict[str, Metrics] | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True)
+class FoldScores(Metrics):
+    """The scores of a cross-validation fold, on the rows that it did not train on.
+
+    Attributes:
+        rows: The number of rows that were scored.
+        metrics: The same scores, together with those of a robust loss. In results.json they appear
+            beside the other fields, and not nested.
+    """
+
+    rows: int
+    metrics: Metrics = field(metadata={"json": "inline"})
+
+    @classmethod
+    def of(cls, metrics: Metrics, **other_fields: Any) -> Self:
+        """Return a record that takes its four common scores from `metrics`."""
+        return cls(
+            mse=metrics.mse,
+            rmse=metrics.rmse,
+            mae=metrics.mae,
+            r2=metrics.r2,
+            metrics=metrics,
+            **other_fields,
+        )
+
+
+@dataclass(frozen=True)
+class CrossValidation(FoldScores):
+    """The scores of cross-validation, pooled over the held-out rows of all the folds.
+
+    Attributes:
+        folds: The number of folds.
+        split: How the rows were divided: `random`, `ordered`, `group` or `time`.
+        optimistic: Whether a penalty's alpha was chosen with the same folds, which makes the scores
+            look a little better than they would on new rows.
+        per_fold: The scores of each fold by itself.
+    """
+
+    folds: int
+    split: str
+    optimistic: bool
+    per_fold: list[FoldScores]

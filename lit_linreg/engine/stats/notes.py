@@ -1,6 +1,12 @@
-"""What a user should know about a posed problem, in words."""
+"""Notes on a problem and its analytic solution, such as aliased terms or a loss of digits.
 
+They need no scores and no pass over the rows, so `solve` and `LitRegressor` give them too.
+"""
+
+from collections.abc import Sequence
 from itertools import compress
+
+from torch import Tensor
 
 from lit_linreg.engine.solvers.problem import Problem, ReferenceSolution
 from lit_linreg.engine.solvers.robust.solve import negligible_residual
@@ -8,81 +14,131 @@ from lit_linreg.engine.stats.inference.aliased import collinear_notes
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import Note, counted, listing
 
+# The user is warned if the data support fewer digits of the weights than this.
 FEW_DIGITS = 8
-CERTIFIED = 1e-9  # a larger duality gap than this draws a warning
+# The user is warned if an iterative solver ends with a larger duality gap than this.
+MAX_DUALITY_GAP = 1e-9
 
 
 def problem_notes(problem: Problem, analytic: ReferenceSolution, schema: Schema) -> list[Note]:
-    moments, terms, notes = problem.moments, schema.terms, []
-    flat = (moments.x_spread == 0) & (~problem.kept | problem.bias)
-    if names := listing(compress(terms, flat.tolist())):
+    """Return what a user should know about the terms, the targets and the solution's accuracy."""
+    return [
+        *_dropped_term_notes(problem, schema),
+        *_constant_target_notes(problem, schema),
+        *_too_many_terms_notes(problem, schema),
+        *_few_digits_notes(problem, analytic),
+        *_alpha_at_edge_notes(problem, schema),
+        *_duality_gap_notes(analytic, schema),
+        *_collapsed_scale_notes(analytic, schema),
+    ]
+
+
+def _dropped_term_notes(problem: Problem, schema: Schema) -> list[Note]:
+    notes = []
+    # Without a bias, a constant term that was kept takes the bias's place and has a weight.
+    is_constant = (problem.moments.x_spread == 0) & (~problem.kept | problem.bias)
+    names = _list_names(schema.terms, is_constant)
+    if names and schema.absorbed:
+        message = f"Aliased, as the absorbed effects explain them, so given weight 0: {names}."
+        notes.append(Note("collinear", message))
+    elif names:
         message = f"Constant in the training rows, so given weight 0: {names}."
-        if schema.absorbed:
-            message = f"Aliased, as the absorbed effects explain them, so given weight 0: {names}."
-        notes.append(Note("collinear" if schema.absorbed else "constant", message))
-    if not problem.penalised:  # a lasso leaves out one of two twins as a matter of course
-        notes += collinear_notes(problem, schema, aliased=~problem.kept & ~flat)
-    if names := listing(compress(schema.targets, (moments.y_variance == 0).tolist())):
+        notes.append(Note("constant", message))
+    # A lasso is expected to leave out one of two identical terms, so that needs no note.
+    if not problem.penalised:
+        notes += collinear_notes(problem, schema, aliased=~problem.kept & ~is_constant)
+    return notes
+
+
+def _constant_target_notes(problem: Problem, schema: Schema) -> list[Note]:
+    names = _list_names(schema.targets, problem.moments.y_variance == 0)
+    if not names:
+        return []
+    if schema.absorbed:
+        message = f"The absorbed effects explain all of {names}, and leave the terms nothing."
+    else:
         message = f"The target is constant, so R2 is undefined: {names}."
-        if schema.absorbed:
-            message = f"The absorbed effects explain all of {names}, and leave the terms nothing."
-        notes.append(Note("constant_target", message))
-    parameters = len(terms) + problem.bias + moments.absorbed
-    if parameters > moments.rows and not problem.penalised:
-        message = (
-            f"There are more parameters ({parameters:,}) than training rows "
-            f"({moments.rows:,}), so many fits are equally good and this one may predict badly. "
-            f"Try {'--model.ridge auto' if problem.loss.name == 'mse' else 'fewer terms'}."
-        )
-        notes.append(Note("more_terms_than_rows", message))
-    if analytic.term_digits < FEW_DIGITS:
-        digits = counted(int(analytic.term_digits), "digit")
-        remedy = "" if problem.penalised or problem.loss.name != "mse" else ", or use --model.ridge"
-        message = (
-            f"The data support only about {digits} of the weights: terms are nearly collinear "
-            f"(condition number {analytic.condition_number:.1e}) or vary little beside their "
-            f"size. Centre or drop terms{remedy}."
-        )
-        notes.append(Note("few_digits", message))
-    return notes + _edge_notes(problem, schema) + _solver_notes(problem, analytic, schema)
+    return [Note("constant_target", message)]
 
 
-def _edge_notes(problem: Problem, schema: Schema) -> list[Note]:
+def _too_many_terms_notes(problem: Problem, schema: Schema) -> list[Note]:
+    moments = problem.moments
+    parameters = len(schema.terms) + problem.bias + moments.absorbed
+    if parameters <= moments.rows or problem.penalised:
+        return []
+    remedy = "--model.ridge auto" if problem.loss.is_quadratic else "fewer terms"
+    message = (
+        f"There are more parameters ({parameters:,}) than training rows "
+        f"({moments.rows:,}), so many fits are equally good and this one may predict badly. "
+        f"Try {remedy}."
+    )
+    return [Note("more_terms_than_rows", message)]
+
+
+def _few_digits_notes(problem: Problem, analytic: ReferenceSolution) -> list[Note]:
+    if not analytic.term_digits < FEW_DIGITS:
+        return []
+    digits = counted(int(analytic.term_digits), "digit")
+    can_add_ridge = problem.loss.is_quadratic and not problem.penalised
+    remedy = ", or use --model.ridge" if can_add_ridge else ""
+    message = (
+        f"The data support only about {digits} of the weights: terms are nearly collinear "
+        f"(condition number {analytic.condition_number:.1e}) or vary little beside their "
+        f"size. Centre or drop terms{remedy}."
+    )
+    return [Note("few_digits", message)]
+
+
+def _alpha_at_edge_notes(problem: Problem, schema: Schema) -> list[Note]:
     if problem.path is None:
         return []
-    penalty, alphas = ("lasso", problem.lasso) if problem.lasso.any() else ("ridge", problem.ridge)
-    meanings = {
-        "smallest": f"{penalty} does not seem to help",
-        "largest": "the features seem to predict nothing",
-    }
+    penalty = "lasso" if problem.lasso.any() else "ridge"
+    alphas = problem.lasso if problem.lasso.any() else problem.ridge
+    at_smallest, at_largest = problem.path.at_edge
+    edges = [
+        ("smallest", at_smallest, f"{penalty} does not seem to help"),
+        ("largest", at_largest, "the features seem to predict nothing"),
+    ]
     notes = []
-    for (edge, meaning), targets in zip(meanings.items(), problem.path.at_edge, strict=True):
-        if names := listing(compress(schema.targets, targets.tolist())):
+    for edge, is_at_edge, meaning in edges:
+        names = _list_names(schema.targets, is_at_edge)
+        if names:
             message = (
                 f"The best {penalty} for {names} is at the edge of its grid (the {edge}, "
-                f"{float(alphas[targets][0]):.3g}): {meaning}."
+                f"{float(alphas[is_at_edge][0]):.3g}): {meaning}."
             )
             notes.append(Note(f"{penalty}_at_edge", message))
     return notes
 
 
-def _solver_notes(problem: Problem, analytic: ReferenceSolution, schema: Schema) -> list[Note]:
+def _duality_gap_notes(analytic: ReferenceSolution, schema: Schema) -> list[Note]:
     if analytic.duality_gap is None:
         return []
-    notes, unproven = [], ~(analytic.duality_gap <= CERTIFIED)
-    if names := listing(compress(schema.targets, unproven.tolist())):
-        message = (
-            f"The analytic solution for {names} is not proven to be the best: its duality gap is "
-            f"{float(analytic.duality_gap.max()):.1e}, where {CERTIFIED:.0e} is wanted. Nearly "
-            "collinear terms are the usual cause."
-        )
-        notes.append(Note("not_certified", message))
-    if analytic.scale is not None:
-        collapsed = analytic.scale <= negligible_residual(analytic)
-        if names := listing(compress(schema.targets, collapsed.tolist())):
-            message = (
-                f"Huber's scale for {names} has collapsed to zero, as most rows can be fitted "
-                "exactly. All the others count as outliers, and the fit is the median's."
-            )
-            notes.append(Note("scale_collapsed", message))
-    return notes
+    is_proven = analytic.duality_gap <= MAX_DUALITY_GAP  # A gap of NaN proves nothing.
+    names = _list_names(schema.targets, ~is_proven)
+    if not names:
+        return []
+    message = (
+        f"The analytic solution for {names} is not proven to be the best: its duality gap is "
+        f"{float(analytic.duality_gap.max()):.1e}, where {MAX_DUALITY_GAP:.0e} is wanted. Nearly "
+        "collinear terms are the usual cause."
+    )
+    return [Note("not_certified", message)]
+
+
+def _collapsed_scale_notes(analytic: ReferenceSolution, schema: Schema) -> list[Note]:
+    if analytic.scale is None:
+        return []
+    names = _list_names(schema.targets, analytic.scale <= negligible_residual(analytic))
+    if not names:
+        return []
+    message = (
+        f"Huber's scale for {names} has collapsed to zero, as most rows can be fitted "
+        "exactly. All the others count as outliers, and the fit is the median's."
+    )
+    return [Note("scale_collapsed", message)]
+
+
+def _list_names(names: Sequence[str], mask: Tensor) -> str:
+    """Return the names that `mask` selects as a list for a message, or "" if it selects none."""
+    return listing(compress(names, mask.tolist()))

@@ -1,124 +1,161 @@
-"""The rows that the figures draw: evenly spaced ones, and the extremes that spacing would miss.
+"""The data behind a fit's figures and influence.csv. None of it is in results.json.
 
-Gathering what the figures draw.
+`Traces` holds it all. A figure cannot draw millions of rows, so a `Sampler` picks about 2,000 from
+each split during the scoring pass: evenly spaced ones, and the extremes that spacing would miss.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import Batch, Rows, zeros
 from lit_linreg.engine.solvers.problem import Fit, Problem
 from lit_linreg.engine.solvers.ridge import search_ridge
 from lit_linreg.engine.stats.convergence import Training, converged_gap
-from lit_linreg.engine.stats.records import (
-    EXTREMES,
-    Curve,
-    InfluenceTable,
-    PenaltyTrace,
-    Sample,
-    Traces,
-)
+from lit_linreg.engine.stats.metrics import Array
 from lit_linreg.engine.terms.design_matrix import terms_along
 from lit_linreg.engine.terms.schema import Schema
 
+# The most rows in the sample of one split.
 SAMPLE_ROWS = 2000
-KEYS = 5  # x, leverage, and the first target's value, prediction and weighted residual
+# A sample includes this many rows from each end of every quantity that is drawn.
+EXTREMES = 10
+# The number of evenly spaced points on a fitted curve.
+CURVE_POINTS = 500
 
 
-class Sampler:
-    """Of one split, which has `count` rows over all ranks.
+@dataclass(frozen=True)
+class Sample:
+    """Some rows of one split, in the order of the input. A small split is here in full.
 
-    A row is held as [keys, row, weight, y, analytic prediction, the model's prediction].
+    Attributes:
+        split: The name of the split.
+        x: (rows,) The model's only column if it has just one, and otherwise its first term.
+        y: (rows, targets) The targets.
+        weight: (rows,) The rows' weights, which are 1 if the data has none.
+        analytic: (rows, targets) The predictions of the analytic solution.
+        model: (rows, targets) The predictions of the model's own weights.
+        row: (rows,) Each row's index among all the rows that were used.
+        leverage: (rows,) The rows' leverages, or zeros where they were not computed.
+        even: (rows,) False for a row that is in the sample only because it is extreme.
+        y_mean: (targets,) The weighted mean of each target over the whole split.
+        mean_weight: The mean weight over the whole split.
     """
 
-    def __init__(self, like: Rows, count: int) -> None:
-        self._ranks, self._targets = like.ranks, like.targets
-        self._count, self._sums = count, like.zeros(1 + like.targets)  # of weight, and weight * y
-        self._stride = -(-count // SAMPLE_ROWS)
-        self._even = [zeros(0, KEYS + 2 + 3 * like.targets)]
-        self._extreme = self._even[0]
-
-    def add(self, block: Batch, predicted: Tensor, leverage: Tensor | None) -> None:
-        """`predicted` is (n, 2k): by the analytic fit, and by the model."""
-        row, y, fitted = block.row, block.y[:, 0], predicted[:, 0]
-        assert row is not None
-        weight = torch.ones_like(y) if block.weight is None else block.weight
-        residual = y - fitted if block.weight is None else (y - fitted) * weight.sqrt()
-        x = block.x[:, 0] if block.column is None else block.column
-        keys = torch.stack(
-            [x, torch.zeros_like(y) if leverage is None else leverage, y, fitted, residual]
-        )
-        self._sums[0] += weight.sum()
-        self._sums[1:] += weight @ block.y
-
-        def held(at: Tensor) -> Tensor:
-            columns = [keys[:, at].T, row[at], weight[at], block.y[at], predicted[at]]
-            return torch.column_stack(columns).cpu()
-
-        self._even.append(held((row % self._stride == 0).nonzero()[:, 0]))
-        if self._stride > 1 and len(beyond := self._beyond(keys)):
-            pool = torch.cat([self._extreme, held(beyond[_ends(keys[:, beyond])])])
-            self._extreme = pool[_ends(pool[:, :KEYS].T)]
-
-    def sample(self, name: str) -> Sample:
-        """Every rank must call this."""
-        even = torch.cat(self._ranks.collect(torch.cat(self._even)))
-        pool = torch.cat(self._ranks.collect(self._extreme))
-        extreme = pool[_ends(pool[:, :KEYS].T)].numpy()
-        spaced = even[even[:, KEYS].argsort()].numpy()
-        was_even = np.isin(extreme[:, KEYS], spaced[:, KEYS])
-        spaced = spaced[~np.isin(spaced[:, KEYS], extreme[:, KEYS])]
-        room = min(len(spaced), SAMPLE_ROWS - len(extreme))
-        table = np.concatenate([spaced[np.arange(room) * len(spaced) // max(room, 1)], extreme])
-        order = table[:, KEYS].argsort()
-        table = table[order]
-        y, analytic, model = np.split(table[:, KEYS + 2 :], 3, axis=1)
-        sums = self._ranks.sum(self._sums).numpy()
-        return Sample(
-            split=name,
-            x=table[:, 0],
-            y=y,
-            weight=table[:, KEYS + 1],
-            analytic=analytic,
-            model=model,
-            row=table[:, KEYS],
-            leverage=table[:, 1],
-            even=np.concatenate([np.ones(room, dtype=bool), was_even])[order],
-            y_mean=sums[1:] / sums[0],
-            mean_weight=sums[0] / self._count,
-        )
-
-    def _beyond(self, keys: Tensor) -> Tensor:
-        """The rows that beat an extreme so far. This is quicker than ranking them all."""
-        if len(self._extreme) < EXTREMES:
-            return torch.arange(keys.shape[1], device=keys.device)
-        ranked = self._extreme[:, :KEYS].T.sort().values.to(keys.device)
-        low, high = ranked[:, EXTREMES - 1, None], ranked[:, -EXTREMES, None]
-        return ((keys < low) | (keys > high)).any(0).nonzero()[:, 0]
+    split: str
+    x: Array
+    y: Array
+    weight: Array
+    analytic: Array
+    model: Array
+    row: Array
+    leverage: Array
+    even: NDArray[np.bool_]
+    y_mean: Array
+    mean_weight: float
 
 
-def _ends(keys: Tensor) -> Tensor:
-    """The places of the largest and the smallest few of each key, in `keys` (KEYS, n)."""
-    count = min(EXTREMES, keys.shape[1])
-    ends = [keys.topk(count, largest=largest).indices for largest in (True, False)]
-    places: Tensor = torch.cat(ends).unique()
-    return places
+@dataclass(frozen=True)
+class Curve:
+    """The first target's predictions over the range of the model's only column.
+
+    Attributes:
+        column: The name of the column.
+        x: (points,) Values of the column, in rising order.
+        analytic: (points,) The predictions of the analytic solution.
+        model: (points,) The predictions of the model's own weights.
+    """
+
+    column: str
+    x: Array
+    analytic: Array
+    model: Array
 
 
-CURVE_POINTS = 500
+@dataclass(frozen=True)
+class PenaltyTrace:
+    """How the first target's weights and error change with the strength of the penalty.
+
+    Attributes:
+        alphas: (alphas,) The strengths, in rising order.
+        weights: (alphas, terms) The weights at each strength.
+        scores: (alphas,) The error that each strength is expected to have on new rows.
+        criterion: The name of the method that estimated those errors.
+    """
+
+    alphas: Array
+    weights: Array
+    scores: Array
+    criterion: str
+
+
+@dataclass(frozen=True)
+class InfluenceTable:
+    """The influence of every training row, in the order of the input, as influence.csv has it.
+
+    Attributes:
+        row: (rows,) Each row's number in the input, counted from 1.
+        residual: (rows, targets) The targets less their fitted values.
+        leverage: (rows,) The diagonal of the hat matrix.
+        cooks_distance: (rows, targets) Cook's distance, or NaN for a row of leverage 1.
+    """
+
+    row: NDArray[np.int64]
+    residual: Array
+    leverage: Array
+    cooks_distance: Array
+
+
+@dataclass(frozen=True)
+class Traces:
+    """Everything that the summary, the figures and influence.csv need besides results.json.
+
+    Attributes:
+        train: A sample of the training rows.
+        held_out: A sample of the test rows, or else of the validation rows, or else None.
+        gaps: (epochs + 1,) SGD's gap at the start and after each epoch. It is empty without SGD.
+        converged_gap: The largest gap that counts as converged.
+        path: (epochs + 1, 2) The first target's first weight and its bias, at the same moments.
+        x_mean: (terms,) The means of the terms in the training rows.
+        x_spread: (terms,) Their standard deviations.
+        curvature: The ridge penalty of that first weight is curvature * weight^2.
+        penalty: The path over the penalty's strengths, if there is one to show.
+        groups: The indices of the terms that belong to each column, or to each product of columns.
+        originals: For each target, the column that it is the logarithm of, or None.
+        curve: The fitted curve, if the model has only one column.
+        influence: The influence of every training row, if the user asked for it. Only rank 0 has
+            it.
+    """
+
+    train: Sample
+    held_out: Sample | None
+    gaps: Array
+    converged_gap: float
+    path: Array
+    x_mean: Array
+    x_spread: Array
+    curvature: float
+    penalty: PenaltyTrace | None
+    groups: dict[str, range]
+    originals: list[str | None]
+    curve: Curve | None = None
+    influence: InfluenceTable | None = None
 
 
 def make_traces(
     problem: Problem,
     schema: Schema,
     samples: dict[str, Sample],
-    best: Fit,
+    analytic: Fit,
     training: Training | None,
     influence: InfluenceTable | None,
 ) -> Traces:
+    """Gather what the figures draw. `samples` is by split, and `training` is None without SGD."""
     history = np.array([] if training is None else training.history).reshape(-1, 3)
-    model = best if training is None else training.fit
+    model = analytic if training is None else training.fit
     return Traces(
         train=samples["train"],
         held_out=samples.get("test") or samples.get("val"),
@@ -128,36 +165,165 @@ def make_traces(
         x_mean=problem.moments.x_mean.numpy(),
         x_spread=problem.moments.x_spread.numpy(),
         curvature=float(problem.curvature[0, 0]),
-        penalty=_penalty(problem),
+        penalty=_penalty_trace(problem),
         groups=schema.groups,
-        originals=[None if each is None else each.name for each in schema.originals],
-        curve=_curve(schema, samples, best, model),
+        originals=[None if original is None else original.name for original in schema.originals],
+        curve=_curve(schema, samples, analytic, model),
         influence=influence,
     )
 
 
-def _penalty(problem: Problem) -> PenaltyTrace | None:
-    """The search for an alpha. That of ridge is cheap enough to show for a given alpha too."""
+def _penalty_trace(problem: Problem) -> PenaltyTrace | None:
+    """Return the search for an alpha. Ridge's is cheap, so it is run for a given alpha too."""
     path = problem.path
     if path is None and problem.ridge.any() and not problem.lasso.any():
         _, path = search_ridge(problem)
     if path is None:
         return None
     return PenaltyTrace(
-        path.alphas.numpy(), path.weights.numpy(), path.scores.numpy(), path.criterion
+        alphas=path.alphas.numpy(),
+        weights=path.weights.numpy(),
+        scores=path.scores.numpy(),
+        criterion=path.criterion,
     )
 
 
-def _curve(schema: Schema, samples: dict[str, Sample], best: Fit, model: Fit) -> Curve | None:
-    """Over the range of all rows: for a model of one column, or else of one term."""
-    x = np.concatenate([sample.x for sample in samples.values()])
+def _curve(schema: Schema, samples: dict[str, Sample], analytic: Fit, model: Fit) -> Curve | None:
+    """Return the fitted curve over the range of all splits, for a model of one column or term."""
+    sampled = np.concatenate([sample.x for sample in samples.values()])
     if schema.formula is not None and schema.only_column is not None:
-        # The rows' own values too, where a skewed column has most of its shape.
-        along = np.union1d(np.linspace(x.min(), x.max(), CURVE_POINTS), x[:: 1 + len(x) // 200])
-        name, terms = schema.only_column.name, terms_along(schema, torch.from_numpy(along))
+        column = schema.only_column.name
+        grid = np.linspace(sampled.min(), sampled.max(), CURVE_POINTS)
+        # Some of the rows' own values are added, since a skewed column has most of its shape there.
+        x = np.union1d(grid, sampled[:: 1 + len(sampled) // 200])
+        terms = terms_along(schema, torch.from_numpy(x))
     elif len(schema.terms) == 1 and not schema.absorbed:
-        along = np.array([x.min(), x.max()])
-        name, terms = schema.terms[0], torch.from_numpy(along)[:, None]
+        column = schema.terms[0]
+        x = np.array([sampled.min(), sampled.max()])
+        terms = torch.from_numpy(x)[:, None]
     else:
         return None
-    return Curve(name, along, best(terms)[:, 0].numpy(), model(terms)[:, 0].numpy())
+    return Curve(
+        column=column,
+        x=x,
+        analytic=analytic(terms)[:, 0].numpy(),
+        model=model(terms)[:, 0].numpy(),
+    )
+
+
+# ---- Choosing the rows to draw
+
+# A `Sampler` keeps its rows in one table. The first columns are the keys, whose extremes are kept:
+# x, the leverage, and the first target's value, fitted value and weighted residual. The row's index
+# and weight follow, and then three groups of k columns: the targets and both fits' predictions.
+_X_COLUMN = 0
+_LEVERAGE_COLUMN = 1
+_KEY_COLUMNS = 5
+_ROW_COLUMN = 5
+_WEIGHT_COLUMN = 6
+_FIRST_TARGET_COLUMN = 7
+
+
+class Sampler:
+    """Picks the `Sample` of one split from blocks of its rows, in bounded memory.
+
+    Args:
+        like: Any rows with the same targets and ranks as the split.
+        row_count: The number of rows in the split, over all ranks.
+    """
+
+    def __init__(self, like: Rows, row_count: int) -> None:
+        self._ranks = like.ranks
+        self._row_count = row_count
+        self._stride = -(-row_count // SAMPLE_ROWS)  # rounded up
+        self._sums = like.zeros(1 + like.targets)  # [weight, weight * y]
+        no_rows = zeros(0, _FIRST_TARGET_COLUMN + 3 * like.targets)
+        self._spaced = [no_rows]
+        self._extreme = no_rows
+
+    def add(self, block: Batch, predicted: Tensor, leverage: Tensor | None) -> None:
+        """Consider a block of numbered rows for the sample.
+
+        `predicted` (n, 2k) has the analytic fit's predictions and then the model's. `leverage` (n,)
+        is None where it was not computed.
+        """
+        row = block.row
+        assert row is not None
+        y = block.y[:, 0]
+        fitted = predicted[:, 0]
+        weight = torch.ones_like(y) if block.weight is None else block.weight
+        residual = y - fitted if block.weight is None else (y - fitted) * weight.sqrt()
+        x = block.x[:, 0] if block.column is None else block.column
+        leverage = torch.zeros_like(y) if leverage is None else leverage
+        keys = torch.stack([x, leverage, y, fitted, residual])  # (keys, n)
+        self._sums[0] += weight.sum()
+        self._sums[1:] += weight @ block.y
+
+        def table_of(chosen: Tensor) -> Tensor:
+            columns = [row[chosen], weight[chosen], block.y[chosen], predicted[chosen]]
+            return torch.column_stack([keys[:, chosen].T, *columns]).cpu()
+
+        self._spaced.append(table_of((row % self._stride == 0).nonzero()[:, 0]))
+        if self._stride == 1:  # Every row is kept, and the extremes are among them.
+            return
+        candidates = self._more_extreme_than_so_far(keys)
+        if len(candidates):
+            block_extremes = table_of(candidates[_extreme_indices(keys[:, candidates])])
+            self._extreme = _extreme_rows(torch.cat([self._extreme, block_extremes]))
+
+    def sample(self, split: str) -> Sample:
+        """Return the sample of all ranks' rows, labelled `split`. Every rank must call this."""
+        all_spaced = torch.cat(self._ranks.collect(torch.cat(self._spaced)))
+        spaced = all_spaced[all_spaced[:, _ROW_COLUMN].argsort()].numpy()
+        extreme = _extreme_rows(torch.cat(self._ranks.collect(self._extreme))).numpy()
+
+        # Keep each row once, and thin out the spaced rows to make room for the extreme ones.
+        extreme_is_spaced = np.isin(extreme[:, _ROW_COLUMN], spaced[:, _ROW_COLUMN])
+        spaced = spaced[~np.isin(spaced[:, _ROW_COLUMN], extreme[:, _ROW_COLUMN])]
+        room = min(len(spaced), SAMPLE_ROWS - len(extreme))
+        spaced = spaced[np.arange(room) * len(spaced) // max(room, 1)]
+        table = np.concatenate([spaced, extreme])
+        is_spaced = np.concatenate([np.ones(room, dtype=bool), extreme_is_spaced])
+
+        order = table[:, _ROW_COLUMN].argsort()
+        table = table[order]
+        y, analytic, model = np.split(table[:, _FIRST_TARGET_COLUMN:], 3, axis=1)
+        sums = self._ranks.sum(self._sums).numpy()
+        return Sample(
+            split=split,
+            x=table[:, _X_COLUMN],
+            y=y,
+            weight=table[:, _WEIGHT_COLUMN],
+            analytic=analytic,
+            model=model,
+            row=table[:, _ROW_COLUMN],
+            leverage=table[:, _LEVERAGE_COLUMN],
+            even=is_spaced[order],
+            y_mean=sums[1:] / sums[0],
+            mean_weight=sums[0] / self._row_count,
+        )
+
+    def _more_extreme_than_so_far(self, keys: Tensor) -> Tensor:
+        """Return the indices of the rows in `keys` (keys, n) that would displace a kept extreme.
+
+        Comparing with the kept rows first is quicker than ranking the whole block.
+        """
+        if len(self._extreme) < EXTREMES:
+            return torch.arange(keys.shape[1], device=keys.device)
+        ranked = self._extreme[:, :_KEY_COLUMNS].T.sort().values.to(keys.device)
+        low = ranked[:, EXTREMES - 1, None]
+        high = ranked[:, -EXTREMES, None]
+        return ((keys < low) | (keys > high)).any(0).nonzero()[:, 0]
+
+
+def _extreme_rows(table: Tensor) -> Tensor:
+    return table[_extreme_indices(table[:, :_KEY_COLUMNS].T)]
+
+
+def _extreme_indices(keys: Tensor) -> Tensor:
+    """Return the indices of the rows that are among the largest or smallest of any key."""
+    count = min(EXTREMES, keys.shape[1])
+    largest = keys.topk(count, largest=True).indices
+    smallest = keys.topk(count, largest=False).indices
+    indices: Tensor = torch.cat([largest, smallest]).unique()
+    return indices

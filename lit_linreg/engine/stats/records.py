@@ -1,6 +1,7 @@
-"""The record of a fit. Its fields are those of results.json, in the data's own units.
+"""The records inside `Results` that describe each solver's fit, its tests and its hardware.
 
-What a fit keeps for its summary, its figures and influence.csv. It is not in results.json.
+Their field names are those of results.json, and their values are in the data's own units. The
+records of scores are in `metrics.py`.
 """
 
 import math
@@ -8,116 +9,57 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lit_linreg.engine.stats.metrics import Array, Scored
+from lit_linreg.engine.stats.plot_data import EXTREMES as EXTREMES  # SHIM: use plot_data
+from lit_linreg.engine.stats.plot_data import Sample as Sample  # SHIM: use plot_data
+from lit_linreg.engine.stats.plot_data import Traces as Traces  # SHIM: use plot_data
 
-EXTREMES = 10  # a sample has this many rows from each end of the values that are drawn
-
-
-@dataclass(frozen=True)
-class InfluenceTable:
-    """Every training row, in the order of the input."""
-
-    row: NDArray[np.int64]  # (rows,) its place there, from 1
-    residual: Array  # (rows, targets)
-    leverage: Array  # (rows,)
-    cooks_distance: Array  # (rows, targets)
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Rows of one split, in the order of the input: all, or evenly spaced ones and the extremes."""
-
-    split: str
-    x: Array  # (rows,) the model's only column, or else the first term
-    y: Array  # (rows, targets)
-    weight: Array  # (rows,)
-    analytic: Array  # (rows, targets) predictions
-    model: Array
-    row: Array  # (rows,) place among the rows used
-    leverage: Array  # (rows,) zero where it was not computed
-    even: NDArray[np.bool_]  # (rows,) false for a row that is here only for being extreme
-    y_mean: Array  # (targets,) of the whole split
-    mean_weight: float  # likewise
-
-
-@dataclass(frozen=True)
-class Curve:
-    """The first target's predictions along the model's only column."""
-
-    column: str
-    x: Array
-    analytic: Array
-    model: Array
-
-
-@dataclass(frozen=True)
-class PenaltyTrace:
-    alphas: Array
-    weights: Array  # (alphas, terms) of the first target
-    scores: Array  # (alphas,)
-    criterion: str
-
-
-@dataclass(frozen=True)
-class Traces:
-    train: Sample
-    held_out: Sample | None
-    gaps: Array  # at the start and after each epoch
-    converged_gap: float
-    path: Array  # (epochs + 1, 2) the first weight and bias likewise
-    x_mean: Array
-    x_spread: Array
-    curvature: float  # the first weight's penalty is curvature * weight^2
-    penalty: PenaltyTrace | None
-    groups: dict[str, range]  # the places among the terms of each column's, or each product's
-    originals: list[str | None]  # for each target, the column that it is the logarithm of
-    curve: Curve | None = None
-    influence: InfluenceTable | None = None
-
-
+# The name of the bias wherever it is listed among the terms.
 BIAS = "(bias)"
+# Each of these has two fields in `AnalyticResult`, such as `weight_se` and `bias_se`.
 STATISTICS = ("se", "t", "p", "lower", "upper")
 
 
 @dataclass(frozen=True)
-class SgdResult(Scored):
-    epochs: int
-    lr: float
-    batch_size: int
-
-
-@dataclass(frozen=True)
-class FTest:
-    hypothesis: str
-    f: Array  # (targets,)
-    df: int  # the number of restrictions
-    p: Array
-    factor: str | None = None  # the factor whose terms are all tested; None for a user's test
-
-
-@dataclass(frozen=True)
-class ResidualTest:
-    """One value for each target."""
-
-    statistic: Array
-    df: Array
-    p: Array
-
-
-@dataclass(frozen=True)
-class InfluentialRow:
-    row: int  # its place in the input, from 1
-    residual: float
-    standardized_residual: float
-    leverage: float
-    cooks_distance: float
-
-
-@dataclass(frozen=True)
 class AnalyticResult(Scored):
-    """Where uncertainty is undefined its fields are None; where one term has none they are NaN."""
+    """The analytic solution, with its scores, standard errors, tests and diagnostics.
+
+    A field that does not apply to the fit is None. Within an array, a term or target that has no
+    value is NaN.
+
+    Attributes:
+        method: The algorithm that found the solution, such as `cholesky` or `qr+refinement`.
+        condition_number: The condition number of the centred and scaled terms. A lasso has NaN.
+        digits: About how many digits of the worst coefficient can be relied on. It is NaN for the
+            iterative solvers.
+        standard_errors: The kind of standard error. For a robust loss it is `sandwich` or
+            `cluster`.
+        degrees_of_freedom: The training rows less the parameters.
+        clusters: The number of clusters. With two cluster columns it is the smaller number.
+        weight_se: (targets, terms) The standard errors of the weights.
+        weight_t: (targets, terms) The weights divided by their standard errors.
+        weight_p: (targets, terms) The two-sided p-values of t.
+        weight_lower: (targets, terms) The lower ends of the 95% confidence intervals.
+        weight_upper: (targets, terms) The upper ends of those intervals.
+        bias_se: (targets,) The standard error of the bias. The next four fields, from `bias_t` to
+            `bias_upper`, also match those of the weights.
+        residual_sd: (targets,) The standard deviation of the noise in a row of weight 1.
+        adjusted_r2: (targets,) The training R2, corrected for the number of parameters.
+        f_statistic: (targets,) Wald's F for the hypothesis that every weight is zero.
+        f_p: (targets,) The p-value of that F.
+        duality_gap: (targets,) For an iterative solver, a proven bound on how far its objective is
+            above the minimum, as a fraction of the baseline's objective.
+        passes: How many times the solver of a robust loss read the rows, for the slowest target.
+        scale: (targets,) The fitted scale of Huber's loss.
+        tests: The F tests of the user's hypotheses, and then of each factor with several terms.
+        vif: (terms,) The variance inflation factors.
+        breusch_pagan: The test for noise whose variance depends on the terms.
+        reset: Ramsey's RESET test for a relationship that is curved.
+        influential: For each target, the rows of greatest Cook's distance, the greatest first.
+        within_r2: (targets,) The training R2 after the absorbed effects have been taken out.
+        singletons: The number of training rows that have an absorbed effect to themselves.
+    """
 
     method: str
     condition_number: float
@@ -128,7 +70,7 @@ class AnalyticResult(Scored):
     weight_se: Array | None = None
     weight_t: Array | None = None
     weight_p: Array | None = None
-    weight_lower: Array | None = None  # of the 95% interval
+    weight_lower: Array | None = None
     weight_upper: Array | None = None
     bias_se: Array | None = None
     bias_t: Array | None = None
@@ -139,44 +81,121 @@ class AnalyticResult(Scored):
     adjusted_r2: Array | None = None
     f_statistic: Array | None = None
     f_p: Array | None = None
-    duality_gap: Array | None = None  # a proven bound on its own gap, where it has no closed form
-    passes: int | None = None  # over the rows, for a robust loss
-    scale: Array | None = None  # Huber's
-    tests: list[FTest] = field(default_factory=list)
-    vif: Array | None = None  # (terms,)
-    breusch_pagan: ResidualTest | None = None
-    reset: ResidualTest | None = None
-    influential: list[list[InfluentialRow]] | None = None  # by target, the most influential first
-    within_r2: Array | None = None  # of what absorbed effects leave of the training rows
-    singletons: int | None = None  # training rows that have such an effect to themselves
+    duality_gap: Array | None = None
+    passes: int | None = None
+    scale: Array | None = None
+    tests: list["FTest"] = field(default_factory=list)
+    vif: Array | None = None
+    breusch_pagan: "ResidualTest | None" = None
+    reset: "ResidualTest | None" = None
+    influential: list[list["InfluentialRow"]] | None = None
+    within_r2: Array | None = None
+    singletons: int | None = None
+
+
+@dataclass(frozen=True)
+class SgdResult(Scored):
+    """The weights that SGD reached, with their scores.
+
+    Attributes:
+        epochs: The number of epochs that were trained.
+        lr: The learning rate of the last epoch.
+        batch_size: The rows in a batch, over all ranks.
+    """
+
+    epochs: int
+    lr: float
+    batch_size: int
+
+
+@dataclass(frozen=True)
+class FTest:
+    """A Wald F test of a linear hypothesis about the coefficients.
+
+    Attributes:
+        hypothesis: The hypothesis as text, such as `a = b = 0`.
+        f: (targets,) The F statistic, or NaN where the hypothesis could not be tested.
+        df: The number of restrictions in the hypothesis.
+        p: (targets,) The p-value.
+        factor: The factor whose weights are all tested against zero. A user's test has None.
+    """
+
+    hypothesis: str
+    f: Array
+    df: int
+    p: Array
+    factor: str | None = None
+
+
+@dataclass(frozen=True)
+class ResidualTest:
+    """A test of the residuals: its statistic, degrees of freedom and p-value for each target."""
+
+    statistic: Array
+    df: Array
+    p: Array
+
+
+@dataclass(frozen=True)
+class InfluentialRow:
+    """A training row that has a large effect on the fit of one target.
+
+    Attributes:
+        row: The row's number in the input, counted from 1.
+        residual: The target less its fitted value.
+        standardized_residual: The residual divided by its own standard error.
+        leverage: The row's entry on the diagonal of the hat matrix, between 0 and 1.
+        cooks_distance: Cook's measure of how far the fit would move without this row.
+    """
+
+    row: int
+    residual: float
+    standardized_residual: float
+    leverage: float
+    cooks_distance: float
 
 
 @dataclass(frozen=True)
 class Rank:
+    """The machine and the device on which one process of a fit ran."""
+
     host: str
     device: str
 
 
 @dataclass(frozen=True)
 class RanOn:
-    """The hardware of a fit, and its speed."""
+    """The hardware that a fit ran on, and its speed.
+
+    Attributes:
+        strategy: The name of the Trainer's strategy.
+        backend: The backend of torch.distributed, or None for a single process.
+        seconds: How long the fit took.
+        rows_per_second: The training rows times the epochs, divided by `seconds`.
+        ranks: Where each process ran, in the order of the ranks.
+    """
 
     strategy: str
-    backend: str | None  # of the collectives; None for a single process
+    backend: str | None
     seconds: float
     rows_per_second: float
     ranks: list[Rank]
 
 
 def plain(value: Any) -> Any:
-    """As JSON holds it, with null for what is not finite."""
+    """Convert a value to the dicts, lists and scalars of JSON, with None for NaN and infinity.
+
+    A dataclass becomes a dict of its fields. A field's metadata can leave it out with
+    `{"json": False}`, or merge its own fields into that dict with `{"json": "inline"}`.
+    """
     if is_dataclass(value):
         record: dict[str, Any] = {}
-        for each in fields(value):
-            if (how := each.metadata.get("json", True)) == "inline":
-                record |= plain(getattr(value, each.name))
-            elif how:
-                record[each.name] = plain(getattr(value, each.name))
+        for member in fields(value):
+            placement = member.metadata.get("json", True)
+            if placement == "inline":
+                record |= plain(getattr(value, member.name))
+            elif placement:
+                record[member.name] = plain(getattr(value, member.name))
         return record
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
@@ -184,4 +203,6 @@ def plain(value: Any) -> Any:
         return plain(value.tolist())
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

@@ -1,229 +1,220 @@
-"""Scoring several fits on every split in one pass, which also feeds the figures and diagnostics.
+"""The scoring pass: one read of the data that scores three fits on every split.
 
-Cross-validation: the reference solution of each fold, scored on the rows that it did not see.
+The fits are the analytic solution, the model's own weights, and the best constant as a baseline.
+The same pass collects the rows that the figures draw and feeds the diagnostics, because reading a
+large table costs more than any of these sums.
 """
 
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.folds import Folding
-from lit_linreg.engine.linalg.rows import Batch, Rows
+from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.linalg.threads import half_the_threads, prefetch
-from lit_linreg.engine.solvers.build import posed_again
-from lit_linreg.engine.solvers.least_squares import unrefined_fit
-from lit_linreg.engine.solvers.objective import Loss
-from lit_linreg.engine.solvers.problem import Fit, Problem
-from lit_linreg.engine.solvers.solve import solve_reference
-from lit_linreg.engine.stats.diagnostics.residuals import Diagnostics
-from lit_linreg.engine.stats.metrics import (
-    CrossValidation,
-    FoldScores,
-    Metrics,
-    RegressionMetrics,
-    RobustMetrics,
-    Scored,
-    metrics_record,
-)
-from lit_linreg.engine.stats.plot_data import Sampler
-from lit_linreg.engine.stats.records import Sample
+from lit_linreg.engine.solvers.losses import Loss, QuantileLoss
+from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
+from lit_linreg.engine.solvers.robust.solve import negligible_residual
+from lit_linreg.engine.stats.diagnostics.checks import FitChecker
+from lit_linreg.engine.stats.metrics import Metrics, Scored, metrics_of_fit
+from lit_linreg.engine.stats.plot_data import Sample, Sampler
+from lit_linreg.engine.stats.scorer import OriginalUnits, Scorer
 from lit_linreg.engine.store.dataset import Dataset
-from lit_linreg.engine.terms.formula import in_own_units
-from lit_linreg.errors import Note, listing
+from lit_linreg.errors import Note
 
 SPLITS = ("train", "val", "test")
 
 
+class Fits(NamedTuple):
+    """The fits that are scored, in the order in which their predictions stand side by side.
+
+    Attributes:
+        analytic: The analytic solution.
+        model: The model's own weights, which are the analytic ones if SGD did not run.
+        baseline: The best constant prediction under the same loss.
+    """
+
+    analytic: Fit
+    model: Fit
+    baseline: Fit
+
+
 @dataclass(frozen=True)
 class Scores:
-    fits: list[Scored]
-    samples: dict[str, Sample]  # by split
+    """The scores of each of the `Fits`, and a sample of each split's rows by the split's name."""
+
+    analytic: Scored
+    model: Scored
+    baseline: Scored
+    samples: dict[str, Sample]
 
 
-def score(
-    data: Dataset,
-    fits: Sequence[Fit],
-    loss: Loss,
-    scale: Tensor | None = None,
-    diagnostics: Diagnostics | None = None,
-) -> Scores:
-    """`fits` start with the analytic one and the model's. Every rank must call this.
+def scoring_scale(loss: Loss, analytic: ReferenceSolution) -> Tensor | None:
+    """Return the `scale` (k,) with which a `Scorer` should score fits of this loss.
 
-    `scale` (k,) is Huber's, or for a quantile the residual that counts as being on the fit.
+    A quantile fit passes through some training rows. Their residuals are zero but for rounding,
+    which must not decide whether they count as below the fit.
     """
-    rows, targets = data.train, data.train.targets
-    sizes = {name: size for name, size in data.sizes.items() if size}
-    tallies = {name: Tally(rows, len(fits), loss, scale) for name in sizes}
-    samplers = {name: Sampler(rows, size) for name, size in sizes.items()}
-    logged = any(data.schema.originals)
-    smearing = rows.zeros(len(fits) * targets)
-    for name, block, predicted in _predictions(data, fits):
-        tallies[name].add(predicted, block.y, block.weight)
-        leverage = None
-        if name == "train" and diagnostics is not None:
-            leverage = diagnostics.add(block, predicted[:, :targets])
-        if name == "train" and logged:
-            smearing += block.weighted((block.y.repeat(1, len(fits)) - predicted).exp()).sum(0)
-        samplers[name].add(block, predicted[:, : 2 * targets], leverage)
+    if isinstance(loss, QuantileLoss):
+        return negligible_residual(analytic)
+    return analytic.scale
 
-    samples = {name: sampler.sample(name) for name, sampler in samplers.items()}
-    metrics = _by_fit(tallies, len(fits))
+
+def score_fits(
+    data: Dataset, fits: Fits, loss: Loss, scale: Tensor | None, checker: FitChecker | None
+) -> Scores:
+    """Score the fits on every split that has rows. Every rank must call this.
+
+    Args:
+        data: The rows.
+        fits: The fits to score.
+        loss: The loss that they were fitted under.
+        scale: The result of `scoring_scale`.
+        checker: The diagnostics, if any, to which the training rows are passed on the way.
+    """
+    rows = data.train
+    targets = rows.targets
+    sizes = _nonempty_splits(data)
+    scorers = {
+        split: Scorer(targets, rows.ranks, loss=loss, scale=scale, fits=len(fits))
+        for split in sizes
+    }
+    samplers = {split: Sampler(rows, size) for split, size in sizes.items()}
+    has_log_target = any(data.schema.originals)
+    exp_residual_sums = rows.zeros(len(fits) * targets)
+
+    for split, block, predicted in _prefetched_predictions(data, fits):
+        scorers[split].add(predicted, block)
+        leverage = None
+        if split == "train" and checker is not None:
+            leverage = checker.add(block, fitted=predicted[:, :targets])
+        if split == "train" and has_log_target:
+            residual = block.y.repeat(1, len(fits)) - predicted
+            exp_residual_sums += block.weighted(residual.exp()).sum(0)
+        samplers[split].add(block, predicted[:, : 2 * targets], leverage)
+
+    samples = {split: sampler.sample(split) for split, sampler in samplers.items()}
     scored = [
-        Scored(fit.weight.numpy(), fit.bias.numpy(), own["train"], own.get("val"), own.get("test"))
-        for fit, own in zip(fits, metrics, strict=True)
+        Scored(
+            weight=fit.weight.numpy(),
+            bias=fit.bias.numpy(),
+            train=metrics["train"],
+            val=metrics.get("val"),
+            test=metrics.get("test"),
+        )
+        for fit, metrics in zip(fits, _metrics_by_fit(scorers, len(fits)), strict=True)
     ]
-    if logged:
+    if has_log_target:
+        # Duan's smearing factor is the mean of exp(residual) over the training rows.
         total_weight = samples["train"].mean_weight * sizes["train"]
-        factors = rows.ranks.sum(smearing).reshape(len(fits), targets) / total_weight
-        if loss.name == "quantile":  # a quantile of log(y) is the log of that quantile of y
-            factors = torch.ones_like(factors)
-        scored = _with_original_units(data, fits, scored, factors)
-    return Scores(scored, samples)
+        smearing = rows.ranks.sum(exp_residual_sums).reshape(len(fits), targets) / total_weight
+        if isinstance(loss, QuantileLoss):  # A quantile of log(y) is the log of that quantile of y.
+            smearing = torch.ones_like(smearing)
+        scored = _with_original_units(data, fits, scored, smearing)
+    analytic, model, baseline = scored
+    return Scores(analytic=analytic, model=model, baseline=baseline, samples=samples)
 
 
 def _with_original_units(
-    data: Dataset, fits: Sequence[Fit], scored: list[Scored], smearing: Tensor
+    data: Dataset, fits: Fits, scored: list[Scored], smearing: Tensor
 ) -> list[Scored]:
-    """This takes a second pass, since no row can be scored until Duan's factors are known."""
-    originals = data.schema.originals
-    smearing = smearing.where(torch.tensor([each is not None for each in originals]), torch.nan)
-    factors = smearing.to(data.train.ranks.device)  # (fits, k)
-    tallies = {
-        name: Tally(data.train, len(fits), Loss()) for name, size in data.sizes.items() if size
+    """Return `scored` with the scores of each target log(y) in the units of y.
+
+    This takes a second pass, because no row can be scored until `smearing` (fits, k) is known.
+    """
+    is_log = torch.tensor([original is not None for original in data.schema.originals])
+    smearing = smearing.where(is_log, torch.nan)
+    units = OriginalUnits(data.schema, smearing)
+    scorers = {
+        split: Scorer(data.train.targets, data.train.ranks, fits=len(fits), original_units=units)
+        for split in _nonempty_splits(data)
     }
-    for name, block, predicted in _predictions(data, fits):
-        values = in_own_units(originals, predicted.unflatten(1, factors.shape), factors)
-        tallies[name].add(values.flatten(1), in_own_units(originals, block.y), block.weight)
+    for split, block, predicted in _prefetched_predictions(data, fits):
+        scorers[split].add(predicted, block)
+    metrics = _metrics_by_fit(scorers, len(fits))
     return [
-        replace(each, smearing=factor, original_units=metrics)
-        for each, factor, metrics in zip(
-            scored, smearing.numpy(), _by_fit(tallies, len(fits)), strict=True
-        )
+        replace(scored[fit], smearing=smearing[fit].numpy(), original_units=metrics[fit])
+        for fit in range(len(fits))
     ]
 
 
-def _predictions(data: Dataset, fits: Sequence[Fit]) -> Iterator[tuple[str, Batch, Tensor]]:
-    """The rows of each split in each block, numbered, with every fit's predictions side by side."""
+def _nonempty_splits(data: Dataset) -> dict[str, int]:
+    return {split: size for split, size in data.sizes.items() if size}
+
+
+def _metrics_by_fit(scorers: dict[str, Scorer], fits: int) -> list[dict[str, Metrics]]:
+    """Return, for each fit, its scores by the name of the split."""
+    computed = {split: scorer.compute() for split, scorer in scorers.items()}
+    return [
+        {split: metrics_of_fit(scores, fit, fits) for split, scores in computed.items()}
+        for fit in range(fits)
+    ]
+
+
+def _prefetched_predictions(data: Dataset, fits: Fits) -> Iterator[tuple[str, Batch, Tensor]]:
+    """Yield the same as `_predictions`. For a streamed table on a CPU, a thread works ahead."""
     if data.mixed is None or data.train.ranks.device.type != "cpu":
-        yield from _predict(data, fits)
+        yield from _predictions(data, fits)
         return
-    with half_the_threads():  # reading a file and predicting is about half of the work
-        yield from prefetch(_predict(data, fits))
+    with half_the_threads():  # Reading the file and predicting are about half of the work.
+        yield from prefetch(_predictions(data, fits))
 
 
-def _predict(data: Dataset, fits: Sequence[Fit]) -> Iterator[tuple[str, Batch, Tensor]]:
-    centre = fits[0].centre
-    values, weights = [fit(centre) for fit in fits], [fit.weight for fit in fits]
-    stacked = Fit.about(centre, torch.cat(values), torch.cat(weights)).to(data.train.ranks.device)
-    seen = dict.fromkeys(SPLITS, 0)
-    for block, members in data.by_split():
-        for name, places in members.items():
-            part = block.take(places)
-            if not (count := len(part.x)):
+def _predictions(data: Dataset, fits: Fits) -> Iterator[tuple[str, Batch, Tensor]]:
+    """Yield a split's name, a block of its rows, and the fits' predictions (n, 3k) side by side.
+
+    Every block has row numbers. Absorbed effects are added back to its targets and to the
+    predictions, except the baseline's, which has no effects.
+    """
+    centre = fits.analytic.centre
+    stacked = Fit.about(
+        centre, torch.cat([fit(centre) for fit in fits]), torch.cat([fit.weight for fit in fits])
+    ).to(data.train.ranks.device)
+    rows_seen = dict.fromkeys(SPLITS, 0)
+    for mixed_block, members in data.by_split():
+        for split, indices in members.items():
+            block = mixed_block.take(indices)
+            count = len(block.x)
+            if not count:
                 continue
-            if part.row is None:  # a user's loader, whose rows are numbered as they come
-                part = part._replace(row=seen[name] + torch.arange(count, device=part.x.device))
-            seen[name] += count
-            # Each fit's predictions are contiguous, which speeds the product and the sums.
-            slopes = [stacked.weight @ (piece.x - stacked.centre).T for piece in part.pieces()]
-            predicted = torch.cat(slopes, dim=1).T + stacked.value_at_centre
-            if part.offset is not None:  # the last fit is the constant, which has no effects
-                predicted[:, : -part.y.shape[1]] += part.offset.repeat(1, len(fits) - 1)
-                part = part._replace(y=part.y + part.offset)
-            yield name, part, predicted
+            if block.row is None:  # The rows of a user's loader are numbered as they come.
+                numbers = rows_seen[split] + torch.arange(count, device=block.x.device)
+                block = block._replace(row=numbers)
+            rows_seen[split] += count
+            # The product is transposed so that each fit's predictions are contiguous, which speeds
+            # up both the product and the sums.
+            products = [stacked.weight @ (piece.x - stacked.centre).T for piece in block.pieces()]
+            predicted = torch.cat(products, dim=1).T + stacked.value_at_centre
+            if block.offset is not None:
+                predicted[:, : -data.train.targets] += block.offset.repeat(1, len(fits) - 1)
+                block = block._replace(y=block.y + block.offset, offset=None)
+            yield split, block, predicted
 
 
-class Tally:
-    """The metrics of several fits on one split."""
-
-    def __init__(self, like: Rows, fits: int, loss: Loss, scale: Tensor | None = None) -> None:
-        self._fits = fits
-        sync = like.ranks.size > 1
-        if scale is None:
-            self._sums = RegressionMetrics(like.targets * fits, sync_on_compute=sync)
-        else:
-            self._sums = RobustMetrics(loss, scale.repeat(fits), sync)
-        self._sums.to(like.ranks.device)
-
-    def add(self, predicted: Tensor, y: Tensor, weight: Tensor | None) -> None:
-        self._sums.update(predicted, y.T.repeat(self._fits, 1).T, weight)
-
-    def merge(self, other: "Tally") -> None:
-        self._sums.merge(other._sums)
-
-    def metrics(self) -> list[Metrics]:
-        with warnings.catch_warnings(action="ignore"):  # a rank may have had no rows
-            computed = self._sums.compute()
-        values = {key: each.cpu().reshape(self._fits, -1).numpy() for key, each in computed.items()}
-        return [metrics_record({k: values[k][fit] for k in values}) for fit in range(self._fits)]
-
-
-def _by_fit(tallies: dict[str, Tally], fits: int) -> list[dict[str, Metrics]]:
-    metrics = {name: tally.metrics() for name, tally in tallies.items()}
-    return [{name: each[fit] for name, each in metrics.items()} for fit in range(fits)]
-
-
-def cross_validate(
-    data: Dataset, problem: Problem, scale: torch.Tensor | None
-) -> tuple[CrossValidation | None, list[Note]]:
-    """None unless folds were asked for. `scale` is as for `score`. Every rank must call this."""
-    folding = data.folding
-    if folding is None or not folding.asked:
-        return None, []
-    folds = data.folds()
-    fits: dict[int, Fit] = {}  # by the part that each is scored on
-    lost = torch.zeros_like(problem.kept)  # terms that some fold's training rows say nothing about
-    for moments, (parts, held) in zip(folds.training, folds.splits(), strict=True):
-        own = posed_again(problem, moments)
-        fits[held] = _solve(own, folding.only(data.train, parts)).to(data.train.ranks.device)
-        lost |= (moments.x_spread == 0) & (problem.moments.x_spread > 0)
-        if not problem.penalised:
-            lost |= problem.kept & ~own.kept
-    pooled, tallies = _score(data.train, folding, fits, problem, scale)
-    per_fold = [
-        FoldScores.of(tally.metrics()[0], rows=folds.parts[held].rows)
-        for held, tally in tallies.items()
-    ]
-    found = CrossValidation.of(
-        pooled.metrics()[0],
-        rows=sum(fold.rows for fold in per_fold),
-        folds=len(per_fold),
-        split=folding.order,
-        optimistic=problem.path is not None,
-        per_fold=per_fold,
-    )
-    return found, _lost_notes([t for t, gone in zip(data.schema.terms, lost, strict=True) if gone])
-
-
-def _solve(problem: Problem, rows: Rows) -> Fit:
-    """Only a robust loss reads the rows. Refining would change no digit that a score shows."""
-    if problem.loss.name == "mse" and not problem.lasso.any():
-        return unrefined_fit(problem)
-    return solve_reference(problem, rows).fit
-
-
-def _score(
-    rows: Rows, folding: Folding, fits: dict[int, Fit], problem: Problem, scale: torch.Tensor | None
-) -> tuple[Tally, dict[int, Tally]]:
-    tallies = {held: Tally(rows, 1, problem.loss, scale) for held in fits}
-    for part, block in folding.divided(rows):
-        if part in fits:
-            predicted = torch.cat([fits[part](piece.x) for piece in block.pieces()])
-            tallies[part].add(predicted, block.y, block.weight)
-    pooled = Tally(rows, 1, problem.loss, scale)
-    for tally in tallies.values():
-        pooled.merge(tally)
-    return pooled, tallies
-
-
-def _lost_notes(terms: list[str]) -> list[Note]:
-    if not terms:
+def negative_r2_notes(problem: Problem, targets: tuple[str, ...], scores: Scores) -> list[Note]:
+    """Return a note that explains a negative test R2 of the analytic fit, for the worst target."""
+    analytic = scores.analytic.test
+    baseline = scores.baseline.test
+    if analytic is None or baseline is None or not (analytic.r2 < 0).any():
         return []
+    if not problem.loss.is_quadratic:  # Other losses do not aim at the mean, which R2 measures.
+        return []
+    worst = int(np.nanargmin(analytic.r2))
+    if analytic.mse[worst] < baseline.mse[worst]:
+        ending = "which the fit still beats"
+    elif problem.path is None:
+        penalty = "lasso" if problem.lasso.any() else "ridge"
+        ending = f"and the fit does not beat that either: try --model.{penalty} auto"
+    else:
+        ending = "and even the best alpha does not beat that: the terms do not predict these rows"
+    test_mean = scores.samples["test"].y_mean[worst]
+    train_mean = float(problem.moments.y_mean[worst])
     message = (
-        f"In some folds, the training rows say nothing about {listing(terms, 4)}, which then get "
-        "weight 0."
+        "Test R2 is negative: it compares the fit with the test rows' own mean of "
+        f"{targets[worst]} ({test_mean:.3g}), which no model knows. Predicting the training "
+        f"mean ({train_mean:.3g}) scores {baseline.r2[worst]:z.2f}, {ending}."
     )
-    return [Note("absent_from_folds", message)]
+    return [Note("negative_test_r2", message)]

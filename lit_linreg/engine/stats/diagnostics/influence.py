@@ -1,4 +1,8 @@
-"""Leverage and Cook's distance, from the scoring pass, and the rows that they single out."""
+"""Leverage and Cook's distance: finding the training rows that move a least-squares fit most.
+
+The rows arrive a block at a time, so only a short list of the most influential ones is kept for
+each target, unless the user asks for a table of every row.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,177 +15,262 @@ from lit_linreg.engine.linalg.rows import Batch, Rows, zeros
 from lit_linreg.engine.solvers.problem import Orthonormal, Problem
 from lit_linreg.engine.stats.inference.aliased import unidentified
 from lit_linreg.engine.stats.inference.covariance import Covariance
-from lit_linreg.engine.stats.inference.sandwich import PINNED
-from lit_linreg.engine.stats.records import InfluenceTable, InfluentialRow
+from lit_linreg.engine.stats.inference.sandwich import FULL_LEVERAGE_TOLERANCE
+from lit_linreg.engine.stats.plot_data import InfluenceTable
+from lit_linreg.engine.stats.records import InfluentialRow
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import Note
 
-MAX_AUTOMATIC_WORK = 1e10  # rows x terms^2
+# The results list this many rows for each target.
 REPORTED_ROWS = 5
-CANDIDATES = 32  # the rows of largest Cook's distance, among which a note's row is looked for
-MAX_WATCHED_LEVELS = 10  # a larger factor has rare levels, which single rows are bound to move
-
-
-class Candidate(NamedTuple):
-    """A row's fields, in the order of a table of candidates."""
-
-    size: float  # Cook's distance, but for a factor that all rows share
-    row: float
-    residual: float
-    weight: float
-    leverage: float
-    term: float  # the weight that the row moves most, in classical standard errors
-    pull: float  # that move, for a deleted residual of one standard deviation
+# The note's row is chosen from this many rows of greatest Cook's distance for each target.
+CANDIDATES = 32
+# The note ignores a factor with more terms than this. Single rows are bound to move rare levels.
+MAX_WATCHED_LEVELS = 10
+# A row of leverage 1 is said to decide a weight if its `Candidate.sensitivity` is above this.
+DECISIVE_SENSITIVITY = 0.5
 
 
 @dataclass(frozen=True)
 class Influence:
-    influential: list[list[InfluentialRow]]  # by target
-    table: InfluenceTable | None  # on rank 0, if every row was kept
+    """The influential rows of a fit.
+
+    Attributes:
+        influential: For each target, the rows of greatest Cook's distance, the greatest first.
+        table: The influence of every row. It is None unless it was asked for and this is rank 0.
+        notes: A note on the one row that moves a weight most, if it moves it far.
+    """
+
+    influential: list[list[InfluentialRow]]
+    table: InfluenceTable | None
     notes: list[Note]
 
 
-class InfluenceSums:
+class Candidate(NamedTuple):
+    """A row that may be influential for one target.
+
+    Tables of candidates are tensors (rows, k, fields), so every field is a float.
+
+    Attributes:
+        priority: What the table is sorted by. It is Cook's distance times a factor that all rows
+            share, or -1 where that is undefined. In the table of rows of leverage 1, it is the
+            sensitivity.
+        row: The row's index among the rows that were used.
+        residual: The target less its fitted value.
+        weight: The row's weight.
+        leverage: The row's leverage.
+        term: The index of the weight that the row moves most, in classical standard errors.
+        sensitivity: How many standard errors that weight moves if the row is left out, for a
+            leave-one-out residual of one standard deviation.
+    """
+
+    priority: float
+    row: float
+    residual: float
+    weight: float
+    leverage: float
+    term: float
+    sensitivity: float
+
+    def standardized_residual(self, residual_sd: float) -> float:
+        """Return the residual divided by its own standard error (internally studentised)."""
+        return float(self.residual * self.weight**0.5 / residual_sd / (1 - self.leverage) ** 0.5)
+
+    def standard_errors_moved(self, residual_sd: float) -> float:
+        """Return how many standard errors the weight of `term` moves if this row is left out."""
+        leave_one_out = self.residual * self.weight**0.5 / residual_sd / (1 - self.leverage)
+        return self.sensitivity * abs(leave_one_out)
+
+
+_PRIORITY = Candidate._fields.index("priority")
+_ROW = Candidate._fields.index("row")
+_SENSITIVITY = Candidate._fields.index("sensitivity")
+
+
+class InfluenceTracker:
+    """Follows the most influential rows while the training rows are read.
+
+    Args:
+        rows: The training rows, of which only the shape and the ranks are used here.
+        problem: The least-squares problem on those rows.
+        schema: The names of the terms and targets.
+        keep_every_row: Whether to keep an `InfluenceTable` of all the rows too.
+    """
+
     def __init__(self, rows: Rows, problem: Problem, schema: Schema, keep_every_row: bool) -> None:
-        self._ranks, self._schema = rows.ranks, schema
+        self._ranks = rows.ranks
+        self._schema = schema
         coordinates = Orthonormal.of(problem)
         self._coordinates = coordinates.to(rows.ranks.device)
-        watched = problem.kept & ~unidentified(problem)[1:]
-        for places in schema.groups.values():
-            watched[places.start : places.stop] &= len(places) <= MAX_WATCHED_LEVELS
-        directions = coordinates.to_coefficients[1:] / coordinates.unit_errors[1:, None]
-        self._directions = directions.where(watched[:, None], 0).to(rows.ranks.device)
-        self._leaders = zeros(0, rows.targets, len(Candidate._fields))
-        self._pinned = zeros(0, 1, len(Candidate._fields))  # the one with the greatest pull
+
+        is_watched = problem.kept & ~unidentified(problem)[1:]
+        for terms in schema.groups.values():
+            is_watched[terms.start : terms.stop] &= len(terms) <= MAX_WATCHED_LEVELS
+        # This turns a change of the orthonormal parameters into each weight's change in standard
+        # errors, (p, m).
+        to_weights = coordinates.to_coefficients[1:] / coordinates.unit_errors[1:, None]
+        self._to_weights = to_weights.where(is_watched[:, None], 0).to(rows.ranks.device)
+
+        self._top = zeros(0, rows.targets, len(Candidate._fields))
+        # Rows of leverage 1 have no Cook's distance, so the most sensitive one is kept separately.
+        self._top_full_leverage = zeros(0, 1, len(Candidate._fields))
+        # Each block's [row, weight, leverage, residuals].
         self._every_row = [zeros(0, 3 + rows.targets)] if keep_every_row else None
 
     def add(self, block: Batch, fitted: Tensor) -> Tensor:
-        """Returns the rows' leverages."""
+        """Add numbered training rows with their fitted values (n, k), and return leverages (n,)."""
         assert block.row is not None
         lengths = [self._coordinates.squared_lengths(piece.x) for piece in block.pieces()]
         leverage = block.weighted(torch.cat(lengths)[:, None])  # (n, 1)
         residual = block.y - fitted
-        size = _cook(residual, block.weight, leverage).nan_to_num_(-1)
-        # Only rows that beat the last of the leaders so far are looked at.
-        bar = self._leaders[-1, :, 0] if len(self._leaders) == CANDIDATES else zeros(1) - 1
-        rising = (size > bar.to(size.device)).any(1).nonzero()[:, 0]
-        if len(rising):
-            best = rising[size[rising].topk(min(CANDIDATES, len(rising)), dim=0).indices.unique()]
-            found = self._candidates(block.take(best), size[best], residual[best], leverage[best])
-            self._leaders = _leading(torch.cat([self._leaders, found]), CANDIDATES)
-        if len(pinned := (1 - leverage[:, 0] < PINNED).nonzero()[:, 0]):
-            blank = torch.zeros_like(leverage[pinned])
-            found = self._candidates(block.take(pinned), blank, blank, leverage[pinned])
-            found[..., 0] = found[..., -1]
-            self._pinned = _leading(torch.cat([self._pinned, found]), 1)
+        self._update_top(block, residual, leverage)
+        self._update_top_full_leverage(block, leverage)
         if self._every_row is not None:
-            columns = [block.row, _weights(block), leverage, residual]
+            columns = [block.row, _row_weights(block), leverage, residual]
             self._every_row.append(torch.column_stack(columns).cpu())
         return leverage[:, 0]
 
-    def result(self, covariance: Covariance, provenance: Provenance) -> Influence:
-        """Every rank must call this."""
-        leaders = _leading(torch.cat(self._ranks.collect(self._leaders)), CANDIDATES)
-        pinned = _leading(torch.cat(self._ranks.collect(self._pinned)), 1)
-        sd = covariance.residual_sd.where(~covariance.exact, torch.nan)
-        unit = covariance.coordinates.parameters * sd.square()  # (k,)
+    def result(self, classical: Covariance, provenance: Provenance) -> Influence:
+        """Return the influential rows of all ranks. Every rank must call this."""
+        top = _top_candidates(torch.cat(self._ranks.collect(self._top)), CANDIDATES)
+        full_leverage = _top_candidates(torch.cat(self._ranks.collect(self._top_full_leverage)), 1)
+        residual_sd = classical.residual_sd.where(~classical.is_exact_fit, torch.nan)
+        cook_divisor = classical.coordinates.parameters * residual_sd.square()  # (k,)
+
         by_target = []
-        for target, table in enumerate(leaders.transpose(0, 1).tolist()):
-            rows = [Candidate(*each) for each in table]
-            by_target.append([] if covariance.exact[target] else [r for r in rows if r.size >= 0])
+        influential = []
+        for target, table in enumerate(top.transpose(0, 1).tolist()):
+            candidates = [Candidate(*values) for values in table if values[_PRIORITY] >= 0]
+            if classical.is_exact_fit[target]:
+                candidates = []
+            by_target.append(candidates)
+            sd = float(residual_sd[target])
+            divisor = float(cook_divisor[target])
+            influential.append(
+                [_reported_row(row, sd, divisor, provenance) for row in candidates[:REPORTED_ROWS]]
+            )
 
-        influential = [
-            [
-                InfluentialRow(
-                    row=int(provenance.input_rows(np.array([int(each.row)]))[0]),
-                    residual=each.residual,
-                    standardized_residual=_deleted(each, float(sd[target]), power=0.5),
-                    leverage=each.leverage,
-                    cooks_distance=each.size / float(unit[target]),
-                )
-                for each in rows[:REPORTED_ROWS]
-            ]
-            for target, rows in enumerate(by_target)
-        ]
         notes = []
-        if not covariance.exact.all():
-            alone = [Candidate(*each) for each in pinned[:, 0].tolist()]
-            notes = self._notes(by_target, alone, sd.tolist(), provenance)
-        return Influence(influential, self._table(unit, provenance), notes)
+        if not classical.is_exact_fit.all():
+            deciding = [Candidate(*values) for values in full_leverage[:, 0].tolist()]
+            notes = self._notes(by_target, deciding, residual_sd.tolist(), provenance)
+        return Influence(
+            influential=influential, table=self._table(cook_divisor, provenance), notes=notes
+        )
 
-    def _candidates(self, block: Batch, size: Tensor, residual: Tensor, leverage: Tensor) -> Tensor:
-        """(n, k, fields), on the CPU."""
+    def _update_top(self, block: Batch, residual: Tensor, leverage: Tensor) -> None:
+        priority = _unscaled_cooks_distance(residual, block.weight, leverage).nan_to_num_(-1)
+        # Once the list is full, only a row that beats its last entry needs a closer look.
+        is_full = len(self._top) == CANDIDATES
+        threshold = self._top[-1, :, _PRIORITY] if is_full else zeros(1) - 1
+        above = (priority > threshold.to(priority.device)).any(1).nonzero()[:, 0]
+        if not len(above):
+            return
+        best = above[priority[above].topk(min(CANDIDATES, len(above)), dim=0).indices.unique()]
+        table = self._candidates(block.take(best), priority[best], residual[best], leverage[best])
+        self._top = _top_candidates(torch.cat([self._top, table]), CANDIDATES)
+
+    def _update_top_full_leverage(self, block: Batch, leverage: Tensor) -> None:
+        chosen = (1 - leverage[:, 0] < FULL_LEVERAGE_TOLERANCE).nonzero()[:, 0]
+        if not len(chosen):
+            return
+        zero = torch.zeros_like(leverage[chosen])
+        table = self._candidates(
+            block.take(chosen), priority=zero, residual=zero, leverage=leverage[chosen]
+        )
+        table[..., _PRIORITY] = table[..., _SENSITIVITY]
+        self._top_full_leverage = _top_candidates(torch.cat([self._top_full_leverage, table]), 1)
+
+    def _candidates(
+        self, block: Batch, priority: Tensor, residual: Tensor, leverage: Tensor
+    ) -> Tensor:
+        """Return the block's rows as a table of candidates (n, k, fields), on the CPU."""
         assert block.row is not None
-        weight = _weights(block)[:, None]
-        pulls = weight.sqrt() * self._coordinates(block.x) @ self._directions.T
-        pull, term = pulls.abs().max(1, keepdim=True)
-        fields = [size, block.row[:, None], residual, weight, leverage, term, pull]
-        return torch.stack([each.double().expand_as(size) for each in fields], dim=2).cpu()
+        weight = _row_weights(block)[:, None]
+        sensitivities = weight.sqrt() * self._coordinates(block.x) @ self._to_weights.T  # (n, p)
+        sensitivity, term = sensitivities.abs().max(1, keepdim=True)
+        fields = [priority, block.row[:, None], residual, weight, leverage, term, sensitivity]
+        return torch.stack([field.double().expand_as(priority) for field in fields], dim=2).cpu()
 
     def _notes(
         self,
         by_target: list[list[Candidate]],
-        pinned: list[Candidate],
-        sd: list[float],
+        full_leverage: list[Candidate],
+        residual_sd: list[float],
         provenance: Provenance,
     ) -> list[Note]:
-        """Of the one row that moves a weight most, if that is by more than its standard error."""
-        terms, targets = self._schema.terms, self._schema.targets
+        """Return a note on a row that decides a weight, or moves one by over a standard error."""
+        terms = self._schema.terms
+        targets = self._schema.targets
         moves = [
-            (each.pull * abs(_deleted(each, sd[target], power=1)), target, each)
-            for target, rows in enumerate(by_target)
-            for each in rows
+            (candidate.standard_errors_moved(residual_sd[target]), target, candidate)
+            for target, candidates in enumerate(by_target)
+            for candidate in candidates
         ]
         move, target, row = max(moves, default=(0, 0, None))
-        if pinned and pinned[0].pull > 0.5:
-            row = pinned[0]
+        if full_leverage and full_leverage[0].sensitivity > DECISIVE_SENSITIVITY:
+            row = full_leverage[0]
             effect = f"decides the weight of {terms[int(row.term)]} (leverage 1)"
         elif row is not None and move > 1:
-            of = f" for {targets[target]}" if len(targets) > 1 else ""
-            effect = f"moves {terms[int(row.term)]}{of} by {move:,.1f} standard errors"
+            for_target = f" for {targets[target]}" if len(targets) > 1 else ""
+            effect = f"moves {terms[int(row.term)]}{for_target} by {move:,.1f} standard errors"
         else:
             return []
-        place = provenance.describe_row(int(row.row))
-        place = place.capitalize() if place.startswith("row ") else f"In {place}"
-        message = f"{place} alone {effect}: check it, or omit it with --data.where."
+        location = provenance.describe_row(int(row.row))
+        location = location.capitalize() if location.startswith("row ") else f"In {location}"
+        message = f"{location} alone {effect}: check it, or omit it with --data.where."
         return [Note("influential_row", message)]
 
-    def _table(self, unit: Tensor, provenance: Provenance) -> InfluenceTable | None:
+    def _table(self, cook_divisor: Tensor, provenance: Provenance) -> InfluenceTable | None:
         if self._every_row is None:
             return None
-        parts = self._ranks.gather(torch.cat(self._every_row))
-        if not parts:
+        by_rank = self._ranks.gather(torch.cat(self._every_row))
+        if not by_rank:  # Only rank 0 receives the rows.
             return None
-        table = torch.cat(parts)
+        table = torch.cat(by_rank)
         table = table[table[:, 0].argsort()]
-        weight, leverage, residual = table[:, 1], table[:, 2:3], table[:, 3:]
+        weight = table[:, 1]
+        leverage = table[:, 2:3]
+        residual = table[:, 3:]
+        cooks_distance = _unscaled_cooks_distance(residual, weight, leverage) / cook_divisor
         return InfluenceTable(
             row=provenance.input_rows(table[:, 0].long().numpy()),
             residual=residual.numpy(),
             leverage=leverage[:, 0].clamp(max=1).numpy(),
-            cooks_distance=(_cook(residual, weight, leverage) / unit).numpy(),
+            cooks_distance=cooks_distance.numpy(),
         )
 
 
-def _cook(residual: Tensor, weight: Tensor | None, leverage: Tensor) -> Tensor:
-    """Cook's distance times the parameters and the residual variance; NaN at leverage 1."""
-    slack = 1 - leverage
-    gain = torch.where(slack < PINNED, torch.nan, leverage / slack.square())
-    return residual.square() * (gain if weight is None else gain * weight[:, None])
+def _unscaled_cooks_distance(residual: Tensor, weight: Tensor | None, leverage: Tensor) -> Tensor:
+    """Return Cook's distance (n, k) before its division by parameters x residual variance.
+
+    It is NaN for a row of leverage 1.
+    """
+    one_minus_leverage = 1 - leverage
+    factor = leverage / one_minus_leverage.square()
+    factor = torch.where(one_minus_leverage < FULL_LEVERAGE_TOLERANCE, torch.nan, factor)
+    return residual.square() * (factor if weight is None else factor * weight[:, None])
 
 
-def _deleted(row: Candidate, sd: float, power: float) -> float:
-    """The weighted residual in standard deviations, over (1 - leverage) to a power."""
-    return float(row.residual * row.weight**0.5 / sd / (1 - row.leverage) ** power)
-
-
-def _leading(table: Tensor, count: int) -> Tensor:
-    """For each target, the `count` candidates of greatest size. The earlier row wins a tie."""
-    table = table.take_along_dim(table[..., 1:2].argsort(dim=0), dim=0)
-    order = table[..., :1].argsort(dim=0, descending=True, stable=True)
+def _top_candidates(table: Tensor, count: int) -> Tensor:
+    """Return each target's `count` candidates of highest priority. An earlier row wins a tie."""
+    table = table.take_along_dim(table[..., _ROW, None].argsort(dim=0), dim=0)
+    order = table[..., _PRIORITY, None].argsort(dim=0, descending=True, stable=True)
     return table.take_along_dim(order[:count], dim=0)
 
 
-def _weights(block: Batch) -> Tensor:
+def _reported_row(
+    candidate: Candidate, residual_sd: float, cook_divisor: float, provenance: Provenance
+) -> InfluentialRow:
+    return InfluentialRow(
+        row=int(provenance.input_rows(np.array([int(candidate.row)]))[0]),
+        residual=candidate.residual,
+        standardized_residual=candidate.standardized_residual(residual_sd),
+        leverage=candidate.leverage,
+        cooks_distance=candidate.priority / cook_divisor,
+    )
+
+
+def _row_weights(block: Batch) -> Tensor:
     return torch.ones_like(block.y[:, 0]) if block.weight is None else block.weight

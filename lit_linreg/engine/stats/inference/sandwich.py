@@ -1,12 +1,15 @@
-"""The passes that robust standard errors need: sums of squared scores, by row or by cluster.
+"""The sums of a sandwich estimator: squares of the rows' influences, by row or by cluster.
 
-Each coefficient's variance is summed directly, as squares. Read off the meat, a small variance
-would be lost in the rounding of a large one.
+The sum of the influences' outer products is called the meat here. The influences already include
+the bread, so the meat is the covariance of the parameters in orthonormal coordinates.
 
-Clustered sums for one column of groups, or for two (Cameron, Gelbach and Miller).
+Each coefficient's variance is also summed directly, as a sum of squares. If it were read off the
+meat, a small variance would be lost in the rounding error of a large one.
+
+Every function that sums reads the training rows, so every rank must call it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,188 +17,252 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import Batch, Rows, zeros
 from lit_linreg.engine.linalg.single_group import SingleGroupTerms
-from lit_linreg.engine.solvers.problem import Fit, Orthonormal
+from lit_linreg.engine.stats.inference.estimators import (
+    Estimator,
+    FittedRows,
+    LeastSquaresEstimator,
+)
 
-# Each row's influence on the parameters (n, m), from a block, its q, a residual and its target.
-Score = Callable[[Batch, Tensor, Tensor, int], Tensor]
-
-MAX_MEAT_ENTRIES = 2**25  # targets x parameters^2
-MAX_SCORE_ENTRIES = 2**24  # more clusters and targets than fit here take further passes
-PINNED = 1e-10  # a row whose leverage is this close to 1 has a residual of 0, whatever its noise
-MAX_UNSEEN_SHARE = 0.1  # of a coefficient's classical variance, that may come from pinned rows
+# The meat is kept only if targets x parameters^2 is at most this.
+MAX_MEAT_ENTRIES = 2**25
+# One pass holds at most this many targets x clusters x parameters. More take further passes.
+MAX_SCORE_ENTRIES = 2**24
+# A leverage this close to 1 counts as 1. The row's residual is then 0, whatever its noise.
+FULL_LEVERAGE_TOLERANCE = 1e-10
+# A coefficient's error is understated if rows of leverage 1 give it more than this fraction of its
+# classical variance.
+MAX_FULL_LEVERAGE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Sandwich:
-    """The sums, before any small-sample correction."""
+    """The sums of a sandwich estimator, before any small-sample correction.
 
-    variances: Tensor  # (k, 1 + p) of [bias, weight]
-    meat: Tensor | None  # (k, m, m) in orthonormal coordinates; None where it is too large to hold
-    unseen: Tensor  # (1 + p,) true where the fit absorbs the very noise that the variance needs
-    pinned_rows: int = 0
+    Attributes:
+        variances: (k, 1 + p) The variances of [bias, weight].
+        meat: (k, m, m) The covariance in orthonormal coordinates, or None if it is too large.
+        understated: (1 + p,) True for a coefficient that rests on a single row or cluster. The fit
+            absorbs the noise of those rows, so the variance leaves it out.
+        full_leverage_rows: The number of rows with leverage 1. Only `sum_squared_residuals` counts
+            them.
+        clusters: The number of clusters that have rows, or None for sums by row.
+    """
+
+    variances: Tensor
+    meat: Tensor | None
+    understated: Tensor
+    full_leverage_rows: int = 0
     clusters: int | None = None
 
 
-def by_row(rows: Rows, fit: Fit, coordinates: Orthonormal, jackknife: bool) -> Sandwich:
-    """White's estimator; with `jackknife`, each residual is divided by 1 - leverage, as in HC3."""
-    to_coefficients = coordinates.to_coefficients.to(rows.ranks.device)
-    variances, meat = rows.zeros(rows.targets, 1 + rows.terms), _blank_meat(rows, coordinates)
-    meat = None if meat is None else meat.to(rows.ranks.device)
-    unseen, pinned_rows = rows.zeros(1 + rows.terms), rows.zeros()
-    for block, q, residual in residuals(rows, fit, coordinates):
-        slack = 1 - block.weighted(q.square().sum(1, keepdim=True))  # 1 - leverage, (n, 1)
-        pinned = (slack < PINNED).double()
-        residual = block.weighted(residual / slack if jackknife else residual)
-        pulls = (q @ to_coefficients.T).square_()  # of each row on each coefficient, (n, 1 + p)
-        variances.addmm_(residual.square().T, pulls)
-        unseen += block.weighted(pinned)[:, 0] @ pulls
-        pinned_rows += pinned.sum()
+def can_hold_meat(data: FittedRows) -> bool:
+    """Return whether a matrix of parameters x parameters for each target is small enough."""
+    return data.rows.targets * data.coordinates.parameters**2 <= MAX_MEAT_ENTRIES
+
+
+# ---- By row
+
+
+def sum_by_row(estimator: Estimator) -> Sandwich:
+    """Sum White's estimator, which takes the rows to be independent but of any variance."""
+    if isinstance(estimator, LeastSquaresEstimator):
+        return sum_squared_residuals(estimator)
+    return _sum_squared_influences(estimator)
+
+
+def sum_squared_residuals(estimator: Estimator, leverage_power: float = 0) -> Sandwich:
+    """Sum White's estimator for least squares, with the variances of all targets in one product.
+
+    Each residual is first divided by (1 - leverage) ** `leverage_power`. The power is 0 for HC1
+    and 1 for HC3.
+    """
+    data = estimator.data
+    rows = data.rows
+    to_coefficients = data.coordinates.to_coefficients.to(rows.ranks.device)
+    variances = rows.zeros(rows.targets, 1 + rows.terms)
+    meat = _empty_meat(data, rows.ranks.device)
+    full_leverage_variance = rows.zeros(1 + rows.terms)
+    full_leverage_rows = rows.zeros()
+    for block, q, residual in data:
+        one_minus_leverage = 1 - _leverage(block, q)  # (n, 1)
+        if leverage_power:
+            residual = residual / one_minus_leverage**leverage_power
+        residual = block.weighted(residual)
+        # How far a weighted residual of 1 in each row moves each coefficient, squared.
+        squared_effects = (q @ to_coefficients.T).square_()  # (n, 1 + p)
+        variances.addmm_(residual.square().T, squared_effects)
         if meat is not None:
             for target in range(rows.targets):
-                score = q * residual[:, target, None]
-                meat[target].addmm_(score.T, score)
+                influence = q * residual[:, target, None]
+                meat[target].addmm_(influence.T, influence)
+        has_full_leverage = (one_minus_leverage < FULL_LEVERAGE_TOLERANCE).double()
+        full_leverage_variance += block.weighted(has_full_leverage)[:, 0] @ squared_effects
+        full_leverage_rows += has_full_leverage.sum()
     return Sandwich(
         variances=rows.ranks.sum(variances),
         meat=None if meat is None else rows.ranks.sum(meat),
-        unseen=rows.ranks.sum(unseen) > MAX_UNSEEN_SHARE * coordinates.unit_errors.square(),
-        pinned_rows=int(rows.ranks.sum(pinned_rows)),
+        understated=_rests_on_single_rows(data, full_leverage_variance),
+        full_leverage_rows=int(rows.ranks.sum(full_leverage_rows)),
     )
 
 
-def by_any_score(rows: Rows, fit: Fit, coordinates: Orthonormal, score: Score) -> Sandwich:
-    """`by_row` for another loss than the squared one. It is slower with many targets."""
-    to_coefficients = coordinates.to_coefficients.to(rows.ranks.device)
-    variances, unseen = rows.zeros(rows.targets, 1 + rows.terms), rows.zeros(1 + rows.terms)
-    meat = rows.zeros(rows.targets, coordinates.parameters, coordinates.parameters)
-    for block, q, residual in residuals(rows, fit, coordinates):
-        pinned = 1 - block.weighted(q.square().sum(1, keepdim=True)) < PINNED
-        unseen += block.weighted(pinned.double())[:, 0] @ (q @ to_coefficients.T).square_()
+def _sum_squared_influences(estimator: Estimator) -> Sandwich:
+    """Sum White's estimator for any loss. It goes a target at a time, which is slower for many."""
+    data = estimator.data
+    rows = data.rows
+    parameters = data.coordinates.parameters
+    to_coefficients = data.coordinates.to_coefficients.to(rows.ranks.device)
+    variances = rows.zeros(rows.targets, 1 + rows.terms)
+    meat = rows.zeros(rows.targets, parameters, parameters)
+    full_leverage_variance = rows.zeros(1 + rows.terms)
+    for block, q, residual in data:
         for target in range(rows.targets):
-            scores = score(block, q, residual[:, target], target)
-            variances[target] += (scores @ to_coefficients.T).square_().sum(0)
-            meat[target].addmm_(scores.T, scores)
+            influence = estimator.influence(block, q, residual[:, target], target)
+            variances[target] += (influence @ to_coefficients.T).square_().sum(0)
+            meat[target].addmm_(influence.T, influence)
+        has_full_leverage = (1 - _leverage(block, q) < FULL_LEVERAGE_TOLERANCE).double()
+        full_leverage_weight = block.weighted(has_full_leverage)[:, 0]
+        full_leverage_variance += full_leverage_weight @ (q @ to_coefficients.T).square_()
     return Sandwich(
         variances=rows.ranks.sum(variances),
         meat=rows.ranks.sum(meat),
-        unseen=rows.ranks.sum(unseen) > MAX_UNSEEN_SHARE * coordinates.unit_errors.square(),
+        understated=_rests_on_single_rows(data, full_leverage_variance),
     )
 
 
-def least_squares_score(block: Batch, q: Tensor, residual: Tensor, target: int) -> Tensor:
-    return q * block.weighted(residual[:, None])
+def _leverage(block: Batch, q: Tensor) -> Tensor:
+    return block.weighted(q.square().sum(1, keepdim=True))
 
 
-def by_cluster(
-    rows: Rows, fit: Fit, coordinates: Orthonormal, codes: int, score: Score = least_squares_score
-) -> Sandwich:
-    """Liang and Zeger's estimator. The rows' cluster codes are below `codes`."""
-    variances, meat = zeros(rows.targets, 1 + rows.terms), _blank_meat(rows, coordinates)
-    present, confinement = rows.zeros(codes), SingleGroupTerms(rows)
-    for targets, clusters in _cluster_passes(rows, coordinates, codes):
-        spare = len(clusters)  # this slot takes the clusters of other passes
-        sums = rows.zeros(len(targets), spare + 1, coordinates.parameters)
-        for block, q, residual in residuals(rows, fit, coordinates):
-            assert block.cluster is not None
-            slot = cluster = block.cluster.long()
-            if spare < codes:
-                inside = (cluster >= clusters.start) & (cluster < clusters.stop)
-                slot = torch.where(inside, cluster - clusters.start, spare)
-            for place, target in enumerate(targets):
-                sums[place].index_add_(0, slot, score(block, q, residual[:, target], target))
-            if targets.start == clusters.start == 0:
-                present.index_fill_(0, cluster, 1)
-                confinement.add(block.x, cluster)
-        sums = rows.ranks.sum(sums[:, :spare])  # a cluster may span ranks: add first, then square
-        for target, scores in zip(targets, sums, strict=True):
-            variances[target] += (scores @ coordinates.to_coefficients.T).square_().sum(0)
-            if meat is not None:
-                meat[target].addmm_(scores.T, scores)
-    count, only = int(rows.ranks.sum(present).count_nonzero()), confinement.only_groups()
-    # With a term for every other cluster, the bias is the last one's own.
-    bias_is_confined = len(only[only >= 0].unique()) >= count - 1
-    unseen = torch.cat([torch.tensor([bias_is_confined]), only >= 0])
-    return Sandwich(variances, meat, unseen, clusters=count)
+def _rests_on_single_rows(data: FittedRows, full_leverage_variance: Tensor) -> Tensor:
+    """Return which coefficients get much of their classical variance from rows of leverage 1."""
+    limit = MAX_FULL_LEVERAGE_SHARE * data.coordinates.unit_errors.square()
+    return data.rows.ranks.sum(full_leverage_variance) > limit
 
 
-def _cluster_passes(
-    rows: Rows, coordinates: Orthonormal, codes: int
-) -> Iterator[tuple[range, range]]:
-    """The targets and the clusters of each pass."""
-    room = max(1, MAX_SCORE_ENTRIES // max(1, coordinates.parameters))
-    cluster_step, target_step = min(codes, room), max(1, room // codes)
-    for target in range(0, rows.targets, target_step):
-        for cluster in range(0, codes, cluster_step):
-            yield (
-                range(target, min(target + target_step, rows.targets)),
-                range(cluster, min(cluster + cluster_step, codes)),
-            )
+def _empty_meat(data: FittedRows, device: torch.device | None = None) -> Tensor | None:
+    if not can_hold_meat(data):
+        return None
+    parameters = data.coordinates.parameters
+    return zeros(data.rows.targets, parameters, parameters, device=device)
 
 
-def _blank_meat(rows: Rows, coordinates: Orthonormal) -> Tensor | None:
-    width = coordinates.parameters
-    fits = rows.targets * width**2 <= MAX_MEAT_ENTRIES
-    return zeros(rows.targets, width, width) if fits else None
+# ---- By cluster
 
 
-def residuals(
-    rows: Rows, fit: Fit, coordinates: Orthonormal
-) -> Iterator[tuple[Batch, Tensor, Tensor]]:
-    """Each block with its q (n, m) and its residuals (n, k)."""
-    fit, coordinates = fit.to(rows.ranks.device), coordinates.to(rows.ranks.device)
-    for block in rows:
-        yield block, coordinates(block.x), block.y - fit(block.x)
+def sum_by_cluster(estimator: Estimator) -> Sandwich:
+    """Sum the cluster-robust estimator, which allows any correlation within a cluster.
 
-
-def clustered(
-    rows: Rows,
-    fit: Fit,
-    coordinates: Orthonormal,
-    codes: Sequence[int],
-    score: Score = least_squares_score,
-) -> Sandwich:
-    """The rows' codes in each column are below `codes`. Every rank must call this.
-
-    Two ways add up, less what both count: the rows that share both clusters. As in fixest, the
-    number of clusters is then the smaller one.
+    For one cluster column this is Liang and Zeger's estimator. For two it is that of Cameron,
+    Gelbach and Miller: the two one-way sums, less the sum over the pairs of clusters, which both of
+    them count. As in fixest, the number of clusters is then the smaller of the two.
     """
-    if len(codes) == 1:
-        return by_cluster(rows, fit, coordinates, codes[0], score)
+    data = estimator.data
+    if len(data.cluster_counts) == 1:
+        return _sum_one_way(estimator, data)
+    first_count, second_count = data.cluster_counts
 
-    def pair_of(cluster: Tensor) -> Tensor:
-        return cluster[:, 0].long() * codes[1] + cluster[:, 1]
+    def pair_key(cluster: Tensor) -> Tensor:
+        return cluster[:, 0].long() * second_count + cluster[:, 1]
 
-    def summed(code_of: Callable[[Tensor], Tensor], count: int) -> Sandwich:
-        def recoded(block: Batch) -> Batch:
-            assert block.cluster is not None
-            return block._replace(cluster=code_of(block.cluster))
+    def pair_code(cluster: Tensor) -> Tensor:
+        return torch.searchsorted(pairs, pair_key(cluster))
 
-        return by_cluster(
-            replace(rows, read=lambda: map(recoded, rows)), fit, coordinates, count, score
-        )
-
-    pairs = _distinct(rows, pair_of)
-    first = summed(lambda cluster: cluster[:, 0], codes[0])
-    second = summed(lambda cluster: cluster[:, 1], codes[1])
-    both = summed(lambda cluster: torch.searchsorted(pairs, pair_of(cluster)), len(pairs))
+    pairs = _distinct_keys(data.rows, pair_key)
+    first = _sum_one_way(estimator, _recoded(data, lambda cluster: cluster[:, 0], first_count))
+    second = _sum_one_way(estimator, _recoded(data, lambda cluster: cluster[:, 1], second_count))
+    both = _sum_one_way(estimator, _recoded(data, pair_code, len(pairs)))
     meat = None
     if first.meat is not None and second.meat is not None and both.meat is not None:
         meat = first.meat + second.meat - both.meat
     return Sandwich(
         variances=first.variances + second.variances - both.variances,
         meat=meat,
-        unseen=first.unseen | second.unseen,
+        understated=first.understated | second.understated,
         clusters=min(first.clusters or 0, second.clusters or 0),
     )
 
 
-def _distinct(rows: Rows, key_of: Callable[[Tensor], Tensor]) -> Tensor:
-    """The keys of all ranks' clusters, sorted, on the rows' device."""
+def _sum_one_way(estimator: Estimator, data: FittedRows) -> Sandwich:
+    """Add up the influences within each cluster of `data`, and then sum the clusters' squares."""
+    rows = data.rows
+    coordinates = data.coordinates
+    (cluster_count,) = data.cluster_counts
+    variances = zeros(rows.targets, 1 + rows.terms)
+    meat = _empty_meat(data)
+    has_rows = rows.zeros(cluster_count)
+    single_cluster_terms = SingleGroupTerms(rows)
+
+    for targets, clusters in _plan_passes(rows.targets, cluster_count, coordinates.parameters):
+        is_first_pass = targets.start == 0 and clusters.start == 0
+        spare_slot = len(clusters)  # The clusters of other passes go here, and are discarded.
+        sums = rows.zeros(len(targets), spare_slot + 1, coordinates.parameters)
+        for block, q, residual in data:
+            assert block.cluster is not None
+            cluster = block.cluster.long()
+            slot = cluster
+            if len(clusters) < cluster_count:
+                in_this_pass = (cluster >= clusters.start) & (cluster < clusters.stop)
+                slot = torch.where(in_this_pass, cluster - clusters.start, spare_slot)
+            for index, target in enumerate(targets):
+                influence = estimator.influence(block, q, residual[:, target], target)
+                sums[index].index_add_(0, slot, influence)
+            if is_first_pass:
+                has_rows.index_fill_(0, cluster, 1)
+                single_cluster_terms.add(block.x, cluster)
+        # A cluster may span several ranks, so their sums are added before anything is squared.
+        sums = rows.ranks.sum(sums[:, :spare_slot])
+        for target, by_cluster in zip(targets, sums, strict=True):
+            variances[target] += (by_cluster @ coordinates.to_coefficients.T).square_().sum(0)
+            if meat is not None:
+                meat[target].addmm_(by_cluster.T, by_cluster)
+
+    clusters_with_rows = int(rows.ranks.sum(has_rows).count_nonzero())
+    only_cluster = single_cluster_terms.only_groups()  # (p,)
+    in_one_cluster = only_cluster >= 0
+    # If all clusters but one have a term of their own, the bias rests on the remaining cluster.
+    bias_in_one_cluster = len(only_cluster[in_one_cluster].unique()) >= clusters_with_rows - 1
+    return Sandwich(
+        variances=variances,
+        meat=meat,
+        understated=torch.cat([torch.tensor([bias_in_one_cluster]), in_one_cluster]),
+        clusters=clusters_with_rows,
+    )
+
+
+def _plan_passes(targets: int, clusters: int, parameters: int) -> Iterator[tuple[range, range]]:
+    """Yield the targets and the clusters of each pass, so that its sums fit in memory."""
+    sums_per_pass = max(1, MAX_SCORE_ENTRIES // max(1, parameters))
+    cluster_step = min(clusters, sums_per_pass)
+    target_step = max(1, sums_per_pass // clusters)
+    for target in range(0, targets, target_step):
+        for cluster in range(0, clusters, cluster_step):
+            yield (
+                range(target, min(target + target_step, targets)),
+                range(cluster, min(cluster + cluster_step, clusters)),
+            )
+
+
+def _recoded(data: FittedRows, code_of: Callable[[Tensor], Tensor], count: int) -> FittedRows:
+    """Return the same rows with one cluster column of `count` codes, made from their two."""
+
+    def recode(block: Batch) -> Batch:
+        assert block.cluster is not None
+        return block._replace(cluster=code_of(block.cluster))
+
+    rows = replace(data.rows, read=lambda: map(recode, data.rows))
+    return replace(data, rows=rows, cluster_counts=[count])
+
+
+def _distinct_keys(rows: Rows, key_of: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return the sorted distinct values of `key_of(cluster)` over all ranks, on their device."""
     found = [torch.empty(0, dtype=torch.long)]
     for block in rows:
         assert block.cluster is not None
         found.append(key_of(block.cluster).cpu())
+        # Dropping the duplicates from time to time keeps the memory in proportion to the keys.
         if sum(map(len, found)) > 2**20 + 2 * len(found[0]):
             found = [torch.cat(found).unique()]
-    every = rows.ranks.collect(torch.cat(found).unique())
-    keys: Tensor = torch.cat(every).unique().to(rows.ranks.device)
+    by_rank = rows.ranks.collect(torch.cat(found).unique())
+    keys: Tensor = torch.cat(by_rank).unique().to(rows.ranks.device)
     return keys

@@ -1,199 +1,169 @@
-"""From a covariance to what analysts read: t, p, intervals and F, or why they are withheld.
-
-F tests: of the whole fit, of each factor, and of the user's hypotheses.
-"""
+"""Wald F tests: of the whole fit, of each factor, and of the user's own hypotheses."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
-from typing import Any
 
 import torch
 from scipy import special
 from torch import Tensor
 
-from lit_linreg.engine.linalg.decompositions import norms
+from lit_linreg.engine.linalg.decompositions import forward_solve, norms
 from lit_linreg.engine.linalg.rows import zeros
 from lit_linreg.engine.solvers.problem import Problem
-from lit_linreg.engine.stats.inference.aliased import (
-    name_coefficients,
-    null_directions,
-    unidentified,
-)
-from lit_linreg.engine.stats.inference.covariance import Covariance, Uncertainty, Wald
+from lit_linreg.engine.stats.inference.aliased import null_directions
+from lit_linreg.engine.stats.inference.covariance import SINGULAR, Covariance
 from lit_linreg.engine.stats.inference.hypotheses import Hypothesis
 from lit_linreg.engine.stats.records import FTest
-from lit_linreg.engine.terms.schema import Schema
-from lit_linreg.errors import Note, listing
+from lit_linreg.errors import Note, counted
 
-ORTHOGONAL = 1e-8  # a smaller cosine than this is rounding error
+# Two directions count as orthogonal if the cosine between them is smaller than this.
+ORTHOGONAL = 1e-8
 
 
-def overall_f(problem: Problem, covariance: Covariance) -> Wald:
-    """That every weight is zero."""
+@dataclass(frozen=True)
+class WaldTest:
+    """The outcome of a Wald test for each target.
+
+    Attributes:
+        f: (k,) The F statistic, or NaN where there is no test.
+        df: The number of restrictions that were tested together.
+        why_absent: The reason why there is no test, as a clause for a note. It is empty if the
+            test exists, if there is nothing to test, or if the only reason is an exact fit.
+    """
+
+    f: Tensor
+    df: int
+    why_absent: str = ""
+
+
+def overall_f_test(problem: Problem, covariance: Covariance) -> WaldTest:
+    """Test the hypothesis that every weight is zero. The bias is left free."""
     if not problem.kept.any():
-        return _absent(covariance)
-    effects = covariance.fit.weight[:, problem.kept] @ problem.upper.T
-    axes = torch.eye(covariance.coordinates.parameters, dtype=torch.float64)[:, int(problem.bias) :]
-    involved = torch.cat([torch.tensor([False]), problem.kept])
-    return covariance.wald_along(axes, effects, involved)
+        return _no_test(covariance, df=0)
+    identity = torch.eye(covariance.coordinates.parameters, dtype=torch.float64)
+    return _test_along_axes(
+        covariance,
+        axes=identity[:, int(problem.bias) :],
+        deviations=covariance.fit.weight[:, problem.kept] @ problem.upper.T,
+        involved=torch.cat([torch.tensor([False]), problem.kept]),
+    )
 
 
 def f_tests(
     problem: Problem,
     covariance: Covariance,
     hypotheses: Sequence[Hypothesis],
-    groups: dict[str, range],
+    factors: dict[str, range],
 ) -> tuple[list[FTest], list[Note]]:
-    """The user's, and then one for each factor of several terms."""
-    null, tests, notes = null_directions(problem), [], []
+    """Test each of the user's hypotheses, and then that each factor's weights are all zero.
 
-    def record(text: str, wald: Wald, df: int, factor: str | None = None) -> None:
-        f = wald.f.numpy()
-        tests.append(FTest(text, f, df, special.fdtrc(df, covariance.t_freedom, f), factor))
-
+    `factors` has the indices of each factor's terms. A factor with a single term is skipped. The
+    notes say why a hypothesis of the user's could not be tested.
+    """
+    null = null_directions(problem)
+    tests = []
+    notes = []
     for hypothesis in hypotheses:
-        contrasts = hypothesis.contrasts
-        if ((contrasts @ null).abs() > ORTHOGONAL * (contrasts.abs() @ null.abs())).any():
-            wald = _absent(covariance, "it is about terms that are aliased or not identified")
-        else:
-            wald = covariance.wald(contrasts, hypothesis.values)
-        record(hypothesis.text, wald, len(contrasts))
-        if wald.obstacle:
-            notes.append(Note("not_tested", f"No test of {hypothesis.text}: {wald.obstacle}."))
-    for factor, places in groups.items():
-        if len(places) > 1:
-            contrasts = _identified_contrasts(problem, null, places)
-            wald = covariance.wald(contrasts) if len(contrasts) else _absent(covariance)
-            record(f"{factor} = 0", wald, len(contrasts), factor)
+        test = _test_hypothesis(covariance, hypothesis, null)
+        tests.append(_with_p_value(test, covariance, hypothesis.text))
+        if test.why_absent:
+            notes.append(Note("not_tested", f"No test of {hypothesis.text}: {test.why_absent}."))
+    for factor, terms in factors.items():
+        if len(terms) > 1:
+            test = _test_contrasts(covariance, _estimable_contrasts(problem, null, terms))
+            tests.append(_with_p_value(test, covariance, f"{factor} = 0", factor))
     return tests, notes
 
 
-def _identified_contrasts(problem: Problem, null: Tensor, places: range) -> Tensor:
-    """All that the data can say of these terms. Its test compares with a fit without them."""
-    own = slice(1 + places.start, 1 + places.stop)
-    size = norms(problem.factor[:, places.start : places.stop])
-    size = torch.where(size > 0, size, 1)
-    blocked = null[own][:, null[own].any(0)] * size[:, None]  # with every term of length 1
-    free = torch.eye(len(places), dtype=torch.float64)
-    if blocked.shape[1]:
-        axes, values, _ = torch.linalg.svd(blocked / norms(blocked))
-        free = axes[:, int((values > ORTHOGONAL).sum()) :].T
-    contrasts = zeros(len(free), len(null))
-    contrasts[:, own] = free * size
+def _test_hypothesis(covariance: Covariance, hypothesis: Hypothesis, null: Tensor) -> WaldTest:
+    """Test a hypothesis if it is estimable, which means orthogonal to the `null` directions."""
+    contrasts = hypothesis.contrasts
+    rounding = ORTHOGONAL * (contrasts.abs() @ null.abs())
+    if ((contrasts @ null).abs() > rounding).any():
+        reason = "it is about terms that are aliased or not identified"
+        return _no_test(covariance, len(contrasts), reason)
+    return _test_contrasts(covariance, contrasts, hypothesis.values)
+
+
+def _estimable_contrasts(problem: Problem, null: Tensor, terms: range) -> Tensor:
+    """Return a basis (df, 1 + p) of the combinations of these terms that the data determine.
+
+    Testing that they are all zero is the same as comparing with a fit that lacks the terms.
+    """
+    coefficients = slice(1 + terms.start, 1 + terms.stop)
+    lengths = norms(problem.factor[:, terms.start : terms.stop])
+    lengths = torch.where(lengths > 0, lengths, 1)
+    # The null directions that involve these terms, as if every term had length 1.
+    undetermined = null[coefficients][:, null[coefficients].any(0)] * lengths[:, None]
+    estimable = torch.eye(len(terms), dtype=torch.float64)
+    if undetermined.shape[1]:
+        axes, singular_values, _ = torch.linalg.svd(undetermined / norms(undetermined))
+        rank = int((singular_values > ORTHOGONAL).sum())
+        estimable = axes[:, rank:].T
+    contrasts = zeros(len(estimable), len(null))
+    contrasts[:, coefficients] = estimable * lengths
     return contrasts
 
 
-def _absent(covariance: Covariance, obstacle: str = "") -> Wald:
-    return Wald(torch.full_like(covariance.residual_sd, torch.nan), obstacle)
+def _test_contrasts(
+    covariance: Covariance, contrasts: Tensor, values: Tensor | float = 0.0
+) -> WaldTest:
+    """Test contrasts @ [bias, weight] = values. The rows of `contrasts` must be independent."""
+    if not len(contrasts):
+        return _no_test(covariance, df=0)
+    axes, upper = torch.linalg.qr((contrasts @ covariance.coordinates.to_coefficients).T)
+    deviations = covariance.coefficients @ contrasts.T - values  # (k, df)
+    return _test_along_axes(
+        covariance,
+        axes=axes,
+        deviations=forward_solve(upper, deviations.T).T,
+        involved=contrasts.any(0),
+    )
 
 
-LEVEL = 0.95
+def _test_along_axes(
+    covariance: Covariance, axes: Tensor, deviations: Tensor, involved: Tensor
+) -> WaldTest:
+    """Test a hypothesis that has been restated in orthonormal coordinates.
+
+    Args:
+        covariance: The covariance of the coefficients.
+        axes: (m, df) Orthonormal directions that span the restrictions.
+        deviations: (k, df) How far the fit is from the hypothesis along each direction.
+        involved: (1 + p,) True for each coefficient that the hypothesis mentions.
+    """
+    df = axes.shape[1]
+    is_exact_fit = covariance.is_exact_fit
+    if not covariance.is_sandwich:
+        f = deviations.square().sum(1) / covariance.residual_sd.square() / df
+        return WaldTest(f.where(~is_exact_fit, torch.nan), df)
+
+    meat = covariance.meat
+    if meat is None:
+        reason = "there are too many targets and terms to hold their covariances"
+        return _no_test(covariance, df, reason)
+    if covariance.clusters is not None and df >= covariance.clusters:
+        clusters = counted(covariance.clusters, "cluster")
+        return _no_test(covariance, df, f"{clusters} are too few to test {df:,} things at once")
+    if (covariance.invalid & involved).any():
+        return _no_test(covariance, df, "it takes in terms that have no valid standard error")
+
+    variances, eigenvectors = torch.linalg.eigh(axes.T @ meat @ axes)
+    f = ((deviations[:, None] @ eigenvectors)[:, 0].square() / variances).sum(1) / df
+    largest_variance = meat.diagonal(dim1=1, dim2=2).amax(1)
+    negligible = (SINGULAR * largest_variance).maximum(covariance.rounding_floor.square())
+    is_singular = variances[:, 0] <= negligible
+    reason = "the covariance is singular" if (is_singular & ~is_exact_fit).any() else ""
+    return WaldTest(f.where(~(is_singular | is_exact_fit), torch.nan), df, reason)
 
 
-@dataclass(frozen=True)
-class Inference:
-    fields: dict[str, Any]  # of `AnalyticResult`
-    notes: list[Note]
-    uncertainty: Uncertainty | None = None
+def _no_test(covariance: Covariance, df: int, reason: str = "") -> WaldTest:
+    return WaldTest(torch.full_like(covariance.residual_sd, torch.nan), df, reason)
 
 
-def infer(
-    problem: Problem, covariance: Covariance, schema: Schema, hypotheses: Sequence[Hypothesis]
-) -> Inference:
-    overall = overall_f(problem, covariance)
-    tests, test_notes = f_tests(problem, covariance, hypotheses, schema.groups)
-    f_statistic = overall.f.numpy()
-    fields = {
-        "standard_errors": covariance.kind,
-        "degrees_of_freedom": covariance.degrees_of_freedom,
-        "clusters": covariance.clusters,
-        **_coefficient_fields(covariance, withheld=unidentified(problem) | covariance.invalid),
-        "f_statistic": f_statistic,
-        "f_p": special.fdtrc(int(problem.kept.sum()), covariance.t_freedom, f_statistic),
-        "tests": tests,
-    }
-    notes = _withheld_notes(problem, covariance, schema)
-    if overall.obstacle:
-        notes.append(Note("no_f_test", f"No F for the whole fit: {overall.obstacle}."))
-    if problem.loss.name != "mse":  # no intervals for new rows follow from these
-        kind = "cluster" if covariance.clusters else "sandwich"
-        return Inference(fields | {"standard_errors": kind}, notes + test_notes)
-    fields["residual_sd"] = covariance.residual_sd.numpy()
-    fields["adjusted_r2"] = _adjusted_r2(problem, covariance).numpy()
-    return Inference(fields, notes + test_notes, Uncertainty.of(covariance, overall.f))
-
-
-def _coefficient_fields(covariance: Covariance, withheld: Tensor) -> dict[str, Any]:
-    """A `withheld` coefficient keeps the standard error that R gives, but nothing built on it."""
-    value, error = covariance.coefficients, covariance.errors
-    usable = torch.where(withheld | (error == 0), torch.nan, error)
-    half = float(special.stdtrit(covariance.t_freedom, (1 + LEVEL) / 2)) * usable
-    t = (value / usable).numpy()
-    tables = {
-        "se": error.numpy(),
-        "t": t,
-        "p": 2 * special.stdtr(covariance.t_freedom, -abs(t)),
-        "lower": (value - half).numpy(),
-        "upper": (value + half).numpy(),
-    }
-    fields = {}
-    for name, table in tables.items():
-        fields[f"bias_{name}"], fields[f"weight_{name}"] = table[:, 0], table[:, 1:]
-    return fields
-
-
-def _adjusted_r2(problem: Problem, covariance: Covariance) -> Tensor:
-    """Without a bias the comparison is with predicting zero, as in R and statsmodels."""
-    moments = problem.moments
-    mean_square = moments.y_variance + (moments.y_mean - problem.y_centre).square()
-    variance = moments.total_weight * mean_square / (moments.rows - problem.bias)
-    return 1 - covariance.residual_sd.square() / variance
-
-
-def _withheld_notes(problem: Problem, covariance: Covariance, schema: Schema) -> list[Note]:
-    notes = []
-    exact = covariance.exact & (problem.moments.y_variance > 0)  # a constant has its own note
-    if names := listing(compress(schema.targets, exact.tolist())):
-        message = f"The fit of {names} is exact but for rounding, so there is no t, p or F."
-        notes.append(Note("exact_fit", message))
-    if covariance.unseen.any():
-        unit = "row" if covariance.clusters is None else "cluster"
-        names = name_coefficients(schema, covariance.unseen)
-        cause = (
-            f"Each rests on a single {unit}, whose noise the fit absorbs, so robust errors "
-            "cannot see it."
-        )
-        if covariance.invalid.any():
-            message = f"No valid standard error, and so no t, p or interval, for {names}. {cause}"
-            notes.append(Note("errors_withheld", message))
-        else:
-            message = f"Distrust the standard error, p and interval of {names}, and F. {cause}"
-            notes.append(Note("errors_too_small", message))
-    rounding = covariance.errors.isnan().any(0) & covariance.fitted & ~covariance.unseen
-    if rounding.any() and covariance.two_way:
-        message = (
-            f"No standard error for {name_coefficients(schema, rounding)}: the two-way variance is "
-            "not positive, as can happen with few clusters. Cluster by one column."
-        )
-        notes.append(Note("errors_withheld", message))
-    elif rounding.any():
-        message = (
-            f"No standard error for {name_coefficients(schema, rounding)}: the robust "
-            "estimate is only rounding error, as the residuals that bear on it are zero, cancel, "
-            "or are dwarfed by others."
-        )
-        notes.append(Note("errors_withheld", message))
-    elif covariance.is_indefinite:
-        message = (
-            "Distrust the standard errors: the two-way variance of some combination of the terms "
-            "is negative, as can happen with few clusters. Cluster by one column."
-        )
-        notes.append(Note("errors_too_small", message))
-    if covariance.kind != "classical" and covariance.meat is None:
-        message = (
-            f"With this many targets and terms only each coefficient's own {covariance.kind} error "
-            "is kept. Prediction intervals will use classical errors."
-        )
-        notes.append(Note("classical_intervals", message))
-    return notes
+def _with_p_value(
+    test: WaldTest, covariance: Covariance, text: str, factor: str | None = None
+) -> FTest:
+    f = test.f.numpy()
+    p = special.fdtrc(test.df, covariance.t_freedom, f)
+    return FTest(hypothesis=text, f=f, df=test.df, p=p, factor=factor)

@@ -1,0 +1,241 @@
+"""From a covariance to the statistics that analysts read: t, p, intervals and F.
+
+A statistic that the data cannot support is NaN, and a note says why.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import compress
+
+import torch
+from scipy import special
+from torch import Tensor
+
+from lit_linreg.engine.solvers.problem import Problem
+from lit_linreg.engine.stats.inference.aliased import name_coefficients, unidentified
+from lit_linreg.engine.stats.inference.covariance import Covariance
+from lit_linreg.engine.stats.inference.hypotheses import Hypothesis
+from lit_linreg.engine.stats.inference.uncertainty import Uncertainty
+from lit_linreg.engine.stats.inference.wald import f_tests, overall_f_test
+from lit_linreg.engine.stats.metrics import Array
+from lit_linreg.engine.stats.records import FTest
+from lit_linreg.engine.terms.schema import Schema
+from lit_linreg.errors import Note, listing
+
+CONFIDENCE_LEVEL = 0.95
+
+
+@dataclass(frozen=True)
+class CoefficientTable:
+    """The statistics of each coefficient, shaped (k, 1 + p) with the bias first.
+
+    Attributes:
+        se: The standard errors.
+        t: The coefficients divided by their standard errors.
+        p: The two-sided p-values of t.
+        lower: The lower ends of the 95% confidence intervals.
+        upper: The upper ends of those intervals.
+    """
+
+    se: Array
+    t: Array
+    p: Array
+    lower: Array
+    upper: Array
+
+
+@dataclass(frozen=True)
+class Inference:
+    """The statistics that follow from a fit's covariance. Any that do not exist are None.
+
+    `AnalyticResult` describes the fields that it has too.
+
+    Attributes:
+        notes: The reasons why statistics are missing or should be distrusted.
+        coefficients: The statistics of each coefficient.
+        uncertainty: What prediction intervals need. Only least squares has it.
+    """
+
+    notes: list[Note]
+    standard_errors: str | None = None
+    degrees_of_freedom: int | None = None
+    clusters: int | None = None
+    coefficients: CoefficientTable | None = None
+    f_statistic: Array | None = None
+    f_p: Array | None = None
+    tests: list[FTest] = field(default_factory=list)
+    residual_sd: Array | None = None
+    adjusted_r2: Array | None = None
+    uncertainty: Uncertainty | None = None
+
+
+def infer(
+    problem: Problem, covariance: Covariance, schema: Schema, hypotheses: Sequence[Hypothesis]
+) -> Inference:
+    """Compute each coefficient's t, p and interval, the overall F, and the tests of hypotheses."""
+    overall = overall_f_test(problem, covariance)
+    tests, test_notes = f_tests(problem, covariance, hypotheses, schema.groups)
+    notes = _standard_error_notes(problem, covariance, schema)
+    if overall.why_absent:
+        notes.append(Note("no_f_test", f"No F for the whole fit: {overall.why_absent}."))
+
+    # Only least squares has a model of the noise, which these three rest on.
+    residual_sd = None
+    adjusted_r2 = None
+    uncertainty = None
+    standard_errors: str = covariance.kind
+    if problem.loss.name == "mse":
+        residual_sd = covariance.residual_sd.numpy()
+        adjusted_r2 = _adjusted_r2(problem, covariance).numpy()
+        uncertainty = _uncertainty(covariance, overall.f)
+    elif covariance.kind == "hc1":  # That name belongs to least squares.
+        standard_errors = "sandwich"
+
+    withheld = unidentified(problem) | covariance.invalid
+    return Inference(
+        notes=notes + test_notes,
+        standard_errors=standard_errors,
+        degrees_of_freedom=covariance.degrees_of_freedom,
+        clusters=covariance.clusters,
+        coefficients=_coefficient_table(covariance, withheld),
+        f_statistic=overall.f.numpy(),
+        f_p=special.fdtrc(overall.df, covariance.t_freedom, overall.f.numpy()),
+        tests=tests,
+        residual_sd=residual_sd,
+        adjusted_r2=adjusted_r2,
+        uncertainty=uncertainty,
+    )
+
+
+def _coefficient_table(covariance: Covariance, withheld: Tensor) -> CoefficientTable:
+    """Return each coefficient's statistics.
+
+    A coefficient in the mask `withheld` (1 + p,) keeps the standard error that R would print, but
+    gets no t, p or interval.
+    """
+    coefficients = covariance.coefficients
+    usable_errors = torch.where(withheld | (covariance.errors == 0), torch.nan, covariance.errors)
+    critical_t = float(special.stdtrit(covariance.t_freedom, (1 + CONFIDENCE_LEVEL) / 2))
+    half_width = critical_t * usable_errors
+    t = (coefficients / usable_errors).numpy()
+    return CoefficientTable(
+        se=covariance.errors.numpy(),
+        t=t,
+        p=2 * special.stdtr(covariance.t_freedom, -abs(t)),
+        lower=(coefficients - half_width).numpy(),
+        upper=(coefficients + half_width).numpy(),
+    )
+
+
+def _adjusted_r2(problem: Problem, covariance: Covariance) -> Tensor:
+    """Return adjusted R2 (k,). With no bias it compares with zero, as in R and statsmodels."""
+    moments = problem.moments
+    mean_square = moments.y_variance + (moments.y_mean - problem.y_centre).square()
+    variance = moments.total_weight * mean_square / (moments.rows - problem.bias)
+    return 1 - covariance.residual_sd.square() / variance
+
+
+def _uncertainty(covariance: Covariance, f_statistic: Tensor) -> Uncertainty:
+    """Return the covariance in the form that a checkpoint keeps.
+
+    If a sandwich was too large to hold, prediction intervals get the classical covariance.
+    """
+    basis = covariance.coordinates.basis
+    if covariance.meat is None:
+        root = basis[None]
+        scale = covariance.residual_sd
+    else:
+        root = torch.stack([basis @ _matrix_square_root(meat) for meat in covariance.meat])
+        scale = (~covariance.is_exact_fit).double()
+    return Uncertainty(
+        kind=covariance.kind,
+        fit=covariance.fit,
+        root=root,
+        scale=scale,
+        residual_sd=covariance.residual_sd,
+        f_statistic=f_statistic,
+        kept=covariance.estimated,
+        degrees_of_freedom=covariance.degrees_of_freedom,
+        clusters=covariance.clusters,
+        errors=covariance.errors,
+    )
+
+
+def _matrix_square_root(symmetric: Tensor) -> Tensor:
+    """Return a matrix R with R R' equal to `symmetric`, taking negative eigenvalues as zero."""
+    eigenvalues, eigenvectors = torch.linalg.eigh(symmetric)
+    root: Tensor = eigenvectors * eigenvalues.clamp(min=0).sqrt()
+    return root
+
+
+# ---- Notes
+
+
+def _standard_error_notes(problem: Problem, covariance: Covariance, schema: Schema) -> list[Note]:
+    return [
+        *_exact_fit_notes(problem, covariance, schema),
+        *_understated_error_notes(covariance, schema),
+        *_non_positive_variance_notes(covariance, schema),
+        *_classical_interval_notes(covariance),
+    ]
+
+
+def _exact_fit_notes(problem: Problem, covariance: Covariance, schema: Schema) -> list[Note]:
+    # A constant target is fitted exactly too, but has a note of its own.
+    is_exact = covariance.is_exact_fit & (problem.moments.y_variance > 0)
+    names = listing(compress(schema.targets, is_exact.tolist()))
+    if not names:
+        return []
+    message = f"The fit of {names} is exact but for rounding, so there is no t, p or F."
+    return [Note("exact_fit", message)]
+
+
+def _understated_error_notes(covariance: Covariance, schema: Schema) -> list[Note]:
+    if not covariance.understated.any():
+        return []
+    names = name_coefficients(schema, covariance.understated)
+    unit = "row" if covariance.clusters is None else "cluster"
+    cause = (
+        f"Each rests on a single {unit}, whose noise the fit absorbs, so robust errors "
+        "cannot see it."
+    )
+    if covariance.invalid.any():
+        message = f"No valid standard error, and so no t, p or interval, for {names}. {cause}"
+        return [Note("errors_withheld", message)]
+    message = f"Distrust the standard error, p and interval of {names}, and F. {cause}"
+    return [Note("errors_too_small", message)]
+
+
+def _non_positive_variance_notes(covariance: Covariance, schema: Schema) -> list[Note]:
+    """Return a note if a sandwich gave a variance that is negative, or zero but for rounding."""
+    missing = covariance.errors.isnan().any(0) & covariance.estimated & ~covariance.understated
+    if missing.any() and covariance.two_way:
+        message = (
+            f"No standard error for {name_coefficients(schema, missing)}: the two-way variance is "
+            "not positive, as can happen with few clusters. Cluster by one column."
+        )
+        return [Note("errors_withheld", message)]
+    if missing.any():
+        message = (
+            f"No standard error for {name_coefficients(schema, missing)}: the robust "
+            "estimate is only rounding error, as the residuals that bear on it are zero, cancel, "
+            "or are dwarfed by others."
+        )
+        return [Note("errors_withheld", message)]
+    if covariance.is_indefinite:
+        message = (
+            "Distrust the standard errors: the two-way variance of some combination of the terms "
+            "is negative, as can happen with few clusters. Cluster by one column."
+        )
+        return [Note("errors_too_small", message)]
+    return []
+
+
+def _classical_interval_notes(covariance: Covariance) -> list[Note]:
+    if not covariance.is_sandwich or covariance.meat is not None:
+        return []
+    message = (
+        f"With this many targets and terms only each coefficient's own {covariance.kind} error "
+        "is kept. Prediction intervals will use classical errors."
+    )
+    return [Note("classical_intervals", message)]
