@@ -12,7 +12,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from lit_linreg.api.solve import SolvedArrays, solve_arrays
-from lit_linreg.engine.solvers.objective import LossName, Objective, Standardize, Strength
+from lit_linreg.engine.solvers.losses import LossName
+from lit_linreg.engine.solvers.objective import Objective, Standardize, Strength
 from lit_linreg.engine.solvers.problem import Fit
 from lit_linreg.engine.stats.inference.covariance import covariance
 from lit_linreg.engine.stats.inference.estimators import UndefinedError

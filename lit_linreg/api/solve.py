@@ -9,11 +9,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.arrays import Values
-from lit_linreg.engine.linalg.folds import DEFAULT_FOLDS, Folds
+from lit_linreg.engine.linalg.conversion import Values
+from lit_linreg.engine.linalg.folds import DEFAULT_FOLDS, FoldMoments
 from lit_linreg.engine.linalg.moments import UnusableRowsError, measure_moments
 from lit_linreg.engine.solvers.build import build_problem
-from lit_linreg.engine.solvers.objective import LossName, Objective, Standardize, Strength
+from lit_linreg.engine.solvers.losses import LossName
+from lit_linreg.engine.solvers.objective import Objective, Standardize, Strength
 from lit_linreg.engine.solvers.problem import Problem, ReferenceSolution
 from lit_linreg.engine.solvers.solve import solve_reference
 from lit_linreg.engine.stats.notes import problem_notes
@@ -117,5 +118,5 @@ def problem_of(data: Matrices, objective: Objective) -> Problem:
         moments = measure_moments(data.rows())
     except UnusableRowsError:
         raise data.first_bad_value() from None
-    folds = partial(Folds.interleaved, data.rows(), DEFAULT_FOLDS)
+    folds = partial(FoldMoments.interleaved, data.rows(), DEFAULT_FOLDS)
     return build_problem(moments, objective, folds=folds)

@@ -9,7 +9,7 @@ from statsmodels.stats.outliers_influence import variance_inflation_factor
 
 import lit_linreg
 from lit_linreg import Arrays, Boston, Synthetic
-from lit_linreg.engine.stats.diagnostics import residuals
+from lit_linreg.engine.stats.diagnostics import checks
 from tests.stats.test_uncertainty import FEATURES
 from tests.support import (
     REFERENCE,
@@ -118,7 +118,7 @@ def test_group_means_have_no_reset():
 
 def test_influence_is_left_out_where_it_is_dear_or_unwanted(monkeypatch):
     assert lit_linreg.fit(houses(), "price", influence=False).results.analytic.influential is None
-    monkeypatch.setattr(residuals, "MAX_AUTOMATIC_WORK", 10)
+    monkeypatch.setattr(checks, "MAX_AUTOMATIC_WORK", 10)
     assert analytic(Synthetic(noise=1)).analytic.influential is None
 
 

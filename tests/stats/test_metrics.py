@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn import metrics
 
-from lit_linreg.engine.stats.metrics import RegressionMetrics
+from lit_linreg.engine.stats.scorer import RegressionMetrics
 from tests.support import close
 
 

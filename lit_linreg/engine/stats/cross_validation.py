@@ -5,9 +5,9 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.folds import Folding
+from lit_linreg.engine.linalg.folds import FoldAssignment
 from lit_linreg.engine.linalg.rows import Rows
-from lit_linreg.engine.solvers.build import posed_again
+from lit_linreg.engine.solvers.build import rebuild_problem
 from lit_linreg.engine.solvers.least_squares import unrefined_fit
 from lit_linreg.engine.solvers.losses import Loss
 from lit_linreg.engine.solvers.problem import Fit, Problem
@@ -34,8 +34,8 @@ def cross_validate(
     fits: dict[int, Fit] = {}  # by the number of the part that the fold holds out
     undetermined = torch.zeros_like(problem.kept)  # (p,) terms that some fold cannot estimate
     for moments, (training_parts, held_out) in zip(folds.training, folds.splits(), strict=True):
-        fold_problem = posed_again(problem, moments)
-        fit = _solve_fold(fold_problem, folding.only(data.train, training_parts))
+        fold_problem = rebuild_problem(problem, moments)
+        fit = _solve_fold(fold_problem, folding.rows_in(data.train, training_parts))
         fits[held_out] = fit.to(data.train.ranks.device)
         undetermined |= (moments.x_spread == 0) & (problem.moments.x_spread > 0)
         if not problem.penalised:
@@ -71,11 +71,11 @@ def _solve_fold(problem: Problem, rows: Rows) -> Fit:
 
 
 def _score_held_out_rows(
-    rows: Rows, folding: Folding, fits: dict[int, Fit], loss: Loss, scale: Tensor | None
+    rows: Rows, folding: FoldAssignment, fits: dict[int, Fit], loss: Loss, scale: Tensor | None
 ) -> dict[int, Scorer]:
     """Score each part of the rows with the fit that held it out, all in one pass."""
     scorers = {part: Scorer(rows.targets, rows.ranks, loss=loss, scale=scale) for part in fits}
-    for part, block in folding.divided(rows):
+    for part, block in folding.blocks_by_part(rows):
         if part in fits:
             predicted = torch.cat([fits[part](piece.x) for piece in block.pieces()])
             # The targets are laid out as in the scoring pass, since the layout affects rounding.

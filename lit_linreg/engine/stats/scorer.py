@@ -14,7 +14,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lit_linreg.engine.linalg.moments import CONSTANT_SPREAD
-from lit_linreg.engine.linalg.rows import Batch, Ranks, zeros
+from lit_linreg.engine.linalg.ranks import Ranks
+from lit_linreg.engine.linalg.rows import Batch, zeros
 from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD, HuberLoss, Loss, SquaredLoss
 from lit_linreg.engine.terms.formula import in_own_units
 from lit_linreg.engine.terms.schema import Schema

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.decompositions import norms
 from lit_linreg.engine.linalg.rows import Batch
-from lit_linreg.engine.solvers.problem import Orthonormal, Problem, ReferenceSolution
+from lit_linreg.engine.solvers.orthonormal import Orthonormal
+from lit_linreg.engine.solvers.problem import Problem, ReferenceSolution
 from lit_linreg.engine.stats.diagnostics.influence import InfluenceTracker
 from lit_linreg.engine.stats.diagnostics.residuals import ResidualSums
 from lit_linreg.engine.stats.inference.aliased import unidentified

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import Batch, Rows, zeros
-from lit_linreg.engine.solvers.problem import Orthonormal, Problem
+from lit_linreg.engine.solvers.orthonormal import Orthonormal
+from lit_linreg.engine.solvers.problem import Problem
 from lit_linreg.engine.stats.inference.aliased import unidentified
 from lit_linreg.engine.stats.inference.covariance import Covariance
 from lit_linreg.engine.stats.inference.sandwich import FULL_LEVERAGE_TOLERANCE
@@ -80,7 +81,7 @@ class Candidate(NamedTuple):
     def standard_errors_moved(self, residual_sd: float) -> float:
         """Return how many standard errors the weight of `term` moves if this row is left out."""
         leave_one_out = self.residual * self.weight**0.5 / residual_sd / (1 - self.leverage)
-        return self.sensitivity * abs(leave_one_out)
+        return float(self.sensitivity * abs(leave_one_out))
 
 
 _PRIORITY = Candidate._fields.index("priority")

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.effects.demean import Absorption
 from lit_linreg.engine.linalg.rows import Rows
-from lit_linreg.engine.solvers.problem import Fit, Orthonormal, Problem, ReferenceSolution
+from lit_linreg.engine.solvers.losses import HuberLoss
+from lit_linreg.engine.solvers.orthonormal import Orthonormal
+from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.stats.inference.estimators import (
     Estimator,
     FittedRows,
@@ -152,7 +154,7 @@ def covariance(
     coordinates = Orthonormal.of(problem)
     data = FittedRows(rows, analytic.fit, coordinates, cluster_counts)
     estimator: Estimator
-    if problem.loss.name == "mse":
+    if problem.loss.is_quadratic:
         estimator = LeastSquaresEstimator(problem, data, degrees_of_freedom, mse)
     else:
         estimator = _robust_estimator(problem, data, analytic)
@@ -190,7 +192,7 @@ def _refuse_penalty(problem: Problem) -> None:
 def _robust_estimator(problem: Problem, data: FittedRows, analytic: ReferenceSolution) -> Estimator:
     if not can_hold_meat(data):
         raise UndefinedError("there are too many targets and terms to hold their Hessians")
-    if problem.loss.name == "huber":
+    if isinstance(problem.loss, HuberLoss):
         return HuberEstimator(problem, data, analytic)
     return QuantileEstimator(problem, data, analytic)
 

@@ -20,8 +20,9 @@ from torch import Tensor
 from lit_linreg.engine.linalg.decompositions import condition_number, norms
 from lit_linreg.engine.linalg.rows import EPSILON, Batch, Rows
 from lit_linreg.engine.solvers.least_squares import MAX_UNREFINED_CONDITION
-from lit_linreg.engine.solvers.objective import HUBER_THRESHOLD
-from lit_linreg.engine.solvers.problem import Fit, Orthonormal, Problem, ReferenceSolution
+from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD, QuantileLoss
+from lit_linreg.engine.solvers.orthonormal import Orthonormal
+from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.robust.passes import newton_solve, spaced_sample
 from lit_linreg.engine.solvers.robust.solve import negligible_residual
 
@@ -232,6 +233,7 @@ class QuantileEstimator(RobustEstimator):
     """
 
     def __init__(self, problem: Problem, data: FittedRows, analytic: ReferenceSolution) -> None:
+        assert isinstance(problem.loss, QuantileLoss)
         device = data.rows.ranks.device
         negligible = negligible_residual(analytic)
         widths, spread = _kernel_widths(data, problem.loss.quantile, problem.moments.rows)

@@ -84,7 +84,7 @@ def infer(
     adjusted_r2 = None
     uncertainty = None
     standard_errors: str = covariance.kind
-    if problem.loss.name == "mse":
+    if problem.loss.is_quadratic:
         residual_sd = covariance.residual_sd.numpy()
         adjusted_r2 = _adjusted_r2(problem, covariance).numpy()
         uncertainty = _uncertainty(covariance, overall.f)

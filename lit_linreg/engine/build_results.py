@@ -1,0 +1,260 @@
+"""The end of a fit: everything that is worked out about it, gathered into `Results`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from lit_linreg.engine.results import Results
+from lit_linreg.engine.solvers.losses import QuantileLoss
+from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
+from lit_linreg.engine.solvers.solve import excess
+from lit_linreg.engine.stats.convergence import Training, Verdict, judge_convergence
+from lit_linreg.engine.stats.cross_validation import cross_validate
+from lit_linreg.engine.stats.diagnostics.checks import Diagnostics, FitChecker, InfluenceOption
+from lit_linreg.engine.stats.inference.aliased import unidentified
+from lit_linreg.engine.stats.inference.covariance import covariance
+from lit_linreg.engine.stats.inference.estimators import UndefinedError
+from lit_linreg.engine.stats.inference.hypotheses import Hypothesis
+from lit_linreg.engine.stats.inference.infer import Inference, infer
+from lit_linreg.engine.stats.inference.kinds import KindName
+from lit_linreg.engine.stats.inference.uncertainty import Uncertainty
+from lit_linreg.engine.stats.metrics import Scored
+from lit_linreg.engine.stats.notes import problem_notes
+from lit_linreg.engine.stats.plot_data import make_traces
+from lit_linreg.engine.stats.records import BIAS, AnalyticResult, SgdResult
+from lit_linreg.engine.stats.scoring import (
+    SPLITS,
+    Fits,
+    negative_r2_notes,
+    score_fits,
+    scoring_scale,
+)
+from lit_linreg.engine.store.dataset import Dataset
+from lit_linreg.errors import Note
+
+
+def build_results(
+    data: Dataset,
+    problem: Problem,
+    analytic: ReferenceSolution,
+    kind: KindName,
+    training: Training | None,
+    hypotheses: Sequence[Hypothesis] = (),
+    influence: InfluenceOption = "auto",
+) -> tuple[Results, Uncertainty | None]:
+    """Score, test and check a finished fit. Every rank must call this.
+
+    Args:
+        data: The rows of every split.
+        problem: The objective on the training rows.
+        analytic: The analytic solution of that problem.
+        kind: The kind of standard error.
+        training: The outcome of SGD, or None if it did not run.
+        hypotheses: The user's hypotheses about the coefficients.
+        influence: Whether to look for influential rows, as in `AnalyticSolution`.
+
+    Returns:
+        The results, and what prediction intervals need, or None if the fit gives no intervals.
+    """
+    schema = data.schema
+    loss = problem.loss
+    is_plain_least_squares = loss.is_quadratic and not problem.penalised
+
+    # 1. Score the fits on every split. The same pass collects the sums of the diagnostics, which
+    #    are skipped with absorbed effects because the effects' own leverage is not known.
+    checker = None
+    if is_plain_least_squares and data.absorption is None:
+        checker = FitChecker(data, problem, analytic, influence)
+    scale = scoring_scale(loss, analytic)
+    scores = score_fits(data, _fits_to_score(analytic, training), loss, scale, checker)
+    mse = torch.from_numpy(scores.analytic.train.mse)
+    # The MSE that was summed from the rows is more accurate than the one from the moments.
+    minimum = mse if is_plain_least_squares else analytic.objective
+
+    # 2. Cross-validate, if the user asked for folds.
+    cv, cv_notes = cross_validate(data, problem, scale)
+
+    # 3. Compute the standard errors and the tests.
+    inference = _inference(data, problem, analytic, mse, kind, hypotheses)
+
+    # 4. Finish the diagnostics.
+    diagnostics = Diagnostics() if checker is None else checker.result(mse, kind)
+
+    # 5. Compare SGD with the analytic solution.
+    sgd_result = None
+    verdict = Verdict()
+    if training is not None:
+        sgd_excess = excess(problem, data.train, analytic, training.fit)
+        sgd_result = _sgd_result(scores.model, minimum + sgd_excess, training, data.batch_size)
+        verdict = judge_convergence(problem, analytic, training, sgd_excess)
+
+    # 6. Put it all together.
+    analytic_result = _analytic_result(scores.analytic, minimum, analytic, inference, diagnostics)
+    notes = [
+        *data.provenance.notes,
+        *problem_notes(problem, analytic, schema),
+        *inference.notes,
+        *diagnostics.notes,
+        *negative_r2_notes(problem, schema.targets, scores),
+        *cv_notes,
+        *verdict.notes,
+    ]
+    traces = make_traces(
+        problem, schema, scores.samples, analytic.fit, training, diagnostics.influence_table
+    )
+    absorbed_levels = [] if data.absorption is None else data.absorption.counts.levels
+    results = Results(
+        data=data.provenance.name,
+        solver="analytic" if training is None else "sgd",
+        targets=list(schema.targets),
+        terms=schema.terms,
+        columns={column.name: column.kind for column in schema.columns},
+        reference_levels=schema.reference_levels,
+        aliased=list(compress(schema.terms, (~problem.kept).tolist())),
+        has_bias=problem.bias,
+        ridge=problem.ridge.numpy(),
+        rows=_row_counts(data),
+        analytic=_with_absorbed_effects(analytic_result, data, mse),
+        sgd=sgd_result,
+        baseline=scores.baseline,
+        gap=verdict.gap,
+        coefficient_gap=verdict.coefficient_gap,
+        converged=verdict.converged,
+        notes=notes,
+        traces=traces,
+        unidentified=list(compress([BIAS, *schema.terms], unidentified(problem).tolist())),
+        formula=None if schema.formula is None else schema.formula.text,
+        where=schema.where,
+        loss=loss.name,
+        quantile=loss.quantile if isinstance(loss, QuantileLoss) else None,
+        lasso=problem.lasso.numpy(),
+        cv=cv,
+        absorbed=dict(zip(schema.absorbed, absorbed_levels, strict=True)),
+    )
+    return results, inference.uncertainty
+
+
+def _fits_to_score(analytic: ReferenceSolution, training: Training | None) -> Fits:
+    fit = analytic.fit
+    return Fits(
+        analytic=fit,
+        model=fit if training is None else training.fit,
+        baseline=Fit.about(fit.centre, analytic.constant, torch.zeros_like(fit.weight)),
+    )
+
+
+def _inference(
+    data: Dataset,
+    problem: Problem,
+    analytic: ReferenceSolution,
+    mse: Tensor,
+    kind: KindName,
+    hypotheses: Sequence[Hypothesis],
+) -> Inference:
+    """Return the standard errors and tests, or only a note that says why there are none."""
+    try:
+        estimate = covariance(
+            problem,
+            data.train,
+            analytic,
+            kind,
+            mse=mse,
+            cluster_counts=data.provenance.clusters,
+            absorption=data.absorption,
+        )
+    except UndefinedError as reason:
+        missing = "standard errors or tests" if hypotheses else "standard errors"
+        return Inference(notes=[Note("no_standard_errors", f"No {missing}: {reason}.")])
+    return infer(problem, estimate, data.schema, hypotheses)
+
+
+def _sgd_result(
+    scores: Scored, objective: Tensor, training: Training, batch_size: int
+) -> SgdResult:
+    return SgdResult(
+        **vars(replace(scores, objective=objective.numpy())),
+        epochs=training.epochs,
+        lr=training.lr,
+        batch_size=batch_size,
+    )
+
+
+def _analytic_result(
+    scores: Scored,
+    objective: Tensor,
+    analytic: ReferenceSolution,
+    inference: Inference,
+    diagnostics: Diagnostics,
+) -> AnalyticResult:
+    """Copy all that is known about the analytic solution into the flat record of results.json."""
+    result = AnalyticResult(
+        **vars(replace(scores, objective=objective.numpy())),
+        method=analytic.method,
+        condition_number=analytic.condition_number,
+        digits=analytic.digits,
+        duality_gap=None if analytic.duality_gap is None else analytic.duality_gap.numpy(),
+        passes=analytic.passes,
+        scale=None if analytic.scale is None else analytic.scale.numpy(),
+        standard_errors=inference.standard_errors,
+        degrees_of_freedom=inference.degrees_of_freedom,
+        clusters=inference.clusters,
+        residual_sd=inference.residual_sd,
+        adjusted_r2=inference.adjusted_r2,
+        f_statistic=inference.f_statistic,
+        f_p=inference.f_p,
+        tests=inference.tests,
+        vif=diagnostics.vif,
+        breusch_pagan=diagnostics.breusch_pagan,
+        reset=diagnostics.reset,
+        influential=diagnostics.influential,
+    )
+    table = inference.coefficients
+    if table is None:
+        return result
+    return replace(
+        result,
+        weight_se=table.se[:, 1:],
+        weight_t=table.t[:, 1:],
+        weight_p=table.p[:, 1:],
+        weight_lower=table.lower[:, 1:],
+        weight_upper=table.upper[:, 1:],
+        bias_se=table.se[:, 0],
+        bias_t=table.t[:, 0],
+        bias_p=table.p[:, 0],
+        bias_lower=table.lower[:, 0],
+        bias_upper=table.upper[:, 0],
+    )
+
+
+def _with_absorbed_effects(result: AnalyticResult, data: Dataset, mse: Tensor) -> AnalyticResult:
+    """Return `result` with the fields of a fit with absorbed effects, if the data has any.
+
+    The moments describe the rows after the effects were taken out, so an R2 that is computed from
+    them is the within R2. Adjusted R2 is rescaled here to the target's whole variance.
+    """
+    absorption = data.absorption
+    if absorption is None:
+        return result
+    within_variance = data.moments.y_variance
+    within_r2 = torch.where(within_variance > 0, 1 - mse / within_variance, torch.nan)
+    adjusted_r2 = result.adjusted_r2
+    if adjusted_r2 is not None:
+        within_share = within_variance / absorption.variance[data.train.terms :]
+        adjusted_r2 = 1 - (1 - adjusted_r2) * within_share.numpy()
+    return replace(
+        result,
+        within_r2=within_r2.numpy(),
+        singletons=absorption.counts.singletons,
+        adjusted_r2=adjusted_r2,
+    )
+
+
+def _row_counts(data: Dataset) -> dict[str, int]:
+    counts = {split: data.sizes.get(split, 0) for split in SPLITS}
+    counts["dropped"] = data.provenance.dropped
+    if data.schema.where is not None:
+        counts["excluded"] = data.provenance.excluded
+    return counts
