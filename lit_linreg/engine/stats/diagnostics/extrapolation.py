@@ -1,6 +1,11 @@
-"""Where the training rows say something, and a check of new rows against it.
+"""Finding the rows to predict that are too unlike the training rows for the fit to be trusted.
 
-What the training rows support beside absorbed effects, and a check of new rows against it.
+A row is flagged if one of its terms is very far from the training rows, or if it breaks a linear
+relation that held in all of them, such as a term that was constant. With absorbed effects it is
+also flagged if its levels do not go with its terms or with each other.
+
+`Support` describes the training rows and is stored in the checkpoint. `SupportCheck` compares new
+rows with it.
 """
 
 import math
@@ -20,138 +25,65 @@ from lit_linreg.engine.terms.fixed_effects import UNSEEN
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import Note, counted, listing
 
-
-@dataclass(frozen=True)
-class LevelSupport:
-    """What a training row's levels tell about the rest of it. The codes are the model's own.
-
-    A tied term is one that the effects and the other terms explain. Its relation takes a number for
-    each level, so only one random sum of the relations is kept: breaking any breaks the sum. It is
-    (x - centre) @ direction = the sum of the shares of the row's levels.
-    """
-
-    tied: list[int]  # places among the terms
-    centre: Tensor  # (p,)
-    direction: Tensor  # (p,)
-    shares: list[Tensor]  # for each absorbed column, (levels,); empty if no term is tied
-    slack: float  # by how much a row may miss the sum
-    sets: list[dict[int, Tensor]]  # for two columns with several connected sets, each level's set
-
-    @classmethod
-    def of(cls, problem: Problem, absorption: Absorption, constant: Tensor) -> "LevelSupport":
-        """`constant` (p,) is true for the terms that never varied, which `Support` checks."""
-        moments, found = problem.moments, problem.dependencies
-        is_tied = ~constant[found.aliased]
-        tied = found.aliased[is_tied]
-        spread = absorption.variance[tied].sqrt()
-        seeded = torch.Generator().manual_seed(0)
-        multiples = (1 + torch.rand(len(tied), generator=seeded, dtype=torch.float64)) / spread
-        direction = -found.recipes[:, is_tied] @ multiples
-        direction[tied] += multiples
-        # All of a column's error may be in one row.
-        rounding = found.error[is_tied] * math.sqrt(moments.rows / moments.total_weight)
-        return cls(
-            tied=tied.tolist(),
-            centre=problem.centre,
-            direction=direction,
-            shares=absorption.effects_on(direction) if len(tied) else [],
-            slack=float(multiples @ (HARMLESS * spread + rounding)),
-            sets=absorption.sets,
-        )
-
-    def to(self, device: torch.device) -> "LevelSupport":
-        return replace(
-            self,
-            centre=self.centre.to(device),
-            direction=self.direction.to(device),
-            shares=[each.to(device) for each in self.shares],
-            sets=[{column: each.to(device) for column, each in pair.items()} for pair in self.sets],
-        )
-
-
-class LevelCheck:
-    """Finds the rows whose levels do not go with each other, or with their terms."""
-
-    def __init__(self, support: LevelSupport, schema: Schema) -> None:
-        self._support = support
-        self._schema = schema
-        device = support.centre.device
-        self._found = torch.zeros(1 + len(support.sets), dtype=torch.bool, device=device)
-
-    def add(self, x: Tensor, levels: Tensor, whole: Tensor) -> Tensor:
-        """A flag for each `whole` row, (n,). One with an unseen level has that warning instead."""
-        checked = (levels != UNSEEN).all(1) & whole
-        faults = [self._untied(x, levels)]
-        for pair in self._support.sets:
-            one, other = (labels[levels[:, column]] for column, labels in pair.items())
-            faults.append(one != other)
-        flags = torch.stack(faults, dim=1) & checked[:, None]  # (n, 1 + pairs)
-        self._found = self._found | flags.any(0)
-        return flags.any(1)
-
-    def _untied(self, x: Tensor, levels: Tensor) -> Tensor:
-        expected = zeros(len(x), device=x.device)
-        for column, shares in enumerate(self._support.shares):
-            expected = expected + shares[levels[:, column]]
-        miss = (x - self._support.centre) @ self._support.direction - expected
-        return miss.abs() > self._support.slack
-
-    def reasons(self) -> list[str]:
-        untied, *apart = self._found.tolist()
-        reasons = []
-        if untied:
-            terms = [self._schema.terms[place] for place in self._support.tied]
-            reasons.append(
-                f"{'one of ' if len(terms) > 1 else ''}{listing(terms)} was fixed by the absorbed "
-                "columns or other terms in the training rows, but is not here"
-            )
-        for pair in compress(self._support.sets, apart):
-            one, other = (self._schema.absorbed[column] for column in pair)
-            reasons.append(f"{one} and {other} have levels here that no training rows connect")
-        return reasons
-
-
-FLOAT32_ROUNDING = 1e-7  # a new row may miss a constant by this share of its value
-FAR = 100  # standard deviations
+# A new row may differ from a constant term by this fraction of its value.
+FLOAT32_ROUNDING = 1e-7
+# A term is far out only if it is more than this many standard deviations from the training mean.
+FAR_STANDARD_DEVIATIONS = 100
 
 
 @dataclass(frozen=True)
 class Support:
-    """The a relations that every training row keeps, and the rows' reach.
+    """The region where the training rows lie: their range, and the linear relations that they keep.
 
-    Relation j is (x - centre)[aliased[j]] = (x - centre)[sources] @ recipes[:, j]. A constant term
-    is one with no recipe.
+    Each aliased term j gives the relation
+
+        (x - centre)[aliased[j]] = (x - centre)[sources] @ recipes[:, j]
+
+    whose recipe is all zeros for a constant term. Checkpoints store the fields by name.
+
+    Attributes:
+        centre: (p,) The training means of the terms, or zeros for a model without a bias.
+        reach: (p,) The distance from the centre beyond which a term is far out.
+        aliased: (relations,) The indices of the aliased terms.
+        sources: (sources,) The indices of the terms that the aliased ones are made from.
+        recipes: (sources, relations) The multiple of each source in each aliased term.
+        slack: (relations,) By how much a row may miss each relation.
+        levels: The relations that involve absorbed columns, if the model has any such columns.
     """
 
-    centre: Tensor  # (p,)
-    reach: Tensor  # (p,) further than this from the centre, a term is far out
-    aliased: Tensor  # (a,) places among the terms
-    sources: Tensor  # (s,) likewise
-    recipes: Tensor  # (s, a)
-    slack: Tensor  # (a,) by how much a row may miss each relation
-    levels: LevelSupport | None = None  # beside absorbed effects
+    centre: Tensor
+    reach: Tensor
+    aliased: Tensor
+    sources: Tensor
+    recipes: Tensor
+    slack: Tensor
+    levels: "LevelSupport | None" = None
 
     @classmethod
     def of(cls, problem: Problem) -> "Support":
-        moments, found = problem.moments, problem.dependencies
+        """Return the support of a problem's training rows, when no effects are absorbed."""
+        moments = problem.moments
+        dependencies = problem.dependencies
         size = moments.x_spread.hypot(moments.x_mean - problem.centre)
-        recipes = found.recipes * found.involved.any(0)
+        recipes = dependencies.recipes * dependencies.involved.any(0)
         sources = recipes.any(1).nonzero()[:, 0]
         harmless = torch.where(size > 0, HARMLESS * size, FLOAT32_ROUNDING * problem.centre.abs())
-        # All of a column's error may be in one row.
-        rounding = found.error * math.sqrt(moments.rows / moments.total_weight)
         return cls(
             centre=problem.centre,
             reach=_reach(size, moments.rows),
-            aliased=found.aliased,
+            aliased=dependencies.aliased,
             sources=sources,
             recipes=recipes[sources],
-            slack=harmless[found.aliased] + rounding,
+            slack=harmless[dependencies.aliased] + _relation_rounding(problem),
         )
 
     @classmethod
     def beside_effects(cls, problem: Problem, absorption: Absorption) -> "Support":
-        """Of the terms before the subtraction. All relations but constants go by the levels."""
+        """Return the support of the terms as they were before the absorbed effects were taken out.
+
+        Only constant terms are listed as aliased. Every other relation depends on the row's levels,
+        and is kept in `levels`.
+        """
         moments = absorption.moments
         centre = moments.x_mean
         size = absorption.variance[: len(centre)].sqrt()
@@ -169,82 +101,229 @@ class Support:
 
     @classmethod
     def from_entry(cls, entry: dict[str, Any]) -> "Support":
-        if (levels := entry.get("levels")) is not None:
+        """Rebuild a support from the dict of its fields that a checkpoint holds."""
+        levels = entry.get("levels")
+        if levels is not None:
             entry = entry | {"levels": LevelSupport(**levels)}
         return cls(**entry)
 
     def to(self, device: torch.device) -> "Support":
+        """Return this support with its tensors on `device`."""
         parts = {name: part.to(device) for name, part in vars(self).items() if part is not None}
         return Support(**parts)
 
-    def broken(self, x: Tensor) -> Tensor:
-        """Which relations each row of terms breaks, (n, a)."""
+    def broken_relations(self, x: Tensor) -> Tensor:
+        """Return a mask (n, relations) of the relations that each row of terms breaks."""
         centred = x[:, self.sources] - self.centre[self.sources]
         miss = x[:, self.aliased] - self.centre[self.aliased] - centred @ self.recipes
         return miss.abs() > self.slack + ROUNDING * (centred.abs() @ self.recipes.abs())
 
-    def far(self, x: Tensor) -> Tensor:
-        """Which terms of each row are far beyond every training row, (n, p)."""
+    def far_terms(self, x: Tensor) -> Tensor:
+        """Return a mask (n, p) of each row's terms that are far beyond every training row."""
         return (x > self.centre + self.reach) | (x < self.centre - self.reach)
 
 
 def _reach(size: Tensor, rows: int) -> Tensor:
-    """No training row lies more than sqrt(rows) standard deviations out, at equal weights."""
-    return torch.where(size > 0, max(FAR, 2 * math.sqrt(rows)) * size, torch.inf)
+    """Return the distance (p,) at which a term of each `size` is far out, or infinity for size 0.
+
+    With equal weights, no training row lies more than sqrt(rows) standard deviations from the mean.
+    The reach is at least twice that.
+    """
+    standard_deviations = max(FAR_STANDARD_DEVIATIONS, 2 * math.sqrt(rows))
+    return torch.where(size > 0, standard_deviations * size, torch.inf)
+
+
+def _relation_rounding(problem: Problem) -> Tensor:
+    """Return by how much one row may miss each aliased term's relation through rounding.
+
+    This allows for the worst case, in which all of a column's rounding error is in a single row.
+    """
+    moments = problem.moments
+    return problem.dependencies.error * math.sqrt(moments.rows / moments.total_weight)
 
 
 class SupportCheck:
-    """Counts, over the batches of a prediction, the rows that the training rows do not support."""
+    """Flags the rows that lie outside a `Support`, and remembers why for a note at the end."""
 
     def __init__(self, support: Support, schema: Schema, device: torch.device) -> None:
         self._support = support.to(device)
         self._terms = schema.terms
         levels = self._support.levels
-        self._by_level = None if levels is None else LevelCheck(levels, schema)
-        self._rows = torch.zeros((), dtype=torch.long, device=device)
-        self._broken = torch.zeros_like(self._support.aliased, dtype=torch.bool)
-        self._far = torch.zeros_like(self._support.centre, dtype=torch.bool)
+        self._level_check = None if levels is None else LevelCheck(levels, schema)
+        self._flagged_rows = torch.zeros((), dtype=torch.long, device=device)
+        self._was_broken = torch.zeros_like(self._support.aliased, dtype=torch.bool)
+        self._was_far = torch.zeros_like(self._support.centre, dtype=torch.bool)
 
     def add(self, x: Tensor, levels: Tensor | None = None) -> Tensor:
-        """A flag for each row of terms, (n,). A row with a NaN has no prediction, and no flag."""
-        whole = ~x.sum(1, keepdim=True).isnan()
-        broken = self._support.broken(x) & whole
-        far = self._support.far(x) & whole
+        """Check rows of terms (n, p), and return a mask (n,) of those outside the support.
+
+        `levels` (n, absorbed columns) has the rows' level codes. A row with a missing value gets no
+        prediction, and so it is not flagged.
+        """
+        is_complete = ~x.sum(1, keepdim=True).isnan()
+        broken = self._support.broken_relations(x) & is_complete
+        far = self._support.far_terms(x) & is_complete
         flagged = broken.any(1) | far.any(1)
-        if self._by_level is not None and levels is not None:
-            flagged = flagged | self._by_level.add(x, levels.to(x.device), whole[:, 0])
-        self._rows = self._rows + flagged.sum()
-        self._broken = self._broken | broken.any(0)
-        self._far = self._far | far.any(0)
+        if self._level_check is not None and levels is not None:
+            flagged = flagged | self._level_check.add(x, levels.to(x.device), is_complete[:, 0])
+        self._flagged_rows = self._flagged_rows + flagged.sum()
+        self._was_broken = self._was_broken | broken.any(0)
+        self._was_far = self._was_far | far.any(0)
         return flagged
 
     def notes(self) -> list[Note]:
-        if not (rows := int(self._rows)):
+        """Return a note on how many rows were flagged and why, or no note if none was."""
+        flagged_rows = int(self._flagged_rows)
+        if not flagged_rows:
             return []
-        aliased = [self._terms[place] for place in self._support.aliased.tolist()]
-        constant = ~self._support.recipes.any(0)
-        causes = {
-            "never varied in the training rows, but does here": compress(
-                aliased, (self._broken & constant).tolist()
-            ),
-            "was fixed by other terms in the training rows, but is not here": compress(
-                aliased, (self._broken & ~constant).tolist()
-            ),
-            f"is over {FAR} standard deviations from the training rows": compress(
-                self._terms, self._far.tolist()
-            ),
-        }
-        named = {cause: list(terms) for cause, terms in causes.items()}
+        aliased = [self._terms[index] for index in self._support.aliased.tolist()]
+        is_constant = ~self._support.recipes.any(0)
         reasons = [
-            f"{'each of ' if len(terms) > 1 else ''}{listing(terms)} {cause}"
-            for cause, terms in named.items()
-            if terms
+            *_reason(
+                aliased,
+                self._was_broken & is_constant,
+                "never varied in the training rows, but does here",
+            ),
+            *_reason(
+                aliased,
+                self._was_broken & ~is_constant,
+                "was fixed by other terms in the training rows, but is not here",
+            ),
+            *_reason(
+                self._terms,
+                self._was_far,
+                f"is over {FAR_STANDARD_DEVIATIONS} standard deviations from the training rows",
+            ),
         ]
-        if self._by_level is not None:
-            reasons += self._by_level.reasons()
+        if self._level_check is not None:
+            reasons += self._level_check.reasons()
         message = (
-            f"The training rows say nothing about {counted(rows, 'row')} to predict: "
+            f"The training rows say nothing about {counted(flagged_rows, 'row')} to predict: "
             f"{'; '.join(reasons)}. Such a row's prediction and interval cannot be trusted. Check "
             "its values, or fit on rows like it."
         )
         return [Note("beyond_training", message)]
+
+
+def _reason(terms: list[str], mask: Tensor, fault: str) -> list[str]:
+    """Return a clause that says `fault` of the terms in `mask`, or no clause if there are none."""
+    names = list(compress(terms, mask.tolist()))
+    if not names:
+        return []
+    return [f"{'each of ' if len(names) > 1 else ''}{listing(names)} {fault}"]
+
+
+# ---- With absorbed effects
+
+
+@dataclass(frozen=True)
+class LevelSupport:
+    """The relations between the training rows' absorbed levels and their terms.
+
+    A term is tied if the absorbed effects and the other terms explain it exactly. Each such
+    relation takes a number for every level, which would be too much to store. So only one random
+    combination of the relations is kept, and a row that breaks any of them breaks the combination:
+
+        (x - centre) @ direction = the sum of the shares of the row's levels
+
+    Levels are indexed by the model's own codes. Checkpoints store the fields by name.
+
+    Attributes:
+        tied: The indices of the tied terms.
+        centre: (p,) The centre of the terms.
+        direction: (p,) The multiple of each term in the combination.
+        shares: Each absorbed column's shares, (levels,). The list is empty if no term is tied.
+        slack: By how much a row may miss the combination.
+        sets: An entry for each pair of absorbed columns whose levels fall into several connected
+            sets. It maps the index of either column to the set that each of its levels is in.
+    """
+
+    tied: list[int]
+    centre: Tensor
+    direction: Tensor
+    shares: list[Tensor]
+    slack: float
+    sets: list[dict[int, Tensor]]
+
+    @classmethod
+    def of(cls, problem: Problem, absorption: Absorption, is_constant: Tensor) -> "LevelSupport":
+        """Find the relations of the training rows.
+
+        The terms in the mask `is_constant` (p,) are left out, because `Support` checks those.
+        """
+        dependencies = problem.dependencies
+        is_tied = ~is_constant[dependencies.aliased]
+        tied = dependencies.aliased[is_tied]
+        spread = absorption.variance[tied].sqrt()
+        generator = torch.Generator().manual_seed(0)
+        multiples = (1 + torch.rand(len(tied), generator=generator, dtype=torch.float64)) / spread
+        direction = -dependencies.recipes[:, is_tied] @ multiples
+        direction[tied] += multiples
+        rounding = _relation_rounding(problem)[is_tied]
+        return cls(
+            tied=tied.tolist(),
+            centre=problem.centre,
+            direction=direction,
+            shares=absorption.effects_on(direction) if len(tied) else [],
+            slack=float(multiples @ (HARMLESS * spread + rounding)),
+            sets=absorption.sets,
+        )
+
+    def to(self, device: torch.device) -> "LevelSupport":
+        """Return this support with its tensors on `device`."""
+        return replace(
+            self,
+            centre=self.centre.to(device),
+            direction=self.direction.to(device),
+            shares=[shares.to(device) for shares in self.shares],
+            sets=[{column: sets.to(device) for column, sets in pair.items()} for pair in self.sets],
+        )
+
+
+class LevelCheck:
+    """Flags the rows whose absorbed levels do not go with their terms, or with each other."""
+
+    def __init__(self, support: LevelSupport, schema: Schema) -> None:
+        self._support = support
+        self._schema = schema
+        # Whether any row has broken a tie, and then whether one has crossed each pair's sets.
+        self._faults_seen = torch.zeros(
+            1 + len(support.sets), dtype=torch.bool, device=support.centre.device
+        )
+
+    def add(self, x: Tensor, levels: Tensor, is_complete: Tensor) -> Tensor:
+        """Check rows of terms (n, p) with their level codes, and return a mask (n,) of the faulty.
+
+        Only the rows in the mask `is_complete` are checked. A row with an unseen level is skipped
+        too, because it gets a warning of its own.
+        """
+        is_checked = (levels != UNSEEN).all(1) & is_complete
+        faults = [self._breaks_a_tie(x, levels)]
+        for pair in self._support.sets:
+            first_set, second_set = (sets[levels[:, column]] for column, sets in pair.items())
+            faults.append(first_set != second_set)
+        flags = torch.stack(faults, dim=1) & is_checked[:, None]  # (n, 1 + pairs)
+        self._faults_seen = self._faults_seen | flags.any(0)
+        return flags.any(1)
+
+    def reasons(self) -> list[str]:
+        """Return a clause for each kind of fault that the rows so far have had."""
+        broke_a_tie, *crossed_sets = self._faults_seen.tolist()
+        reasons = []
+        if broke_a_tie:
+            terms = [self._schema.terms[index] for index in self._support.tied]
+            reasons.append(
+                f"{'one of ' if len(terms) > 1 else ''}{listing(terms)} was fixed by the absorbed "
+                "columns or other terms in the training rows, but is not here"
+            )
+        for pair in compress(self._support.sets, crossed_sets):
+            first, second = (self._schema.absorbed[column] for column in pair)
+            reasons.append(f"{first} and {second} have levels here that no training rows connect")
+        return reasons
+
+    def _breaks_a_tie(self, x: Tensor, levels: Tensor) -> Tensor:
+        expected = zeros(len(x), device=x.device)
+        for column, shares in enumerate(self._support.shares):
+            expected = expected + shares[levels[:, column]]
+        miss = (x - self._support.centre) @ self._support.direction - expected
+        return miss.abs() > self._support.slack

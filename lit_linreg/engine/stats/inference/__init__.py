@@ -1,9 +1,16 @@
 """Standard errors, confidence intervals and hypothesis tests of the analytic solution.
 
-Read `covariance.py` first. It estimates the covariance of the coefficients in one of the ways that
-`kinds.py` lists, by summing (`sandwich.py`) each row's influence on the fit (`estimators.py`).
-`infer.py` turns that covariance into t statistics, p-values and intervals, and `wald.py` into F
-tests. `uncertainty.py` keeps what prediction intervals need after the fit.
+Read `covariance.py` first.
+
+    covariance.py   the covariance of the coefficients, for any loss and kind of standard error
+    kinds.py        the table of those kinds
+    estimators.py   each row's influence on the fit, under each loss
+    sandwich.py     the sums of those influences, by row or by cluster
+    infer.py        t statistics, p-values and confidence intervals
+    wald.py         F tests
+    hypotheses.py   the parser of the hypotheses that users write
+    aliased.py      the coefficients that the data do not determine
+    uncertainty.py  prediction intervals, and what a checkpoint keeps for them
 
 Shapes use n rows, p terms, k targets and m parameters. The parameters are the bias, if there is
 one, and the terms that are not aliased.

@@ -1,4 +1,8 @@
-"""Which coefficients the training rows do not determine, and what they then stand for."""
+"""Aliased terms: which coefficients the training rows do not determine, and how to say so.
+
+If c = a + 2b in the training rows, then c is aliased and gets weight 0. The coefficients of a and b
+are then not identified, because each of them also holds a part of the effect of c.
+"""
 
 import math
 from itertools import compress
@@ -10,48 +14,67 @@ from lit_linreg.engine.solvers.problem import Problem
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import Note, listing
 
+# A message names at most this many terms of one factor. With more, it gives their number.
 MAX_LISTED_LEVELS = 3
-MAX_SPELLED_PARTS = 3
+# A note spells out what a coefficient estimates if that involves at most this many aliased terms.
+MAX_EXAMPLE_TERMS = 3
 
 
 def null_directions(problem: Problem) -> Tensor:
-    """(1 + p, a): the changes in [bias, weight] that change no fitted value.
+    """Return the changes of [bias, weight] that change no fitted value, (1 + p, aliased terms).
 
-    There is one for each aliased term. That of a constant leaves the bias out, since everyone
-    reads the bias as holding whatever is constant.
+    Each aliased term gives one direction. That of a constant term leaves the bias out, because the
+    bias is understood to hold whatever is constant.
     """
-    found, centre = problem.dependencies, problem.centre
-    directions = -found.recipes * found.involved
-    is_constant = ~directions.any(0)
-    directions[found.aliased, torch.arange(len(found.aliased))] = 1
-    exact_offset = centre @ found.recipes - centre[found.aliased]
-    needs_bias = exact_offset.abs() > found.error / math.sqrt(problem.moments.total_weight)
-    return torch.cat([(exact_offset * (needs_bias & ~is_constant))[None], directions])
+    dependencies = problem.dependencies
+    aliased = dependencies.aliased
+    weight_changes = -dependencies.recipes * dependencies.involved
+    is_constant = ~weight_changes.any(0)
+    weight_changes[aliased, torch.arange(len(aliased))] = 1
+
+    bias_changes = problem.centre @ dependencies.recipes - problem.centre[aliased]
+    rounding = dependencies.error / math.sqrt(problem.moments.total_weight)
+    involves_bias = (bias_changes.abs() > rounding) & ~is_constant
+    return torch.cat([(bias_changes * involves_bias)[None], weight_changes])
 
 
 def unidentified(problem: Problem) -> Tensor:
-    """A mask (1 + p,) of the bias and the kept terms that take part in a dependency."""
-    fitted = torch.cat([torch.tensor([problem.bias]), problem.kept])
+    """Return a mask (1 + p,) of the coefficients that share their effect with an aliased term.
+
+    The aliased terms themselves are not in it. Under a penalty, the mask is all false.
+    """
+    estimated = torch.cat([torch.tensor([problem.bias]), problem.kept])
     if problem.kept.all() or problem.penalised:
-        return torch.zeros_like(fitted)
-    return null_directions(problem).any(1) & fitted
+        return torch.zeros_like(estimated)
+    return null_directions(problem).any(1) & estimated
 
 
 def name_coefficients(schema: Schema, mask: Tensor) -> str:
-    """Those of [bias, weight] in `mask`, for a message. Many levels of a factor count as one."""
-    bias, *flags = mask.tolist()
-    terms, names, runs = schema.terms, [], []
-    for factor, places in schema.groups.items():
-        chosen = [terms[place] for place in places if flags[place]]
+    """Return the names of the coefficients in a mask over [bias, weight], as a list for a message.
+
+    Many levels of one factor are shortened to a count, such as "12 terms of district".
+    """
+    has_bias, *has_term = mask.tolist()
+    terms = schema.terms
+    names = []
+    counted_factors = []
+    for factor, indices in schema.groups.items():
+        chosen = [terms[index] for index in indices if has_term[index]]
         if len(chosen) > MAX_LISTED_LEVELS:
-            runs.append(f"{len(chosen):,} terms of {factor}")
+            counted_factors.append(f"{len(chosen):,} terms of {factor}")
         else:
             names += chosen
-    return listing([*names, *runs, *(["the bias"] if bias else [])], 12)
+    names += counted_factors
+    if has_bias:
+        names.append("the bias")
+    return listing(names, 12)
 
 
 def collinear_notes(problem: Problem, schema: Schema, aliased: Tensor) -> list[Note]:
-    """`aliased` (p,) leaves out the constants, which have a note of their own."""
+    """Return a note on the aliased terms, and on the coefficients that they leave unidentified.
+
+    The mask `aliased` (p,) must leave out the constant terms, which have a note of their own.
+    """
     if not aliased.any():
         return []
     names = listing(compress(schema.terms, aliased.tolist()))
@@ -69,17 +92,19 @@ def collinear_notes(problem: Problem, schema: Schema, aliased: Tensor) -> list[N
 
 
 def _example(problem: Problem, schema: Schema, involved: Tensor) -> str:
-    """What the first unidentified weight estimates, if that is short enough to spell out."""
+    """Return a clause on what the first unidentified weight estimates, or "" if it is too long."""
     if not involved[1:].any():
         return ""
-    found, terms = problem.dependencies, schema.terms
+    dependencies = problem.dependencies
+    terms = schema.terms
     first = int(involved[1:].nonzero()[0])
     parts = []
-    for place in found.involved[first].nonzero()[:, 0].tolist():
-        share = float(found.recipes[first, place])
-        size = f"{abs(share):.3g}"
-        multiple = "" if size == "1" else f"{size} * "
-        parts.append(f"{'-' if share < 0 else '+'} {multiple}{terms[int(found.aliased[place])]}")
-    if len(parts) > MAX_SPELLED_PARTS:
+    for dependency in dependencies.involved[first].nonzero()[:, 0].tolist():
+        multiple = float(dependencies.recipes[first, dependency])
+        sign = "-" if multiple < 0 else "+"
+        size = f"{abs(multiple):.3g}"
+        aliased_term = terms[int(dependencies.aliased[dependency])]
+        parts.append(f"{sign} {aliased_term}" if size == "1" else f"{sign} {size} * {aliased_term}")
+    if len(parts) > MAX_EXAMPLE_TERMS:
         return ""
     return f": that of {terms[first]} estimates {terms[first]} {' '.join(parts)}"

@@ -13,15 +13,13 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.effects.demean import Absorption
 from lit_linreg.engine.linalg.rows import Rows
-from lit_linreg.engine.solvers.losses import HuberLoss
 from lit_linreg.engine.solvers.orthonormal import Orthonormal
 from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.stats.inference.estimators import (
+    ROBUST_ESTIMATORS,
     Estimator,
     FittedRows,
-    HuberEstimator,
     LeastSquaresEstimator,
-    QuantileEstimator,
     UndefinedError,
 )
 from lit_linreg.engine.stats.inference.kinds import KINDS, KindName, SampleSize, SandwichKind
@@ -157,7 +155,9 @@ def covariance(
     if problem.loss.is_quadratic:
         estimator = LeastSquaresEstimator(problem, data, degrees_of_freedom, mse)
     else:
-        estimator = _robust_estimator(problem, data, analytic)
+        if not can_hold_meat(data):
+            raise UndefinedError("there are too many targets and terms to hold their Hessians")
+        estimator = ROBUST_ESTIMATORS[type(problem.loss)](problem, data, analytic)
         if KINDS[kind].needs_least_squares:
             kind = "hc1"
 
@@ -187,14 +187,6 @@ def _refuse_penalty(problem: Problem) -> None:
         )
     if problem.penalised:
         raise UndefinedError("ridge biases the weights, so intervals about them would mislead")
-
-
-def _robust_estimator(problem: Problem, data: FittedRows, analytic: ReferenceSolution) -> Estimator:
-    if not can_hold_meat(data):
-        raise UndefinedError("there are too many targets and terms to hold their Hessians")
-    if isinstance(problem.loss, HuberLoss):
-        return HuberEstimator(problem, data, analytic)
-    return QuantileEstimator(problem, data, analytic)
 
 
 def _with_sandwich(

@@ -10,7 +10,7 @@ least squares is the identity.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +20,7 @@ from torch import Tensor
 from lit_linreg.engine.linalg.decompositions import condition_number, norms
 from lit_linreg.engine.linalg.rows import EPSILON, Batch, Rows
 from lit_linreg.engine.solvers.least_squares import MAX_UNREFINED_CONDITION
-from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD, QuantileLoss
+from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD, HuberLoss, Loss, QuantileLoss
 from lit_linreg.engine.solvers.orthonormal import Orthonormal
 from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.robust.passes import newton_solve, spaced_sample
@@ -283,3 +283,9 @@ def _kernel_widths(data: FittedRows, quantile: float, row_count: int) -> tuple[T
     below, above, lower_quartile, upper_quartile = residuals.quantile(levels, dim=0)
     widths = KERNEL_WIDTH * torch.stack([-below, above]).clamp(min=0)
     return widths, (upper_quartile - lower_quartile) / NORMAL_IQR
+
+
+# The estimator of each loss other than the squared one.
+ROBUST_ESTIMATORS: dict[
+    type[Loss], Callable[[Problem, FittedRows, ReferenceSolution], Estimator]
+] = {HuberLoss: HuberEstimator, QuantileLoss: QuantileEstimator}

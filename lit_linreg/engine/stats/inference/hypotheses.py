@@ -1,4 +1,4 @@
-"""Reading `--analytic.test`: linear hypotheses about the coefficients, as in "a + 2*b = 1".
+"""The parser of `--analytic.test`: linear hypotheses about the coefficients, as in "a + 2*b = 1".
 
     hypotheses:  hypothesis { ";" hypothesis }
     hypothesis:  equation { "," equation }      tested together
@@ -6,6 +6,9 @@
     sum:         numbers and terms, with + - * / and brackets
 
 A term is named as the summary prints it, or in backticks.
+
+Every expression is evaluated to a linear form: an array (1 + p + 1,) that holds the multiplier of
+the bias, those of the p weights, and a constant.
 """
 
 import difflib
@@ -24,69 +27,100 @@ from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError, listing
 
 MAX_CHARACTERS = 10_000
-MAX_DEPTH = 20
+MAX_BRACKET_DEPTH = 20
+# In the elimination of redundant equations, a scaled entry up to this size counts as zero.
+ELIMINATION_TOLERANCE = 1e-12
+
+_OPERATORS = "+-*/=,;()"
 _NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-_WORD = re.compile(r"[^\s=+\-*/,;()\[]*(\([^)]*\)|\[[^]]*\]|[^\s=+\-*/,;()\[])*")
+# What the user probably meant as a name, brackets included. It is quoted if no term matches.
+_UNKNOWN_NAME = re.compile(r"[^\s=+\-*/,;()\[]*(\([^)]*\)|\[[^]]*\]|[^\s=+\-*/,;()\[])*")
+# Two neighbouring characters between which a name cannot end.
+_INSIDE_NAME = re.compile(r"[\w.]{2}|.[\[:^]")
+# A name that has an operator before any bracket, such as "a-b".
+_NAME_WITH_OPERATOR = re.compile(r"[^(\[]*[-+*/=,;].*")
 
 
 @dataclass(frozen=True)
 class Hypothesis:
-    """contrasts @ [bias, weight] = values"""
+    """The linear hypothesis that contrasts @ [bias, weight] = values.
+
+    Attributes:
+        text: The hypothesis as the user wrote it.
+        contrasts: (df, 1 + p) One row for each restriction. The rows are linearly independent.
+        values: (df,) The right-hand sides.
+    """
 
     text: str
-    contrasts: Tensor  # (df, 1 + p), with independent rows
-    values: Tensor  # (df,)
-
-
-class _Token(NamedTuple):
-    start: int
-    symbol: str  # an operator; "" for an operand, and "end" after the last
-    form: Array | None = None  # an operand as a linear form: (1 + p + 1,), with its constant last
+    contrasts: Tensor
+    values: Tensor
 
 
 def parse_hypotheses(text: str, schema: Schema, bias: bool) -> list[Hypothesis]:
+    """Return the hypotheses in `text`, or raise an `InputError` that points at the mistake.
+
+    The text may name the terms of `schema`, and also the bias if `bias` is true.
+    """
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"--analytic.test takes at most {MAX_CHARACTERS:,} characters.")
-    with np.errstate(all="ignore"):  # what is not finite is refused
+    with np.errstate(all="ignore"):  # A result that is not finite is refused afterwards.
         return _Parser(text, schema, bias).hypotheses()
 
 
+class _Token(NamedTuple):
+    """A token and its span in the text. Only an operand has a linear form."""
+
+    start: int
+    stop: int
+    symbol: str  # an operator, "operand", or "end" after the last token
+    form: Array | None = None
+
+
 class _Parser:
+    """A recursive-descent parser with one token of lookahead, and a method for each rule."""
+
     def __init__(self, text: str, schema: Schema, bias: bool) -> None:
-        self._text, self._schema = text, schema
+        self._text = text
+        self._schema = schema
         terms = schema.terms
-        self._width = len(terms) + 2
-        self._places = dict.fromkeys([BIAS, "bias", "(Intercept)"] if bias else [], 0)
-        self._places |= {term: place for place, term in enumerate(terms, start=1)}
-        self._token = self._read(0)
+        self._form_size = len(terms) + 2
+        # The index of each name in a linear form.
+        self._indices = dict.fromkeys([BIAS, "bias", "(Intercept)"] if bias else [], 0)
+        self._indices |= {term: index for index, term in enumerate(terms, start=1)}
+        self._token = self._read_token(0)
 
     def hypotheses(self) -> list[Hypothesis]:
-        found = []
+        """Parse the whole text."""
+        hypotheses = []
         while self._token.symbol != "end":
             if not self._accept(";"):
-                found.append(self._hypothesis())
-        return found
+                hypotheses.append(self._hypothesis())
+        return hypotheses
 
     def _hypothesis(self) -> Hypothesis:
-        start, forms = self._token.start, self._equation()
+        start = self._token.start
+        forms = self._equation()
         while self._accept(","):
             forms += self._equation()
         if self._token.symbol not in (";", "end"):
             self._fail("expected + - * / = , or ;")
         text = self._text[start : self._token.start].strip()
-        table = torch.from_numpy(_independent(forms, text))
+        table = torch.from_numpy(_independent_forms(forms, text))
         return Hypothesis(text, contrasts=table[:, :-1], values=-table[:, -1])
 
     def _equation(self) -> list[Array]:
-        sides = [self._sum(0)]
+        """Parse a chain such as `a = b = 0`, and return the forms that it sets to zero."""
+        sides = [self._sum(depth=0)]
         while self._accept("="):
-            self._accept("=")
-            sides.append(self._sum(0))
-        return [left - right for left, right in pairwise(sides)] or sides
+            self._accept("=")  # "==" means the same.
+            sides.append(self._sum(depth=0))
+        if len(sides) == 1:
+            return sides
+        return [left - right for left, right in pairwise(sides)]
 
     def _sum(self, depth: int) -> Array:
         total = self._product(depth)
-        while self._token.symbol in ("+", "-"):  # the sign is read with the next factor
+        while self._token.symbol in ("+", "-"):  # The next factor reads the sign as its own.
             total = total + self._product(depth)
         return total
 
@@ -94,9 +128,9 @@ class _Parser:
         left = self._factor(depth)
         while (operator := self._accept("*", "/")) is not None:
             right = self._factor(depth)
-            if not right[:-1].any():
+            if _is_constant(right):
                 left = left * right[-1] if operator.symbol == "*" else left / right[-1]
-            elif operator.symbol == "*" and not left[:-1].any():
+            elif operator.symbol == "*" and _is_constant(left):
                 left = right * left[-1]
             else:
                 self._fail("a hypothesis must be linear in the coefficients", operator.start)
@@ -106,93 +140,127 @@ class _Parser:
         sign = 1
         while (token := self._accept("+", "-")) is not None:
             sign = -sign if token.symbol == "-" else sign
-        if depth > MAX_DEPTH:
+        if depth > MAX_BRACKET_DEPTH:
             self._fail("too many brackets")
         if self._accept("("):
             inner = self._sum(depth + 1)
             if not self._accept(")"):
                 self._fail("expected )")
             return sign * inner
-        operand = self._accept("")
-        if operand is None or operand.form is None:
+        operand = self._accept("operand")
+        if operand is None:
             self._fail("expected a term or a number")
+        assert operand.form is not None
         return sign * operand.form
 
     def _accept(self, *symbols: str) -> _Token | None:
+        """Consume and return the next token if it is one of `symbols`, and else return None."""
         token = self._token
         if token.symbol not in symbols:
             return None
-        self._token = self._read(self._end)
+        self._token = self._read_token(token.stop)
         return token
 
-    def _read(self, start: int) -> _Token:
-        """The token from `start` on. Names may hold any character, so the longest match wins."""
-        start = len(self._text) - len(self._text[start:].lstrip())
-        rest, form = self._text[start:], np.zeros(self._width)
+    def _read_token(self, position: int) -> _Token:
+        """Return the first token from `position` on.
+
+        A term's name may hold any character, even a digit or an operator, so the longest match
+        wins. A number wins a tie with a name.
+        """
+        rest = self._text[position:].lstrip()
+        start = len(self._text) - len(rest)
         if not rest:
-            return _Token(start, "end")
-        length, name = _longest_name(rest, list(self._places))
-        number = _NUMBER.match(rest)
+            return _Token(start, start, "end")
         if rest[0] == "`":
             name = rest[1:].partition("`")[0]
-            length = len(name) + 2
-        elif number and number.end() >= length:
-            self._end, form[-1] = start + number.end(), float(number[0])
-            return _Token(start, "", form)
-        elif not length and rest[0] in "+-*/=,;()":
-            self._end = start + 1
-            return _Token(start, rest[0])
-        elif not length:
-            name = (_WORD.match(rest) or [rest])[0] or rest
-        if name not in self._places:
-            self._fail(f"there is no term {name!r}{self._suggestion(name)}", start)
-        self._end, form[self._places[name]] = start + length, 1
-        return _Token(start, "", form)
+            return self._term_token(name, start, length=len(name) + 2)
 
-    def _suggestion(self, name: str) -> str:
-        terms, factor = self._schema.terms, name.partition("[")[0]
-        if places := self._schema.groups.get(factor):
-            return f" (those of {factor} are {listing(terms[place] for place in places)})"
-        if near := difflib.get_close_matches(name, terms, n=1):
-            return f" (did you mean {near[0]}?)"
+        name_length, name = _longest_name(rest, list(self._indices))
+        number = _NUMBER.match(rest)
+        if number and number.end() >= name_length:
+            form = np.zeros(self._form_size)
+            form[-1] = float(number[0])
+            return _Token(start, start + number.end(), "operand", form)
+        if not name_length and rest[0] in _OPERATORS:
+            return _Token(start, start + 1, rest[0])
+        if not name_length:
+            word = _UNKNOWN_NAME.match(rest)
+            name = word[0] if word and word[0] else rest
+        return self._term_token(name, start, name_length)
+
+    def _term_token(self, name: str, start: int, length: int) -> _Token:
+        if name not in self._indices:
+            self._fail(f"there is no term {name!r}{self._suggestion(name)}", start)
+        form = np.zeros(self._form_size)
+        form[self._indices[name]] = 1
+        return _Token(start, start + length, "operand", form)
+
+    def _suggestion(self, unknown_name: str) -> str:
+        terms = self._schema.terms
+        factor = unknown_name.partition("[")[0]
+        if indices := self._schema.groups.get(factor):
+            return f" (those of {factor} are {listing(terms[index] for index in indices)})"
+        if close_matches := difflib.get_close_matches(unknown_name, terms, n=1):
+            return f" (did you mean {close_matches[0]}?)"
         return f" (the terms are {listing(terms)})"
 
-    def _fail(self, complaint: str, place: int | None = None) -> NoReturn:
-        rest = self._text[self._token.start if place is None else place :]
+    def _fail(self, complaint: str, position: int | None = None) -> NoReturn:
+        """Raise an error that quotes the text from `position`, or else from the next token."""
+        rest = self._text[self._token.start if position is None else position :]
         where = f"at {rest[:30]!r}" if rest else "at its end"
         raise InputError(f"--analytic.test, {where}: {complaint}.")
 
 
+def _is_constant(form: Array) -> bool:
+    return not form[:-1].any()
+
+
 def _longest_name(text: str, names: list[str]) -> tuple[int, str]:
-    """The length in `text` of the name that it starts with, whatever the spaces; or 0."""
-    ends = [place + 1 for place, character in enumerate(text) if not character.isspace()]
-    packed, best = "".join(text.split()), (0, False, "")
+    """Return the longest of `names` that `text` starts with, after its length in `text`.
+
+    Spaces are ignored, but an exact spelling wins a tie. With no match the result is (0, "").
+    """
+    # Where each character that is not a space ends in the text.
+    ends = [index + 1 for index, character in enumerate(text) if not character.isspace()]
+    unspaced_text = "".join(text.split())
+    best = (0, False, "")
     for name in names:
-        letters = "".join(name.split())
-        if letters and packed.startswith(letters):
-            end = ends[len(letters) - 1]
-            inside_word = re.fullmatch(r"[\w.]{2}|.[\[:^]", text[end - 1 : end + 1])
-            # Beside terms a and b, "a - b" is their difference, even if "a-b" is a term too.
-            respaced = not text.startswith(name) and re.fullmatch(r"[^(\[]*[-+*/=,;].*", name)
-            if not inside_word and not respaced:
-                best = max(best, (end, text.startswith(name), name))
-    return best[0], best[2]
+        unspaced_name = "".join(name.split())
+        if not unspaced_name or not unspaced_text.startswith(unspaced_name):
+            continue
+        end = ends[len(unspaced_name) - 1]
+        is_exact = text.startswith(name)
+        if _INSIDE_NAME.fullmatch(text[end - 1 : end + 1]):
+            continue
+        # With terms a and b, "a - b" is their difference, even if "a-b" is a term too.
+        if not is_exact and _NAME_WITH_OPERATOR.fullmatch(name):
+            continue
+        best = max(best, (end, is_exact, name))
+    length, _, name = best
+    return length, name
 
 
-def _independent(forms: list[Array], text: str) -> Array:
-    """The forms that do not follow from earlier ones."""
+def _independent_forms(forms: list[Array], text: str) -> Array:
+    """Return the forms that do not follow from earlier ones, as the rows of a table.
+
+    Gaussian elimination finds them. It raises an `InputError`, which quotes `text`, if the forms
+    are not finite, contradict one another, or mention no coefficient.
+    """
     table = np.array(forms)
     if not np.isfinite(table).all():
         raise InputError(f"--analytic.test {text!r} divides by zero, or holds too large a number.")
-    used = table[:, table.any(0) | (np.arange(table.shape[1]) == table.shape[1] - 1)]
-    left = used / np.where(used.any(0), np.abs(used).max(0), 1)
+    is_used = table.any(0)
+    is_used[-1] = True  # The constants' column always stays.
+    used = table[:, is_used]
+    reduced = used / np.where(used.any(0), np.abs(used).max(0), 1)
+
     kept = []
-    for place, row in enumerate(left):  # Gaussian elimination, which changes the rows below
-        if np.abs(row[:-1]).max(initial=0) > 1e-12:
+    for index, row in enumerate(reduced):  # Each step changes the rows below it in place.
+        if np.abs(row[:-1]).max(initial=0) > ELIMINATION_TOLERANCE:
             pivot = np.abs(row[:-1]).argmax()
-            left[place + 1 :] -= np.outer(left[place + 1 :, pivot], row / row[pivot])
-            kept.append(place)
-        elif abs(row[-1]) > 1e-12:
+            reduced[index + 1 :] -= np.outer(reduced[index + 1 :, pivot], row / row[pivot])
+            kept.append(index)
+        elif abs(row[-1]) > ELIMINATION_TOLERANCE:
             raise InputError(f"--analytic.test {text!r} contradicts itself.")
     if not kept:
         raise InputError(f"--analytic.test {text!r} says nothing about any term.")
