@@ -1,6 +1,9 @@
-"""Profiling a table's columns together, and settling how each is read.
+"""Inferring how each column of a table is to be parsed.
 
-What users declare about how cells are written, and what they are told of it.
+There are three steps. `na_values_by_column` reads what the user has declared missing.
+`profile_columns` makes one pass over the table and counts the forms that the cells take.
+`column_parsers` then chooses each column's decimal mark, unit and date order. Two more functions
+write the notes that tell the user what was assumed.
 """
 
 import re
@@ -11,56 +14,242 @@ from pathlib import Path
 import pyarrow as pa
 
 from lit_linreg.engine.linalg.threads import map_ahead
+from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.cells.dates import FIRST_YEAR, LAST_YEAR
-from lit_linreg.engine.tables.cells.labels import is_text, without_declared
-from lit_linreg.engine.tables.cells.numbers import PERCENT, Marks, lossless_numbers, shown_mark
-from lit_linreg.engine.tables.cells.parser import ColumnParser
+from lit_linreg.engine.tables.cells.decimal_mark import DecimalMarks, majority_mark
+from lit_linreg.engine.tables.cells.numbers import PERCENT, lossless_numbers
 from lit_linreg.engine.tables.cells.profile import Profile
-from lit_linreg.engine.tables.readers.chunk import Chunk, Header, cell_text, name_list
+from lit_linreg.engine.tables.cells.text import is_text, mask_na_values
+from lit_linreg.engine.tables.readers.chunk import Chunk, cell_text
+from lit_linreg.engine.tables.readers.header import Header, name_list
 from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.terms.schema import Kind, Mark, Notation, Schema
 from lit_linreg.errors import Note, listing
 
+# The value of --data.na_values.
 NaValues = str | int | float | Sequence[str | int | float] | None
 
 
 @dataclass(frozen=True)
 class Locale:
-    """How the user says that numbers and dates are written. None leaves it to the cells."""
+    """The decimal mark and the date order that the user has set. None means "infer it"."""
 
     decimal: Mark | None
     day_first: bool | None
 
 
-def declared_missing(
+def na_values_by_column(
     na_values: NaValues, header: Header, names: Sequence[str], strict: bool
 ) -> dict[str, tuple[str, ...]]:
-    """By column. Unless `strict`, `column=value` is passed over for a column that is not there."""
+    """Return the cells that --data.na_values declares missing, for each of the columns `names`.
+
+    An entry is either a value for all columns, or `column=value` for one. If that column is not in
+    the header, the entry is an error if `strict` is true, and is otherwise ignored.
+    """
     if na_values is None:
         na_values = []
     given = [na_values] if isinstance(na_values, str | int | float) else na_values
     declared: dict[str, list[str]] = {name: [] for name in names}
     for entry in name_list([cell_text(each) for each in given]):
         column, equals, value = (part.strip() for part in entry.partition("="))
-        if not equals or not re.search(r"\w", column):  # <=5 is a value
+        # An entry such as <=5 has an equals sign but names no column.
+        if not equals or not re.search(r"\w", column):
             for values in declared.values():
                 values.append(entry.strip())
             continue
-        for each in header.listed([column]):
-            places = header.places(each, "--data.na_values") if strict else header.matches(each)
+        for each in header.expand([column]):
+            found = header.positions(each, "--data.na_values") if strict else header.matches(each)
             for name in names:
-                if set(places) & set(header.matches(name)):
+                if set(found) & set(header.matches(name)):
                     declared[name].append(value)
     return {name: tuple(dict.fromkeys(values)) for name, values in declared.items()}
 
 
-def reading_notes(readings: Sequence[ColumnParser], profiles: Mapping[str, Profile]) -> list[Note]:
-    """Where cells of a new fit were read in a way that is not the only one."""
+def is_readable(dtype: pa.DataType) -> bool:
+    """Return whether an Arrow type can be read. Nested, binary and extension types cannot."""
+    tests = (pa.types.is_nested, pa.types.is_binary, pa.types.is_large_binary)
+    return not any(test(dtype) for test in tests) and not isinstance(dtype, pa.BaseExtensionType)
+
+
+def profile_columns(
+    source: Source,
+    na_values: Mapping[str, tuple[str, ...]],
+    *,
+    labels: Collection[str],
+    verbatim: Sequence[str],
+    expect_comma: bool,
+    scratch: Path,
+) -> dict[str, Profile]:
+    """Return a profile of each column in `na_values`.
+
+    If the source is not typed, this pass also converts its plain numbers and spools the result, so
+    that later passes need not parse the files again. They can read only the spooled columns.
+
+    Args:
+        source: The table.
+        na_values: The columns to profile, each with the cells that are declared missing in it.
+        labels: The columns that are labels whatever their cells look like.
+        verbatim: Columns to spool without converting them, whether they are profiled or not.
+        expect_comma: Whether the user or the training file says that there are decimal commas.
+        scratch: The folder for the part of the spool that does not fit in memory.
+    """
+    profiles = _empty_profiles(source, na_values, labels)
+    if source.typed:
+        _profile_typed(source, profiles)
+        return profiles
+    source.spool(_profile_and_convert(source, profiles, verbatim), scratch)
+    # A chunk that was converted to numbers has lost its text. If other cells have since shown that
+    # the text is needed, the table is read again with that column left as it is.
+    has_decimal_commas = expect_comma or any(
+        majority_mark(profile.mark_evidence.values()) == "," for profile in profiles.values()
+    )
+    needs_text = [name for name in profiles if _needs_text(profiles[name], has_decimal_commas)]
+    if needs_text:
+        profiles = _empty_profiles(source, na_values, labels)
+        source.spool(_profile_and_convert(source, profiles, [*verbatim, *needs_text]), scratch)
+    return profiles
+
+
+def _empty_profiles(
+    source: Source, na_values: Mapping[str, tuple[str, ...]], labels: Collection[str]
+) -> dict[str, Profile]:
+    profiles = {}
+    for name, declared in na_values.items():
+        # Times of day are labels. So are pandas' categories and R's factors, which Arrow holds as
+        # dictionaries.
+        has_label_type = any(
+            pa.types.is_time(dtype) or pa.types.is_dictionary(dtype) for dtype in source.types(name)
+        )
+        as_labels = has_label_type or name in labels
+        profiles[name] = Profile(name, as_labels=as_labels, na_values=declared)
+    return profiles
+
+
+def _profile_typed(source: Source, profiles: dict[str, Profile]) -> None:
+    """Fill in the profiles. Only columns of text or labels are read, as types settle the others."""
+    to_read = []
+    for name, profile in profiles.items():
+        types = source.types(name)
+        if profile.as_labels or any(map(is_text, types)):
+            to_read.append(name)
+        else:
+            for dtype in types - {pa.null()}:
+                profile.add_typed(dtype, cells=1)
+    if not to_read:
+        return
+    for chunk in source.chunks(to_read, "Looking at the columns"):
+        for name in to_read:
+            profiles[name].add_chunk(chunk)
+
+
+def _profile_and_convert(
+    source: Source, profiles: dict[str, Profile], verbatim: Sequence[str]
+) -> Iterator[Chunk]:
+    """Add each chunk to the profiles, and yield it with its columns of plain numbers converted.
+
+    The conversions run on several threads.
+    """
+    convertible = [
+        profile
+        for name, profile in profiles.items()
+        if not profile.as_labels and name not in verbatim
+    ]
+
+    def convert(chunk: Chunk) -> dict[str, pa.Array]:
+        converted = {}
+        for profile in convertible:
+            cells = mask_na_values(chunk.columns[profile.name], profile.na_values)
+            values = lossless_numbers(cells) if is_text(cells.type) else None
+            if values is not None:
+                converted[profile.name] = values
+        return converted
+
+    names = list(dict.fromkeys([*profiles, *verbatim]))
+    chunks = source.chunks(names, "Reading")
+    for chunk, converted in map_ahead(convert, chunks, cores=pa.cpu_count()):
+        for name, profile in profiles.items():
+            if name in converted:
+                profile.add_converted(chunk, converted[name])
+            else:
+                profile.add_chunk(chunk)
+        yield replace(chunk, columns=chunk.columns | converted)
+
+
+def _needs_text(profile: Profile, has_decimal_commas: bool) -> bool:
+    """Return whether a column has chunks that were converted to numbers, yet needs their text."""
+    if not profile.counts.converted:
+        return False
+    if profile.kind != "number" or profile.counts.zero_padded or profile.unit == PERCENT:
+        return True
+    # The conversion took every point for a decimal point, which it may not be.
+    has_points = any(
+        evidence.ambiguity or evidence.point > evidence.comma
+        for evidence in profile.mark_evidence.values()
+    )
+    return has_decimal_commas and has_points
+
+
+def column_parsers(
+    source: Source,
+    profiles: Mapping[str, Profile],
+    kinds: Mapping[str, Kind],
+    na_values: Mapping[str, tuple[str, ...]],
+    locale: Locale,
+    *,
+    trained: Schema | None = None,
+    free: Collection[str] = (),
+) -> dict[str, ColumnParser]:
+    """Return a parser for each column in `kinds`, with its decimal mark, unit and date order.
+
+    The user's `locale` decides first. After it come the column's own cells, the table's other
+    columns, and the training file. If a cell is still ambiguous, an `InputError` names it.
+
+    Args:
+        source: The table.
+        profiles: The profile of at least every column of numbers or dates.
+        kinds: Whether each column is to be read as numbers, dates or labels.
+        na_values: The cells that are declared missing in each column.
+        locale: The decimal mark and the date order, if the user has set them.
+        trained: The schema of the fitted model that the table is read for, if there is one.
+        free: The features of a new fit, which an error may suggest dropping or reading as labels.
+    """
+    marks = DecimalMarks(
+        evidence={name: profiles[name].mark_evidence for name in kinds if kinds[name] == "number"},
+        separators={reader.header.file: reader.separator for reader in source.readers},
+    )
+    shown = (profiles[name].shown_day_first for name in kinds if kinds[name] == "date")
+    table_orders = {order for order in shown if order is not None}
+    trained_columns = (*trained.columns, *trained.other_columns) if trained else ()
+    trained_orders = {column.name: column.day_first for column in trained_columns}
+
+    parsers = {}
+    for name, kind in kinds.items():
+        notation = Notation(na_values=na_values[name])
+        day_first = None
+        if kind == "number":
+            trained_mark = trained.notation(name).decimal if trained else None
+            mark = locale.decimal or marks.of_column(name, trained_mark)
+            notation = replace(notation, decimal=mark, unit=profiles[name].unit)
+        elif kind == "date" and locale.day_first is not None:
+            day_first = locale.day_first
+        elif kind == "date":
+            trained_order = trained_orders.get(name)
+            elsewhere = table_orders or (set() if trained_order is None else {trained_order})
+            day_first = profiles[name].day_first(elsewhere)
+        parsers[name] = ColumnParser(
+            name, kind, notation=notation, day_first=day_first, is_optional=name in free
+        )
+    return parsers
+
+
+def parsing_notes(parsers: Sequence[ColumnParser], profiles: Mapping[str, Profile]) -> list[Note]:
+    """Return notes on the cells of a new fit that could also have been read in another way."""
+    numbers = [parser.name for parser in parsers if parser.kind == "number"]
+    dates = [parser.name for parser in parsers if parser.kind == "date"]
     notes = []
-    if percent := [each.name for each in readings if each.notation.unit == PERCENT]:
+    if percent := [parser.name for parser in parsers if parser.notation.unit == PERCENT]:
         message = f"Percentages are read as fractions, so 11% is 0.11: {listing(percent)}."
         notes.append(Note("percentages", message))
-    numbers = [each.name for each in readings if each.kind == "number"]
     if padded := [name for name in numbers if profiles[name].has_stray_zeros]:
         message = (
             f"Read as numbers, though a few cells have leading zeros: {listing(padded)}. If they "
@@ -70,50 +259,61 @@ def reading_notes(readings: Sequence[ColumnParser], profiles: Mapping[str, Profi
     if mixed := [name for name in numbers if profiles[name].has_stray_booleans]:
         message = f"Among other numbers, true and false are read as 1 and 0: {listing(mixed)}."
         notes.append(Note("booleans_among_numbers", message))
-    dates = [each.name for each in readings if each.kind == "date"]
-    if short := [name for name in dates if profiles[name].tally["short year"]]:
+    if short := [name for name in dates if profiles[name].counts.short_years]:
         message = f"Two-digit years are read as {FIRST_YEAR} to {LAST_YEAR}: {listing(short)}."
         notes.append(Note("century_assumed", message))
     return notes
 
 
 def difference_notes(
-    readings: Sequence[ColumnParser],
+    parsers: Sequence[ColumnParser],
     profiles: Mapping[str, Profile],
     schema: Schema,
     locale: Locale,
 ) -> list[Note]:
-    """Where a file for a fitted model leans on the training file, or differs from it."""
-    orders, marks, currencies, percentages = [], [], [], []
+    """Return notes that compare a table for a fitted model with the model's training file.
+
+    They name the columns whose date order or decimal mark was taken from the training file, and
+    those whose currency or percent sign differs from it.
+    """
     columns = (*schema.columns, *schema.other_columns)
-    trained_orders = {each.name for each in columns if each.day_first is not None}
-    any_mark = any(shown_mark(profile.marks.values()) for profile in profiles.values())
-    for reading in readings:
-        name, unit = reading.name, reading.notation.unit
-        if name not in profiles or name not in schema.notations.keys() | trained_orders:
+    has_trained_order = {column.name for column in columns if column.day_first is not None}
+    shows_a_mark = any(majority_mark(each.mark_evidence.values()) for each in profiles.values())
+    assumed_orders = []
+    assumed_marks = []
+    currencies = []
+    percentages = []
+    for parser in parsers:
+        name = parser.name
+        if name not in profiles or name not in schema.notations.keys() | has_trained_order:
             continue
-        profile, trained = profiles[name], schema.notation(name)
-        if name in trained_orders and profile.order_doubt and profile.shown_order is None:
-            orders.append(name)
-        if trained.decimal and not any_mark and any(e.doubt for e in profile.marks.values()):
-            marks.append(name)
-        if unit == trained.unit or not profile.tally["cells"]:
+        profile = profiles[name]
+        trained = schema.notation(name)
+        order_is_open = profile.order_ambiguity is not None and profile.shown_day_first is None
+        if name in has_trained_order and order_is_open:
+            assumed_orders.append(name)
+        has_ambiguous_cell = any(each.ambiguity for each in profile.mark_evidence.values())
+        if trained.decimal and not shows_a_mark and has_ambiguous_cell:
+            assumed_marks.append(name)
+        unit = parser.notation.unit
+        if unit == trained.unit or not profile.counts.present:
             continue
         if PERCENT in (unit, trained.unit):
             percentages.append(name)
         elif unit and trained.unit:
             currencies.append(f"{name} ({unit} here, {trained.unit} in the fit)")
+
     notes = []
-    if orders and locale.day_first is None:
+    if assumed_orders and locale.day_first is None:
         message = (
-            f"Dates in {listing(orders)} do not show whether the day comes first, and are read "
-            "as in the training file; --data.day_first overrides that."
+            f"Dates in {listing(assumed_orders)} do not show whether the day comes first, and are "
+            "read as in the training file; --data.day_first overrides that."
         )
         notes.append(Note("date_order_assumed", message))
-    if marks and locale.decimal is None:
+    if assumed_marks and locale.decimal is None:
         message = (
-            f"Numbers in {listing(marks)} do not show their decimal mark, and are read as in the "
-            "training file; --data.decimal overrides that."
+            f"Numbers in {listing(assumed_marks)} do not show their decimal mark, and are read as "
+            "in the training file; --data.decimal overrides that."
         )
         notes.append(Note("decimal_assumed", message))
     if currencies:
@@ -128,131 +328,7 @@ def difference_notes(
     return notes
 
 
-def readable(kind: pa.DataType) -> bool:
-    tests = (pa.types.is_nested, pa.types.is_binary, pa.types.is_large_binary)
-    return not any(test(kind) for test in tests) and not isinstance(kind, pa.BaseExtensionType)
-
-
-def profile_columns(
-    source: Source,
-    na_values: Mapping[str, tuple[str, ...]],
-    *,
-    labels: Collection[str],
-    verbatim: Sequence[str],
-    expect_comma: bool,
-    scratch: Path,
-) -> dict[str, Profile]:
-    """Of the columns in `na_values`. Text files are parsed here once, for all later passes.
-
-    Those passes may also ask for the `verbatim` columns, whose cells keep their spelling.
-    """
-
-    def blank_profiles() -> dict[str, Profile]:
-        profiles = {}
-        for name, declared in na_values.items():
-            # A category of pandas or a factor of R, which Arrow holds as a dictionary, is labels.
-            coded = any(
-                pa.types.is_time(t) or pa.types.is_dictionary(t) for t in source.types(name)
-            )
-            profiles[name] = Profile(name, as_labels=coded or name in labels, na_values=declared)
-        return profiles
-
-    profiles = blank_profiles()
-    if source.typed:
-        _profile_typed(source, profiles)
-        return profiles
-    source.spool(_parsed(source, profiles, verbatim), scratch)
-    # A chunk of plain numbers has lost its text, which the other cells may show to be needed.
-    comma = expect_comma or any(
-        shown_mark(each.marks.values()) == "," for each in profiles.values()
-    )
-    if again := [name for name, profile in profiles.items() if _needs_text(profile, comma)]:
-        profiles = blank_profiles()
-        source.spool(_parsed(source, profiles, [*verbatim, *again]), scratch)
-    return profiles
-
-
-def _profile_typed(source: Source, profiles: dict[str, Profile]) -> None:
-    """Columns that the file already types as numbers or dates are not read."""
-    unread = []
-    for name, profile in profiles.items():
-        types = source.types(name)
-        if profile.as_labels or any(map(is_text, types)):
-            unread.append(name)
-        else:
-            for kind in types - {pa.null()}:
-                profile.see_type(kind, 1)
-    for chunk in source.chunks(unread, "Looking at the columns") if unread else ():
-        for name in unread:
-            profiles[name].see(chunk)
-
-
-def _parsed(
-    source: Source, profiles: dict[str, Profile], verbatim: Sequence[str]
-) -> Iterator[Chunk]:
-    """The chunks, each shown to the profiles, with plain numbers converted on all cores."""
-    convertible = [p for name, p in profiles.items() if not p.as_labels and name not in verbatim]
-
-    def convert(chunk: Chunk) -> dict[str, pa.Array]:
-        converted = {}
-        for profile in convertible:
-            cells = without_declared(chunk.columns[profile.name], profile.na_values)
-            if is_text(cells.type) and (values := lossless_numbers(cells)) is not None:
-                converted[profile.name] = values
-        return converted
-
-    names = list(dict.fromkeys([*profiles, *verbatim]))
-    for chunk, converted in map_ahead(
-        convert, source.chunks(names, "Reading"), cores=pa.cpu_count()
-    ):
-        for name, profile in profiles.items():
-            if name in converted:
-                profile.see_plain(chunk, converted[name])
-            else:
-                profile.see(chunk)
-        yield replace(chunk, columns=chunk.columns | converted)
-
-
-def _needs_text(profile: Profile, comma_in_table: bool) -> bool:
-    if not profile.tally["plain"]:
-        return False
-    if profile.kind != "number" or profile.tally["padded"] or profile.unit == PERCENT:
-        return True
-    has_points = any(each.doubt or each.point > each.comma for each in profile.marks.values())
-    return comma_in_table and has_points
-
-
-def readings(
-    source: Source,
-    profiles: Mapping[str, Profile],
-    kinds: Mapping[str, Kind],
-    na_values: Mapping[str, tuple[str, ...]],
-    locale: Locale,
-    *,
-    trained: Schema | None = None,
-    free: Collection[str] = (),
-) -> dict[str, ColumnParser]:
-    """A column whose own cells leave its form open follows the others, or the training file."""
-    marks = Marks(
-        columns={name: profiles[name].marks for name in kinds if kinds[name] == "number"},
-        separators={part.header.file: part.separator for part in source.parts},
-    )
-    shown_orders = (profiles[name].shown_order for name in kinds if kinds[name] == "date")
-    orders = {order for order in shown_orders if order is not None}
-    trained_columns = (*trained.columns, *trained.other_columns) if trained else ()
-    trained_orders = {each.name: each.day_first for each in trained_columns}
-    found = {}
-    for name, kind in kinds.items():
-        notation, day_first = Notation(na_values=na_values[name]), None
-        if kind == "number":
-            trained_mark = trained.notation(name).decimal if trained else None
-            mark = locale.decimal or marks.of_column(name, trained_mark)
-            notation = replace(notation, decimal=mark, unit=profiles[name].unit)
-        elif kind == "date" and locale.day_first is not None:
-            day_first = locale.day_first
-        elif kind == "date":
-            trained_order = trained_orders.get(name)
-            known = orders or (set() if trained_order is None else {trained_order})
-            day_first = profiles[name].day_first(known)
-        found[name] = ColumnParser(name, kind, notation, day_first, free=name in free)
-    return found
+declared_missing = na_values_by_column  # SHIM: use na_values_by_column
+readable = is_readable  # SHIM: use is_readable
+reading_notes = parsing_notes  # SHIM: use parsing_notes
+readings = column_parsers  # SHIM: use column_parsers

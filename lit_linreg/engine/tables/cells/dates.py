@@ -1,4 +1,7 @@
-"""Dates as days since 1970-01-01. A time is a fraction of a day, in UTC if it has an offset."""
+"""Converting dates to days since 1970-01-01.
+
+A time of day becomes a fraction of a day. A time that has a UTC offset is converted to UTC.
+"""
 
 import re
 import warnings
@@ -10,74 +13,106 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lit_linreg.engine.tables.cells.labels import cleaned, matching
+from lit_linreg.engine.tables.cells.text import cleaned, fullmatch
 
+# Two-digit years are read as falling in this range. The years 50 to 68 are refused, because
+# spreadsheets put them in the 1900s and POSIX puts them in the 2000s.
+FIRST_YEAR = 1969
+LAST_YEAR = 2049
+
+# These patterns are for cells that have been `cleaned`, and so are in lower case.
 _TIME = r"(?:(?:t|,? +)\d\d?:\d\d.*)?"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _DAY = r"\d\d?(?:st|nd|rd|th|\.)?"
 _YEAR = r"(?:\d{4}|\d\d)"
-# Day and month in an order that the file must show. With points the day always comes first.
+# In 01/02/2024 and 01-02-2024, either the day or the month may come first. A number above 12
+# somewhere in the column shows which. In 01.02.2024, the day always comes first.
 EITHER_ORDER = rf"\d\d?[/-]\d\d?[/-]{_YEAR}{_TIME}"
 DAY_FIRST = rf"(?:1[3-9]|2\d|3[01])[/-]\d\d?[/-]{_YEAR}{_TIME}"
 MONTH_FIRST = rf"\d\d?[/-](?:1[3-9]|2\d|3[01])[/-]{_YEAR}{_TIME}"
+# Every accepted form. A month with no day, such as 2024-03, stands for its first day.
 DATE = (
     rf"{EITHER_ORDER}|(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?\.\d\d?\.\d{{4}}|\d\d\.\d\d\.\d\d"
     rf"|(?:[a-z]{{3,9}},? )?(?:{_DAY}[ -]{_MONTH},?[ -]|{_MONTH} {_DAY},? ){_YEAR}){_TIME}"
-    rf"|\d{{4}}-(?:0[1-9]|1[0-2])|{_MONTH}[ -]\d{{4}}"  # a month stands for its first day
+    rf"|\d{{4}}-(?:0[1-9]|1[0-2])|{_MONTH}[ -]\d{{4}}"
 )
+# A date with a two-digit year. The groups are the text before the year, the year, and the time.
 SHORT_YEAR = rf"(\D*\d\d?\D+(?:\d\d?[-/.])?)(\d\d)({_TIME})"
-# Spreadsheets put 50 to 68 in one century and POSIX in the other, so those are not read.
-FIRST_YEAR, LAST_YEAR = 1969, 2049
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4})\b(.*)")
-_PER_DAY = {"s": 86_400, "ms": 86_400_000, "us": 86_400_000_000, "ns": 86_400_000_000_000}
+_MONTH_ABOVE_12 = r"\d{4}[-/.](?:1[3-9]|[2-9]\d)"
 
-
-def is_date(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
-
-
-def days(array: pa.Array) -> NDArray[np.float64]:
-    """Of an array of dates, time stamps or durations; NaN where it is null."""
-    if pa.types.is_date(array.type):
-        array = array.cast(pa.timestamp("ms"))
-    per_day = _PER_DAY[array.type.unit]
-    whole, part = np.divmod(array.cast(pa.int64()).fill_null(0).to_numpy(), per_day)
-    return np.where(array.is_null().to_numpy(zero_copy_only=False), np.nan, whole + part / per_day)
+_UNITS_PER_DAY = {"s": 86_400, "ms": 86_400_000, "us": 86_400_000_000, "ns": 86_400_000_000_000}
 
 
 def parse_dates(cells: pa.Array, day_first: bool) -> tuple[NDArray[np.float64], int | None]:
-    """The days, NaN where missing, and the place of the first cell that is not a date."""
-    coded = cleaned(cells).dictionary_encode()
-    shaped = pc.if_else(matching(coded.dictionary, DATE), coded.dictionary, "")
-    texts = pd.Series([_year_first(text, day_first) for text in shaped.to_pylist()], dtype=object)
-    values = _days_of(texts, "ISO8601")
-    # The general parser is slow, and would take 2024-31-01 for January: it gets only the rest.
-    swapped = texts.str.match(r"\d{4}[-/.](?:1[3-9]|[2-9]\d)").to_numpy(dtype=bool)
-    if (others := np.isnan(values) & ~swapped).any():
-        values[others] = _days_of(texts[others], "mixed")
-    places = coded.indices.fill_null(len(values)).to_numpy()
-    parsed = np.append(values, np.nan)[places]
-    strays = np.flatnonzero(np.isnan(parsed) & (places < len(values)))
-    return parsed, int(strays[0]) if len(strays) else None
+    """Parse a column of text as days since 1970. Each distinct cell is parsed only once.
+
+    `day_first` says whether 01/02/2024 is the 1st of February.
+
+    Returns:
+        The days, with NaN for a missing cell, and the index of the first cell that is not a date,
+        or None if there is no such cell.
+    """
+    encoded = cleaned(cells).dictionary_encode()
+    distinct = pc.if_else(fullmatch(encoded.dictionary, DATE), encoded.dictionary, "")
+    texts = pd.Series([_year_first(text, day_first) for text in distinct.to_pylist()], dtype=object)
+    distinct_days = _parse_with_pandas(texts, date_format="ISO8601")
+    # pandas' general parser is slow, so it gets only what is left. It must not get 2024-31-01,
+    # which it would silently read as the 31st of January.
+    has_bad_month = texts.str.match(_MONTH_ABOVE_12).to_numpy(dtype=bool)
+    left = np.isnan(distinct_days) & ~has_bad_month
+    if left.any():
+        distinct_days[left] = _parse_with_pandas(texts[left], date_format="mixed")
+
+    missing_index = len(distinct_days)
+    indices = encoded.indices.fill_null(missing_index).to_numpy()
+    days = np.append(distinct_days, np.nan)[indices]
+    bad_rows = np.flatnonzero(np.isnan(days) & (indices != missing_index))
+    return days, int(bad_rows[0]) if len(bad_rows) else None
 
 
-def unclear_century(cell: str) -> bool:
+def to_days(array: pa.Array) -> NDArray[np.float64]:
+    """Convert Arrow dates or timestamps to days since 1970, or durations to days. Null is NaN."""
+    if pa.types.is_date(array.type):
+        array = array.cast(pa.timestamp("ms"))
+    per_day = _UNITS_PER_DAY[array.type.unit]
+    whole_days, remainder = np.divmod(array.cast(pa.int64()).fill_null(0).to_numpy(), per_day)
+    is_null = array.is_null().to_numpy(zero_copy_only=False)
+    return np.where(is_null, np.nan, whole_days + remainder / per_day)
+
+
+def is_date(dtype: pa.DataType) -> bool:
+    """Return whether an Arrow type is a date or a timestamp."""
+    return bool(pa.types.is_timestamp(dtype) or pa.types.is_date(dtype))
+
+
+def has_unclear_century(cell: str) -> bool:
+    """Return whether a cell is a date whose two-digit year is 50 to 68, which is not guessed."""
     text = cell.strip().lower()
     return bool(re.fullmatch(DATE, text)) and not _year_first(text, day_first=False)
 
 
 def _year_first(text: str, day_first: bool) -> str:
-    if match := re.fullmatch(SHORT_YEAR, text):  # pandas would go by today's date
-        year = FIRST_YEAR + (int(match[2]) - FIRST_YEAR) % 100
-        text = f"{match[1]}{year}{match[3]}" if year <= LAST_YEAR else ""
+    """Give a date a four-digit year, and rewrite a date of only numbers in the order of ISO 8601.
+
+    Returns "" if the century is unclear.
+    """
+    if match := re.fullmatch(SHORT_YEAR, text):
+        # Left to itself, pandas would choose the century by today's date.
+        before, short_year, time = match.groups()
+        year = FIRST_YEAR + (int(short_year) - FIRST_YEAR) % 100
+        text = f"{before}{year}{time}" if year <= LAST_YEAR else ""
     if match := _YEAR_LAST.fullmatch(text):
-        first, mark, second, digits, time = match.groups()
-        day, month = (first, second) if day_first or mark == "." else (second, first)
-        text = f"{digits}-{month:0>2}-{day:0>2}{time}"
+        first, mark, second, full_year, time = match.groups()
+        starts_with_day = day_first or mark == "."
+        day = first if starts_with_day else second
+        month = second if starts_with_day else first
+        text = f"{full_year}-{month:0>2}-{day:0>2}{time}"
     return text.upper()
 
 
-def _days_of(texts: "pd.Series[Any]", form: str) -> NDArray[np.float64]:
-    with warnings.catch_warnings(action="ignore"):  # what is not understood is refused by name
-        stamps = pd.to_datetime(texts, format=form, utc=True, errors="coerce")
-    return days(pa.array(stamps))
+def _parse_with_pandas(texts: "pd.Series[Any]", date_format: str) -> NDArray[np.float64]:
+    # pandas' warnings are not needed: a cell that it cannot parse is reported as an error.
+    with warnings.catch_warnings(action="ignore"):
+        timestamps = pd.to_datetime(texts, format=date_format, utc=True, errors="coerce")
+    return to_days(pa.array(timestamps))

@@ -1,7 +1,4 @@
-"""Labels, and the levels that they stand for.
-
-Cells of text, made ready to be read as numbers or dates.
-"""
+"""Columns of labels, and the mapping from labels to the levels of a categorical variable."""
 
 import math
 import re
@@ -11,97 +8,116 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lit_linreg.engine.tables.readers.chunk import cell_text, tidy
+from lit_linreg.engine.tables.cells.text import mask_na_values
+from lit_linreg.engine.tables.readers.chunk import cell_text
+from lit_linreg.engine.tables.readers.header import tidy
 from lit_linreg.engine.terms.fixed_effects import UNSEEN
 from lit_linreg.engine.terms.formula import MISSING_LEVEL
-
-MISSING = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", "."])
-# No letter or digit, such as .. or ***; or a spreadsheet's error, such as #DIV/0! or #WERT!
-MARK_OF_MISSING = r"[^\pL\pN∞]+|#\S+[!?]|#n/?[dv]|err:\d{3}"
-
-
-def plain(array: pa.Array) -> pa.Array:
-    """Without dictionary encoding, and with one type for all text."""
-    if pa.types.is_dictionary(array.type):
-        array = plain(array.dictionary).take(array.indices)
-    return array.cast(pa.string()) if is_text(array.type) else array
-
-
-def is_text(kind: pa.DataType) -> bool:
-    if pa.types.is_dictionary(kind):
-        kind = kind.value_type
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
-
-
-def without_declared(array: pa.Array, na_values: Sequence[str]) -> pa.Array:
-    """A plain array, whose text is null where it is one of `na_values`, in any case."""
-    array = plain(array)
-    if not na_values or not is_text(array.type):
-        return array
-    declared = pc.utf8_lower(pa.array(na_values, pa.string()))
-    return pc.if_else(
-        pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(array)), declared), None, array
-    )
-
-
-def normalised(cells: pa.Array) -> pa.Array:
-    """Trimmed, in lower case and plain characters, and null where the cell says it is missing."""
-    if not pc.all(pc.string_is_ascii(cells)).as_py():
-        # Normalising would make one more digit of a footnote's raised number.
-        cells = pc.replace_substring_regex(cells, r"\p{No}", r"^\0")
-        cells = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\u2212", "-")
-    cells = pc.utf8_lower(pc.utf8_trim(cells, " \t\r\n\0"))
-    return pc.if_else(pc.is_in(cells, MISSING), None, cells)
-
-
-def cleaned(cells: pa.Array) -> pa.Array:
-    """Normalised, and null also for the marks that among numbers and dates mean missing."""
-    cells = normalised(cells)
-    return pc.if_else(matching(cells, MARK_OF_MISSING), None, cells)
-
-
-def matching(cells: pa.Array, pattern: str) -> pa.Array:
-    return pc.match_substring_regex(cells, f"^(?:{pattern})$")
-
-
-def says_missing(labels: Sequence[str]) -> list[bool]:
-    """For each label, whether among numbers it would be missing."""
-    gaps: list[bool] = cleaned(pa.array(labels, pa.string())).is_null().to_pylist()
-    return gaps
 
 
 @dataclass(frozen=True)
 class Labels:
-    """A column of labels: row i has names[places[i]]. A name may occur more than once."""
+    """A dictionary-encoded column of labels: row i has the label `names[indices[i]]`.
+
+    A name may occur more than once in `names`, because different cells can tidy to the same label.
+    """
 
     names: list[str]
-    places: NDArray[np.int32]
+    indices: NDArray[np.int32]  # (rows,)
 
     @classmethod
     def of(cls, array: pa.Array, na_values: Sequence[str] = ()) -> "Labels":
-        array = without_declared(array, na_values)
+        """Read an array of any type as labels. Null, NaN and `na_values` become `MISSING_LEVEL`."""
+        array = mask_na_values(array, na_values)
         if pa.types.is_null(array.type) or pa.types.is_float16(array.type):
             array = array.cast(pa.float64())
-        coded = array.dictionary_encode()
-        values = coded.dictionary.to_pylist()
-        names = [MISSING_LEVEL if value != value else tidy(cell_text(value)) for value in values]
-        if codes := number_codes(na_values):
-            names = [MISSING_LEVEL if label_value(name) in codes else name for name in names]
-        return cls([*names, MISSING_LEVEL], coded.indices.fill_null(len(names)).to_numpy())
+        encoded = array.dictionary_encode()
+        names = [
+            MISSING_LEVEL if value != value else tidy(cell_text(value))  # Only NaN != NaN.
+            for value in encoded.dictionary.to_pylist()
+        ]
+        if missing_numbers := numeric_na_values(na_values):
+            names = [
+                MISSING_LEVEL if label_value(name) in missing_numbers else name for name in names
+            ]
+        indices = encoded.indices.fill_null(len(names)).to_numpy()
+        return cls(names=[*names, MISSING_LEVEL], indices=indices)
 
     def totals(self, weights: NDArray[np.float64] | NDArray[np.bool_]) -> dict[str, float]:
-        """The weight of the rows of each label that has any."""
-        found: dict[str, float] = {}
-        sums = np.bincount(self.places, weights, len(self.names))
-        for place in np.flatnonzero(sums):
-            found[self.names[place]] = found.get(self.names[place], 0) + float(sums[place])
-        return found
+        """Return the sum of the rows' `weights` for each label, leaving out sums of zero."""
+        totals: dict[str, float] = {}
+        sums = np.bincount(self.indices, weights, minlength=len(self.names))
+        for index in np.flatnonzero(sums):
+            name = self.names[index]
+            totals[name] = totals.get(name, 0) + float(sums[index])
+        return totals
+
+    @property
+    def places(self) -> NDArray[np.int32]:  # SHIM: use indices
+        return self.indices
+
+
+class LevelCodes:
+    """Maps a label to the index of its level in `levels`, or to `UNSEEN` if it has none.
+
+    Spreadsheets and pandas respell labels that look like numbers. So a label with no exact match is
+    also matched by its value, if only one level has that value: 1109 finds 01109, and 2.0 finds 2.
+    """
+
+    def __init__(self, levels: Sequence[str]) -> None:
+        self._by_name = {level: code for code, level in enumerate(levels)}
+        values = [label_value(level) for level in levels]
+        occurrences = Counter(values)
+        self._by_value = {
+            value: code
+            for code, value in enumerate(values)
+            if value is not None and occurrences[value] == 1
+        }
+
+    def __getitem__(self, label: str) -> int:
+        for spelling in (label, _without_zero_decimals(label)):
+            if spelling in self._by_name:
+                return self._by_name[spelling]
+        value = label_value(label)
+        return UNSEEN if value is None else self._by_value.get(value, UNSEEN)
+
+    def encode(self, labels: Labels) -> NDArray[np.int32]:
+        """Return the code of each row's label, shaped (rows,)."""
+        return np.array([self[name] for name in labels.names], dtype=np.int32)[labels.indices]
+
+
+def sorted_levels(labels: Iterable[str]) -> tuple[str, ...]:
+    """Return the distinct labels in order: by value if all are numbers, and otherwise as text.
+
+    `MISSING_LEVEL` comes last.
+    """
+    distinct = set(labels)
+    levels = sorted(distinct - {MISSING_LEVEL})
+    if all(label_value(label) is not None for label in levels):
+        levels.sort(key=float)
+    if MISSING_LEVEL in distinct:
+        levels.append(MISSING_LEVEL)
+    return tuple(levels)
+
+
+def merged_spellings(weights: Counter[str]) -> Counter[str]:
+    """Return the labels' weights, with labels such as 1 and 1.0 added up under the shorter one."""
+    shortest: dict[str, str] = {}
+    merged: Counter[str] = Counter()
+    for label in sorted(weights, key=len):
+        spelling = shortest.setdefault(_without_zero_decimals(label), label)
+        merged[spelling] += weights[label]
+    # The labels go back into their original order.
+    return Counter({label: merged[label] for label in weights if label in merged})
 
 
 def label_value(label: str) -> float | None:
+    """Return the number that a label spells, or None if it is not a finite number below 2^53.
+
+    Above 2^53, different integers can round to the same float.
+    """
     try:
         value = float(label)
     except ValueError:
@@ -109,50 +125,21 @@ def label_value(label: str) -> float | None:
     return value if math.isfinite(value) and abs(value) < 2**53 else None
 
 
-def number_codes(na_values: Sequence[str]) -> list[float]:
-    """Those that are numbers, which match by value: -200 finds -200.0."""
+def numeric_na_values(na_values: Sequence[str]) -> list[float]:
+    """Return the `na_values` that are numbers. They are matched by value, so -200 finds -200.0."""
     return [value for value in map(label_value, na_values) if value is not None]
 
 
-def without_zero_decimals(label: str) -> str:
-    """pandas writes the label 1 as 1.0 in any file where its column has a gap."""
+def _without_zero_decimals(label: str) -> str:
+    """Return "1" for "1.0", which is how pandas writes 1 in a column that has a missing value."""
     match = re.fullmatch(r"(-?\d+)\.0+", label)
     return match[1] if match else label
 
 
-def merged_spellings(weights: Counter[str]) -> Counter[str]:
-    """Where both 1 and 1.0 occur, they are one level."""
-    shortest: dict[str, str] = {}
-    merged: Counter[str] = Counter()
-    for label in sorted(weights, key=len):
-        merged[shortest.setdefault(without_zero_decimals(label), label)] += weights[label]
-    return Counter({label: merged[label] for label in weights if label in merged})
+# SHIM: use cells/text.py and LevelCodes
+from lit_linreg.engine.tables.cells import text as _text  # noqa: E402
 
-
-def sorted_levels(labels: Iterable[str]) -> tuple[str, ...]:
-    """By value if they are all numbers, else by their characters. The missing level is last."""
-    present = set(labels)
-    named = sorted(present - {MISSING_LEVEL})
-    if all(label_value(label) is not None for label in named):
-        named.sort(key=float)
-    return (*named, *present & {MISSING_LEVEL})
-
-
-class Codes:
-    """The code of each level. 1109 finds 01109 and 2.0 finds 2, as spreadsheets respell them."""
-
-    def __init__(self, levels: Sequence[str]) -> None:
-        self._by_name = {level: code for code, level in enumerate(levels)}
-        values = [label_value(level) for level in levels]
-        repeats = Counter(values)
-        self._by_value = {v: c for c, v in enumerate(values) if v is not None and repeats[v] == 1}
-
-    def __getitem__(self, label: str) -> int:
-        for spelling in (label, without_zero_decimals(label)):
-            if spelling in self._by_name:
-                return self._by_name[spelling]
-        value = label_value(label)
-        return UNSEEN if value is None else self._by_value.get(value, UNSEEN)
-
-    def encode(self, labels: Labels) -> NDArray[np.int32]:
-        return np.array([self[name] for name in labels.names], dtype=np.int32)[labels.places]
+Codes = LevelCodes
+is_text = _text.is_text
+says_missing = _text.says_missing
+plain = _text.decoded

@@ -1,195 +1,129 @@
-"""Numbers as people write them: 1,234.5 or 1.234,5 or 1 234,5, with (brackets) or a currency.
-
-Whether the point or the comma is the decimal mark, where 1,234 could be read with either.
-"""
+"""Parsing numbers as people write them: 1,234.5 or 1.234,5 or 1 234,5, ($12) or 11%."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lit_linreg.engine.tables.cells.labels import cleaned, matching
+from lit_linreg.engine.tables.cells.text import cleaned, fullmatch
 from lit_linreg.engine.terms.schema import Mark
-from lit_linreg.errors import InputError
 
 PERCENT = "%"
+# A failing Arrow cast still goes through every cell, so this many cells are tried first.
+PROBE_CELLS = 64
+
+# These patterns are for cells that have been `cleaned`.
 SYMBOL = "[$€£¥₹%]"
-PROBE = 64  # cells that are tried before the rest
-_USUAL_GAPS = pa.array(["", "NA", "N/A", "NaN", "nan", "null", "NULL", "None", "?", "."])
 BOOLEAN = "true|false"
-WITH_UNIT = r"^[-+]?\d[\d., ]*?\s?(?P<unit>[%°\pL][^\d\s]{0,7}[23]?)$"
+WITH_UNIT = r"^[-+]?\d[\d., ]*?\s?(?P<unit>[%°\pL][^\d\s]{0,7}[23]?)$"  # 12 kg, 80 m2
+
+# The spellings of a missing cell that the fast path knows. The rest take the general path.
+_USUAL_MISSING = pa.array(["", "NA", "N/A", "NaN", "nan", "null", "NULL", "None", "?", "."])
 
 
-def pattern(decimal: Mark) -> str:
-    point, group = re.escape(decimal), re.escape("," if decimal == "." else ".")
+def parse_numbers(cells: pa.Array, decimal: Mark, unit: str) -> tuple[pa.Array, int | None]:
+    """Parse a column of text as float64. The words true and false count as 1 and 0.
+
+    Args:
+        cells: The text.
+        decimal: The decimal mark. The other mark is taken to group thousands.
+        unit: A currency symbol or % to remove, or "". Percentages are not divided by 100 here.
+
+    Returns:
+        The values, with null for a missing cell, and the index of the first cell that is not a
+        number. If that index is not None, the values must not be used.
+    """
+    if not unit and (decimal == "." or not pc.match_substring(cells, ".").true_count):
+        with_points = cells if decimal == "." else pc.replace_substring(cells, ",", ".")
+        values = _plain_floats(with_points)
+        if values is not None:
+            return values, None
+
+    cells = cleaned(cells)
+    if unit == PERCENT:
+        # Among percentages, a bare 5 could mean 5% or 500%. A word in its place gets it refused.
+        cells = pc.if_else(pc.match_substring(cells, PERCENT), cells, "bare")
+    cells = without_unit(cells, re.escape(unit))
+    cells = pc.if_else(pc.equal(cells, "true"), "1", cells)
+    cells = pc.if_else(pc.equal(cells, "false"), "0", cells)
+    bad_row = pc.index(fullmatch(cells, number_pattern(decimal)), False).as_py()
+    if bad_row >= 0:
+        return cells, bad_row
+    ungrouped = pc.replace_substring_regex(cells, rf"[^-+\w{decimal}]", "")
+    return pc.replace_substring(ungrouped, ",", ".").cast(pa.float64()), None
+
+
+def lossless_numbers(cells: pa.Array) -> pa.Array | None:
+    """Convert text to int64 or float64 if every cell is a plain number or missing, or return None.
+
+    The result replaces the text, so None is also returned if that would lose something that may
+    matter later: the leading zeros of integers, or a value that overflows to infinity.
+    """
+    # A point in the first cell rules out integers, which spares most columns of floats the probe.
+    has_point = "." in (cells[0].as_py() or "").strip(".")
+    if not has_point and _are_integers(cells[:PROBE_CELLS]):
+        digits = _mask_usual_missing(cells)
+        starting_with_zero = digits.filter(pc.starts_with(digits, "0"))
+        if fullmatch(starting_with_zero, r"0\w+").true_count:
+            return None
+        # As an integer, -0 would lose its sign.
+        if not pc.starts_with(digits, "-0").true_count:
+            integers = _try_cast(digits, pa.int64())
+            if integers:
+                return integers
+    values = _plain_floats(cells)
+    return None if values is None or pc.is_inf(values).true_count else values
+
+
+def number_pattern(decimal: Mark) -> str:
+    """Return the RE2 pattern of a number with this decimal mark, and optionally grouped digits."""
+    point = re.escape(decimal)
+    group = re.escape("," if decimal == "." else ".")
     grouped = (
-        rf"[1-9]\d{{0,2}}(?:{group}\d{{3}})+"
-        rf"|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}}"  # lakhs: 12,34,567
-        r"|[1-9]\d{0,2}(?:[ '\x{2019}]\d{3})+"
+        rf"[1-9]\d{{0,2}}(?:{group}\d{{3}})+"  # 1,234,567
+        rf"|[1-9]\d?(?:{group}\d\d)+{group}\d{{3}}"  # 12,34,567, as in India
+        r"|[1-9]\d{0,2}(?:[ '\x{2019}]\d{3})+"  # 1 234 567 and 1'234'567
     )
     digits = rf"(?:\d+|{grouped})(?:{point}\d*)?|{point}\d+"
     return rf"[-+]?(?:(?:{digits})(?:e[-+]?\d+)?|inf|infinity)"
 
 
-def bare(cells: pa.Array, unit: str) -> pa.Array:
-    """Cleaned cells without the pattern `unit`, and with the sign in front."""
-    if unit:
-        cells = pc.replace_substring_regex(cells, rf"\s?{unit}\s?", "", max_replacements=1)
+def without_unit(cells: pa.Array, unit_pattern: str) -> pa.Array:
+    """Remove a unit from `cleaned` cells, and rewrite the accountant's (12) and 12- as -12."""
+    if unit_pattern:
+        cells = pc.replace_substring_regex(cells, rf"\s?{unit_pattern}\s?", "", max_replacements=1)
     if pc.any(pc.match_substring_regex(cells, r"[)-]$")).as_py():
         cells = pc.replace_substring_regex(cells, r"^(?:\((.*)\)|(.*\d)-)$", r"-\1\2")
     return cells
 
 
-def as_programs_write(cells: pa.Array) -> pa.Array | None:
-    """The fast way, for cells that are all plain numbers or missing. Rounding is correct."""
-    probe = cells[:PROBE]  # a cast that fails still goes through every cell
-    if _cast(probe, pa.float64()) is not None and (values := _cast(cells, pa.float64())):
-        return values
-    if _cast(_without_gaps(probe), pa.float64()) is None:
+def _plain_floats(cells: pa.Array) -> pa.Array | None:
+    """Convert text with Arrow's cast, or return None unless each cell is a plain number or missing.
+
+    This is the fast path, for numbers as programs write them. The cast is correctly rounded.
+    """
+    probe = cells[:PROBE_CELLS]
+    if _try_cast(probe, pa.float64()) is not None:
+        values = _try_cast(cells, pa.float64())
+        if values:
+            return values
+    if _try_cast(_mask_usual_missing(probe), pa.float64()) is None:
         return None
-    return _cast(_without_gaps(cells), pa.float64())
+    return _try_cast(_mask_usual_missing(cells), pa.float64())
 
 
-def lossless_numbers(cells: pa.Array) -> pa.Array | None:
-    """As int64 or float64, if the text shows nothing else: no leading zero, and no overflow."""
-    has_point = "." in (cells[0].as_py() or "").strip(".")  # which spares most columns the probe
-    if not has_point and not matching(_without_gaps(cells[:PROBE]), r"[-+]?\d+").false_count:
-        digits = _without_gaps(cells)
-        zero_first = digits.filter(pc.starts_with(digits, "0"))
-        if matching(zero_first, r"0\w+").true_count:
-            return None
-        if not pc.starts_with(digits, "-0").true_count and (whole := _cast(digits, pa.int64())):
-            return whole
-    values = as_programs_write(cells)
-    return None if values is None or pc.is_inf(values).true_count else values
+def _are_integers(cells: pa.Array) -> bool:
+    return not fullmatch(_mask_usual_missing(cells), r"[-+]?\d+").false_count
 
 
-def parse_numbers(cells: pa.Array, decimal: Mark, unit: str) -> tuple[pa.Array, int | None]:
-    """The values, null where missing, and the place of the first cell that is not a number."""
-    if not unit and (decimal == "." or not pc.match_substring(cells, ".").true_count):
-        pointed = cells if decimal == "." else pc.replace_substring(cells, ",", ".")
-        if (values := as_programs_write(pointed)) is not None:
-            return values, None
-    cells = cleaned(cells)
-    if unit == PERCENT:  # among percentages, a bare 5 could be 5% or 500%
-        cells = pc.if_else(pc.match_substring(cells, PERCENT), cells, "bare")
-    cells = bare(cells, re.escape(unit))
-    cells = pc.if_else(
-        pc.equal(cells, "true"), "1", pc.if_else(pc.equal(cells, "false"), "0", cells)
-    )
-    if (stray := pc.index(matching(cells, pattern(decimal)), False).as_py()) >= 0:
-        return cells, stray
-    cells = pc.replace_substring_regex(cells, rf"[^-+\w{decimal}]", "")
-    return pc.replace_substring(cells, ",", ".").cast(pa.float64()), None
-
-
-def _without_gaps(cells: pa.Array) -> pa.Array:
+def _mask_usual_missing(cells: pa.Array) -> pa.Array:
     cells = pc.ascii_trim_whitespace(cells)
-    gaps = pc.is_in(cells, _USUAL_GAPS)
-    return pc.if_else(gaps, None, cells) if gaps.true_count else cells
+    is_missing = pc.is_in(cells, _USUAL_MISSING)
+    return pc.if_else(is_missing, None, cells) if is_missing.true_count else cells
 
 
-def _cast(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
+def _try_cast(cells: pa.Array, dtype: pa.DataType) -> pa.Array | None:
     try:
-        return cells.cast(kind)
+        return cells.cast(dtype)
     except pa.ArrowInvalid:
         return None
-
-
-MARKS: tuple[Mark, Mark] = (".", ",")
-AMBIGUOUS = (
-    "is ambiguous: the mark may be a decimal or a thousands mark. Name the decimal mark "
-    "with --data.decimal . or --data.decimal ,"
-)
-
-
-@dataclass
-class Evidence:
-    """What the cells of one column in one file show."""
-
-    point: int = 0  # cells that can be read with a decimal point
-    comma: int = 0  # and with a decimal comma
-    has_comma: bool = False  # in any number
-    comma_in_doubt: bool = False  # in a cell that can be read either way
-    doubt: InputError | None = None  # about the first ambiguous cell, raised if nothing settles it
-
-
-def shown_mark(evidence: Iterable[Evidence]) -> Mark | None:
-    """The decimal mark, if more cells can be read with it than with the other."""
-    lead = sum(each.point - each.comma for each in evidence)
-    if lead == 0:
-        return None
-    return "." if lead > 0 else ","
-
-
-@dataclass(frozen=True)
-class Marks:
-    """The evidence of a whole table."""
-
-    columns: Mapping[str, Mapping[str, Evidence]]  # by column, and then by file
-    separators: Mapping[str, str | None]  # by file
-
-    @cached_property
-    def shown(self) -> set[Mark]:
-        return {mark for files in self.columns.values() if (mark := shown_mark(files.values()))}
-
-    def of_column(self, name: str, trained: Mark | None) -> Mark | None:
-        """By its own cells, else the other columns, else the training file. None for no sign."""
-        files = self.columns[name]
-        mark = shown_mark(files.values())
-        if mark is None and len(self.shown) == 1:
-            (mark,) = self.shown
-        for file, evidence in files.items():
-            if evidence.doubt is not None:
-                settled = self._settle(name, file, mark, trained)
-                if settled is None:
-                    raise evidence.doubt
-                if mark not in (None, settled):
-                    raise InputError(
-                        f"{evidence.doubt} The table's files disagree about it; if they are "
-                        "written differently, save them alike."
-                    )
-                mark = settled
-        return mark
-
-    def _settle(
-        self, name: str, file: str, likely: Mark | None, trained: Mark | None
-    ) -> Mark | None:
-        """The mark of a file in which the column has ambiguous cells."""
-        evidence, separator = self.columns[name][file], self.separators.get(file)
-        if own := shown_mark([evidence]):
-            return own
-        if beside := self._by_file[file]:
-            return next(iter(beside)) if len(beside) == 1 else None
-        if likely is not None and self._has_a_like(name, file, likely):
-            return likely
-        usual: Mark | None = None  # of files with this separator
-        if separator in (",", ";"):
-            usual = "." if separator == "," else ","
-        if trained is not None and not self.shown:
-            return trained if usual in (None, trained) else None
-        return None if evidence.comma_in_doubt or usual == "," else "."
-
-    @cached_property
-    def _by_file(self) -> dict[str, set[Mark]]:
-        marks: dict[str, set[Mark]] = defaultdict(set)
-        for files in self.columns.values():
-            for file, evidence in files.items():
-                if mark := shown_mark([evidence]):
-                    marks[file].add(mark)
-        return marks
-
-    def _has_a_like(self, name: str, file: str, mark: Mark) -> bool:
-        """Whether a file that shows this mark seems to come from the same program."""
-        separator = self.separators.get(file)
-        needs_commas = self.columns[name][file].comma_in_doubt and separator != ","
-        for other, its_separator in self.separators.items():
-            if its_separator == separator and mark in self._by_file[other]:
-                evidence = (files[other] for files in self.columns.values() if other in files)
-                if not needs_commas or any(each.has_comma for each in evidence):
-                    return True
-        return False

@@ -1,4 +1,7 @@
-"""Deciding how to read each column, from all of its cells and never from the first few."""
+"""Counting the forms that a column's cells take, to decide if it holds numbers, dates or labels.
+
+Every cell is counted, because the first rows of a file often differ from the rest.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -9,241 +12,362 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lit_linreg.engine.tables.cells import dates, numbers
-from lit_linreg.engine.tables.cells.labels import (
-    MARK_OF_MISSING,
-    Labels,
+from lit_linreg.engine.tables.cells.column_parser import is_number
+from lit_linreg.engine.tables.cells.decimal_mark import AMBIGUOUS, MarkEvidence, majority_mark
+from lit_linreg.engine.tables.cells.labels import Labels, label_value
+from lit_linreg.engine.tables.cells.text import (
+    PLACEHOLDER,
+    fullmatch,
     is_text,
-    label_value,
-    matching,
+    mask_na_values,
     normalised,
-    without_declared,
 )
-from lit_linreg.engine.tables.cells.numbers import AMBIGUOUS, MARKS, Evidence, shown_mark
-from lit_linreg.engine.tables.cells.parser import is_number
 from lit_linreg.engine.tables.readers.chunk import Chunk
 from lit_linreg.engine.terms.formula import MISSING_LEVEL
 from lit_linreg.engine.terms.schema import MAX_TERMS, Kind
 from lit_linreg.errors import InputError
 
-MAX_LABELS_WITH_A_UNIT = 20  # "36 months" and "60 months" are labels; a range of "12 kg" is not
-MAX_NUMBERED_LABELS = 20  # beside a word or two, more numbers than this are measurements
+# A few values with a unit, such as "36 months" and "60 months", are labels. More distinct values
+# than this, such as "12 kg", "13 kg" and so on, are numbers.
+MAX_LABELS_WITH_A_UNIT = 20
+# Beside a word or two, more distinct numbers than this are measurements and not labels.
+MAX_NUMBERED_LABELS = 20
+
 _NUMBER = r"[-+]?\d[\d.,]*"
 _FOOTNOTED = re.compile(rf"{_NUMBER} ?(?:[*†‡§⁰¹²³⁴-⁹ᵃ-ᶻ]+|\[\w\]|\(\w\))|{_NUMBER} [a-z]")
-_LIMIT = re.compile(rf"[<>≤≥]=? ?{_NUMBER}")  # of detection, such as <0.5
-_POINT_OF_THOUSANDS = r"[-+]?(?:\d+|[1-9]\d{0,2}\.\d{3})(?:[eE][-+]?\d+)?"
+_DETECTION_LIMIT = re.compile(rf"[<>≤≥]=? ?{_NUMBER}")  # <0.5
+# The plain numbers that are also valid with a decimal comma, such as 12 and 1.234.
+_VALID_WITH_EITHER_MARK = r"[-+]?(?:\d+|[1-9]\d{0,2}\.\d{3})(?:[eE][-+]?\d+)?"
 
 
-class _Distinct:
-    """A chunk's distinct cells, so that each is looked at once however often it occurs."""
+@dataclass
+class CellCounts:
+    """How many of a column's cells take each form. One cell may be counted under several.
 
-    def __init__(self, cells: pa.Array) -> None:
-        coded = cells.dictionary_encode()
-        self.cells = coded.dictionary
-        self._places = coded.indices
-        self._times = np.bincount(coded.indices.drop_null().to_numpy(), minlength=len(self.cells))
+    Attributes:
+        rows: The cells that went through `Profile.add_chunk`, including missing ones.
+        converted: The cells that went through `Profile.add_converted`, including missing ones.
+        present: The cells that are not missing.
+        text: The cells that are not missing, and that are still text.
+        placeholders: Missing cells such as *** or #DIV/0!.
+        point_numbers: Valid numbers if the decimal mark is a point.
+        comma_numbers: Valid numbers if the decimal mark is a comma.
+        booleans: The words true and false.
+        zero_padded: Cells of several digits that start with 0.
+        dates: Dates in any form.
+        short_years: Dates with a two-digit year.
+        day_first: Dates such as 31/01/2024, in which the day must come first.
+        month_first: Dates such as 01/31/2024, in which the month must come first.
+    """
 
-    def count(self, chosen: pa.Array) -> int:
-        return int(self._times[chosen.fill_null(False).to_numpy(zero_copy_only=False)].sum())
+    rows: int = 0
+    converted: int = 0
+    present: int = 0
+    text: int = 0
+    placeholders: int = 0
+    point_numbers: int = 0
+    comma_numbers: int = 0
+    booleans: int = 0
+    zero_padded: int = 0
+    dates: int = 0
+    short_years: int = 0
+    day_first: int = 0
+    month_first: int = 0
 
-    def first_row(self, chosen: pa.Array) -> int:
-        return int(chosen.take(self._places).index(True).as_py())
-
-    def captured(self, cells: pa.Array, pattern: str) -> Counter[str]:
-        found = pc.struct_field(pc.extract_regex(cells, pattern), [0]).dictionary_encode()
-        known = found.is_valid().to_numpy(zero_copy_only=False)
-        times = np.bincount(found.indices.drop_null().to_numpy(), self._times[known])
-        return Counter(dict(zip(found.dictionary.to_pylist(), map(int, times), strict=True)))
+    @property
+    def numbers(self) -> int:
+        """The number of cells that are numbers, with the decimal mark that suits more of them."""
+        return max(self.point_numbers, self.comma_numbers)
 
 
 @dataclass
 class Profile:
-    """Counts of the forms that a column's cells take."""
+    """What a column's cells look like. The `add_` methods collect it, and properties judge it.
+
+    Attributes:
+        name: The column's key in the chunks.
+        as_labels: Whether the column is labels whatever its cells look like.
+        na_values: The cells that the user has declared to be missing.
+        counts: How many cells take each form.
+        mark_evidence: What the cells show about the decimal mark, by file.
+        symbols: How many cells have each currency symbol or %.
+        units: How many cells are a number followed by each unit, such as kg.
+        digit_widths: How many of the text cells that are all digits have each length.
+        padded_width: The length of the longest such cell that has a leading zero.
+        labels: The distinct cells. Collecting stops once there are more than `MAX_TERMS`.
+        order_ambiguity: The error about the first date such as 01/02/2024, to raise if nothing
+            shows whether the day comes first.
+    """
 
     name: str
-    as_labels: bool = False  # whatever the cells look like
+    as_labels: bool = False
     na_values: tuple[str, ...] = ()
-    tally: Counter[str] = field(default_factory=Counter)
-    marks: dict[str, Evidence] = field(default_factory=lambda: defaultdict(Evidence))  # by file
-    symbols: Counter[str] = field(default_factory=Counter)  # currencies, and %
+    counts: CellCounts = field(default_factory=CellCounts)
+    mark_evidence: dict[str, MarkEvidence] = field(
+        default_factory=lambda: defaultdict(MarkEvidence)
+    )
+    symbols: Counter[str] = field(default_factory=Counter)
     units: Counter[str] = field(default_factory=Counter)
-    widths: Counter[int] = field(default_factory=Counter)  # of cells that are all digits
-    padded_width: int = 0  # of the longest that has a leading zero
-    labels: set[str] = field(default_factory=set)  # up to just past MAX_TERMS
-    order_doubt: InputError | None = None  # raised if nothing says whether the day comes first
-
-    def see(self, chunk: Chunk) -> None:
-        array = without_declared(chunk.columns[self.name], self.na_values)
-        self.tally["rows"] += len(array)
-        if not self.as_labels and is_text(array.type):
-            self._see_text(chunk, _Distinct(array))
-        elif not self.as_labels:
-            self.see_type(array.type, len(array) - array.null_count)
-        if len(self.labels) <= MAX_TERMS:
-            self.labels.update(Labels.of(pc.unique(array)[: 2 * MAX_TERMS], self.na_values).names)
-            self.labels.discard(MISSING_LEVEL)
-
-    def see_type(self, kind: pa.DataType, cells: int) -> None:
-        self.tally["cells"] += cells
-        if is_number(kind):
-            self.tally.update(dict.fromkeys(MARKS, cells))
-        elif dates.is_date(kind):
-            self.tally["date"] += cells
-
-    def see_plain(self, chunk: Chunk, values: pa.Array) -> None:
-        """Text that has all become these numbers. Only its decimal mark is left to be seen."""
-        cells = len(values) - values.null_count
-        self.see_type(values.type, cells)
-        self.tally["plain"] += len(values)  # with the gaps: among labels, NA is one
-        evidence = self.marks[chunk.file]
-        if pa.types.is_integer(values.type):
-            return
-        if shown_mark([evidence]) != ".":
-            text = chunk.columns[self.name]
-            for size in (numbers.PROBE, len(text)):
-                present = pc.if_else(values[:size].is_valid(), text[:size], None)
-                either_way = matching(pc.ascii_trim_whitespace(present), _POINT_OF_THOUSANDS)
-                if either_way.false_count:
-                    break
-            else:
-                doubtful = pc.match_substring(present, ".")
-                if doubtful.true_count and evidence.doubt is None:
-                    evidence.doubt = chunk.refuse(
-                        self.name, doubtful.index(True).as_py(), AMBIGUOUS
-                    )
-                return
-        evidence.point += cells
-
-    def _see_text(self, chunk: Chunk, distinct: _Distinct) -> None:
-        tally, count = self.tally, distinct.count
-        cells = normalised(distinct.cells)
-        is_mark = matching(cells, MARK_OF_MISSING)
-        cells = pc.if_else(is_mark, None, cells)
-        present = count(cells.is_valid())
-        booleans = count(matching(cells, numbers.BOOLEAN))
-        tally.update(cells=present, text=present, marks=count(is_mark), boolean=booleans)
-        self._see_digits(distinct, cells)
-        if max(self._see_numbers(chunk, distinct, cells), booleans) == present:
-            return
-        self.units += distinct.captured(cells, numbers.WITH_UNIT)
-        tally["date"] += count(matching(cells, dates.DATE))
-        tally["short year"] += count(matching(cells, dates.SHORT_YEAR))
-        tally["day first"] += count(matching(cells, dates.DAY_FIRST))
-        tally["month first"] += count(matching(cells, dates.MONTH_FIRST))
-        either_order = matching(cells, dates.EITHER_ORDER)
-        if self.order_doubt is None and either_order.true_count:
-            why = (
-                "is ambiguous: no date in the column shows whether the day or the month comes "
-                "first. Say which with --data.day_first true or --data.day_first false."
-            )
-            self.order_doubt = chunk.refuse(self.name, distinct.first_row(either_order), why)
-
-    def _see_digits(self, distinct: _Distinct, cells: pa.Array) -> None:
-        widths = pc.if_else(pc.ascii_is_decimal(cells), pc.binary_length(cells), None)
-        for width in pc.unique(widths).drop_null().to_pylist():
-            self.widths[width] += distinct.count(pc.equal(widths, width))
-        padded = pc.and_(pc.starts_with(cells, "0"), pc.greater(widths, 1))
-        if padded.true_count:
-            self.tally["padded"] += distinct.count(padded)
-            self.padded_width = max(self.padded_width, pc.max(widths.filter(padded)).as_py())
-
-    def _see_numbers(self, chunk: Chunk, distinct: _Distinct, cells: pa.Array) -> int:
-        """Returns how many cells are numbers, with the decimal mark that suits more of them."""
-        self.symbols += distinct.captured(cells, f"(?P<symbol>{numbers.SYMBOL})")
-        bare = numbers.bare(cells, numbers.SYMBOL if self.symbols else "")
-        with_point, with_comma = (matching(bare, numbers.pattern(mark)) for mark in MARKS)
-        points, commas = distinct.count(with_point), distinct.count(with_comma)
-        self.tally.update({".": points, ",": commas})
-        evidence = self.marks[chunk.file]
-        evidence.point += points
-        evidence.comma += commas
-        has_comma = pc.match_substring(bare, ",")
-        evidence.has_comma |= bool(pc.and_(has_comma, pc.or_(with_point, with_comma)).true_count)
-        either_way = pc.and_(with_point, with_comma)
-        evidence.comma_in_doubt |= bool(pc.and_(either_way, has_comma).true_count)
-        doubtful = pc.and_(either_way, pc.or_(has_comma, pc.match_substring(bare, ".")))
-        if doubtful.true_count and evidence.doubt is None:
-            evidence.doubt = chunk.refuse(self.name, distinct.first_row(doubtful), AMBIGUOUS)
-        return max(points, commas)
+    digit_widths: Counter[int] = field(default_factory=Counter)
+    padded_width: int = 0
+    labels: set[str] = field(default_factory=set)
+    order_ambiguity: InputError | None = None
 
     @property
     def kind(self) -> Kind:
-        """What most cells are. The others are then refused by name, not turned into levels."""
-        tally, cells = self.tally, self.tally["cells"]
-        if self.as_labels or self._is_padded_code or self._is_scale_of_symbols:
+        """Whether the column holds numbers, dates or labels, judged by the majority of its cells.
+
+        A few bad cells therefore do not turn a column of numbers into labels. They are reported
+        when the column is parsed.
+        """
+        counts = self.counts
+        if self.as_labels or self._is_zero_padded_code or self._is_scale_of_symbols:
             return "label"
-        if 2 * self._numbers >= cells or tally["boolean"] == cells:
+        if 2 * counts.numbers >= counts.present or counts.booleans == counts.present:
             return "number"
-        if 2 * tally["date"] >= cells:
+        if 2 * counts.dates >= counts.present:
             return "date"
-        for unit, times in self.units.most_common(1):
-            if 2 * times > cells and (unit == "%" or len(self.labels) > MAX_LABELS_WITH_A_UNIT):
-                return "number"
-        return "number" if self._is_measured else "label"
-
-    @property
-    def has_numbers(self) -> bool:
-        """Also true of an empty column and of numbers with units, which have other messages."""
-        return self.kind == "number" or self._numbers > 0 or self.tally["boolean"] > 0
-
-    @property
-    def has_stray_zeros(self) -> bool:
-        """Whether a few whole numbers have a leading zero, as 07 among 7, 8 and 12."""
-        shorter = sum(times for width, times in self.widths.items() if width < self.padded_width)
-        return self.widths.total() == self.tally["cells"] and shorter > self.tally["padded"] > 0
+        return "number" if self._is_numbers_with_unit or self._is_measurements else "label"
 
     @property
     def unit(self) -> str:
-        """Any currency symbol; but % only if most cells have it, so that the odd one is refused."""
-        for symbol, times in self.symbols.most_common(1):
-            if symbol != numbers.PERCENT or 2 * times >= self.tally["cells"]:
+        """The column's most common currency symbol or %, or "" if it has none.
+
+        % counts only if at least half of the cells have it, so that a stray one is an error.
+        """
+        for symbol, cells in self.symbols.most_common(1):
+            if symbol != numbers.PERCENT or 2 * cells >= self.counts.present:
                 return symbol
         return ""
 
     @property
+    def has_numbers(self) -> bool:
+        """Whether any cell is a number or a boolean, or the column's `kind` is "number".
+
+        The last case takes in an empty column and numbers with units, which get their own errors.
+        """
+        return self.kind == "number" or self.counts.numbers > 0 or self.counts.booleans > 0
+
+    @property
+    def has_stray_zeros(self) -> bool:
+        """Whether the cells are integers of which only a few have a leading zero: 7, 8, 07, 12."""
+        shorter = sum(
+            cells for width, cells in self.digit_widths.items() if width < self.padded_width
+        )
+        return self._is_all_digits and shorter > self.counts.zero_padded > 0
+
+    @property
     def has_stray_booleans(self) -> bool:
-        """Whether true or false stands among numbers other than 1 and 0."""
-        values = {label_value(label) for label in self.labels} - {None, 0, 1}
-        return self.tally["boolean"] > 0 and bool(values or self.tally["plain"])
+        """Whether true or false occurs among numbers that may be other than 1 and 0."""
+        other_numbers = {label_value(label) for label in self.labels} - {None, 0, 1}
+        return self.counts.booleans > 0 and bool(other_numbers or self.counts.converted)
 
     @property
-    def shown_order(self) -> bool | None:
-        day, month = self.tally["day first"], self.tally["month first"]
-        return day > month if day or month else None
+    def shown_day_first(self) -> bool | None:
+        """Whether the column's own dates put the day first, or None if no date shows the order."""
+        if not self.counts.day_first and not self.counts.month_first:
+            return None
+        return self.counts.day_first > self.counts.month_first
 
-    def day_first(self, others: set[bool]) -> bool | None:
-        """`others` are the orders that other columns, or else the training file, show."""
-        if self.shown_order is not None or self.order_doubt is None:
-            return self.shown_order
-        if len(others) != 1:
-            raise self.order_doubt
-        return next(iter(others))
+    def day_first(self, elsewhere: set[bool]) -> bool | None:
+        """Return whether dates are read with the day first, or None if no date depends on that.
+
+        If the column's own dates do not show the order, it follows `elsewhere`, which holds the
+        orders of the other columns or of the training file. Raises unless that has exactly one.
+        """
+        if self.shown_day_first is not None or self.order_ambiguity is None:
+            return self.shown_day_first
+        if len(elsewhere) != 1:
+            raise self.order_ambiguity
+        return next(iter(elsewhere))
+
+    def add_chunk(self, chunk: Chunk) -> None:
+        """Count the column's cells in `chunk`, which may be text or of any other type."""
+        array = mask_na_values(chunk.columns[self.name], self.na_values)
+        self.counts.rows += len(array)
+        if not self.as_labels and is_text(array.type):
+            self._add_text(chunk, _DistinctCells(array))
+        elif not self.as_labels:
+            self.add_typed(array.type, cells=len(array) - array.null_count)
+        if len(self.labels) <= MAX_TERMS:
+            self.labels.update(Labels.of(pc.unique(array)[: 2 * MAX_TERMS], self.na_values).names)
+            self.labels.discard(MISSING_LEVEL)
+
+    def add_typed(self, dtype: pa.DataType, cells: int) -> None:
+        """Count `cells` non-missing cells of an Arrow type other than text, by the type alone."""
+        self.counts.present += cells
+        if is_number(dtype):
+            self.counts.point_numbers += cells
+            self.counts.comma_numbers += cells
+        elif dates.is_date(dtype):
+            self.counts.dates += cells
+
+    def add_converted(self, chunk: Chunk, values: pa.Array) -> None:
+        """Count a chunk of text that `lossless_numbers` has already converted to `values`.
+
+        This is the fast path. The text is examined only for what it shows of the decimal mark.
+        """
+        present = len(values) - values.null_count
+        self.add_typed(values.type, present)
+        # Missing cells count too: if the column turns out to be labels, then NA is one of them.
+        self.counts.converted += len(values)
+        evidence = self.mark_evidence[chunk.file]
+        if pa.types.is_integer(values.type):
+            return
+        text = chunk.columns[self.name]
+        if (
+            majority_mark([evidence]) == "."
+            or _needs_decimal_point(text[: numbers.PROBE_CELLS], values[: numbers.PROBE_CELLS])
+            or _needs_decimal_point(text, values)
+        ):
+            evidence.point += present
+        elif evidence.ambiguity is None:
+            has_point = pc.match_substring(pc.if_else(values.is_valid(), text, None), ".")
+            if has_point.true_count:
+                row = has_point.index(True).as_py()
+                evidence.ambiguity = chunk.cell_error(self.name, row, AMBIGUOUS)
+
+    def _add_text(self, chunk: Chunk, distinct: "_DistinctCells") -> None:
+        cells = normalised(distinct.cells)
+        is_placeholder = fullmatch(cells, PLACEHOLDER)
+        cells = pc.if_else(is_placeholder, None, cells)
+        present = distinct.count(cells.is_valid())
+        booleans = distinct.count(fullmatch(cells, numbers.BOOLEAN))
+        self.counts.present += present
+        self.counts.text += present
+        self.counts.placeholders += distinct.count(is_placeholder)
+        self.counts.booleans += booleans
+        self._add_digit_widths(distinct, cells)
+        numeric = self._add_numbers(chunk, distinct, cells)
+        if max(numeric, booleans) != present:
+            self.units += distinct.count_captures(cells, numbers.WITH_UNIT)
+            self._add_dates(chunk, distinct, cells)
+
+    def _add_digit_widths(self, distinct: "_DistinctCells", cells: pa.Array) -> None:
+        widths = pc.if_else(pc.ascii_is_decimal(cells), pc.binary_length(cells), None)
+        for width in pc.unique(widths).drop_null().to_pylist():
+            self.digit_widths[width] += distinct.count(pc.equal(widths, width))
+        is_padded = pc.and_(pc.starts_with(cells, "0"), pc.greater(widths, 1))
+        if is_padded.true_count:
+            self.counts.zero_padded += distinct.count(is_padded)
+            self.padded_width = max(self.padded_width, pc.max(widths.filter(is_padded)).as_py())
+
+    def _add_numbers(self, chunk: Chunk, distinct: "_DistinctCells", cells: pa.Array) -> int:
+        """Count the numbers under each decimal mark, and return the larger of the two counts."""
+        self.symbols += distinct.count_captures(cells, f"(?P<symbol>{numbers.SYMBOL})")
+        bare = numbers.without_unit(cells, numbers.SYMBOL if self.symbols else "")
+        valid_with_point = fullmatch(bare, numbers.number_pattern("."))
+        valid_with_comma = fullmatch(bare, numbers.number_pattern(","))
+        points = distinct.count(valid_with_point)
+        commas = distinct.count(valid_with_comma)
+        self.counts.point_numbers += points
+        self.counts.comma_numbers += commas
+
+        valid_with_one = pc.or_(valid_with_point, valid_with_comma)
+        valid_with_both = pc.and_(valid_with_point, valid_with_comma)
+        has_comma = pc.match_substring(bare, ",")
+        is_ambiguous = pc.and_(valid_with_both, pc.or_(has_comma, pc.match_substring(bare, ".")))
+        evidence = self.mark_evidence[chunk.file]
+        evidence.point += points
+        evidence.comma += commas
+        evidence.has_comma |= bool(pc.and_(has_comma, valid_with_one).true_count)
+        evidence.has_ambiguous_comma |= bool(pc.and_(has_comma, valid_with_both).true_count)
+        if is_ambiguous.true_count and evidence.ambiguity is None:
+            row = distinct.first_row(is_ambiguous)
+            evidence.ambiguity = chunk.cell_error(self.name, row, AMBIGUOUS)
+        return max(points, commas)
+
+    def _add_dates(self, chunk: Chunk, distinct: "_DistinctCells", cells: pa.Array) -> None:
+        self.counts.dates += distinct.count(fullmatch(cells, dates.DATE))
+        self.counts.short_years += distinct.count(fullmatch(cells, dates.SHORT_YEAR))
+        self.counts.day_first += distinct.count(fullmatch(cells, dates.DAY_FIRST))
+        self.counts.month_first += distinct.count(fullmatch(cells, dates.MONTH_FIRST))
+        either_order = fullmatch(cells, dates.EITHER_ORDER)
+        if self.order_ambiguity is None and either_order.true_count:
+            why = (
+                "is ambiguous: no date in the column shows whether the day or the month comes "
+                "first. Say which with --data.day_first true or --data.day_first false."
+            )
+            row = distinct.first_row(either_order)
+            self.order_ambiguity = chunk.cell_error(self.name, row, why)
 
     @property
-    def _numbers(self) -> int:
-        return max(self.tally[mark] for mark in MARKS)
+    def _is_all_digits(self) -> bool:
+        return self.digit_widths.total() == self.counts.present
 
     @property
-    def _is_padded_code(self) -> bool:
-        all_digits = self.widths.total() == self.tally["cells"]
-        return all_digits and self.tally["padded"] > 0 and not self.has_stray_zeros
+    def _is_zero_padded_code(self) -> bool:
+        """Whether the cells are codes with leading zeros, such as the postal code 01109."""
+        return self._is_all_digits and self.counts.zero_padded > 0 and not self.has_stray_zeros
 
     @property
     def _is_scale_of_symbols(self) -> bool:
-        """Such as 0, + and ++, where the marks are the values."""
-        if self.tally["marks"] <= self.tally["cells"]:
+        """Whether cells that look like placeholders are really the values, as in 0, + and ++."""
+        if self.counts.placeholders <= self.counts.present:
             return False
         symbols = [label for label in self.labels if not any(map(str.isalnum, label))]
         others = len(self.labels) - len(symbols)
-        is_flag = others == 0 and self.tally["marks"] < self.tally["rows"]  # a star, or nothing
+        # In a flag, each cell is either a symbol, such as a star, or empty.
+        is_flag = others == 0 and self.counts.placeholders < self.counts.rows
         return is_flag or (len(symbols) > 1 and others <= 1)
 
     @property
-    def _is_measured(self) -> bool:
-        """Many different numbers, outnumbered by footnoted ones or by a few words such as n.d."""
+    def _is_numbers_with_unit(self) -> bool:
+        """Whether most cells are percentages, or are varied numbers with one unit, as in 12 kg."""
+        for unit, cells in self.units.most_common(1):
+            if 2 * cells > self.counts.present:
+                return unit == numbers.PERCENT or len(self.labels) > MAX_LABELS_WITH_A_UNIT
+        return False
+
+    @property
+    def _is_measurements(self) -> bool:
+        """Whether the column is many distinct numbers, though most of its cells are not numbers.
+
+        The other cells must be footnoted numbers, or a few distinct words such as n.d. or <0.5.
+        """
         values = {label for label in self.labels if re.fullmatch(_NUMBER, label)}
         footnoted = set(filter(_FOOTNOTED.fullmatch, self.labels))
-        words = {_LIMIT.sub("<", label) for label in self.labels - values - footnoted}
-        different = len(values) + len(footnoted)
-        seldom_repeated = len(values) >= max(4, self._numbers / 2)
-        many = different > MAX_NUMBERED_LABELS or seldom_repeated
-        return many and len(words) <= min(5, different // 3)
+        # All detection limits together count as one word.
+        words = {_DETECTION_LIMIT.sub("<", label) for label in self.labels - values - footnoted}
+        distinct_numbers = len(values) + len(footnoted)
+        seldom_repeated = len(values) >= max(4, self.counts.numbers / 2)
+        has_many_numbers = distinct_numbers > MAX_NUMBERED_LABELS or seldom_repeated
+        return has_many_numbers and len(words) <= min(5, distinct_numbers // 3)
+
+    @property
+    def tally(self) -> dict[str, int]:  # SHIM: use counts.text
+        return {"text": self.counts.text}
+
+
+class _DistinctCells:
+    """The distinct cells of a column in a chunk, so that each is matched with a pattern only once.
+
+    The methods take arrays with one entry for each distinct cell, and answer in rows of the chunk.
+    """
+
+    def __init__(self, cells: pa.Array) -> None:
+        encoded = cells.dictionary_encode()
+        self.cells = encoded.dictionary
+        self._indices = encoded.indices
+        self._rows = np.bincount(encoded.indices.drop_null().to_numpy(), minlength=len(self.cells))
+
+    def count(self, mask: pa.Array) -> int:
+        """Return the number of rows whose cell is true in `mask`."""
+        return int(self._rows[mask.fill_null(False).to_numpy(zero_copy_only=False)].sum())
+
+    def first_row(self, mask: pa.Array) -> int:
+        """Return the first row whose cell is true in `mask`."""
+        return int(mask.take(self._indices).index(True).as_py())
+
+    def count_captures(self, cells: pa.Array, pattern: str) -> Counter[str]:
+        """Return the number of rows for each text that the one group of `pattern` captures."""
+        captures = pc.struct_field(pc.extract_regex(cells, pattern), [0]).dictionary_encode()
+        matched = captures.is_valid().to_numpy(zero_copy_only=False)
+        rows = np.bincount(captures.indices.drop_null().to_numpy(), weights=self._rows[matched])
+        return Counter(dict(zip(captures.dictionary.to_pylist(), map(int, rows), strict=True)))
+
+
+def _needs_decimal_point(text: pa.Array, values: pa.Array) -> bool:
+    """Return whether any number in `text`, which parsed as `values`, rules out a decimal comma."""
+    present = pc.ascii_trim_whitespace(pc.if_else(values.is_valid(), text, None))
+    return bool(fullmatch(present, _VALID_WITH_EITHER_MARK).false_count)

@@ -1,1 +1,11 @@
-"""File formats. Each yields chunks of raw Arrow columns, and knows nothing of their meaning."""
+"""Reading a table, in any format, as chunks of raw Arrow columns. Read `source.py` first.
+
+    TableLocation  ->  Source  ->  one Reader for each file  ->  Chunks
+    (path or frame)    (table)     (CSV, Parquet, Excel, ...)    (rows)
+
+The rest of the package works with a `Source` and its `Chunk`s, and never with a file format. The
+readers find the header and cut the rows into cells, but leave the meaning of a cell to `cells/`.
+
+To add a format, list its suffixes in `formats.py`, write a `Reader` for it, and choose that reader
+in `source.open_reader`.
+"""

@@ -1,36 +1,55 @@
-"""Tables in memory: users' frames, and the formats that a library reads whole.
+"""Reading tables that are held whole in memory as Arrow tables.
 
-Parquet, read a piece of a row group at a time.
+These are users' DataFrames, and the formats that a library loads in one call: Feather, JSON lines,
+Stata, SPSS and SAS.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.json
-import pyarrow.parquet as pq
 
-from lit_linreg.engine.tables.readers import paths
-from lit_linreg.engine.tables.readers.chunk import (
-    Chunk,
-    EmptyFileError,
-    Header,
-    Layout,
-    Part,
-    cell_text,
-    chunk_rows,
-    fold,
-    name_list,
-    tidy,
-)
+from lit_linreg.engine.tables.readers import formats
+from lit_linreg.engine.tables.readers.chunk import Chunk, cell_text, chunk_rows
+from lit_linreg.engine.tables.readers.header import Header, name_key, name_list, tidy
 from lit_linreg.engine.tables.readers.paths import File
+from lit_linreg.engine.tables.readers.reader import EmptyFileError, IsMyTurn, Layout, Reader
 from lit_linreg.errors import InputError
 
-FRAME = "the DataFrame"
-_IPC_STREAM = b"\xff\xff\xff\xff"
+# What messages call a table that was given as a frame.
+FRAME_NAME = "the DataFrame"
+LONGEST_JSON_LINE = 2**24  # bytes
+_IPC_STREAM_MAGIC = b"\xff\xff\xff\xff"
+
+
+class ArrowReader(Reader):
+    """Reads an Arrow table in memory, by slicing it into chunks.
+
+    Args:
+        file: What messages call the table.
+        table: The whole table.
+        on_request: Columns that are used only if the user names them.
+    """
+
+    def __init__(self, file: str, table: pa.Table, on_request: Collection[str] = ()) -> None:
+        header = Header(file, [tidy(name) for name in table.column_names], on_request)
+        super().__init__(header, types=table.schema.types, rows=table.num_rows)
+        self._table = table
+        # The entries of lists count as cells too. Their number is estimated at four bytes each.
+        nested = [column for column in table.columns if pa.types.is_nested(column.type)]
+        entries_per_row = sum(column.nbytes // 4 for column in nested) // max(table.num_rows, 1)
+        self._chunk_rows = chunk_rows(table.num_columns + entries_per_row)
+
+    def chunks(self, positions: Mapping[str, int], is_my_turn: IsMyTurn) -> Iterator[Chunk]:
+        for start in range(0, self._table.num_rows, self._chunk_rows):
+            if is_my_turn():
+                piece = self._table.slice(start, self._chunk_rows)
+                columns = {name: _one_array(piece.column(at)) for name, at in positions.items()}
+                yield Chunk(self.header.file, first=start, size=piece.num_rows, columns=columns)
 
 
 class ArrowFrame(Protocol):
@@ -40,13 +59,17 @@ class ArrowFrame(Protocol):
 
 
 def as_frame(frame: object) -> pd.DataFrame | pa.Table:
-    """One that can be read many times. pandas stays as it is, for its index and its objects."""
+    """Return a user's frame in a form that can be read many times, or raise if it is no frame.
+
+    An `ArrowFrame` becomes an Arrow table. A pandas DataFrame is returned as it is, because its
+    index and its columns of Python objects need the handling in `frame_reader`.
+    """
     if isinstance(frame, pd.DataFrame):
         return frame
     if hasattr(frame, "__arrow_c_stream__"):
         try:
             return pa.table(frame)
-        except (pa.ArrowException, TypeError):  # a single column has the interface too
+        except (pa.ArrowException, TypeError):  # A single column has the stream interface too.
             pass
     raise InputError(
         f"A table is a path, or a frame of pandas, polars or Arrow, not {type(frame).__name__}. "
@@ -54,35 +77,38 @@ def as_frame(frame: object) -> pd.DataFrame | pa.Table:
     )
 
 
-def frame_part(frame: pd.DataFrame | pa.Table) -> Part:
+def frame_reader(frame: pd.DataFrame | pa.Table) -> ArrowReader:
+    """Return a reader of a frame. A named pandas index becomes a column that is used on request."""
     if not isinstance(frame, pd.DataFrame):
-        return _table_part(FRAME, frame)
+        return ArrowReader(FRAME_NAME, frame)
     names = [tidy(str(name)) for name in frame.columns]
-    arrays = [_arrow(frame.iloc[:, place]) for place in range(len(names))]
-    taken = set(map(fold, names))
-    index = []
+    arrays = [_to_arrow(frame.iloc[:, position]) for position in range(len(names))]
+    taken = set(map(name_key, names))
+    index_names = []
     for level, name in enumerate(frame.index.names):
-        if name is not None and fold(str(name)) not in taken:
-            index.append(tidy(str(name)))
-            arrays.append(_arrow(frame.index.get_level_values(level).to_series()))
-    return _table_part(FRAME, pa.table(arrays, names=[*names, *index]), on_request=index)
+        if name is not None and name_key(str(name)) not in taken:
+            index_names.append(tidy(str(name)))
+            arrays.append(_to_arrow(frame.index.get_level_values(level).to_series()))
+    table = pa.table(arrays, names=[*names, *index_names])
+    return ArrowReader(FRAME_NAME, table, on_request=index_names)
 
 
-def feather_part(file: File) -> Part:
+def feather_reader(file: File) -> ArrowReader:
+    """Load a Feather file, or an Arrow IPC stream such as Hugging Face's datasets save."""
     with file.open() as stream:
-        if stream.read(4) == _IPC_STREAM:  # as Hugging Face's datasets save
+        if stream.read(4) == _IPC_STREAM_MAGIC:
             stream.seek(0)
-            return _table_part(str(file), pa.ipc.open_stream(stream).read_all())
-    return _table_part(str(file), pyarrow.feather.read_table(file.seekable(), memory_map=False))
+            return ArrowReader(str(file), pa.ipc.open_stream(stream).read_all())
+    return ArrowReader(str(file), pyarrow.feather.read_table(file.seekable(), memory_map=False))
 
 
-def json_lines_part(file: File) -> Part:
-    """The fields of a nested object are columns such as `address.floor`."""
+def json_lines_reader(file: File) -> ArrowReader:
+    """Load a file with a JSON object on each line. Nested fields become columns such as `a.b`."""
     with file.open() as stream:
         text = stream.read()
     if not text or text.isspace():
         raise EmptyFileError(f"{file} is empty.")
-    options = pyarrow.json.ReadOptions(block_size=2**24)  # the longest line
+    options = pyarrow.json.ReadOptions(block_size=LONGEST_JSON_LINE)
     try:
         table = pyarrow.json.read_json(pa.py_buffer(text), options)
     except pa.ArrowException as error:
@@ -90,114 +116,67 @@ def json_lines_part(file: File) -> Part:
             f"{file} cannot be read as JSON lines, with an object on each line and one type for "
             f'each field: {error}. Convert other JSON with pandas.read_json(path).to_csv("t.csv").'
         ) from None
-    while any(pa.types.is_struct(kind) for kind in table.schema.types):
+    while any(pa.types.is_struct(dtype) for dtype in table.schema.types):
         table = table.flatten()
-    return _table_part(str(file), table)
+    return ArrowReader(str(file), table)
 
 
-def readstat_part(file: File, layout: Layout) -> Part:
-    """Stata, SPSS or SAS. A column of codes that all have labels is read as those labels."""
+def readstat_reader(file: File, layout: Layout) -> ArrowReader:
+    """Load a Stata, SPSS or SAS file with pyreadstat, which is an optional dependency.
+
+    These formats can attach labels to numeric codes. A column is read as its labels if every code
+    has one or if it is in `layout.labels`, but never if it is in `layout.numbers`.
+    """
     try:
-        import pyreadstat  # an extra
+        import pyreadstat
     except ImportError:
         raise InputError(
             f"Reading {file} takes pyreadstat: pip install 'lit-linreg[readstat]'."
         ) from None
     try:
-        frame, about = getattr(pyreadstat, paths.READSTAT[file.suffix])(file.seekable())
+        frame, metadata = getattr(pyreadstat, formats.READSTAT[file.suffix])(file.seekable())
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
         raise InputError(f"{file} cannot be read; is it damaged or cut short? {error}") from None
-    as_numbers = set(map(fold, name_list(layout.numbers, list(frame))))
-    as_labels = set(map(fold, name_list(layout.labels, list(frame))))
-    for name, labels in about.variable_value_labels.items():
+    as_numbers = set(map(name_key, name_list(layout.numbers, list(frame))))
+    as_labels = set(map(name_key, name_list(layout.labels, list(frame))))
+    for name, labels in metadata.variable_value_labels.items():
         codes = frame[name].dropna().unique()
         all_labelled = all(code in labels for code in codes)
-        if fold(name) not in as_numbers and (all_labelled or fold(name) in as_labels):
-            frame[name] = frame[name].map(_labels_of(codes, labels)).astype("category")
-    arrays = [_arrow(frame[name]) for name in frame]
-    return _table_part(str(file), pa.table(arrays, names=list(frame)))
+        if name_key(name) not in as_numbers and (all_labelled or name_key(name) in as_labels):
+            frame[name] = frame[name].map(_distinct_labels(codes, labels)).astype("category")
+    arrays = [_to_arrow(frame[name]) for name in frame]
+    return ArrowReader(str(file), pa.table(arrays, names=list(frame)))
 
 
-def _labels_of(codes: Iterable[Any], labels: dict[Any, str]) -> dict[Any, str]:
-    """Two codes with one label, as two counties called Lincoln, stay two levels."""
-    times = Counter(labels.values())
+def _distinct_labels(codes: Iterable[Any], labels: dict[Any, str]) -> dict[Any, str]:
+    """Return a label for each code. A code that has no label stands for itself.
+
+    If codes share a label, as two counties called Lincoln do, the code is appended to the label so
+    that they stay separate levels.
+    """
+    uses = Counter(labels.values())
     named = {code: labels.get(code, cell_text(code)) for code in codes}
     return {
-        code: f"{label} ({cell_text(code)})" if times[label] > 1 else label
+        code: f"{label} ({cell_text(code)})" if uses[label] > 1 else label
         for code, label in named.items()
     }
 
 
-def _table_part(file: str, table: pa.Table, on_request: Collection[str] = ()) -> Part:
-    rows = table.num_rows
-    lists = [column for column in table.columns if pa.types.is_nested(column.type)]
-    entries = sum(column.nbytes // 4 for column in lists) // max(rows, 1)
-    step = chunk_rows(table.num_columns + entries)
-
-    def read(places: dict[str, int], mine: Callable[[], bool]) -> Iterator[Chunk]:
-        for start in range(0, rows, step):
-            if mine():
-                piece = table.slice(start, step)
-                columns = {name: _whole(piece.column(place)) for name, place in places.items()}
-                yield Chunk(file, start, piece.num_rows, columns)
-
-    header = Header(file, [tidy(name) for name in table.column_names], on_request)
-    return Part(header, read, table.schema.types, rows)
-
-
-def _whole(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-
-
-def _arrow(series: "pd.Series[Any]") -> pa.Array:
+def _to_arrow(series: "pd.Series[Any]") -> pa.Array:
+    """Convert a pandas column. Objects of mixed types and `pd.cut`'s intervals become text."""
     if isinstance(series.dtype, pd.PeriodDtype):
         series = series.dt.to_timestamp()
     try:
         array = pa.array(series, from_pandas=True)
-        if isinstance(getattr(array.type, "value_type", None), pa.BaseExtensionType):
-            raise TypeError  # pd.cut's intervals
-    except (pa.ArrowException, TypeError, OverflowError):  # objects of mixed kinds: read as text
-        array = pa.array(series.astype(object).map(str, na_action="ignore"), from_pandas=True)
-    return array
+    except (pa.ArrowException, TypeError, OverflowError):
+        return _to_text(series)
+    holds_extension_type = isinstance(getattr(array.type, "value_type", None), pa.BaseExtensionType)
+    return _to_text(series) if holds_extension_type else array
 
 
-def parquet_part(file: File) -> Part:
-    if not file.path.stat().st_size:
-        raise EmptyFileError(f"{file} is empty.")
-    with _opened(file) as parquet:
-        fields = parquet.schema_arrow
-        rows = parquet.metadata.num_rows
-
-    def read(places: dict[str, int], mine: Callable[[], bool]) -> Iterator[Chunk]:
-        stored = {name: fields.names[place] for name, place in places.items()}
-        end = 0
-        with _opened(file) as parquet:
-            for number in range(parquet.num_row_groups):
-                group = parquet.metadata.row_group(number)
-                start = end
-                end += group.num_rows
-                if not mine():
-                    continue
-                step = chunk_rows(_cells_in_a_row(group))
-                for batch in parquet.iter_batches(step, [number], list(stored.values())):
-                    columns = {name: batch.column(field) for name, field in stored.items()}
-                    yield Chunk(str(file), start, batch.num_rows, columns)
-                    start += batch.num_rows
-
-    return Part(Header(str(file), [tidy(name) for name in fields.names]), read, fields.types, rows)
+def _to_text(series: "pd.Series[Any]") -> pa.Array:
+    return pa.array(series.astype(object).map(str, na_action="ignore"), from_pandas=True)
 
 
-def _opened(file: File) -> pq.ParquetFile:
-    return pq.ParquetFile(
-        file.seekable(),
-        # With no buffer a whole row group is held. Pages bypass a small one, and are copied once.
-        buffer_size=2**14,
-        pre_buffer=False,
-        coerce_int96_timestamp_unit="us",  # in nanoseconds, Spark's year 9999 wraps round to 1816
-    )
-
-
-def _cells_in_a_row(group: pq.RowGroupMetaData) -> int:
-    """A list counts for all of its entries."""
-    cells: int = sum(group.column(place).num_values for place in range(group.num_columns))
-    return cells // max(int(group.num_rows), 1)
+def _one_array(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

@@ -1,250 +1,204 @@
-"""CSV and its relatives, read a block of lines at a time.
+"""Reading CSV and other delimited text, one block of lines at a time.
 
-Splitting delimited text into cells: by Arrow where each line is one row, else by `csv`.
+This module decodes the file and detects its separator. `dialect.py` splits the lines into cells,
+`find_header.py` finds the header, and `data_rows.py` checks the rows below it.
 """
 
 import codecs
-import csv
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
 
 from lit_linreg.engine.linalg.threads import map_ahead
-from lit_linreg.engine.tables.readers.chunk import Chunk, Header, Layout, Part
-from lit_linreg.engine.tables.readers.header import (
-    COMMENT,
+from lit_linreg.engine.tables.readers.chunk import Chunk
+from lit_linreg.engine.tables.readers.data_rows import DataRows
+from lit_linreg.engine.tables.readers.dialect import LONGEST_ROW, Dialect
+from lit_linreg.engine.tables.readers.find_header import (
+    SEARCH_LINES,
     SPACES,
-    TOP_LINES,
-    Body,
+    GridRow,
     HeaderGuess,
-    Line,
-    checked_top,
-    find_top,
-    top_notes,
+    accepted,
+    guess_header,
 )
+from lit_linreg.engine.tables.readers.header import Header
 from lit_linreg.engine.tables.readers.paths import File
+from lit_linreg.engine.tables.readers.reader import IsMyTurn, Layout, Reader
 from lit_linreg.errors import InputError
 
-LONGEST_ROW = 2**26  # characters. Past this, a quote is taken to have been left open
-
-
-@dataclass(frozen=True)
-class Dialect:
-    separator: str
-    escape: str | None
-
-    def split_lines(self, texts: list[str], number: int) -> tuple[list[Line], Line | None]:
-        """The rows in these lines, which start at line `number`, and a last one left open."""
-        csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_ROW))
-        fed = [*texts, "\n"]  # only a row whose quote is open reads on into this last line
-        if self.separator == SPACES:
-            fed = [text.replace("\t", " ").strip() + "\n" for text in fed]
-        rows: list[Line] = []
-        start = 0
-        while start < len(texts):
-            stop = start + 1 if COMMENT.match(texts[start]) else len(fed)
-            reader = csv.reader(
-                map(fed.__getitem__, range(start, stop)),
-                delimiter=self.separator,
-                escapechar=self.escape,
-                skipinitialspace=True,
-            )
-            cells = next(reader)
-            end = start + reader.line_num
-            row = Line(number + start, cells, texts[start:end])
-            if end > len(texts):
-                return rows, row
-            rows.append(row)
-            start = end
-        return rows, None
-
-    def split_regular(self, block: bytes, width: int, named: int) -> list[pa.Array] | None:
-        """The columns, if every line is a row of `width` cells, empty after the first `named`."""
-        quoted = b'"' in block or self.escape is not None
-        if not f"{self.separator}{self.escape}".isascii():
-            return None
-        if quoted and (self.separator == SPACES or self._has_spaced_quote(block)):
-            return None
-        if self.separator == SPACES:
-            block = b"\n".join([b" ".join(line.split()) for line in block.splitlines()]) + b"\n"
-        columns = self._read(block, width)
-        if columns is None or (quoted and _spans_lines(block, columns)):
-            return None
-        if b" " in block and self.separator != SPACES:
-            columns = [pc.ascii_ltrim(column, " ") for column in columns]
-        if self.separator == SPACES and pc.equal(columns[0], "#").true_count:
-            return None
-        if _has_blank_row(columns) or any(_blank(each).false_count for each in columns[named:]):
-            return None
-        return columns
-
-    def _has_spaced_quote(self, block: bytes) -> bool:
-        """Arrow takes a quote for text unless it is the first character of its cell."""
-        starts = re.escape(self.separator.encode()) + rb"\r\n"
-        return b' "' in block and bool(re.search(rb'(?:^|[%b]) +"' % starts, block))
-
-    def _read(self, block: bytes, width: int) -> list[pa.Array] | None:
-        names = [str(place) for place in range(width)]
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.py_buffer(block),
-                pyarrow.csv.ReadOptions(
-                    column_names=names, block_size=len(block) + 1, use_threads=False
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self.separator,
-                    escape_char=self.escape or False,
-                    ignore_empty_lines=False,
-                ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-            )
-        except pa.ArrowInvalid:  # a row of another width, or bytes that are not UTF-8
-            return None
-        return [column.chunk(0) for column in table.combine_chunks().columns]
-
-
-def _spans_lines(block: bytes, columns: list[pa.Array]) -> bool:
-    lines = block.count(b"\n")
-    if b"\r" in block:
-        lines += block.count(b"\r") - block.count(b"\r\n")
-    last_cell: str = columns[-1][-1].as_py()
-    return lines != len(columns[0]) or last_cell.endswith(("\n", "\r"))
-
-
-def _blank(cells: pa.Array) -> pa.Array:
-    return pc.or_(pc.equal(cells, ""), pc.utf8_is_space(cells))
-
-
-def _has_blank_row(columns: list[pa.Array]) -> bool:
-    blank = _blank(columns[0])
-    for column in columns[1:]:
-        if not blank.true_count:
-            break
-        blank = pc.and_(blank, _blank(column))
-    return bool(blank.true_count)
-
-
+# The separators that are tried when --data.separator is not given.
 SEPARATORS = (",", ";", "\t", "|", SPACES)
-BLOCK_BYTES = 2**22  # for up to 256 columns; for more, up to eight times this
-TOP_BYTES = 2**17  # of long lines, a few are enough to find the header
-_SPELLED = {"tab": "\t", "\\t": "\t", "space": SPACES, "hash": "#", "tilde": "~"}
+# The size of a block for a table of under 256 columns. Wider tables get up to eight times as much.
+BLOCK_BYTES = 2**22
+# If lines are long, the search for the header reads only about this much.
+SEARCH_BYTES = 2**17
+
+# Names for the separators that are awkward to type in a shell or in YAML.
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": SPACES, "hash": "#", "tilde": "~"}
 
 
-def delimited_part(file: File, layout: Layout) -> Part:
-    candidates = list(SEPARATORS)
+class CsvReader(Reader):
+    """Reads a delimited text file as columns of text.
+
+    The separator and the header are detected together: the first lines are split with each
+    candidate separator, and the candidate that gives the most plausible header is used.
+    """
+
+    def __init__(self, file: File, layout: Layout) -> None:
+        dialects = _candidate_dialects(layout)
+        guesses = _guess_headers(file, layout, dialects)
+        dialect = max(guesses, key=lambda each: _plausibility(guesses[each], each.separator))
+        guess = accepted(str(file), guesses[dialect])
+        super().__init__(
+            Header(str(file), guess.names),
+            separator=dialect.separator if len(guess.names) > 1 else None,
+            notes=guess.notes(str(file)),
+        )
+        self._file = file
+        self._layout = layout
+        self._dialect = dialect
+        self._guess = guess
+
+    def chunks(self, positions: Mapping[str, int], is_my_turn: IsMyTurn) -> Iterator[Chunk]:
+        """Yield the rows below the header.
+
+        Arrow splits the blocks in parallel, on the assumption that each block starts with a new
+        row. A block that is irregular, or that starts inside a quoted cell, is split again here by
+        the slower parser.
+        """
+        guess = self._guess
+        data_rows = DataRows(
+            file=self.header.file,
+            guess=guess,
+            layout=self._layout,
+            positions=positions,
+            separator=self._dialect.separator,
+        )
+        # Every row may end in a separator that the header lacks, or the other way round.
+        width = data_rows.width
+        if guess.rows:
+            width = max(data_rows.named_width, len(guess.rows[0].cells))
+        split = partial(self._dialect.split_regular, width=width, named_width=data_rows.named_width)
+        block_bytes = BLOCK_BYTES * min(8, 1 + width // 256)
+        blocks = _blocks(self._file, self._layout, skipped=guess.lines_above, size=block_bytes)
+
+        next_line = guess.lines_above + 1
+        unfinished: GridRow | None = None
+        with _explaining_encoding(self._file, self._layout):
+            for block, columns in map_ahead(split, blocks, cores=pa.cpu_count()):
+                if columns is not None and unfinished is None and not data_rows.pending_empty_lines:
+                    lines = range(next_line, next_line + len(columns[0]))
+                    wanted = {name: columns[position] for name, position in positions.items()}
+                    yield data_rows.next_chunk(wanted, lines)
+                    next_line = lines.stop
+                    continue
+                texts = [line.decode() for line in block.splitlines(keepends=True)]
+                carried = [] if unfinished is None else unfinished.texts
+                rows, unfinished = self._dialect.split_lines(
+                    [*carried, *texts], first_line=next_line - len(carried)
+                )
+                next_line += len(texts)
+                yield from data_rows.chunks(rows)
+                if unfinished is not None:
+                    data_rows.check_quotes(unfinished)
+                    if sum(map(len, unfinished.texts)) > LONGEST_ROW:
+                        break
+        if unfinished is not None:
+            raise data_rows.open_quote_error(unfinished)
+
+
+def _candidate_dialects(layout: Layout) -> list[Dialect]:
+    separators = list(SEPARATORS)
     if layout.separator is not None:
-        candidates = [_SPELLED.get(layout.separator, layout.separator)]
-        if len(candidates[0]) != 1 or candidates[0] in '"\r\n':
+        separator = _SEPARATOR_NAMES.get(layout.separator, layout.separator)
+        if len(separator) != 1 or separator in '"\r\n':
             raise InputError("--data.separator takes one character, 'tab' or 'space'.")
-    if layout.escape == layout.separator is not None:
-        raise InputError("--data.escape and --data.separator cannot be the same character.")
-    escape = None if layout.escape == '"' else layout.escape  # a doubled quote always counts
+        if layout.escape == layout.separator:
+            raise InputError("--data.escape and --data.separator cannot be the same character.")
+        separators = [separator]
+    # A doubled quote is always understood, so a quote needs no handling as an escape character.
+    escape = None if layout.escape == '"' else layout.escape
+    return [Dialect(separator, escape) for separator in separators if separator != escape]
+
+
+def _guess_headers(
+    file: File, layout: Layout, dialects: list[Dialect]
+) -> dict[Dialect, HeaderGuess | None]:
+    """Return the header that each dialect would give the file, or None if it shows no cells."""
     skipped = layout.skip_rows or 0
-    with _decoding(file, layout):
+    with _explaining_encoding(file, layout):
         texts = _first_lines(file, layout, skipped)
     if skipped and not texts:
         raise InputError(f"{file} has no lines below the {skipped:,} of --data.skip_rows.")
-    tops = {}
-    for separator in candidates:
-        if separator != escape:
-            lines, left_open = Dialect(separator, escape).split_lines(texts, skipped + 1)
-            tops[separator] = find_top([*lines, *filter(None, [left_open])], layout, separator)
-    if _mixes_tabs_and_spaces(tops.get("\t"), tops.get(SPACES)):
-        del tops["\t"]
-    separator = max(tops, key=lambda each: _merit(tops[each], each))
-    top = checked_top(str(file), tops[separator])
-    read = partial(_read, file, layout, Dialect(separator, escape), top)
-    header = Header(str(file), top.names)
-    shown = separator if len(top.names) > 1 else None
-    return Part(header, read, separator=shown, notes=top_notes(str(file), top))
+    guesses = {}
+    for dialect in dialects:
+        rows, unfinished = dialect.split_lines(texts, first_line=skipped + 1)
+        if unfinished is not None:
+            rows.append(unfinished)
+        guesses[dialect] = guess_header(rows, layout, dialect.separator)
+    by_separator = {dialect.separator: guess for dialect, guess in guesses.items()}
+    if _mixes_tabs_and_spaces(by_separator.get("\t"), by_separator.get(SPACES)):
+        return {dialect: guess for dialect, guess in guesses.items() if dialect.separator != "\t"}
+    return guesses
 
 
 def _mixes_tabs_and_spaces(by_tabs: HeaderGuess | None, by_spaces: HeaderGuess | None) -> bool:
-    """Whether some lines have spaces where others have tabs."""
-    if by_tabs is None or by_spaces is None or not 0 < by_tabs.found <= by_spaces.found:
+    """Return whether some lines separate their cells with spaces where others use tabs."""
+    if by_tabs is None or by_spaces is None:
         return False
-    return by_spaces.agreement == 1 and by_tabs.agreement < 1
+    spaces_find_the_names = 0 < by_tabs.names_found <= by_spaces.names_found
+    return spaces_find_the_names and by_spaces.agreement == 1 and by_tabs.agreement < 1
 
 
-def _merit(top: HeaderGuess | None, separator: str) -> tuple[float, ...]:
-    """The right separator shows the expected names, and cuts the lines into equal numbers."""
-    if top is None:
+def _plausibility(guess: HeaderGuess | None, separator: str) -> tuple[float, ...]:
+    """Return a key by which the right separator sorts highest.
+
+    The right separator reveals the expected names and cuts the lines into equally many cells.
+    """
+    if guess is None:
         return ()
-    splits = len(top.names) > 1 and top.agreement > 0.5
-    # Any title has spaces between its words, so they count only if the lines below agree.
-    found = top.found if separator != SPACES or top.agreement > 0.5 else 0
-    return (found > 0, splits, separator != SPACES, found, top.agreement, len(top.names))
-
-
-def _read(
-    file: File,
-    layout: Layout,
-    dialect: Dialect,
-    top: HeaderGuess,
-    places: dict[str, int],
-    _mine: Callable[[], bool],
-) -> Iterator[Chunk]:
-    """Blocks are split on all cores, as if each began with a row. Few do not, and are redone."""
-    body = Body(str(file), top, layout, places, dialect.separator)
-    # Every row may end in a separator that the header lacks, or the other way round.
-    width = max(body.named, len(top.rows[0].cells)) if top.rows else body.width
-    split = partial(dialect.split_regular, width=width, named=body.named)
-    size = BLOCK_BYTES * min(8, 1 + width // 256)
-    number = top.above + 1  # of the next line
-    left_open: Line | None = None
-    with _decoding(file, layout):
-        for block, columns in map_ahead(
-            split, _blocks(file, layout, top.above, size), cores=pa.cpu_count()
-        ):
-            if columns is not None and left_open is None and not body.held_back:
-                numbers = range(number, number + len(columns[0]))
-                yield body.chunk({name: columns[at] for name, at in places.items()}, numbers)
-                number = numbers.stop
-                continue
-            texts = _decoded_lines(block)
-            carried = [] if left_open is None else left_open.texts
-            lines, left_open = dialect.split_lines([*carried, *texts], number - len(carried))
-            number += len(texts)
-            yield from body.chunks(lines)
-            if left_open is not None:
-                body.refuse_swallowed_rows(left_open)
-                if sum(map(len, left_open.texts)) > LONGEST_ROW:
-                    break
-    if left_open is not None:
-        raise body.open_quote(left_open)
+    rows_agree = guess.agreement > 0.5
+    # A title has spaces between its words too, so such names count only if the rows agree.
+    names_found = guess.names_found if separator != SPACES or rows_agree else 0
+    return (
+        names_found > 0,
+        len(guess.names) > 1 and rows_agree,
+        separator != SPACES,
+        names_found,
+        guess.agreement,
+        len(guess.names),
+    )
 
 
 def _first_lines(file: File, layout: Layout, skipped: int) -> list[str]:
-    """Enough to find the header in. Comments do not count, as there may be any number."""
+    """Return enough lines to find the header in, starting after the first `skipped` lines.
+
+    Comments do not count towards `SEARCH_LINES`, because a file may start with very many.
+    """
     lines: list[str] = []
-    count = size = 0
-    for block in _blocks(file, layout, skipped, TOP_BYTES):
+    uncommented_lines = 0
+    uncommented_bytes = 0
+    for block in _blocks(file, layout, skipped=skipped, size=SEARCH_BYTES):
         for line in block.splitlines(keepends=True):
             lines.append(line.decode())
             if not line.startswith((b"# ", b"##", b"#\n", b"#\r")):
-                count += 1
-                size += len(line)
-            if count == TOP_LINES or (size > TOP_BYTES and count > 10):
-                return lines
-            if len(lines) > 100 * TOP_LINES:
+                uncommented_lines += 1
+                uncommented_bytes += len(line)
+            if (
+                uncommented_lines == SEARCH_LINES
+                or (uncommented_bytes > SEARCH_BYTES and uncommented_lines > 10)
+                or len(lines) > 100 * SEARCH_LINES
+            ):
                 return lines
     return lines
 
 
-def _decoded_lines(block: bytes) -> list[str]:
-    return [line.decode() for line in block.splitlines(keepends=True)]
-
-
 def _blocks(file: File, layout: Layout, skipped: int, size: int) -> Iterator[bytes]:
-    """Whole lines of UTF-8, about `size` bytes at a time, less the first `skipped` lines."""
-    for place, block in enumerate(_whole_lines(file, layout, size)):
-        if place == 0:
+    """Yield the file's blocks of lines, without a byte order mark or the first `skipped` lines."""
+    for index, block in enumerate(_utf8_blocks(file, layout, size)):
+        if index == 0:
             block = block.removeprefix(codecs.BOM_UTF8)
         if skipped:
             dropped = block.splitlines(keepends=True)[:skipped]
@@ -254,13 +208,14 @@ def _blocks(file: File, layout: Layout, skipped: int, size: int) -> Iterator[byt
             yield block
 
 
-def _whole_lines(file: File, layout: Layout, size: int) -> Iterator[bytes]:
+def _utf8_blocks(file: File, layout: Layout, size: int) -> Iterator[bytes]:
+    """Yield the file as UTF-8, in blocks of about `size` bytes that end with a line ending."""
     with file.open() as raw:
         is_utf8 = codecs.lookup(layout.encoding).name == "utf-8"
         stream = raw if is_utf8 else codecs.EncodedFile(raw, "utf-8", layout.encoding)
         rest = b""
         while data := stream.read(size):
-            # A last \r may be half of a \r\n.
+            # A block never ends at a final \r, which may be the first half of a \r\n.
             end = (data.rfind(b"\n") + 1) or (data.rfind(b"\r", 0, -1) + 1)
             if end:
                 yield b"".join([rest, memoryview(data)[:end]])
@@ -271,7 +226,8 @@ def _whole_lines(file: File, layout: Layout, size: int) -> Iterator[bytes]:
 
 
 @contextmanager
-def _decoding(file: File, layout: Layout) -> Iterator[None]:
+def _explaining_encoding(file: File, layout: Layout) -> Iterator[None]:
+    """Raise an `InputError` if the encoding is unknown, or if decoding fails inside the block."""
     try:
         "".encode(layout.encoding)
     except LookupError:

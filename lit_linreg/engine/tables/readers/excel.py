@@ -1,52 +1,68 @@
-"""Excel and OpenDocument workbooks."""
+"""Reading one sheet of an Excel or OpenDocument workbook."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from python_calamine import CalamineSheet, CalamineWorkbook
 
-from lit_linreg.engine.tables.readers.chunk import Chunk, Header, Layout, Part, fold
-from lit_linreg.engine.tables.readers.header import (
-    TOP_LINES,
-    Body,
-    Line,
-    checked_top,
-    find_top,
+from lit_linreg.engine.tables.readers.chunk import Chunk
+from lit_linreg.engine.tables.readers.data_rows import DataRows
+from lit_linreg.engine.tables.readers.find_header import (
+    SEARCH_LINES,
+    GridRow,
+    HeaderGuess,
+    accepted,
+    guess_header,
     is_blank,
-    top_notes,
 )
+from lit_linreg.engine.tables.readers.header import Header, name_key
 from lit_linreg.engine.tables.readers.paths import File
+from lit_linreg.engine.tables.readers.reader import IsMyTurn, Layout, Reader
 from lit_linreg.errors import InputError, Note, listing
 
-Cells = list[list[Any]]  # from A1, by row
+# The cells of a sheet as a list of rows, starting at A1. An empty cell is "".
+Cells = list[list[Any]]
 
 
-def workbook_part(file: File, layout: Layout) -> Part:
-    """The sheet that was named, or else the one that has the expected columns."""
-    with file.open() as stream:
-        book = CalamineWorkbook.from_filelike(stream)
-    name = _choose_sheet(file, book, layout)
-    sheet = book.get_sheet_by_name(name)
-    place = f"{file}, sheet '{name}'" if len(book.sheet_names) > 1 else str(file)
-    cells = sheet.to_python(skip_empty_area=False)
-    top = checked_top(place, find_top(_first_lines(sheet, layout), layout))
-    merged = _fill_merged(place, sheet, cells, top.above)
-    lines = _lines(sheet, cells)[top.above :]
+class ExcelReader(Reader):
+    """Reads the sheet that --data.sheet names, or else the sheet that has the expected columns.
 
-    def read(places: dict[str, int], _mine: Callable[[], bool]) -> Iterator[Chunk]:
-        return Body(place, top, layout, places, separator=None).chunks(lines)
+    The whole sheet is held in memory.
+    """
 
-    notes = top_notes(place, top)
-    if merged:
-        message = f"A merged cell counts in each place that it covers: {listing(merged, 3)}."
-        notes.append(Note("merged_cells", message))
-    return Part(Header(place, top.names), read, notes=notes)
+    def __init__(self, file: File, layout: Layout) -> None:
+        with file.open() as stream:
+            book = CalamineWorkbook.from_filelike(stream)
+        sheet_name = _choose_sheet(file, book, layout)
+        sheet = book.get_sheet_by_name(sheet_name)
+        name = f"{file}, sheet '{sheet_name}'" if len(book.sheet_names) > 1 else str(file)
+        cells = sheet.to_python(skip_empty_area=False)
+        guess = accepted(name, _guess_sheet_header(sheet, layout))
+        notes = guess.notes(name)
+        if merged := _fill_merged_cells(name, sheet, cells, guess.lines_above):
+            message = f"A merged cell counts in each place that it covers: {listing(merged, 3)}."
+            notes.append(Note("merged_cells", message))
+        super().__init__(Header(name, guess.names), notes=notes)
+        self._layout = layout
+        self._guess = guess
+        self._grid_rows = _grid_rows(sheet, cells)[guess.lines_above :]
+
+    def chunks(self, positions: Mapping[str, int], is_my_turn: IsMyTurn) -> Iterator[Chunk]:
+        data_rows = DataRows(
+            file=self.header.file,
+            guess=self._guess,
+            layout=self._layout,
+            positions=positions,
+            separator=None,
+        )
+        return data_rows.chunks(self._grid_rows)
 
 
 def _choose_sheet(file: File, book: CalamineWorkbook, layout: Layout) -> str:
+    """Return the name of the sheet to read. Raise if several have the expected columns."""
     names = book.sheet_names
     if layout.sheet is not None:
-        names = [name for name in names if fold(name) == fold(layout.sheet)]
+        names = [name for name in names if name_key(name) == name_key(layout.sheet)]
         if not names:
             raise InputError(
                 f"{file} has no sheet '{layout.sheet}' (--data.sheet). "
@@ -54,10 +70,18 @@ def _choose_sheet(file: File, book: CalamineWorkbook, layout: Layout) -> str:
             )
     if len(names) == 1:
         return names[0]
-    tops = {n: find_top(_first_lines(book.get_sheet_by_name(n), layout), layout) for n in names}
-    merits = {name: (top.found, len(top.names) > 1) for name, top in tops.items() if top}
-    best = [name for name in merits if merits[name] == max(merits.values())] or names
-    if len(best) > 1 and merits and merits[best[0]][0]:
+    # Sheets are ranked by the expected names that they have, then by having several columns.
+    scores = {}
+    for name in names:
+        guess = _guess_sheet_header(book.get_sheet_by_name(name), layout)
+        if guess is not None:
+            scores[name] = (guess.names_found, len(guess.names) > 1)
+    if not scores:
+        return names[0]
+    best_score = max(scores.values())
+    best = [name for name, score in scores.items() if score == best_score]
+    names_found, _ = best_score
+    if len(best) > 1 and names_found:
         raise InputError(
             f"{file}: several sheets have these columns ({listing(best)}). "
             "Choose one with --data.sheet."
@@ -65,40 +89,49 @@ def _choose_sheet(file: File, book: CalamineWorkbook, layout: Layout) -> str:
     return best[0]
 
 
-def _first_lines(sheet: CalamineSheet, layout: Layout) -> list[Line]:
+def _guess_sheet_header(sheet: CalamineSheet, layout: Layout) -> HeaderGuess | None:
     skipped = layout.skip_rows or 0
-    cells = sheet.to_python(skip_empty_area=False, nrows=skipped + TOP_LINES)
-    return _lines(sheet, cells)[skipped:]
+    cells = sheet.to_python(skip_empty_area=False, nrows=skipped + SEARCH_LINES)
+    return guess_header(_grid_rows(sheet, cells)[skipped:], layout)
 
 
-def _lines(sheet: CalamineSheet, cells: Cells) -> list[Line]:
-    """Without the empty columns on the left."""
+def _grid_rows(sheet: CalamineSheet, cells: Cells) -> list[GridRow]:
+    """Number the rows from 1, and drop the empty columns to the left of the sheet's content."""
     margin = sheet.start[1] if sheet.start else 0
-    return [Line(number, row[margin:]) for number, row in enumerate(cells, start=1)]
+    return [GridRow(line, row[margin:]) for line, row in enumerate(cells, start=1)]
 
 
-def _fill_merged(place: str, sheet: CalamineSheet, cells: Cells, above: int) -> list[str]:
-    """Copy the value of each merged cell among the data to all of its places, and name those."""
+def _fill_merged_cells(file: str, sheet: CalamineSheet, cells: Cells, first_row: int) -> list[str]:
+    """Copy the value of each merged cell from `first_row` down into every cell that it covers.
+
+    `cells` is changed in place. Returns the addresses, such as "B7", of the merged cells whose
+    copies changed anything.
+    """
     filled = []
     for (top, left), (bottom, right) in sorted(sheet.merged_cell_ranges or []):
-        if top < above or top >= len(cells) or is_blank(cells[top][left : left + 1]):
+        if top < first_row or top >= len(cells) or is_blank(cells[top][left : left + 1]):
             continue
-        value, name = cells[top][left], f"{_column_letters(left)}{top + 1}"
-        # A row with nothing else in it is a heading, or the lower half of a tall row.
-        rows = [r for r in cells[top : bottom + 1] if not is_blank([*r[:left], *r[right + 1 :]])]
-        width = len(cells[top][left : right + 1])
+        value = cells[top][left]
+        address = f"{_column_letters(left)}{top + 1}"
+        covered = slice(left, right + 1)
+        width = len(cells[top][covered])
+        # A row with nothing else in it is a heading or the lower half of a tall row, and not data.
+        rows = [
+            row for row in cells[top : bottom + 1] if not is_blank([*row[:left], *row[right + 1 :]])
+        ]
         if rows and width > 1 and not isinstance(value, str):
             raise InputError(
-                f"{place}: the value in {name} is merged across columns, so it is not clear "
+                f"{file}: the value in {address} is merged across columns, so it is not clear "
                 "which it belongs to. Unmerge it."
             )
-        if any(row[left : right + 1] != [value] * width for row in rows):
-            filled.append(name)
+        if any(row[covered] != [value] * width for row in rows):
+            filled.append(address)
         for row in rows:
-            row[left : right + 1] = [value] * width
+            row[covered] = [value] * width
     return filled
 
 
-def _column_letters(place: int) -> str:
-    higher, last = divmod(place, 26)
+def _column_letters(position: int) -> str:
+    """Return a spreadsheet's name for a column: "A" for 0, "Z" for 25 and "AA" for 26."""
+    higher, last = divmod(position, 26)
     return (_column_letters(higher - 1) if higher else "") + chr(ord("A") + last)

@@ -11,10 +11,11 @@ from pathlib import Path
 import xxhash
 
 from lit_linreg.engine.files import room_in
-from lit_linreg.engine.tables.readers import paths
+from lit_linreg.engine.tables.readers import formats
 from lit_linreg.engine.tables.readers.arrow import as_frame
-from lit_linreg.engine.tables.readers.chunk import Layout
-from lit_linreg.engine.tables.readers.paths import File, find_files, format_suffix
+from lit_linreg.engine.tables.readers.formats import format_suffix
+from lit_linreg.engine.tables.readers.paths import File, find_files
+from lit_linreg.engine.tables.readers.reader import Layout
 from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.errors import InputError
 
@@ -44,9 +45,9 @@ class TableLocation:
         self.table = os.fspath(table) if isinstance(table, str | os.PathLike) else as_frame(table)
         self.path = self.table if isinstance(self.table, str) else None
         self.targets: str | None = None
-        if self.path is not None and str(target).lower().endswith(paths.NUMPY):
+        if self.path is not None and str(target).lower().endswith(formats.NUMPY):
             given = Path(self.path).expanduser()
-            if format_suffix(given) in (paths.NUMPY, "") or not given.is_file():
+            if format_suffix(given) in (formats.NUMPY, "") or not given.is_file():
                 self.targets = str(target)
         self._scratch = scratch
         self._pipe_copy: File | None = None
@@ -92,7 +93,7 @@ class TableLocation:
         """
         files = self.files()
         sizes = [file.stat().st_size for file in files]
-        shareable = all(format_suffix(file) in (*paths.PARQUET, paths.NUMPY) for file in files)
+        shareable = all(format_suffix(file) in (*formats.PARQUET, formats.NUMPY) for file in files)
         if not shareable or sum(sizes) <= fewest_bytes:
             return None
         digest = xxhash.xxh3_64(repr(sizes).encode())

@@ -1,106 +1,41 @@
-"""A table, whatever it is made of: one file, a folder, a glob, a zip or a frame.
-
-Chunks that were costly to parse, kept for later passes.
-"""
+"""An opened table: its files, the reader of each, and passes over their rows."""
 
 import lzma
-import pickle
-import tempfile
-import threading
-import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
-from pathlib import Path, PurePath
-from typing import IO, Any
+from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 from python_calamine import CalamineError
 
-from lit_linreg.engine.linalg.rows import Ranks
+from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.threads import prefetch
 from lit_linreg.engine.progress import track
-from lit_linreg.engine.tables.readers import arrow, paths
-from lit_linreg.engine.tables.readers.arrow import parquet_part
-from lit_linreg.engine.tables.readers.chunk import (
-    Chunk,
-    EmptyFileError,
-    Header,
-    Layout,
-    Part,
-    unnamed,
-)
-from lit_linreg.engine.tables.readers.csv import delimited_part
-from lit_linreg.engine.tables.readers.excel import workbook_part
-from lit_linreg.engine.tables.readers.npy import numpy_parts
-from lit_linreg.engine.tables.readers.paths import File, common_folder, find_files, unpacked
-from lit_linreg.engine.tables.readers.virtual_columns import with_folder_columns, with_lists_spread
+from lit_linreg.engine.tables.readers import arrow, formats
+from lit_linreg.engine.tables.readers.chunk import Chunk
+from lit_linreg.engine.tables.readers.csv import CsvReader
+from lit_linreg.engine.tables.readers.excel import ExcelReader
+from lit_linreg.engine.tables.readers.header import Header, is_unnamed
+from lit_linreg.engine.tables.readers.npy import npy_readers
+from lit_linreg.engine.tables.readers.parquet import ParquetReader
+from lit_linreg.engine.tables.readers.paths import File, Stamp, common_folder, find_files, tables_in
+from lit_linreg.engine.tables.readers.reader import EmptyFileError, IsMyTurn, Layout, Reader
+from lit_linreg.engine.tables.readers.spool import Spool
+from lit_linreg.engine.tables.readers.virtual_columns import with_folder_columns, with_list_columns
 from lit_linreg.errors import InputError, Note, listing
 
+# A table that is known to have more rows than this is read ahead on another thread.
+PREFETCH_ROWS = 2**16
+# This many bytes of spooled chunks stay in memory. The rest go to disk.
 MEMORY_BYTES = 2**27
-LINE_BYTES = 40  # of a line number in a list
 
-
-class Spool:
-    """The first chunks stay in memory. The rest go to a file with no name, so none is left over."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._held: list[Chunk] = []
-        self._held_bytes = 0
-        self._file: IO[bytes] | None = None
-        self._lock = threading.Lock()  # passes may read ahead, each on its own thread
-        # For each later chunk, where in the file its description and each of its columns start.
-        self._starts: list[tuple[int, dict[str, int]]] = []
-
-    def add(self, chunk: Chunk) -> None:
-        if self._held_bytes < MEMORY_BYTES:
-            self._held.append(chunk)
-            self._held_bytes += sum(each.get_total_buffer_size() for each in chunk.columns.values())
-            self._held_bytes += 0 if isinstance(chunk.lines, range) else LINE_BYTES * chunk.size
-            return
-        if self._file is None:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115  closed with us
-            weakref.finalize(self, _discard, self._file)
-        description = _write(self._file, replace(chunk, columns={}))
-        columns = {name: _write(self._file, array) for name, array in chunk.columns.items()}
-        self._starts.append((description, columns))
-        self._file.flush()  # a full disk shows here, and not in a later pass
-
-    def chunks(self, names: Sequence[str], mine: Callable[[], bool]) -> Iterator[Chunk]:
-        for chunk in self._held:
-            if mine():
-                yield replace(chunk, columns={name: chunk.columns[name] for name in names})
-        for description, columns in self._starts:
-            if mine():
-                arrays = {name: self._read(columns[name]) for name in names}
-                yield replace(self._read(description), columns=arrays)
-
-    def _read(self, start: int) -> Any:
-        assert self._file is not None
-        with self._lock:
-            self._file.seek(start)
-            return pickle.load(self._file)
-
-
-def _write(file: IO[bytes], item: Chunk | pa.Array) -> int:
-    start = file.tell()
-    pickle.dump(item, file, protocol=5)
-    return start
-
-
-def _discard(file: IO[bytes]) -> None:
-    with suppress(OSError):  # what a full disk did not take is not needed
-        file.close()
-
-
-MANY_ROWS = 2**16
-_DAMAGE = (
+# What the libraries raise for a damaged or truncated file.
+_DAMAGE_ERRORS = (
     OSError,
     EOFError,
     pa.ArrowException,
@@ -109,64 +44,82 @@ _DAMAGE = (
     zlib.error,
     lzma.LZMAError,
 )
-_NEEDED = "which other files of the table have"
+# Why a column is needed, for the error about a file that lacks it.
+_IN_OTHER_FILES = "which other files of the table have"
 
 
 class Source:
-    """The parts of a table, whose columns match by name. It can be read any number of times."""
+    """A table that can be read any number of times, whatever files or frame it is made of.
+
+    The columns of several files are matched by name, and their rows follow one another.
+
+    Args:
+        table: The path of a file, a folder, a glob or a zip; one `File`; or a frame.
+        layout: What the user has said about the files, such as their separator.
+        targets: The path of the .npy targets that go with .npy features.
+
+    Attributes:
+        readers: One reader for each file, or a single one for a frame.
+        header: The header of the first file.
+        name: What messages call the table.
+        typed: Whether every file declares its columns' types, as Parquet does and CSV does not.
+        rows: The number of rows. If the table is not typed, it is None until `spool` has run.
+        is_numpy: Whether the files are .npy arrays, whose columns are known only by position.
+        notes: What the user should know about how the files were read.
+    """
 
     def __init__(
-        self, table: str | File | pd.DataFrame | pa.Table, layout: Layout, targets: str | None
+        self,
+        table: str | File | pd.DataFrame | pa.Table,
+        layout: Layout,
+        targets: str | None = None,
     ) -> None:
-        """`targets` is the path of the .npy files that go with .npy files of features."""
+        self.readers: list[Reader] = []
         self.notes: list[Note] = []
+        self.is_numpy = False
+        self._stamps: dict[Reader, dict[File, Stamp]] = {}
         self._spool: Spool | None = None
-        self._stamps: list[dict[File, tuple[int, ...]]] = []  # of the files of each part
-        self.parts: list[Part] = []
-        self.is_numpy = False  # so that columns go by their places
         if isinstance(table, str | File):
-            self._open(table, layout, targets)
+            self._open_files(table, layout, targets)
         else:
-            self._add(with_lists_spread(arrow.frame_part(table)), stamps={})
-        self.header: Header = self.parts[0].header
-        self.name = self.header.file if len(self.parts) == 1 else str(table)
-        self.typed = all(part.types is not None for part in self.parts)
-        self.rows = sum(part.rows or 0 for part in self.parts) if self.typed else None
-
-    def every_name(self) -> list[str]:
-        """The named columns of all the parts, so that none is lost for being in a later one."""
-        names = list(self.header.names)
-        later = (name for part in self.parts[1:] for name in part.header.names)
-        names += dict.fromkeys(name for name in later if not self.header.matches(name))
-        return [name for name in names if not unnamed(name) and name not in self.header.on_request]
-
-    def types(self, name: str) -> set[pa.DataType]:
-        return {
-            pa.string() if part.types is None else part.types[part.header.place(name, _NEEDED)]
-            for part in self.parts
-        }
+            self._add(with_list_columns(arrow.frame_reader(table)), stamps={})
+        self.header: Header = self.readers[0].header
+        self.name = self.header.file if len(self.readers) == 1 else str(table)
+        self.typed = all(reader.types is not None for reader in self.readers)
+        self.rows = sum(reader.rows or 0 for reader in self.readers) if self.typed else None
 
     def chunks(
         self, names: Sequence[str], doing: str, ranks: Ranks | None = None
     ) -> Iterator[Chunk]:
-        """One pass over these columns: all of their rows, or the share of one of `ranks`."""
-        share = ranks or Ranks()
+        """Make one pass over the table, and yield chunks that hold the columns `names`.
+
+        Args:
+            names: The columns to read. The chunks use these spellings as their keys.
+            doing: The text of the progress bar.
+            ranks: If given, the ranks take the pieces of the table in turn, and only this rank's
+                pieces are yielded. A table that is not typed must have been spooled for that.
+        """
+        ranks = ranks or Ranks()
         turns = count()
 
-        def mine() -> bool:
-            return next(turns) % share.size == share.rank
+        def is_my_turn() -> bool:
+            return next(turns) % ranks.size == ranks.rank
 
-        read = self._read if self._spool is None else self._spool.chunks
-        rows = None if self.rows is None else self.rows // share.size
-        chunks = read(names, mine)
-        if (self.rows or 0) > MANY_ROWS:
+        read = self._read_files if self._spool is None else self._spool.chunks
+        chunks = read(names, is_my_turn)
+        if (self.rows or 0) > PREFETCH_ROWS:
             chunks = prefetch(chunks)
-        return track(chunks, doing, rows, lambda chunk: chunk.size)
+        own_rows = None if self.rows is None else self.rows // ranks.size
+        return track(chunks, doing, rows=own_rows, size=lambda chunk: chunk.size)
 
     def spool(self, chunks: Iterable[Chunk], folder: Path) -> None:
-        """Keep these chunks, made from a pass over the files, to serve all later passes."""
+        """Store `chunks` and serve all later passes from them, so that text is parsed only once.
+
+        An earlier spool is dropped first, so a generator that makes `chunks` from this source reads
+        the files themselves. What does not fit in memory goes to a temporary file in `folder`.
+        """
         self._spool = None
-        spool = Spool(folder)
+        spool = Spool(folder, memory_bytes=MEMORY_BYTES)
         rows = 0
         for chunk in chunks:
             spool.add(chunk)
@@ -174,103 +127,140 @@ class Source:
         self._spool = spool
         self.rows = rows
 
-    def _open(self, table: str | File, layout: Layout, targets: str | None) -> None:
-        files = [table] if isinstance(table, File) else _files(table, "--data.path")
-        target_files = [] if targets is None else _files(targets, "--data.target")
+    def default_columns(self) -> list[str]:
+        """Return the columns that can be features without the user naming them.
+
+        These are the columns of all the files, so that one is not lost because only a later file
+        has it. Unnamed columns and a DataFrame's index are left out.
+        """
+        names = list(self.header.names)
+        later = (name for reader in self.readers[1:] for name in reader.header.names)
+        names += dict.fromkeys(name for name in later if not self.header.matches(name))
+        return [
+            name for name in names if not is_unnamed(name) and name not in self.header.on_request
+        ]
+
+    def types(self, name: str) -> set[pa.DataType]:
+        """Return the Arrow types that the files give a column. Untyped files count as strings."""
+        types = set()
+        for reader in self.readers:
+            if reader.types is None:
+                types.add(pa.string())
+            else:
+                types.add(reader.types[reader.header.position(name, _IN_OTHER_FILES)])
+        return types
+
+    def _open_files(self, table: str | File, layout: Layout, targets: str | None) -> None:
+        files = [table] if isinstance(table, File) else _files_at(table, "--data.path")
+        target_files = [] if targets is None else _files_at(targets, "--data.target")
+        # The stamps are taken before anything is read, so that no change can slip in between.
         stamps = {file: file.stamp() for file in [*files, *target_files]}
-        if all(file.suffix == paths.NUMPY for file in files):
+        if all(file.suffix == formats.NUMPY for file in files):
             self.is_numpy = True
-            paired = len(target_files) == len(files)
-            for place, part in enumerate(numpy_parts(files, target_files)):
-                own = [files[place], *([target_files[place]] if paired else target_files)]
-                self._add(part, {file: stamps[file] for file in own})
+            for npy_reader in npy_readers(files, target_files):
+                self._add(npy_reader, {file: stamps[file] for file in npy_reader.files})
             return
         if target_files:
             raise InputError(f"A .npy target goes with .npy features, which {table} is not.")
-        root = common_folder(table, files) if isinstance(table, str) else table.location.parent
+
+        root = common_folder(table, files) if isinstance(table, str) else table.full_path.parent
         empty = []
         for file in files:
             try:
-                with _reading(file):
-                    part = _part(file, root, layout)
+                with _explaining_errors(file):
+                    reader = with_list_columns(open_reader(file, layout))
+                    reader = with_folder_columns(reader, file.full_path.parent.relative_to(root))
             except EmptyFileError:
                 empty.append(str(file))
                 if len(empty) == len(files):
                     raise
             else:
-                self._add(part, {file: stamps[file]})
-        # A file of no rows says nothing of the columns, and may have lost their types.
-        if any(part.rows != 0 for part in self.parts):
-            kept = [place for place, part in enumerate(self.parts) if part.rows != 0]
-            self.parts = [self.parts[place] for place in kept]
-            self._stamps = [self._stamps[place] for place in kept]
+                self._add(reader, {file: stamps[file]})
+        # A file with no rows may have lost its columns' types, so it is kept only as a last resort.
+        self.readers = [reader for reader in self.readers if reader.rows != 0] or self.readers
         if empty:
             self.notes.append(Note("empty_files", f"Passed over as empty: {listing(empty, 3)}."))
 
-    def _add(self, part: Part, stamps: dict[File, tuple[int, ...]]) -> None:
-        self.parts.append(part)
-        self._stamps.append(stamps)
-        known = {note.code for note in self.notes}  # a thousand files must not make as many notes
-        self.notes += [note for note in part.notes if note.code not in known]
+    def _add(self, reader: Reader, stamps: dict[File, Stamp]) -> None:
+        self.readers.append(reader)
+        self._stamps[reader] = stamps
+        # Only the first note of each kind is kept, or a thousand files would make a thousand notes.
+        known = {note.code for note in self.notes}
+        self.notes += [note for note in reader.notes if note.code not in known]
 
-    def _read(self, names: Sequence[str], mine: Callable[[], bool]) -> Iterator[Chunk]:
-        for part, stamps in zip(self.parts, self._stamps, strict=True):
-            places = {name: part.header.place(name, _NEEDED) for name in names}
-            _refuse_changed(stamps)
+    def _read_files(self, names: Sequence[str], is_my_turn: IsMyTurn) -> Iterator[Chunk]:
+        for reader in self.readers:
+            positions = {name: reader.header.position(name, _IN_OTHER_FILES) for name in names}
+            stamps = self._stamps[reader]
+            _check_unchanged(stamps)
             try:
-                with _reading(part.header.file):
-                    for chunk in part.read(places, mine):
-                        _refuse_changed(stamps)
+                with _explaining_errors(reader.header.file):
+                    for chunk in reader.chunks(positions, is_my_turn):
+                        _check_unchanged(stamps)
                         yield chunk
-                        _refuse_changed(stamps)  # a mapped file that shrank must not be touched
+                        # Reading on in a memory-mapped file that has shrunk would crash Python.
+                        _check_unchanged(stamps)
             except Exception:
-                _refuse_changed(stamps)  # the likelier cause
+                # If the file has changed, that is the likelier cause, and is reported instead.
+                _check_unchanged(stamps)
                 raise
-            _refuse_changed(stamps)
+            _check_unchanged(stamps)
+
+    @property
+    def parts(self) -> list[Reader]:  # SHIM: use readers
+        return self.readers
+
+    every_name = default_columns  # SHIM: use default_columns
 
 
-def _files(path: str, flag: str) -> list[File]:
-    files = []
-    for found in find_files(path, flag):
-        with _reading(found):
-            files += unpacked(found)
-    return files
+def open_reader(file: File, layout: Layout) -> Reader:
+    """Return the reader for a file's format, which its suffix decides. The default is CSV.
 
-
-def _part(file: File, root: PurePath, layout: Layout) -> Part:
-    if file.suffix in paths.NOT_READ:
-        kind, advice = paths.NOT_READ[file.suffix]
+    Files of .npy arrays are opened by `npy_readers` instead, because they come in pairs.
+    """
+    if file.suffix in formats.UNSUPPORTED:
+        kind, advice = formats.UNSUPPORTED[file.suffix]
         raise InputError(f"{file} is {kind}, which lit-linreg does not read. {advice}.")
-    if file.suffix == paths.NUMPY:
+    if file.suffix == formats.NUMPY:
         raise InputError(f"{file} cannot be read together with files of other formats.")
-    if file.suffix in paths.PARQUET:
-        part = parquet_part(file)
-    elif file.suffix in paths.WORKBOOKS:
-        part = _grid_part(workbook_part, file, layout)
-    elif file.suffix in paths.FEATHER:
-        part = arrow.feather_part(file)
-    elif file.suffix in paths.JSON_LINES:
-        part = arrow.json_lines_part(file)
-    elif file.suffix in paths.READSTAT:
-        part = arrow.readstat_part(file, layout)
-    else:
-        part = _grid_part(delimited_part, file, layout)
-    folders = file.location.parent.relative_to(root)
-    return with_folder_columns(with_lists_spread(part), folders)
+    if file.suffix in formats.PARQUET:
+        return ParquetReader(file)
+    if file.suffix in formats.FEATHER:
+        return arrow.feather_reader(file)
+    if file.suffix in formats.JSON_LINES:
+        return arrow.json_lines_reader(file)
+    if file.suffix in formats.READSTAT:
+        return arrow.readstat_reader(file, layout)
+    if file.suffix in formats.WORKBOOKS:
+        return _open_grid(ExcelReader, file, layout)
+    return _open_grid(CsvReader, file, layout)
 
 
-def _grid_part(open_part: Callable[[File, Layout], Part], file: File, layout: Layout) -> Part:
-    """A model's --data.skip_rows may be that of its fit, on a file with other lines on top."""
+def _open_grid(make_reader: Callable[[File, Layout], Reader], file: File, layout: Layout) -> Reader:
+    """Open a CSV file or a sheet, where other lines may stand above the header.
+
+    A fitted model brings the --data.skip_rows of its training file, which may not suit this file.
+    If skipping those rows does not reveal the model's columns, the header is searched for instead.
+    """
     if layout.for_model and layout.skip_rows is not None:
         for skip_rows in (layout.skip_rows, None):
             with suppress(InputError):
-                part = open_part(file, replace(layout, skip_rows=skip_rows))
-                if all(map(part.header.matches, part.header.listed(layout.expected))):
-                    return part
-    return open_part(file, layout)
+                reader = make_reader(file, replace(layout, skip_rows=skip_rows))
+                if all(map(reader.header.matches, reader.header.expand(layout.expected))):
+                    return reader
+    return make_reader(file, layout)
 
 
-def _refuse_changed(stamps: dict[File, tuple[int, ...]]) -> None:
+def _files_at(path: str, flag: str) -> list[File]:
+    """Return the files that `path` stands for, with each zip replaced by the tables in it."""
+    files = []
+    for found in find_files(path, flag):
+        with _explaining_errors(found):
+            files += tables_in(found)
+    return files
+
+
+def _check_unchanged(stamps: dict[File, Stamp]) -> None:
     for file, stamp in stamps.items():
         if file.stamp() != stamp:
             raise InputError(
@@ -279,10 +269,11 @@ def _refuse_changed(stamps: dict[File, tuple[int, ...]]) -> None:
 
 
 @contextmanager
-def _reading(file: object) -> Iterator[None]:
+def _explaining_errors(file: File | Path | str) -> Iterator[None]:
+    """Turn a failure to read `file` into an `InputError` that names the file."""
     try:
         yield
     except PermissionError:
         raise InputError(f"{file} cannot be read: permission is denied.") from None
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         raise InputError(f"{file} cannot be read; is it damaged or cut short? {error}") from None

@@ -1,9 +1,12 @@
-"""Columns that a file does not hold as such: the entries of lists, and the names of folders."""
+"""Columns that a file does not store as columns: the entries of lists, and the names of folders.
 
-from collections.abc import Callable, Iterator
+Each kind is a `Reader` that wraps the reader of the file's format.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
@@ -11,118 +14,175 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lit_linreg.engine.tables.readers.chunk import Chunk, Header, Part, tidy
+from lit_linreg.engine.tables.readers.chunk import Chunk
+from lit_linreg.engine.tables.readers.header import Header, tidy
+from lit_linreg.engine.tables.readers.reader import IsMyTurn, Reader
 from lit_linreg.errors import InputError
 
-AGREEING = 0.75  # of the lists; the rest are then faults, and not a sign of ragged data
-_LISTS = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
+# If this share of a column's lists have one length, the column holds vectors, and a list of another
+# length is an error. Below this share, the column is taken to be ragged and is not expanded.
+MIN_SAME_LENGTH = 0.75
+# A matrix is transposed this many rows at a time, so that the work stays in the CPU's cache.
+STRIP_ROWS = 256
+
+_LIST_TESTS = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
 
 
-def by_column(matrix: NDArray[Any]) -> NDArray[np.float64]:
-    """(rows, columns) as (columns, rows) in float64, in strips that stay in the cache."""
-    columns = np.empty(matrix.shape[::-1])
-    for start in range(0, len(matrix), 256):
-        columns[:, start : start + 256] = matrix[start : start + 256].T
-    return columns
+def with_folder_columns(reader: Reader, folders: PurePath) -> Reader:
+    """Add a constant column for each folder named like `year=2024`, as in Hive partitioning.
 
-
-def with_folder_columns(part: Part, folders: PurePath) -> Part:
-    """A folder such as `year=2024` gives its files a column, as Hive has it."""
-    own = part.header.names
+    `folders` is the path from the table's root to the file. A column of the file takes precedence
+    over a folder with the same name.
+    """
     pairs = [folder.split("=", 1) for folder in folders.parts if "=" in folder]
     values = {
         tidy(key): unquote(value).replace("__HIVE_DEFAULT_PARTITION__", "")
         for key, value in pairs
-        if not part.header.matches(key)
+        if not reader.header.matches(key)
     }
-    if not values:
-        return part
-    constants = list(values.values())
+    return _FolderColumns(reader, values) if values else reader
 
-    def read(places: dict[str, int], mine: Callable[[], bool]) -> Iterator[Chunk]:
-        stored = {name: place for name, place in places.items() if place < len(own)}
-        added = {name: constants[at - len(own)] for name, at in places.items() if at >= len(own)}
-        for chunk in part.read(stored, mine):
+
+def with_list_columns(reader: Reader) -> Reader:
+    """Expand each column `e` of equally long vectors, such as embeddings, to `e[0]`, `e[1]`, ..."""
+    lengths = _vector_lengths(reader)
+    return _ListColumns(reader, lengths) if lengths else reader
+
+
+class _FolderColumns(Reader):
+    """The columns of `inner`, followed by a constant text column for each of `values`."""
+
+    def __init__(self, inner: Reader, values: dict[str, str]) -> None:
+        own = inner.header
+        super().__init__(
+            Header(own.file, [*own.names, *values], on_request=own.on_request, lists=own.lists),
+            types=None if inner.types is None else [*inner.types, *[pa.string()] * len(values)],
+            rows=inner.rows,
+            separator=inner.separator,
+            notes=inner.notes,
+        )
+        self._inner = inner
+        self._constants = dict(enumerate(values.values(), start=len(own.names)))  # by position
+
+    def chunks(self, positions: Mapping[str, int], is_my_turn: IsMyTurn) -> Iterator[Chunk]:
+        constants = self._constants
+        stored = {name: at for name, at in positions.items() if at not in constants}
+        added = {name: constants[at] for name, at in positions.items() if at in constants}
+        for chunk in self._inner.chunks(stored, is_my_turn):
             repeated = {name: pa.repeat(value, chunk.size) for name, value in added.items()}
             yield replace(chunk, columns=chunk.columns | repeated)
 
-    header = Header(part.header.file, [*own, *values], part.header.on_request, part.header.lists)
-    types = None if part.types is None else [*part.types, *[pa.string()] * len(values)]
-    return replace(part, header=header, read=read, types=types)
+
+class _StoredAt(NamedTuple):
+    """The position of a column in the file, and for a list, the index of one entry in it."""
+
+    position: int
+    entry: int = 0
 
 
-def with_lists_spread(part: Part) -> Part:
-    """A column `e` of lists of equal length, such as embeddings, becomes `e[0]`, `e[1]`, ..."""
-    lengths = _list_lengths(part)
-    if not lengths:
-        return part
-    assert part.types is not None
-    own = part.header.names
-    names, types, lists = [], [], {}
-    origins: list[tuple[int, int | None]] = []  # of each column: its place, and its entry there
-    for place, name in enumerate(own):
-        if place in lengths:
-            lists[name] = [f"{name}[{entry}]" for entry in range(lengths[place])]
-            names += lists[name]
-            types += [pa.float64()] * lengths[place]
-            origins += [(place, entry) for entry in range(lengths[place])]
-        else:
-            names.append(name)
-            types.append(part.types[place])
-            origins.append((place, None))
+class _ListColumns(Reader):
+    """The columns of `inner`, with each column of vectors replaced by one column for each entry.
 
-    def read(places: dict[str, int], mine: Callable[[], bool]) -> Iterator[Chunk]:
-        wanted = {name: origins[place] for name, place in places.items()}
-        stored = {str(place): place for place, _ in wanted.values()}
-        for chunk in part.read(stored, mine):
-            entries = {
-                place: _entries(chunk, chunk.columns[key], own[place], lengths[place])
-                for key, place in stored.items()
-                if place in lengths
+    `lengths` maps the position of each column of vectors to the length of its vectors.
+    """
+
+    def __init__(self, inner: Reader, lengths: dict[int, int]) -> None:
+        assert inner.types is not None
+        self._inner = inner
+        self._lengths = lengths
+        self._stored_at: list[_StoredAt] = []
+        names = []
+        types = []
+        lists = {}
+        for position, name in enumerate(inner.header.names):
+            if position in lengths:
+                entries = range(lengths[position])
+                lists[name] = [f"{name}[{entry}]" for entry in entries]
+                names += lists[name]
+                types += [pa.float64()] * len(entries)
+                self._stored_at += [_StoredAt(position, entry) for entry in entries]
+            else:
+                names.append(name)
+                types.append(inner.types[position])
+                self._stored_at.append(_StoredAt(position))
+        super().__init__(
+            Header(inner.header.file, names, on_request=inner.header.on_request, lists=lists),
+            types=types,
+            rows=inner.rows,
+            separator=inner.separator,
+            notes=inner.notes,
+        )
+
+    def chunks(self, positions: Mapping[str, int], is_my_turn: IsMyTurn) -> Iterator[Chunk]:
+        wanted = {name: self._stored_at[position] for name, position in positions.items()}
+        # Each stored column is read once, with its position as its key.
+        stored = {str(position): position for position, _ in wanted.values()}
+        for chunk in self._inner.chunks(stored, is_my_turn):
+            matrices = {
+                position: self._entries(chunk, position)
+                for position in stored.values()
+                if position in self._lengths
             }
-            columns = {
-                name: chunk.columns[str(at)] if entry is None else pa.array(entries[at][entry])
-                for name, (at, entry) in wanted.items()
-            }
+            columns = {}
+            for name, (position, entry) in wanted.items():
+                if position in matrices:
+                    columns[name] = pa.array(matrices[position][entry])
+                else:
+                    columns[name] = chunk.columns[str(position)]
             yield replace(chunk, columns=columns)
 
-    header = Header(part.header.file, names, part.header.on_request, lists)
-    return replace(part, header=header, read=read, types=types)
+    def _entries(self, chunk: Chunk, position: int) -> NDArray[np.float64]:
+        """Return a column of vectors as a (length, rows) matrix, with NaN for a missing vector."""
+        vectors = chunk.columns[str(position)]
+        length = self._lengths[position]
+        found = pc.list_value_length(vectors)
+        odd_row = pc.not_equal(found, length).index(True).as_py()
+        if odd_row >= 0:
+            name = self._inner.header.names[position]
+            raise InputError(
+                f"{chunk.file}, column '{name}', {chunk.describe_row(odd_row)}: the list has "
+                f"{found[odd_row]} entries, where others have {length}. Correct it, or use "
+                "--data.drop."
+            )
+        present = transposed(vectors.flatten().to_numpy(zero_copy_only=False).reshape(-1, length))
+        if not vectors.null_count:
+            return present
+        entries = np.full((length, len(vectors)), np.nan)
+        entries[:, vectors.is_valid().to_numpy(zero_copy_only=False)] = present
+        return entries
 
 
-def _is_vector(kind: pa.DataType) -> bool:
-    """Lists of wider integers are tokens or ids, and not quantised embeddings."""
-    if not any(test(kind) for test in _LISTS):
-        return False
-    return bool(pa.types.is_floating(kind.value_type)) or kind.value_type in (pa.int8(), pa.uint8())
-
-
-def _list_lengths(part: Part) -> dict[int, int]:
-    """By place, of the columns of vectors whose first rows mostly agree on a length."""
-    places = {str(at): at for at, kind in enumerate(part.types or []) if _is_vector(kind)}
-    first = next(part.read(places, lambda: True), None) if places else None
+def _vector_lengths(reader: Reader) -> dict[int, int]:
+    """Return the vectors' length in each column of vectors, by position, from the first chunk."""
+    positions = {str(at): at for at, dtype in enumerate(reader.types or []) if _is_vector(dtype)}
+    if not positions:
+        return {}
+    first = next(reader.chunks(positions, is_my_turn=lambda: True), None)
     if first is None:
         return {}
     lengths = {}
-    for key, place in places.items():
+    for key, position in positions.items():
         found = pc.list_value_length(first.columns[key]).drop_null()
         for usual in pc.mode(found).to_pylist():
-            if usual["mode"] and usual["count"] >= AGREEING * len(found):
-                lengths[place] = usual["mode"]
+            if usual["mode"] and usual["count"] >= MIN_SAME_LENGTH * len(found):
+                lengths[position] = usual["mode"]
     return lengths
 
 
-def _entries(chunk: Chunk, lists: pa.Array, name: str, length: int) -> NDArray[np.float64]:
-    """Shaped (length, rows), with NaN for a missing list."""
-    lengths = pc.list_value_length(lists)
-    if (row := pc.not_equal(lengths, length).index(True).as_py()) >= 0:
-        raise InputError(
-            f"{chunk.file}, column '{name}', {chunk.where(row)}: the list has {lengths[row]} "
-            f"entries, where others have {length}. Correct it, or use --data.drop."
-        )
-    present = by_column(lists.flatten().to_numpy(zero_copy_only=False).reshape(-1, length))
-    if not lists.null_count:
-        return present
-    entries = np.full((length, len(lists)), np.nan)
-    entries[:, lists.is_valid().to_numpy(zero_copy_only=False)] = present
-    return entries
+def _is_vector(dtype: pa.DataType) -> bool:
+    """Return whether a type is a list of floats or of 8-bit integers (a quantised embedding).
+
+    Lists of wider integers are usually tokens or ids, which make no sense as features.
+    """
+    if not any(test(dtype) for test in _LIST_TESTS):
+        return False
+    entry = dtype.value_type
+    return bool(pa.types.is_floating(entry)) or entry in (pa.int8(), pa.uint8())
+
+
+def transposed(matrix: NDArray[Any]) -> NDArray[np.float64]:
+    """Return a contiguous float64 copy of a (rows, columns) matrix, shaped (columns, rows)."""
+    columns = np.empty(matrix.shape[::-1])
+    for start in range(0, len(matrix), STRIP_ROWS):
+        columns[:, start : start + STRIP_ROWS] = matrix[start : start + STRIP_ROWS].T
+    return columns

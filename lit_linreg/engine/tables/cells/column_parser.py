@@ -1,0 +1,128 @@
+"""Converting one column of a chunk to numbers, days or labels."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lit_linreg.engine.tables.cells.dates import has_unclear_century, is_date, parse_dates, to_days
+from lit_linreg.engine.tables.cells.labels import Labels, numeric_na_values
+from lit_linreg.engine.tables.cells.numbers import PERCENT, parse_numbers
+from lit_linreg.engine.tables.cells.text import is_text, mask_na_values
+from lit_linreg.engine.tables.readers.chunk import CellError, Chunk
+from lit_linreg.engine.terms.schema import Kind, Notation
+
+Floats = NDArray[np.float64]
+_FLOAT64 = pa.float64()
+
+
+@dataclass(frozen=True)
+class ColumnParser:
+    """The settings with which one column is read, and the methods that read it from a chunk.
+
+    Attributes:
+        name: The column's key in the chunks.
+        kind: Whether the column holds numbers, dates or labels.
+        notation: The column's decimal mark, unit and declared missing values.
+        day_first: Whether 01/02/2024 is the 1st of February. It is None if no date depends on that.
+        is_optional: Whether the column is a feature of a new fit. If so, the error about a bad cell
+            also suggests reading the column as labels or dropping it.
+    """
+
+    name: str
+    kind: Kind
+    notation: Notation = field(default_factory=Notation)
+    day_first: bool | None = None
+    is_optional: bool = False
+
+    def labels(self, chunk: Chunk) -> Labels:
+        """Return the column's cells in `chunk` as labels."""
+        return Labels.of(chunk.columns[self.name], self.notation.na_values)
+
+    def values(self, chunk: Chunk) -> Floats:
+        """Return a column of numbers or dates as float64, shaped (rows,), with NaN where missing.
+
+        Dates are days since 1970 and percentages are fractions. The first cell that cannot be read
+        raises a `CellError`.
+        """
+        array = chunk.columns[self.name]
+        if self.kind == "number" and array.type == _FLOAT64 and not self.notation.na_values:
+            values: Floats = array.to_numpy(zero_copy_only=False)
+            return values
+        array = mask_na_values(array, self.notation.na_values)
+        if array.null_count == len(array):
+            return np.full(len(array), np.nan)
+        has_right_type = is_date(array.type) if self.kind == "date" else is_number(array.type)
+        if not is_text(array.type) and not has_right_type:
+            raise self._cell_error(chunk, row=array.is_valid().index(True).as_py())
+        return self._days(chunk, array) if self.kind == "date" else self._numbers(chunk, array)
+
+    @property
+    def free(self) -> bool:  # SHIM: use is_optional
+        return self.is_optional
+
+    def _days(self, chunk: Chunk, array: pa.Array) -> Floats:
+        if is_text(array.type):
+            days, bad_row = parse_dates(array, bool(self.day_first))
+            if bad_row is not None:
+                raise self._cell_error(chunk, bad_row)
+        else:
+            days = to_days(array)
+        if not self.notation.na_values:
+            return days
+        # A date that is declared missing matches at any time of that day, however it is spelled.
+        missing_days, _ = parse_dates(pa.array(self.notation.na_values), bool(self.day_first))
+        return np.where(np.isin(np.floor(days), np.floor(missing_days)), np.nan, days)
+
+    def _numbers(self, chunk: Chunk, array: pa.Array) -> Floats:
+        missing_values = np.array(numeric_na_values(self.notation.na_values))
+        is_percentage = self.notation.unit == PERCENT and is_text(array.type)
+        if is_text(array.type):
+            array, bad_row = parse_numbers(array, self.notation.decimal or ".", self.notation.unit)
+            if bad_row is not None:
+                raise self._cell_error(chunk, bad_row)
+        elif pa.types.is_decimal(array.type):
+            # Arrow's direct cast from decimal to float is not correctly rounded. That from text is.
+            array = array.cast(pa.string())
+        elif pa.types.is_floating(array.type):
+            # -999.9 in float32 differs from -999.9 in float64, so both sides are rounded alike.
+            with np.errstate(over="ignore"):
+                missing_values = missing_values.astype(array.type.to_pandas_dtype())
+        values: Floats
+        if pa.types.is_duration(array.type):
+            values = to_days(array)
+        else:
+            values = array.cast(_FLOAT64, safe=False).to_numpy(zero_copy_only=False)
+        if len(missing_values):
+            values = np.where(np.isin(values, missing_values), np.nan, values)
+        return values / 100 if is_percentage else values
+
+    def _cell_error(self, chunk: Chunk, row: int) -> CellError:
+        if self.kind == "date" and has_unclear_century(str(chunk.columns[self.name][row])):
+            why = "does not show its century. Write the years with four digits"
+        elif self.kind == "date":
+            first = "day" if self.day_first else "month"
+            order = "" if self.day_first is None else f" with the {first} first (--data.day_first)"
+            why = f"is not a date{order}. Write it like 2024-01-31"
+        elif self.notation.unit == PERCENT:
+            why = "is not a percentage, as the other cells are. Correct the cell"
+        else:
+            mark = " with a decimal comma (--data.decimal)" if self.notation.decimal == "," else ""
+            why = f"is not a number{mark}. Correct the cell (a unit belongs in the header)"
+        why += ", or declare it missing with --data.na_values."
+        if self.is_optional:
+            why += " Or read the column as labels with --data.categorical, or use --data.drop."
+        return chunk.cell_error(self.name, row, why)
+
+
+def is_number(dtype: pa.DataType) -> bool:
+    """Return whether an Arrow type is read as numbers. Booleans, durations and null count too."""
+    tests = (
+        pa.types.is_integer,
+        pa.types.is_floating,
+        pa.types.is_decimal,
+        pa.types.is_boolean,
+        pa.types.is_duration,
+    )
+    return any(test(dtype) for test in tests) or dtype == pa.null()
