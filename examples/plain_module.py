@@ -6,6 +6,8 @@ from torch import nn
 
 
 class Line(LightningModule):
+    """A linear layer that is trained on the mean squared error by SGD with momentum."""
+
     def __init__(self, inputs: int = 1) -> None:
         super().__init__()
         self.linear = nn.Linear(inputs, 1)

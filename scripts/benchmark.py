@@ -1,6 +1,6 @@
 """Measures lit-linreg beside its peers, checks that the answers agree, and prints Markdown.
 
-    python scripts/benchmark.py [SECTION ...] [--device cuda] [--scale 0.1]
+    python scripts/benchmark.py [SECTION ...] [--device cuda] [--scale 0.1] [--once]
 
 It needs the `benchmark` extra. At full scale it takes 12 GB of memory and 10 GB of temporary disk.
 """
@@ -10,13 +10,13 @@ import argparse
 import torch
 from benchmarks import (
     commands,
-    descent,
     effects,
     epochs,
     folds,
     formulas,
-    iterated,
+    lasso_and_robust,
     reading,
+    sgd,
     solving,
     vectorising,
 )
@@ -26,10 +26,10 @@ SECTIONS = {
     "solve": solving.solve_shapes,
     "ridge": solving.automatic_ridge,
     "folds": folds.ten_folds,
-    "lasso": iterated.lasso_search,
-    "robust": iterated.robust_losses,
-    "sgd": descent.convergence,
-    "epoch": descent.one_epoch,
+    "lasso": lasso_and_robust.lasso_search,
+    "robust": lasso_and_robust.robust_losses,
+    "sgd": sgd.convergence,
+    "epoch": sgd.one_epoch,
     "objectives": epochs.until_converged,
     "csv": reading.analytic_on_csv,
     "parquet": reading.analytic_on_parquet,
@@ -46,18 +46,21 @@ SECTIONS = {
 
 
 def main() -> None:
+    """Run the sections that the command line names, or all of them."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the numbers of rows")
+    parser.add_argument("--once", action="store_true", help="time everything once: quick but noisy")
     options = parser.parse_args()
-    if unknown := set(options.sections) - set(SECTIONS):
+    unknown = set(options.sections) - set(SECTIONS)
+    if unknown:
         parser.error(f"there is no section {unknown.pop()}")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA device")
-    setting = Setting(torch.device(options.device), options.scale)
+    setting = Setting(device=torch.device(options.device), scale=options.scale, once=options.once)
     print(hardware(setting.device))
     for name in options.sections or SECTIONS:
         print(f"\n## {name}\n", flush=True)

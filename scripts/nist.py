@@ -1,4 +1,4 @@
-"""Correct digits on NIST's linear least-squares sets: ours, statsmodels' and scikit-learn's.
+"""Prints the correct digits of three libraries on NIST's linear least-squares data sets.
 
     python scripts/nist.py FOLDER
 
@@ -26,7 +26,10 @@ from lit_linreg.cli import main
 
 
 def digits(terms: Iterable[str], values: Iterable[float], certified: dict[str, str]) -> str:
-    """Of the worst term, up to the 15 that are certified. Against 0 the error is absolute."""
+    """Return the correct digits in the least accurate term, up to the 15 that are certified.
+
+    The error is relative, or absolute where the certified value is 0.
+    """
     found = dict(zip(terms, values, strict=True))
     if any(map(math.isnan, found.values())):
         return "NaN"
@@ -38,11 +41,12 @@ def digits(terms: Iterable[str], values: Iterable[float], certified: dict[str, s
 
 
 def read(path: Path) -> pd.DataFrame:
-    return pd.read_csv(path, engine="pyarrow")  # which rounds correctly
+    """Read a CSV file with Arrow's parser, which rounds every number correctly."""
+    return pd.read_csv(path, engine="pyarrow")
 
 
 def ours(path: Path, bias: bool) -> pd.DataFrame:
-    """coefficients.csv, from the ordinary command."""
+    """Fit a data set with the ordinary `fit` command, and return its coefficients.csv."""
     with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(io.StringIO()):
         flags = f"fit --data.target y --data.test_fraction 0 --model.bias {bias}".split()
         main([*flags, "--data.path", str(path), "--run_dir", run])
@@ -51,10 +55,12 @@ def ours(path: Path, bias: bool) -> pd.DataFrame:
 
 
 def row(path: Path, certified: dict) -> list[str]:
+    """Return one data set's cells: the digits of three libraries' weights, then of two's errors."""
     bias, coef, errors = (certified[key] for key in ("intercept", "coef", "std_error"))
     x = read(path).astype(float)
-    y, table = x.pop("y"), ours(path, bias)
-    with warnings.catch_warnings(action="ignore"):  # of the conditioning, which is the point
+    y = x.pop("y")
+    table = ours(path, bias)
+    with warnings.catch_warnings(action="ignore"):  # These sets are ill-conditioned on purpose.
         ols = sm.OLS(y, x.assign(intercept=1.0) if bias else x).fit(method="qr")
         their_errors = ols.bse
     plain = LinearRegression(fit_intercept=bias).fit(x, y)
@@ -68,6 +74,7 @@ def row(path: Path, certified: dict) -> list[str]:
 
 
 def print_table(folder: Path) -> None:
+    """Print a Markdown table with one row for each data set in `folder`."""
     limits = json.loads((folder / "float64_limit.json").read_bytes())
     print(
         "| | float64's limit | lit-linreg | statsmodels, QR | scikit-learn "

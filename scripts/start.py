@@ -14,20 +14,26 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PYTHON = ROOT / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 PINNED = ["--constraint", "constraints.txt"]
-OLDEST_TORCH = "torch>=2.11"  # as in pyproject.toml
+OLDEST_TORCH = "torch>=2.11"  # Keep this equal to the bound in pyproject.toml.
 
 
 def module(*words: str) -> int:
+    """Run `python -m WORDS` in .venv, and return its exit status."""
     return subprocess.call([str(PYTHON), "-m", *words], cwd=ROOT)
 
 
 def installs(*words: str) -> bool:
-    """From wheels alone: building torch or Arrow from source would fail, after a long wait."""
+    """Run `pip install WORDS`, and return whether it succeeded.
+
+    Only wheels are allowed, because building torch or Arrow from source would fail after a long
+    wait.
+    """
     quiet = ["--quiet", "--disable-pip-version-check"]
     return module("pip", "install", *quiet, "--only-binary", ":all:", *words) == 0
 
 
 def install(package: str) -> None:
+    """Install `package` with the tested versions, or with others if those have no wheels here."""
     # torch goes first and by itself, so that no other package has a say in which build it is.
     if installs(*PINNED, "torch") and installs(*PINNED, "--editable", package):
         return
@@ -45,9 +51,10 @@ def install(package: str) -> None:
 
 
 def main(words: list[str]) -> int:
+    """Set up .venv, run Boston or the tests, and return the exit status."""
     if words[:1] not in ([], ["test"]):
         sys.exit(__doc__)
-    if sys.version_info < (3, 11):  # noqa: UP036  this runs before anything has checked
+    if sys.version_info < (3, 11):  # noqa: UP036  Any Python may run this script.
         sys.exit("lit-linreg needs Python 3.11 or later.")
     print("Installing into .venv. The first time takes a few minutes.", flush=True)
     if not PYTHON.exists():

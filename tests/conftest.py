@@ -1,9 +1,11 @@
+"""The settings and fixtures that apply to every test."""
+
 import gc
 import re
 import sys
 
 import pytest
-import scipy.linalg  # noqa: F401  loads its own BLAS, to be limited below
+import scipy.linalg  # noqa: F401  SciPy loads its own BLAS, whose threads are limited below.
 import torch
 from hypothesis import HealthCheck, settings
 from threadpoolctl import threadpool_limits
@@ -23,17 +25,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-# Tests run side by side, where threads that spin while they wait for a core are very slow.
+# Tests run in parallel. BLAS threads spin while they wait for a core, so each test gets only one.
 torch.set_num_threads(1)
 threadpool_limits(1)
 
 
 def pytest_collection_finish():
-    # The imports have made a million lasting objects, which every full collection would search.
+    """Exempt the million objects that the imports made from every later garbage collection."""
     gc.freeze()
 
 
 def pytest_runtest_setup(item):
+    """Skip a test marked `gpu` if there is no usable GPU, or fail it if `-m gpu` asked for it."""
     if not item.get_closest_marker("gpu"):
         return
     fault = cuda_fault()
@@ -45,7 +48,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request):
-    """Each test runs on the pretend GPU, and on a real one. It gives the command that has two."""
+    """Run the test twice: on the pretend GPU of pretend_gpu.py, and on a real one.
+
+    The fixture's value is the command that starts lit-linreg on that kind of GPU in another
+    process, where the pretend machine has two.
+    """
     if request.param == "real":
         yield COMMAND
         return
@@ -56,7 +63,7 @@ def gpu(request):
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
-    """Each test works in an empty folder."""
+    """Run each test in an empty working folder."""
     monkeypatch.chdir(tmp_path)
 
 
@@ -70,7 +77,11 @@ def figures_only_where_needed(request, monkeypatch):
 
 @pytest.fixture
 def lit(capsys):
-    """Runs a command in this process: `lit("fit --data Boston")`, with further whole words."""
+    """Return a function that runs a command in this process, as in `lit("fit --data Boston")`.
+
+    The function splits its first argument at spaces, and passes any further arguments as whole
+    words. It asserts that the exit status is `status`, and returns the `Outcome`.
+    """
 
     def run(line, *words, status=0):
         capsys.readouterr()
@@ -88,7 +99,7 @@ def lit(capsys):
 
 @pytest.fixture
 def refused(lit):
-    """Runs a command that must exit 2 with one line, and returns that line."""
+    """Return a function like `lit` that expects status 2 and returns the one line of error."""
 
     def run(line, *words):
         outcome = lit(line, *words, status=2)

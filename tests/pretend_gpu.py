@@ -21,7 +21,8 @@ from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
 FREE_BYTES = 2**34
-CROSSING = {
+# These operations may take tensors that are on different devices.
+CROSS_DEVICE_OPERATIONS = {
     "copy_",
     "backward",
     "expand_as",
@@ -29,7 +30,8 @@ CROSSING = {
     "__set__",
     "_has_compatible_shallow_copy_type",
 }
-READING = {
+# These operations make the host wait for the device.
+SYNCHRONIZING_OPERATIONS = {
     "item",
     "tolist",
     "nonzero",
@@ -40,25 +42,36 @@ READING = {
     "__int__",
     "__index__",
 }
-JOINING = {"cat", "stack", "column_stack"}  # other operations take a CPU scalar beside a GPU tensor
-FROM_DATA = {"as_tensor", "asarray", "tensor"}
+# Unlike other operations, these refuse a CPU scalar beside a GPU tensor.
+CONCATENATIONS = {"cat", "stack", "column_stack"}
+CONSTRUCTORS_FROM_DATA = {"as_tensor", "asarray", "tensor"}
 COLLECTIVES = {"all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "reduce"}
-hidden = torch._C.DisableTorchFunction  # within it, torch is itself again
+# Inside this context manager, torch behaves normally again.
+real_torch = torch._C.DisableTorchFunction
 
 
 @dataclass
 class Machine:
+    """The state of the pretend GPUs.
+
+    `current` is the index of the current device, and `waits_raise` is whether a synchronisation is
+    an error. `operations` counts the operations on a GPU, so that a test can tell that one was
+    used.
+    """
+
     current: int = 0
     waits_raise: bool = False
-    operations: int = 0  # on the device, so that a test can tell that it was used
+    operations: int = 0
 
     def resolve(self, device):
+        """Return `device` as a `torch.device`, with the current index if it is a bare "cuda"."""
         if isinstance(device, int):
             return torch.device("cuda", device)
         device = torch.device(device)
         return torch.device("cuda", self.current) if device == torch.device("cuda") else device
 
     def wait(self):
+        """Simulate the host waiting for the device, which raises in the "error" debug mode."""
         if self.waits_raise:
             raise RuntimeError("called a synchronizing CUDA operation")
 
@@ -71,35 +84,42 @@ class Machine:
 
 
 def device_of(tensor):
-    with hidden():
-        if tensor.layout != torch.strided:  # a sparse tensor has no storage but that of its parts
+    """Return the device that a tensor pretends to be on."""
+    with real_torch():
+        if tensor.layout != torch.strided:  # A sparse tensor has no storage of its own.
             tensor = tensor.values()
         return getattr(tensor.untyped_storage(), "pretends", tensor.device)
 
 
-def placed(result, device):
+def tag_device(result, device):
+    """Tag every tensor in `result` as being on `device`, and return `result`."""
     if device.type == "cuda":
-        with hidden():
+        with real_torch():
             for tensor in tensors_in(result):
                 tensor.untyped_storage().pretends = device
     return result
 
 
 def tensors_in(tree):
+    """Return the tensors in nested lists, tuples and dicts."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def real(device):
+def real_device(device):
+    """Return the device that really holds a tensor that pretends to be on `device`."""
     return device if device.type == "meta" else CPU
 
 
-class Pretence(TorchFunctionMode):
+class PretendCudaMode(TorchFunctionMode):
+    """Intercepts each torch function, checks its devices as CUDA would, and runs it on the CPU."""
+
     def __init__(self, machine):
         super().__init__()
         self.machine = machine
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        name = getattr(function, "__name__", "")
+        kwargs = dict(kwargs or {})
         if name in ("_parse_to", "device"):
             return function(*args, **kwargs)
         if name == "__get__":
@@ -118,11 +138,13 @@ class Pretence(TorchFunctionMode):
         device = device_of(tensor)
         pretended = {"device": device, "is_cpu": device == CPU, "is_cuda": device.type == "cuda"}
         name = getter.__self__.__name__
-        return pretended[name] if name in pretended else placed(getter(tensor), device)
+        return pretended[name] if name in pretended else tag_device(getter(tensor), device)
 
     def move(self, name, tensor, args, kwargs):
         copy = kwargs.pop("copy", False)
-        target, dtype, non_blocking = (args[0] if args else name), None, False
+        target = args[0] if args else name
+        dtype = None
+        non_blocking = False
         if name == "to":
             target, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
             if args and isinstance(args[0], Tensor):
@@ -131,7 +153,9 @@ class Pretence(TorchFunctionMode):
         travels = target != device_of(tensor)
         if travels and not non_blocking:
             self.machine.wait()
-        return placed(tensor.to(real(target), dtype or tensor.dtype, copy=copy or travels), target)
+        return tag_device(
+            tensor.to(real_device(target), dtype or tensor.dtype, copy=copy or travels), target
+        )
 
     def prefetch(self, name, tensor):
         if (device_of(tensor) == CPU) != (name == "pin_memory"):
@@ -142,12 +166,12 @@ class Pretence(TorchFunctionMode):
         target = self.machine.resolve(kwargs["device"])
         if target.type == "cuda" and kwargs.get("generator") is not None:
             raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
-        result = function(*args, **kwargs | {"device": real(target)})
+        result = function(*args, **kwargs | {"device": real_device(target)})
         source = next(map(device_of, tensors_in(args)), CPU)
-        if name in FROM_DATA and source != target:
+        if name in CONSTRUCTORS_FROM_DATA and source != target:
             self.machine.wait()
-            result = result.clone()  # or the tag would stick to the source
-        return placed(result, target)
+            result = result.clone()  # Otherwise the source would get the tag too.
+        return tag_device(result, target)
 
     def compute(self, function, name, args, kwargs):
         tensors = tensors_in((args, kwargs))
@@ -157,42 +181,45 @@ class Pretence(TorchFunctionMode):
         self.machine.operations += 1
         if name in ("numpy", "__array__") and not kwargs.get("force"):
             raise TypeError(f"can't convert {device} device type tensor to numpy")
-        if name in READING:
+        if name in SYNCHRONIZING_OPERATIONS:
             self.machine.wait()
         if mixes_devices(name, args, tensors, device):
             found = [str(device_of(each)) for each in tensors]
             raise RuntimeError(f"{name}: expected all tensors on one device, but found {found}")
         result = function(*args, **kwargs)
-        return result if name == "copy_" else placed(result, device)
+        return result if name == "copy_" else tag_device(result, device)
 
 
 def mixes_devices(name, args, tensors, device):
+    """Return whether CUDA would refuse the operation `name` because of where its tensors are."""
     first_on_cpu = device_of(tensors[0]) == CPU
-    if name in (
-        "__getitem__",
-        "__setitem__",
-    ):  # CPU indices may pick from a GPU, but not the reverse
+    if name in ("__getitem__", "__setitem__"):
+        # CPU indices may index a GPU tensor, but GPU indices may not index a CPU tensor.
         return first_on_cpu and any(device_of(each) != CPU for each in tensors_in(args[1]))
-    if name in CROSSING:
+    if name in CROSS_DEVICE_OPERATIONS:
         return False
     in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
     strays = [each for each in tensors if device_of(each) != device]
     scalars = all(each.ndim == 0 and device_of(each) == CPU for each in strays)
-    return bool(strays) and (name in JOINING or not scalars or (in_place and first_on_cpu))
+    return bool(strays) and (name in CONCATENATIONS or not scalars or (in_place and first_on_cpu))
 
 
 def check_collective(machine, tensors):
+    """Raise unless NCCL would accept these tensors in a collective operation."""
     own = machine.resolve("cuda")
     if not all(device_of(each) == own and each.is_contiguous() for each in tensors):
         raise RuntimeError("NCCL takes contiguous tensors on the rank's own GPU")
 
 
 class Stream(torch.Stream):
+    """A stream with nothing to wait for."""
+
     def wait_stream(self, other):
         pass
 
 
 def pretend_cuda(machine, count):
+    """Return replacements for the functions of `torch.cuda`, keyed by name."""
     idle = (
         "Stream",
         "stream",
@@ -218,19 +245,19 @@ def pretend_cuda(machine, count):
 
 
 def pretend_nccl(machine):
-    """gloo does the work, on the tensors as they really are."""
+    """Return replacements for functions of `torch.distributed` that pose as NCCL and use gloo."""
 
     def on_gloo(function):
         def call(*args, device_id=None, device_ids=None, **kwargs):
             args = ["gloo" if isinstance(each, str) and each == "nccl" else each for each in args]
-            with hidden(), torch.inference_mode(False):
+            with real_torch(), torch.inference_mode(False):
                 return function(*args, **kwargs)
 
         return call
 
     def all_gather(outputs, tensor, *args, gather=dist.all_gather, **kwargs):
         check_collective(machine, [tensor, *outputs])
-        with hidden():
+        with real_torch():
             with torch.inference_mode(False):
                 gathered = [each.clone() for each in outputs]
                 gather(gathered, tensor.clone(), *args, **kwargs)
@@ -246,10 +273,12 @@ def pretend_nccl(machine):
 
 
 def saved_location(storage):
+    """Tell `torch.save` the pretend device of a storage, if it has one."""
     return str(storage.pretends) if hasattr(storage, "pretends") else None
 
 
-def restored(storage, location):
+def restore_location(storage, location):
+    """Tag a storage that `torch.load` is asked to put on a GPU."""
     if not location.startswith("cuda"):
         return None
     storage.pretends = torch.device("cuda", torch.device(location).index or 0)
@@ -258,16 +287,18 @@ def restored(storage, location):
 
 @contextmanager
 def pretend_gpus(count=1):
+    """Give torch `count` pretend GPUs inside the block, and yield their `Machine`."""
+    # Import these first. A module imported inside the block would see CUDA as it loads.
     import lit_linreg.cli.check
-    import lit_linreg.cli.commands  # noqa: F401  what is imported later would see CUDA at import
+    import lit_linreg.cli.commands  # noqa: F401
 
     machine = Machine()
-    packages = [(1, saved_location, restored), *torch.serialization._package_registry]
+    packages = [(1, saved_location, restore_location), *torch.serialization._package_registry]
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(torch.cuda, **pretend_cuda(machine, count)))
         stack.enter_context(mock.patch.multiple(dist, **pretend_nccl(machine)))
         stack.enter_context(mock.patch.object(torch.serialization, "_package_registry", packages))
-        stack.enter_context(Pretence(machine))
+        stack.enter_context(PretendCudaMode(machine))
         yield machine
 
 

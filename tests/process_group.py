@@ -1,4 +1,4 @@
-"""For scripts whose ranks run several commands in one process group."""
+"""A process group for test scripts whose ranks run several commands in one launch."""
 
 import os
 from contextlib import contextmanager
@@ -8,7 +8,10 @@ import torch.distributed as dist
 
 @contextmanager
 def process_group():
-    """None outside torchrun. If it is left open, gloo's threads can abort Python as it exits."""
+    """Open a gloo process group under torchrun, and do nothing in a single process.
+
+    The group is closed at the end, because gloo's threads can otherwise abort Python as it exits.
+    """
     if "RANK" not in os.environ:
         yield
         return

@@ -1,4 +1,4 @@
-"""The manual's commands and snippets run, in the order of their page."""
+"""The manual's commands and snippets run in the order of their page, and its facts are current."""
 
 import re
 import shlex
@@ -14,7 +14,8 @@ from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 from tests.support import ROOT, close, finish, start
 
 PAGES = ["README.md", "data/README.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
-# .ci/run and test_install.py cover setting up, and test_devices.py the launchers.
+# Lines that start like this are not run here. .ci/run and test_install.py cover setting up, and
+# cli/test_devices.py and cli/test_launch.py cover the launchers.
 ELSEWHERE = (
     "python3 scripts/start.py",
     "source ",
@@ -28,7 +29,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:::(torch|lightning|onnx|copyreg)
 
 @pytest.fixture(autouse=True)
 def files(monkeypatch):
-    # As on a machine with no GPU: given several, a stock Trainer would launch pytest again.
+    """Hide any GPU, and provide the files that the manual refers to."""
+    # With several GPUs, a default Trainer would start its other ranks by running pytest again.
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     for accelerator in (CUDAAccelerator, MPSAccelerator):
         monkeypatch.setattr(accelerator, "is_available", staticmethod(lambda: False))
@@ -37,20 +39,24 @@ def files(monkeypatch):
     random = np.random.default_rng(0)
     x = random.normal(size=(300, 8))
     np.save("x.npy", x.astype(np.float16))
-    np.save("y.npy", y := x[:, :2] + random.normal(size=(300, 2)))
+    y = x[:, :2] + random.normal(size=(300, 2))
+    np.save("y.npy", y)
     parts = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "part": np.arange(300) % 2, "y": y[:, 0]})
     parts.to_parquet("parts", partition_cols=["part"])
 
 
 def text_of(page):
+    """Return the Markdown of a page, given its path in the repository."""
     return (ROOT / page).read_text(encoding="utf-8")
 
 
 def blocks(page):
+    """Return the language and the text of each fenced code block of a page."""
     return re.findall(r"^```(\w+)\n(.*?)^```", text_of(page), re.MULTILINE | re.DOTALL)
 
 
 def run_line(lit, line):
+    """Run one shell line of the manual. Scripts and multi-device runs get their own process."""
     program, *words = shlex.split(line, comments=True)
     if program == "python":
         finish(start(" ".join(words[1:]), [sys.executable, ROOT / words[0]]))
@@ -86,8 +92,12 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def lasting(summary):
-    """Its words and its numbers, less the lines on this machine and on SGD's last digits."""
+def words_and_numbers(summary):
+    """Return the words and the numbers of a printed summary.
+
+    The line that names the machine and the last digits of SGD's gap are left out, because they vary
+    between machines.
+    """
     text = re.sub(r"Ran on .*|(?<=converged to the analytic solution) .*", "", summary)
     number = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
     return re.sub(number, "#", text).split(), [float(each) for each in re.findall(number, text)]
@@ -96,9 +106,8 @@ def lasting(summary):
 @pytest.mark.slow
 def test_the_readme_shows_the_real_summary(lit):
     (shown,) = (text for language, text in blocks("README.md") if language == "text")
-    (words, numbers), (their_words, their_numbers) = map(
-        lasting, [lit("fit --data Boston").out, shown]
-    )
+    words, numbers = words_and_numbers(lit("fit --data Boston").out)
+    their_words, their_numbers = words_and_numbers(shown)
     assert words == their_words
     close(numbers, their_numbers, 1e-3)
 
@@ -107,14 +116,16 @@ def test_the_readme_shows_the_real_summary(lit):
 @pytest.mark.parametrize("flags", ["", "--data.missing mean --model.ridge 1", "--model.bias false"])
 def test_pandas_serves_model_json(lit, flags):
     rows = pd.read_csv("data/houses.csv")
-    rows.loc[::9, "district"], rows.loc[::31, "sold"] = None, None
+    rows.loc[::9, "district"] = None
+    rows.loc[::31, "sold"] = None
     rows.to_csv("train.csv", index=False)
     rows.astype(object).replace({"district": {"South": "Unseen"}}).fillna({"area": "NA"}).to_csv(
         "data/new_houses.csv", index=False
     )
     lit(f"fit --data.path train.csv --data.target price,rooms --run_dir runs/houses {flags}")
     lit("predict --ckpt_path runs/houses/model.ckpt --data.path data/new_houses.csv")
-    exec(blocks("docs/python.md")[-1][1], names := {})
+    names = {}
+    exec(blocks("docs/python.md")[-1][1], names)
     close(names["predicted"], pd.read_csv("predictions.csv"), 1e-9)
 
 

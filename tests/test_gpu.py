@@ -45,10 +45,12 @@ def table():
 
 
 def devices(folder):
+    """Return the device of each rank of the run in `folder`."""
     return [rank["device"].split()[0] for rank in saved(folder)["ran_on"]["ranks"]]
 
 
 def needs_two(command):
+    """Skip the test if it is on real GPUs and the machine has fewer than two."""
     if command == COMMAND and torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
 
@@ -82,7 +84,8 @@ def test_resume_test_and_predict_and_then_without_a_gpu(gpu, lit, monkeypatch):
 
 def test_a_model_loaded_onto_the_gpu(gpu):
     frame = houses().drop(columns=["w", "street"])
-    (model := fit(frame, "price", accelerator="cuda")).save("run")
+    model = fit(frame, "price", accelerator="cuda")
+    model.save("run")
     loaded = LinearRegression.load_from_checkpoint("run", map_location="cuda")
     assert loaded.linear.weight.is_cuda
     close(loaded.uncertainty.bias_se.cpu(), model.results.analytic.bias_se)
@@ -101,7 +104,8 @@ def test_rows_beside_effects_are_checked_there(gpu, lit):
 
 @pytest.mark.filterwarnings("ignore::lit_linreg.FitWarning", "ignore:You passed in a `val_d")
 def test_somebody_elses_module(gpu):
-    data, check = Arrays(X, X @ [1, 2, 3], test_fraction=0), AnalyticSolution()
+    data = Arrays(X, X @ [1, 2, 3], test_fraction=0)
+    check = AnalyticSolution()
     trainer(check, accelerator="cuda", devices=1, max_epochs=20).fit(Line(3), data)
     close(check.results.sgd.weight, [[1, 2, 3]], 1e-2)
 
@@ -115,7 +119,8 @@ def test_a_step_does_not_wait_for_the_device(gpu):
         def on_train_batch_end(self, *_):
             torch.cuda.set_sync_debug_mode("default")
 
-    model, data = LinearRegression(ridge=1e-9, tolerance=1e-5), Arrays(X, X @ [1, 2, 3])
+    model = LinearRegression(ridge=1e-9, tolerance=1e-5)
+    data = Arrays(X, X @ [1, 2, 3])
     try:
         with warnings.catch_warnings(action="ignore", category=FitWarning):
             trainer(Strict(), accelerator="cuda", devices=1).fit(model, data)
@@ -162,7 +167,8 @@ def test_predict_uses_the_gpu_that_is_named(lit):
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 def test_the_pretend_gpu_raises_where_cuda_would():
     with pretend_gpus(count=2):
-        here, there = torch.ones(2), torch.ones(2, device="cuda")
+        here = torch.ones(2)
+        there = torch.ones(2, device="cuda")
         assert (there * torch.tensor(2.0))[here.long()].device == torch.device("cuda:0")
         for other in (here, there.to("cuda:1")):
             with pytest.raises(RuntimeError, match="one device"):

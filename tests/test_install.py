@@ -1,4 +1,4 @@
-"""Installed away from the checkout, the package brings its data along."""
+"""The package installs and fits Boston outside the checkout, and scripts/start.py falls back."""
 
 import subprocess
 import sys
@@ -23,7 +23,7 @@ def test_boston_from(source, monkeypatch):
         subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", "dist", ROOT], check=True)
         (package,) = Path("dist").iterdir()
     subprocess.run([*PIP, "install", *OFFLINE, "--target", "site", package], check=True)
-    monkeypatch.setenv("PYTHONPATH", str(Path("site").resolve()))  # ahead of the checkout
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").resolve()))  # It precedes the checkout.
     home = finish(start("", [sys.executable, "-c", "import lit_linreg as p; print(p.__file__)"]))
     assert Path(home.out.strip()).is_relative_to(Path("site").resolve())
     assert Path("site/lit_linreg/py.typed").exists()

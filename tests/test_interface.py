@@ -8,11 +8,13 @@ import pytest
 import lit_linreg
 from tests.support import ROOT, saved
 
-# By name: the parameters in order, with their defaults. A star marks a keyword-only one.
+# This maps each released name to its parameters, in order and with their defaults. A star marks a
+# keyword-only parameter, and an exception class maps to None.
 RELEASED = saved(ROOT / "tests", "released_interface.json")
 
 
 def spelled(parameter):
+    """Return a parameter as released_interface.json writes it, such as "*seed=0"."""
     star = "*" if parameter.kind == parameter.KEYWORD_ONLY else ""
     default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
     return f"{star}{parameter.name}{default}"

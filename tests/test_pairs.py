@@ -56,6 +56,7 @@ with process_group():
 
 
 def table():
+    """Return the table that every case fits, with two targets and columns for each role."""
     draw = np.random.default_rng(0)
     frame = pd.DataFrame({name: draw.lognormal(0, 0.5, ROWS) for name in "abc"})
     for name, levels in {"shop": 12, "week": 30, "town": 4, "buyer": 25}.items():
@@ -66,16 +67,21 @@ def table():
 
 
 def pairs_of(case):
+    """Return every pair of a case's (option, value) choices."""
     return set(itertools.combinations([(name, str(value)) for name, value in case.items()], 2))
 
 
 def covering_cases():
-    """Greedily, from a seeded pool, until every pair that is built is in some case."""
+    """Return a few cases that together contain every supported pair of choices.
+
+    They are chosen by greedy set cover from a seeded pool of random cases.
+    """
     draw = random.Random(0)
     pool = [{name: draw.choice(values) for name, values in CHOICES.items()} for _ in range(3000)]
     pool = [case for case in pool if not any(each.items() <= case.items() for each in NOT_BUILT)]
     pairs = [pairs_of(case) for case in pool]
-    left, cases = set().union(*pairs), []
+    left = set().union(*pairs)
+    cases = []
     while left:
         best = max(range(len(pool)), key=lambda place: len(pairs[place] & left))
         cases.append(pool[best])
@@ -87,6 +93,7 @@ CASES = covering_cases()
 
 
 def data_options(case):
+    """Return a case's keyword arguments for `Table`."""
     options = {"split": case["split"], "folds": case["folds"]}
     if case["formula"]:
         sides = case["targets"][0] if len(case["targets"]) == 1 else "cbind(y, z)"
@@ -105,6 +112,7 @@ def data_options(case):
 
 
 def commands(case, run):
+    """Return the command lines that fit a case into the folder `run`: two if the case resumes."""
     flags = {f"data.{name}": value for name, value in data_options(case).items()}
     flags |= {"model.solver": case["solver"], "model.loss": case["loss"]}
     if case["loss"] == "quantile":
@@ -123,12 +131,15 @@ def commands(case, run):
 
 
 def terms(case, frame):
+    """Return a case's design matrix without the constant, built without lit-linreg."""
     if case["formula"]:
         return np.column_stack([frame.a, np.log(frame.b), frame.c, frame.a * np.log(frame.b)])
     return frame[["a", "b", "c"]].to_numpy()
 
 
 def huber(x, y, weight):
+    """Return the slopes of Huber regression with a fitted scale, found by SciPy's L-BFGS-B."""
+
     def objective(parameters):
         *coefficients, scale = parameters
         z = (y - x @ coefficients) / scale
@@ -142,6 +153,7 @@ def huber(x, y, weight):
 
 
 def their_weights(case, x, y, weight):
+    """Return one target's weights as scikit-learn or SciPy finds them."""
     if case["loss"] == "huber":
         return huber(sm.add_constant(x), y, weight)
     if case["loss"] == "quantile":
@@ -152,16 +164,22 @@ def their_weights(case, x, y, weight):
 
 
 def check(lit, case, run):
-    """The split has tests of its own. Here it only says which rows the others are to fit."""
-    whole, results = table(), saved(run)
+    """Assert that a finished run has the right weights, scores, standard errors and folds.
+
+    The training rows are taken from `Table`, because splitting has tests of its own.
+    """
+    whole = table()
+    results = saved(run)
     batches = Table("t.parquet", **data_options(case)).train_dataloader()
     train = whole.iloc[np.concatenate([batch.row for batch in batches])]
     weight = train.w.to_numpy() if case["weights"] else np.ones(len(train))
-    x, y = terms(case, train), train[case["targets"]].to_numpy()
+    x = terms(case, train)
+    y = train[case["targets"]].to_numpy()
     if case["absorb"]:
         dummies = pd.get_dummies(train.town).to_numpy(float)
         means = dummies @ ((dummies.T * weight) / (weight @ dummies)[:, None])
-        x, y = x - means @ x, y - means @ y
+        x = x - means @ x
+        y = y - means @ y
     expected = [their_weights(case, x, column, weight) for column in y.T]
     close(results["analytic"]["weight"], expected, 1e-5, 1e-6)
     if case["solver"] == "sgd":
@@ -176,7 +194,7 @@ def check(lit, case, run):
     close(saved(".", "scores.json")["mse"], mse, 1e-9)
     close(results[case["solver"]]["test"]["mse"], mse, 1e-9)
 
-    # Errors and folds are those of one rank, in memory and unbroken.
+    # Standard errors and folds equal those of an uninterrupted run on one rank, in memory.
     simplest = case | {"solver": "analytic", "ranks": 1, "streaming": False, "resume": False}
     lit("", *commands(simplest, f"{run}_simplest")[0])
     other = saved(f"{run}_simplest")

@@ -1,1 +1,4 @@
-"""The sections of benchmark.py."""
+"""The sections of scripts/benchmark.py. Each prints one table of docs/speed.md.
+
+Read measuring.py first: it has the clocks and the checks that every section uses.
+"""

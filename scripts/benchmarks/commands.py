@@ -1,4 +1,4 @@
-"""Whole commands, each in a new process: their time and their memory."""
+"""The time and memory of whole commands, each of which runs in a new process."""
 
 import io
 import json
@@ -18,24 +18,22 @@ import torch
 
 from benchmarks.measuring import (
     Setting,
-    agree,
-    in_turns,
+    check_agreement,
     planted,
     print_head,
     print_row,
-    timed,
-    watched,
+    time_and_memory,
 )
 from lit_linreg import Table
 from lit_linreg.cli import main
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "lit_linreg"]
-GROUP_ROWS = 2**20  # as pandas and pyarrow write them
+GROUP_ROWS = 2**20  # This is the size of the row groups that pandas and pyarrow write.
 
 
 def write_parquet(path: Path, rows: int) -> None:
-    """50 features, sorted by the first, which y rises with."""
+    """Write a table of 50 features whose rows are sorted by the first, on which y depends most."""
     names = [*(f"x{place}" for place in range(50)), "y"]
     schema = pa.schema([(name, pa.float64()) for name in names])
     with pq.ParquetWriter(path, schema) as writer:
@@ -46,34 +44,40 @@ def write_parquet(path: Path, rows: int) -> None:
 
 
 def fit(setting: Setting, folder: Path, flags: str) -> tuple[float, float, Any]:
-    """Seconds, GB and results.json."""
+    """Run `lit-linreg fit` with `flags`, and return its seconds, peak GB and results.json."""
     run = Path(tempfile.mkdtemp(dir=folder))
     place = f"--trainer.accelerator {setting.device.type} --run_dir"
-    seconds, memory = watched([*COMMAND, "fit", *f"{flags} {place}".split(), run], folder)
+    seconds, memory = time_and_memory([*COMMAND, "fit", *f"{flags} {place}".split(), run], folder)
     return seconds, memory, json.loads((run / "results.json").read_bytes())
 
 
 def sgd_on_sorted_parquet(setting: Setting) -> None:
+    """Time SGD on large sorted Parquet files, first without the cache and then with it."""
     print_head(
         "sorted Parquet", "seconds", "once cached", "of which checking", "GB", "epochs", "gap"
     )
     for rows in map(setting.rows, (1_000_000, 10_000_000)):
         with tempfile.TemporaryDirectory() as name:
-            path, cache = Path(name, "table.parquet"), Path(name, "cache")
+            path = Path(name, "table.parquet")
+            cache = Path(name, "cache")
             write_parquet(path, rows)
             flags = f"--data.path {path.name} --data.target y --data.cache_dir {cache.name}"
             seconds, memory, results = fit(setting, path.parent, flags)
             cached = fit(setting, path.parent, flags)[0]
             table = Table(path, "y", cache_dir=str(cache))
-            table.load(streamed=False)  # so that there is a cache for these very options
-            checking = timed(partial(table.load, streamed=False))[0]
-        agree("SGD", results["sgd"]["weight"], results["analytic"]["weight"], 1e-4)
+            table.load(streamed=False)  # This builds the cache for these options.
+            checking = setting.timed(partial(table.load, streamed=False))[0]
+        check_agreement("SGD", results["sgd"]["weight"], results["analytic"]["weight"], 1e-4)
         epochs = results["sgd"]["epochs"]
         print_row([f"{rows:,} x 50", seconds, cached, checking, memory, epochs, results["gap"]])
 
 
 def step_cost(setting: Setting) -> None:
-    """From the difference between a short run and a long one, of 1,000 steps an epoch."""
+    """Measure the cost of one SGD step, on one device and on several.
+
+    It is the difference between runs of 21 epochs and of one, at 1,000 steps an epoch. Seconds per
+    epoch therefore equal milliseconds per step.
+    """
     flags = "--data Synthetic --data.rows 32000 --data.batch_size 32 --model.tolerance 0"
     most = torch.cuda.device_count() if setting.device.type == "cuda" else 2
     print_head("devices", "milliseconds a step")
@@ -85,7 +89,10 @@ def step_cost(setting: Setting) -> None:
 
 
 def real_tables(setting: Setting) -> None:
-    """With no flag but the target. tests/data/test_real_tables.py checks these fits."""
+    """Time fits of three public tables, with no flag but the target.
+
+    tests/data/test_real_tables.py checks the answers of these fits.
+    """
     tables = {
         ("nycflights13", "flights"): "arr_delay",
         ("ggplot2", "diamonds"): "price",
@@ -103,6 +110,7 @@ def real_tables(setting: Setting) -> None:
 
 
 def startup(setting: Setting) -> None:
+    """Time the quickest commands, beside Lightning's import alone."""
     commands = {
         "`import lightning`": [sys.executable, "-c", "import lightning"],
         "`fit --data Boston`": [*COMMAND, "fit", "--data", "Boston"],
@@ -113,11 +121,15 @@ def startup(setting: Setting) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, command in commands.items():
             run = partial(subprocess.run, command, cwd=folder, check=True, capture_output=True)
-            print_row([name, timed(run, budget=30)[0]])
+            print_row([name, setting.timed(run, budget=30)[0]])
 
 
 def logging_cost(setting: Setting) -> None:
-    """Whole commands vary by more than this, so the difference is taken in a warm process."""
+    """Measure the share of a small command's time that goes to TensorBoard logging.
+
+    The times of whole commands vary by more than that, so the runs with and without logging are
+    compared inside this process.
+    """
     lessons = {
         "Boston": ["--data", "Boston"],
         "the first lesson": ["--config", str(ROOT / "configs" / "synthetic.yaml")],
@@ -128,6 +140,10 @@ def logging_cost(setting: Setting) -> None:
             words = ["fit", *flags, "--trainer.default_root_dir", folder]
             words += ["--trainer.accelerator", setting.device.type]
             unlogged = [*words, "--trainer.logger", "false"]
-            logged, bare = in_turns([partial(main, words), partial(main, unlogged)], rounds=9)
-            whole = min(watched([*COMMAND, *words], Path(folder))[0] for _ in range(3))
+            logged, bare = setting.timed_in_turns(
+                [partial(main, words), partial(main, unlogged)], rounds=9
+            )
+            whole = min(
+                time_and_memory([*COMMAND, *words], Path(folder))[0] for _ in setting.runs(3)
+            )
         print_row([name, whole, logged - bare, f"{(logged - bare) / whole:.1%}"])

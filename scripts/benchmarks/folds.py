@@ -1,4 +1,4 @@
-"""Cross-validation from merged moments, beside a fit for each fold."""
+"""The speed of cross-validation from merged moments, beside scikit-learn's refit for each fold."""
 
 from functools import partial
 
@@ -7,12 +7,13 @@ from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.model_selection import KFold, cross_val_score
 
 import lit_linreg
-from benchmarks.measuring import Setting, agree, in_turns, planted, print_head, print_row, timed
+from benchmarks.measuring import Setting, check_agreement, planted, print_head, print_row
 
 FOLDS = 10
 
 
 def ten_folds(setting: Setting) -> None:
+    """Time ten-fold cross-validation under each kind of split, beside `cross_val_score`."""
     peers = {
         "`Ridge`": Ridge(alpha=1e-9, solver="cholesky"),
         "`LinearRegression`": LinearRegression(),
@@ -20,19 +21,20 @@ def ten_folds(setting: Setting) -> None:
     names = (f"`cross_val_score`, {name}" for name in peers)
     print_head("rows x features", "one fit", "random", "ordered", "group", "time", *names)
     for full, features in [(1_000_000, 100), (50_000, 1000), (2_000_000, 13)]:
-        x, y = planted(rows := setting.rows(full, fewest=3 * features), features)
+        rows = setting.rows(full, fewest=3 * features)
+        x, y = planted(rows, features)
         fit = partial(lit_linreg.fit, x, y, accelerator=setting.device.type)
         ordered = partial(fit, folds=FOLDS, split="ordered")
         keyed = partial(fit, folds=FOLDS, split_by=np.arange(rows) // 10)
         fits = [fit, partial(fit, folds=FOLDS), ordered]
         fits += [partial(keyed, split=split) for split in ("group", "time")]
-        seconds = in_turns(fits, rounds=3)
+        seconds = setting.timed_in_turns(fits, rounds=3)
         ours = [fold.mse for fold in ordered().results.cv.per_fold]
         for name, peer in peers.items():
             scoring = "neg_mean_squared_error"
-            took, scores = timed(
+            took, scores = setting.timed(
                 partial(cross_val_score, peer, x, y, cv=KFold(FOLDS), scoring=scoring)
             )
-            agree(name, -scores, ours, 1e-9)
+            check_agreement(name, -scores, ours, 1e-9)
             seconds.append(took)
         print_row([f"{rows:,} x {features:,}", *seconds])

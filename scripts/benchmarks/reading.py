@@ -1,4 +1,4 @@
-"""From a file to its least-squares fit, beside the quickest scripts."""
+"""The time from a file to its least-squares fit, beside short polars and pandas scripts."""
 
 import sys
 import tempfile
@@ -9,7 +9,14 @@ import numpy as np
 import polars
 
 from benchmarks.commands import fit, write_parquet
-from benchmarks.measuring import Setting, agree, planted, print_head, print_row, watched
+from benchmarks.measuring import (
+    Setting,
+    check_agreement,
+    planted,
+    print_head,
+    print_row,
+    time_and_memory,
+)
 
 RUNS = 3
 FEW_ROWS = 1000
@@ -30,17 +37,19 @@ numpy.save("weight.npy", sklearn.linear_model.LinearRegression().fit(x, y).coef_
 
 
 def write_csv(path: Path, rows: int) -> None:
-    """20 features, with six decimals."""
+    """Write a CSV file with 20 features and a target, rounded to six decimals."""
     x, y = planted(rows, 20)
     frame = polars.from_numpy(x, [f"x{place}" for place in range(20)]).with_columns(y=y)
     frame.write_csv(path, float_precision=6)
 
 
 def analytic_on_csv(setting: Setting) -> None:
+    """Measure the analytic fit of a large CSV file."""
     _beside_scripts(setting, "csv", setting.rows(2_000_000), write_csv)
 
 
 def analytic_on_parquet(setting: Setting) -> None:
+    """Measure the analytic fit of a large Parquet file."""
     _beside_scripts(setting, "parquet", setting.rows(5_000_000), write_parquet)
 
 
@@ -58,7 +67,9 @@ def _beside_scripts(
         def ours(path: str, flags: str = "", runs: int = RUNS) -> tuple[float, float, dict]:
             line = f"--data.path {path} --data.target y --model.solver analytic"
             line += f" --data.cache_dir cache {flags}"
-            return min((fit(setting, folder, line) for _ in range(runs)), key=lambda run: run[0])
+            return min(
+                (fit(setting, folder, line) for _ in setting.runs(runs)), key=lambda run: run[0]
+            )
 
         print_head(f"{kind}, {rows:,} rows", "seconds", "less start-up", "GB")
         start_up, memory, _ = ours(f"few.{kind}")
@@ -69,8 +80,10 @@ def _beside_scripts(
         print_row(["lit-linreg, no rows held out", seconds, seconds - start_up, memory])
         for peer, script in SCRIPTS.items():
             command = [sys.executable, "-c", script.format(kind=kind)]
-            seconds, memory = min(watched(command, folder) for _ in range(RUNS))
-            agree(peer, np.load(folder / "weight.npy"), results["analytic"]["weight"], 1e-8)
+            seconds, memory = min(time_and_memory(command, folder) for _ in setting.runs(RUNS))
+            check_agreement(
+                peer, np.load(folder / "weight.npy"), results["analytic"]["weight"], 1e-8
+            )
             print_row([peer, seconds, "", memory])
         seconds, memory, _ = ours("ten", runs=1)
         print_row(["lit-linreg on ten such files", seconds, seconds - start_up, memory])

@@ -1,11 +1,10 @@
-"""`check` passes on sound ranks, and fails on each kind of bad one."""
+"""`lit-linreg check` passes when the ranks are sound, and fails for each kind of faulty rank."""
 
-import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support import finish, free_port, saved, start
+from tests.support import TORCHRUN, finish, free_port, saved, start
 
 # One launch tries every fault in turn, on rank 1 of 3.
 SCRIPT = """
@@ -59,9 +58,8 @@ def test_too_few_gpus(lit, refused):
 @pytest.mark.slow
 def test_it_can_fail():
     Path("faults.py").write_text(SCRIPT)
-    launcher = [sys.executable, "-m", "torch.distributed.run"]
     group = f"--master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node 3"
-    out = finish(start(f"{group} faults.py", launcher)).out
+    out = finish(start(f"{group} faults.py", TORCHRUN)).out
     for fault, failure in {
         "none": None,
         "slow": None,

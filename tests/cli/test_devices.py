@@ -1,7 +1,6 @@
-"""Several processes give the answer of one. A launch costs seconds, so each does many fits."""
+"""Several processes give the same answer as one, and a failure in one of them ends them all."""
 
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ import statsmodels.formula.api as smf
 
 from tests.support import (
     CASES,
+    TORCHRUN,
     agree,
     close,
     finish,
@@ -51,7 +51,6 @@ with process_group():
     for name, flags in json.load(open("fits.json")).items():
         main(f"fit {flags} --trainer.accelerator cpu --run_dir {sys.argv[1]}/{name}".split())
 """
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 CPU = "--trainer.accelerator cpu"
 
 
@@ -67,6 +66,7 @@ def files():
 
 
 def torchrun(nodes, each, line):
+    """Start one torchrun for each of `nodes` nodes, with `each` ranks, and return the processes."""
     group = f"--master-addr 127.0.0.1 --master-port {free_port()} --nnodes {nodes}"
     lines = (f"{group} --node-rank {n} --nproc-per-node {each} {line}" for n in range(nodes))
     return [start(line, TORCHRUN) for line in lines]
@@ -98,7 +98,8 @@ def test_two_devices_write_one_run(lit):
 
 
 def test_uneven_shares_are_scored_and_predicted_once(lit):
-    case, stem = saved(CASES, "expected.json")["ddp_uneven_metrics"], CASES / "ddp_uneven_metrics"
+    case = saved(CASES, "expected.json")["ddp_uneven_metrics"]
+    stem = CASES / "ddp_uneven_metrics"
     flags = "--data.target y --data.test_fraction 0 --model.solver analytic --run_dir run"
     lit(f"fit {flags} --data.path", f"{stem}.csv")
     Path("new.csv").write_bytes(stem.with_suffix(".new.csv").read_bytes())
@@ -135,8 +136,9 @@ def test_a_dead_rank_ends_the_run(rank):
     line = f"fit --data Boston {endless} {CPU} --trainer.devices 2 --run_dir run"
     process = start(line, fresh=True)  # Rank 1 must be a child of this process.
     wait_for(Path("run/model.ckpt").exists, process)
-    ranks = [parent := psutil.Process(process.pid), *parent.children()]
+    parent = psutil.Process(process.pid)
+    ranks = [parent, *parent.children()]
     ranks[rank].kill()
-    outcome = finish(process, status=None)  # returns once every rank has closed its output
+    outcome = finish(process, status=None)  # This waits for every rank to close its output.
     assert outcome.status != 0
     assert "Traceback" not in outcome.err

@@ -1,3 +1,5 @@
+"""`lit-linreg fit`: the shipped configs, the files of a run, usage errors and help."""
+
 import shutil
 import sys
 from pathlib import Path
@@ -25,8 +27,10 @@ def files():
 def test_the_lesson_is_a_plain_pytorch_loop(lit):
     outcome = lit("fit --config configs/synthetic.yaml --run_dir run")
     torch.manual_seed(0)
-    layer, x = torch.nn.Linear(1, 1, dtype=torch.float64), torch.arange(11.0).double()[:, None]
-    optimizer, losses = torch.optim.SGD(layer.parameters(), lr=0.01), []
+    layer = torch.nn.Linear(1, 1, dtype=torch.float64)
+    x = torch.arange(11.0).double()[:, None]
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+    losses = []
     for _ in range(100):
         optimizer.zero_grad()
         losses.append(torch.nn.functional.mse_loss(layer(x), 2 * x + 1))
@@ -72,7 +76,8 @@ def test_linear_probe_config(lit):
     random = np.random.default_rng(0)
     x = random.normal(size=(100, 120)).astype(np.float16)
     np.save("embeddings.npy", x)
-    np.save("targets.npy", y := x[:, :3] + random.normal(size=(100, 3)))
+    y = x[:, :3] + random.normal(size=(100, 3))
+    np.save("targets.npy", y)
     lit("fit --config configs/linear_probe.yaml --data.split ordered --run_dir run")
     theirs = Ridge(np.array(saved()["ridge"]), solver="svd").fit(x[:70].astype(float), y[:70])
     close(saved()["analytic"]["weight"], theirs.coef_, 1e-8)
@@ -106,7 +111,8 @@ def test_runs_are_numbered_and_a_used_folder_is_refused(lit, refused):
 @pytest.mark.slow
 def test_the_analytic_solver_stores_its_weights(lit):
     lit(f"{FIT} --model.solver analytic --run_dir run")
-    results, layer = saved(), LinearRegression.load_from_checkpoint("run/model.ckpt").to_linear()
+    results = saved()
+    layer = LinearRegression.load_from_checkpoint("run/model.ckpt").to_linear()
     assert (results["sgd"], results["gap"], results["converged"]) == (None, None, None)
     assert layer.weight.tolist() == results["analytic"]["weight"]
     assert layer.bias.tolist() == results["analytic"]["bias"]

@@ -1,4 +1,4 @@
-"""Another processor rounds differently, and the rows are the same rows all the same."""
+"""Data is still recognised when another processor has rounded its last digits differently."""
 
 import json
 import sys
@@ -18,7 +18,7 @@ LEARNED = ("fill", "shares", "means", "centres", "scales", "knots", "pieces")
 
 
 def nudged(tree, is_learned=False):
-    """With the last digit of every learned number changed."""
+    """Return a schema in which every learned number is moved to the next float."""
     if isinstance(tree, dict):
         return {key: nudged(each, is_learned or key in LEARNED) for key, each in tree.items()}
     if isinstance(tree, list):
@@ -27,6 +27,7 @@ def nudged(tree, is_learned=False):
 
 
 def round_targets_up(setattr):
+    """Patch `Arrays` to move every target to the next float, as another processor might."""
     build = Arrays.__init__
     setattr(Arrays, "__init__", lambda self, x, y, **k: build(self, x, np.nextafter(y, 1e9), **k))
 

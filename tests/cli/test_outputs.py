@@ -1,4 +1,4 @@
-"""Nothing is lost: not to an output, a failed resume, another writer or a full disk."""
+"""No file is lost to an --output, a failed resume, a second writer or a full disk."""
 
 import sys
 from pathlib import Path
@@ -25,6 +25,7 @@ def files():
 
 
 def contents(folder="."):
+    """Return the bytes of each file under `folder`, except TensorBoard's logs, keyed by path."""
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {path: path.read_bytes() for path in files if not path.name.startswith("events")}
 
@@ -63,7 +64,7 @@ def test_the_files_of_targets_are_inputs_too(lit, refused):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rate", [5, 1.1])  # the second saves good epochs before it blows up
+@pytest.mark.parametrize("rate", [5, 1.1])  # At 1.1, some good epochs precede the divergence.
 @pytest.mark.figures
 def test_a_failed_resume_leaves_the_earlier_results(lit, rate):
     lit(f"{FIT} --data.batch_size 99")
@@ -113,9 +114,10 @@ def test_somebody_elses_folder_is_not_taken(refused):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("most_bytes", [100, 4000, 40_000, 150_000])  # each stops another writer
+@pytest.mark.parametrize("most_bytes", [100, 4000, 40_000, 150_000])
 @pytest.mark.figures
 def test_a_full_disk_gives_one_message_with_the_path(most_bytes):
+    """Each limit on the size of a file stops the run at a different file."""
     pytest.importorskip("resource")
     Path("limited.py").write_text(
         "import resource, signal\n"

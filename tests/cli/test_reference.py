@@ -1,4 +1,4 @@
-"""Inputs with known answers, through the ordinary commands."""
+"""The commands reproduce known answers: the awkward tables of tests/cases/, Boston and NIST's."""
 
 import json
 import math
@@ -35,6 +35,7 @@ NOTES = {
 
 
 def by_term(results, solver="analytic", suffix=""):
+    """Return the first target's bias and weights from results.json, keyed by term."""
     fit = results[solver]
     named = dict(zip(results["terms"], fit[f"weight{suffix}"][0], strict=True))
     return {"intercept": fit[f"bias{suffix}"][0], **named}
@@ -44,7 +45,8 @@ def by_term(results, solver="analytic", suffix=""):
 @pytest.mark.parametrize("name", [name for name, case in EXPECTED.items() if "error" not in case])
 @pytest.mark.figures
 def test_case(lit, name):
-    case, new = EXPECTED[name], str(CASES / f"{name}.new.csv")
+    case = EXPECTED[name]
+    new = str(CASES / f"{name}.new.csv")
     lit(FIT_ALL, case["target"], "--data.path", str(CASES / f"{name}.csv"), *case["flags"])
     results = saved()
     fit = results["analytic"]
@@ -126,6 +128,7 @@ def test_boston_with_no_header_names_the_option(refused):
 
 
 def digits(found, certified):
+    """Return the number of correct digits in the least accurate value, up to 15."""
     errors = [
         abs(Decimal(found[k]) - Decimal(v)) / (abs(Decimal(v)) or 1) for k, v in certified.items()
     ]
@@ -141,10 +144,8 @@ def digits(found, certified):
 )
 def test_nist(lit, name):
     folder = REFERENCE / "nist"
-    certified, limit = (
-        saved(folder, "certified.json")[name],
-        saved(folder, "float64_limit.json")[name],
-    )
+    certified = saved(folder, "certified.json")[name]
+    limit = saved(folder, "float64_limit.json")[name]
     lit(FIT_ALL, "y", f"--data.path={folder / name}.csv", f"--model.bias={certified['intercept']}")
     results = saved()
     assert digits(by_term(results), certified["coef"]) >= limit["coef"] - 0.5

@@ -1,4 +1,4 @@
-"""Crashes, signals and resuming."""
+"""A run that was killed, interrupted or stopped resumes to the same result, bit for bit."""
 
 import random
 import signal
@@ -14,8 +14,8 @@ from tests.support import finish, houses, saved, start, wait_for
 
 FIT = "fit --data.path t.csv --data.target price --data.batch_size 8 --trainer.accelerator cpu"
 RESUME = "fit --ckpt_path run/model.ckpt --run_dir run --trainer.accelerator cpu"
-# Noisy and with momentum, so that a difference in any state would last to the end.
-RESTLESS = "--model.variance_reduction false --model.momentum 0.5 --model.tolerance 0"
+# This SGD is noisy and has momentum, so a difference in any state would last to the end.
+NOISY_SGD = "--model.variance_reduction false --model.momentum 0.5 --model.tolerance 0"
 CHECKPOINT = Path("run/model.ckpt")
 
 
@@ -25,20 +25,22 @@ def table():
 
 
 def epochs_saved():
+    """Return the number of epochs in the checkpoint, or -1 if there is no checkpoint yet."""
     return torch.load(CHECKPOINT)["lit_linreg"]["epochs"] if CHECKPOINT.exists() else -1
 
 
 def outcome(folder):
-    """A resumed run takes its own time, and names its data by the absolute path."""
+    """Return results.json without what resuming changes: the timings and the data path."""
     return saved(folder) | {"data": None, "ran_on": None}
 
 
 @pytest.mark.slow
 def test_killed_at_random_moments_a_run_ends_bit_equal(lit):
-    """The runs that are killed have no last epoch, so that no machine is too quick for this."""
+    """The killed runs have no limit on epochs, so that even a fast machine cannot finish them."""
     moments = random.Random(0)
-    for attempt in (f"{FIT} {RESTLESS} --trainer.max_epochs -1 --run_dir run", RESUME):
-        before, process = max(0, epochs_saved()), start(attempt)
+    for attempt in (f"{FIT} {NOISY_SGD} --trainer.max_epochs -1 --run_dir run", RESUME):
+        before = max(0, epochs_saved())
+        process = start(attempt)
         wait_for(lambda before=before: epochs_saved() > before, process)
         time.sleep(moments.uniform(0, 0.3))
         process.kill()
@@ -46,7 +48,7 @@ def test_killed_at_random_moments_a_run_ends_bit_equal(lit):
     assert not Path("run/results.json").exists()
     end = f"--trainer.max_epochs {epochs_saved() + 3}"
     lit(f"{RESUME} {end}")
-    lit(f"{FIT} {RESTLESS} {end} --run_dir whole")
+    lit(f"{FIT} {NOISY_SGD} {end} --run_dir whole")
     assert outcome("run") == outcome("whole")
 
 
@@ -65,7 +67,7 @@ def test_a_default_run_resumes_bit_equal(lit, epochs):
     ("number", "devices"), [(signal.SIGTERM, 1), (signal.SIGINT, 1), (signal.SIGTERM, 2)]
 )
 def test_a_signal_leaves_a_checkpoint(number, devices):
-    line = f"{FIT} {RESTLESS} --trainer.max_epochs -1 --trainer.devices {devices} --run_dir run"
+    line = f"{FIT} {NOISY_SGD} --trainer.max_epochs -1 --trainer.devices {devices} --run_dir run"
     process = start(line)
     wait_for(lambda: epochs_saved() > 0, process)
     process.send_signal(number)

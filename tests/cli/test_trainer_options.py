@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support import saved
 
-# 5 steps an epoch, and 3 epochs unless a case says otherwise.
+# This fit takes 5 steps an epoch, for 3 epochs unless a case says otherwise.
 FIT = (
     "fit --data Synthetic --data.rows 50 --data.noise 1 --data.val_fraction 0.2 "
     "--data.batch_size 8 --trainer.max_epochs 3"
@@ -20,10 +20,13 @@ SPY = "--trainer.callbacks+=tests.cli.test_trainer_options.Spy"
 
 
 class Spy(Callback):
-    """The latest one is `Spy.seen`."""
+    """Records what the Trainer does. The instance that ran last is `Spy.seen`."""
 
     def setup(self, trainer, module, stage):
-        Spy.seen, self.trainer, self.validations, self.loaders = self, trainer, 0, set()
+        Spy.seen = self
+        self.trainer = trainer
+        self.validations = 0
+        self.loaders = set()
 
     def on_train_batch_start(self, trainer, *_):
         self.loaders.add(trainer.train_dataloader.__iter__)
@@ -38,19 +41,22 @@ class Spy(Callback):
 
 
 def scalars(tag):
+    """Return the steps at which the run logged `tag` to TensorBoard."""
     log = EventAccumulator("run").Reload()
     return [each.step for each in log.Scalars(tag)] if tag in log.Tags()["scalars"] else []
 
 
 def steps():
+    """Return the number of optimizer steps that the last run took."""
     return Spy.seen.trainer.global_step
 
 
 def is_slowed():
+    """Return whether the run has made almost no progress, as under heavy gradient clipping."""
     return saved()["gap"] > 0.9
 
 
-# By option: its value and any further flags, and what shows that it was honoured.
+# This maps each option to its value, with any further flags, and to a check of its effect.
 HONOURED = {
     "accelerator": ("cpu", lambda out: saved()["ran_on"]["ranks"][0]["device"] == "cpu"),
     "max_epochs": ("2", lambda out: steps() == 10),
@@ -101,19 +107,20 @@ REFUSED = {
     "limit_predict_batches": "1",
     "strategy": "fsdp",
 }
-BELOW = {"fast_dev_run", "default_root_dir", "inference_mode"}
+TESTED_SEPARATELY = {"fast_dev_run", "default_root_dir", "inference_mode"}
 IN_TEST_DEVICES = {"devices", "num_nodes"}
 
 
 @pytest.fixture(autouse=True)
-def torch_as_it_was():
+def restore_torch_settings():
+    """Undo the global settings of torch that some Trainer options change."""
     yield
     torch.use_deterministic_algorithms(False)
     torch.backends.cudnn.benchmark = False
 
 
 def test_no_option_is_left_out():
-    covered = {*HONOURED, *REFUSED, *BELOW, *IN_TEST_DEVICES}
+    covered = {*HONOURED, *REFUSED, *TESTED_SEPARATELY, *IN_TEST_DEVICES}
     assert covered == set(inspect.signature(Trainer).parameters)
 
 

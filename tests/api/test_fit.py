@@ -1,4 +1,4 @@
-"""A fit in one call, and using its model."""
+"""`lit_linreg.fit`, and predicting with and saving the model that it returns."""
 
 import pickle
 from pathlib import Path
@@ -43,7 +43,8 @@ def test_options_reach_the_data_the_model_and_the_errors():
 
 
 def test_arrays():
-    x, y = design(TRAIN)[:, 1:], TRAIN.price.to_numpy()
+    x = design(TRAIN)[:, 1:]
+    y = TRAIN.price.to_numpy()
     model = fit(x, y, sample_weight=np.ones(len(x)))
     for new in (x, torch.tensor(x), pd.DataFrame(x, columns=list("abcde"))):
         close(model.predict(new).predicted_y, THEIRS.fittedvalues, 1e-9)
@@ -51,7 +52,8 @@ def test_arrays():
 
 
 def test_a_row_that_cannot_be_predicted_keeps_its_place():
-    model, new = fit(TRAIN, "price"), NEW.assign(area=NEW.area.mask(NEW.index == "d"))
+    model = fit(TRAIN, "price")
+    new = NEW.assign(area=NEW.area.mask(NEW.index == "d"))
     new.loc["b"] = None
     with pytest.warns(FitWarning, match="No prediction for 2 rows"):
         predicted = model.predict(new).predicted_price

@@ -1,4 +1,4 @@
-"""SLURM's environments, spawned ranks, and GPUs that are there but cannot be used."""
+"""Launching under SLURM and by spawning, and GPUs that are present but cannot be used."""
 
 import os
 import shutil
@@ -43,7 +43,10 @@ if __name__ == "__main__":
 
 @pytest.fixture
 def slurm():
-    """Sets a job's variables. The command sets some too, so the whole environment is put back."""
+    """Yield a function that sets the SLURM_* variables of a job.
+
+    The command sets some variables too, so the whole environment is restored afterwards.
+    """
     job = {"JOB_NAME": "fit", "NNODES": 1, "NODEID": 0, "PROCID": 0, "LOCALID": 0}
     with mock.patch.dict(os.environ, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port())):
         yield lambda **more: os.environ.update(
@@ -111,7 +114,8 @@ def test_sruns_tasks_train_as_one(lit, slurm, job):
 @pytest.mark.slow
 def test_a_port_that_is_in_use_is_named(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        monkeypatch.setenv("MASTER_PORT", port := str(taken.getsockname()[1]))
+        port = str(taken.getsockname()[1])
+        monkeypatch.setenv("MASTER_PORT", port)
         err = finish(start(f"{FIT} --trainer.devices 2"), status=1).err
     assert f"port {port} is already in use" in err
     assert "Traceback" not in err
@@ -119,7 +123,7 @@ def test_a_port_that_is_in_use_is_named(monkeypatch):
 
 @pytest.mark.slow
 def test_a_rank_ends_with_the_one_that_started_it():
-    """As under NCCL, where nothing else would tell it."""
+    """Under NCCL, nothing else would tell a rank that rank 0 has died."""
     Path("orphan.py").write_text(
         "import os, subprocess, sys, time, types\n"
         "if len(sys.argv) == 1:\n"
@@ -163,7 +167,7 @@ def test_gloo_stands_in_where_there_is_no_nccl(monkeypatch):
 
 @pytest.fixture
 def idle_card(monkeypatch):
-    """The driver's tool lists a card that torch does not offer."""
+    """Make nvidia-smi list a GPU that torch cannot use."""
     listed = mock.Mock(stdout="GPU 0: Tesla T4 (UUID: GPU-0)\n")
     monkeypatch.setattr(devices.shutil, "which", {"nvidia-smi": "nvidia-smi"}.get)
     monkeypatch.setattr(devices, "subprocess", mock.Mock(run=lambda *_, **__: listed))

@@ -63,12 +63,14 @@ RESUME = "fit --ckpt_path run --run_dir run --trainer.max_epochs 6"
 
 @pytest.fixture(autouse=True)
 def own_module():
+    """Provide the user's module own.py, and forget its import afterwards."""
     Path("own.py").write_text(OWN)
     yield
     sys.modules.pop("own", None)
 
 
 def change_checkpoint(change):
+    """Apply `change` to lit-linreg's own entry in run/model.ckpt."""
     checkpoint = torch.load("run/model.ckpt")
     change(checkpoint["lit_linreg"])
     torch.save(checkpoint, "run/model.ckpt")

@@ -1,4 +1,4 @@
-"""validate, test and predict."""
+"""The commands that use a trained model: `validate`, `test` and `predict`."""
 
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from tests.support import close, design, finish, houses, saved, start
 FIT = "fit --data.path train.csv --data.target price --data.drop w,street --run_dir run"
 TEST = "test --ckpt_path run/model.ckpt --output run/scores.json"
 PREDICT = "predict --ckpt_path run/model.ckpt --data.path new.csv"
-TRAIN, NEW = houses(), houses(9, seed=1)
+TRAIN = houses()
+NEW = houses(9, seed=1)
 BEST = np.linalg.lstsq(design(TRAIN), TRAIN.price, rcond=1e-15)[0]
 
 
@@ -24,11 +25,13 @@ def files():
 
 @pytest.fixture
 def run(lit):
+    """Fit every row analytically into run/, and delete the training file."""
     lit(f"{FIT} --data.test_fraction 0 --model.solver analytic")
     Path("train.csv").unlink()
 
 
 def predicted():
+    """Return the predicted prices in predictions.csv."""
     return pd.read_csv("predictions.csv", skip_blank_lines=False).predicted_price
 
 
@@ -89,7 +92,8 @@ def test_columns_match_by_name(run, lit):
 
 def test_a_row_out_for_each_row_in(run, lit):
     new = NEW.assign(id=[f"0{n}" for n in range(9)])
-    new.loc[[0, 8], "area"], new.loc[3, "district"] = np.nan, "Mars"
+    new.loc[[0, 8], "area"] = np.nan
+    new.loc[3, "district"] = "Mars"
     new.to_csv("new.csv", index=False)
     prose = lit(f"{PREDICT} --keep id").prose
     terms = design(new)
@@ -146,6 +150,8 @@ def test_unconverged_weights_are_flagged_when_used(lit):
 
 
 class Trap:
+    """Creates the file "sprung" if it is ever unpickled."""
+
     def __reduce__(self):
         return Path.touch, (Path("sprung"),)
 
@@ -167,7 +173,8 @@ def test_a_checkpoint_that_is_not_ours(run, refused, change, message):
 
 
 def test_a_truncated_or_damaged_checkpoint(run, refused):
-    whole = (path := Path("run/model.ckpt")).read_bytes()
+    path = Path("run/model.ckpt")
+    whole = path.read_bytes()
     weight = np.array(saved()["analytic"]["weight"]).tobytes()
     for damaged in (b"", whole[: len(whole) // 2], whole.replace(weight, weight[::-1])):
         path.write_bytes(damaged)

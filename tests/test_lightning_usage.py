@@ -1,4 +1,4 @@
-"""What a Lightning user expects to work."""
+"""The model works with a user's own Trainer, loggers, callbacks and loaders, as Lightning's do."""
 
 import copy
 import pickle
@@ -31,8 +31,10 @@ from tests.support import close, design, finish, fitted, houses, start, trainer,
 
 @pytest.mark.slow
 def test_a_stock_trainer_and_its_checkpoint():
-    stock, model = Trainer(accelerator="cpu", callbacks=[AnalyticSolution()]), LinearRegression()
-    stock.fit(model, data := Boston())
+    stock = Trainer(accelerator="cpu", callbacks=[AnalyticSolution()])
+    model = LinearRegression()
+    data = Boston()
+    stock.fit(model, data)
     assert model.results.converged
     scores = stock.test(model, data, verbose=False)[0]
     close(scores["test/mse"], model.results.sgd.test.mse[0], 1e-13)
@@ -62,13 +64,15 @@ def test_other_loggers_get_the_scalars_and_report_writes_the_files():
 
 @pytest.mark.parametrize("monitor", ["val/loss", "train/loss"])
 def test_early_stopping(monitor):
-    model, stop = LinearRegression(tolerance=0), EarlyStopping(monitor, min_delta=1e-9, patience=8)
+    model = LinearRegression(tolerance=0)
+    stop = EarlyStopping(monitor, min_delta=1e-9, patience=8)
     trainer(stop, AnalyticSolution()).fit(model, Boston(val_fraction=0.1))
     assert 8 < model.results.sgd.epochs < 30
 
 
 def test_fast_dev_run():
-    run, model = trainer(AnalyticSolution(), fast_dev_run=True), LinearRegression()
+    run = trainer(AnalyticSolution(), fast_dev_run=True)
+    model = LinearRegression()
     run.fit(model, Boston(val_fraction=0.1))
     assert (run.global_step, model.results.converged) == (1, False)
 
@@ -78,7 +82,8 @@ def test_fast_dev_run():
 )
 def test_someone_elses_loader(options):
     frame = houses(203).sort_values("price")
-    x, y = torch.tensor(design(frame)[:, 1:]).float(), torch.tensor(frame.price.to_numpy()).float()
+    x = torch.tensor(design(frame)[:, 1:]).float()
+    y = torch.tensor(frame.price.to_numpy()).float()
 
     class Theirs(LightningDataModule):
         def train_dataloader(self):
@@ -133,7 +138,8 @@ def test_results_as_a_frame_and_as_text():
 
 @pytest.mark.slow
 def test_a_fitted_model_pickles_without_its_data():
-    model = fitted(Arrays(x := np.random.default_rng(0).normal(size=(50_000, 9)), x.sum(1)))
+    x = np.random.default_rng(0).normal(size=(50_000, 9))
+    model = fitted(Arrays(x, x.sum(1)))
     assert len(pickle.dumps(model)) < x.nbytes / 5
     for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
         assert twin(x[:3]).equal(model(x[:3]))
@@ -141,7 +147,8 @@ def test_a_fitted_model_pickles_without_its_data():
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_to_linear(bias):
-    model, x = fitted(Boston(), bias=bias), torch.rand(5, 13, dtype=torch.float64)
+    model = fitted(Boston(), bias=bias)
+    x = torch.rand(5, 13, dtype=torch.float64)
     layer = model.to_linear()
     assert type(layer) is torch.nn.Linear
     assert (layer.bias is not None) == bias

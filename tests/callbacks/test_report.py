@@ -1,4 +1,4 @@
-"""What TensorBoard gets."""
+"""What the `Report` and `MovingLine` callbacks, and the training loop, log to TensorBoard."""
 
 import html
 import io
@@ -21,8 +21,10 @@ from tests.support import close, houses, saved
 @pytest.mark.figures
 def test_scalars_hyperparameters_and_figures(lit):
     lit("fit --data Boston --data.val_fraction 0.1 --run_dir run")
-    log, results = EventAccumulator("run").Reload(), saved()
-    sgd, best = results["sgd"], results["analytic"]
+    log = EventAccumulator("run").Reload()
+    results = saved()
+    sgd = results["sgd"]
+    best = results["analytic"]
     each_epoch = {
         "train/loss": sgd["train"]["mse"][0],
         "val/loss": sgd["val"]["mse"][0],
@@ -49,7 +51,7 @@ def test_scalars_hyperparameters_and_figures(lit):
     session = log.PluginTagToContent("hparams")["_hparams_/session_start_info"]
     assert parse_session_start_info_plugin_data(session).hparams["scaling"].string_value == "whiten"
     assert log.PluginTagToContent("custom_scalars")
-    assert len(log.Tags()["images"]) == len(list(Path("run/figures").iterdir()))
+    assert len(log.Tags()["images"]) == len(list(Path("run/figures").iterdir())) > 0
     for tag in log.Tags()["images"]:
         logged = imread(io.BytesIO(log.Images(tag)[0].encoded_image_string))
         assert np.array_equal(logged, imread(f"run/{tag}.png")[..., :3])
@@ -63,6 +65,7 @@ def test_only_the_first_20_weights_are_logged(lit):
 
 
 def hparams(folder):
+    """Return a run's hyperparameters and the names of its metrics, as the HParams page has them."""
     content = EventAccumulator(folder).Reload().PluginTagToContent("hparams")
     values = parse_session_start_info_plugin_data(content["_hparams_/session_start_info"]).hparams
     experiment = parse_experiment_plugin_data(content["_hparams_/experiment"])

@@ -1,4 +1,4 @@
-"""What an earlier release stored still opens, whole. The samples are never rewritten."""
+"""Runs that earlier releases stored still open. Never rewrite the samples in tests/formats/."""
 
 import json
 import shutil
@@ -15,12 +15,16 @@ from tests.support import ROOT, agree, close, rewrite_schema, saved
     autouse=True, params=sorted((ROOT / "tests/formats").iterdir()), ids=lambda p: p.name
 )
 def old(request):
-    """A run on table.csv, with that path made relative, and the predictions that it gave."""
+    """Copy each format's sample run into the folder old/.
+
+    A sample is a run on table.csv, with that path made relative, and the predictions that it gave.
+    """
     shutil.copytree(request.param, "old")
     shutil.copy("old/table.csv", ".")
 
 
 def fields(tree, prefix=""):
+    """Return the dotted path of every key in a JSON document. A list counts as its first item."""
     if isinstance(tree, list) and tree:
         return fields(tree[0], prefix)
     if not isinstance(tree, dict):
@@ -64,7 +68,8 @@ def test_resuming_compares_the_schema_and_not_its_spelling(lit):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["effects", "quantile"])
 def test_a_further_kind_of_model_opens_as_it_did(lit, kind):
-    if not (run := Path("old", kind)).is_dir():
+    run = Path("old", kind)
+    if not run.is_dir():
         pytest.skip("this format had no such model")
     lit(f"predict --ckpt_path {run} --data.path table.csv")
     expected = pd.read_csv(run / "predictions.csv")
