@@ -1,3 +1,5 @@
+"""`LitRegressor`, against scikit-learn's own checks and statsmodels."""
+
 import pickle
 
 import numpy as np
@@ -14,7 +16,8 @@ from lit_linreg.sklearn import LitRegressor
 from tests.support import close, houses
 
 FRAME = houses()
-X, Y = FRAME[["area", "rooms"]], FRAME.price
+X = FRAME[["area", "rooms"]]
+Y = FRAME.price
 
 
 # Some of the checks fit more features than rows.
@@ -45,7 +48,8 @@ def test_clustered_errors():
 
 
 def test_a_grid_search_over_a_pipeline_is_ridges():
-    alphas, targets = [0.01, 3.0, 100.0], FRAME[["price", "w"]]
+    alphas = [0.01, 3.0, 100.0]
+    targets = FRAME[["price", "w"]]
     searches = [
         GridSearchCV(make_pipeline(StandardScaler(), model), {name: alphas}).fit(X, targets)
         for model, name in [(LitRegressor(), "litregressor__ridge"), (Ridge(), "ridge__alpha")]

@@ -10,7 +10,7 @@ from statsmodels.stats.outliers_influence import variance_inflation_factor
 import lit_linreg
 from lit_linreg import Arrays, Boston, Synthetic
 from lit_linreg.engine.stats.diagnostics import checks
-from tests.stats.test_uncertainty import FEATURES
+from tests.stats.test_covariance import FEATURES
 from tests.support import (
     REFERENCE,
     ROOT,
@@ -41,11 +41,14 @@ def test_against_statsmodels(bias, weighted, rows):
         bias=bias,
         influence=True,
     ).results
-    fit, root = results.analytic, np.sqrt(frame.w.to_numpy() ** weighted)
-    y, white = frame.price.to_numpy() * root, x * root[:, None]
+    fit = results.analytic
+    root = np.sqrt(frame.w.to_numpy() ** weighted)
+    y = frame.price.to_numpy() * root
+    white = x * root[:, None]
     theirs = sm.OLS(y, white).fit(method="qr")
 
-    table, influence = results.traces.influence, theirs.get_influence()
+    table = results.traces.influence
+    influence = theirs.get_influence()
     close(table.row, np.arange(rows) + 1)
     close(table.residual[:, 0] * root, theirs.resid, 0, 1e-5)
     close(table.leverage, influence.hat_matrix_diag, 1e-7)
@@ -72,7 +75,8 @@ def test_against_statsmodels(bias, weighted, rows):
 
 
 def test_boston_draws_three_notes_of_a_line_each():
-    results, frame = analytic(Boston()), pd.read_csv(ROOT / "data" / "boston_data.csv")[:404]
+    results = analytic(Boston())
+    frame = pd.read_csv(ROOT / "data" / "boston_data.csv")[:404]
     theirs = sm.OLS(frame.MEDV, sm.add_constant(frame[results.terms])).fit()
     close(results.analytic.reset.statistic, linear_reset(theirs, use_f=True).fvalue, 1e-6)
     moves = theirs.get_influence().dfbeta / theirs.bse.to_numpy()
@@ -116,7 +120,7 @@ def test_group_means_have_no_reset():
     assert np.isnan(fit.reset.p[0])
 
 
-def test_influence_is_left_out_where_it_is_dear_or_unwanted(monkeypatch):
+def test_influence_is_left_out_where_it_is_costly_or_unwanted(monkeypatch):
     assert lit_linreg.fit(houses(), "price", influence=False).results.analytic.influential is None
     monkeypatch.setattr(checks, "MAX_AUTOMATIC_WORK", 10)
     assert analytic(Synthetic(noise=1)).analytic.influential is None
@@ -127,13 +131,15 @@ def test_against_r():
     cases = saved(REFERENCE, "from_r.json")
     frame = public_table("carData", "Duncan")
     lit_linreg.fit(frame, "prestige", features="income,education", influence=True).save("run")
-    wanted, table = cases["influence"]["expect"], pd.read_csv("run/influence.csv")
+    wanted = cases["influence"]["expect"]
+    table = pd.read_csv("run/influence.csv")
     assert list(table) == ["row", "residual", "leverage", "cooks_distance"]
     close(saved()["analytic"]["vif"], wanted["vif"])
     close(table.leverage, wanted["leverage"])
     close(table.cooks_distance, wanted["cooks_distance"], 1e-8)
 
-    frame, wanted = public_table("datasets", "swiss"), cases["joint_test"]["expect"]
+    frame = public_table("datasets", "swiss")
+    wanted = cases["joint_test"]["expect"]
     model = lit_linreg.fit(frame, "Fertility", test="Agriculture = Examination = 0")
     (test,) = model.results.analytic.tests
     close([*test.f, *test.p], [wanted["f"], wanted["p"]])

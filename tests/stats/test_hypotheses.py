@@ -9,7 +9,7 @@ import lit_linreg
 from lit_linreg import InputError
 from lit_linreg.engine.stats.inference.hypotheses import parse_hypotheses
 from lit_linreg.engine.terms.schema import Column, Schema
-from tests.stats.test_uncertainty import FEATURES, reference
+from tests.stats.test_covariance import FEATURES, reference
 from tests.support import close, design, houses, notes
 
 NAMES = ["a", "b", "a b", "a-b", "2019", "log(x)"]

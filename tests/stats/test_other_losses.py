@@ -25,7 +25,9 @@ HELD_OUT = {"test_fraction": 0.3, "split": "ordered", "sample_weight": "w"}
 def test_a_quantiles_scores():
     frame = houses(200)
     model = lit_linreg.fit(frame, "price ~ area + rooms", loss="quantile", quantile=0.8, **HELD_OUT)
-    results, train, test = model.results, frame[:140], frame[140:]
+    results = model.results
+    train = frame[:140]
+    test = frame[140:]
     residual = test.price - model.predict(test).predicted_price
     pinball = np.average(residual * (0.8 - (residual < 0)), weights=test.w)
     scores = results.analytic.test
@@ -112,7 +114,8 @@ def test_the_test_command_gives_the_scores_of_the_fit(lit, loss, score):
     line = f"fit --data.path t.csv --model.solver analytic --model.loss {loss} --run_dir run"
     lit(line, "--data.formula", "log(price) ~ area + rooms")
     out = lit("test --ckpt_path run/model.ckpt --output scores.json").out
-    wanted, found = saved()["analytic"]["test"], saved(".", "scores.json")
+    wanted = saved()["analytic"]["test"]
+    found = saved(".", "scores.json")
     assert score in wanted
     close([found[name] for name in wanted], list(wanted.values()))
     assert ("pinball" if loss == "quantile" else "Huber loss") in out

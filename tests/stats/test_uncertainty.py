@@ -1,60 +1,22 @@
-"""Standard errors and intervals, against statsmodels."""
+"""Prediction intervals, against statsmodels."""
 
 import numpy as np
 import pandas as pd
 import pytest
-import statsmodels.api as sm
-import statsmodels.formula.api as smf
+import torch
 
-from lit_linreg import Arrays, Table
-from lit_linreg.engine.stats.inference import sandwich
-from tests.support import analytic, close, design, houses, notes, with_bias
-
-FEATURES = "area,rooms,district,sold"
-
-
-def reference(x, y, weight, groups, kind):
-    options = {"cov_type": {"classical": "nonrobust", "cluster": kind}.get(kind, kind.upper())}
-    options |= {"cov_kwds": {"groups": groups}} if kind == "cluster" else {}
-    return sm.WLS(y, x, weight).fit(method="qr", use_t=True, **options)
-
-
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("kind", ["classical", "hc1", "hc3", "cluster"])
-def test_errors_and_statistics(kind, weighted):
-    frame, weight = houses(), "w" if weighted else None
-    data = Table(frame, "price", FEATURES, sample_weight=weight, cluster="street", test_fraction=0)
-    ours = analytic(data, kind).analytic
-    theirs = reference(design(frame), frame.price, frame.w**weighted, frame.street, kind)
-    lower, upper = theirs.conf_int().T.to_numpy()
-    expected = {"": theirs.params, "_se": theirs.bse, "_t": theirs.tvalues, "_p": theirs.pvalues}
-    for suffix, values in (expected | {"_lower": lower, "_upper": upper}).items():
-        close(with_bias(ours, suffix), values, 1e-8)
-    close(ours.adjusted_r2, theirs.rsquared_adj)
-    close(ours.residual_sd, theirs.scale**0.5)
-    close([ours.f_statistic[0], ours.f_p[0]], [theirs.fvalue, theirs.f_pvalue], 1e-8)
-    assert ours.degrees_of_freedom == theirs.df_resid
-
-
-@pytest.mark.parametrize("kind", ["classical", "hc1", "hc3", "cluster"])
-def test_several_targets_no_bias_and_an_aliased_term(kind, monkeypatch):
-    monkeypatch.setattr(sandwich, "MAX_SCORE_ENTRIES", 30)  # clusters take several passes
-    random = np.random.default_rng(0)
-    x, y, groups = random.normal(1, 1, (90, 3)), random.normal(size=(90, 2)), np.arange(90) % 11
-    data = Arrays(np.insert(x, 2, x[:, 0] + x[:, 1], 1), y, cluster=groups, test_fraction=0)
-    ours = analytic(data, kind, bias=False).analytic
-    for target in range(2):
-        theirs = reference(x, y[:, target], 1.0, groups, kind)
-        close(ours.weight_se[target], np.insert(theirs.bse, 2, np.nan), 1e-8)
-        close(ours.adjusted_r2[target], theirs.rsquared_adj)
-        close(ours.f_statistic[target], theirs.fvalue, 1e-8)
-    assert np.isnan(ours.bias_se).all()
+from lit_linreg import Arrays
+from lit_linreg.engine.linalg.rows import Batch
+from tests.api.test_solve import allocated
+from tests.stats.test_covariance import reference
+from tests.support import close, design, fitted, houses
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["classical", "hc3", "cluster"])
 def test_prediction_intervals_need_only_the_checkpoint(lit, kind, tmp_path):
-    frame, new = houses(), houses(7, seed=1)
+    frame = houses()
+    new = houses(7, seed=1)
     frame.to_csv("train.csv", index=False)
     new.drop(columns=["price", "street"]).to_csv("new.csv", index=False)
     lit(
@@ -72,32 +34,9 @@ def test_prediction_intervals_need_only_the_checkpoint(lit, kind, tmp_path):
     close(bounds, prediction.conf_int(obs=True, alpha=0.1), 1e-8)
 
 
-@pytest.mark.parametrize(
-    ("rows", "cluster", "kind", "ridge", "reason"),
-    [
-        (9, None, "auto", 1.0, "ridge"),
-        (3, None, "auto", 0, "no degrees of freedom"),
-        (9, [4] * 9, "auto", 0, "single cluster"),
-        (9, None, "hc3", 0, "leverage 1"),
-    ],
-)
-def test_undefined_errors_are_absent_with_a_reason(rows, cluster, kind, ridge, reason):
-    x = np.column_stack([np.arange(rows), np.arange(rows) == 1])
-    data = Arrays(x, np.cos(np.arange(rows)), cluster=cluster, test_fraction=0)
-    results = analytic(data, kind, ridge=ridge)
-    assert results.to_dict()["analytic"]["weight_se"] is None
-    assert reason in notes(results)["no_standard_errors"]
-
-
-@pytest.mark.slow
-def test_fixed_effects_of_the_clusters(lit):
-    frame = houses()
-    frame.to_csv("t.csv", index=False)
-    flags = "--data.features street,area --data.categorical street --data.cluster street"
-    lit(f"fit --data.path t.csv --data.target price {flags} --data.test_fraction 0 --run_dir run")
-    theirs = smf.ols("price ~ C(street) + area", frame).fit(
-        cov_type="cluster", cov_kwds={"groups": frame.street}
-    )
-    ours = pd.read_csv("run/coefficients.csv")
-    close(ours[["analytic", "se"]], np.column_stack([theirs.params, theirs.bse]), 1e-8)
-    assert "all 61 rows" in lit("test --ckpt_path run/model.ckpt --data.path t.csv").out
+def test_robust_intervals_hold_no_copy_of_the_batch_for_each_target():
+    random = np.random.default_rng(0)
+    data = Arrays(random.normal(size=(200, 40)), random.normal(size=(200, 30)))
+    uncertainty = fitted(data, "hc1", solver="analytic").uncertainty
+    x = torch.tensor(random.normal(size=(2000, 40)))
+    assert allocated(lambda: uncertainty.interval(Batch(x, x[:, :30]), 0.95)) < 2 * x.nbytes

@@ -16,11 +16,11 @@ from lit_linreg.engine.terms.schema import Schema
 
 
 def checked(x, new, **options):
-    """The flags of `new` and the notes, from a support that has been saved and loaded."""
+    """Check `new` against a saved and reloaded support of `x`. Return the flags and the notes."""
     moments = measure_moments(Matrices.of(x, np.cos(np.arange(len(x))), None).rows())
-    torch.save(
-        asdict(Support.of(build_problem(moments, Objective(**options)))), file := io.BytesIO()
-    )
+    problem = build_problem(moments, Objective(**options))
+    file = io.BytesIO()
+    torch.save(asdict(Support.of(problem)), file)
     support = Support.from_entry(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     check = SupportCheck(support, Schema.numbered(x.shape[1], 1), torch.device("cpu"))
     flags = [check.add(batch) for batch in torch.tensor(new).split(1000)]
@@ -28,7 +28,7 @@ def checked(x, new, **options):
 
 
 def related(rows, seed=0):
-    """x2 = x0 / 3 + x1, and x3 is always 20."""
+    """Return four columns in which x2 = x0 / 3 + x1, and x3 is always 20."""
     a, b = np.random.default_rng(seed).normal(5, 2, (2, rows))
     return np.column_stack([a, b, a / 3 + b, np.full(rows, 20.0)])
 
@@ -51,7 +51,8 @@ def test_broken_relations_are_counted_and_named(rows, ridge):
 @pytest.mark.parametrize("seed", range(5))
 def test_units_offsets_and_rounding_flag_nothing(seed, bias):
     random = np.random.default_rng(seed)
-    scale, offset = 10.0 ** random.integers(-9, 9, 4), 10.0 ** random.integers(0, 7, 4)
+    scale = 10.0 ** random.integers(-9, 9, 4)
+    offset = 10.0 ** random.integers(0, 7, 4)
     both = np.vectorize(lambda value: float(f"{value:.15g}"))((related(400) + offset) * scale)
     assert checked(both[:200], both, bias=bias) == ([False] * 400, [])
 

@@ -1,4 +1,4 @@
-"""Inference that is not there is not printed."""
+"""Statistics that the data cannot support are withheld, and a note says why."""
 
 import numpy as np
 import pytest
@@ -59,7 +59,8 @@ def test_an_exact_fit_has_no_t(kind, rows):
 @pytest.mark.parametrize("rows", [60, 60_000])
 def test_fixed_effects_clustered_by_their_own_column(rows):
     group = np.arange(rows) % 5
-    x, y = np.eye(5)[group, 1:], 100 + group + np.random.default_rng(0).normal(size=rows)
+    x = np.eye(5)[group, 1:]
+    y = 100 + group + np.random.default_rng(0).normal(size=rows)
     results = analytic(Arrays(x, y, cluster=group, test_fraction=0))
     assert np.isnan(results.to_frame()[["se", "t", "p", "lower"]]).all(axis=None)
     assert "single cluster" in notes(results)["errors_withheld"]
@@ -71,7 +72,8 @@ def test_fixed_effects_clustered_by_their_own_column(rows):
 
 def test_a_level_of_one_row_under_hc1():
     level = np.r_[np.arange(400) % 2, 2]
-    x, y = np.eye(3)[level], np.random.default_rng(0).normal(5, 1, 401)
+    x = np.eye(3)[level]
+    y = np.random.default_rng(0).normal(5, 1, 401)
     means = analytic(Arrays(x, y, test_fraction=0), "hc1", bias=False)
     close(means.analytic.weight_se[0], [*sm.OLS(y, x).fit(cov_type="HC1").bse[:2], np.nan])
     # Against a reference level its error is that level's alone, which is no better.
@@ -81,7 +83,8 @@ def test_a_level_of_one_row_under_hc1():
 
 
 def test_a_single_treated_cluster_is_pointed_out():
-    group, random = np.arange(60) % 6, np.random.default_rng(0)
+    group = np.arange(60) % 6
+    random = np.random.default_rng(0)
     x = np.column_stack([random.normal(size=60), group == 0])
     results = analytic(Arrays(x, random.normal(size=60), cluster=group, test_fraction=0))
     assert "interval of x1," in notes(results)["errors_too_small"]
@@ -89,7 +92,8 @@ def test_a_single_treated_cluster_is_pointed_out():
 
 @pytest.mark.parametrize("kind", ["hc1", "cluster"])
 def test_a_very_noisy_group_does_not_drown_the_others(kind):
-    group, cluster = np.arange(90) % 3, np.arange(90) // 2
+    group = np.arange(90) % 3
+    cluster = np.arange(90) // 2
     y = np.random.default_rng(0).normal(size=90) * np.where(group == 2, 1e9, 1)
     data = Arrays(np.eye(3)[group, 1:], y, cluster=cluster, test_fraction=0)
     residual = (y - y[group == 0].mean()) * (group == 0)
@@ -101,7 +105,8 @@ def test_a_very_noisy_group_does_not_drown_the_others(kind):
 @pytest.mark.parametrize("kind", ["hc1", "cluster"])
 def test_many_targets_keep_their_errors_without_their_covariances(kind, monkeypatch):
     random = np.random.default_rng(0)
-    x, y = random.normal(size=(50, 3)), random.normal(size=(50, 4))
+    x = random.normal(size=(50, 3))
+    y = random.normal(size=(50, 4))
     data = Arrays(x, y, cluster=np.arange(50) % 9, test_fraction=0)
     whole = analytic(data, kind)
     monkeypatch.setattr(sandwich, "MAX_MEAT_ENTRIES", 63)

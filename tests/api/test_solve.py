@@ -1,3 +1,5 @@
+"""`solve`, against exact arithmetic and scikit-learn."""
+
 import tracemalloc
 from fractions import Fraction
 
@@ -19,7 +21,7 @@ def two_threads():
 
 
 def exact(x, y):
-    """Least squares with a bias, in rational arithmetic."""
+    """Return the least-squares [bias, weights], computed in rational arithmetic."""
     rows = [[Fraction(1), *map(Fraction, row)] for row in np.column_stack([x, y])]
     size = len(rows[0]) - 1
     system = [[sum(r[i] * r[j] for r in rows) for j in range(size + 1)] for i in range(size)]
@@ -36,7 +38,8 @@ def answer(solution):
 
 def planted(rows=50, width=4, seed=0):
     random = np.random.default_rng(seed)
-    x, weight = random.integers(-99, 99, (rows, width)).astype(float), np.arange(1.0, width + 1)
+    x = random.integers(-99, 99, (rows, width)).astype(float)
+    weight = np.arange(1.0, width + 1)
     return x, x @ weight + 7, weight
 
 
@@ -62,7 +65,8 @@ def test_a_large_ill_conditioned_problem_keeps_every_digit():
 @pytest.mark.parametrize("rows", [60, 120_000])
 def test_units_and_offsets_cost_nothing(rows):
     x, y, weight = planted(rows)
-    scale, shift = 2.0 ** np.array([-60, 0, 40, 0]), np.array([0, 2.0**26, 0, 0])
+    scale = 2.0 ** np.array([-60, 0, 40, 0])
+    shift = np.array([0, 2.0**26, 0, 0])
     close(solve(x * scale + shift, y).weight[0], weight / scale, 1e-12)
 
 
@@ -79,7 +83,9 @@ def test_the_later_of_collinear_columns_loses(rows, seed):
 
 def test_a_weight_is_a_repeated_row():
     random = np.random.default_rng(1)
-    x, y, times = random.normal(size=(30, 3)), random.normal(size=30), random.integers(0, 4, 30)
+    x = random.normal(size=(30, 3))
+    y = random.normal(size=30)
+    times = random.integers(0, 4, 30)
     repeated = exact(x.repeat(times, 0), y.repeat(times))
     close(answer(solve(x, y, sample_weight=times)), repeated, 1e-14)
 
@@ -106,7 +112,8 @@ def test_any_numeric_array(convert):
 def test_ridge_is_scikit_learns(alpha, shape, bias):
     random = np.random.default_rng(2)
     x = random.normal(2, 1, shape) * random.uniform(0.1, 9, shape[1])
-    y, w = random.normal(size=(shape[0], 3)) + x[:, :3], random.uniform(0.1, 3, shape[0])
+    y = random.normal(size=(shape[0], 3)) + x[:, :3]
+    w = random.uniform(0.1, 3, shape[0])
     theirs = Ridge(alpha, fit_intercept=bias, solver="svd").fit(x, y, sample_weight=w)
     ours = solve(x, y, sample_weight=w, bias=bias, ridge=alpha)
     close(ours.weight, theirs.coef_, 1e-8, 1e-13)
@@ -120,7 +127,7 @@ def test_a_standardised_penalty_ignores_units():
 
 
 def allocated(work):
-    """NumPy's peak, which tracemalloc sees, and torch's largest allocation, which it misses."""
+    """Return the bytes that `work` needs: NumPy's peak plus torch's largest allocation."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as seen:
         tracemalloc.start()
         work()
@@ -174,7 +181,8 @@ def test_bad_input_is_named(change, message):
 @pytest.mark.parametrize("in_order", [False, True])
 def test_repeated_dummies_are_aliased_in_long_tables(rows, levels, in_order):
     random = np.random.default_rng(0)
-    codes, y = random.integers(0, levels, rows), random.normal(size=rows)
+    codes = random.integers(0, levels, rows)
+    y = random.normal(size=rows)
     codes = np.sort(codes) if in_order else codes
     dummies = np.eye(levels, dtype=np.int8)[codes]
     solution = solve(np.column_stack([dummies, dummies[:, ::-1]]), y)

@@ -13,7 +13,9 @@ def test_duans_smearing_and_the_scores(function):
     frame = houses(100).assign(price=lambda f: f.price / 1e5)
     options = {"sample_weight": "w", "test_fraction": 0.3, "split": "ordered"}
     results = lit_linreg.fit(frame, f"{function}(price) ~ area + rooms", **options).results
-    train, test, shift = frame[:70], frame[70:], function == "log1p"
+    train = frame[:70]
+    test = frame[70:]
+    shift = function == "log1p"
     theirs = smf.wls(f"np.{function}(price) ~ area + rooms", train, weights=train.w).fit()
     smearing = np.average(np.exp(theirs.resid), weights=train.w)
     error = np.exp(theirs.predict(test)) * smearing - shift - test.price

@@ -10,7 +10,7 @@ DRAWS = 300  # so a coverage has a standard deviation of 1.3%
 
 
 def table(design, random):
-    """A draw in each target: x, noise whose spread may follow x, and keywords for `fit`."""
+    """Return x, a column of noise for each draw, and the keywords that `fit` needs."""
     rows = 600
     x = np.column_stack([random.uniform(0, 2, rows), random.random(rows) < 0.3])
     noise = random.normal(size=(rows, DRAWS))
@@ -51,6 +51,7 @@ def test_hubers_intercept_allows_for_its_fitted_scale_under_lopsided_noise():
 
 
 def test_there_are_none_where_most_rows_lie_on_the_fit():
-    x, y = np.arange(100.0)[:, None], np.arange(100) % 10 == 0
+    x = np.arange(100.0)[:, None]
+    y = np.arange(100) % 10 == 0
     for loss in ("huber", "quantile"):
         assert np.isnan(LitRegressor(loss=loss).fit(x, y).coef_se_).all()

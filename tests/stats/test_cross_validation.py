@@ -1,4 +1,4 @@
-"""Folds, against a plain loop of scikit-learn."""
+"""Cross-validation, against a plain loop over scikit-learn's folds."""
 
 from itertools import pairwise
 
@@ -77,10 +77,8 @@ def test_each_kind_of_split(split, either_method):
 @pytest.mark.parametrize("split", ["random", "ordered", "group", "time"])
 def test_folds_lie_inside_the_training_rows_and_leave_the_fit_alone(split, either_method):
     data = arrays(split, test_fraction=0.2, val_fraction=0.1, folds=3)
-    results, plain = (
-        analytic(data),
-        analytic(arrays(split, test_fraction=0.2, val_fraction=0.1, folds=0)),
-    )
+    results = analytic(data)
+    plain = analytic(arrays(split, test_fraction=0.2, val_fraction=0.1, folds=0))
     assert plain.cv is None
     close(results.to_frame().iloc[:, 3:6], plain.to_frame().iloc[:, 3:6], 1e-11)
     train = np.sort(np.concatenate([block.row for block in data.prepare().train]))
@@ -189,7 +187,8 @@ def test_three_ranks_beyond_memory(flags, lit):
     lit(f"{line} --run_dir one")
     large = "--data.memory_mb 0.01 --data.cache_dir kept"
     finish(start(f"{line} {large} --run_dir three --trainer.devices 3 --trainer.accelerator cpu"))
-    one, three = saved("one"), saved("three")
+    one = saved("one")
+    three = saved("three")
     assert one["rows"] == three["rows"]
     close(three["ridge"], one["ridge"])
     for name in ("mse", "mae", "r2"):
