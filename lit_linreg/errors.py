@@ -1,6 +1,7 @@
-"""What we tell users: errors that stop a run, and notes that do not.
+"""What users are told: errors that stop a run, and notes that do not.
 
-Messages name options as flags. The Python entry points respell them as keywords.
+Messages name options as command-line flags, such as `--data.drop`. The Python entry points rewrite
+those as keyword arguments, with `in_python`.
 """
 
 import re
@@ -15,59 +16,106 @@ class InputError(ValueError):
 
 
 class DivergedError(RuntimeError):
-    """SGD blew up. The message names a stable learning rate."""
+    """SGD diverged. The message says how to change the learning rate."""
 
 
 class FitWarning(UserWarning):
-    """A result exists, but needs care: SGD fell short, rows were dropped, and the like."""
+    """There is a result, but it needs care: for example, SGD did not converge."""
 
 
 @dataclass(frozen=True)
 class Note:
-    """Something to know about a result. Programs match on `code`; `message` is for people."""
+    """Something that the user should know about a result.
+
+    Attributes:
+        code: A stable name for the kind of note, such as "not_converged", for programs to match.
+        message: The explanation for people.
+    """
 
     code: str
     message: str
 
     @property
     def serious(self) -> bool:
-        """Whether it is a warning. The others only say how the data was read."""
-        return self.code in _SERIOUS
+        """Whether the note is a warning that the result may be wrong, and not only information."""
+        return self.code in _SERIOUS_CODES
 
 
-_SERIOUS = frozenset(
-    {"not_converged", "more_terms_than_rows", "few_digits", "ridge_at_edge"}
-    | {"unseen_levels", "rows_not_predicted", "split_changed", "no_weights"}
-    | {"beyond_training", "other_currency", "other_unit", "suspect_code"}
-    | {"gpu_unusable", "batches_limited", "effects_not_converged", "slow_rank", "not_certified"}
-    | {"calendar_in_utc", "margin_missing", "effects_left_out"}
+_SERIOUS_CODES = frozenset(
+    {
+        "batches_limited",
+        "beyond_training",
+        "calendar_in_utc",
+        "effects_left_out",
+        "effects_not_converged",
+        "few_digits",
+        "gpu_unusable",
+        "margin_missing",
+        "more_terms_than_rows",
+        "no_weights",
+        "not_certified",
+        "not_converged",
+        "other_currency",
+        "other_unit",
+        "ridge_at_edge",
+        "rows_not_predicted",
+        "slow_rank",
+        "split_changed",
+        "suspect_code",
+        "unseen_levels",
+    }
 )
 
 
 def warn_of(notes: Iterable[Note], stacklevel: int = 1) -> None:
-    """Raise the serious ones as warnings. `stacklevel` counts from the caller."""
+    """Issue a `FitWarning` for each serious note. A `stacklevel` of 1 points at the caller."""
     for note in notes:
         if note.serious:
             warnings.warn(note.message, FitWarning, stacklevel=stacklevel + 1)
 
 
 def listing(items: Iterable[str], most: int = 8) -> str:
-    """`a, b and 40 more`: wide tables must not flood a message."""
+    """Join names for a message, showing at most `most` of them: "a, b and 40 more"."""
     names = list(items)
     shown = ", ".join(names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, in the plural if needed: "1 row" or "1,200 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that a label cannot drive a terminal."""
+    """Return `text` with unprintable characters escaped, so that it cannot control a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-# The words that can follow a flag as its value, and not as the rest of the sentence.
+def in_python(message: str) -> str:
+    """Return `message` with its command-line flags rewritten as Python keyword arguments.
+
+    `--model.ridge auto` becomes `ridge="auto"`, and `--data.drop` becomes `drop=`.
+    """
+    return _FLAG.sub(_as_keyword, message).replace(" See lit-linreg --help.", "")
+
+
+def python_notes(notes: Iterable[Note]) -> list[Note]:
+    """Return the notes with the flags in their messages rewritten as Python keyword arguments."""
+    return [replace(note, message=in_python(note.message)) for note in notes]
+
+
+@contextmanager
+def python_errors() -> Iterator[None]:
+    """Rewrite flags as keyword arguments in any `InputError` or `DivergedError` from the block."""
+    try:
+        yield
+    except (InputError, DivergedError) as error:
+        error.args = (in_python(str(error)),)
+        raise
+
+
+# A word after a flag is taken for its value only if it is listed here. Any other word is the rest
+# of the sentence.
 _CHOICES = (
     "auto|sgd|analytic|whiten|standardize|none|drop|mean|error|random|ordered|group|time|"
     "classical|hc1|hc3|cluster|mse|huber|quantile|tab|space|cpu"
@@ -75,17 +123,13 @@ _CHOICES = (
 _NAME = r"(?:data|model|analytic|trainer)\.(?P<name>\w+)"
 _BARE = r"(?P<bare>interval|keep|optimizer|lr_scheduler)"
 _NUMBER = r"(?P<number>-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
-_TEXT = rf"(?P<text>(?:{_CHOICES}|\w+(?:,\w+)+)\b|[.,](?=[ .]|$))"  # or a list, or a decimal mark
+# A text value is one of the choices, a list such as a,b,c, or a decimal mark.
+_TEXT = rf"(?P<text>(?:{_CHOICES}|\w+(?:,\w+)+)\b|[.,](?=[ .]|$))"
 _VALUE = rf"{_NUMBER}\b|(?P<truth>true|false)\b|{_TEXT}"
 _FLAG = re.compile(rf"--(?:{_NAME}|{_BARE})(?: (?:{_VALUE}))?")
 
 
-def in_python(message: str) -> str:
-    """`--model.ridge auto` becomes `ridge="auto"`, and `--data.drop` becomes `drop=`."""
-    return _FLAG.sub(_keyword, message).replace(" See lit-linreg --help.", "")
-
-
-def _keyword(flag: re.Match[str]) -> str:
+def _as_keyword(flag: re.Match[str]) -> str:
     name = flag["name"] or flag["bare"]
     if name == "path":
         return "the first argument"
@@ -94,16 +138,3 @@ def _keyword(flag: re.Match[str]) -> str:
     if flag["text"]:
         return f'{name}="{flag["text"]}"'
     return f"{name}={flag['number'] or ''}"
-
-
-def python_notes(notes: Iterable[Note]) -> list[Note]:
-    return [replace(note, message=in_python(note.message)) for note in notes]
-
-
-@contextmanager
-def python_errors() -> Iterator[None]:
-    try:
-        yield
-    except (InputError, DivergedError) as error:
-        error.args = (in_python(str(error)),)
-        raise

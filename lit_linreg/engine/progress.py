@@ -1,4 +1,7 @@
-"""Progress bars for long work. Nothing is drawn unless the command line has asked for it."""
+"""Progress bars for long work.
+
+Any code may open a bar, but bars are drawn only inside `shown`, which the command line enters.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,7 +17,7 @@ _display: ContextVar[Progress | None] = ContextVar("display", default=None)
 
 @contextmanager
 def shown(enabled: bool) -> Iterator[None]:
-    """Draw the bars of the work inside on the terminal, if there is one."""
+    """Draw the bars that are opened inside the block, if `enabled` and stderr is a terminal."""
     console = Console(stderr=True)
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -33,7 +36,7 @@ def shown(enabled: bool) -> Iterator[None]:
 
 
 class Bar:
-    """One bar, on display until it is closed."""
+    """A progress bar that is displayed until `close`. Outside `shown`, it does nothing."""
 
     def __init__(self, text: str, total: int | None) -> None:
         self._display = _display.get()
@@ -42,10 +45,12 @@ class Bar:
             self._display.start()
 
     def update(self, done: int, text: str | None = None) -> None:
+        """Set how much of the total is done, and change the bar's text if `text` is given."""
         if self._display is not None:
             self._display.update(self._task, completed=done, description=text)
 
     def close(self) -> None:
+        """Remove the bar from the display. Closing it again does nothing."""
         if self._display is not None:
             self._display.remove_task(self._task)
             if not self._display.tasks:
@@ -54,8 +59,12 @@ class Bar:
 
 
 def track(items: Iterable[T], text: str, rows: int | None, size: Callable[[T], int]) -> Iterator[T]:
-    """`items` under a bar, each counting for `size(item)` of `rows` rows."""
-    bar, done = Bar(text, rows), 0
+    """Yield `items` while a bar shows progress, counting `size(item)` rows for each item.
+
+    `rows` is the total. If it is not known, the bar's text shows the rows so far instead.
+    """
+    bar = Bar(text, total=rows)
+    done = 0
     try:
         for item in items:
             yield item

@@ -27,7 +27,8 @@ def check_fit(expect, folder):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_it_is_read_rightly_or_refused_by_name(name, lit, refused):
     case = EXPECTED[name]
-    expect, file = case["expect"], case["file"]
+    expect = case["expect"]
+    file = case["file"]
     (shutil.copytree if (FILES / file).is_dir() else shutil.copy)(FILES / file, file)
     if name == "long_cell":
         Path(file).write_text(Path(file).read_text().replace("LONG", "1 1, " * 30_000))

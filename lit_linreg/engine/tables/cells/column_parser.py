@@ -26,8 +26,8 @@ class ColumnParser:
         kind: Whether the column holds numbers, dates or labels.
         notation: The column's decimal mark, unit and declared missing values.
         day_first: Whether 01/02/2024 is the 1st of February. It is None if no date depends on that.
-        is_optional: Whether the column is a feature of a new fit. If so, the error about a bad cell
-            also suggests reading the column as labels or dropping it.
+        is_optional: Whether the column is a feature of a new fit, which could do without it. The
+            error about a bad cell then also suggests dropping the column or reading it as labels.
     """
 
     name: str

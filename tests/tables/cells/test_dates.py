@@ -1,3 +1,5 @@
+"""Two-digit years, and dates that name only a month."""
+
 import pandas as pd
 import pytest
 
@@ -8,7 +10,7 @@ SHORT = ["%d-%b-%y", "%m/%d/%y", "%d.%m.%y", "%b %d, %y", "%a, %d %B %y %H:%M"]
 
 
 def daily_rise(dates, form):
-    """y is the number of days since 1970."""
+    """Fit the number of days since 1970 to the same dates, written in the format `form`."""
     frame = pd.DataFrame({"when": dates.strftime(form), "y": (dates - pd.Timestamp(0)).days})
     return analytic(Table(frame, "y", test_fraction=0))
 

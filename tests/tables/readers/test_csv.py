@@ -15,9 +15,8 @@ from lit_linreg.engine.tables.readers import csv as csv_reader
 from lit_linreg.engine.tables.readers.dialect import Dialect
 from lit_linreg.engine.tables.readers.reader import Layout
 from lit_linreg.engine.tables.readers.source import Source
-from tests.tables.reading import PLAIN, read, read_for, refusal, same, text_of, written
+from tests.tables.reading import PLAIN, TEXT, read, read_for, refusal, same, text_of, written
 
-TEXT = text_of(PLAIN)
 HEADER, *ROWS = TEXT.splitlines()
 BODY = text_of(PLAIN, header=False)
 NAMED = PLAIN.set_axis([f"car {n}" for n in range(len(PLAIN))])
@@ -35,7 +34,7 @@ def savetxt(**options):
 
 
 def with_text(cells, place=3):
-    """The table with a column `t`, whose cells are written as they are given."""
+    """Write PLAIN with a column `t`. `cells` gives some of its cells verbatim, by line number."""
     rows = [["a", "b", "y"], *(row.split(",") for row in ROWS)]
     for number, row in enumerate(rows):
         row.insert(place, cells.get(number + 1, "t"))
