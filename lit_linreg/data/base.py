@@ -1,17 +1,33 @@
-"""What our DataModules share: the split, the batches, and the link to the model."""
+"""`RowData`: the Lightning hooks that all of our DataModules share.
+
+A Trainer asks a DataModule for batches, and these are the steps of `trainer.fit(model, data)`:
+
+1. Lightning calls `data.setup("fit")`, and then `model.setup("fit")`.
+2. The model calls `data.prepare(needs)`. This reads the rows, splits them into training,
+   validation and test rows, and shuffles them.
+3. Lightning iterates over `data.train_dataloader()` in every epoch, and passes each batch to the
+   model's `training_step`.
+
+A subclass only says where the rows come from, in `load`, `load_for` and `queries`.
+"""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from lightning import LightningDataModule
 
-from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
+from lit_linreg.data.ranks import ranks_of
+from lit_linreg.engine.linalg.ranks import Ranks, raise_on_all_ranks
 from lit_linreg.engine.linalg.rows import Batch
-from lit_linreg.engine.store.batches import Batches, Query, Stream
+from lit_linreg.engine.store.batches import Batches, BatchSize, Collator, Query, Reiterable
 from lit_linreg.engine.store.dataset import Dataset
-from lit_linreg.engine.store.prepare import BatchSize, Loaded, expansion, make_batches, prepare_rows
+from lit_linreg.engine.store.identity import Identity, identity_of
+from lit_linreg.engine.store.identity import same_rows as same_rows  # SHIM: re-export
+from lit_linreg.engine.store.identity import same_split as same_split  # SHIM: re-export
+from lit_linreg.engine.store.prepare import prepare_dataset
+from lit_linreg.engine.store.storage import Storage, Stream
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.roles import Missing
 from lit_linreg.engine.tables.split import Name, Order, Split
@@ -20,34 +36,27 @@ from lit_linreg.engine.terms.schema import Schema, with_fills
 from lit_linreg.errors import InputError, Note, counted
 
 
-@dataclass(frozen=True)
-class Needs:
-    """What a model asks of its training rows."""
-
-    streamed: bool = False  # passes will do, with no shuffled batches
-    bias: bool = True  # these two settle which levels have a term
-    penalised: bool = False
-
-
-@runtime_checkable
-class FittedModel(Protocol):
-    """Our own model, as the data sees it."""
-
-    schema: Schema | None
-    trained_on: dict[str, Any]
-
-    def absorbed_effects(self) -> Effects | None: ...
-
-
 class RowData(LightningDataModule):
-    """The base of `Arrays`, `Synthetic`, `Table` and `Boston`.
+    """The base class of `Synthetic`, `Boston`, `Arrays` and `Table`.
 
-    `LinearRegression` gets its batches as `Batch`s. Any other module gets `(x, y)`, or
-    `(x, y, weight)`, in its own dtype.
+    `LinearRegression` gets each batch as a `Batch` of float64 tensors, with `batch.x` shaped
+    (rows, terms) and `batch.y` shaped (rows, targets). Any other module gets the usual tuple
+    `(x, y)`, or `(x, y, weight)`, in its own dtype.
+
+    Attributes:
+        split: How the rows are divided into training, validation and test rows.
+        batch_size: The number of rows in a training step, over all devices, or "auto".
+        missing: What to do with a row that lacks a number.
+        absorbs: Whether any column is to be absorbed as fixed effects. This is known before any
+            row is read.
+        source: The absolute path of the input, or empty if the rows are not in files.
+        all_rows: Whether `validate` and `test` score every row, and not only the held-out rows.
+        scored: Which rows were scored last, in words, such as "102 held-out rows".
+        notes: The notes from the last scoring or prediction.
     """
 
     missing: Missing = "drop"
-    absorbs = False  # whether columns are to be absorbed, as is known before any row is read
+    absorbs = False
 
     def __init__(
         self,
@@ -61,111 +70,201 @@ class RowData(LightningDataModule):
         super().__init__()
         if batch_size != "auto" and (isinstance(batch_size, str) or batch_size < 1):
             raise InputError(f"--data.batch_size must be 'auto' or at least 1, not {batch_size}.")
-        self.split = Split(test_fraction, val_fraction, split, seed, folds)
+        self.split = Split(
+            test_fraction=test_fraction,
+            val_fraction=val_fraction,
+            order=split,
+            seed=seed,
+            folds=folds,
+        )
         self.batch_size = batch_size
-        self.all_rows = False  # score every row, not the held-out ones
-        self.source = ""  # the absolute path, if the rows are in files
-        self.scored = ""  # in words, which rows were last scored
-        self.notes: list[Note] = []  # from the last scoring or prediction
-        self._loaded: Loaded | None = None
-        self._prepared: Dataset | None = None
+        self.source = ""
+        self.all_rows = False
+        self.scored = ""
+        self.notes: list[Note] = []
         self._needs = Needs()
-        self._prepared_for: object = None
-        self._their_dtype: torch.dtype | None = None  # of a module that is not ours
-        self._batches: dict[Name, Iterable[Batch]] = {}
+        self._storage: Storage | None = None
+        self._dataset: Dataset | None = None
+        self._prepared_for: tuple[Ranks, Needs, BatchSize] | None = None
+        self._user_dtype: torch.dtype | None = None
 
-    def load(self, streamed: bool) -> Loaded:
-        """Read the rows and learn their schema. `streamed` allows doing without a store."""
-        raise NotImplementedError
-
-    def load_for(self, schema: Schema) -> Loaded:
-        """Read the rows to score a fitted model on them."""
-        raise NotImplementedError
-
-    def queries(self, schema: Schema, effects: Effects | None = None) -> Iterable[Query]:
-        """Every row, in the order of the input."""
-        raise NotImplementedError
+    # Lightning's hooks
 
     def setup(self, stage: str) -> None:
-        self._their_dtype = None
-        if self.trainer is not None and self._model is None:
-            if self.absorbs:
-                raise InputError("--data.absorb is for LinearRegression, which keeps the effects.")
-            parameters = self.trainer.lightning_module.parameters()
-            self._their_dtype = next((each.dtype for each in parameters), torch.float64)
-            self._needs = Needs()
+        """Find out which kind of module the batches are for. No rows are read yet.
 
-    def prepare(self, needs: Needs | None = None) -> Dataset:
-        """The rows as a model needs them; by default, as last asked. The result is kept."""
-        needs = self._needs = needs or self._needs
-        ranks = ranks_of(self.trainer)
-        wanted = (ranks, needs, self.batch_size)
-        if self._prepared is not None and self._prepared_for == wanted:
-            return self._prepared
-        with raise_on_all_ranks(ranks):
-            if self._loaded is None or (callable(self._loaded.rows) and not needs.streamed):
-                self._loaded = self.load(needs.streamed)
-            schema = self._loaded.schema.for_model(bias=needs.bias, ridge=needs.penalised)
-        self._prepared, self._batches = prepare_rows(self._loaded, schema, ranks, self.batch_size)
-        self._prepared_for = wanted
-        return self._prepared
+        Most DataModules read their data here. Ours wait for `prepare`, because the best way to
+        read depends on the model, and Lightning sets the model up after the data. SGD needs
+        shuffled batches, for example, while the analytic solver can stream a table of any size.
+        """
+        self._user_dtype = None
+        if self.trainer is None or self._model is not None:
+            return
+        # The module is a user's own. It gets plain shuffled batches in the dtype of its parameters.
+        if self.absorbs:
+            raise InputError("--data.absorb is for LinearRegression, which keeps the effects.")
+        parameters = self.trainer.lightning_module.parameters()
+        self._user_dtype = next((parameter.dtype for parameter in parameters), torch.float64)
+        self._needs = Needs()
 
     def train_dataloader(self) -> Iterable[Batch]:
-        self.prepare()
-        batches = self._batches["train"]
-        if not isinstance(batches, Batches):
-            return batches
-        return Batches(batches.feed, batches.span, batches.size, self._epoch_seed)
+        """Return the training batches, which come in a new random order in every epoch.
+
+        The result takes the place of a DataLoader. The rows were shuffled once, when they were
+        loaded, so each batch is just a slice of one large tensor.
+        """
+        batches = self.prepare().loaders["train"]
+        if isinstance(batches, Batches):
+            return batches.shuffled(self._epoch_seed)
+        return batches  # The analytic solver takes no steps, so its stream needs no shuffling.
 
     def val_dataloader(self) -> Iterable[Batch]:
+        """Return the validation batches, of which there are none if `val_fraction` is 0.
+
+        Under `trainer.validate`, the rows are chosen in the same way as by `test_dataloader`.
+        """
         if self.trainer is not None and self.trainer.state.fn != "fit":
-            return self._scored("val")
-        if self.prepare().val is not None:
-            return self._batches["val"]
-        # Our model skips validation, but a Tuner asks before it does, and warns of a length of 0.
-        return [] if self._model is None else Stream(list)
+            return self._batches_to_score("val")
+        dataset = self.prepare()
+        if dataset.val is not None:
+            return dataset.loaders["val"]
+        # Our model turns validation off, but a Tuner asks for this loader before that, and warns
+        # if its length is 0. So our model gets an empty loader that has no length.
+        return [] if self._model is None else Reiterable(list)
 
     def test_dataloader(self) -> Iterable[Batch]:
-        return self._scored("test")
+        """Return the batches that `trainer.test` scores.
+
+        If the model was fitted on this data, they hold the test rows that the fit held out. Any
+        other data is new to the model, so all of its rows are scored.
+        """
+        return self._batches_to_score("test")
 
     def predict_dataloader(self) -> Iterable[Query]:
+        """Return every row, in the order of the input, as batches for `trainer.predict`."""
         return self.queries(self._fitted_schema(), self._fitted_effects())
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
-        """A batch is made on its device, so all that is left is to give it the right form."""
-        dtype = self._their_dtype
+        """Return the batch in the form that the module expects. It is on its device already."""
+        dtype = self._user_dtype
         if dtype is None:
             return batch
         if isinstance(batch, Query):
             return batch.x.to(dtype)
-        parts = [batch.x, batch.y] if batch.weight is None else [batch.x, batch.y, batch.weight]
-        return tuple(part.to(dtype) for part in parts)
+        tensors = [batch.x, batch.y] if batch.weight is None else [batch.x, batch.y, batch.weight]
+        return tuple(tensor.to(dtype) for tensor in tensors)
 
-    def identity(self, provenance: Provenance) -> dict[str, Any]:
-        """What a checkpoint keeps to recognise its data."""
-        return {
-            "source": self.source,
-            "checksum": provenance.checksum,
-            "recipe": provenance.recipe,
-            "split": asdict(self.split),
-            "rows": provenance.rows,
-            "held_out": provenance.held_out,
-        }
+    # Reading the rows
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Spawned ranks and copies read the rows for themselves."""
-        return {**vars(self), "_loaded": None, "_prepared": None, "_batches": {}}
+    def prepare(self, needs: "Needs | None" = None) -> Dataset:
+        """Read, split and shuffle the rows, and return them as a `Dataset`.
+
+        The result is kept until the needs, the batch size or the Trainer's devices change. Without
+        `needs`, those of the last call apply. Every rank must call this.
+        """
+        if needs is not None:
+            self._needs = needs
+        needs = self._needs
+        ranks = ranks_of(self.trainer)
+        request = (ranks, needs, self.batch_size)
+        if self._dataset is not None and self._prepared_for == request:
+            return self._dataset
+        with raise_on_all_ranks(ranks):
+            cannot_shuffle = isinstance(self._storage, Stream) and not needs.streamed
+            if self._storage is None or cannot_shuffle:
+                self._storage = self.load(needs.streamed)
+            schema = self._storage.schema.for_model(bias=needs.bias, ridge=needs.penalised)
+        self._dataset = prepare_dataset(self._storage, schema, ranks, self.batch_size)
+        self._prepared_for = request
+        return self._dataset
+
+    def load(self, streamed: bool) -> Storage:
+        """Read the rows for a fit, and learn their schema. A subclass must implement this.
+
+        The result must be a shuffled `Store`, unless `streamed` allows a `Stream`.
+        """
+        raise NotImplementedError
+
+    def load_for(self, schema: Schema) -> Storage:
+        """Read the rows to score, by a fitted model's `schema`. A subclass must implement this."""
+        raise NotImplementedError
+
+    def queries(self, schema: Schema, effects: Effects | None = None) -> Iterable[Query]:
+        """Return every row as batches to predict, in order. A subclass must implement this.
+
+        `schema` and `effects` are those of the fitted model.
+        """
+        raise NotImplementedError
+
+    def _epoch_seed(self) -> list[int]:
+        epoch = 0 if self.trainer is None else self.trainer.current_epoch
+        return [self.split.seed, epoch]
+
+    # Scoring a fitted model
+
+    def identity(self, provenance: Provenance) -> Identity:
+        """Return what a checkpoint keeps in order to recognise this data and its split later."""
+        return identity_of(self.source, self.split, provenance)
+
+    def _batches_to_score(self, split: Name) -> Iterable[Batch]:
+        schema = self._fitted_schema()
+        ranks = ranks_of(self.trainer)
+        with raise_on_all_ranks(ranks):
+            storage = self.load_for(schema)
+            self.notes = list(storage.provenance.notes)
+            span = self._choose_rows_to_score(storage, split)
+        effects = self._fitted_effects()
+        offsets = None
+        if effects is not None:
+            offsets = effects.offsets(storage.absorbed_ids, ranks.device)
+            self.notes += offsets.notes
+        return storage.batches(span, Collator(schema, ranks, subtract_effects=offsets))
+
+    def _choose_rows_to_score(self, storage: Storage, split: Name) -> range:
+        """Return the span of the held-out `split` or of all rows, and describe it in `scored`."""
+        if not self.all_rows and self._model_was_fitted_on(storage.provenance):
+            span = storage.segments.spans[split]
+            self.scored = counted(len(span), "held-out row")
+        else:
+            span = range(storage.provenance.rows)
+            self.scored = f"all {counted(len(span), 'row')}"
+        if not span:
+            raise InputError(
+                f"No rows were held out as '{split}' (--data.{split}_fraction was 0). "
+                "Name a file to score with --data.path."
+            )
+        return span
+
+    def _model_was_fitted_on(self, provenance: Provenance) -> bool:
+        """Return whether these are the rows of the fit, and add a note if their split differs.
+
+        A user's own module keeps no record of its data, and is assumed to have been fitted on ours.
+        """
+        current = self.identity(provenance)
+        fitted = current if self._model is None else self._model.trained_on
+        if not same_rows(fitted, current):
+            if self.source and fitted.get("source") == self.source:
+                raise InputError(
+                    f"{provenance.name} has changed since the fit, so its held-out rows are not "
+                    "known. To score all of its rows, name it with --data.path."
+                )
+            return False
+        if not same_split(fitted, current):
+            message = "The split is not that of the fit: training rows may be among those scored."
+            self.notes.append(Note("split_changed", message))
+        return True
 
     @property
-    def _model(self) -> FittedModel | None:
+    def _model(self) -> "FittedModel | None":
+        """The Trainer's module if it is our `LinearRegression`, and otherwise None."""
         module = None if self.trainer is None else self.trainer.lightning_module
         return module if isinstance(module, FittedModel) else None
 
-    def _epoch_seed(self) -> list[int]:
-        return [self.split.seed, 0 if self.trainer is None else self.trainer.current_epoch]
-
     def _fitted_schema(self) -> Schema:
-        """The model's own: levels and means are never learned from rows being judged."""
+        """Return the model's schema, so that no level or mean is learned from the rows to score.
+
+        Without a fitted `LinearRegression`, the schema is learned from our own training rows.
+        """
         model = self._model
         if model is None or model.schema is None:
             return self.prepare().schema
@@ -176,53 +275,34 @@ class RowData(LightningDataModule):
     def _fitted_effects(self) -> Effects | None:
         return None if self._model is None else self._model.absorbed_effects()
 
-    def _scored(self, name: Name) -> Iterable[Batch]:
-        schema, ranks = self._fitted_schema(), ranks_of(self.trainer)
-        with raise_on_all_ranks(ranks):
-            loaded = self.load_for(schema)
-            self.notes = list(loaded.provenance.notes)
-            span = range(loaded.provenance.rows)
-            self.scored = f"all {counted(len(span), 'row')}"
-            if not self.all_rows and self._was_trained_on(loaded.provenance):
-                span = loaded.segments.spans[name]
-                self.scored = counted(len(span), "held-out row")
-            if not span:
-                raise InputError(
-                    f"No rows were held out as '{name}' (--data.{name}_fraction was 0). "
-                    "Name a file to score with --data.path."
-                )
-        offsets = None
-        if (effects := self._fitted_effects()) is not None:
-            offsets = effects.offsets(loaded.ids, ranks.device)
-            self.notes += offsets.notes
-        expand = expansion(schema, ranks, then=offsets)
-        return make_batches(loaded, expand, len(schema.terms), ranks, {name: span}, None)[name]
-
-    def _was_trained_on(self, provenance: Provenance) -> bool:
-        """Other data is new to the model, so none of it needs holding out."""
-        now = self.identity(provenance)
-        then = now if self._model is None else self._model.trained_on
-        if not same_rows(then, now):
-            if self.source and then.get("source") == self.source:
-                raise InputError(
-                    f"{provenance.name} has changed since the fit, so its held-out rows are not "
-                    "known. To score all of its rows, name it with --data.path."
-                )
-            return False
-        if not same_split(then, now):
-            message = "The split is not that of the fit: training rows may be among those scored."
-            self.notes.append(Note("split_changed", message))
-        return True
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the loaded rows out of a pickle. A spawned rank or a copy loads them for itself."""
+        return {**vars(self), "_storage": None, "_dataset": None}
 
 
-def same_rows(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Of two identities. Computed rows go by their recipe, which older checkpoints lack."""
-    key = "recipe" if one.get("recipe") and other.get("recipe") else "checksum"
-    return one.get(key) == other.get(key)
+@dataclass(frozen=True)
+class Needs:
+    """What a model tells a DataModule about itself, so that the rows are read to suit it.
+
+    Attributes:
+        streamed: Whether passes over the rows are enough, with no shuffled batches.
+        bias: Whether the model has a bias. Without one, the first column of labels gets a term
+            for every level.
+        penalised: Whether the model has a ridge or lasso penalty. With one, every column of labels
+            gets a term for every level.
+    """
+
+    streamed: bool = False
+    bias: bool = True
+    penalised: bool = False
 
 
-def same_split(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Of two identities. They are parsed first, so that a field added later takes its default."""
-    splits = [Split(**each["split"]) if "split" in each else None for each in (one, other)]
-    same_keys = one.get("held_out", "") == other.get("held_out", "")
-    return splits[0] == splits[1] and one.get("rows") == other.get("rows") and same_keys
+@runtime_checkable
+class FittedModel(Protocol):
+    """What the DataModules use of `LinearRegression`, which this package may not import."""
+
+    schema: Schema | None
+    trained_on: Identity
+
+    def absorbed_effects(self) -> Effects | None:
+        """Return the fixed effects that the model has learned, if it absorbs any column."""

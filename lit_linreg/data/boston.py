@@ -1,12 +1,28 @@
-"""The Boston housing table."""
+"""`Boston`: the Boston housing table, a classic first data set for regression.
+
+The file `data/boston_data.csv` has one row for each of 506 census tracts. The target is MEDV, the
+median value of a home in $1,000, and the other 13 columns are the features. `data/README.md`
+explains each of them.
+
+By default the rows are split in the file's order, and the last 20% are held out:
+
+    rows   1 to 404    train
+    rows 405 to 506    test (102 rows)
+
+`Boston` only names the file and these defaults. `Table` reads the file, and `RowData` in `base.py`
+serves its rows in batches.
+"""
 
 from dataclasses import replace
 from pathlib import Path
 
 from lit_linreg.data.table import Table
-from lit_linreg.engine.store.prepare import BatchSize, Loaded
-from lit_linreg.engine.tables.readers.chunk import Names
+from lit_linreg.engine.store.batches import BatchSize
+from lit_linreg.engine.store.storage import Storage
+from lit_linreg.engine.tables.readers.header import Names
 from lit_linreg.engine.tables.split import Order
+
+FILE_NAME = "boston_data.csv"
 
 
 class Boston(Table):
@@ -53,17 +69,16 @@ class Boston(Table):
         folds: int = 0,
         absorb: Names = None,
     ) -> None:
-        path = Path(__file__).with_name("boston_data.csv")  # where a wheel has it
-        if not path.exists():
-            path = path.parents[2] / "data" / path.name
+        if formula is not None and target == "MEDV":
+            target = None  # A formula names its own target.
         super().__init__(
-            path,
-            None if formula is not None and target == "MEDV" else target,
-            features,
-            drop,
-            categorical,
-            sample_weight,
-            cluster,
+            path=_find_file(),
+            target=target,
+            features=features,
+            drop=drop,
+            categorical=categorical,
+            sample_weight=sample_weight,
+            cluster=cluster,
             test_fraction=test_fraction,
             val_fraction=val_fraction,
             split=split,
@@ -76,6 +91,14 @@ class Boston(Table):
             absorb=absorb,
         )
 
-    def load(self, streamed: bool) -> Loaded:
-        loaded = super().load(streamed)
-        return replace(loaded, provenance=replace(loaded.provenance, name="Boston Housing"))
+    def load(self, streamed: bool) -> Storage:
+        """Read the file as `Table` does, and name the data "Boston Housing" in reports."""
+        storage = super().load(streamed)
+        return replace(storage, provenance=replace(storage.provenance, name="Boston Housing"))
+
+
+def _find_file() -> Path:
+    """Return the table's path: beside this module in a wheel, or in a clone's `data/` folder."""
+    in_wheel = Path(__file__).with_name(FILE_NAME)
+    in_clone = Path(__file__).parents[2] / "data" / FILE_NAME
+    return in_wheel if in_wheel.exists() else in_clone

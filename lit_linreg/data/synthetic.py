@@ -1,15 +1,47 @@
-"""Synthetic rows with a planted answer."""
+"""`Synthetic`: made-up rows whose true answer is known. By default, y = 2x + 1.
 
+    x = 0, 1, 2, ..., 10
+    y = 1, 3, 5, ..., 21
+
+A fit has worked if it finds the weight 2 and the bias 1. The options add noise, more inputs and
+more outputs. `Synthetic` only makes the numbers; `RowData` in `base.py` serves them in batches.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
-import xxhash
+from numpy.typing import NDArray
 
 from lit_linreg.data.arrays import Arrays
-from lit_linreg.engine.store.prepare import BatchSize, Loaded
+from lit_linreg.engine.store.array_storage import checksum_of
+from lit_linreg.engine.store.batches import BatchSize
+from lit_linreg.engine.store.storage import Storage
 from lit_linreg.engine.tables.split import Order
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError
+
+Floats = NDArray[np.float64]
+
+
+def make_rows(
+    rows: int, weight: Floats, bias: Floats, noise: float, seed: int
+) -> tuple[Floats, Floats, Floats]:
+    """Return x, y and the random errors in y, where y = x @ weight.T + bias + errors.
+
+    `weight` is shaped (outputs, inputs) and `bias` (outputs,), as in `nn.Linear`. `noise` is the
+    standard deviation of the errors.
+    """
+    outputs, inputs = weight.shape
+    random = np.random.default_rng(seed)
+    if inputs == 1:  # noqa: SIM108
+        x = np.linspace([0], [10], rows)  # (rows, 1): with 11 rows, 0, 1, ..., 10
+    else:
+        x = random.normal(size=(rows, inputs))
+    errors = random.normal(0, noise, size=(rows, outputs))
+    y = x @ weight.T + bias + errors  # (rows, outputs): by default, 2x + 1
+    return x, y, errors
 
 
 class Synthetic(Arrays):
@@ -48,26 +80,12 @@ class Synthetic(Arrays):
     ) -> None:
         if split in ("group", "time"):
             raise InputError(f"Synthetic rows have no groups or times for --data.split {split}.")
-        try:
-            given = np.atleast_2d(np.array(0 if weight is None else weight, dtype=np.float64))
-            inputs = given.shape[1] if inputs is None else inputs
-            outputs = max(len(given), np.size(bias)) if outputs is None else outputs
-            Schema.numbered(inputs, outputs)  # refuses too many terms
-            if weight is None:
-                given = 2 + np.arange(outputs * inputs, dtype=np.float64).reshape(outputs, inputs)
-            self.planted_weight = np.broadcast_to(given, (outputs, inputs))
-            self.planted_bias = np.broadcast_to(np.array(bias, dtype=np.float64), (outputs,))
-            random = np.random.default_rng(seed)
-            x = np.linspace([0], [10], rows) if inputs == 1 else random.normal(size=(rows, inputs))
-            errors = random.normal(0, noise, (rows, outputs))
-            y = x @ self.planted_weight.T + self.planted_bias + errors
-        except InputError:
-            raise
-        except ValueError:
-            raise InputError(
-                "--data.weight must be shaped outputs x inputs and --data.bias have a value for "
-                "each output; --data.rows, --data.noise and --data.seed cannot be negative."
-            ) from None
+        with _explain_bad_options():
+            # The true answer, to compare a fit with.
+            self.planted_weight, self.planted_bias = _true_parameters(weight, bias, inputs, outputs)
+            x, y, errors = make_rows(
+                rows, weight=self.planted_weight, bias=self.planted_bias, noise=noise, seed=seed
+            )
         super().__init__(
             x,
             y,
@@ -78,10 +96,44 @@ class Synthetic(Arrays):
             batch_size=batch_size,
             folds=folds,
         )
-        parts = (x, self.planted_weight, self.planted_bias, errors)
-        digests = (xxhash.xxh3_64_digest(np.ascontiguousarray(part).data) for part in parts)
-        self._recipe = xxhash.xxh3_64_hexdigest(b"".join(digests))
+        # CPUs round the product in y differently, so a checksum of y would change between
+        # machines. A checkpoint recognises these rows by what y is made from.
+        self._recipe = checksum_of([x, self.planted_weight, self.planted_bias, errors])
 
-    def load(self, streamed: bool) -> Loaded:
-        loaded = super().load(streamed)
-        return replace(loaded, provenance=replace(loaded.provenance, recipe=self._recipe))
+    def load(self, streamed: bool) -> Storage:
+        """Store the rows as `Arrays` does, and record the checksum that recognises them."""
+        storage = super().load(streamed)
+        return replace(storage, provenance=replace(storage.provenance, recipe=self._recipe))
+
+
+def _true_parameters(
+    weight: float | list[float] | list[list[float]] | None,
+    bias: float | list[float],
+    inputs: int | None,
+    outputs: int | None,
+) -> tuple[Floats, Floats]:
+    """Return the weight (outputs, inputs) and bias (outputs,), with the defaults filled in."""
+    matrix = np.atleast_2d(np.array(0 if weight is None else weight, dtype=np.float64))
+    if inputs is None:
+        inputs = matrix.shape[1]
+    if outputs is None:
+        outputs = max(len(matrix), np.size(bias))
+    Schema.numbered(inputs, outputs)  # This refuses too many terms, before they take any memory.
+    if weight is None:
+        matrix = 2 + np.arange(outputs * inputs, dtype=np.float64).reshape(outputs, inputs)
+    vector = np.array(bias, dtype=np.float64)
+    return np.broadcast_to(matrix, (outputs, inputs)), np.broadcast_to(vector, (outputs,))
+
+
+@contextmanager
+def _explain_bad_options() -> Iterator[None]:
+    """Turn NumPy's `ValueError` for a wrong shape or a negative number into an `InputError`."""
+    try:
+        yield
+    except InputError:  # This is a ValueError too, and has its own explanation.
+        raise
+    except ValueError:
+        raise InputError(
+            "--data.weight must be shaped outputs x inputs and --data.bias have a value for "
+            "each output; --data.rows, --data.noise and --data.seed cannot be negative."
+        ) from None

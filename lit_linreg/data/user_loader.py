@@ -1,5 +1,10 @@
-"""Someone else's DataLoader of (x, y) batches, seen as rows."""
+"""Makes a `Dataset` from a user's own DataLoader of (x, y) or (x, y, weight) batches.
 
+The training steps use the user's loader as it is. The analytic solution and the full gradient must
+see each row exactly once, so they make their own passes over the loader's data.
+"""
+
+import math
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -14,49 +19,29 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from lit_linreg.data.ranks import raise_on_all_ranks
-from lit_linreg.engine.linalg.rows import Batch, Ranks, Rows
-from lit_linreg.engine.store.dataset import Dataset
+from lit_linreg.engine.linalg.ranks import Ranks, raise_on_all_ranks
+from lit_linreg.engine.linalg.rows import Batch, Rows
+from lit_linreg.engine.store.dataset import Dataset, SplitBlocks
 from lit_linreg.engine.tables.provenance import Provenance
+from lit_linreg.engine.tables.split import Name
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError
 
 
-def as_batch(batch: Any) -> Batch:
-    """Our own batch as it is; another's (x, y) or (x, y, weight) as 2-D float64."""
-    if isinstance(batch, Batch):
-        return batch
-    pair = isinstance(batch, tuple | list) and len(batch) in (2, 3)
-    if not pair or not all(isinstance(part, Tensor) and part.ndim for part in batch):
-        raise InputError("A batch must be tensors (x, y) or (x, y, weight), with rows first.")
-    x, y, *weight = (part.double() for part in batch)
-    x, y = (part[:, None] if part.ndim == 1 else part for part in (x, y))
-    if x.ndim != 2 or y.ndim != 2 or len(x) != len(y) or any(w.numel() != len(x) for w in weight):
-        shapes = ", ".join(str(tuple(part.shape)) for part in batch)
-        raise InputError(f"A batch must be rows x features and rows x targets, not {shapes}.")
-    return Batch(x, y, *(part.flatten() for part in weight))
+def dataset_from_loaders(name: str, train_loader: Any, val_loader: Any, ranks: Ranks) -> Dataset:
+    """Return the rows of a user's loaders as a `Dataset`. Every rank must call this.
 
-
-def _first_batch(loader: Iterable[Any]) -> Any:
-    if isinstance(loader, Iterator):
-        raise InputError("The training data is read several times, so it cannot be an iterator.")
-    with torch.random.fork_rng(devices=[]):
-        first = next(iter(loader), None)
-    if first is None:
-        raise InputError("The training loader has no batches.")
-    return first
-
-
-def prepare_foreign(name: str, train_loader: Any, val_loader: Any, ranks: Ranks) -> Dataset:
-    """`val_loader` may be None. Every rank must call this."""
+    `name` is what reports call the data, and `val_loader` may be None. The first batch gives the
+    number of features and targets, and one pass over each loader counts its rows.
+    """
     with raise_on_all_ranks(ranks):
-        batch = _first_batch(train_loader)
-        first = as_batch(batch)
+        raw_batch = _first_batch(train_loader)
+        first = as_batch(raw_batch)
         schema = Schema.numbered(first.x.shape[1], first.y.shape[1])
-    splits = {"train": _rows(train_loader, schema, ranks)}
+    splits: dict[Name, Rows] = {"train": _each_row_once(train_loader, schema, ranks)}
     if val_loader is not None and val_loader != []:
-        splits["val"] = _rows(val_loader, schema, ranks)
-    sizes = {split: _count(rows) for split, rows in splits.items()}
+        splits["val"] = _each_row_once(val_loader, schema, ranks)
+    sizes: dict[str, int] = {split: _count_rows(rows) for split, rows in splits.items()}
     batch_size = sum(ranks.collect(len(first.x)))
     return Dataset(
         schema=schema,
@@ -64,21 +49,83 @@ def prepare_foreign(name: str, train_loader: Any, val_loader: Any, ranks: Ranks)
         train=splits["train"],
         val=splits.get("val"),
         test=None,
+        blocks=SplitBlocks(splits),
         sizes=sizes,
         batch_size=batch_size,
-        steps=-(-sizes["train"] // batch_size),
+        steps=math.ceil(sizes["train"] / batch_size),
         batch_rows=batch_size,
-        has_row_numbers=_has_row_numbers(train_loader),
-        gives_vectors=batch[0].ndim == 1,
+        has_row_numbers=_can_read_by_index(train_loader),
+        gives_vectors=raw_batch[0].ndim == 1,
     )
 
 
-def _count(rows: Rows) -> int:
-    return sum(rows.ranks.collect(sum(len(block.x) for block in rows)))
+prepare_foreign = dataset_from_loaders  # SHIM: use dataset_from_loaders
 
 
-def _has_row_numbers(loader: Any) -> bool:
-    """Whether we can read its dataset by index. A user's own sampler hides which row is which."""
+def as_batch(batch: Any) -> Batch:
+    """Return a user's (x, y) or (x, y, weight) as a float64 `Batch`, and a `Batch` unchanged.
+
+    An x or y of shape (rows,) becomes one column, of shape (rows, 1).
+    """
+    if isinstance(batch, Batch):
+        return batch
+    is_sequence = isinstance(batch, tuple | list) and len(batch) in (2, 3)
+    if not is_sequence or not all(isinstance(part, Tensor) and part.ndim for part in batch):
+        raise InputError("A batch must be tensors (x, y) or (x, y, weight), with rows first.")
+    x = _as_columns(batch[0])
+    y = _as_columns(batch[1])
+    weight = batch[2].double().flatten() if len(batch) == 3 else None
+    has_same_rows = len(y) == len(x) and (weight is None or len(weight) == len(x))
+    if x.ndim != 2 or y.ndim != 2 or not has_same_rows:
+        shapes = ", ".join(str(tuple(part.shape)) for part in batch)
+        raise InputError(f"A batch must be rows x features and rows x targets, not {shapes}.")
+    return Batch(x=x, y=y, weight=weight)
+
+
+def _as_columns(values: Tensor) -> Tensor:
+    values = values.double()
+    return values[:, None] if values.ndim == 1 else values
+
+
+def _first_batch(loader: Iterable[Any]) -> Any:
+    if isinstance(loader, Iterator):
+        raise InputError("The training data is read several times, so it cannot be an iterator.")
+    with torch.random.fork_rng(devices=[]):  # Looking must not change the training's shuffle.
+        first = next(iter(loader), None)
+    if first is None:
+        raise InputError("The training loader has no batches.")
+    return first
+
+
+def _each_row_once(loader: Any, schema: Schema, ranks: Ranks) -> Rows:
+    """Return this rank's share of the loader's rows.
+
+    Where the loader's dataset can be read by index, a new loader reads it in order. Each row then
+    occurs once, even if the user's loader shuffles, pads its shards or drops its last batch.
+    """
+    if _can_read_by_index(loader):
+        loader = DataLoader(
+            loader.dataset,
+            batch_size=loader.batch_size,
+            sampler=range(ranks.rank, len(loader.dataset), ranks.size),
+            num_workers=loader.num_workers,
+            collate_fn=loader.collate_fn,
+        )
+    elif _is_not_sharded_yet(loader):
+        ranks = Ranks(device=ranks.device)  # Every rank has all the rows, and sums them alone.
+    return Rows(
+        read=partial(_read_blocks, loader, ranks),
+        terms=len(schema.terms),
+        targets=len(schema.targets),
+        ranks=ranks,
+    )
+
+
+def _can_read_by_index(loader: Any) -> bool:
+    """Return whether `loader` is known to serve every row of a dataset that can be indexed.
+
+    That is not so with a user's own sampler, which also hides which row is which.
+    """
     return (
         isinstance(loader, DataLoader)
         and not isinstance(loader.dataset, IterableDataset)
@@ -87,36 +134,28 @@ def _has_row_numbers(loader: Any) -> bool:
     )
 
 
-def _rows(loader: Any, schema: Schema, ranks: Ranks) -> Rows:
-    """Each row once, however the loader shuffles, pads its shards or drops its last batch."""
-    if _has_row_numbers(loader):
-        loader = DataLoader(
-            loader.dataset,
-            loader.batch_size,
-            sampler=range(ranks.rank, len(loader.dataset), ranks.size),
-            num_workers=loader.num_workers,
-            collate_fn=loader.collate_fn,
-        )
-    elif _is_not_sharded_yet(loader):
-        ranks = Ranks(device=ranks.device)  # every rank has all the rows
-    return Rows(partial(_blocks, loader, ranks), len(schema.terms), len(schema.targets), ranks)
-
-
 def _is_not_sharded_yet(loader: Any) -> bool:
-    """Lightning adds its DistributedSampler only when training starts."""
+    """Return whether `loader` still lacks the DistributedSampler that Lightning adds later."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return False
     return not isinstance(loader.sampler, DistributedSampler)
 
 
-def _blocks(loader: Iterable[Any], ranks: Ranks) -> Iterator[Batch]:
+def _read_blocks(loader: Iterable[Any], ranks: Ranks) -> Iterator[Batch]:
+    """Yield the loader's batches on this rank's device, numbered, without rows of weight zero."""
     seen = 0
-    with torch.random.fork_rng(devices=[]):  # our passes must not change the training's shuffle
+    with torch.random.fork_rng(devices=[]):  # Our passes must not change the training's shuffle.
         for batch in loader:
-            block = as_batch(batch).apply(lambda part: part.detach().to(ranks.device))
-            places = torch.arange(seen, seen + len(block.x), device=ranks.device)
-            block = block._replace(row=places * ranks.size + ranks.rank)
-            seen += len(places)
+            block = as_batch(batch).apply(lambda tensor: tensor.detach().to(ranks.device))
+            # The ranks take turns, so this rank's i-th row is row i * size + rank of the whole.
+            positions = torch.arange(seen, seen + len(block.x), device=ranks.device)
+            block = block._replace(row=positions * ranks.size + ranks.rank)
+            seen += len(positions)
             if block.weight is not None and not (block.weight >= 0).all():
                 raise InputError("A batch has a weight that is negative or missing.")
             yield block if block.weight is None else block.take(block.weight > 0)
+
+
+def _count_rows(rows: Rows) -> int:
+    own_rows = sum(len(block.x) for block in rows)
+    return sum(rows.ranks.collect(own_rows))

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from lit_linreg import InputError, Table
+from lit_linreg.data.base import Needs
 from lit_linreg.engine.linalg import moments
-from lit_linreg.engine.linalg.rows import Ranks
 from lit_linreg.engine.store import cache, shuffle
 from lit_linreg.engine.tables.encode import EarlySums
 from lit_linreg.engine.tables.readers import chunk, csv, source
-from lit_linreg.engine.tables.readers.chunk import Layout
+from lit_linreg.engine.tables.readers.reader import Layout
 from lit_linreg.engine.tables.readers.source import Source
 from tests.support import agree, analytic, close, finish, fitted, houses, saved, start
 
@@ -139,7 +139,7 @@ def test_a_damaged_cache_is_rebuilt(name, caplog):
 @pytest.mark.slow
 def test_a_store_that_another_job_uses_is_not_deleted(monkeypatch):
     with monkeypatch.context() as other_job:
-        other_job.setattr(cache, "_PROCESS", "another")
+        other_job.setattr(cache, "_PROCESS_ID", "another")
         rows = large().load(streamed=False)
     (theirs,) = stores()
     large(drop="rooms").load(streamed=False)
@@ -183,14 +183,14 @@ def test_an_input_that_changes_between_passes(change, kind):
     save(FRAME)
     np.save("y.npy", FRAME.price)
     table = large("t.parquet") if kind == "parquet" else Table("t.npy", "y.npy", memory_mb=0.01)
-    stream = table.load(streamed=True).rows
+    stream = table.prepare(Needs(streamed=True)).blocks
     if change == "deleted":
         Path(f"t.{kind}").unlink()
     else:
         size = {"shorter": 2000, "longer": 4000, "other values": len(FRAME)}[change]
         save(houses(size, seed=1))
     with pytest.raises(InputError, match=f"t.{kind} changed while it was being read"):
-        list(stream([range(len(FRAME))], Ranks()))
+        list(stream)
 
 
 def test_a_text_file_that_grows_while_it_is_read():

@@ -1,121 +1,216 @@
-"""Batches: slices of the store. Every rank walks the same ones, and takes its share of each."""
+"""Cuts a store into batches, moves them to the device, and expands their columns into terms."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.rows import Batch, Ranks, block_rows
-from lit_linreg.engine.store.shuffle import tensors
-from lit_linreg.engine.tables.encode import EncodedRows
+from lit_linreg.engine.linalg.ranks import Ranks
+from lit_linreg.engine.linalg.rows import Batch, block_rows
+from lit_linreg.engine.tables.encoded_rows import EncodedRows
+from lit_linreg.engine.terms.design_matrix import Expander
+from lit_linreg.engine.terms.schema import Schema
 
 T = TypeVar("T")
-Piece = dict[str, Tensor]
-MAX_DEVICE_SHARE = 0.5  # of the free memory
+BatchSize = int | Literal["auto"]
+
+# A rank keeps its rows on the GPU if they take less than this share of the GPU's free memory.
+MAX_DEVICE_SHARE = 0.5
+# The automatic batch size aims at this many steps in an epoch, but not at fewer rows than this.
 AUTO_STEPS = 64
+AUTO_MIN_ROWS = 32
 
 
-class Query(NamedTuple):
-    """A batch to predict. Where x is missing it is NaN, and so is the prediction."""
+class Collator:
+    """Turns encoded rows into a `Batch`, as the `collate_fn` of a DataLoader does.
 
-    x: Tensor
-    weight: Tensor | None
-    kept: dict[str, pa.Array]  # input columns to copy to the output
-    offset: Tensor | None = None  # (rows, targets) the absorbed effects, to add to the predictions
-    levels: Tensor | None = None  # (rows, absorbed columns) the model's codes, or UNSEEN
+    A label is stored as one integer code. It becomes dummy terms only here, one batch at a time,
+    and so do a formula's terms.
 
+    Args:
+        schema: Says which terms to make.
+        ranks: The processes that share the rows, and this process's device.
+        subtract_effects: Takes the absorbed effects out of a batch, if the model has any.
+    """
 
-def automatic_batch_size(rows: int, terms: int) -> int:
-    """Whitened SGD needs a few dozen steps an epoch; more of them only cost time."""
-    return min(max(32, -(-rows // AUTO_STEPS)), block_rows(terms))
+    def __init__(
+        self,
+        schema: Schema,
+        ranks: Ranks,
+        subtract_effects: Callable[[Batch], Batch] | None = None,
+    ) -> None:
+        self.terms = len(schema.terms)
+        self.targets = len(schema.targets)
+        self.ranks = ranks
+        self._expand = Expander(schema, ranks.device)
+        self._subtract_effects = subtract_effects
 
-
-class Feed:
-    """Brings this rank's pieces of the store to its device."""
-
-    def __init__(self, store: EncodedRows, expand: Callable[[Piece], Batch], ranks: Ranks) -> None:
-        self.ranks, self._store = ranks, tensors(store)
-        self._expand = expand
-        self._resident: dict[range, Piece] | None = None
-        if ranks.device.type == "cuda":
-            share = sum(part.nbytes for part in store.values()) / ranks.size
-            if share < MAX_DEVICE_SHARE * torch.cuda.mem_get_info(ranks.device)[0]:
-                self._resident = {}
-
-    def blocks(self, spans: Iterable[range]) -> Iterator[Batch]:
-        if self._resident is not None:
-            return map(self._expand, map(self._kept, spans))
-        pieces = map(self._piece, spans)
-        return map(self._expand, on_device(pieces, self.ranks.device))
-
-    def _piece(self, span: range) -> Piece:
-        return {key: part[span.start : span.stop] for key, part in self._store.items()}
-
-    def _kept(self, span: range) -> Piece:
-        assert self._resident is not None
-        if span not in self._resident:
-            piece = self._piece(span)
-            self._resident[span] = {key: part.to(self.ranks.device) for key, part in piece.items()}
-        return self._resident[span]
-
-
-def on_device(pieces: Iterable[Piece], device: torch.device) -> Iterator[Piece]:
-    """On a GPU, the next piece is copied from pinned memory while this one is in use."""
-    if device.type != "cuda":
-        yield from ({key: part.to(device) for key, part in piece.items()} for piece in pieces)
-        return
-    copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
-    ready: Piece | None = None
-    for piece in pieces:
-        with torch.cuda.stream(copying):
-            sent = {k: part.pin_memory().to(device, non_blocking=True) for k, part in piece.items()}
-        if ready is not None:
-            yield ready
-        computing.wait_stream(copying)
-        for part in sent.values():
-            part.record_stream(computing)
-        ready = sent
-    if ready is not None:
-        yield ready
+    def __call__(self, encoded: EncodedRows[Tensor]) -> Batch:
+        batch = self._expand(encoded.arrays())
+        return batch if self._subtract_effects is None else self._subtract_effects(batch)
 
 
 @dataclass(frozen=True)
 class Batches:
-    """Batches of nearly equal size, at most `size` rows over all ranks. A share may be empty.
+    """The batches of one split of a store. This is our counterpart of a DataLoader.
 
-    This is a plain iterable: in a DataLoader, Lightning would shard it again and repeat rows.
+    The batches are consecutive slices of nearly equal size. Every rank walks through the same
+    batches and takes its own share of each, which may be empty. That is why this class is a plain
+    iterable: Lightning would shard a DataLoader a second time, and repeat rows to pad the shards.
+
+    Attributes:
+        tensors: The whole store, on the CPU.
+        span: The positions of the split's rows in the store.
+        size: The most rows in a batch, over all ranks.
+        collate: Turns a slice of the store into a `Batch`.
+        keep_on_device: Whether a slice stays on the GPU once it has been copied there.
+        on_device: The slices that have stayed on the GPU, by their positions in the store.
+        epoch_seed: Returns the seed for the order of the batches, and is called as each epoch
+            starts. Without it, the batches come in the order of the store.
     """
 
-    feed: Feed
+    tensors: EncodedRows[Tensor]
     span: range
     size: int
-    seed: Callable[[], list[int]] | None = None  # of the order, asked for as each epoch starts
+    collate: Collator
+    keep_on_device: bool
+    on_device: dict[range, EncodedRows[Tensor]]
+    epoch_seed: Callable[[], list[int]] | None = None
+
+    @classmethod
+    def of(
+        cls, tensors: EncodedRows[Tensor], span: range, size: int, collate: Collator
+    ) -> "Batches":
+        """Return batches in the store's order, which stay on the GPU if the store fits there."""
+        return cls(
+            tensors=tensors,
+            span=span,
+            size=size,
+            collate=collate,
+            keep_on_device=_fits_on_gpu(tensors, collate.ranks),
+            on_device={},
+        )
+
+    def shuffled(self, epoch_seed: Callable[[], list[int]]) -> "Batches":
+        """Return the same batches, in an order that is drawn from `epoch_seed()` in each epoch."""
+        return replace(self, epoch_seed=epoch_seed)
 
     def __len__(self) -> int:
-        return -(-len(self.span) // self.size)
+        return math.ceil(len(self.span) / self.size)
 
     def __iter__(self) -> Iterator[Batch]:
-        # A generator, since Lightning makes the iterator before it sets the epoch.
-        steps = len(self)
-        order = None if self.seed is None else np.random.default_rng(self.seed()).permutation(steps)
-        yield from self.feed.blocks(map(self._share, range(steps) if order is None else order))
+        # This must be a generator, because Lightning makes the iterator before it sets the epoch.
+        steps: Iterable[int] = range(len(self))
+        if self.epoch_seed is not None:
+            steps = map(int, np.random.default_rng(self.epoch_seed()).permutation(len(self)))
+        shares = map(self._share, steps)
+        if self.keep_on_device:
+            slices: Iterable[EncodedRows[Tensor]] = map(self._slice_kept_on_device, shares)
+        else:
+            slices = copy_to_device(map(self._slice, shares), self.collate.ranks.device)
+        yield from map(self.collate, slices)
 
-    def _share(self, step: int | np.integer) -> range:
-        ranks, rows, steps = self.feed.ranks, len(self.span), len(self)
-        batch = self.span[int(step) * rows // steps : (int(step) + 1) * rows // steps]
-        size = len(batch)
-        return batch[ranks.rank * size // ranks.size : (ranks.rank + 1) * size // ranks.size]
+    def _share(self, step: int) -> range:
+        """Return the positions in the store of this rank's share of batch number `step`."""
+        ranks = self.collate.ranks
+        batch = _equal_part(self.span, index=step, parts=len(self))
+        return _equal_part(batch, index=ranks.rank, parts=ranks.size)
+
+    def _slice(self, share: range) -> EncodedRows[Tensor]:
+        return self.tensors.slice(share.start, share.stop)
+
+    def _slice_kept_on_device(self, share: range) -> EncodedRows[Tensor]:
+        if share not in self.on_device:
+            self.on_device[share] = to_device(self._slice(share), self.collate.ranks.device)
+        return self.on_device[share]
 
 
 @dataclass(frozen=True)
-class Stream(Generic[T]):
-    """Batches of unknown number, read afresh from the files on each pass."""
+class Reiterable(Generic[T]):
+    """An iterable of unknown length that calls `read` again each time that it is iterated."""
 
     read: Callable[[], Iterable[T]]
 
     def __iter__(self) -> Iterator[T]:
         yield from self.read()
+
+
+class Query(NamedTuple):
+    """A batch of rows to predict.
+
+    Attributes:
+        x: The terms, shaped (rows, terms). A missing value is NaN, and so is its row's prediction.
+        weight: The sample weights, shaped (rows,), if the input has them.
+        kept: The input columns to copy to the output, by name.
+        offset: The absorbed effects to add to the predictions, shaped (rows, targets).
+        levels: The model's code for each row's level of each absorbed column, or `UNSEEN`, shaped
+            (rows, absorbed columns).
+    """
+
+    x: Tensor
+    weight: Tensor | None
+    kept: dict[str, pa.Array]
+    offset: Tensor | None = None
+    levels: Tensor | None = None
+
+
+def automatic_batch_size(rows: int, terms: int) -> int:
+    """Return the batch size that `batch_size="auto"` stands for, given the training rows' shape.
+
+    Whitened SGD needs a few dozen steps in an epoch, and more steps only cost time. A batch is
+    never larger than a block of a pass over the rows.
+    """
+    return min(max(AUTO_MIN_ROWS, math.ceil(rows / AUTO_STEPS)), block_rows(terms))
+
+
+def to_device(tensors: EncodedRows[Tensor], device: torch.device) -> EncodedRows[Tensor]:
+    """Return the same rows with every tensor on `device`."""
+    return tensors.map(lambda tensor: tensor.to(device))
+
+
+def copy_to_device(
+    slices: Iterable[EncodedRows[Tensor]], device: torch.device
+) -> Iterator[EncodedRows[Tensor]]:
+    """Yield each slice on `device`.
+
+    On a GPU, a second CUDA stream copies the next slice from pinned memory while the caller works
+    on the current one (double buffering).
+    """
+    if device.type != "cuda":
+        yield from (to_device(tensors, device) for tensors in slices)
+        return
+    copy_stream = torch.cuda.Stream(device)
+    compute_stream = torch.cuda.current_stream(device)
+    previous: EncodedRows[Tensor] | None = None
+    for tensors in slices:
+        with torch.cuda.stream(copy_stream):
+            copied = tensors.map(lambda tensor: tensor.pin_memory().to(device, non_blocking=True))
+        if previous is not None:
+            yield previous
+        compute_stream.wait_stream(copy_stream)
+        for tensor in copied.arrays().values():
+            tensor.record_stream(compute_stream)
+        previous = copied
+    if previous is not None:
+        yield previous
+
+
+def _fits_on_gpu(store: EncodedRows[Tensor], ranks: Ranks) -> bool:
+    if ranks.device.type != "cuda":
+        return False
+    bytes_per_rank = sum(tensor.nbytes for tensor in store.arrays().values()) / ranks.size
+    free_bytes, _ = torch.cuda.mem_get_info(ranks.device)
+    return bytes_per_rank < MAX_DEVICE_SHARE * free_bytes
+
+
+def _equal_part(span: range, index: int, parts: int) -> range:
+    """Cut `span` into `parts` ranges whose lengths differ by at most one, and return one."""
+    return span[index * len(span) // parts : (index + 1) * len(span) // parts]
+
+
+Stream = Reiterable  # SHIM: use Reiterable

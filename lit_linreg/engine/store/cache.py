@@ -1,6 +1,10 @@
-"""The store on disk, for tables too large for memory.
+"""Keeps the store of a table that is too large for memory on disk, for this run and later ones.
 
-Marking a cached store as in use. On NFS, deleting a mapped file kills whoever reads it.
+Each store is a folder with one `.npy` file for each array, and a manifest named `about.json`. The
+manifest is written last and deleted first, so a folder without it is not a store.
+
+A process holds a lease, which is a locked file in the folder, for as long as it maps a store. No
+other process deletes a leased store, because on NFS that would kill the process that reads it.
 """
 
 import errno
@@ -14,6 +18,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
@@ -26,67 +31,39 @@ from filelock import BaseFileLock, FileLock, Timeout
 from numpy.typing import NDArray
 
 from lit_linreg import __version__
-from lit_linreg.engine.files import NO_ROOM
+from lit_linreg.engine.files import room_in as room_in  # SHIM: re-export
 from lit_linreg.engine.linalg.threads import map_ahead
-from lit_linreg.engine.store.shuffle import Allocate
-from lit_linreg.engine.tables.encode import EncodedRows
-from lit_linreg.errors import InputError
+from lit_linreg.engine.store.shuffle import Allocate, NamedArrays
 
-_PROCESS = uuid.uuid4().hex
-
-
-def take_lease(folder: Path) -> BaseFileLock:
-    """A lock that the system lifts if the process dies. Give it to `hold_while`, or `end_lease`."""
-    lease = FileLock(folder / f"{_PROCESS}-{uuid.uuid4().hex}.lease", thread_local=False)
-    lease.acquire()
-    return lease
-
-
-def hold_while(lease: BaseFileLock, user: object) -> None:
-    weakref.finalize(user, end_lease, lease)
-
-
-def end_lease(lease: BaseFileLock) -> None:
-    with suppress(OSError):
-        lease.release()
-        Path(lease.lock_file).unlink()
-
-
-def is_leased(folder: Path) -> bool:
-    """By another process. A file stays readable for the process that deletes it."""
-    for path in folder.glob("*.lease"):
-        if not path.name.startswith(_PROCESS):
-            try:
-                with FileLock(path, blocking=False):
-                    pass
-            except (Timeout, OSError):
-                return True
-    return False
-
-
-PREFIX = "lit-linreg-rows-"  # only folders named so are ever deleted
+PREFIX = "lit-linreg-rows-"  # Only folders whose names start like this are ever deleted.
+MANIFEST = "about.json"
 MAX_TABLES = 3
 MAX_IDLE_SECONDS = 14 * 86_400
-PIECE_BYTES = 2**25
+CHECKSUM_BLOCK_BYTES = 2**25
+
+# This starts the names of our own leases, to tell them from those of other processes.
+_PROCESS_ID = uuid.uuid4().hex
 
 
-@contextmanager
-def room_in(folder: Path) -> Iterator[None]:
-    """Explains a failure to write to the cache folder."""
-    try:
-        yield
-    except OSError as error:
-        cause = "The disk is full" if error.errno in NO_ROOM else "Cannot write"
-        raise InputError(
-            f"{cause} at {folder}, where a large table is cached ({error.strerror}). "
-            "Free some space, or choose another folder with --data.cache_dir."
-        ) from None
+@dataclass(frozen=True)
+class CacheEntry:
+    """A store that was found in the cache: its memory-mapped arrays, and the metadata saved too."""
+
+    arrays: NamedArrays
+    metadata: dict[str, Any]
 
 
 class Cache:
-    """A folder for each store. `about.json` is written last, and vouches for the rest.
+    """Finds or builds the cached store of one table.
 
-    Each build has a new folder, since Windows cannot replace a file that is still mapped.
+    A store is reused only if the files' sizes and times, the options and the package's version
+    are all unchanged.
+
+    Args:
+        root: The cache folder, which all tables share.
+        path: The table's path as the user gave it. A new store replaces the others of this path.
+        files: Every file that the table is read from.
+        options: Whatever else decides the content of the store. Its `repr` is hashed.
     """
 
     def __init__(self, root: Path, path: str, files: list[Path], options: object) -> None:
@@ -94,17 +71,63 @@ class Cache:
         self._prefix = f"{PREFIX}{xxhash.xxh3_64_hexdigest(os.fsencode(Path(path).resolve()))}"
         self._files = [str(file.resolve()) for file in files]
         stats = [file.stat() for file in files]
-        marks = [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in stats]
-        self._key = xxhash.xxh3_128_hexdigest(
-            ascii((__version__, self._files, marks, options)).encode()
-        )
-        self.input_bytes = sum(each.st_size for each in stats)
+        stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+        description = ascii((__version__, self._files, stamps, options))
+        self._key = xxhash.xxh3_128_hexdigest(description.encode())
+        self.input_bytes = sum(stat.st_size for stat in stats)
         self._lock = FileLock(root / f"{PREFIX}lock")
         self._damaged: set[Path] = set()
 
+    def load(self) -> CacheEntry | None:
+        """Return the table's store, or None if the cache has none that is current and undamaged."""
+        for folder in sorted(set(self.root.glob(f"{self._prefix}*")) - self._damaged):
+            with suppress(OSError, ValueError, EOFError, KeyError, TypeError):
+                if _read_manifest(folder)["key"] != self._key:
+                    continue
+                entry = self._open(folder)
+                if entry is not None:
+                    return entry
+        return None
+
+    def build(
+        self, fill: Callable[[Allocate], NamedArrays], metadata: dict[str, Any]
+    ) -> NamedArrays:
+        """Write the table's store, unless another process just has, and return its arrays.
+
+        Args:
+            fill: Makes the arrays with the function that it is given, fills them and returns them.
+            metadata: Plain values to save as JSON, which `load` returns with the arrays.
+        """
+        with self.locked(), room_in(self.root):
+            entry = self.load()
+            if entry is not None:
+                return entry.arrays
+            self._evict()
+            # Each build has a new folder, because Windows cannot replace a file that is mapped.
+            folder = self.root / f"{self._prefix}-{uuid.uuid4().hex[:8]}"
+            folder.mkdir()
+            try:
+                arrays = fill(partial(_allocate_on_disk, folder))
+                for array in arrays.values():
+                    assert isinstance(array, np.memmap)
+                    array.flush()
+                _keep_lease_while_mapped(_take_lease(folder), arrays)
+                manifest = {
+                    "key": self._key,
+                    "files": self._files,
+                    "arrays": list(arrays),
+                    "table": metadata,
+                    "checksum": _checksum(arrays, metadata),
+                }
+                (folder / MANIFEST).write_text(json.dumps(manifest))
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+        return arrays
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """One process builds while the others wait, and then find its work."""
+        """Hold the cache folder's lock, so that one process builds a store while others wait."""
         with room_in(self.root):
             self.root.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
@@ -113,101 +136,85 @@ class Cache:
         finally:
             self._lock.release()
 
-    def load(self) -> tuple[EncodedRows, dict[str, Any]] | None:
-        """The store and what was saved about it, if they are whole and of this very input."""
-        for folder in sorted(set(self.root.glob(f"{self._prefix}*")) - self._damaged):
-            with suppress(OSError, ValueError, EOFError, KeyError, TypeError):
-                if _about(folder)["key"] == self._key and (found := self._open(folder)):
-                    return found
-        return None
-
-    def build(self, fill: Callable[[Allocate], EncodedRows], table: dict[str, Any]) -> EncodedRows:
-        with self.locked(), room_in(self.root):
-            if (built := self.load()) is not None:
-                return built[0]
-            self._evict()
-            folder = self.root / f"{self._prefix}-{uuid.uuid4().hex[:8]}"
-            folder.mkdir()
-            try:
-                store = fill(partial(_allocate, folder))
-                for array in store.values():
-                    assert isinstance(array, np.memmap)
-                    array.flush()
-                hold_while(take_lease(folder), store["row"])
-                about = {
-                    "key": self._key,
-                    "files": self._files,
-                    "arrays": list(store),
-                    "table": table,
-                    "checksum": _checksum(store, table),
-                }
-                (folder / "about.json").write_text(json.dumps(about))
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
-        return store
-
-    def _open(self, folder: Path) -> tuple[EncodedRows, dict[str, Any]] | None:
-        lease = take_lease(folder)
+    def _open(self, folder: Path) -> CacheEntry | None:
+        """Lease and map the store in `folder`. If it is damaged, warn and return None."""
+        lease = _take_lease(folder)
         try:
-            about = _about(folder)  # again: whoever deletes a store starts with this file
-            store = {key: np.load(folder / f"{key}.npy", mmap_mode="r") for key in about["arrays"]}
-            whole = _checksum(store, about["table"]) == about["checksum"]
+            # Read the manifest again, in case the store was being deleted as we took the lease.
+            manifest = _read_manifest(folder)
+            names = manifest["arrays"]
+            arrays = {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in names}
+            is_intact = _checksum(arrays, manifest["table"]) == manifest["checksum"]
         except (OSError, ValueError, EOFError, KeyError, SyntaxError, TokenError):
-            whole = False
-        if not whole:
-            end_lease(lease)
+            is_intact = False
+        if not is_intact:
+            _end_lease(lease)
             self._damaged.add(folder)
             logging.getLogger(__name__).warning("The cache %s is damaged, and is not used.", folder)
             return None
-        hold_while(lease, store["row"])
-        os.utime(folder)
-        return store, about["table"]
+        _keep_lease_while_mapped(lease, arrays)
+        os.utime(folder)  # `_evict` takes this as the time of the last use.
+        return CacheEntry(arrays=arrays, metadata=manifest["table"])
 
     def _evict(self) -> None:
-        """Delete this input's old stores, and those half written, orphaned or long unused."""
+        """Make room for a new store by deleting others, except those that are leased.
+
+        This deletes the table's own earlier stores, half-written stores, those whose input files
+        are gone, those long unused, and the least recently used ones beyond `MAX_TABLES`.
+        """
         folders = [folder for folder in self.root.glob(f"{PREFIX}*") if folder.is_dir()]
-        used_at = {folder: folder.stat().st_mtime for folder in folders}
-        kept = 1
-        for folder in sorted(folders, key=lambda each: -used_at[each]):
-            try:
-                has_input = all(Path(file).exists() for file in _about(folder)["files"])
-            except (OSError, ValueError, KeyError, TypeError):
-                has_input = False
-            is_ours = folder.name.startswith(self._prefix)
-            is_fresh = time.time() - used_at[folder] < MAX_IDLE_SECONDS
-            if has_input and is_fresh and not is_ours and kept < MAX_TABLES:
+        last_used = {folder: folder.stat().st_mtime for folder in folders}
+        kept = 1  # The store that is about to be built counts too.
+        for folder in sorted(folders, key=last_used.__getitem__, reverse=True):
+            is_replaced = folder.name.startswith(self._prefix)
+            is_recent = time.time() - last_used[folder] < MAX_IDLE_SECONDS
+            if _has_input_files(folder) and is_recent and not is_replaced and kept < MAX_TABLES:
                 kept += 1
             else:
                 _delete_unless_leased(folder)
 
 
-def _about(folder: Path) -> dict[str, Any]:
-    about: dict[str, Any] = json.loads((folder / "about.json").read_bytes())
-    return about
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+    return manifest
 
 
-def _checksum(store: EncodedRows, table: dict[str, Any]) -> str:
-    """Of every byte, on all cores. It also brings the pages in, which the next pass is spared."""
-    shapes = [(key, array.shape, array.strides, array.dtype.str) for key, array in store.items()]
-    digest = xxhash.xxh3_64(json.dumps([shapes, table]).encode())
-    flat = [np.asarray(array).reshape(-1).view(np.uint8) for array in store.values()]
-    pieces = (
-        each[start : start + PIECE_BYTES].data
-        for each in flat
-        for start in range(0, len(each), PIECE_BYTES)
+def _has_input_files(folder: Path) -> bool:
+    """Return whether `folder` has a readable manifest, and the files that it names still exist."""
+    try:
+        return all(Path(file).exists() for file in _read_manifest(folder)["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _checksum(arrays: NamedArrays, metadata: dict[str, Any]) -> str:
+    """Return a checksum of the metadata and of every byte of the arrays, computed on all cores.
+
+    Hashing also reads the files into the page cache, which makes the next pass quicker.
+    """
+    layout = [(name, array.shape, array.strides, array.dtype.str) for name, array in arrays.items()]
+    digest = xxhash.xxh3_64(json.dumps([layout, metadata]).encode())
+    contents = [np.asarray(array).reshape(-1).view(np.uint8) for array in arrays.values()]
+    blocks = (
+        content[start : start + CHECKSUM_BLOCK_BYTES].data
+        for content in contents
+        for start in range(0, len(content), CHECKSUM_BLOCK_BYTES)
     )
-    for _, piece in map_ahead(xxhash.xxh3_64_digest, pieces, cores=pa.cpu_count()):
-        digest.update(piece)
+    for _, block_digest in map_ahead(xxhash.xxh3_64_digest, blocks, cores=pa.cpu_count()):
+        digest.update(block_digest)
     return digest.hexdigest()
 
 
-def _allocate(
+def _allocate_on_disk(
     folder: Path, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> NDArray[Any]:
+    """Return an empty array that is mapped from a new file, and reserve the file's space.
+
+    Without that, a disk that filled up later would kill the process with no message.
+    """
     path = folder / f"{name}.npy"
-    # Claim the space now: a full disk under a mapped file kills the process without a word.
-    if (size := math.prod(shape) * dtype.itemsize) > shutil.disk_usage(folder).free:
+    size = math.prod(shape) * dtype.itemsize
+    if size > shutil.disk_usage(folder).free:
         raise OSError(errno.ENOSPC, f"it needs {size / 1e9:.2g} GB more")
     array = np.lib.format.open_memmap(path, "w+", dtype, shape)
     if hasattr(os, "posix_fallocate"):
@@ -217,9 +224,44 @@ def _allocate(
 
 
 def _delete_unless_leased(folder: Path) -> None:
-    if is_leased(folder):
+    if _is_leased_by_another(folder):
         return
+    # A process that takes a lease after the manifest is gone finds no store. One that took a lease
+    # just before is caught by the second check.
     with suppress(OSError):
-        (folder / "about.json").unlink()  # so that a lease taken from now on finds no store
-    if not is_leased(folder):
+        (folder / MANIFEST).unlink()
+    if not _is_leased_by_another(folder):
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _take_lease(folder: Path) -> BaseFileLock:
+    """Mark a store as in use. The operating system releases the lock if this process dies."""
+    lease = FileLock(folder / f"{_PROCESS_ID}-{uuid.uuid4().hex}.lease", thread_local=False)
+    lease.acquire()
+    return lease
+
+
+def _keep_lease_while_mapped(lease: BaseFileLock, arrays: NamedArrays) -> None:
+    """End the lease when the store's row numbers, which every store has, are garbage-collected."""
+    weakref.finalize(arrays["row"], _end_lease, lease)
+
+
+def _end_lease(lease: BaseFileLock) -> None:
+    with suppress(OSError):
+        lease.release()
+        Path(lease.lock_file).unlink()
+
+
+def _is_leased_by_another(folder: Path) -> bool:
+    """Return whether another process uses the store in `folder`.
+
+    Our own leases do not count, because a file stays readable for the process that deletes it.
+    """
+    for path in folder.glob("*.lease"):
+        if not path.name.startswith(_PROCESS_ID):
+            try:
+                with FileLock(path, blocking=False):
+                    pass
+            except (Timeout, OSError):
+                return True
+    return False

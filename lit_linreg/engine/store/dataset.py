@@ -1,80 +1,132 @@
-"""What the data layer hands to the model."""
+"""`Dataset`: the data of one fit, as the model, the solvers and the statistics see it."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from torch import Tensor
 
 from lit_linreg.engine.linalg.effects.demean import Absorption
-from lit_linreg.engine.linalg.folds import DEFAULT_FOLDS, MAX_ENTRIES, Folding, Folds, measure_folds
+from lit_linreg.engine.linalg.folds import (
+    DEFAULT_FOLDS,
+    MAX_ENTRIES,
+    FoldAssignment,
+    FoldMoments,
+    measure_folds,
+)
+from lit_linreg.engine.linalg.gram import ShiftedGram
 from lit_linreg.engine.linalg.moments import Moments, UnusableRowsError, is_small, measure_moments
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.tables.provenance import Provenance
+from lit_linreg.engine.tables.split import Name
 from lit_linreg.engine.terms.fixed_effects import Effects, Ids
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError
 
-Members = dict[str, slice | Tensor]  # the rows of a block that belong to each split
-
 
 @dataclass(frozen=True)
 class Absorbed:
+    """The fixed effects that were estimated from the training rows, and the ids of their levels.
+
+    Attributes:
+        absorption: The effects, and the training rows after they are subtracted.
+        ids: For each absorbed column, the ids that occur in the training rows.
+    """
+
     absorption: Absorption
-    ids: list[Ids]  # for each column, those that have training rows
+    ids: list[Ids]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Dataset:
-    """Data ready to fit."""
+    """The training, validation and test rows of one fit, and what is known about them.
+
+    Attributes:
+        schema: The columns, and the terms that are made of them.
+        provenance: Where the rows came from, and the notes made while reading them.
+        train: This rank's share of the training rows. Iterating over it makes one pass.
+        val: This rank's share of the validation rows, or None if the split has no rows.
+        test: This rank's share of the test rows, or None if the split has no rows.
+        blocks: This rank's share of all three splits, each block with the name of its split. A
+            table that is streamed is read once for this, not once for each split.
+        sizes: The number of rows in each split, over all ranks.
+        batch_size: The most rows in a training batch, over all ranks.
+        steps: The number of training batches in an epoch.
+        batch_rows: The number of rows in a typical training batch. The loss is divided by it.
+        loaders: The batches of each split, for our DataModules to hand to the Trainer. This is
+            empty for a user's own loader.
+        is_streamed: Whether a pass over `blocks` reads and encodes the input again.
+        train_gram: The Gram matrix of the training rows, if it was summed while they were checked.
+            It saves `moments` a pass.
+        folding: How the training rows are divided into folds, or None for a user's own loader.
+        absorbed: The absorbed fixed effects, if any. They are already subtracted from all rows.
+        has_row_numbers: Whether each row's position in the input is known. A user's sampler may
+            hide it.
+        gives_vectors: Whether a user's loader gives its single feature the shape (rows,).
+    """
 
     schema: Schema
     provenance: Provenance
     train: Rows
     val: Rows | None
     test: Rows | None
-    sizes: dict[str, int]  # rows in each split, over all ranks
-    batch_size: int  # over all ranks
-    steps: int  # in an epoch
-    batch_rows: float  # in a typical batch, which the loss is divided by
-    mixed: Callable[[], Iterable[tuple[Batch, Members]]] | None = None  # all splits in one pass
-    folding: Folding | None = None  # None for a user's loader
-    absorbed: Absorbed | None = None  # all the rows are then what its effects leave of them
-    has_row_numbers: bool = True  # a user's loader may hide each row's place in the input
-    gives_vectors: bool = False  # and may give a single feature as (rows,)
+    blocks: Iterable[tuple[Name, Batch]]
+    sizes: dict[str, int]
+    batch_size: int
+    steps: int
+    batch_rows: float
+    loaders: dict[Name, Iterable[Batch]] = field(default_factory=dict)
+    is_streamed: bool = False
+    train_gram: ShiftedGram | None = None
+    folding: FoldAssignment | None = None
+    absorbed: Absorbed | None = None
+    has_row_numbers: bool = True
+    gives_vectors: bool = False
 
-    def by_split(self) -> Iterable[tuple[Batch, Members]]:
-        """Every row once. A stream is read once, and not again for each split."""
-        if self.mixed is not None:
-            return self.mixed()
-        splits = {"train": self.train, "val": self.val, "test": self.test}
-        return ((block, {n: slice(None)}) for n, rows in splits.items() if rows for block in rows)
-
-    @property
-    def absorption(self) -> Absorption | None:
-        return None if self.absorbed is None else self.absorbed.absorption
-
-    def effects(self, weight: Tensor) -> Effects | None:
-        """The best absorbed effects beside these weights (targets, terms)."""
-        if self.absorbed is None:
-            return None
-        return Effects(
-            self.schema.absorbed, self.absorbed.ids, self.absorbed.absorption.effects(weight)
-        )
+    @cached_property
+    def moments(self) -> Moments:
+        """The moments of the training rows, measured on first use. Every rank must ask for them."""
+        if self.absorbed is not None:
+            return self.absorbed.absorption.moments
+        if self.has_folds and not self._is_small and self._folds.whole is not None:
+            return self._folds.whole  # The folds are needed anyway, so this saves a pass.
+        try:
+            return measure_moments(self.train, gram=self.train_gram)
+        except UnusableRowsError as error:
+            raise InputError(f"{self.provenance.name} cannot be fitted: {error}.") from None
 
     @property
     def has_folds(self) -> bool:
-        """Whether the user asked for them."""
+        """Whether the user asked for cross-validation."""
         return self.folding is not None and self.folding.asked
 
-    def folds(self) -> Folds:
-        """Those that were asked for, or else a few of the same split. Every rank must call this."""
+    def folds(self) -> FoldMoments:
+        """Return the moments of the folds of the training rows. Every rank must call this.
+
+        If the user asked for no folds, a default number of them is made by the same kind of split,
+        which serves to choose an alpha.
+        """
         return self._folds
 
+    @property
+    def absorption(self) -> Absorption | None:
+        """The result of absorbing the fixed effects, or None if no column is absorbed."""
+        return None if self.absorbed is None else self.absorbed.absorption
+
+    def effects(self, weight: Tensor) -> Effects | None:
+        """Return the fixed effects that fit best given `weight`, shaped (targets, terms).
+
+        The result is None if no column is absorbed.
+        """
+        if self.absorbed is None:
+            return None
+        values = self.absorbed.absorption.effects(weight)
+        return Effects(self.schema.absorbed, self.absorbed.ids, values)
+
     @cached_property
-    def _folds(self) -> Folds:
+    def _folds(self) -> FoldMoments:
         if self.folding is None:
-            return Folds.interleaved(self.train, DEFAULT_FOLDS)
+            return FoldMoments.interleaved(self.train, DEFAULT_FOLDS)
         parts = self.folding.parts
         if parts * (self.train.terms + self.train.targets) ** 2 > MAX_ENTRIES:
             raise InputError(
@@ -87,13 +139,21 @@ class Dataset:
     def _is_small(self) -> bool:
         return is_small(self.sizes["train"], self.train.terms + self.train.targets)
 
-    @cached_property
-    def moments(self) -> Moments:
-        if self.absorbed is not None:
-            return self.absorbed.absorption.moments
-        if self.has_folds and not self._is_small and self._folds.whole is not None:
-            return self._folds.whole  # which spares a pass
-        try:
-            return measure_moments(self.train)
-        except UnusableRowsError as error:
-            raise InputError(f"{self.provenance.name} cannot be fitted: {error}.") from None
+    def by_split(self) -> Iterable[tuple[Batch, dict[str, slice]]]:  # SHIM: use blocks
+        return ((block, {name: slice(None)}) for name, block in self.blocks)
+
+    @property
+    def mixed(self) -> bool | None:  # SHIM: use is_streamed
+        return self.is_streamed or None
+
+
+@dataclass(frozen=True)
+class SplitBlocks:
+    """Iterates over one split after another, and yields each block with the name of its split."""
+
+    splits: dict[Name, Rows]
+
+    def __iter__(self) -> Iterator[tuple[Name, Batch]]:
+        for name, rows in self.splits.items():
+            for block in rows:
+                yield name, block

@@ -1,7 +1,11 @@
-"""Users' features, targets, weights and clusters, checked against one another."""
+"""Checks a user's features, targets, weights and group ids, given as arrays or tensors.
+
+`solve` and `LitRegressor` fit these arrays in place, and `Arrays` copies them into a store.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_linreg.engine.linalg.arrays import (
+from lit_linreg.engine.linalg.conversion import (
     LARGEST,
     Matrix,
     Values,
@@ -17,16 +21,29 @@ from lit_linreg.engine.linalg.arrays import (
     as_matrix,
     column_names,
 )
-from lit_linreg.engine.linalg.rows import Batch, Ranks, Rows, block_rows
+from lit_linreg.engine.linalg.ranks import Ranks
+from lit_linreg.engine.linalg.rows import Batch, Rows, block_rows
 from lit_linreg.engine.terms.schema import Column, Schema
 from lit_linreg.errors import InputError
 
+# How `str` spells the missing values of Python, NumPy and pandas.
 _MISSING_IDS = ("None", "nan", "<NA>", "NaT")
 
 
 @dataclass(frozen=True)
 class Matrices:
-    """Features, targets and perhaps weights and clusters, whose shapes agree."""
+    """A user's arrays, checked to have the same number of rows.
+
+    `x` and `y` are not copied, and keep their dtype and device. Their values are not checked yet,
+    because that would take a pass of its own.
+
+    Attributes:
+        x: The features, shaped (rows, features).
+        y: The targets, shaped (rows, targets).
+        weight: The sample weights in float64 on the CPU, shaped (rows,), if any were given.
+        cluster: The code of each row's cluster, from 0, shaped (rows,), if any were given.
+        schema: Names the features after a DataFrame's columns, or else numbers them.
+    """
 
     x: Matrix
     y: Matrix
@@ -38,20 +55,12 @@ class Matrices:
     def of(
         cls, x: Values, y: Values, sample_weight: Values | None, cluster: Values | None = None
     ) -> "Matrices":
+        """Check the arrays' types and shapes, and the weights' values. A vector is one column."""
         names = column_names(x)
-        x, y, weight, codes = as_matrix(x, "x"), as_matrix(y, "y"), None, None
-        if sample_weight is not None:
-            weight = as_float64(as_matrix(sample_weight, "sample_weight")).flatten().cpu()
-            if len(bad := (~((weight >= 0) & weight.isfinite())).nonzero()):
-                place = int(bad[0])
-                raise InputError(
-                    f"sample_weight[{place}] is {float(weight[place])}; weights must be finite "
-                    "and not negative."
-                )
-            if not weight.any():
-                raise InputError("Every sample_weight is zero, so there are no rows to fit.")
-        if cluster is not None:
-            codes = torch.from_numpy(group_codes(cluster, "cluster"))
+        x = as_matrix(x, "x")
+        y = as_matrix(y, "y")
+        weight = None if sample_weight is None else _checked_weights(sample_weight)
+        codes = None if cluster is None else torch.from_numpy(group_codes(cluster, "cluster"))
         for name, other in {"y": y, "sample_weight": weight, "cluster": codes}.items():
             if other is not None and len(other) != len(x):
                 raise InputError(f"x has {len(x):,} rows, but {name} has {len(other):,}.")
@@ -60,71 +69,113 @@ class Matrices:
         schema = Schema.numbered(x.shape[1], y.shape[1])
         if names:
             schema = Schema(tuple(map(Column, names)), schema.targets)
-        return cls(x, y, weight, codes, schema)
+        return cls(x=x, y=y, weight=weight, cluster=codes, schema=schema)
 
     @property
-    def cluster_codes(self) -> int:
+    def cluster_count(self) -> int:
+        """The number of different clusters, or 0 if none were given."""
         return 0 if self.cluster is None else int(self.cluster.max()) + 1
 
-    def blocks(self, device: torch.device) -> Iterator[Batch]:
-        """Converted a block at a time, without the rows of weight zero."""
-        step = block_rows(self.x.shape[1])
-        for start in range(0, len(self.x), step):
-            rows = slice(start, start + step)
-            extras = (None if part is None else part[rows] for part in (self.weight, self.cluster))
-            block = Batch(as_float64(self.x[rows]), as_float64(self.y[rows]), *extras)
-            block = block.apply(lambda part: part.to(device))
-            yield block if block.weight is None else block.take(block.weight > 0)
+    cluster_codes = cluster_count  # SHIM: use cluster_count
 
     def rows(self) -> Rows:
-        """On the device of x."""
-        device = self.x.device if isinstance(self.x, Tensor) else torch.device("cpu")
-        ranks = Ranks(device=torch.device("cpu") if device.type == "mps" else device)
-        return Rows(lambda: self.blocks(ranks.device), self.x.shape[1], self.y.shape[1], ranks)
+        """Return the rows of positive weight, for passes on the device that holds `x`.
+
+        Each pass converts one block at a time to float64, so the arrays are never copied whole.
+        """
+        device = torch.device("cpu")
+        if isinstance(self.x, Tensor) and self.x.device.type != "mps":  # MPS has no float64.
+            device = self.x.device
+        return Rows(
+            read=partial(self._blocks, device),
+            terms=self.x.shape[1],
+            targets=self.y.shape[1],
+            ranks=Ranks(device=device),
+        )
 
     def first_bad_value(self) -> InputError:
-        """Name the first unusable value. Only called once a sum has shown that there is one."""
+        """Return an error that names the first value that is not finite or is too large.
+
+        The search takes a pass, so call this only once a quicker check has failed.
+        """
         for name, matrix in {"x": self.x, "y": self.y}.items():
             step = block_rows(matrix.shape[1])
             for start in range(0, len(matrix), step):
                 values = as_float64(matrix[start : start + step]).cpu()
-                bad = ~(values.abs() <= LARGEST)
+                is_bad = ~(values.abs() <= LARGEST)
                 if self.weight is not None:
-                    bad &= self.weight[start : start + step, None] > 0
-                if bad.any():
-                    row, column = bad.nonzero()[0].tolist()
+                    is_bad &= self.weight[start : start + step, None] > 0
+                if is_bad.any():
+                    row, column = is_bad.nonzero()[0].tolist()
                     return InputError(
                         f"{name}[{start + row}, {column}] is {float(values[row, column])}. Values "
                         f"must be finite and within {LARGEST:g}; Table handles missing ones."
                     )
         return InputError("The squares of the values overflow float64; use larger units.")
 
+    def _blocks(self, device: torch.device) -> Iterator[Batch]:
+        step = block_rows(self.x.shape[1])
+        for start in range(0, len(self.x), step):
+            rows = slice(start, start + step)
+            block = Batch(
+                x=as_float64(self.x[rows]),
+                y=as_float64(self.y[rows]),
+                weight=None if self.weight is None else self.weight[rows],
+                cluster=None if self.cluster is None else self.cluster[rows],
+            )
+            block = block.apply(lambda tensor: tensor.to(device))
+            yield block if block.weight is None else block.take(block.weight > 0)
+
 
 def group_codes(ids: Values, name: str) -> NDArray[np.int64]:
-    """A code from 0 for each id, in sorted order."""
-    return np.unique(_present(ids, name), return_inverse=True)[1].ravel()
+    """Return a code for each row's id, counting from 0 in the sorted order of the ids.
+
+    A missing id is refused, in a message that calls the array `name`.
+    """
+    _, codes = np.unique(_without_missing(ids, name), return_inverse=True)
+    return codes.ravel()
 
 
 def time_codes(times: Values, name: str) -> NDArray[np.int64]:
-    """Likewise for times. Text is refused, since its order need not be theirs."""
-    values = _present(times, name)
-    if values.dtype.kind in "US" or any(isinstance(each, str) for each in values.flat[:1]):
+    """Return a code for each row's time, counting from 0 for the earliest.
+
+    A missing time is refused, in a message that calls the array `name`. So is text, whose
+    alphabetical order need not be the order in time.
+    """
+    values = _without_missing(times, name)
+    if values.dtype.kind in "US" or any(isinstance(first, str) for first in values.flat[:1]):
         raise InputError(f"{name} must hold dates or numbers for a split by time, not text.")
-    return np.unique(values, return_inverse=True)[1].ravel()
+    _, codes = np.unique(values, return_inverse=True)
+    return codes.ravel()
 
 
-def _present(keys: Values, name: str) -> NDArray[Any]:
+def _checked_weights(sample_weight: Values) -> Tensor:
+    weight = as_float64(as_matrix(sample_weight, "sample_weight")).flatten().cpu()
+    is_valid = (weight >= 0) & weight.isfinite()
+    if not is_valid.all():
+        row = int((~is_valid).nonzero()[0])
+        raise InputError(
+            f"sample_weight[{row}] is {float(weight[row])}; weights must be finite "
+            "and not negative."
+        )
+    if not weight.any():
+        raise InputError("Every sample_weight is zero, so there are no rows to fit.")
+    return weight
+
+
+def _without_missing(keys: Values, name: str) -> NDArray[Any]:
+    """Return `keys` as a NumPy array, or raise `InputError` if one of them is missing."""
     if isinstance(keys, Tensor):
         keys = keys.detach().cpu()
         keys = keys.double() if keys.is_floating_point() else keys
-    # As objects, or NumPy would spell a NaN among strings as one more id.
+    # A list is read as objects. Otherwise NumPy would turn a NaN among strings into the id "nan".
     values = np.array(keys, dtype=object) if isinstance(keys, list | tuple) else np.asarray(keys)
     if values.dtype == object:
-        texts = ["" if isinstance(each, str) else str(each) for each in values.flat]
-        gaps = np.isin(texts, _MISSING_IDS)
+        texts = ["" if isinstance(value, str) else str(value) for value in values.flat]
+        is_missing = np.isin(texts, _MISSING_IDS)
     else:
-        gaps = (values != values).ravel()
-    gaps |= np.ravel(np.ma.getmask(keys))
-    if gaps.any():
-        raise InputError(f"{name}[{gaps.argmax()}] is missing, but every row needs one.")
+        is_missing = (values != values).ravel()  # Only NaN and NaT differ from themselves.
+    is_missing |= np.ravel(np.ma.getmask(keys))
+    if is_missing.any():
+        raise InputError(f"{name}[{is_missing.argmax()}] is missing, but every row needs one.")
     return np.asarray(keys)

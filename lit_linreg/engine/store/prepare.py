@@ -1,221 +1,132 @@
-"""From encoded rows to the batches and the passes of each split.
+"""Builds the `Dataset` of a fit from the store or stream that a DataModule has loaded."""
 
-Absorbing the effects of a table's training rows, and what is said of that.
-"""
-
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any
 
 import torch
 
-from lit_linreg.engine.linalg.effects.demean import Absorption, absorb
-from lit_linreg.engine.linalg.folds import Folding
-from lit_linreg.engine.linalg.gram import Gram, Summed
-from lit_linreg.engine.linalg.rows import Batch, Ranks, Rows, block_rows
+from lit_linreg.engine.linalg.folds import FoldAssignment
+from lit_linreg.engine.linalg.ranks import Ranks
+from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.progress import track
-from lit_linreg.engine.store.batches import (
-    Batches,
-    Feed,
-    Piece,
-    Stream,
-    automatic_batch_size,
-    on_device,
-)
-from lit_linreg.engine.store.dataset import Absorbed, Dataset, Members
-from lit_linreg.engine.store.shuffle import tensors
-from lit_linreg.engine.tables.encode import EncodedRows
-from lit_linreg.engine.tables.provenance import Provenance
+from lit_linreg.engine.store.absorb import absorb_columns, can_hold_demeaned_rows
+from lit_linreg.engine.store.batches import Batches, Collator, Reiterable, automatic_batch_size
+from lit_linreg.engine.store.batches import BatchSize as BatchSize  # SHIM: re-export
+from lit_linreg.engine.store.dataset import Absorbed, Dataset, SplitBlocks
+from lit_linreg.engine.store.storage import Storage, Stream
 from lit_linreg.engine.tables.split import Name, Segments
-from lit_linreg.engine.terms.design_matrix import Expander
-from lit_linreg.engine.terms.fixed_effects import Ids, unseen_notes
 from lit_linreg.engine.terms.schema import Schema
-from lit_linreg.errors import InputError, Note, counted, listing
+from lit_linreg.errors import InputError, Note
 
-MAX_ENTRIES = 2**29  # levels x (terms + targets), which is 4 GB
-MAX_HELD_ENTRIES = 2**24  # of the rows, which is 128 MB
-
-
-def absorb_columns(
-    train: Rows, ids: dict[str, Ids], provenance: Provenance
-) -> tuple[Absorbed, list[Note]]:
-    """`ids` are those of all the splits, by column. Every rank must call this."""
-    levels = [len(each) for each in ids.values()]
-    if sum(levels) * (train.terms + train.targets) > MAX_ENTRIES:
-        raise InputError(
-            f"The effects of {sum(levels):,} levels (--data.absorb) on {train.terms:,} terms would "
-            "take over 4 GB. Fit fewer terms, or absorb their columns of labels too."
-        )
-    absorption = absorb(train, levels, provenance.clusters, hold=can_be_held(provenance, train))
-    trained, unseen = [], {}
-    for (column, each), has_rows in zip(ids.items(), absorption.trained, strict=True):
-        trained.append(each.only(has_rows.numpy()))
-        unseen[column] = each.only(~has_rows.numpy())
-    return Absorbed(absorption, trained), [*_notes(absorption, list(ids)), *unseen_notes(unseen)]
+# A pass over a store shows a progress bar if a rank has at least this many rows.
+MIN_ROWS_FOR_PROGRESS = 10**6
 
 
-def can_be_held(provenance: Provenance, train: Rows) -> bool:
-    """Whether the rows that the effects leave are few enough to keep in memory."""
-    return provenance.rows * (train.terms + 2 * train.targets + 3) <= MAX_HELD_ENTRIES
+def prepare_dataset(
+    storage: Storage, schema: Schema, ranks: Ranks, batch_size: BatchSize
+) -> Dataset:
+    """Return the dataset that serves the rows of `storage` as the terms of `schema`.
 
-
-def _notes(absorption: Absorption, columns: list[str]) -> list[Note]:
-    counts, notes = absorption.counts, []
-    if counts.singletons:
-        message = (
-            f"Singletons: {counted(counts.singletons, 'row')}. Each has an effect to itself and "
-            "is fitted exactly, which flatters the training scores. The errors leave them out."
-        )
-        notes.append(Note("singletons", message))
-    if counts.sets > 1:
-        message = (
-            f"The levels of {listing(columns)} fall into {counts.sets:,} sets that no row "
-            "connects. The coefficients are sound, but effects compare, and new pairs of levels "
-            "can be predicted, only within a set."
-        )
-        notes.append(Note("effects_disconnected", message))
-    if not absorption.converged:
-        message = (
-            f"The absorbed effects have not converged after {counted(absorption.steps, 'step')}: "
-            f"they are off by {absorption.error:.0e} of a column's spread or more, and so both "
-            "solvers' weights may be wrong. Few rows link the levels; absorb fewer columns."
-        )
-        notes.append(Note("effects_not_converged", message))
-    return notes
-
-
-BatchSize = int | Literal["auto"]
-Expand = Callable[[Piece], Batch]
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """Encoded rows: the store, or a way to stream a rank's share of some spans of it."""
-
-    schema: Schema
-    provenance: Provenance
-    rows: EncodedRows | Callable[[Sequence[range], Ranks], Iterable[EncodedRows]]
-    segments: Segments
-    gram: Gram | None = None  # of the training rows, if they were summed as they were checked
-    ids: Sequence[Ids] = ()  # that the codes of each absorbed column stand for
-
-
-def prepare_rows(
-    loaded: Loaded,
-    schema: Schema,
-    ranks: Ranks,
-    batch_size: BatchSize,
-) -> tuple[Dataset, dict[Name, Iterable[Batch]]]:
-    """The rows ready to fit, and the batches of each split. Every rank must call this."""
-    if len(set(ranks.collect(loaded.provenance.recipe or loaded.provenance.checksum))) > 1:
-        raise InputError(f"The ranks have read different data from {loaded.provenance.name}.")
-    segments, spans = loaded.segments, loaded.segments.spans
+    If the schema absorbs columns, their fixed effects are estimated here, and subtracted from the
+    rows of every split. Every rank must call this.
+    """
+    _check_ranks_have_same_rows(storage, ranks)
+    provenance = storage.provenance
+    spans = storage.segments.spans
     train_rows = len(spans["train"])
-    terms = len(schema.terms)
     if batch_size == "auto":
-        batch_size = automatic_batch_size(train_rows, terms)
+        batch_size = automatic_batch_size(train_rows, len(schema.terms))
     notes = [] if schema.formula is None else schema.formula.notes()
-    expand, absorbed = expansion(schema, ranks), None
+
+    collate = Collator(schema, ranks)
+    absorbed = None
     if schema.absorbed:
-        raw = make_batches(loaded, expand, terms, ranks, {"train": spans["train"]}, None)["train"]
-        train = Rows(
-            partial(_tracked, raw, train_rows // ranks.size), terms, len(schema.targets), ranks
-        )
-        ids = dict(zip(schema.absorbed, loaded.ids, strict=True))
-        absorbed, effect_notes = absorb_columns(train, ids, loaded.provenance)
-        expand = expansion(schema, ranks, then=absorbed.absorption.subtraction)
+        absorbed, effect_notes = _absorb(storage, schema, collate)
+        collate = Collator(schema, ranks, subtract_effects=absorbed.absorption.subtraction)
         notes += effect_notes
-    batches = make_batches(loaded, expand, terms, ranks, spans, batch_size)
-    rows = {
-        name: Rows(
-            read=partial(_tracked, batches[name], len(span) // ranks.size),
-            terms=terms,
-            targets=len(schema.targets),
-            ranks=ranks,
-        )
-        for name, span in spans.items()
-        if span
+
+    loaders: dict[Name, Iterable[Batch]] = {
+        "train": storage.batches(spans["train"], collate, batch_size),
+        "val": storage.batches(spans["val"], collate),
+        "test": storage.batches(spans["test"], collate),
     }
-    mixed = partial(_mixed, loaded, expand, terms, ranks) if callable(loaded.rows) else None
-    if absorbed is not None and can_be_held(loaded.provenance, rows["train"]):
-        rows["train"], mixed = absorbed.absorption.train, None
-    if loaded.gram is not None and ranks.size == 1:
-        rows["train"] = replace(rows["train"], read=Summed(rows["train"].read, loaded.gram))
-    steps = -(-train_rows // batch_size)
-    prepared = Dataset(
+    splits = {name: _as_rows(loaders[name], span, collate) for name, span in spans.items() if span}
+
+    holds_train = absorbed is not None and can_hold_demeaned_rows(provenance, splits["train"])
+    if absorbed is not None and holds_train:
+        splits["train"] = absorbed.absorption.train
+
+    blocks: Iterable[tuple[Name, Batch]] = SplitBlocks(splits)
+    is_streamed = False
+    train_gram = None
+    if isinstance(storage, Stream) and not holds_train:
+        blocks = Reiterable(partial(storage.read_all_splits, collate))
+        is_streamed = True
+        train_gram = storage.gram if ranks.size == 1 else None
+
+    steps = math.ceil(train_rows / batch_size)
+    return Dataset(
         schema=schema,
-        provenance=replace(loaded.provenance, notes=[*loaded.provenance.notes, *notes]),
-        train=rows["train"],
-        val=rows.get("val"),
-        test=rows.get("test"),
+        provenance=replace(provenance, notes=[*provenance.notes, *notes]),
+        train=splits["train"],
+        val=splits.get("val"),
+        test=splits.get("test"),
+        blocks=blocks,
         sizes={name: len(span) for name, span in spans.items()},
         batch_size=min(batch_size, train_rows),
         steps=steps,
         batch_rows=train_rows / steps,
-        mixed=mixed,
+        loaders=loaders,
+        is_streamed=is_streamed,
+        train_gram=train_gram,
+        folding=_folding(storage.segments),
         absorbed=absorbed,
-        folding=Folding(
-            parts=segments.parts,
-            part_of=lambda row: torch.from_numpy(segments.part_of(row.numpy())),
-            order=segments.split.order,
-            asked=segments.split.folds > 0,
-        ),
     )
-    return prepared, batches
 
 
-def expansion(schema: Schema, ranks: Ranks, then: Callable[[Batch], Batch] | None = None) -> Expand:
-    """From stored rows to a block of terms, and `then` to what absorbed effects leave of it."""
-    expander = Expander(schema, ranks.device)
-    return expander if then is None else lambda piece: then(expander(piece))
+def _check_ranks_have_same_rows(storage: Storage, ranks: Ranks) -> None:
+    provenance = storage.provenance
+    if len(set(ranks.collect(provenance.recipe or provenance.checksum))) > 1:
+        raise InputError(f"The ranks have read different data from {provenance.name}.")
 
 
-def _mixed(
-    loaded: Loaded, expand: Expand, terms: int, ranks: Ranks
-) -> Iterator[tuple[Batch, Members]]:
-    """One pass for all the splits. Each block lies in one of them."""
-    spans = [span for span in loaded.segments.spans.values() if span]
-    for block in _stream(loaded, expand, terms, ranks, spans):
-        assert block.row is not None
-        members = loaded.segments.members(block.row[:1].cpu().numpy())
-        yield block, {name: slice(None) for name, found in members.items() if len(found)}
+def _absorb(storage: Storage, schema: Schema, collate: Collator) -> tuple[Absorbed, list[Note]]:
+    span = storage.segments.spans["train"]
+    train = _as_rows(storage.batches(span, collate), span, collate)
+    ids = dict(zip(schema.absorbed, storage.absorbed_ids, strict=True))
+    return absorb_columns(train, ids, storage.provenance)
 
 
-def _stream(
-    loaded: Loaded, expand: Expand, terms: int, ranks: Ranks, spans: list[range]
-) -> Iterator[Batch]:
-    assert callable(loaded.rows)
-    most = block_rows(terms)  # dummies are expanded for this many rows at most
-    pieces = (
-        {key: part[start : start + most] for key, part in packed.items()}
-        for packed in map(tensors, loaded.rows(spans, ranks))
-        for start in range(0, len(packed["y"]), most)
+def _as_rows(batches: Iterable[Batch], span: range, collate: Collator) -> Rows:
+    """Wrap the batches of `span` as `Rows`, the form in which the solvers make their passes."""
+    return Rows(
+        read=partial(_with_progress, batches, len(span) // collate.ranks.size),
+        terms=collate.terms,
+        targets=collate.targets,
+        ranks=collate.ranks,
     )
-    return map(expand, on_device(pieces, ranks.device))
 
 
-def make_batches(
-    loaded: Loaded,
-    expand: Expand,
-    terms: int,
-    ranks: Ranks,
-    spans: dict[Name, range],
-    train_size: int | None,
-) -> dict[Name, Iterable[Batch]]:
-    """Without a `train_size`, the training batches are as large as the others."""
-    rows = loaded.rows
-    if not callable(rows):
-        feed, large = Feed(rows, expand, ranks), block_rows(terms) * ranks.size
-        return {
-            n: Batches(feed, s, train_size if n == "train" and train_size else large)
-            for n, s in spans.items()
-        }
-    stream = partial(_stream, loaded, expand, terms, ranks)
-    return {name: Stream(partial(stream, [span])) for name, span in spans.items()}
+def _with_progress(batches: Iterable[Batch], rows: int) -> Iterable[Batch]:
+    # Only a store's batches need a bar, because a stream's reader shows its own.
+    if isinstance(batches, Batches) and rows >= MIN_ROWS_FOR_PROGRESS:
+        return track(batches, "Summing over the rows", rows, lambda batch: len(batch.x))
+    return batches
 
 
-def _tracked(batches: Iterable[Batch], rows: int) -> Iterable[Batch]:
-    if rows < 10**6 or isinstance(batches, Stream):  # a stream has a bar of its own
-        return batches
-    return track(batches, "Summing over the rows", rows, lambda block: len(block.x))
+def _folding(segments: Segments) -> FoldAssignment:
+    return FoldAssignment(
+        parts=segments.parts,
+        part_of=lambda row: torch.from_numpy(segments.part_of(row.numpy())),
+        order=segments.split.order,
+        asked=segments.split.folds > 0,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loaded(Stream):  # SHIM: use storage.Stream.of
+    def __new__(cls, schema: Any, provenance: Any, rows: Any, segments: Any, ids: Any) -> Any:
+        return Stream.of(rows.func.__self__, schema, provenance, activity=rows.args[1])

@@ -1,0 +1,159 @@
+"""Decides whether a table's rows are streamed, stored in memory or stored in the cache."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from lit_linreg.engine.linalg.ranks import Ranks
+from lit_linreg.engine.store.cache import Cache
+from lit_linreg.engine.store.shuffle import Allocate, NamedArrays, allocate_in_memory, fill_store
+from lit_linreg.engine.store.storage import Storage, Store, Stream
+from lit_linreg.engine.tables.encode import EarlySums, ScannedTable
+from lit_linreg.engine.tables.encoded_rows import EncodedRows
+from lit_linreg.engine.tables.plan import Plan
+from lit_linreg.engine.tables.provenance import Provenance
+from lit_linreg.engine.tables.split import Segments, Split
+from lit_linreg.engine.terms.fixed_effects import Ids
+from lit_linreg.engine.terms.schema import Schema
+
+FLOAT_BYTES = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoragePolicy:
+    """Chooses how to keep a table's rows for one fit.
+
+    A table is streamed if the model allows that, its cells are quick to read again, and it is
+    large or has absorbed columns. Any other table is shuffled into a store, which is in the cache
+    if the table is large, and otherwise in memory.
+
+    Attributes:
+        split: How to divide the rows into training, validation and test rows.
+        streamed: Whether a stream will do, because the model needs no shuffled batches.
+        ranks: The processes that share the fit.
+        scan_ranks: The processes that share the checking of the table: either all the ranks, or
+            this process alone. A table that several ranks have checked is always streamed.
+        memory_bytes: A table is large if its encoded rows take more bytes than this.
+        cache: Where a large table's store is kept. It is None for a DataFrame, and when several
+            ranks share the checking.
+    """
+
+    split: Split
+    streamed: bool
+    ranks: Ranks
+    scan_ranks: Ranks
+    memory_bytes: float
+    cache: Cache | None
+
+    def load(self, read_table: Callable[[], Storage]) -> Storage:
+        """Return the table's store from the cache if it is there, or else call `read_table`."""
+        if self.cache is None:
+            return read_table()
+        cached = self._from_cache(self.cache)
+        if cached is not None:
+            return cached
+        streams_alone = self.streamed and self.ranks.size == 1
+        if streams_alone or self.cache.input_bytes <= self.memory_bytes:
+            return read_table()
+        # The first rank on a machine reads the table. The others wait, and then find its store.
+        with self.cache.locked():
+            return self._from_cache(self.cache) or read_table()
+
+    def early_sums(self, plan: Plan) -> EarlySums | None:
+        """Return an accumulator that sums the training rows during the scan, if that may pay.
+
+        It saves one pass over a large table that a single CPU process is going to stream.
+        """
+        sums = EarlySums(plan, self.split)
+        on_one_cpu = self.ranks.size == 1 and self.ranks.device.type == "cpu"
+        seems_large = self._is_large(plan, plan.source.rows or 0)
+        is_useful = self._may_stream(plan) and on_one_cpu and sums.possible and seems_large
+        return sums if is_useful else None
+
+    def keep(
+        self,
+        table: ScannedTable,
+        schema: Schema,
+        provenance: Provenance,
+        early_sums: EarlySums | None,
+    ) -> Storage:
+        """Return a stream of the scanned table, or encode its rows and return them in a store."""
+        plan = table.plan
+        is_large = self._is_large(plan, table.segments.rows)
+        # Absorbing is quicker in the file's order, where a level's rows tend to lie together.
+        prefers_stream = is_large or bool(plan.absorbed)
+        if self.scan_ranks.size > 1 or (prefers_stream and self._may_stream(plan)):
+            gram = None if early_sums is None else early_sums.gram
+            return Stream.of(table, schema, provenance, activity="Summing over the rows", gram=gram)
+
+        packed = table.packed(schema, "Encoding", [range(table.segments.rows)])
+        chunks = (EncodedRows(**chunk) for chunk in packed)
+        if self.cache is not None and is_large:
+            arrays = _build_in_cache(self.cache, chunks, table, schema, provenance)
+        else:
+            arrays = fill_store(chunks, table.segments, allocate_in_memory)
+        return Store(
+            schema=schema,
+            provenance=provenance,
+            segments=table.segments,
+            absorbed_ids=table.absorbed_ids,
+            arrays=EncodedRows(**arrays),
+        )
+
+    def _may_stream(self, plan: Plan) -> bool:
+        # A few passes over plain numbers cost less than shuffling them into a store.
+        is_plain = plan.source.typed or (not plan.parses_text and self.ranks.size == 1)
+        return self.streamed and is_plain
+
+    def _is_large(self, plan: Plan, rows: int) -> bool:
+        """Return whether `rows` encoded rows exceed `memory_bytes`, for a table with a cache."""
+        columns = len(plan.names) + 1  # The store also holds each row's number.
+        return self.cache is not None and FLOAT_BYTES * rows * columns > self.memory_bytes
+
+    def _from_cache(self, cache: Cache) -> Store | None:
+        """Return the store that `_build_in_cache` saved for this table, if there is one."""
+        entry = cache.load()
+        if entry is None:
+            return None
+        arrays = entry.arrays
+        schema = Schema.from_dict(entry.metadata["schema"])
+        provenance = Provenance.from_dict(entry.metadata["provenance"])
+        keyed = arrays.pop("keyed", None)
+        packed_ids = [arrays.pop(f"ids_{column}") for column in range(len(schema.absorbed))]
+        return Store(
+            schema=schema,
+            provenance=provenance,
+            segments=Segments(self.split, provenance.rows, keyed=keyed),
+            absorbed_ids=[Ids.unpack(packed) for packed in packed_ids],
+            arrays=EncodedRows(**arrays),
+        )
+
+
+def _build_in_cache(
+    cache: Cache,
+    chunks: Iterable[EncodedRows[NDArray[Any]]],
+    table: ScannedTable,
+    schema: Schema,
+    provenance: Provenance,
+) -> NamedArrays:
+    """Shuffle the chunks into the cache, and return the store's arrays, mapped from there.
+
+    The schema, the provenance, the split and the absorbed ids are saved too, so that a later run
+    need not open the table at all.
+    """
+    extras = {f"ids_{column}": ids.packed for column, ids in enumerate(table.absorbed_ids)}
+    if table.segments.keyed is not None:
+        extras["keyed"] = table.segments.keyed
+
+    def fill(allocate: Allocate) -> NamedArrays:
+        arrays = fill_store(chunks, table.segments, allocate)
+        for name, extra in extras.items():  # These are copied as they are, not shuffled.
+            arrays[name] = allocate(name, extra.shape, extra.dtype)
+            arrays[name][:] = extra
+        return arrays
+
+    metadata = {"schema": schema.to_dict(), "provenance": asdict(provenance)}
+    arrays = cache.build(fill, metadata)
+    return {name: array for name, array in arrays.items() if name not in extras}
