@@ -249,9 +249,8 @@ def _independent_forms(forms: list[Array], text: str) -> Array:
     table = np.array(forms)
     if not np.isfinite(table).all():
         raise InputError(f"--analytic.test {text!r} divides by zero, or holds too large a number.")
-    is_used = table.any(0)
-    is_used[-1] = True  # The constants' column always stays.
-    used = table[:, is_used]
+    is_constant_column = np.arange(table.shape[1]) == table.shape[1] - 1
+    used = table[:, table.any(0) | is_constant_column]
     reduced = used / np.where(used.any(0), np.abs(used).max(0), 1)
 
     kept = []
