@@ -163,7 +163,7 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
                 data.rows(),
                 solved.analytic,
                 self.standard_errors,
-                cluster_counts=[data.cluster_codes],
+                cluster_counts=[data.cluster_count],
             ).errors
         except UndefinedError:
             fit = solved.analytic.fit

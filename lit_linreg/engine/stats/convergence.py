@@ -45,7 +45,7 @@ class Training:
         advice: A function that returns a sentence on why training fell short. If one rank calls it,
             every rank must.
         epsilon: The machine epsilon of the type that the weights were trained in.
-        own: A description of the user's own loss or optimizer, if one was used.
+        own: The name of the user's own loss, optimizer or module, if training used one.
     """
 
     fit: Fit

@@ -156,7 +156,7 @@ def _metrics_by_fit(scorers: dict[str, Scorer], fits: int) -> list[dict[str, Met
 
 def _prefetched_predictions(data: Dataset, fits: Fits) -> Iterator[tuple[str, Batch, Tensor]]:
     """Yield the same as `_predictions`. For a streamed table on a CPU, a thread works ahead."""
-    if data.mixed is None or data.train.ranks.device.type != "cpu":
+    if not data.is_streamed or data.train.ranks.device.type != "cpu":
         yield from _predictions(data, fits)
         return
     with half_the_threads():  # Reading the file and predicting are about half of the work.
@@ -174,24 +174,22 @@ def _predictions(data: Dataset, fits: Fits) -> Iterator[tuple[str, Batch, Tensor
         centre, torch.cat([fit(centre) for fit in fits]), torch.cat([fit.weight for fit in fits])
     ).to(data.train.ranks.device)
     rows_seen = dict.fromkeys(SPLITS, 0)
-    for mixed_block, members in data.by_split():
-        for split, indices in members.items():
-            block = mixed_block.take(indices)
-            count = len(block.x)
-            if not count:
-                continue
-            if block.row is None:  # The rows of a user's loader are numbered as they come.
-                numbers = rows_seen[split] + torch.arange(count, device=block.x.device)
-                block = block._replace(row=numbers)
-            rows_seen[split] += count
-            # The product is transposed so that each fit's predictions are contiguous, which speeds
-            # up both the product and the sums.
-            products = [stacked.weight @ (piece.x - stacked.centre).T for piece in block.pieces()]
-            predicted = torch.cat(products, dim=1).T + stacked.value_at_centre
-            if block.offset is not None:
-                predicted[:, : -data.train.targets] += block.offset.repeat(1, len(fits) - 1)
-                block = block._replace(y=block.y + block.offset, offset=None)
-            yield split, block, predicted
+    for split, block in data.blocks:
+        count = len(block.x)
+        if not count:
+            continue
+        if block.row is None:  # The rows of a user's loader are numbered as they come.
+            numbers = rows_seen[split] + torch.arange(count, device=block.x.device)
+            block = block._replace(row=numbers)
+        rows_seen[split] += count
+        # The product is transposed so that each fit's predictions are contiguous, which speeds
+        # up both the product and the sums.
+        products = [stacked.weight @ (piece.x - stacked.centre).T for piece in block.pieces()]
+        predicted = torch.cat(products, dim=1).T + stacked.value_at_centre
+        if block.offset is not None:
+            predicted[:, : -data.train.targets] += block.offset.repeat(1, len(fits) - 1)
+            block = block._replace(y=block.y + block.offset, offset=None)
+        yield split, block, predicted
 
 
 def negative_r2_notes(problem: Problem, targets: tuple[str, ...], scores: Scores) -> list[Note]:
