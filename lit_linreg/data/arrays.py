@@ -20,18 +20,18 @@ class Arrays(RowData):
     """NumPy arrays or tensors of any real type.
 
     Args:
-        x: Rows by features; a vector is one feature.
-        y: Rows by targets; a vector is one target.
-        sample_weight: A precision weight for each row. Zero is the same as no row.
+        x: The features, shaped (rows, features). A vector is one feature.
+        y: The targets, shaped (rows, targets). A vector is one target.
+        sample_weight: A precision weight for each row. A row of weight zero is left out.
         cluster: A group id for each row, for clustered standard errors.
-        test_fraction: The share of the rows held out to score the fit.
-        val_fraction: The share held out to watch each epoch, and to choose an alpha.
-        split: `random`; `ordered` holds out the last rows, `group` whole groups, and `time` the
-            latest rows.
-        seed: Of the split and the shuffle.
-        batch_size: Rows in a step, over all devices.
-        split_by: The group or the time of each row, for those splits.
-        folds: For cross-validation inside the training rows.
+        test_fraction: The fraction of the rows that is held out to score the fit.
+        val_fraction: The fraction that is held out to monitor each epoch and to choose a penalty.
+        split: Which rows are held out: `random` ones, the last ones (`ordered`), whole groups
+            (`group`) or the latest ones (`time`).
+        seed: The random seed for the split and the shuffle.
+        batch_size: The number of rows in a training step, over all devices.
+        split_by: The group or the time of each row, for a split by `group` or `time`.
+        folds: The number of folds for cross-validation within the training rows, or 0 for none.
     """
 
     def __init__(

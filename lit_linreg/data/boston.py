@@ -32,22 +32,23 @@ class Boston(Table):
 
     Args:
         target: The column or columns to predict.
-        features: The columns to use. By default, all the others.
+        features: The columns to predict from. By default, all but the target.
         drop: Columns to leave out.
-        categorical: Columns to read as labels.
+        categorical: Columns to treat as categories, although they hold numbers.
         sample_weight: A column of precision weights.
         cluster: One or two columns of group ids, for clustered standard errors.
-        test_fraction: The share of the rows held out to score the fit.
-        val_fraction: The share held out to watch each epoch, and to choose an alpha.
-        split: `ordered` holds out the last rows; or `random`, `group` or `time`.
-        seed: Of the split and the shuffle.
-        batch_size: Rows in a step, over all devices.
-        formula: In R's notation, such as `log(MEDV) ~ RM + LSTAT`; instead of `target` and
-            `features`.
-        where: Only the rows of which this is true are fitted and scored, such as `MEDV < 50`.
-        split_by: The column of groups or times, for those splits.
-        folds: For cross-validation inside the training rows.
-        absorb: Columns whose levels are fixed effects. There may be millions of levels.
+        test_fraction: The fraction of the rows that is held out to score the fit.
+        val_fraction: The fraction that is held out to monitor each epoch and to choose a penalty.
+        split: Which rows are held out: the last ones (`ordered`), `random` ones, whole groups
+            (`group`) or the latest ones (`time`).
+        seed: The random seed for the split and the shuffle.
+        batch_size: The number of rows in a training step, over all devices.
+        formula: The model in R's notation, such as `log(MEDV) ~ RM + LSTAT`. It replaces `target`
+            and `features`.
+        where: A condition, such as `MEDV < 50`. Only the rows that meet it are fitted and scored.
+        split_by: The column of groups or times, for a split by `group` or `time`.
+        folds: The number of folds for cross-validation within the training rows, or 0 for none.
+        absorb: Columns to absorb as fixed effects, with one intercept for each level.
     """
 
     def __init__(

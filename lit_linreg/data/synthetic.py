@@ -45,22 +45,23 @@ def make_rows(
 
 
 class Synthetic(Arrays):
-    """Rows with a planted answer. By default x = 0, 1, ..., 10 and y = 2x + 1.
+    """Generated rows whose true weights are known. By default x = 0, 1, ..., 10 and y = 2x + 1.
 
     Args:
-        rows: How many. One input runs evenly from 0 to 10; several are standard normal.
-        inputs: Features. By default, as many as `weight` has, or 1.
-        outputs: Targets. By default, as many as `weight` or `bias` has, or 1.
-        weight: One number for all, a list for each input, or outputs x inputs. By default
-            2, 3, 4, ... row by row.
-        bias: One number for all, or one for each output.
-        noise: The standard deviation of normal noise added to y.
-        test_fraction: The share of the rows held out to score the fit.
-        val_fraction: The share held out to watch each epoch, and to choose an alpha.
-        split: `random`, or `ordered` to hold out the last rows.
-        seed: Of the rows, the split and the shuffle.
-        batch_size: Rows in a step, over all devices.
-        folds: For cross-validation inside the training rows.
+        rows: The number of rows.
+        inputs: The number of features. By default, as many as `weight` has, or 1. A single
+            feature runs evenly from 0 to 10, and several are drawn from a standard normal.
+        outputs: The number of targets. By default, as many as `weight` or `bias` has, or 1.
+        weight: The true weights: one number for all, a list with one for each input, or a matrix
+            shaped (outputs, inputs). By default they are 2, 3, 4, ..., row by row.
+        bias: The true bias: one number for all outputs, or one for each.
+        noise: The standard deviation of the normal noise that is added to y.
+        test_fraction: The fraction of the rows that is held out to score the fit.
+        val_fraction: The fraction that is held out to monitor each epoch and to choose a penalty.
+        split: Which rows are held out: `random` ones, or the last ones (`ordered`).
+        seed: The random seed for the rows, the split and the shuffle.
+        batch_size: The number of rows in a training step, over all devices.
+        folds: The number of folds for cross-validation within the training rows, or 0 for none.
     """
 
     def __init__(

@@ -1,4 +1,7 @@
-"""Tables larger than memory, which a small --data.memory_mb stands in for."""
+"""Tables that are larger than memory, and so are cached on disk or streamed.
+
+A tiny `memory_mb` makes a table of 3,001 rows count as large.
+"""
 
 import gc
 import os
@@ -25,6 +28,7 @@ OPTIONS = {"sample_weight": "w", "cluster": "street", "missing": "mean", "val_fr
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
+    """Write the table, and make it take several chunks to read and several buckets to shuffle."""
     monkeypatch.setattr(csv, "BLOCK_BYTES", 20_000)
     monkeypatch.setattr(chunk, "CHUNK_CELLS", 1)
     monkeypatch.setattr(shuffle, "BUCKET_BYTES", 9000)
@@ -36,38 +40,45 @@ def large(path="t.csv", **options):
     return Table(path, "price", memory_mb=0.01, cache_dir="kept", **OPTIONS | options)
 
 
-def timeless(results):
+def in_memory(**options):
+    return Table(FRAME, "price", **OPTIONS | options)
+
+
+def without_timings(results):
     return results.to_dict() | {"ran_on": None}
 
 
 def stores():
+    """Return the folder of each store in the cache, with the time at which it was written."""
     return {p.parent: p.stat().st_mtime_ns for p in Path("kept").glob("*/numbers.npy")}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", ["t.csv", "t.parquet"])
 def test_sgd_is_as_in_memory(path):
-    streamed, held = (fitted(d).results for d in (large(path), Table(FRAME, "price", **OPTIONS)))
+    cached = fitted(large(path)).results
+    held = fitted(in_memory()).results
     assert len(stores()) == 1
-    assert streamed.converged
-    close(streamed.sgd.weight, held.sgd.weight)
-    close(streamed.analytic.weight_se, held.analytic.weight_se)
-    close(streamed.sgd.test.mse, held.sgd.test.mse)
+    assert cached.converged
+    close(cached.sgd.weight, held.sgd.weight)
+    close(cached.analytic.weight_se, held.analytic.weight_se)
+    close(cached.sgd.test.mse, held.sgd.test.mse)
 
 
 @pytest.mark.slow
 def test_npy_is_as_in_memory():
     np.save("x.npy", FRAME[["rooms", "w", "street"]].to_numpy(np.float32))
     np.save("y.npy", FRAME.price)
-    streamed, held = (Table("x.npy", "y.npy", memory_mb=mb, cache_dir="kept") for mb in (0.01, 99))
-    assert fitted(streamed).linear.weight.equal(fitted(held).linear.weight)
+    cached = Table("x.npy", "y.npy", memory_mb=0.01, cache_dir="kept")
+    held = Table("x.npy", "y.npy", memory_mb=99, cache_dir="kept")
+    assert fitted(cached).linear.weight.equal(fitted(held).linear.weight)
     assert len(stores()) == 1
 
 
 @pytest.mark.parametrize(("errors", "ridge"), [("cluster", 0), ("hc3", 0), ("auto", "auto")])
 def test_the_analytic_solver_on_parquet_needs_no_cache(errors, ridge):
-    tables = (large("t.parquet"), Table(FRAME, "price", **OPTIONS))
-    streamed, held = (analytic(table, errors, ridge=ridge) for table in tables)
+    streamed = analytic(large("t.parquet"), errors, ridge=ridge)
+    held = analytic(in_memory(), errors, ridge=ridge)
     assert not Path("kept").exists()
     close(streamed.to_frame().iloc[:, 2:], held.to_frame().iloc[:, 2:], 1e-8)
     close(streamed.analytic.test.mae, held.analytic.test.mae)
@@ -75,13 +86,15 @@ def test_the_analytic_solver_on_parquet_needs_no_cache(errors, ridge):
 
 @pytest.mark.slow
 def test_the_cache_is_reused_until_the_input_or_an_option_changes():
-    first, built = analytic(large()), stores()
-    assert timeless(analytic(large())) == timeless(first)
+    first = analytic(large())
+    built = stores()
+    assert without_timings(analytic(large())) == without_timings(first)
     assert stores() == built
     assert analytic(large(drop="rooms")).terms != first.terms
     analytic(large())
-    before, text = Path("t.csv").stat(), Path("t.csv").read_bytes()
-    Path("t.csv").write_bytes(text.replace(b"North", b"Noord"))  # the same size and time
+    before = Path("t.csv").stat()
+    text = Path("t.csv").read_bytes()
+    Path("t.csv").write_bytes(text.replace(b"North", b"Noord"))  # The size and the time stay.
     os.utime("t.csv", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert analytic(large()).reference_levels == {"district": "Noord"}
     assert len(stores()) == 1
@@ -92,7 +105,7 @@ def test_a_half_written_cache_is_rebuilt(name):
     first = analytic(large())
     path = next(iter(stores())) / name
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    assert timeless(analytic(large())) == timeless(first)
+    assert without_timings(analytic(large())) == without_timings(first)
 
 
 @pytest.mark.slow
@@ -114,9 +127,8 @@ def test_a_full_disk_is_explained(monkeypatch):
 
 def test_plain_numbers_in_text_need_no_cache(monkeypatch):
     monkeypatch.setattr(source, "MEMORY_BYTES", 1000)
-    streamed, held = (
-        analytic(t) for t in (large(drop="sold"), Table(FRAME, "price", drop="sold", **OPTIONS))
-    )
+    streamed = analytic(large(drop="sold"))
+    held = analytic(in_memory(drop="sold"))
     assert not list(Path("kept").iterdir())
     close(streamed.to_frame().iloc[:, 2:], held.to_frame().iloc[:, 2:], 1e-8)
     close(streamed.analytic.test.mae, held.analytic.test.mae)
@@ -131,7 +143,7 @@ def test_a_damaged_cache_is_rebuilt(name, caplog):
         path.write_bytes(content.replace(b"North", b"Nurth"))
     else:
         path.write_bytes(content[:4096] + bytes(512) + content[4608:])
-    assert timeless(analytic(large())) == timeless(first)
+    assert without_timings(analytic(large())) == without_timings(first)
     assert "is damaged" in caplog.text
     assert len(stores()) == 1
 
@@ -210,7 +222,8 @@ def test_ranks_share_the_checking(lit):
     line += " --data.memory_mb 0.01 --trainer.devices 3 --trainer.accelerator cpu"
     finish(start(f"{line} --run_dir three"))
     agree(saved("one"), saved("three"))
-    assert "held-out" in lit("test --ckpt_path three/model.ckpt").out  # so the checksums agree
+    # One process recognises the rows that three have checked, so their checksums agree.
+    assert "held-out" in lit("test --ckpt_path three/model.ckpt").out
     FRAME.assign(rooms=FRAME.rooms.mask(FRAME.index == 7, np.inf)).to_parquet("t.parquet")
     assert "column 'rooms'" in finish(start(f"{line} --run_dir bad"), status=2).err
 
@@ -224,14 +237,15 @@ def test_a_whole_table_is_summed_as_it_is_checked(path, gap_in_row, monkeypatch)
     frame.to_parquet("t.parquet", row_group_size=700)
     options = {"val_fraction": 0.1, "split": "ordered" if gap_in_row else "random"}
     held = analytic(Table(frame, "price", **options))
-    made, chunks = [], Source.chunks
+    made = []
+    chunks = Source.chunks
 
     def counted_chunks(source, names, doing, ranks=None):
         made.append(doing)
         return chunks(source, names, doing, ranks)
 
     monkeypatch.setattr(Source, "chunks", counted_chunks)
-    monkeypatch.setattr(moments, "SMALL_ENTRIES", 0)  # so that the sums are what is solved
+    monkeypatch.setattr(moments, "SMALL_ENTRIES", 0)  # Small tables would be solved by QR.
     streamed = analytic(Table(path, "price", memory_mb=0.01, **options))
     close(streamed.to_frame().iloc[:, 2:], held.to_frame().iloc[:, 2:], 1e-8)
     passes = len(made)

@@ -1,4 +1,4 @@
-"""Users' arrays."""
+"""A user's arrays and tensors, as `solve` takes them."""
 
 import torch
 
@@ -7,7 +7,7 @@ from tests.support import close
 
 
 class OnApplesGpu(torch.Tensor):
-    """A stand-in for a tensor there, which cannot be made float64."""
+    """A stand-in for a tensor on Apple's GPU, which cannot be converted to float64 there."""
 
     device = torch.device("mps")
 
@@ -19,8 +19,10 @@ class OnApplesGpu(torch.Tensor):
 
 
 def test_solve_takes_tensors_from_apples_gpu():
-    x = torch.arange(6.0)
-    x, y, weight = (each.as_subclass(OnApplesGpu) for each in (x, 2 * x + 1, x + 1))
+    values = torch.arange(6.0)
+    x = values.as_subclass(OnApplesGpu)
+    y = (2 * values + 1).as_subclass(OnApplesGpu)
+    weight = (values + 1).as_subclass(OnApplesGpu)
     solution = solve(x, y, sample_weight=weight)
     close(solution.weight, 2)
     close(solution.bias, 1)
