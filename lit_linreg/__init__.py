@@ -1,4 +1,15 @@
-"""Linear regression with Lightning: SGD beside the analytic solution, and the gap between them."""
+"""Linear regression with Lightning: SGD beside the analytic solution, and the gap between them.
+
+The project is five pieces, which are best read in this order:
+
+    data/synthetic.py       a DataModule that makes y = 2x + 1
+    data/boston.py          a DataModule for the Boston housing data
+    model.py                the LightningModule: `nn.Linear`, the mean squared error and SGD
+    callbacks/analytic.py   the callback that solves the normal equation and compares
+    cli/fit.py              the command that joins them with LightningCLI and a Trainer
+
+Everything that needs no Lightning is under `engine/`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -35,7 +46,7 @@ __all__ = [
 ]
 
 # Names load on first use: Lightning takes seconds to import, and `--help` and `solve` do without.
-_HOMES = {
+_MODULES = {
     "AnalyticSolution": "callbacks.analytic",
     "Arrays": "data.arrays",
     "Boston": "data.boston",
@@ -55,9 +66,9 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
     def __dir__():
         return [*__all__, "__version__"]

@@ -1,6 +1,9 @@
-"""Linear regression as the textbook has it: a layer, a loss and an optimizer.
+"""The LightningModule: an `nn.Linear`, the mean squared error, and SGD.
 
-Those come first. The rest of the class tells the Trainer's hooks where their work is done.
+The first section of the class is the textbook model, and is all that a first reading needs. The
+later sections use a fitted model, and pass Lightning's other hooks on to `training/`.
+
+A *term* is one input of the layer: a numeric column, or one level of a column of labels.
 """
 
 import os
@@ -17,80 +20,76 @@ from torch.optim import Optimizer
 
 from lit_linreg.data.user_loader import as_batch
 from lit_linreg.engine.results import Results
-from lit_linreg.engine.solvers.objective import Loss, LossName, Standardize, Strength
+from lit_linreg.engine.solvers.losses import LossName
+from lit_linreg.engine.solvers.objective import Standardize, Strength
 from lit_linreg.engine.solvers.problem import Fit
-from lit_linreg.engine.stats.inference.covariance import Uncertainty
-from lit_linreg.engine.store.batches import Query
+from lit_linreg.engine.stats.inference.uncertainty import Uncertainty
 from lit_linreg.engine.terms.fixed_effects import Effects, effects_left_out
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError, warn_of
 from lit_linreg.serving import export, predict, run_files
 from lit_linreg.serving.predict import as_features
-from lit_linreg.training.checkpoint import (
-    FORMAT,
-    KEY,
-    checked_source,
-    is_plain,
-    migrate,
-    new_coordinates,
-    pack_description,
-    same_weights,
-    unpack_description,
-)
-from lit_linreg.training.evaluation import Evaluation, evaluating
-from lit_linreg.training.options import (
-    TOLERANCE,
-    Options,
-    Rate,
-    Solver,
-    copy_layer_for_averaging,
-    find_overrides,
-)
+from lit_linreg.serving.weights import FittedWeights
+from lit_linreg.training import saving
+from lit_linreg.training.checkpoint import checked_source, pack_extra_state, unpack_extra_state
+from lit_linreg.training.evaluation import Evaluation
+from lit_linreg.training.option_checks import check_overrides
+from lit_linreg.training.options import DEFAULT_TOLERANCE, LearningRate, Options, Solver
+from lit_linreg.training.overrides import find_overrides, set_up_averaging_again
+from lit_linreg.training.prepare_fit import load_dataset, problem_for
 from lit_linreg.training.record import Record
-from lit_linreg.training.resume import describe, restore, resume, with_schedule
 from lit_linreg.training.run import Run
-from lit_linreg.training.setup import open_fit, will_absorb
+from lit_linreg.training.sgd.fast_path import optimised_for_large_batches
 from lit_linreg.training.spawn import SpawnResult
-from lit_linreg.training.whitening import Coordinates, Method, Scaling
+from lit_linreg.training.user_module import eval_mode
+from lit_linreg.training.user_optimizer import with_scheduler
+from lit_linreg.training.whitening import Coordinates, Scaling, ScalingMethod
 
 
-class LinearRegression(LightningModule):
+class LinearRegression(LightningModule, FittedWeights):
     """An `nn.Linear` trained by SGD on the mean squared error. It takes its size from the data.
+
+    After a fit, `model.weight` (targets, terms) and `model.bias` (targets,) are the coefficients in
+    the data's units: 2 and 1 for y = 2x + 1. `model.bias` is None if no intercept was fitted.
 
     Args:
         solver: `sgd`, or `analytic` to skip SGD and store the analytic weights.
         lr: The learning rate. `auto` works out a stable one from the data.
-        momentum: Of SGD.
+        momentum: SGD's momentum factor, as in `torch.optim.SGD`.
         scaling: `whiten` makes the loss equally steep in every direction, `standardize` only
             along each term, and `none` leaves the data as it is.
-        variance_reduction: Cancel minibatch noise (SVRG). False is textbook SGD.
-        tolerance: Stop once the scaled gradient is this small; the gap is its square. At 3e-6 or
-            less, the weights must also be within a hundredth of a standard error. 0 runs every
+        variance_reduction: Whether to cancel minibatch noise by SVRG. False is textbook SGD.
+        tolerance: SGD stops once its scaled gradient is this small; the gap is its square. At 3e-6
+            or less, the weights must also be within a hundredth of a standard error. 0 runs every
             epoch.
         bias: Whether to fit an intercept.
         ridge: The `alpha` of scikit-learn's Ridge; the bias is not penalised. `auto` picks one for
             each target.
-        standardize_penalty: Penalise standardised coefficients, so that units do not matter.
-            `auto` does so with a lasso.
+        standardize_penalty: Whether to penalise standardised coefficients, so that units do not
+            matter. `auto` does so with a lasso.
         lasso: glmnet's lambda, which sets some weights to exactly zero. `auto` picks one for each
-            target. With `ridge`, an elastic net.
-        loss: `mse`; `huber`, on which outliers pull less; or `quantile`.
-        quantile: The one to fit, with that loss.
-        optimizer: Makes an optimizer from the parameters, in place of SGD.
-        lr_scheduler: Makes a scheduler from the optimizer. It steps once an epoch.
+            target. Together with `ridge`, it gives an elastic net.
+        loss: `mse`; `huber`, which gives outliers less influence; or `quantile`.
+        quantile: The quantile of the target that the `quantile` loss predicts.
+        optimizer: A callable that makes an optimizer from the parameters, in place of SGD.
+        lr_scheduler: A callable that makes a scheduler from the optimizer. It steps once an epoch.
     """
 
     linear: nn.Linear
+    """The layer that SGD trains. By default it holds whitened weights, which are not in the data's
+    units. Read `model.weight` and `model.bias` for those, or call `to_linear()`."""
+
     scaling: Scaling
+    """The fixed conversion from the layer's weights to the data's units."""
 
     def __init__(
         self,
         solver: Solver = "sgd",
-        lr: Rate = "auto",
+        lr: LearningRate = "auto",
         momentum: float = 0.0,
-        scaling: Method = "whiten",
+        scaling: ScalingMethod = "whiten",
         variance_reduction: bool = True,
-        tolerance: float = TOLERANCE,
+        tolerance: float = DEFAULT_TOLERANCE,
         bias: bool = True,
         ridge: Strength = 0.0,
         standardize_penalty: Standardize = "auto",
@@ -102,93 +101,165 @@ class LinearRegression(LightningModule):
         lr_scheduler: Callable[[Optimizer], Any] | None = None,
     ) -> None:
         super().__init__()
-        self.save_hyperparameters(asdict(Options.of(locals())))  # checked, and as plain values
+        options = Options.of(locals())  # This checks the arguments.
+        self.save_hyperparameters(asdict(options))
         self.optimizer = optimizer
         self.lr_scheduler = lr_scheduler
-        self.schema: Schema | None = None  # the columns and the terms
-        self.trained_on: dict[str, Any] = {}  # what recognises the training rows
+        # A fit or a checkpoint fills in these three: how columns become terms, a description of the
+        # training rows, and what else is known about the weights.
+        self.schema: Schema | None = None
+        self.trained_on: dict[str, Any] = {}
         self.record = Record()
         self.evaluation = Evaluation()
         self._run: Run | None = None
-        self._from_ranks: SpawnResult[Record] = SpawnResult()
+        self._spawn_result: SpawnResult[Record] = SpawnResult()
 
-    # ---- The model
+    # ---- The model: a layer, a loss, a step and an optimizer
 
     def build(self, coordinates: Coordinates, bias: bool) -> None:
-        """Make the layer, once the data has shown its size."""
+        """Create the layer. This waits for `setup`, because the data decides the layer's size."""
         targets, terms = coordinates.gain.shape
         self.linear = nn.Linear(terms, targets, bias, dtype=torch.float64).to(self.device)
         self.scaling = Scaling(coordinates).to(self.device)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Raw features (rows, terms) in, float64 predictions (rows, targets) out.
+        """Return the predictions (rows, targets) for x (rows, terms), both in the data's units.
 
-        With `scaling="none"`, this is just `self.linear(x)`.
+        With `scaling="none"`, this is just `self.linear(x)`. Otherwise the layer works on centred
+        and whitened terms, which is what lets SGD converge with no tuning.
         """
         x = as_features(x, self.fitted_schema, self.linear) - self.scaling.centre
         weight = self.scaling(self.linear.weight)  # (targets, terms), in the data's units
         return nn.functional.linear(x, weight, self.linear.bias) + self.scaling.offset
 
     def loss(self, prediction: Tensor, y: Tensor) -> Tensor:
-        """The squared errors, (rows, targets), whose mean is the MSE; or else a robust loss."""
+        """Return each row's loss, (rows, targets). By default it is the squared error."""
         if self.hparams["loss"] == "mse":
             return (prediction - y).square()
         return self._robust_loss(y - prediction)
 
+    @optimised_for_large_batches
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        """Return the batch's mean loss. Lightning then differentiates it and takes an SGD step."""
         batch = as_batch(batch)
         descent = self.run.descent
-        if descent.takes_shortcut:  # the same as all that follows, but quicker for a large batch
-            return descent.shortcut(batch)
         prediction = self(batch.x)
         loss = descent.mean(self.loss(prediction, batch.y), batch)
-        if descent.penalised:
+        if descent.penalised:  # There is a ridge or a lasso.
             loss = loss + descent.penalty()
-        if descent.reduces_variance:  # skip this at first: it only cancels the batch's noise
-            loss = loss + descent.correction(prediction, batch)
+        if descent.reduces_variance:  # This cancels the batch's noise, and is zero on average.
+            loss = loss + descent.svrg_correction(prediction, batch)
         return loss
 
     def configure_optimizers(self) -> Any:
+        """Return SGD with a learning rate that suits the data, or the user's own optimizer."""
         optimizer: Optimizer
         if self.optimizer is None:
             optimizer = torch.optim.SGD(
-                self.parameters(), lr=self.run.first_rate(), momentum=self.options.momentum
+                self.parameters(), lr=self.run.initial_lr(), momentum=self.options.momentum
             )
         else:
             optimizer = self.optimizer(self.parameters())
         if self.lr_scheduler is None:
             return optimizer
-        return with_schedule(optimizer, self.lr_scheduler)
+        return with_scheduler(optimizer, self.lr_scheduler)
 
-    # ---- What it knows
+    def setup(self, stage: str) -> None:
+        """Before a fit, read the rows, pose the problem on them, and create the layer."""
+        self._run = None
+        if stage != "fit":
+            return
+        overrides = find_overrides(self, base=LinearRegression)
+        check_overrides(self, self.options, overrides)
+        data = load_dataset(self.trainer, self.options)
+        problem = problem_for(data, self.options)
+        self._run = Run(self, data, problem, overrides)  # This calls `build`.
+        set_up_averaging_again(self)
 
-    @property
-    def options(self) -> Options:
-        return Options.of(self.hparams)
+    # ---- Using a fitted model
+
+    def predict(self, data: Any, interval: float | None = None, **options: Any) -> pd.DataFrame:
+        """Return predictions for `data`, on its index, with the columns of `lit-linreg predict`.
+
+        Args:
+            data: A frame, a path or an array.
+            interval: A level such as 0.95, to add prediction intervals.
+            options: Options of `Table`, such as `missing="mean"`. `keep` names columns of `data` to
+                copy into the result.
+        """
+        return predict.predict_frame(self, data, level=interval, options=options)
+
+    def to_terms(self, data: Any, **options: Any) -> pd.DataFrame:
+        """Convert a frame or a file to the terms that `model(x)`, `to_linear()` and ONNX take."""
+        return predict.terms_frame(self, data, options=options)
+
+    def to_linear(self) -> nn.Linear:
+        """Return a plain float64 `nn.Linear` in the data's units, with the same predictions."""
+        warn_of(effects_left_out(self.fitted_schema.absorbed), stacklevel=2)
+        return export.plain_layer(self.current_fit(), bias=self.linear.bias is not None)
+
+    def to_onnx(self, file_path: Any = None, input_sample: Any = None, **kwargs: Any) -> Any:
+        """Export to ONNX, by default with an input `x` and an output `y` of any number of rows."""
+        warn_of(effects_left_out(self.fitted_schema.absorbed), stacklevel=2)
+        sample, arguments = export.onnx_arguments(self.current_fit(), input_sample, kwargs)
+        with eval_mode(self):
+            return super().to_onnx(file_path, sample, **arguments)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a run's folder, which the command line can use. A used folder is refused."""
+        run_files.save_model(self, Path(folder).expanduser())
+
+    def current_fit(self) -> Fit:
+        """Return a copy of the weight and the bias in the data's units, on the CPU."""
+        _ = self.fitted_schema  # This raises an error if the model has no weights.
+        return self.scaling.fit_of(self.linear)
+
+    def absorbed_effects(self) -> Effects | None:
+        """Return the fixed effects of the columns in `--data.absorb`, or None if there are none.
+
+        Scoring and `predict` add them. `forward` cannot, because it sees only the terms.
+        """
+        if self.is_fitting:
+            return self.run.effects()
+        if self.fitted_schema.absorbed and self.record.effects is None:
+            raise InputError(
+                "The absorbed effects are not in a state dict. Load the model from its checkpoint."
+            )
+        return self.record.effects
 
     @property
     def results(self) -> Results | None:
-        """Of the last fit, if `AnalyticSolution` watched it."""
+        """The results of the last fit, if `AnalyticSolution` was among its callbacks."""
         return self.record.results
 
     @property
     def uncertainty(self) -> Uncertainty | None:
+        """What prediction intervals are computed from, if the fit had standard errors."""
         return self.record.uncertainty
 
     @property
     def epochs(self) -> int:
+        """The number of epochs that the current weights have been trained for."""
         return self.record.epochs
 
     @property
     def scores(self) -> dict[str, Tensor]:
-        """For each target, from the last validation or test."""
+        """The metrics of the last validation or test, by name, with a value for each target."""
         return self.evaluation.scores
 
     @property
+    def options(self) -> Options:
+        """The hyperparameters, as a typed and checked record."""
+        return Options.of(self.hparams)
+
+    @property
     def fitted_schema(self) -> Schema:
+        """The model's `schema`. Asking for it before the model has weights raises an error."""
         if self.schema is None:
             raise InputError("The model has no weights yet: fit it, or load a checkpoint.")
         return self.schema
+
+    # ---- The other hooks of a fit, which `Run` handles
 
     @property
     def run(self) -> Run:
@@ -198,90 +269,15 @@ class LinearRegression(LightningModule):
         return self._run
 
     @property
-    def _is_fitting(self) -> bool:
+    def is_fitting(self) -> bool:
+        """Whether a Trainer is fitting the model at this moment."""
         return self._run is not None and self._run.is_live()
-
-    def _robust_loss(self, residual: Tensor) -> Tensor:
-        """Its scale is learned between epochs. Outside a fit, a quantile's has its exact corner."""
-        if self._is_fitting:
-            return self.run.descent.problem.loss.value(residual, self.run.descent.scale)
-        scale = self.record.progress.get("scale", torch.ones(())).to(residual.device)
-        return Loss(self.options.loss, self.options.quantile).exact(residual, scale)
-
-    # ---- Using it
-
-    def current_fit(self) -> Fit:
-        """A copy of the weights in the data's units, on the CPU."""
-        _ = self.fitted_schema
-        return self.scaling.fit_of(self.linear)
-
-    def absorbed_effects(self) -> Effects | None:
-        """Of `--data.absorb`. They are added in scoring and predicting, and not by `forward`."""
-        if self._is_fitting:
-            return self.run.effects()
-        if self.fitted_schema.absorbed and self.record.effects is None:
-            raise InputError(
-                "The absorbed effects are not in a state dict. Load the model from its checkpoint."
-            )
-        return self.record.effects
-
-    def predict(self, data: Any, interval: float | None = None, **options: Any) -> pd.DataFrame:
-        """The columns of `lit-linreg predict`, with a row for each of `data`'s, on its index.
-
-        Args:
-            data: A frame, a path or an array.
-            interval: A level such as 0.95, for prediction intervals.
-            options: Those of `Table`, such as `missing="mean"`; and `keep`, columns to copy.
-        """
-        return predict.predict_frame(self, data, interval, options)
-
-    def to_terms(self, data: Any, **options: Any) -> pd.DataFrame:
-        """The terms of a frame or a path: what `model(x)`, `to_linear` and ONNX take."""
-        return predict.terms_frame(self, data, options)
-
-    def to_linear(self) -> nn.Linear:
-        """A plain float64 `nn.Linear` in the data's units, with the same predictions."""
-        warn_of(effects_left_out(self.fitted_schema.absorbed), stacklevel=2)
-        return export.plain_layer(self.current_fit(), bias=self.linear.bias is not None)
-
-    def to_onnx(self, file_path: Any = None, input_sample: Any = None, **kwargs: Any) -> Any:
-        """Lightning's export, by default with input `x` and output `y` for any number of rows."""
-        warn_of(effects_left_out(self.fitted_schema.absorbed), stacklevel=2)
-        sample, arguments = export.onnx_arguments(self.current_fit(), input_sample, kwargs)
-        with evaluating(self):
-            return super().to_onnx(file_path, sample, **arguments)
-
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a run's folder, which the command line can use. A used folder is refused."""
-        run_files.save_model(self, Path(folder).expanduser(), self.fitted_schema, self.record)
-
-    # ---- Fitting
-
-    def setup(self, stage: str) -> None:
-        self._run = None
-        if stage != "fit":
-            return
-        given = [name for name in ("optimizer", "lr_scheduler") if getattr(self, name) is not None]
-        overrides = find_overrides(self, LinearRegression, self.trainer, has_optimizer=bool(given))
-        overrides.check(self.options, given, absorbs=will_absorb(self.trainer))
-        state = open_fit(self.trainer, self.options)
-        # A model goes on from its weights, as long as they mean the same on these rows.
-        same_layer = self.schema == state.data.schema and state.fits(self.linear, self.scaling)
-        if not same_layer:
-            self.build(state.coordinates, state.problem.bias)
-            state.initialise(self.linear)
-        goes_on = same_layer and self.trained_on == state.trained_on
-        self.record = self.record.for_next_fit(state, goes_on)
-        self.schema = state.data.schema
-        self.trained_on = state.trained_on
-        self._run = Run(self, state, self.record, self.linear, self.scaling, overrides)
-        copy_layer_for_averaging(self.trainer, self)
 
     def on_fit_start(self) -> None:
         self.run.start(self.options)
 
     def on_train_start(self) -> None:
-        self.run.stop_if_arrived()
+        self.run.stop_if_converged()
 
     def on_train_epoch_start(self) -> None:
         self.run.start_epoch()
@@ -297,102 +293,78 @@ class LinearRegression(LightningModule):
 
     def on_fit_end(self) -> None:
         self.run.end()
-        self._from_ranks.send(self.trainer, self.record)
+        self._spawn_result.send(self.trainer, self.record)
 
     def teardown(self, stage: str) -> None:
         self._run = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle never takes the data along."""
-        return {**super().__getstate__(), "_run": None}
+    def _robust_loss(self, residual: Tensor) -> Tensor:
+        """Return Huber's loss or the pinball loss, whose corner is smoothed only during a fit."""
+        if self.is_fitting:
+            return self.run.problem.loss.value(residual, self.run.descent.loss_scale)
+        scale = self.record.loss_scale
+        if scale is None:
+            scale = torch.ones(())
+        return self.options.objective.make_loss().exact(residual, scale.to(residual.device))
 
-    # ---- Scoring and predicting
+    # ---- The hooks of validation, testing and prediction
 
     def on_validation_epoch_start(self) -> None:
-        self.evaluation.start_scoring(
-            self.fitted_schema,
-            self.device,
-            self.record.smearing,
-            objective=self.options.objective,
-            scale=self.record.progress.get("scale"),
-        )
+        self.evaluation.start_scoring(self)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         batch = as_batch(batch)
         self.evaluation.score(self(batch.x), batch)
 
     def on_validation_epoch_end(self) -> None:
-        self.evaluation.end_scoring(self, "val")
+        self.evaluation.end_scoring(self, split="val")
 
     on_test_epoch_start = on_validation_epoch_start
     test_step = validation_step
 
     def on_test_epoch_end(self) -> None:
-        self.evaluation.end_scoring(self, "test")
+        self.evaluation.end_scoring(self, split="test")
 
     def on_predict_start(self) -> None:
-        self.evaluation.start_predicting(self.fitted_schema, self.record.support, self.device)
+        self.evaluation.support_check = predict.make_support_check(self)
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
-        x = batch[0] if isinstance(batch, tuple | list) else batch
-        x = as_features(x, self.fitted_schema, self.linear)
-        self.evaluation.check_rows(x, batch.levels if isinstance(batch, Query) else None)
-        predicted: Tensor = self(x)
-        if isinstance(batch, Query) and batch.offset is not None:
-            return predicted + batch.offset
-        return predicted
+        query = predict.as_query(batch)
+        return predict.predict_query(self, query, check=self.evaluation.support_check)
 
     def on_predict_end(self) -> None:
-        self.evaluation.end_predicting(self.trainer)
+        self.evaluation.end_predicting(self)
 
-    # ---- Saving and loading
-
-    def get_extra_state(self) -> Tensor:
-        return pack_description(self.schema, self.trained_on)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.schema, self.trained_on = unpack_description(state)
-
-    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
-        """The layer takes the shape of the weights, and what was known of other weights goes."""
-        own = self.state_dict()
-        if not same_weights(own, state_dict) and not self._is_fitting:
-            self.record = Record()
-        if (coordinates := new_coordinates(own, state_dict)) is not None:
-            self.build(coordinates, bias="linear.bias" in state_dict)
-        self.record = self._from_ranks.receive() or self.record
-        return super().load_state_dict(state_dict, strict, assign)
+    # ---- The hooks of saving and loading
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._is_fitting:
-            self.record.effects = self.run.effects()
-        hparams = checkpoint.get("hyper_parameters", {})  # a subclass's may be of any type
-        checkpoint["hyper_parameters"] = {k: v for k, v in hparams.items() if is_plain(v)}
-        checkpoint[KEY] = {
-            "format": FORMAT,
-            "model": f"{type(self).__module__}.{type(self).__qualname__}",
-            "optimizer": describe(self.optimizer, "optimizer"),
-            "lr_scheduler": describe(self.lr_scheduler, "lr_scheduler"),
-            **self.record.to_entry(),
-        }
+        saving.add_to_checkpoint(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        entry = migrate(checkpoint)[KEY]
-        optimizer = self.optimizer or restore(entry, "optimizer")
-        scheduler = self.lr_scheduler or restore(entry, "lr_scheduler")
-        if self._is_fitting:
-            resume(checkpoint, self.run, self.trainer, optimizer, scheduler)
-        else:
-            self.load_state_dict(checkpoint["state_dict"], strict=False)
-            self.record = Record.from_entry(entry)
-        self.optimizer = optimizer
-        self.lr_scheduler = scheduler
+        saving.restore_from_checkpoint(self, checkpoint)
+
+    def get_extra_state(self) -> Tensor:
+        return pack_extra_state(self.schema, self.trained_on)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.schema, self.trained_on = unpack_extra_state(state)
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        """Load weights as torch does, after giving the layer their shape."""
+        saving.prepare_for_state_dict(self, state_dict)
+        # After `ddp_spawn`, Lightning returns the weights this way, and we fetch their record.
+        self.record = self._spawn_result.receive() or self.record
+        return super().load_state_dict(state_dict, strict, assign)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | Path | IO[bytes], map_location: Any = "cpu", **kwargs: Any
     ) -> Self:
-        """Lightning's, once the file is known to be ours and to name no code. A folder will do."""
+        """Load a model from a checkpoint or a run's folder, without running any code from it."""
         source = checked_source(checkpoint_path)
         kwargs["weights_only"] = True
         return super().load_from_checkpoint(source, map_location, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy or a pickle leaves out the run, which holds all the training rows.
+        return {**super().__getstate__(), "_run": None}

@@ -1,1 +1,1 @@
-"""The functions that Python programs call: `solve` for arrays, and `fit` for anything."""
+"""The three functions for use from Python with no Trainer: `fit`, `solve` and `compare`."""

@@ -1,4 +1,4 @@
-"""A fit in one call."""
+"""`lit_linreg.fit`, which makes the DataModule, the model and the Trainer in one call."""
 
 import difflib
 import inspect
@@ -23,11 +23,10 @@ from lit_linreg.training.checkpoint import is_plain
 from lit_linreg.training.devices import choose_accelerator
 from lit_linreg.training.quiet import bare_trainer, quiet
 
-Options = dict[str, Any]
+Keywords = dict[str, Any]
 MAX_EPOCHS = 100
 SGD_OPTIONS = (
-    *("lr", "momentum", "scaling", "variance_reduction", "tolerance"),
-    *("batch_size", "optimizer", "lr_scheduler"),
+    "lr", "momentum", "scaling", "variance_reduction", "tolerance", "batch_size", "optimizer", "lr_scheduler"
 )
 
 
@@ -48,16 +47,16 @@ def fit(
     Args:
         data: A DataFrame, any frame that speaks Arrow, a path, or an array of features.
         target: A column's name, several names or a formula; with an array, the targets.
-        max_epochs: Of SGD.
+        max_epochs: The most epochs that SGD may take.
         accelerator: `auto`, `cpu` or `cuda`.
-        devices: How many, or which.
-        options: Those of `Table` (or of `Arrays`), `LinearRegression` and `AnalyticSolution`.
+        devices: How many devices to use, or a list of their indices.
+        options: Any arguments of `Table` (or of `Arrays`), `LinearRegression` and `AnalyticSolution`.
     """
     with python_errors():
-        data_class = Table if _is_names(target) else Arrays
-        model_options: Options = {"solver": "analytic"} | _taken_by(LinearRegression, options)
+        data_class = Table if _names_columns(target) else Arrays
+        model_options: Keywords = {"solver": "analytic"} | _taken_by(LinearRegression, options)
         analytic_options = _taken_by(AnalyticSolution, options)
-        data_options: Options = {"test_fraction": 0.0} | _taken_by(data_class, options)
+        data_options: Keywords = {"test_fraction": 0.0} | _taken_by(data_class, options)
         _check_options(options, data_class)
         _check_solver(options, max_epochs)
         if data_class is Table:
@@ -72,7 +71,7 @@ def fit(
         with quiet(), torch.random.fork_rng([]):
             accelerator, notes = choose_accelerator(accelerator, probe=devices == 1)
             solution.add_notes(notes)
-            torch.default_generator.manual_seed(0)  # unscaled SGD starts from random weights
+            torch.default_generator.manual_seed(0)  # Unscaled SGD starts from random weights.
             trainer = bare_trainer(
                 accelerator=accelerator,
                 devices=devices,
@@ -80,10 +79,9 @@ def fit(
                 callbacks=[solution],
             )
             trainer.fit(model, rows)
-    model.trainer = None  # it holds the data
-    results = model.record.results = replace(
-        solution.results, notes=python_notes(solution.results.notes)
-    )
+    model.trainer = None  # The Trainer would keep all the rows in memory.
+    results = replace(solution.results, notes=python_notes(solution.results.notes))
+    model.record.results = results
     model.record.options = {
         **(_table_flags(data, data_options) if data_class is Table else {}),
         **_flags("analytic", analytic_options),
@@ -93,7 +91,8 @@ def fit(
     return model
 
 
-def _is_names(target: Any) -> bool:
+def _names_columns(target: Any) -> bool:
+    """Return whether `target` refers to columns of a table, instead of being the values of y."""
     if isinstance(target, list | tuple | pd.Index):
         return all(isinstance(name, str) for name in target)
     return target is None or isinstance(target, str | int | os.PathLike)
@@ -103,11 +102,12 @@ def _keywords(cls: Callable[..., Any]) -> set[str]:
     return set(inspect.signature(cls).parameters) - {"path", "x", "y"}
 
 
-def _taken_by(cls: Callable[..., Any], options: Options) -> Options:
+def _taken_by(cls: Callable[..., Any], options: Keywords) -> Keywords:
+    """Return those of the options that are arguments of `cls`."""
     return {name: value for name, value in options.items() if name in _keywords(cls)}
 
 
-def _check_options(options: Options, data_class: Callable[..., Any]) -> None:
+def _check_options(options: Keywords, data_class: Callable[..., Any]) -> None:
     known = _keywords(data_class) | _keywords(LinearRegression) | _keywords(AnalyticSolution)
     for name in sorted(options.keys() - known):
         if name in _keywords(Table):
@@ -123,8 +123,8 @@ def _check_options(options: Options, data_class: Callable[..., Any]) -> None:
         )
 
 
-def _check_solver(options: Options, max_epochs: int) -> None:
-    """Whoever sets an option of SGD's may think that it is the default here too."""
+def _check_solver(options: Keywords, max_epochs: int) -> None:
+    """Refuse an option of SGD when no solver is named, since the default here is the analytic one."""
     given = [name for name in SGD_OPTIONS if name in options]
     if max_epochs != MAX_EPOCHS:
         given.append("max_epochs")
@@ -132,8 +132,8 @@ def _check_solver(options: Options, max_epochs: int) -> None:
         raise InputError(f'{given[0]}= is for SGD, and fit solves analytically. Add solver="sgd".')
 
 
-def _check_indexes(x: Any, y: Any, options: Options) -> None:
-    """Arrays go by position, where a user of pandas may expect them to go by the index."""
+def _check_indexes(x: Any, y: Any, options: Keywords) -> None:
+    """Refuse pandas inputs whose indexes differ. We pair rows by position, but pandas would not."""
     parts = {
         "y": y,
         **{name: options.get(name) for name in ("sample_weight", "cluster", "split_by")},
@@ -148,40 +148,41 @@ def _check_indexes(x: Any, y: Any, options: Options) -> None:
 
 
 def _readable_twice(data: Any) -> Any:
-    """A path or a frame. An Arrow stream would be used up by a first look at its names."""
+    """Return `data` as a path or a frame, because an Arrow stream can be read only once."""
     if isinstance(data, np.ndarray | torch.Tensor | list):
         raise InputError("An array has no named columns, so give its targets: fit(x, y).")
     return data if isinstance(data, str | os.PathLike) else as_frame(data)
 
 
-def _target_or_formula(data: Any, target: Any, options: Options) -> Options:
+def _target_or_formula(data: Any, target: Any, options: Keywords) -> Keywords:
     if target is None and "formula" not in options:
         raise InputError('Name what to predict: fit(data, "price"), or a formula such as "y ~ x".')
     if isinstance(target, os.PathLike):
         return {"target": os.fspath(target)}
-    if isinstance(target, str) and "~" in target and not _names_column(data, target, options):
+    if isinstance(target, str) and "~" in target and not _has_column(data, target, options):
         if "formula" in options:
             raise InputError("There are two formulas: give only one.")
         return {"formula": target}
     return {"target": target}
 
 
-def _names_column(data: Any, name: str, options: Options) -> bool:
+def _has_column(data: Any, name: str, options: Keywords) -> bool:
     layout = {key: value for key, value in _taken_by(Table, options).items() if key != "formula"}
     if isinstance(data, pd.DataFrame):
-        data = data.head(1)  # which spares converting all of it
+        data = data.head(1)  # One row shows the names, and is quick to convert.
     return Table(data, name, **layout).has_column(name)
 
 
-def _table_flags(data: Any, options: Options) -> Flags:
-    """As the command line would have kept them. A frame has no path."""
+def _table_flags(data: Any, options: Keywords) -> Flags:
+    """Return a table's options as the flags that the command line would have stored for them."""
     if isinstance(data, str | os.PathLike):
         options = {"path": os.fspath(data), **options}
-    anywhere = {name: absolute_if_path(name, value) for name, value in options.items()}
-    return {"data": "Table", **_flags("data", anywhere)}
+    absolute = {name: absolute_if_path(name, value) for name, value in options.items()}
+    return {"data": "Table", **_flags("data", absolute)}
 
 
-def _flags(group: str, options: Options) -> Flags:
+def _flags(group: str, options: Keywords) -> Flags:
+    """Return the options as flags named `group.option`, without any that cannot be stored."""
     values = {name: _as_plain(value) for name, value in options.items()}
     return {f"{group}.{name}": value for name, value in values.items() if is_plain(value)}
 

@@ -1,4 +1,8 @@
-"""Callbacks: the analytic solution, reports, checkpoints, predictions and the lessons' prints."""
+"""The Lightning callbacks. Start with `analytic.py`, which compares SGD with the exact solution.
+
+Those that are exported here work with any Trainer. The others serve the command line: they manage
+the run's folder, save the model, print its outcome and write predictions.
+"""
 
 from lit_linreg.callbacks.analytic import AnalyticSolution
 from lit_linreg.callbacks.moving_line import MovingLine

@@ -1,25 +1,44 @@
-"""The analytic solution, beside SGD."""
+"""The callback that works out the analytic solution beside SGD, and says how far apart they are.
+
+Least squares has a closed form. If X has the rows, with a column of ones for the bias, then the
+weights w that minimise |X w - y|^2 satisfy the normal equation:
+
+    X'X w = X'y
+
+X'X and X'y are sums over the rows, so one pass gathers them, for any number of rows and on any
+number of ranks. `solve_reference` solves the equation by a Cholesky or QR factorisation, and never
+inverts X'X, which would lose digits. Under a lasso or a robust loss there is no closed form, so it
+uses an exact iterative method instead.
+
+SGD minimises the same objective and never sees this solution. The *gap* between the two is
+
+    (SGD's objective - the analytic objective) / the objective of predicting a constant
+
+which for least squares is the R2 that SGD still lacks. It is 0 when they agree.
+"""
 
 import time
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from lit_linreg.engine.conclude import conclude
+from lit_linreg.engine.build_results import build_results
 from lit_linreg.engine.report.tensorboard import log10_gap
 from lit_linreg.engine.results import Results
-from lit_linreg.engine.solvers.solve import excess
-from lit_linreg.engine.stats.inference.covariance import Kind
+from lit_linreg.engine.solvers.problem import Fit, ReferenceSolution
+from lit_linreg.engine.solvers.solve import excess, solve_reference
+from lit_linreg.engine.stats.diagnostics.checks import InfluenceOption
 from lit_linreg.engine.stats.inference.hypotheses import Hypothesis, parse_hypotheses
-from lit_linreg.errors import InputError, Note, listing, printable, warn_of
+from lit_linreg.engine.stats.inference.kinds import KindOption, resolve_kind
+from lit_linreg.errors import InputError, Note, printable, warn_of
 from lit_linreg.model import LinearRegression
+from lit_linreg.training import option_checks
 from lit_linreg.training.devices import ran_on
-from lit_linreg.training.evaluation import log_epoch
+from lit_linreg.training.epoch_log import log_epoch
 from lit_linreg.training.run import Run
-from lit_linreg.training.setup import will_absorb
 from lit_linreg.training.spawn import SpawnResult
-from lit_linreg.training.user_module import ForeignRun
+from lit_linreg.training.user_module import UserModuleRun
 
 MAX_LOGGED_WEIGHTS = 20
 
@@ -31,116 +50,135 @@ class AnalyticSolution(Callback):
     module: the trained weights are the same without it.
 
     Args:
-        standard_errors: `auto` is `cluster` where the data has clusters, and else `classical`.
+        standard_errors: The kind of standard errors. `auto` is `cluster` where the data has
+            clusters, and else `classical`.
         test: Linear hypotheses about the coefficients, such as `a = b = 0` or `a + 2*b = 1`, with
             `;` between several.
         influence: `auto` finds the most influential rows where rows x terms^2 is at most 1e10.
-            `true` always does, and writes influence.csv. For plain least squares only.
+            `true` always does, and writes influence.csv. It is for plain least squares only.
     """
 
     def __init__(
         self,
-        standard_errors: Literal["auto", "classical", "hc1", "hc3", "cluster"] = "auto",
+        standard_errors: KindOption = "auto",
         test: str | None = None,
-        influence: Literal["auto"] | bool = "auto",
+        influence: InfluenceOption = "auto",
     ) -> None:
-        if standard_errors not in (kinds := ("auto", *get_args(Kind))):
-            raise InputError(f"--analytic.standard_errors must be one of {listing(kinds)}.")
-        if test is not None and not isinstance(test, str):
-            raise InputError("--analytic.test must be text, with ; between several hypotheses.")
-        if influence != "auto" and not isinstance(influence, bool):
-            raise InputError("--analytic.influence must be auto, true or false.")
+        option_checks.check_analytic_values(standard_errors, test, influence)
         self.standard_errors = standard_errors
         self.test = test
         self.influence = influence
-        self._hypotheses: list[Hypothesis] = []
-        self._run: Run | ForeignRun | None = None
+        self._run: Run | UserModuleRun | None = None
+        self._solution: ReferenceSolution | None = None
         self._results: Results | None = None
-        self._from_ranks: SpawnResult[Results] = SpawnResult()
-        self._history: list[list[float]] = []  # the gap, and the first weight and bias
+        self._hypotheses: list[Hypothesis] = []
+        # Each entry has the gap, the first weight and the bias: at the start, then after each epoch.
+        self._history: list[list[float]] = []
         self._further_notes: list[Note] = []
-        self._started = 0.0
-        self._first_epoch = 0
+        self._start_time = 0.0
+        self._resumed_epochs = 0
+        self._spawn_result: SpawnResult[Results] = SpawnResult()
+
+    # ---- Solve, compare after each epoch, and report
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Solve the problem exactly, before SGD takes its first step."""
+        run = self._watch(trainer, pl_module)
+        # With solver="analytic", the model has made this same call already.
+        self._solution = run.solution or solve_reference(run.problem, run.data.train)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Measure the gap of the starting weights, unless the run is resumed."""
+        if not self._history:
+            self._measure_gap(self.run.current_fit())
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Compare SGD's weights with the solution, and log how far apart they are."""
+        assert self._solution is not None
+        fit = self.run.current_fit()
+        gap = self._measure_gap(fit)
+        log_epoch(
+            pl_module,
+            monitored={"analytic/gap": gap},
+            others={
+                "analytic/log10_gap": log10_gap(gap),
+                "analytic/loss": float(self._solution.objective.mean()),
+                "analytic/coefficient_gap": self.run.problem.coefficient_gap(
+                    fit, self._solution.fit
+                ),
+                **self._weights_to_log(fit),
+            },
+        )
+
+    def _measure_gap(self, fit: Fit) -> float:
+        """Return the gap of `fit` for its worst target, and add it to the history."""
+        assert self._solution is not None
+        above_minimum = excess(self.run.problem, self.run.data.train, self._solution, fit)
+        gap = float((above_minimum / self._solution.baseline).max())
+        self._history.append([gap, float(fit.weight[0, 0]), float(fit.bias[0])])
+        return gap
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Build the `results`: scores, standard errors, and whether SGD has converged."""
+        assert self._solution is not None
+        data = self.run.data
+        results, uncertainty = build_results(
+            data,
+            self.run.problem,
+            self._solution,
+            kind=resolve_kind(self.standard_errors, has_clusters=bool(data.provenance.clusters)),
+            training=self.run.training(self._history),
+            hypotheses=self._hypotheses,
+            influence=self.influence if data.has_row_numbers else False,
+        )
+        passes = max(1, len(self._history) - 1 - self._resumed_epochs)
+        seconds = time.perf_counter() - self._start_time
+        self._results = replace(
+            results,
+            notes=[*self._further_notes, *results.notes],
+            ran_on=ran_on(trainer, seconds=seconds, rows=passes * data.sizes["train"]),
+        )
+        self._spawn_result.send(trainer, self._results)
+        if isinstance(pl_module, LinearRegression):
+            pl_module.record.add_results(self._results, uncertainty)  # The model will warn.
+        elif trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            warn_of(self._results.notes)
 
     @property
     def results(self) -> Results:
-        """Of the last fit. A `LinearRegression` has them too."""
-        self._results = self._from_ranks.receive() or self._results
+        """The results of the last fit. A `LinearRegression` also has them, as `model.results`."""
+        self._results = self._spawn_result.receive() or self._results
         if self._results is None:
             raise InputError("There are no results until a fit has ended.")
         return self._results
 
+    # ---- Bookkeeping
+
     @property
-    def run(self) -> Run | ForeignRun:
-        """The fit that is being watched."""
+    def run(self) -> Run | UserModuleRun:
+        """The fit that is under way, with its `data`, its `problem` and its current weights."""
         if self._run is None:
             raise InputError("List AnalyticSolution() before the callbacks that use its work.")
         return self._run
 
     def add_notes(self, notes: list[Note]) -> None:
-        """For the results of every fit, from whoever set up the Trainer."""
+        """Add notes to the results of every later fit, such as why a GPU could not be used."""
         self._further_notes += notes
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit":
-            self._refuse_unmet_options(pl_module)
-            self._refuse_beside_effects(trainer)
-            self._results = None
-            self._history = []
-            self._started = time.perf_counter()
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(pl_module, LinearRegression):
-            self._run = pl_module.run
-        else:
-            self._run = ForeignRun(pl_module, trainer)
-        self._first_epoch = max(0, len(self._history) - 1)
-        if self.standard_errors == "cluster" and not self._has_clusters:
-            raise InputError(
-                "--analytic.standard_errors cluster needs group ids: see --data.cluster."
-            )
-        if self.influence is True and not self.run.state.data.has_row_numbers:
-            raise InputError(
-                "--analytic.influence true needs to know which row is which, and this loader's "
-                "sampler or dataset does not tell."
-            )
-        state = self.run.state
-        tests_bias = state.problem.bias and not state.data.schema.absorbed
-        self._hypotheses = parse_hypotheses(self.test or "", state.data.schema, tests_bias)
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._history:
-            self._compare()
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        values = self._compare()
-        log_epoch(pl_module, monitored={"analytic/gap": values["analytic/gap"]}, others=values)
-
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        state = self.run.state
-        automatic: Kind = "cluster" if self._has_clusters else "classical"
-        findings, uncertainty = conclude(
-            state.data,
-            state.problem,
-            state.analytic,
-            kind=automatic if self.standard_errors == "auto" else self.standard_errors,
-            training=self.run.training(self._history),
-            hypotheses=self._hypotheses,
-            influence=self.influence if state.data.has_row_numbers else False,
+        """Refuse options that cannot be met, before any row is read, and forget an earlier fit."""
+        if stage != "fit":
+            return
+        option_checks.check_analytic_options(
+            trainer,
+            hparams=pl_module.hparams if isinstance(pl_module, LinearRegression) else {},
+            standard_errors=self.standard_errors,
+            test=self.test,
+            influence=self.influence,
         )
-        passes = max(1, len(self._history) - 1 - self._first_epoch)
-        seconds = time.perf_counter() - self._started
-        findings = replace(
-            findings,
-            notes=[*self._further_notes, *findings.notes],
-            ran_on=ran_on(trainer, seconds, rows=passes * state.data.sizes["train"]),
-        )
-        self._results = findings
-        self._from_ranks.send(trainer, self._results)
-        if isinstance(pl_module, LinearRegression):
-            pl_module.record.conclude(self._results, uncertainty)  # and the model warns
-        elif trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            warn_of(self._results.notes)
+        self._results = None
+        self._history = []
+        self._start_time = time.perf_counter()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._run = None
@@ -156,51 +194,23 @@ class AnalyticSolution(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._history = state_dict["history"]
 
-    @property
-    def _has_clusters(self) -> bool:
-        return bool(self.run.state.data.provenance.clusters)
+    def _watch(self, trainer: Trainer, module: LightningModule) -> Run | UserModuleRun:
+        """Start following the module's fit, and check our options against its data."""
+        run = module.run if isinstance(module, LinearRegression) else UserModuleRun(module, trainer)
+        self._run = run
+        self._resumed_epochs = max(0, len(self._history) - 1)
+        option_checks.check_analytic_data(run.data, self.standard_errors, self.influence)
+        schema = run.data.schema
+        can_test_bias = run.problem.bias and not schema.absorbed
+        self._hypotheses = parse_hypotheses(self.test or "", schema, can_test_bias)
+        return run
 
-    def _refuse_unmet_options(self, module: LightningModule) -> None:
-        if not isinstance(module, LinearRegression):
-            return
-        penalty = next((name for name in ("lasso", "ridge") if module.hparams.get(name)), None)
-        loss = module.hparams.get("loss", "mse")
-        if self.test and penalty:
-            raise InputError(
-                f"--analytic.test needs standard errors, and there are none with --model.{penalty}."
-            )
-        if self.influence is True and (penalty or loss != "mse"):
-            other = f"--model.{penalty}" if penalty else f"--model.loss {loss}"
-            raise InputError(f"--analytic.influence is for plain least squares, not for {other}.")
-        if self.standard_errors in ("classical", "hc3") and loss != "mse":
-            raise InputError(
-                f"--analytic.standard_errors {self.standard_errors} is for least squares. With "
-                f"--model.loss {loss} they are a sandwich: auto, hc1 or cluster."
-            )
-
-    def _refuse_beside_effects(self, trainer: Trainer) -> None:
-        if not will_absorb(trainer):
-            return
-        cause = "needs each row's leverage, which is not computed beside absorbed effects"
-        if self.standard_errors == "hc3":
-            raise InputError(f"--analytic.standard_errors hc3 {cause}. Use hc1, or --data.cluster.")
-        if self.influence is True:
-            raise InputError(f"--analytic.influence true {cause}.")
-
-    def _compare(self) -> dict[str, float]:
-        """Add the current weights to the history, and return what there is to log of them."""
-        state, fit = self.run.state, self.run.current_fit()
-        problem, analytic, schema = state.problem, state.analytic, state.data.schema
-        gap = float((excess(problem, state.data.train, analytic, fit) / analytic.baseline).max())
-        self._history.append([gap, float(fit.weight[0, 0]), float(fit.bias[0])])
-        values = {
-            "analytic/gap": gap,
-            "analytic/log10_gap": log10_gap(gap),
-            "analytic/loss": float(analytic.objective.mean()),
-            "analytic/coefficient_gap": problem.coefficient_gap(fit, analytic.fit),
-        }
+    def _weights_to_log(self, fit: Fit) -> dict[str, float]:
+        """Return the first target's bias and first few weights, by the names to log them under."""
+        schema = self.run.data.schema
         target = "" if len(schema.targets) == 1 else f"/{schema.targets[0]}"
-        if problem.bias:
+        values = {}
+        if self.run.problem.bias:
             values[printable(f"bias{target}")] = float(fit.bias[0])
         weights = fit.weight[0, :MAX_LOGGED_WEIGHTS].tolist()
         for term, weight in zip(schema.terms, weights, strict=False):
@@ -209,7 +219,7 @@ class AnalyticSolution(Callback):
 
 
 def analytic_solution(trainer: Trainer, needed_by: Callback) -> AnalyticSolution:
-    """The one that comes before `needed_by` among the Trainer's callbacks."""
+    """Return the Trainer's `AnalyticSolution`, which must be listed before `needed_by`."""
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     for callback in callbacks[: callbacks.index(needed_by)]:
         if isinstance(callback, AnalyticSolution):
@@ -219,6 +229,7 @@ def analytic_solution(trainer: Trainer, needed_by: Callback) -> AnalyticSolution
 
 
 def our_model(module: LightningModule) -> LinearRegression:
+    """Return `module` as a `LinearRegression`, for a callback that cannot work with any other."""
     if not isinstance(module, LinearRegression):
         raise InputError(f"This callback needs a LinearRegression, not a {type(module).__name__}.")
     return module

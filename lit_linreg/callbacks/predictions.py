@@ -1,4 +1,4 @@
-"""Writing predictions to a file, a batch at a time."""
+"""The callback that writes the output of `lit-linreg predict`."""
 
 from typing import Any
 
@@ -6,12 +6,13 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 from torch import Tensor
 
-from lit_linreg.engine.store.batches import Query
 from lit_linreg.engine.tables.write import Sink
-from lit_linreg.serving.predict import PredictionColumns
+from lit_linreg.serving.predict import PredictionColumns, as_query
 
 
 class PredictionWriter(BasePredictionWriter):
+    """Sends each batch of predictions to `sink` as it is made, and counts the `rows` written."""
+
     def __init__(self, sink: Sink, columns: PredictionColumns) -> None:
         super().__init__("batch")
         self.rows = 0
@@ -28,14 +29,8 @@ class PredictionWriter(BasePredictionWriter):
         batch_idx: int,
         dataloader_idx: int,
     ) -> None:
-        self._sink(self._columns.table(_as_query(batch, len(prediction)), prediction))
+        query = as_query(batch)
+        # A user's loader may give another dtype, or a single feature as a vector.
+        x = query.x.double().reshape(len(prediction), query.x.shape[1:].numel())
+        self._sink(self._columns.table(query._replace(x=x), prediction))
         self.rows += len(prediction)
-
-
-def _as_query(batch: Any, rows: int) -> Query:
-    """Somebody else's loader gives x, (x, y) or (x, y, weight)."""
-    if isinstance(batch, Query):
-        return batch
-    x, *others = batch if isinstance(batch, tuple | list) else [batch]
-    weight = others[1].double().flatten() if len(others) == 2 else None
-    return Query(x.double().reshape(rows, -1), weight, kept={})

@@ -1,13 +1,13 @@
-"""What a run shows while it goes: a bar over the epochs, the lessons' prints, and its outcome."""
+"""The callbacks that print: the loss of each epoch, the layer, a progress bar and the outcome."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_linreg.callbacks.analytic import our_model
+from lit_linreg.callbacks.report import tensorboard_loggers
 from lit_linreg.callbacks.run_folder import RunFolder
 from lit_linreg.data.base import RowData
 from lit_linreg.engine.progress import Bar
@@ -35,19 +35,20 @@ class PrintLayer(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            print(layer := our_model(pl_module).to_linear())
+            layer = our_model(pl_module).to_linear()
+            print(layer)
             for name, value in layer.named_parameters():
                 print(f"{name}, shape {tuple(value.shape)}:\n{value.detach().numpy().round(4)}")
             print()
 
 
 class EpochBar(Callback):
-    """One passing bar for the whole of SGD, where Lightning's leaves a line behind."""
+    """Shows SGD's progress in one bar that vanishes at the end, unlike Lightning's own."""
 
     _bar: Bar | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._bar = Bar("SGD", our_model(pl_module).run.state.data.steps)
+        self._bar = Bar("SGD", our_model(pl_module).run.data.steps)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model = our_model(pl_module)
@@ -66,22 +67,25 @@ class EpochBar(Callback):
 
 
 class PrintSummary(Callback):
-    """Prints the results once all else is done. As a callback, it works in a spawned rank too."""
+    """Prints the results of a fit, and where they were saved, once everything else is done.
+
+    It is a callback so that it also works in a spawned rank.
+    """
 
     def __init__(self, folder: RunFolder | None) -> None:
         self._folder = folder
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.is_global_zero:
-            print(our_model(pl_module).results, self._whereabouts(trainer), sep="\n", flush=True)
+            print(our_model(pl_module).results, self._where_saved(trainer), sep="\n", flush=True)
 
-    def _whereabouts(self, trainer: Trainer) -> str:
+    def _where_saved(self, trainer: Trainer) -> str:
         if self._folder is None:
             return "Nothing was saved, under --trainer.fast_dev_run."
         line = f"Saved in {self._folder.path}."
-        boards = [each for each in trainer.loggers if isinstance(each, TensorBoardLogger)]
-        if boards:
-            line += f" Curves: tensorboard --logdir {Path(boards[0].log_dir)}"
+        loggers = tensorboard_loggers(trainer)
+        if loggers:
+            line += f" Curves: tensorboard --logdir {Path(loggers[0].log_dir)}"
         return printable(line)
 
 
@@ -95,17 +99,22 @@ class PrintScores(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not trainer.is_global_zero:
             return
-        model, data = our_model(pl_module), trainer.datamodule  # type: ignore[attr-defined]
-        schema, own_units = model.fitted_schema, model.evaluation.original_scores
+        model = our_model(pl_module)
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        schema = model.fitted_schema
+        original = model.evaluation.original_scores
         document: dict[str, Any] = {name: value.numpy() for name, value in model.scores.items()}
-        names, shown = list(schema.targets), model.scores
-        if own_units:
-            document["original_units"] = {name: value.numpy() for name, value in own_units.items()}
-            logged = [place for place, each in enumerate(schema.originals) if each is not None]
+        names = list(schema.targets)
+        shown = model.scores
+        if original:
+            # Each target that is log(y) gets a further line, with the scores of y itself.
+            document["original_units"] = {name: value.numpy() for name, value in original.items()}
+            logged = [index for index, each in enumerate(schema.originals) if each is not None]
             names += [each.name for each in schema.originals if each is not None]
-            absent = torch.full_like(own_units["mse"], torch.nan)  # a robust loss is of the log
+            # A robust loss has a value only on the scale that it was fitted on.
+            absent = torch.full_like(original["mse"], torch.nan)
             shown = {
-                name: torch.cat([values, own_units.get(name, absent)[logged]])
+                name: torch.cat([values, original.get(name, absent)[logged]])
                 for name, values in shown.items()
             }
         if self._output is not None:

@@ -1,4 +1,4 @@
-"""The files that a fit leaves, and what its loggers get at the end."""
+"""The callback that writes a fit's results to files, and sends its final values to the loggers."""
 
 import os
 from pathlib import Path
@@ -25,50 +25,55 @@ class Report(Callback):
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.folder = folder
-        self._hparams: dict[str, Any] | None = None  # while they are waiting to be logged
+        # The hyperparameters wait here from the start of a fit until they are logged.
+        self._hparams: dict[str, Any] | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        state = analytic_solution(trainer, self).run.state
+        run = analytic_solution(trainer, self).run
         if not trainer.enable_autolog_hparams:
             return
-        # Lightning would log them now. We do at the end, beside what was chosen and scored.
+        # Lightning would log the hyperparameters now. We log them at the end instead, so that they
+        # can include the outcome and the learning rate that was chosen.
         trainer.enable_autolog_hparams = False
         optimizers = [type(each).__name__ for each in trainer.optimizers]
         self._hparams = {
             **pl_module.hparams,
-            "data": state.data.provenance.name,
-            "rows": state.data.sizes["train"],
-            "terms": state.data.train.terms,
-            "batch_size": state.data.batch_size,
+            "data": run.data.provenance.name,
+            "rows": run.data.sizes["train"],
+            "terms": run.data.train.terms,
+            "batch_size": run.data.batch_size,
             "optimizer": ", ".join(optimizers),
-            "chosen_ridge": float(state.problem.ridge[0]),
-            "chosen_lasso": float(state.problem.lasso[0]),
+            "chosen_ridge": float(run.problem.ridge[0]),
+            "chosen_lasso": float(run.problem.lasso[0]),
             "accelerator": trainer.strategy.root_device.type,
             "devices": trainer.world_size,
         }
-        for logger in _boards(trainer):
-            logger.hparams.update(self._plain_hparams())  # for its hparams.yaml
+        for logger in tensorboard_loggers(trainer):
+            logger.hparams.update(self._plain_hparams())  # It saves them as hparams.yaml.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for logger in _boards(trainer):
+        for logger in tensorboard_loggers(trainer):
             logger.experiment.add_custom_scalars(tensorboard.OVERLAY)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         solution = analytic_solution(trainer, self)
         results = solution.results
-        folder = Path(self.folder or trainer.log_dir or ".")  # log_dir needs every rank to ask
+        # Reading `log_dir` is a broadcast, so every rank must do it.
+        folder = Path(self.folder or trainer.log_dir or ".")
         step = 0 if results.sgd is None else max(0, results.sgd.epochs - 1)
         if trainer.is_global_zero:
-            data = solution.run.state.data
-            effects = data.effects(solution.run.current_fit().weight) if data.absorbed else None
+            data = solution.run.data
+            effects = None
+            if data.absorption is not None:
+                effects = data.effects(solution.run.current_fit().weight)
             images = write_results(folder, results, data.schema, effects)
-            for logger in _boards(trainer):
-                _show(logger, results, images, step)
+            for logger in tensorboard_loggers(trainer):
+                _log_summary_and_figures(logger, results, images, step)
         metrics = tensorboard.final_metrics(results)
-        for each in trainer.loggers:
-            each.log_metrics(metrics, step)
-        rate = 0.0 if results.sgd is None else results.sgd.lr
-        self._log_hparams(trainer, outcome=tensorboard.outcome(results), rate=rate)
+        for any_logger in trainer.loggers:
+            any_logger.log_metrics(metrics, step)
+        lr = 0.0 if results.sgd is None else results.sgd.lr
+        self._log_hparams(trainer, outcome=tensorboard.outcome(results), lr=lr)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -76,18 +81,18 @@ class Report(Callback):
         if self._hparams is None:
             return
         if isinstance(exception, DivergedError):
-            rate = float(trainer.optimizers[0].param_groups[0]["lr"])
-            self._log_hparams(trainer, outcome="diverged", rate=rate)
+            lr = float(trainer.optimizers[0].param_groups[0]["lr"])
+            self._log_hparams(trainer, outcome="diverged", lr=lr)
         trainer.enable_autolog_hparams = True
         self._hparams = None
 
     def _plain_hparams(self) -> dict[str, Any]:
         return {name: tensorboard.as_hparam(value) for name, value in (self._hparams or {}).items()}
 
-    def _log_hparams(self, trainer: Trainer, outcome: str, rate: float) -> None:
+    def _log_hparams(self, trainer: Trainer, outcome: str, lr: float) -> None:
         if self._hparams is None:
             return
-        hparams = {"outcome": outcome, "chosen_lr": rate, **self._plain_hparams()}
+        hparams = {"outcome": outcome, "chosen_lr": lr, **self._plain_hparams()}
         for logger in trainer.loggers:
             if not isinstance(logger, TensorBoardLogger):
                 logger.log_hyperparams(hparams)
@@ -102,11 +107,12 @@ class Report(Callback):
         self._hparams = None
 
 
-def _boards(trainer: Trainer) -> list[TensorBoardLogger]:
+def tensorboard_loggers(trainer: Trainer) -> list[TensorBoardLogger]:
+    """Return those of the Trainer's loggers that write to TensorBoard."""
     return [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
 
 
-def _show(logger: TensorBoardLogger, results: Results, images: Images, step: int) -> None:
+def _log_summary_and_figures(logger: TensorBoardLogger, results: Results, images: Images, step: int) -> None:
     logger.experiment.add_text("summary", tensorboard.as_code_block(str(results)), step)
     for fold, metrics in enumerate(tensorboard.fold_metrics(results), start=1):
         logger.log_metrics(metrics, fold)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
-from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.profilers import PassThroughProfiler
 
 from lit_linreg.callbacks.report import Report
 from lit_linreg.callbacks.save_model import SaveModel
-from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
+from lit_linreg.data.ranks import ranks_of
+from lit_linreg.engine.linalg.ranks import raise_on_all_ranks
 from lit_linreg.engine.files import NO_ROOM, write_text
 from lit_linreg.engine.report import folder
 from lit_linreg.errors import InputError
@@ -74,8 +74,6 @@ class RunFolder(Callback):
                 callback.folder = self.path
         if self._make_logger is not None:
             trainer.logger = self._make_logger(self.path)
-        elif isinstance(trainer.logger, DummyLogger):  # SHIM: use make_logger
-            trainer.logger = TensorBoardLogger(self.path, "", "", default_hp_metric=False)
         direct_profiler(trainer, self.path)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -135,6 +133,3 @@ def direct_profiler(trainer: Trainer, run_folder: Path) -> None:
         profiler.filename = profiler.filename or "profile"
         if profiler.dirpath in (None, trainer.default_root_dir):
             profiler.dirpath = run_folder
-
-
-house_profiler = direct_profiler  # SHIM: use direct_profiler

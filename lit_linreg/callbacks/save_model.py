@@ -1,4 +1,4 @@
-"""Keeping model.ckpt current, so that a run can be resumed from wherever it was stopped."""
+"""The callback that keeps model.ckpt current, so that a stopped run can be resumed."""
 
 import time
 from contextlib import suppress
@@ -13,11 +13,12 @@ from lit_linreg.engine.files import replacing
 from lit_linreg.engine.report.folder import CHECKPOINT
 from lit_linreg.errors import DivergedError
 
-PAUSE = 10  # times as long as the last save took, so that saving is at most a tenth of the run
+# After a save we wait this many times as long as it took, so saving costs under a tenth of the run.
+PAUSE = 10
 
 
 class SaveModel(Checkpoint):
-    """Saves at the start, at the ends of epochs, and when the fit is over.
+    """Saves the model at the start of a fit, at the ends of epochs, and when the fit is over.
 
     Nothing is saved on an exception: one rank cannot do that alone, and the middle of an epoch
     cannot be resumed exactly.
@@ -29,11 +30,14 @@ class SaveModel(Checkpoint):
     def __init__(self, options: Flags) -> None:
         self.folder: Path | None = None
         self._options = options
-        self._due = 0.0  # when the next save is; 0 until a trained epoch has been saved
-        self._earlier: bytes | None = None  # the checkpoint that the folder's results belong to
+        # This is the time of the next save. It is 0 until a trained epoch has been saved.
+        self._due = 0.0
+        # When a finished run is resumed, we keep its checkpoint, to put back if SGD diverges.
+        self._earlier: bytes | None = None
 
     @property
     def path(self) -> Path:
+        """The checkpoint's file, in the `folder` that `RunFolder` assigns."""
         return (self.folder or Path()) / CHECKPOINT
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -64,5 +68,6 @@ class SaveModel(Checkpoint):
         if self._earlier is not None:
             with suppress(OSError), replacing(self.path) as partial:
                 partial.write_bytes(self._earlier)
-        elif self._due == 0 and trainer.ckpt_path is None:  # it has only the starting weights
+        elif self._due == 0 and trainer.ckpt_path is None:
+            # The file has only the untrained starting weights, which nobody should use.
             self.path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The model as a plain layer, and as ONNX."""
+"""Exporting a fitted model as a plain `nn.Linear`, or to ONNX."""
 
 from typing import Any
 
@@ -8,8 +8,10 @@ from lit_linreg.engine.solvers.problem import Fit
 
 
 def plain_layer(fit: Fit, bias: bool) -> nn.Linear:
+    """Return an `nn.Linear` whose parameters are the weight and, if asked for, the bias of `fit`."""
     targets, terms = fit.weight.shape
-    layer = nn.Linear(terms, targets, bias, device="meta")  # so that no random numbers are drawn
+    # On the meta device the layer draws no random numbers, so the user's seed is not disturbed.
+    layer = nn.Linear(terms, targets, bias, device="meta")
     layer.weight = nn.Parameter(fit.weight)
     if bias:
         layer.bias = nn.Parameter(fit.bias)
@@ -17,11 +19,14 @@ def plain_layer(fit: Fit, bias: bool) -> nn.Linear:
 
 
 def onnx_arguments(fit: Fit, sample: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The sample input and the keywords of `torch.onnx.export`. Those that were given win."""
+    """Return the sample input and the keyword arguments for `torch.onnx.export`.
+
+    The user's `sample` and `given` arguments take priority over our defaults.
+    """
     if sample is None:
         sample = fit.centre[None]
     if isinstance(sample, Tensor) and len(sample) == 1:
-        sample = sample.repeat(2, 1)  # torch would take a size of 1 for fixed
+        sample = sample.repeat(2, 1)  # torch would treat a size of 1 as fixed.
     arguments = {
         "input_names": ["x"],
         "output_names": ["y"],

@@ -1,12 +1,13 @@
-"""The columns of a table of predictions.
+"""Predicting with a fitted model.
 
-Predicting from Python, with no Trainer: a frame, a path or an array in, and a DataFrame out.
-
-What the model's `forward` takes.
+`predict_query` predicts one batch. Both `trainer.predict` and `model.predict` go through it, and
+the command line and `model.predict` both lay out their output with `PredictionColumns`.
 """
 
-from collections.abc import Iterable, Iterator, MutableMapping
-from typing import Any, Protocol
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -15,86 +16,58 @@ import torch
 from torch import Tensor, nn
 
 from lit_linreg.data.table import Table
-from lit_linreg.engine.linalg.arrays import column_names
+from lit_linreg.engine.linalg.conversion import column_names
 from lit_linreg.engine.linalg.rows import Batch, zeros
+from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.diagnostics.extrapolation import SupportCheck
 from lit_linreg.engine.store.batches import Query
 from lit_linreg.engine.tables.cells.labels import plain
-from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Schema, numbered, with_fills, without_fills
 from lit_linreg.errors import InputError, Note, listing, python_errors, python_notes, warn_of
 from lit_linreg.training.record import Record
 
+if TYPE_CHECKING:
+    from lit_linreg.model import LinearRegression
 
-class PredictionColumns:
-    """The columns that were kept, then for each target its prediction and perhaps its interval.
 
-    A target that is log(y) has these for y as well.
+# ---- One batch
+
+
+def predict_query(model: LinearRegression, query: Query, check: SupportCheck | None) -> Tensor:
+    """Return the predictions (rows, targets) for one batch, with any absorbed effects added.
+
+    The rows are also shown to `check`, which counts those that are unlike the training rows.
     """
+    x = as_features(query.x, model.fitted_schema, model.linear)
+    if check is not None:
+        check.add(x.reshape(-1, x.shape[-1]), query.levels)
+    prediction: Tensor = model(x)
+    if query.offset is None:
+        return prediction
+    return prediction + query.offset.to(prediction.device)
 
-    def __init__(self, schema: Schema, record: Record, level: float | None, loss: str) -> None:
-        if level is not None and not 0 < level < 1:
-            raise InputError(f"--interval is a level between 0 and 1, such as 0.95, not {level:g}.")
-        if level is not None and loss != "mse":
-            raise InputError(
-                f"--interval is for least squares, not --model.loss {loss}. For a range, fit two "
-                "quantiles: --model.loss quantile with --model.quantile 0.05, and with 0.95."
-            )
-        if level is not None and schema.absorbed:
-            raise InputError(
-                "--interval needs the errors of the absorbed effects, which are not computed. With "
-                "up to 5,000 levels, fit them as labels (--data.categorical)."
-            )
-        if level is not None and record.uncertainty is None:
-            raise InputError(
-                "--interval needs standard errors, and this model has none: it has a penalty, no "
-                "degrees of freedom or a single cluster, or its fit did not finish."
-            )
-        self._schema = schema
-        self._uncertainty = record.uncertainty
-        self._level = level
-        self._smearing = record.smearing
-        self.notes: list[Note] = []
-        logged = [each.name for each in schema.originals if each is not None]
-        if logged and record.smearing is None:
-            message = (
-                f"No prediction in the units of {listing(logged)}: that takes a fit that has "
-                "finished, with AnalyticSolution among its callbacks."
-            )
-            self.notes.append(Note("rows_not_predicted", message))
 
-    def table(self, query: Query, prediction: Tensor) -> pa.Table:
-        values = {"predicted": prediction}  # each (rows, targets)
-        if self._level is not None and self._uncertainty is not None:
-            rows = Batch(query.x, prediction, query.weight)
-            values["lower"], values["upper"] = self._uncertainty.interval(rows, self._level)
-        columns = {name: plain(array) for name, array in query.kept.items()}
-        for name, on_device in self._named(values):
-            if name in query.kept:
-                raise InputError(f"--keep {name} clashes with the output column of that name.")
-            column = on_device.cpu()
-            columns[name] = pa.array(column.numpy(), mask=(~column.isfinite()).numpy())
-        return pa.table(columns)
+def make_support_check(model: LinearRegression) -> SupportCheck | None:
+    """Return a new check for extrapolation, or None if the model does not know its training rows."""
+    schema = model.fitted_schema
+    if model.record.support is None:
+        return None
+    return SupportCheck(model.record.support, schema, model.linear.weight.device)
 
-    def _named(self, values: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        schema = self._schema
-        for place, (target, original) in enumerate(
-            zip(schema.targets, schema.originals, strict=True)
-        ):
-            for stem, table in values.items():
-                yield f"{stem}_{target}", table[:, place]
-            if original is None or self._smearing is None:
-                continue
-            for stem, table in values.items():
-                # The ends of an interval are quantiles, which are just transformed back.
-                smearing = self._smearing[place] if stem == "predicted" else 1.0
-                yield f"{stem}_{original.name}", original.undo(table[:, place], smearing)
+
+def as_query(batch: Any) -> Query:
+    """Convert a batch from a user's loader, which is x, (x, y) or (x, y, weight), to a `Query`."""
+    if isinstance(batch, Query):
+        return batch
+    parts = batch if isinstance(batch, tuple | list) else [batch]
+    has_weight = len(parts) == 3 and isinstance(parts[2], Tensor)
+    return Query(x=parts[0], weight=parts[2].double().flatten() if has_weight else None, kept={})
 
 
 def as_features(x: Any, schema: Schema, layer: nn.Linear) -> Tensor:
-    """Rows of terms in float64, on the layer's device.
+    """Convert x to a float64 tensor of terms on the layer's device.
 
-    They are checked, because broadcasting would accept a wrong shape and give a wrong answer.
+    The shape is checked, because broadcasting would accept a wrong one and give a wrong answer.
     """
     if not isinstance(x, Tensor):
         schema.check_order(column_names(x))
@@ -108,45 +81,106 @@ def as_features(x: Any, schema: Schema, layer: nn.Linear) -> Tensor:
     return features
 
 
-class Model(Protocol):
-    linear: nn.Linear
-    record: Record
-    trained_on: dict[str, Any]
+# ---- The table of predictions
 
-    @property
-    def hparams(self) -> MutableMapping[str, Any]: ...
 
-    @property
-    def fitted_schema(self) -> Schema: ...
+class PredictionColumns:
+    """Lays out predictions as a table, and adds prediction intervals if they are asked for.
 
-    def absorbed_effects(self) -> Effects | None: ...
+    The input columns to keep come first. Then each target y has `predicted_y` and, with intervals,
+    `lower_y` and `upper_y`. A target that is log(y) has those columns for y itself as well.
 
-    def __call__(self, x: Tensor) -> Tensor: ...
+    Args:
+        schema: The model's schema.
+        record: The model's record.
+        level: The coverage of the intervals, such as 0.95, or None for no intervals.
+        loss: The name of the model's loss.
+    """
+
+    def __init__(self, schema: Schema, record: Record, level: float | None, loss: str) -> None:
+        if level is not None:
+            _check_interval(schema, record, level, loss)
+        self._schema = schema
+        self._uncertainty = record.uncertainty
+        self._level = level
+        self._smearing = record.smearing
+        self.notes: list[Note] = []
+        logged = [original.name for original in schema.originals if original is not None]
+        if logged and record.smearing is None:
+            message = (
+                f"No prediction in the units of {listing(logged)}: that takes a fit that has "
+                "finished, with AnalyticSolution among its callbacks."
+            )
+            self.notes.append(Note("rows_not_predicted", message))
+
+    def table(self, query: Query, prediction: Tensor) -> pa.Table:
+        """Return the output rows for one batch. A value that is not finite becomes null."""
+        values = {"predicted": prediction}  # Each value is (rows, targets).
+        if self._level is not None and self._uncertainty is not None:
+            rows = Batch(x=query.x, y=prediction, weight=query.weight)
+            values["lower"], values["upper"] = self._uncertainty.interval(rows, self._level)
+        columns = {name: plain(array) for name, array in query.kept.items()}
+        for name, on_device in self._named_columns(values):
+            if name in query.kept:
+                raise InputError(f"--keep {name} clashes with the output column of that name.")
+            column = on_device.cpu()
+            columns[name] = pa.array(column.numpy(), mask=(~column.isfinite()).numpy())
+        return pa.table(columns)
+
+    def _named_columns(self, values: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        targets = zip(self._schema.targets, self._schema.originals, strict=True)
+        for index, (target, original) in enumerate(targets):
+            for prefix, table in values.items():
+                yield f"{prefix}_{target}", table[:, index]
+            if original is None or self._smearing is None:
+                continue
+            for prefix, table in values.items():
+                # Only a mean needs Duan's smearing factor. The ends of an interval are quantiles,
+                # which are simply transformed back.
+                smearing = self._smearing[index] if prefix == "predicted" else 1.0
+                yield f"{prefix}_{original.name}", original.undo(table[:, index], smearing)
+
+
+def _check_interval(schema: Schema, record: Record, level: float, loss: str) -> None:
+    if not 0 < level < 1:
+        raise InputError(f"--interval is a level between 0 and 1, such as 0.95, not {level:g}.")
+    if not LOSSES[loss].is_quadratic:
+        raise InputError(
+            f"--interval is for least squares, not --model.loss {loss}. For a range, fit two "
+            "quantiles: --model.loss quantile with --model.quantile 0.05, and with 0.95."
+        )
+    if schema.absorbed:
+        raise InputError(
+            "--interval needs the errors of the absorbed effects, which are not computed. With "
+            "up to 5,000 levels, fit them as labels (--data.categorical)."
+        )
+    if record.uncertainty is None:
+        raise InputError(
+            "--interval needs standard errors, and this model has none: it has a penalty, no "
+            "degrees of freedom or a single cluster, or its fit did not finish."
+        )
+
+
+# ---- From Python, with no Trainer
 
 
 def predict_frame(
-    model: Model, data: Any, level: float | None, options: dict[str, Any]
+    model: LinearRegression, data: Any, level: float | None, options: dict[str, Any]
 ) -> pd.DataFrame:
+    """Predict a frame, a path or an array, and return a DataFrame. This is `model.predict`."""
     with python_errors(), torch.no_grad():
-        schema, record, device = model.fitted_schema, model.record, model.linear.weight.device
-        columns = PredictionColumns(schema, record, level, model.hparams.get("loss", "mse"))
+        columns = PredictionColumns(model.fitted_schema, model.record, level, model.options.loss)
         queries, notes = _queries(model, data, options)
-        support = record.support
-        check = None if support is None else SupportCheck(support, schema, device)
-        tables = []
-        for query in queries:
-            x = query.x.to(device)
-            if check is not None:
-                check.add(x, query.levels)
-            predicted = model(x) if query.offset is None else model(x) + query.offset.to(device)
-            tables.append(columns.table(query, predicted))
+        check = make_support_check(model)
+        tables = [columns.table(query, predict_query(model, query, check)) for query in queries]
     if check is not None:
         notes += check.notes()
-    warn_of(python_notes([*notes, *columns.notes, *record.cautions()]), stacklevel=3)
+    warn_of(python_notes([*notes, *columns.notes, *model.record.cautions()]), stacklevel=3)
     return _indexed_like(data, pa.concat_tables(tables, promote_options="permissive").to_pandas())
 
 
-def terms_frame(model: Model, data: Any, options: dict[str, Any]) -> pd.DataFrame:
+def terms_frame(model: LinearRegression, data: Any, options: dict[str, Any]) -> pd.DataFrame:
+    """Encode a frame or a path as the model's terms, in a DataFrame. This is `model.to_terms`."""
     with python_errors():
         queries, notes = _queries(model, data, options)
         terms = torch.cat([query.x for query in queries]).cpu().numpy()
@@ -155,43 +189,48 @@ def terms_frame(model: Model, data: Any, options: dict[str, Any]) -> pd.DataFram
 
 
 def _queries(
-    model: Model, data: Any, options: dict[str, Any]
+    model: LinearRegression, data: Any, options: dict[str, Any]
 ) -> tuple[Iterable[Query], list[Note]]:
+    """Return the rows of `data` as batches to predict, and the notes from reading them."""
     schema = model.fitted_schema
-    if isinstance(data, dict):  # of columns
+    if isinstance(data, dict):
         data = pd.DataFrame({name: np.atleast_1d(column) for name, column in data.items()})
     if isinstance(data, pd.DataFrame) and len(data) == 0:
-        return [Query(zeros(0, len(schema.terms)), weight=None, kept={})], []
-    if _goes_by_position(data, schema):
+        return [as_query(zeros(0, len(schema.terms)))], []
+    if _is_matched_by_position(data, schema):
         if options:
             raise InputError(
                 f"{min(options)}= is for a table with named columns, not for an array."
             )
-        return [Query(_array_of_terms(data, model), weight=None, kept={})], []
+        return [as_query(_array_of_terms(model, data))], []
     options = dict(options)
     keep = options.pop("keep", None)
     table = Table(data, **options)
     table.keep = keep
     if "missing" in options:
-        filled = table.missing == "mean"
-        schema = with_fills(schema, model.trained_on) if filled else without_fills(schema)
+        fills_means = table.missing == "mean"
+        schema = with_fills(schema, model.trained_on) if fills_means else without_fills(schema)
     return table.queries(schema, model.absorbed_effects()), list(table.notes)
 
 
-def _goes_by_position(data: Any, schema: Schema) -> bool:
-    """An array does; and so does a frame whose names a model of arrays cannot know."""
+def _is_matched_by_position(data: Any, schema: Schema) -> bool:
+    """Return whether the columns of `data` are matched to the terms by position, not by name.
+
+    That holds for an array. It also holds for a frame if the model was fitted on arrays, and so has
+    only made-up names, which the frame lacks.
+    """
     if isinstance(data, np.ndarray | Tensor | list | tuple | pd.Series):
         return True
-    unnamed = schema.terms == numbered("x", len(schema.terms))
+    has_made_up_names = schema.terms == numbered("x", len(schema.terms))
     return (
-        unnamed
+        has_made_up_names
         and not schema.absorbed
         and isinstance(data, pd.DataFrame)
         and not set(schema.terms) <= set(data.columns)
     )
 
 
-def _array_of_terms(data: Any, model: Model) -> Tensor:
+def _array_of_terms(model: LinearRegression, data: Any) -> Tensor:
     schema = model.fitted_schema
     if schema.absorbed or schema.terms != [column.name for column in schema.columns]:
         raise InputError(

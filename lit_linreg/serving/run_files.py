@@ -1,11 +1,13 @@
-"""The files of a finished run."""
+"""Writing the files of a finished run: its results, its figures and its checkpoint."""
+
+from __future__ import annotations
 
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import lightning
 import torch.distributed as dist
-from lightning import LightningModule
 
 from lit_linreg.engine.config import config_text, config_tree
 from lit_linreg.engine.files import write_text
@@ -17,7 +19,9 @@ from lit_linreg.engine.tables.write import table_file
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.training.checkpoint import Checkpoint, write_checkpoint
-from lit_linreg.training.record import Record
+
+if TYPE_CHECKING:
+    from lit_linreg.model import LinearRegression
 
 Images = dict[str, Png]
 
@@ -25,9 +29,14 @@ Images = dict[str, Png]
 def write_results(
     folder: Path, results: Results, schema: Schema, effects: Effects | None = None
 ) -> Images:
-    """The documents and the figures. Those of an earlier fit stay until all of these are whole."""
+    """Write a fit's documents, figures and report into `folder`, and return the figures by title.
+
+    The files are first written to a temporary folder, so those of an earlier fit are replaced only
+    once all the new ones are whole.
+    """
+    # These are imported late, because matplotlib is slow to import.
     from lit_linreg.engine.report.html import write_report
-    from lit_linreg.engine.report.plots.figures import draw_figures  # matplotlib is slow to import
+    from lit_linreg.engine.report.plots.figures import draw_figures
 
     images = {title: Png.of(rgb) for title, rgb in draw_figures(results).items()}
     (folder / "figures").mkdir(parents=True, exist_ok=True)
@@ -43,16 +52,22 @@ def write_results(
         for title, image in images.items():
             (staged / "figures" / f"{title}.png").write_bytes(image.content)
         write_report(staged, results, schema)
-        (folder / INFLUENCE).unlink(missing_ok=True)  # an earlier fit's
+        (folder / INFLUENCE).unlink(missing_ok=True)  # An earlier fit may have left one.
         for file in sorted(path for path in staged.rglob("*") if path.is_file()):
             file.replace(folder / file.relative_to(staged))
     return images
 
 
-def save_model(model: LightningModule, folder: Path, schema: Schema, record: Record) -> None:
-    """Without results, as of a loaded checkpoint, there is just the checkpoint and the config."""
+def save_model(model: LinearRegression, folder: Path) -> None:
+    """Write a fitted model's folder as the command line would. This is `model.save`.
+
+    A model that has no results, such as one loaded from a checkpoint, gets only model.ckpt and
+    config.yaml.
+    """
+    schema = model.fitted_schema
+    record = model.record
     if dist.is_available() and dist.is_initialized() and dist.get_rank() > 0:
-        return  # under DDP every rank runs the script, and has the same model
+        return  # Under DDP every rank runs the script and has the same model, so rank 0 writes.
     checkpoint: Checkpoint = {
         "pytorch-lightning_version": lightning.__version__,
         "state_dict": model.state_dict(),
@@ -64,6 +79,7 @@ def save_model(model: LightningModule, folder: Path, schema: Schema, record: Rec
     flags = {f"model.{name}": value for name, value in checkpoint["hyper_parameters"].items()}
     check_unused(folder, flag="The folder")
     with held(folder):
+        # Another run may have taken the folder between the first check and the lock.
         check_unused(folder, flag="The folder")
         write_text(folder / CONFIG, config_text(config_tree(flags | record.options)))
         if record.results is not None:

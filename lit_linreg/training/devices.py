@@ -20,9 +20,11 @@ NO_FLOAT64 = "Apple's GPU has no float64"
 
 
 def choose_accelerator(wanted: str, probe: bool = True) -> tuple[str, list[Note]]:
-    """`auto` falls back on the CPU, and says why if there is a GPU. A GPU by name is insisted on.
+    """Return the accelerator to give the Trainer, and notes that explain an unused GPU.
 
-    A process that is going to fork must not `probe`, as that starts CUDA.
+    `auto` takes a CUDA GPU if one works, and else the CPU. If a GPU is asked for by name and none
+    works, that is an error. `probe` checks that the GPU really works, which starts CUDA, so it must
+    be false in a process that is going to fork.
     """
     if wanted == "mps":
         raise InputError(f"{NO_FLOAT64}: use --trainer.accelerator cpu.")
@@ -45,10 +47,16 @@ def choose_accelerator(wanted: str, probe: bool = True) -> tuple[str, list[Note]
 
 
 def cuda_fault() -> str | None:
-    """Why this machine's NVIDIA GPU cannot be used, and the remedy. None if it can, or has none."""
+    """Return why this machine's NVIDIA GPU cannot be used, and the remedy.
+
+    The result is None if the GPU works, or if there is no GPU.
+    """
     if torch.cuda.is_available():
         return _missing_kernels()
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (card := _nvidia_card()):
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    card = _nvidia_card()
+    if card is None:
         return None
     if torch.version.cuda is None:
         return (
@@ -67,7 +75,7 @@ def cuda_fault() -> str | None:
 
 
 def _nvidia_card() -> str | None:
-    """As the driver's own tool sees it, whatever torch does."""
+    """Return the name of the first GPU that nvidia-smi lists, even if torch cannot see it."""
     if (tool := shutil.which("nvidia-smi")) is None:
         return None
     try:
@@ -79,7 +87,7 @@ def _nvidia_card() -> str | None:
 
 
 def _missing_kernels() -> str | None:
-    """A binary runs on later cards of its own generation, and PTX (compute_) on any later card."""
+    """Return a message if torch was built with no kernels for one of the GPUs, or else None."""
     if torch.version.cuda is None:
         return None
     built = [re.match(r"(sm|compute)_(\d+)(\d)", name) for name in torch.cuda.get_arch_list()]
@@ -95,18 +103,26 @@ def _missing_kernels() -> str | None:
 
 
 def _runs_on(arch: re.Match[str], card: tuple[int, int]) -> bool:
+    """Return whether kernels built for `arch` run on a card of this compute capability.
+
+    A binary (sm_) runs on later cards of its own generation, and PTX (compute_) on any later card.
+    """
     version = (int(arch[2]), int(arch[3]))
     return version <= card and (arch[1] == "compute" or version[0] == card[0])
 
 
 def device_name(device: torch.device) -> str:
+    """Return a name such as `cpu`, or `cuda:0` followed by the card's model."""
     if device.type == "cuda" and torch.backends.cuda.is_built():
         return f"{device} ({torch.cuda.get_device_name(device)})"
     return str(device)
 
 
 def ran_on(trainer: Trainer, seconds: float, rows: int) -> RanOn:
-    """`rows` counts each training row once for each epoch. Every rank must call this."""
+    """Return a description of the hosts and devices that a fit ran on, and of its speed.
+
+    `rows` counts each training row once for each epoch. Every rank must call this.
+    """
     ranks = ranks_of(trainer)
     strategy = type(trainer.strategy).__name__.removesuffix("Strategy")
     return RanOn(

@@ -1,153 +1,106 @@
-"""The model's state while a Trainer scores it or predicts with it.
+"""What the model adds up while a Trainer validates, tests or predicts with it."""
 
-Logging by epoch, in float64.
-"""
+from __future__ import annotations
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import torch
-from lightning import LightningModule, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
-from torch import Tensor, nn
+from torch import Tensor
 
 from lit_linreg.data.base import RowData
-from lit_linreg.engine.linalg.rows import Batch, zeros
-from lit_linreg.engine.report.tensorboard import HEADLINES
-from lit_linreg.engine.solvers.objective import Loss, Objective
-from lit_linreg.engine.stats.diagnostics.extrapolation import Support, SupportCheck
-from lit_linreg.engine.stats.metrics import RegressionMetrics, RobustMetrics
+from lit_linreg.data.ranks import ranks_of
+from lit_linreg.engine.linalg.rows import Batch
+from lit_linreg.engine.stats.diagnostics.extrapolation import SupportCheck
+from lit_linreg.engine.stats.scorer import OriginalUnits, Scorer
 from lit_linreg.engine.terms.fixed_effects import effects_left_out
-from lit_linreg.engine.terms.formula import in_own_units
-from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import Note, warn_of
 from lit_linreg.training import lightning_internals
+from lit_linreg.training.epoch_log import log_epoch, log_float64
 
-
-def log_epoch(
-    module: LightningModule, monitored: dict[str, float], others: dict[str, float] | None = None
-) -> None:
-    """Callbacks such as EarlyStopping can watch the `monitored` values."""
-    log_exactly(module, monitored, logger=False)
-    values = {**monitored, **(others or {})}
-    headlines = {HEADLINES[name]: value for name, value in values.items() if name in HEADLINES}
-    for logger in module.loggers:
-        shown = values | headlines if isinstance(logger, TensorBoardLogger) else values
-        logger.log_metrics(shown, step=module.current_epoch)
-
-
-def log_exactly(
-    module: LightningModule, values: dict[str, float], logger: bool | None = None
-) -> None:
-    """A Python float would round to float32. The ranks agree, so "max" changes nothing."""
-    for name, value in values.items():
-        exact = torch.tensor(value, dtype=torch.float64, device=module.device)
-        module.log(name, exact, logger=logger, sync_dist=True, reduce_fx="max", batch_size=1)
+if TYPE_CHECKING:
+    from lit_linreg.model import LinearRegression
 
 
 class Evaluation:
-    """Not a module, so that its sums are neither saved nor sent between the ranks."""
+    """The scores and notes of the model's last validation, test or prediction.
+
+    This is deliberately not an `nn.Module`, so that its running sums are neither saved with the
+    model nor copied between ranks by DDP.
+
+    Attributes:
+        scores: Each metric by name, with a value for each target.
+        original_scores: The same for y itself where a target is log(y), and NaN for other targets.
+            It is empty if no target is a logarithm.
+        notes: The warnings about the rows that were last scored or predicted.
+        support_check: During `trainer.predict`, it counts the rows unlike any in training.
+    """
 
     def __init__(self) -> None:
-        self.scores: dict[str, Tensor] = {}  # for each target, from the last validation or test
-        self.original_scores: dict[str, Tensor] = {}  # likewise for the y of each log(y), else NaN
-        self.notes: list[Note] = []  # on the rows last scored or predicted
-        self._metrics: RegressionMetrics | None = None
-        self._in_own_units: _OwnUnits | None = None
-        self._check: SupportCheck | None = None
-        self._absorbed: tuple[str, ...] = ()
+        self.scores: dict[str, Tensor] = {}
+        self.original_scores: dict[str, Tensor] = {}
+        self.notes: list[Note] = []
+        self.support_check: SupportCheck | None = None
+        self._scorer: Scorer | None = None
+        self._original_scorer: Scorer | None = None
 
-    def start_scoring(
-        self,
-        schema: Schema,
-        device: torch.device,
-        smearing: list[float] | None = None,
-        objective: Objective | None = None,
-        scale: Tensor | None = None,
-    ) -> None:
-        """`scale` is Huber's."""
-        self._absorbed = schema.absorbed
-        self._metrics = RegressionMetrics(len(schema.targets))
-        if objective is not None and objective.loss == "quantile":
-            loss = Loss(objective.loss, objective.quantile)
-            self._metrics = RobustMetrics(loss, zeros(len(schema.targets)))
-        elif objective is not None and objective.loss == "huber" and scale is not None:
-            self._metrics = RobustMetrics(Loss(objective.loss), scale)
-        self._metrics.to(device)
-        self._in_own_units = None if smearing is None else _OwnUnits(schema, smearing, device)
+    def start_scoring(self, model: LinearRegression) -> None:
+        """Start the sums for one pass over validation or test rows."""
+        schema = model.fitted_schema
+        targets = len(schema.targets)
+        ranks = ranks_of(model.trainer)
+        loss = model.options.objective.make_loss()
+        scale = model.record.loss_scale if loss.has_scale else None
+        self._scorer = Scorer(targets, ranks, loss=loss, scale=scale)
+        self._original_scorer = None
+        if model.record.smearing is not None:
+            smearing = torch.tensor(model.record.smearing, dtype=torch.float64)
+            units = OriginalUnits(schema, smearing)
+            self._original_scorer = Scorer(targets, ranks, original_units=units)
 
     def score(self, prediction: Tensor, batch: Batch) -> None:
-        assert self._metrics is not None
-        if batch.offset is not None:  # absorbed effects
-            prediction, batch = prediction + batch.offset, batch._replace(y=batch.y + batch.offset)
-        self._metrics.update(prediction, batch.y, batch.weight)
-        if self._in_own_units is not None:
-            self._in_own_units.add(prediction, batch)
+        """Add one batch and its predictions to the sums."""
+        assert self._scorer is not None
+        self._scorer.add(prediction, batch)
+        if self._original_scorer is not None:
+            self._original_scorer.add(prediction, batch)
 
-    def end_scoring(self, module: LightningModule, split: str) -> None:
-        assert self._metrics is not None
-        self.scores = _computed(self._metrics)
-        own_units = self._in_own_units
-        self.original_scores = {} if own_units is None else _computed(own_units.metrics)
-        self._metrics = self._in_own_units = None
+    def end_scoring(self, model: LinearRegression, split: str) -> None:
+        """Compute the scores over all ranks, and log their means over the targets.
+
+        During a fit only `val/loss` is logged, which is the mean of the model's own loss.
+        """
+        assert self._scorer is not None
+        self.scores = self._scorer.compute()
+        self.original_scores = {}
+        if self._original_scorer is not None:
+            self.original_scores = self._original_scorer.compute()
+        self._scorer = None
+        self._original_scorer = None
+
         means = {f"{split}/{name}": float(value.mean()) for name, value in self.scores.items()}
-        own_loss = next(name for name in ("pinball", "huber", "mse") if name in self.scores)
-        loss = {"val/loss": means[f"val/{own_loss}"]} if split == "val" else {}
-        if module.trainer.state.fn != "fit":
-            log_exactly(module, loss | means)
-            self._warn(module.trainer, [])
-        elif not module.trainer.sanity_checking:
-            log_epoch(module, loss)
+        monitored = {}
+        if split == "val":
+            candidates = (*model.options.objective.make_loss().metric_names, "mse")
+            loss_name = next(name for name in candidates if name in self.scores)
+            monitored["val/loss"] = means[f"val/{loss_name}"]
+        if model.trainer.state.fn != "fit":
+            log_float64(model, monitored | means)
+            self._warn(model, further_notes=[])
+        elif not model.trainer.sanity_checking:
+            log_epoch(model, monitored)
 
-    def start_predicting(
-        self, schema: Schema, support: Support | None, device: torch.device
-    ) -> None:
-        self._absorbed = schema.absorbed
-        self._check = None if support is None else SupportCheck(support, schema, device)
+    def end_predicting(self, model: LinearRegression) -> None:
+        """Warn of whatever was doubtful about the rows that were predicted."""
+        notes = [] if self.support_check is None else self.support_check.notes()
+        self.support_check = None
+        self._warn(model, further_notes=notes)
 
-    def check_rows(self, x: Tensor, levels: Tensor | None) -> None:
-        if self._check is not None:
-            self._check.add(x.reshape(-1, x.shape[-1]), levels)
-
-    def end_predicting(self, trainer: Trainer) -> None:
-        notes = [] if self._check is None else self._check.notes()
-        self._check = None
-        self._warn(trainer, notes)
-
-    def _warn(self, trainer: Trainer, notes: list[Note]) -> None:
-        source = lightning_internals.evaluation_source(trainer)
-        own = source.notes if isinstance(source, RowData) else effects_left_out(self._absorbed)
-        self.notes = [*own, *notes]
-        if trainer.is_global_zero:
+    def _warn(self, model: LinearRegression, further_notes: list[Note]) -> None:
+        source = lightning_internals.evaluation_source(model.trainer)
+        if isinstance(source, RowData):
+            self.notes = [*source.notes, *further_notes]
+        else:
+            # A user's loader has no columns from which to look up absorbed effects.
+            self.notes = [*effects_left_out(model.fitted_schema.absorbed), *further_notes]
+        if model.trainer.is_global_zero:
             warn_of(self.notes)
-
-
-class _OwnUnits:
-    """The scores of y, for each target that is log(y)."""
-
-    def __init__(self, schema: Schema, smearing: list[float], device: torch.device) -> None:
-        self.metrics = RegressionMetrics(len(schema.targets)).to(device)
-        self._originals = schema.originals
-        self._smearing = torch.tensor(smearing, dtype=torch.float64, device=device)
-
-    def add(self, prediction: Tensor, batch: Batch) -> None:
-        predicted = in_own_units(self._originals, prediction, self._smearing)
-        self.metrics.update(predicted, in_own_units(self._originals, batch.y), batch.weight)
-
-
-def _computed(metrics: RegressionMetrics) -> dict[str, Tensor]:
-    with warnings.catch_warnings(action="ignore"):  # a rank may have had no rows
-        return {name: value.cpu().reshape(-1) for name, value in metrics.compute().items()}
-
-
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """In eval mode, and afterwards with each part in the mode that it had."""
-    modes = {part: part.training for part in module.modules()}
-    module.eval()
-    try:
-        yield
-    finally:
-        for part, training in modes.items():
-            part.training = training

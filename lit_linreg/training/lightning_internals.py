@@ -1,6 +1,6 @@
-"""Every private name of Lightning's that we use. Each is here because no public hook does its job.
+"""Every use that we make of Lightning's private names. No public hook does any of these jobs.
 
-tests/training/test_internals.py checks that they exist, and that no other file uses one.
+A test checks that these names exist, and that no other file uses a private name.
 """
 
 from typing import Any
@@ -9,15 +9,15 @@ from lightning import Trainer
 
 
 def training_source(trainer: Trainer) -> object:
-    """The DataModule, module or loader that this fit was given.
+    """Return the DataModule, module or loader that the current fit was given.
 
-    `trainer.datamodule` will not do: it keeps that of an earlier fit.
+    `trainer.datamodule` is not enough, because it keeps the DataModule of an earlier fit.
     """
     return trainer.fit_loop._data_source.instance
 
 
 def evaluation_source(trainer: Trainer) -> object:
-    """The DataModule, module or loader that is being scored or predicted."""
+    """Return the DataModule, module or loader that is being scored or predicted."""
     if trainer.predicting:
         return trainer.predict_loop._data_source.instance
     loop = trainer.test_loop if trainer.testing else trainer.validate_loop
@@ -25,7 +25,7 @@ def evaluation_source(trainer: Trainer) -> object:
 
 
 def fit_loaders(trainer: Trainer) -> tuple[Any, Any]:
-    """The training loader, and the validation loader or None, before Lightning asks for them."""
+    """Return the training loader and the validation loader or None, before Lightning sets them up."""
     validation = trainer.fit_loop.epoch_loop.val_loop._data_source
     return (
         trainer.fit_loop._data_source.dataloader(),
@@ -34,12 +34,15 @@ def fit_loaders(trainer: Trainer) -> tuple[Any, Any]:
 
 
 def skip_validation(trainer: Trainer) -> None:
-    """For this fit, as if there were no `val_dataloader`. Lightning warns of an empty one."""
+    """Make the current fit behave as if the DataModule had no `val_dataloader`."""
     trainer.fit_loop.epoch_loop.val_loop._data_source.instance = trainer.lightning_module
 
 
 def resume_only_when_asked(trainer: Trainer) -> None:
-    """Under SLURM, Lightning reads `ckpt_path=None` as any hpc_ckpt file in the working folder."""
+    """Keep Lightning from resuming by itself.
+
+    Under SLURM, it would resume from any hpc_ckpt file that it finds in the working folder.
+    """
     trainer._checkpoint_connector._user_managed = True
 
 
@@ -54,4 +57,4 @@ def leave_signals_alone(trainer: Trainer) -> None:
 
 
 def _nothing() -> None:
-    """A function with a name, since spawned ranks get the Trainer by pickle."""
+    """Do nothing. A lambda would not do, because spawned ranks get the Trainer by pickle."""

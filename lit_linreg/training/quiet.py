@@ -1,4 +1,4 @@
-"""A Trainer that prints nothing of its own, and resumes nothing unasked."""
+"""A Trainer that prints nothing of its own, for the command line and `lit_linreg.fit`."""
 
 import logging
 import warnings
@@ -12,21 +12,24 @@ from lit_linreg.training import lightning_internals
 
 
 class QuietTrainer(Trainer):
-    """Make and use it within `quiet()`."""
+    """A Trainer that stays silent in spawned ranks too, and resumes only when it is asked to.
+
+    Create and use it inside `with quiet():`, which silences the current process.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         lightning_internals.resume_only_when_asked(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A spawned rank is a new interpreter, which `quiet()` has not reached."""
+        # The Trainer is unpickled in a spawned rank, a new interpreter that `quiet` has not reached.
         vars(self).update(state)
         logging.disable(logging.WARNING)
         warnings.simplefilter("ignore")
 
 
 def bare_trainer(**options: Any) -> Trainer:
-    """One that also writes nothing."""
+    """Return a `QuietTrainer` with no logger, checkpoints or progress bar, so it writes no files."""
     return QuietTrainer(
         logger=False,
         enable_checkpointing=False,
@@ -39,7 +42,7 @@ def bare_trainer(**options: Any) -> Trainer:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Without the libraries' banners, tips and warnings. Ours are among the results' notes."""
+    """Silence the libraries' banners, tips and warnings. Our own warnings stay in the results."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

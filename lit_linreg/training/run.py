@@ -1,129 +1,217 @@
-"""One fit of the model, from the Trainer's point of view: what happens at each of its hooks."""
+"""One fit of the model, followed through the Trainer's hooks."""
+
+from __future__ import annotations
 
 import time
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning import LightningModule
-from torch import nn
 
 from lit_linreg.data.base import RowData
-from lit_linreg.engine.solvers.problem import Fit
+from lit_linreg.engine.solvers.losses import HuberLoss, Loss, QuantileLoss, SquaredLoss
+from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
+from lit_linreg.engine.solvers.solve import solve_reference
 from lit_linreg.engine.stats.convergence import Training
+from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.errors import InputError, Note, warn_of
 from lit_linreg.training import lightning_internals
-from lit_linreg.training.evaluation import log_epoch
-from lit_linreg.training.options import Options, Overrides
-from lit_linreg.training.record import Record, complete_checkpoints
-from lit_linreg.training.setup import FitState, skip_absent_validation
+from lit_linreg.training.epoch_log import log_epoch
+from lit_linreg.training.model_checkpoint import complete_checkpoints
+from lit_linreg.training.options import Options
+from lit_linreg.training.overrides import Overrides
+from lit_linreg.training.prepare_fit import describe_training_rows, skip_absent_validation
+from lit_linreg.training.record import Record
 from lit_linreg.training.sgd.advice import advice
 from lit_linreg.training.sgd.descent import Descent
 from lit_linreg.training.sgd.lasso import LassoDescent
 from lit_linreg.training.sgd.robust import HuberDescent, QuantileDescent
-from lit_linreg.training.whitening import Scaling
+from lit_linreg.training.whitening import Coordinates, make_coordinates
+
+if TYPE_CHECKING:
+    from lit_linreg.model import LinearRegression
+
+# The class that controls SGD under each loss. A lasso has `LassoDescent` instead.
+DESCENTS: dict[type[Loss], type[Descent]] = {
+    SquaredLoss: Descent,
+    HuberLoss: HuberDescent,
+    QuantileLoss: QuantileDescent,
+}
 
 
 class Run:
-    """It keeps the model's `Record` up to date. Every rank must make the same calls."""
+    """One call of `trainer.fit` on a `LinearRegression`, whose hooks each call a method here.
+
+    A run deals with the Trainer: it counts epochs, logs, and asks it to stop. The mathematics of
+    SGD is in its `descent`. What must outlive the fit goes into the model's `record`. Making a run
+    also gives the model its layer. Every rank must make the same calls.
+
+    Attributes:
+        problem: The objective on the training rows.
+        options: The model's options as they were when the fit was set up.
+        descent: The control of SGD.
+        solution: The analytic solution if `solver="analytic"`, where it becomes the layer's
+            weights. It is None under SGD, which must never see it.
+        record: The model's `Record`, which this run keeps up to date.
+    """
 
     def __init__(
-        self,
-        module: LightningModule,
-        state: FitState,
-        record: Record,
-        layer: nn.Linear,
-        scaling: Scaling,
-        overrides: Overrides,
+        self, model: LinearRegression, data: Dataset, problem: Problem, overrides: Overrides
     ) -> None:
-        self.state = state
-        self.record = record
-        self.trains = state.options.solver == "sgd"
-        self.descent = _descent_class(state)(state, layer, scaling, overrides)
-        self._module = module
-        self._trainer = module.trainer
-        self._layer = layer
-        self._scaling = scaling
-        self._started = False  # a Tuner runs its trial steps before the fit starts
-        self._epoch_start: float | None = None  # of the epoch that has not been reviewed yet
+        self._model = model
+        self._trainer = model.trainer
+        self.problem = problem
+        self.options = model.options
+        self.uses_sgd = self.options.solver == "sgd"
+        self.solution: ReferenceSolution | None = None
+        if not self.uses_sgd:
+            self.solution = solve_reference(problem, data.train)
+
+        coordinates = self._choose_coordinates()
+        keeps_layer = self._can_keep_layer(data, coordinates)
+        if not keeps_layer:
+            model.build(coordinates, bias=problem.bias)
+            self._initialise_layer()
+
+        trained_on = describe_training_rows(self._trainer, data)
+        continues = keeps_layer and model.trained_on == trained_on
+        self.record = Record.for_new_fit(
+            data, problem, epochs=model.epochs if continues else 0, uses_sgd=self.uses_sgd
+        )
+        if self.solution is not None and self.solution.scale is not None:
+            self.record.descent_state["progress"] = {"scale": self.solution.scale}
+        model.record = self.record
+        model.schema = data.schema
+        model.trained_on = trained_on
+
+        descent_class = LassoDescent if problem.lasso.any() else DESCENTS[type(problem.loss)]
+        self.descent = descent_class(
+            data=data,
+            problem=problem,
+            options=self.options,
+            overrides=overrides,
+            layer=model.linear,
+            scaling=model.scaling,
+            coordinates=coordinates,
+        )
+        # Lightning's Tuner calls the hooks of its trial steps before the fit has started.
+        self._started = False
+        # This is set only while an epoch is under way.
+        self._epoch_start_time: float | None = None
         self._epoch_steps = 0
         self._rows_per_second = 0.0
-        if not self.trains and state.analytic.scale is not None:
-            record.progress = {"scale": state.analytic.scale}
-        self._least_training = (self._trainer.min_epochs, self._trainer.min_steps)
+        self._users_min_epochs = self._trainer.min_epochs
+        self._users_min_steps = self._trainer.min_steps
 
-    def is_live(self) -> bool:
-        """An exception ends a fit with no hook to tell the model."""
-        state = self._trainer.state
-        return state.fn == "fit" and not state.stopped
+    def _choose_coordinates(self) -> Coordinates:
+        """Return the coordinates in which the layer will hold its weights."""
+        method = self.options.scaling if self.uses_sgd else "none"
+        if method == "whiten" and self.problem.lasso.any():
+            # A lasso needs exact zeros, and a whitened zero is not zero in the data's units.
+            method = "standardize"
+        return make_coordinates(self.problem, method)
 
-    def first_rate(self) -> float:
-        return self.descent.rate(epoch=0) if self.trains else 0.0
+    def _can_keep_layer(self, data: Dataset, coordinates: Coordinates) -> bool:
+        """Return whether the model already has weights that mean the same on these rows."""
+        model = self._model
+        if not self.uses_sgd or model.schema != data.schema:
+            return False
+        same_bias = (model.linear.bias is not None) == self.problem.bias
+        return same_bias and model.scaling.holds(coordinates)
+
+    @torch.no_grad()
+    def _initialise_layer(self) -> None:
+        """Set the starting weights. Unscaled SGD keeps `nn.Linear`'s random ones, as is usual."""
+        layer = self._model.linear
+        if self.solution is not None:
+            layer.weight.copy_(self.solution.fit.weight)
+            if layer.bias is not None:
+                layer.bias.copy_(self.solution.fit.bias)
+        elif self.options.scaling != "none":
+            # In centred coordinates, all zeros predict the mean of the target.
+            for parameter in layer.parameters():
+                parameter.zero_()
+
+    # ---- The hooks, in the order in which Lightning calls them
 
     def resume(self, saved: Record, has_optimizer: bool) -> None:
+        """Continue from a checkpoint's record. `has_optimizer` is whether it had a user's own."""
         self.record.epochs = saved.epochs
         self.record.lr = saved.lr
-        self.record.halvings = self.descent.halvings = saved.halvings
-        self.descent.progress |= saved.progress
-        self.descent.steered &= not has_optimizer
+        self.record.descent_state["halvings"] = saved.descent_state["halvings"]
+        self.descent.load_state_dict(saved.descent_state)
+        if has_optimizer:
+            self.descent.overrides.optimizer = True
+
+    def initial_lr(self) -> float:
+        """Return the learning rate with which to create our optimizer."""
+        return self.descent.lr(epoch=0) if self.uses_sgd else 0.0
 
     def start(self, options: Options) -> None:
-        """A Tuner's callback may have changed the rate in `options`, or the batch size."""
-        if self._layer.weight.dtype != torch.float64:
+        """Begin the fit, with the model's current `options`, whose rate a Tuner may have changed."""
+        if self._model.linear.weight.dtype != torch.float64:
             raise InputError("The arithmetic is float64: leave --trainer.precision at its default.")
         self._started = True
         skip_absent_validation(self._trainer)
-        if not self.trains:
-            self._require_training(epochs=None, steps=None)
+        if not self.uses_sgd:
+            # The layer already has the analytic weights, so no epoch is needed.
+            self._set_minimum_training(epochs=None, steps=None)
             self._trainer.should_stop = True
             return
         self.descent.options = options
-        if isinstance(source := lightning_internals.training_source(self._trainer), RowData):
-            self.state.data = source.prepare()
-            self.descent.use_batches(self.state.data)
-        self.review()  # here, since a resumed run with no epochs left never starts training
+        source = lightning_internals.training_source(self._trainer)
+        if isinstance(source, RowData):
+            self.descent.use_batches(source.prepare())  # A Tuner may have changed the batch size.
+        # This cannot wait for the first epoch, because a resumed run may have no epochs left.
+        self._measure_weights()
 
-    def stop_if_arrived(self) -> None:
-        if self._started and self.descent.arrived:
+    def stop_if_converged(self) -> None:
+        """Ask the Trainer to stop if SGD has reached its tolerance."""
+        if self._started and self.descent.should_stop:
             self._trainer.should_stop = True
 
     def start_epoch(self) -> None:
+        """Set the epoch's learning rate."""
         if not self._started:
-            if self.descent.snapshot is None:  # with it, the Tuner sees a loss with little noise
+            # With a snapshot, the Tuner's trial steps get a loss with little noise.
+            if self.descent.snapshot is None:
                 self.descent.take_snapshot(epochs=0)
             return
         optimizer = self._trainer.optimizers[0]
-        if self._trainer.lr_scheduler_configs:
-            self.descent.steered = False
-        self.descent.steer(optimizer, self.record.epochs)
+        has_scheduler = bool(self._trainer.lr_scheduler_configs)
+        self.descent.set_lr(optimizer, epoch=self.record.epochs, has_scheduler=has_scheduler)
         self.record.lr = float(optimizer.param_groups[0]["lr"])
         self._start_clock()
 
     def precondition(self) -> None:
-        if self.descent.preconditioner is not None and self.descent.steered:
-            self.descent.preconditioner.apply(self._layer)
+        """Whiten the gradient before the optimizer's step, if the objective needs that."""
+        if self.descent.preconditioner is not None and self.descent.owns_lr:
+            self.descent.preconditioner.apply(self._model.linear)
 
     def end_step(self, outputs: Any) -> None:
+        """Log the step if that is due, and close the epoch after its last batch."""
         if not self._started:
             return
-        if self._epoch_start is None:  # resumed in the middle of an epoch
+        if self._epoch_start_time is None:  # The run was resumed in the middle of an epoch.
             self._start_clock()
         self._epoch_steps += 1
         if self._steps_between_logs:
             self._log_step(outputs)
         if self._trainer.is_last_batch:
-            # Now, so that validation and every callback see the weights that will be kept.
-            self._close_epoch(may_undo=True)
+            # Closing the epoch may change the weights. Doing so here, and not in `end_epoch`, lets
+            # validation and every callback see the weights that will be kept.
+            self._close_epoch(is_full=True)
 
     def end_epoch(self) -> None:
+        """Log the epoch, and ask the Trainer to stop if SGD has reached its tolerance."""
         if not self._started or self.record.lr is None:
             return
-        if self._epoch_start is not None:  # it was cut short
-            self._close_epoch(may_undo=False)
-        self.stop_if_arrived()
+        if self._epoch_start_time is not None:  # The epoch was stopped before its last batch.
+            self._close_epoch(is_full=False)
+        self.stop_if_converged()
         log_epoch(
-            self._module,
+            self._model,
             monitored={"train/loss": self.descent.loss},
             others={
                 "lr": self.record.lr,
@@ -132,103 +220,112 @@ class Run:
             },
         )
 
-    def review(self, may_undo: bool = False) -> None:
-        """Bring what is known of the weights up to date, if they have moved."""
-        self.descent.take_snapshot(self.record.epochs, may_undo)
-        self.record.halvings = self.descent.halvings
-        self.record.progress = dict(self.descent.progress)
-        is_our_loss = self.descent.overrides.objective is None
-        self.record.unconverged = is_our_loss and not self.descent.converged
-
-    @property
-    def last_rate(self) -> float:
-        if self.record.lr is not None:
-            return self.record.lr
-        if self.descent.steered:
-            return self.descent.rate(max(0, self.record.epochs - 1))
-        return float(self._trainer.optimizers[0].param_groups[0]["lr"])
-
-    def advice(self) -> str:
-        return advice(self.descent, self._trainer, self.last_rate)
-
-    def current_fit(self) -> Fit:
-        return self._scaling.fit_of(self._layer)
-
-    def effects(self) -> Effects | None:
-        """The absorbed effects that go with the present weights."""
-        return self.state.data.effects(self.current_fit().weight)
-
-    def training(self, history: list[list[float]]) -> Training | None:
-        """What there is to judge at the end: nothing, for the analytic solver."""
-        if not self.trains:
-            return None
-        self.review()  # an averaging callback changes the weights after the last epoch
-        return Training(
-            fit=self.current_fit(),
-            epochs=self.record.epochs,
-            lr=self.last_rate,
-            history=history,
-            advice=self.advice,
-            own=self._own_part(),
-        )
-
-    def _own_part(self) -> str | None:
-        if self.descent.overrides.objective is not None:
-            return self.descent.overrides.objective
-        if self.descent.steered:
-            return None
-        return f"Your own optimizer ({type(self._trainer.optimizers[0]).__name__})"
-
     def end(self) -> None:
-        self._require_training(*self._least_training)
+        """Complete the record and any checkpoints, and raise the fit's notes as warnings."""
+        self._set_minimum_training(epochs=self._users_min_epochs, steps=self._users_min_steps)
         results = self.record.results
-        notes = self.state.data.provenance.notes if results is None else results.notes
-        if self.trains and results is None:  # with no AnalyticSolution, SGD judges itself
-            self.review()
+        notes = self.data.provenance.notes if results is None else results.notes
+        if self.uses_sgd and results is None:
+            # There is no AnalyticSolution to judge the weights, so SGD goes by its own gradient.
+            self._measure_weights()
             if not self.descent.converged:
-                notes = [*notes, Note("not_converged", f"SGD has not converged. {self.advice()}")]
+                notes = [*notes, Note("not_converged", f"SGD has not converged. {self._advice()}")]
         self.record.effects = self.effects()
-        complete_checkpoints(self._trainer, self.record, trained=self.trains)
+        complete_checkpoints(self._trainer, self.record, uses_sgd=self.uses_sgd)
         if self._trainer.is_global_zero and not self._trainer.fast_dev_run:  # type: ignore[attr-defined]
             warn_of(notes)
 
-    def _require_training(self, epochs: int | None, steps: int | None) -> None:
+    # ---- What the model and the callbacks ask
+
+    @property
+    def data(self) -> Dataset:
+        """The rows that are being fitted."""
+        return self.descent.data
+
+    def is_live(self) -> bool:
+        """Return whether the fit is still going on. No hook tells the model of an exception."""
+        state = self._trainer.state
+        return state.fn == "fit" and not state.stopped
+
+    def current_fit(self) -> Fit:
+        """Return a copy of the layer's weights in the data's units."""
+        return self._model.scaling.fit_of(self._model.linear)
+
+    def effects(self) -> Effects | None:
+        """Return the absorbed effects that go with the current weights, if the fit has any."""
+        return self.data.effects(self.current_fit().weight)
+
+    def training(self, history: list[list[float]]) -> Training | None:
+        """Return the outcome of SGD for `AnalyticSolution` to judge, or None if SGD was skipped."""
+        if not self.uses_sgd:
+            return None
+        self._measure_weights()  # An averaging callback changes the weights after the last epoch.
+        return Training(
+            fit=self.current_fit(),
+            epochs=self.record.epochs,
+            lr=self._last_lr(),
+            history=history,
+            advice=self._advice,
+            own=self._describe_overrides(),
+        )
+
+    # ---- Helpers
+
+    def _measure_weights(self, after_full_epoch: bool = False) -> None:
+        """Take a new snapshot if the weights have moved, and update the record from it."""
+        self.descent.take_snapshot(self.record.epochs, after_full_epoch=after_full_epoch)
+        self.record.descent_state = self.descent.state_dict()
+        is_our_objective = self.descent.overrides.objective is None
+        self.record.unconverged = is_our_objective and not self.descent.converged
+
+    def _last_lr(self) -> float:
+        """Return the last epoch's learning rate or, if none was run, the rate that it would have."""
+        if self.record.lr is not None:
+            return self.record.lr
+        if self.descent.owns_lr:
+            return self.descent.lr(epoch=max(0, self.record.epochs - 1))
+        return float(self._trainer.optimizers[0].param_groups[0]["lr"])
+
+    def _advice(self) -> str:
+        return advice(self.descent, self._trainer, last_lr=self._last_lr())
+
+    def _describe_overrides(self) -> str | None:
+        """Return the user's own loss or optimizer in words, or None if both are ours."""
+        if self.descent.overrides.objective is not None:
+            return self.descent.overrides.objective
+        if self.descent.owns_lr:
+            return None
+        return f"Your own optimizer ({type(self._trainer.optimizers[0]).__name__})"
+
+    def _set_minimum_training(self, epochs: int | None, steps: int | None) -> None:
         self._trainer.fit_loop.min_epochs = epochs
         self._trainer.fit_loop.epoch_loop.min_steps = steps
 
     def _start_clock(self) -> None:
-        self._epoch_start = time.perf_counter()
+        self._epoch_start_time = time.perf_counter()
         self._epoch_steps = 0
 
-    def _close_epoch(self, may_undo: bool) -> None:
-        assert self._epoch_start is not None
+    def _close_epoch(self, is_full: bool) -> None:
+        assert self._epoch_start_time is not None
         self.record.epochs += 1
-        self.review(may_undo)
-        rows = self._epoch_steps * self.state.data.batch_rows
-        self._rows_per_second = rows / (time.perf_counter() - self._epoch_start)
-        self._epoch_start = None
+        self._measure_weights(after_full_epoch=is_full)
+        rows = self._epoch_steps * self.data.batch_rows
+        self._rows_per_second = rows / (time.perf_counter() - self._epoch_start_time)
+        self._epoch_start_time = None
 
     @cached_property
     def _steps_between_logs(self) -> int:
-        """Each of these logs makes the host wait for the device. 0 is never."""
+        """How often a step's loss is logged, or 0 for never. Each log waits for the device."""
         return self._trainer.log_every_n_steps if self._trainer.loggers else 0  # type: ignore[attr-defined]
 
     def _log_step(self, outputs: Any) -> None:
-        trainer, ranks = self._trainer, self.state.data.train.ranks
-        due = trainer.global_step % self._steps_between_logs == 0
+        trainer = self._trainer
+        ranks = self.data.train.ranks
+        is_due = trainer.global_step % self._steps_between_logs == 0
         has_stepped = self._epoch_steps % trainer.accumulate_grad_batches == 0
-        if not (due and has_stepped and isinstance(outputs, dict) and "loss" in outputs):
+        if not (is_due and has_stepped and isinstance(outputs, dict) and "loss" in outputs):
             return
+        # Lightning has divided the loss by the number of batches that it accumulates.
         loss = float(ranks.sum(outputs["loss"])) / ranks.size * trainer.accumulate_grad_batches
         for logger in trainer.loggers:
             logger.log_metrics({"train/loss_by_step": loss}, step=trainer.global_step)
-
-
-def _descent_class(state: FitState) -> type[Descent]:
-    if state.problem.loss.name == "huber":
-        return HuberDescent
-    if state.problem.loss.name == "quantile":
-        return QuantileDescent
-    if state.problem.lasso.any():
-        return LassoDescent
-    return Descent

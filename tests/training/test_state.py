@@ -102,7 +102,7 @@ def test_the_logged_gap_is_that_of_the_weights_that_are_kept():
     run = trainer(AnalyticSolution(), Truth(), logger=logger, max_epochs=9)
     run.fit(model, loader(x, y, batch_size=8))
     gaps = pd.read_csv(Path(logger.log_dir) / "metrics.csv")["analytic/gap"].dropna()
-    assert model.record.halvings > 0
+    assert model.record.descent_state["halvings"] > 0
     close(gaps[:-1], (errors[1:] - model.results.analytic.train.mse) / y.var(), 1e-6, 1e-14)
 
 

@@ -1,51 +1,55 @@
-"""Why training is short of the minimum, and what to try."""
+"""The explanation for a run of SGD that has not converged, and what to try next."""
 
 import math
 
 from lightning import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 
-from lit_linreg.engine.stats.convergence import CONVERGED_GAP, objective_name
-from lit_linreg.training.options import TOLERANCE
+from lit_linreg.engine.solvers.losses import QuantileLoss
+from lit_linreg.engine.stats.convergence import CONVERGED_GAP
+from lit_linreg.training.options import DEFAULT_TOLERANCE
 from lit_linreg.training.sgd.descent import Descent
 
-MAX_HALVINGS = 5  # of the rate, before the rows themselves are suspected
+# If the learning rate was halved more often than this, we suspect the user's loader.
+MAX_HALVINGS = 5
 
 
-def advice(descent: Descent, trainer: Trainer, rate: float) -> str:
-    """`rate` is that of the last epoch."""
+def advice(descent: Descent, trainer: Trainer, last_lr: float) -> str:
+    """Return a few sentences that say why SGD stopped short, and which flags would help."""
     options = descent.options
     if descent.overrides.objective is not None:
         return (
             f"That is to be expected if {descent.overrides.objective} sets another loss than "
-            f"{objective_name(descent.problem)}, which it is being compared with."
+            f"{descent.problem.loss.description}, which it is being compared with."
         )
-    if descent.arrived and options.tolerance > TOLERANCE:
-        return f"It stopped at --model.tolerance {options.tolerance:g}; try {TOLERANCE:g}."
-    if descent.arrived:
+    if descent.should_stop and options.tolerance > DEFAULT_TOLERANCE:
+        return f"It stopped at --model.tolerance {options.tolerance:g}; try {DEFAULT_TOLERANCE:g}."
+    if descent.should_stop:
         return "By its own gradient it had arrived. To go on for longer, try --model.tolerance 0."
     if descent.halvings > MAX_HALVINGS:
         return (
             f"{descent.halvings} epochs did harm and were undone. Check that the loader gives the "
             "same rows on every pass, with nothing random in them, and shuffles them."
         )
-    reasons, flags = [], []
+
+    reasons = []
+    flags = []
     if options.scaling != "whiten":
-        if not descent.reshapes_bowl:
-            reasons.append(_crawl(descent, rate))
+        if not descent.hessian_changes:
+            reasons.append(_ill_conditioning(descent, last_lr))
         flags.append("--model.scaling whiten")
     if descent.data.steps > 1 and not options.variance_reduction:
         reasons.append("Minibatch noise holds it back.")
         flags.append("--model.variance_reduction true")
     if trainer.gradient_clip_val:
         reasons.append("Its steps are cut short by --trainer.gradient_clip_val.")
-    if not descent.steered:
+    if not descent.owns_lr:
         reasons.append("The optimizer and its rate are your own; the default needs no tuning.")
-    if descent.steered and options.lr != "auto":
+    if descent.owns_lr and options.lr != "auto":
         flags.append("--model.lr auto")
-    if descent.steered and options.momentum:
+    if descent.owns_lr and options.momentum:
         flags.append("--model.momentum 0")
-    if descent.problem.loss.name == "quantile" and descent.is_preconditioned:
+    if isinstance(descent.problem.loss, QuantileLoss) and descent.is_preconditioned:
         reasons.append("Few rows bear on a quantile, so SGD is slow to settle.")
         flags.append("--model.solver analytic")
     if flags:
@@ -54,7 +58,7 @@ def advice(descent: Descent, trainer: Trainer, rate: float) -> str:
 
 
 def what_stopped(trainer: Trainer) -> str:
-    """The limit that ended the training, as a sentence."""
+    """Return a sentence that names the limit or the callback that ended the training."""
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     if trainer.fast_dev_run:  # type: ignore[attr-defined]
         return "It was only a trial, under --trainer.fast_dev_run."
@@ -76,17 +80,18 @@ def _has_run_out(timer: Timer) -> bool:
     return remaining is not None and remaining <= 0
 
 
-def _crawl(descent: Descent, rate: float) -> str:
-    least, greatest = descent.curvatures
+def _ill_conditioning(descent: Descent, lr: float) -> str:
+    """Return a sentence with the condition number and, if known, the epochs that it will cost."""
+    least, greatest = descent.curvature_range
     reason = (
         f"The loss has condition number {greatest / max(least, 1e-300):.3g}: a rate that is "
         "safe in its steepest direction crawls in its flattest"
     )
     # The gap along the flattest direction shrinks by the factor exp(-speed) in an epoch.
-    speed = 4 * rate * least * descent.data.steps / descent.data.train.targets
+    speed = 4 * lr * least * descent.data.steps / descent.data.train.targets
     speed /= 1 - descent.options.momentum
     remaining = math.log(max(descent.gap / CONVERGED_GAP, 1))
-    if descent.steered and 0 < speed < remaining:
+    if descent.owns_lr and 0 < speed < remaining:
         epochs = float(f"{remaining / speed:.2g}")
         reason += f", which needs about {epochs:,.0f} more epochs"
     return f"{reason}."

@@ -1,9 +1,10 @@
-"""Descent under Huber's loss, or the pinball loss of a quantile.
+"""SGD under a robust loss: Huber's, or the pinball loss of a quantile.
 
-The passes over the rows that SGD needs under Huber's loss or a quantile's.
+These losses are not quadratic, so each epoch acts as one damped Newton step. Its gradients are
+whitened by the Hessian at its start, and it ends with a line search along the move that it made.
+Each loss also has a scale for each target, which is adapted between epochs.
 
-Each handles all the targets at once, and every rank must call it. Shapes use m = 1 + p: the bias,
-then the whitened terms.
+In the shapes of tensors, m = 1 + p counts the bias and then the whitened terms.
 """
 
 from collections.abc import Iterator
@@ -14,24 +15,223 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import EPSILON, Batch, Rows, zeros
-from lit_linreg.engine.solvers.objective import HUBER_THRESHOLD
+from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD, QuantileLoss
 from lit_linreg.engine.solvers.problem import Fit, Problem
 from lit_linreg.engine.stats.convergence import allowed_robust_excess, robust_rounding
 from lit_linreg.training.sgd.descent import Descent
+from lit_linreg.training.sgd.learning_rate import Preconditioner
 from lit_linreg.training.sgd.svrg import Gradient
-from lit_linreg.training.whitening import Coordinates, Preconditioner
+from lit_linreg.training.whitening import Coordinates
+
+# The line search tries these lengths for an epoch's move, as multiples of a whole Newton step.
+STEP_LENGTHS = torch.tensor([0, 0.004, 0.016, 0.06, 0.125, 0.25, 0.5, 0.75, 1, 1.4, 2, 4]).double()
+
+# The damping rises after an epoch that the line search cut short, and falls after a good one.
+INITIAL_DAMPING = 0.1
+
+# This fraction of a Hessian's largest diagonal entry is added to its diagonal, so that it factors.
+JITTER = 1e-13
+
+
+class RobustDescent(Descent):
+    """Controls SGD under a robust loss, with a damped Newton preconditioner and a line search.
+
+    Its `loss_state` has each target's `scale` and `damping`, both of shape (k,).
+    """
+
+    hessian_changes = True
+    # An epoch covers this fraction of a whole Newton step, before the line search.
+    newton_fraction = 1.0
+    # This is the damped Hessian (k, m, m) at the weights that were last measured.
+    _hessian: Tensor
+
+    @property
+    def baseline(self) -> Tensor:
+        """A stand-in (k,) for the objective of the best constant, which SGD does not know.
+
+        It is the current objective, or a small fraction of the target's spread if that is larger.
+        """
+        return self.gradient.objective.maximum(1e-3 * self.problem.baseline.sqrt())
+
+    def _initial_loss_state(self) -> dict[str, Tensor]:
+        spread = self.problem.baseline.sqrt()
+        return {"scale": spread, "damping": torch.full_like(spread, INITIAL_DAMPING)}
+
+    def _objective_to_beat(self, first_gradient: Gradient) -> Tensor:
+        return first_gradient.objective.maximum(self.problem.baseline.sqrt())
+
+    def _lr_factor(self) -> float:
+        # The MSE's curvature is 2, and a robust loss curves most at a residual of zero.
+        scale = self.loss_state["scale"]
+        return 2 / float(self.problem.loss.curvature(torch.zeros_like(scale), scale).max())
+
+    @torch.no_grad()
+    def _adjust_weights(self) -> None:
+        """Run the line search along the epoch's move, and adapt the damping to its outcome."""
+        if self.preconditioner is None or self.snapshot is None:
+            return
+        changes = self._passes.loss_changes(
+            start=self.gradient.fit,
+            end=self._scaling.fit_of(self._layer),
+            fractions=STEP_LENGTHS / self.newton_fraction,
+            scale=self.loss_state["scale"],
+        )
+        best_lengths = STEP_LENGTHS[changes.nan_to_num(torch.inf).argmin(0)]  # (k,)
+        self.snapshot.rescale_move(best_lengths / self.newton_fraction)
+        damping = self.loss_state["damping"]
+        damping = torch.where(best_lengths < 0.5, 10 * damping, damping / 3)
+        self.loss_state["damping"] = damping.clamp(1e-4, 1)
+
+    def _measure(self, fit: Fit, adapt_scale: bool) -> Gradient:
+        gradient, self._hessian = self._passes.derivatives(
+            fit, scale=self.loss_state["scale"], damping=self.loss_state["damping"]
+        )
+        return gradient
+
+    def _did_harm(self, gradient: Gradient) -> bool:
+        return False  # The line search has already undone any harm.
+
+    def _prepare_epoch(self, gradient: Gradient) -> Tensor:
+        roots, decrease = self._newton_step(gradient)
+        self.preconditioner = None
+        if self.is_preconditioned:
+            largest_rows = self._passes.largest_rows(
+                gradient.fit,
+                scale=self.loss_state["scale"],
+                damping=self.loss_state["damping"],
+                roots=roots,
+            )
+            # Learning rates are set for the MSE, whose whitened Hessian is 2 instead of 1.
+            roots = (2 * self.newton_fraction) ** 0.5 * roots
+            self.preconditioner = Preconditioner.of(roots, largest_rows.tolist(), self.data)
+        return decrease
+
+    def _allowed_excess(self) -> Tensor:
+        return allowed_robust_excess(
+            self.problem, self.gradient.fit, self.gradient.objective, self.loss_state["scale"]
+        )
+
+    @cached_property
+    def _passes(self) -> "RobustPasses":
+        return RobustPasses(problem=self.problem, rows=self.data.train, whitened=self._whitened)
+
+    def _least_scale(self, fit: Fit) -> Tensor:
+        """Return the scale (k,) below which residuals are only rounding errors."""
+        offset_size = self.problem.y_centre.abs() + 1e-3 * self.problem.baseline.sqrt()
+        return robust_rounding(self.problem, fit) + EPSILON * offset_size
+
+    def _newton_step(self, gradient: Gradient) -> tuple[Tensor, Tensor]:
+        """Return square roots (k, m, m) of the inverse Hessians, and Newton's decrements (k,).
+
+        The decrement is the decrease in the loss that a whole Newton step is expected to bring.
+        """
+        hessian = self._hessian.clone()
+        diagonal = hessian.diagonal(dim1=1, dim2=2)
+        is_trained = diagonal > 0  # This is false for an aliased term, and for an absent bias.
+        diagonal += torch.where(is_trained, JITTER * diagonal.amax(1, keepdim=True), 1)
+        identity = torch.eye(hessian.shape[1], dtype=torch.float64)
+        cholesky = torch.linalg.cholesky(hessian)
+        roots = torch.linalg.solve_triangular(cholesky.mT, identity, upper=True)
+        roots = roots * is_trained[:, None]
+
+        assert self._whitened.matrix is not None
+        shift = self._whitened.centre - gradient.fit.centre
+        slopes = (gradient.weight - gradient.value_at_centre.outer(shift)) @ self._whitened.matrix
+        whitened = torch.column_stack([gradient.value_at_centre, slopes])[:, None] @ roots
+        return roots, whitened.square().sum((1, 2)) / 2
+
+
+class HuberDescent(RobustDescent):
+    """Controls SGD under Huber's loss, which is minimised in the weights and the scale in turn."""
+
+    MAX_SCALE_PASSES = 30
+
+    def _measure(self, fit: Fit, adapt_scale: bool) -> Gradient:
+        if adapt_scale:
+            self._fit_scale(fit)
+        return super()._measure(fit, adapt_scale)
+
+    def _fit_scale(self, fit: Fit) -> None:
+        """Set the scale to the best one for these weights, to within a thousandth."""
+        for _ in range(self.MAX_SCALE_PASSES):
+            previous = self.loss_state["scale"]
+            scale = self._passes.next_huber_scale(fit, previous).maximum(self._least_scale(fit))
+            self.loss_state["scale"] = scale
+            if not ((scale / previous - 1).abs() > 1e-3).any():
+                break
+
+
+class QuantileDescent(RobustDescent):
+    """Controls SGD under the pinball loss, by minimising ever closer smooth approximations of it.
+
+    The pinball loss has a corner at zero, which the scale rounds off. The scale is halved whenever
+    SGD has nearly reached the minimum of the current approximation. `loss_state` also has the
+    `objectives` of the last few epochs.
+    """
+
+    # A whole Newton step would carry many rows across the corner, which makes the batches noisy.
+    newton_fraction = 0.25
+    MAX_HALVINGS_PER_EPOCH = 8
+    REMEMBERED_EPOCHS = 10
+
+    def _initial_loss_state(self) -> dict[str, Tensor]:
+        unknown = zeros(self.REMEMBERED_EPOCHS, self.data.train.targets) + torch.inf
+        return super()._initial_loss_state() | {"objectives": unknown}
+
+    def _measure(self, fit: Fit, adapt_scale: bool) -> Gradient:
+        gradient = super()._measure(fit, adapt_scale)
+        if not adapt_scale:
+            return gradient
+        state = self.loss_state
+        state["objectives"] = torch.cat([state["objectives"][1:], gradient.objective[None]])
+
+        # SGD counts as near the minimum when the decrease that is left is this part of the scale.
+        assert isinstance(self.problem.loss, QuantileLoss)
+        quantile = self.problem.loss.quantile
+        parameters_per_row = (1 + self.data.train.terms) / self.problem.moments.rows
+        near = max(0.02 * min(quantile, 1 - quantile), parameters_per_row)
+        for _ in range(self.MAX_HALVINGS_PER_EPOCH):
+            scale = state["scale"]
+            _, decrease = self._newton_step(gradient)
+            # A heavily damped Hessian understates the decrease that is left.
+            trust = (INITIAL_DAMPING / state["damping"]).clamp(max=1)
+            should_halve = (2 * decrease < trust * near * scale) & (scale > self._least_scale(fit))
+            if not should_halve.any():
+                break
+            state["scale"] = torch.where(should_halve, scale / 2, scale)
+            gradient = super()._measure(fit, adapt_scale)
+        return gradient
+
+    def _prepare_epoch(self, gradient: Gradient) -> Tensor:
+        """Prepare the epoch, and return a cautious estimate of the excess.
+
+        The pinball loss has no derivative at zero, so its gradient cannot bound the distance to the
+        minimum. We therefore add what the last few epochs gained. We also add a part of the scale,
+        because epochs that gain nothing prove nothing while the corner is still widely rounded.
+        """
+        objectives = self.loss_state["objectives"]
+        recent_gain = (objectives.amax(0) - objectives.amin(0)).nan_to_num(torch.inf)
+        return super()._prepare_epoch(gradient) + recent_gain + 1e-3 * self.loss_state["scale"]
 
 
 @dataclass(frozen=True)
-class RobustSums:
+class RobustPasses:
+    """The sums over the training rows that `RobustDescent` needs between epochs.
+
+    Each public method makes one pass for all the targets at once, and every rank must call it.
+    `scale` and `damping` always have shape (k,).
+    """
+
     problem: Problem
     rows: Rows
     whitened: Coordinates
 
     def derivatives(self, fit: Fit, scale: Tensor, damping: Tensor) -> tuple[Gradient, Tensor]:
-        """The gradient, and the Hessian (k, m, m) in whitened coordinates."""
-        loss, rows = self.problem.loss, self.rows
+        """Return the gradient at `fit`, and the damped Hessian (k, m, m) in whitened terms."""
+        loss = self.problem.loss
+        rows = self.rows
         centre, scale, damping = self._on_device(fit.centre, scale, damping)
+        # For each target, these are the gradient's p + 1 entries, the loss, and the exact loss.
         sums = rows.zeros(rows.targets, rows.terms + 3)
         hessian = rows.zeros(rows.targets, 1 + rows.terms, 1 + rows.terms)
         for block, residual in self._residuals(fit):
@@ -41,7 +241,8 @@ class RobustSums:
             sums[:, -2] += block.weighted(loss.value(residual, scale)).sum(0)
             sums[:, -1] += block.weighted(loss.exact(residual, scale)).sum(0)
             whitened = self._whiten(block.x)
-            for target, curvature in enumerate(self._curvature(block, residual, scale, damping).T):
+            curvatures = self._damped_curvature(block, residual, scale, damping)  # (n, k)
+            for target, curvature in enumerate(curvatures.T):
                 hessian[target].addmm_(whitened.T * curvature, whitened)
         means = self._mean(sums)
         gradient = Gradient(
@@ -54,65 +255,78 @@ class RobustSums:
         return gradient, self._mean(hessian)
 
     def largest_rows(self, fit: Fit, scale: Tensor, damping: Tensor, roots: Tensor) -> Tensor:
-        """The row count times the largest leverage (k,), where `roots` whiten the Hessians."""
+        """Return each target's largest squared row norm (k,), once `roots` whiten its Hessian.
+
+        Each row counts with its curvature, so this is the row count times the largest leverage.
+        """
         scale, damping, roots = self._on_device(scale, damping, roots)
         largest = self.rows.zeros(self.rows.targets)
         for block, residual in self._residuals(fit):
-            norms = (self._whiten(block.x) @ roots).square().sum(2).T  # (n, k)
-            leverages = norms * self._curvature(block, residual, scale, damping)
-            largest = torch.maximum(largest, leverages.amax(0))
+            squared_norms = (self._whiten(block.x) @ roots).square().sum(2).T  # (n, k)
+            weighted = squared_norms * self._damped_curvature(block, residual, scale, damping)
+            largest = torch.maximum(largest, weighted.amax(0))
         moments = self.problem.moments
-        over_ranks = torch.stack(self.rows.ranks.collect(largest.cpu())).amax(0)
-        return over_ranks * moments.rows / moments.total_weight
+        over_all_ranks = torch.stack(self.rows.ranks.collect(largest.cpu())).amax(0)
+        return over_all_ranks * moments.rows / moments.total_weight
 
-    def changes_along(self, start: Fit, end: Fit, shares: Tensor, scale: Tensor) -> Tensor:
-        """The change in the mean loss (shares, k), at each share of the way from start to end."""
-        loss, device = self.problem.loss, self.rows.ranks.device
-        lift = end.value_at_centre - start.value_at_centre
-        step = Fit.about(start.centre, lift, end.weight - start.weight).to(device)
+    def loss_changes(self, start: Fit, end: Fit, fractions: Tensor, scale: Tensor) -> Tensor:
+        """Return the change in the mean loss at each fraction of the way from `start` to `end`.
+
+        The result has shape (fractions, k).
+        """
+        loss = self.problem.loss
+        step = Fit.about(
+            centre=start.centre,
+            value_at_centre=end.value_at_centre - start.value_at_centre,
+            weight=end.weight - start.weight,
+        ).to(self.rows.ranks.device)
         (scale,) = self._on_device(scale)
-        sums = self.rows.zeros(len(shares), self.rows.targets)
+        sums = self.rows.zeros(len(fractions), self.rows.targets)
         for block, residual in self._residuals(start):
             moved = step(block.x)
-            for place, share in enumerate(shares.tolist()):
-                near = loss.value(residual - share * moved, scale) - loss.value(residual, scale)
-                # Far out the loss is straight, and the difference of its values would cancel.
-                far = -share * moved * loss.slope(residual, scale)
-                is_far = residual.abs() > 1e6 * (scale + share * moved.abs())
-                sums[place] += block.weighted(torch.where(is_far, far, near)).sum(0)
+            for index, fraction in enumerate(fractions.tolist()):
+                exact = loss.value(residual - fraction * moved, scale) - loss.value(residual, scale)
+                # For a huge residual that difference would be all rounding error. The loss is a
+                # straight line there, so we use its slope.
+                linear = -fraction * moved * loss.slope(residual, scale)
+                is_huge = residual.abs() > 1e6 * (scale + fraction * moved.abs())
+                sums[index] += block.weighted(torch.where(is_huge, linear, exact)).sum(0)
         return self._mean(sums)
 
     def next_huber_scale(self, fit: Fit, scale: Tensor) -> Tensor:
-        """The best scale (k,) for these weights, if the same rows stay outliers."""
+        """Return Huber's best scale for these weights, assuming the same rows stay outliers.
+
+        If there are too many outliers for a best scale to exist, the scale is tripled instead.
+        """
         (limit,) = self._on_device(HUBER_THRESHOLD * scale)
         sums = self.rows.zeros(2, self.rows.targets)
         for block, residual in self._residuals(fit):
             is_outlier = residual.abs() > limit
             sums[0] += block.weighted(residual.square().where(~is_outlier, 0)).sum(0)
             sums[1] += block.weighted(is_outlier.double()).sum(0)
-        inlier_squares, outlier_share = self._mean(sums)
-        room = 1 - HUBER_THRESHOLD**2 * outlier_share
-        return torch.where(room > 0, (inlier_squares / room).sqrt(), 3 * scale)
+        inlier_squares, outlier_fraction = self._mean(sums)
+        denominator = 1 - HUBER_THRESHOLD**2 * outlier_fraction
+        return torch.where(denominator > 0, (inlier_squares / denominator).sqrt(), 3 * scale)
 
-    def _curvature(self, block: Batch, residual: Tensor, scale: Tensor, damping: Tensor) -> Tensor:
-        """Far out the loss is straight, and a step along it would overshoot the next corner.
+    def _damped_curvature(
+        self, block: Batch, residual: Tensor, scale: Tensor, damping: Tensor
+    ) -> Tensor:
+        """Return each row's weighted curvature (n, k), raised as in Levenberg-Marquardt.
 
-        So a row's curvature is at least a share of that of the parabola which touches its loss
-        from above, as in Levenberg-Marquardt.
+        Far from zero the loss is straight, so an undamped Newton step would overshoot. A row's
+        curvature is therefore at least `damping` times that of the parabola that touches its loss
+        from above.
         """
         loss = self.problem.loss
-        if loss.name == "huber":
-            touching = 2 * HUBER_THRESHOLD / residual.abs().maximum(HUBER_THRESHOLD * scale)
-        else:
-            touching = 1 / (2 * (scale + residual.hypot(scale)))
-        return block.weighted(loss.curvature(residual, scale).maximum(damping * touching))
+        floor = damping * loss.majorising_curvature(residual, scale)
+        return block.weighted(loss.curvature(residual, scale).maximum(floor))
 
     def _residuals(self, fit: Fit) -> Iterator[tuple[Batch, Tensor]]:
-        local = fit.to(self.rows.ranks.device)
-        return ((block, block.y - local(block.x)) for block in self.rows.pieces())
+        fit_on_device = fit.to(self.rows.ranks.device)
+        return ((block, block.y - fit_on_device(block.x)) for block in self.rows.pieces())
 
     def _whiten(self, x: Tensor) -> Tensor:
-        """(n, m). The columns of an absent bias and of aliased terms are zero."""
+        """Return the whitened rows (n, m). An absent bias and aliased terms get columns of zero."""
         assert self.whitened.matrix is not None
         centre, matrix = self._on_device(self.whitened.centre, self.whitened.matrix)
         return torch.nn.functional.pad((x - centre) @ matrix, (1, 0), value=self.problem.bias)
@@ -122,151 +336,3 @@ class RobustSums:
 
     def _on_device(self, *tensors: Tensor) -> list[Tensor]:
         return [tensor.to(self.rows.ranks.device) for tensor in tensors]
-
-
-# Lengths of an epoch's move to try, as shares of a whole step. The best is kept, for each target.
-SHARES = torch.tensor([0, 0.004, 0.016, 0.06, 0.125, 0.25, 0.5, 0.75, 1, 1.4, 2, 4]).double()
-FIRST_DAMPING = 0.1  # it rises after a step that had to be cut short, and falls after a good one
-JITTER = 1e-13  # on a Hessian's diagonal, as a share of its largest entry
-
-
-class RobustDescent(Descent):
-    """Each epoch is whitened by the Hessian at its start, and ends with a search along its move.
-
-    The loss has a scale for each target, which is set between epochs.
-    """
-
-    reshapes_bowl = True
-    pace = 1.0  # the share of a whole step that an epoch takes, before the search
-    _hessian: Tensor  # (k, 1 + p, 1 + p) at the last fit that was measured
-
-    def _first_progress(self) -> dict[str, Tensor]:
-        spread = self.problem.baseline.sqrt()
-        return {"scale": spread, "damping": torch.full_like(spread, FIRST_DAMPING)}
-
-    @cached_property
-    def _sums(self) -> RobustSums:
-        return RobustSums(self.problem, self.data.train, self._whitened)
-
-    def _least_scale(self, fit: Fit) -> Tensor:
-        """Below it, residuals are rounding errors: of the prediction, or of the layer's offset."""
-        of_offset = EPSILON * (self.problem.y_centre.abs() + 1e-3 * self.problem.baseline.sqrt())
-        return robust_rounding(self.problem, fit) + of_offset
-
-    @property
-    def baseline(self) -> Tensor:
-        """The best constant's objective is not known here, but it is no less than either."""
-        return self.gradient.objective.maximum(1e-3 * self.problem.baseline.sqrt())
-
-    def _first_objective(self, gradient: Gradient) -> Tensor:
-        return gradient.objective.maximum(self.problem.baseline.sqrt())
-
-    def _measure(self, fit: Fit, adapt: bool) -> Gradient:
-        progress = self.progress
-        gradient, self._hessian = self._sums.derivatives(
-            fit, progress["scale"], progress["damping"]
-        )
-        return gradient
-
-    def _newton(self, gradient: Gradient) -> tuple[Tensor, Tensor]:
-        """Roots (k, m, m) of the inverse Hessians, and the decreases (k,) that they promise."""
-        hessian = self._hessian.clone()
-        diagonal = hessian.diagonal(dim1=1, dim2=2)
-        present = diagonal > 0  # an aliased term is not, nor an absent bias
-        diagonal += torch.where(present, JITTER * diagonal.amax(1, keepdim=True), 1)
-        identity = torch.eye(hessian.shape[1], dtype=torch.float64)
-        lower = torch.linalg.cholesky(hessian)
-        roots = torch.linalg.solve_triangular(lower.mT, identity, upper=True) * present[:, None]
-        assert self._whitened.matrix is not None
-        shift = self._whitened.centre - gradient.fit.centre
-        slopes = (gradient.weight - gradient.value_at_centre.outer(shift)) @ self._whitened.matrix
-        whitened = torch.column_stack([gradient.value_at_centre, slopes])[:, None] @ roots
-        return roots, whitened.square().sum((1, 2)) / 2
-
-    def _plan_epoch(self, gradient: Gradient) -> Tensor:
-        roots, decrease = self._newton(gradient)
-        self.preconditioner = None
-        if self.is_preconditioned:
-            scale, damping = self.progress["scale"], self.progress["damping"]
-            largest = self._sums.largest_rows(gradient.fit, scale, damping, roots).tolist()
-            # Rates are for the MSE, whose Hessian is 2.
-            self.preconditioner = Preconditioner.of(
-                (2 * self.pace) ** 0.5 * roots, largest, self.data
-            )
-        return decrease
-
-    def _gentleness(self) -> float:
-        """The loss curves most at a residual of zero."""
-        scale = self.progress["scale"]
-        return 2 / float(self.problem.loss.curvature(torch.zeros_like(scale), scale).max())
-
-    @torch.no_grad()
-    def _settle_epoch(self) -> None:
-        if self.preconditioner is None or self.snapshot is None:
-            return
-        start, end = self.gradient.fit, self._scaling.fit_of(self._layer)
-        changes = self._sums.changes_along(start, end, SHARES / self.pace, self.progress["scale"])
-        shares = SHARES[changes.nan_to_num(torch.inf).argmin(0)]
-        self.snapshot.keep_share(shares / self.pace)
-        damping = self.progress["damping"]
-        damping = torch.where(shares < 0.5, 10 * damping, damping / 3)
-        self.progress["damping"] = damping.clamp(1e-4, 1)
-
-    def _did_harm(self, gradient: Gradient) -> bool:
-        return False  # the search has seen to that
-
-    def _allowed_excess(self) -> Tensor:
-        least = self.gradient.objective
-        return allowed_robust_excess(self.problem, self.gradient.fit, least, self.progress["scale"])
-
-
-class HuberDescent(RobustDescent):
-    """The scale is the best one for the weights, so the two are minimised in turn."""
-
-    MAX_SCALE_PASSES = 30
-
-    def _measure(self, fit: Fit, adapt: bool) -> Gradient:
-        for _ in range(self.MAX_SCALE_PASSES if adapt else 0):
-            before = self.progress["scale"]
-            scale = self._sums.next_huber_scale(fit, before).maximum(self._least_scale(fit))
-            self.progress["scale"] = scale
-            if not ((scale / before - 1).abs() > 1e-3).any():
-                break
-        return super()._measure(fit, adapt)
-
-
-class QuantileDescent(RobustDescent):
-    """The scale rounds off the loss's corner. It is halved whenever SGD has caught up with it."""
-
-    pace = 0.25  # a whole step would carry rows over their corners, and their batches would jolt
-    MAX_HALVINGS = 8  # in an epoch
-    WATCHED_EPOCHS = 10
-
-    def _first_progress(self) -> dict[str, Tensor]:
-        unknown = zeros(self.WATCHED_EPOCHS, self.data.train.targets) + torch.inf
-        return super()._first_progress() | {"objectives": unknown}
-
-    def _measure(self, fit: Fit, adapt: bool) -> Gradient:
-        gradient, progress = super()._measure(fit, adapt), self.progress
-        if not adapt:
-            return gradient
-        progress["objectives"] = torch.cat([progress["objectives"][1:], gradient.objective[None]])
-        quantile, rows = self.problem.loss.quantile, self.problem.moments.rows
-        near = max(0.02 * min(quantile, 1 - quantile), (1 + self.data.train.terms) / rows)
-        for _ in range(self.MAX_HALVINGS):
-            scale, (_, decrease) = progress["scale"], self._newton(gradient)
-            # A heavily damped Hessian understates the decrease that is left.
-            trust = (FIRST_DAMPING / progress["damping"]).clamp(max=1)
-            caught_up = (2 * decrease < trust * near * scale) & (scale > self._least_scale(fit))
-            if not caught_up.any():
-                break
-            progress["scale"] = torch.where(caught_up, scale / 2, scale)
-            gradient = super()._measure(fit, adapt)
-        return gradient
-
-    def _plan_epoch(self, gradient: Gradient) -> Tensor:
-        """No gradient tells what a corner costs. We take it to be what the last epochs gained."""
-        objectives = self.progress["objectives"]
-        gained = (objectives.amax(0) - objectives.amin(0)).nan_to_num(torch.inf)
-        # While the corner is still wide, epochs that gain nothing prove nothing.
-        return super()._plan_epoch(gradient) + gained + 1e-3 * self.progress["scale"]

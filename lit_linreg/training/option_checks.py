@@ -1,0 +1,155 @@
+"""The combinations of model, data, Trainer and callback options that a fit refuses.
+
+An option is either honoured or refused by name. Each check runs as early as it can, and most run
+before any row is read. Two kinds of check live in the engine, because they need no Trainer: those
+among the options of an `Objective`, and those among the column options of a table.
+"""
+
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from lightning import LightningModule, Trainer
+
+from lit_linreg.data.base import RowData
+from lit_linreg.engine.solvers.losses import LOSSES
+from lit_linreg.engine.stats.inference.kinds import KINDS, KindOption
+from lit_linreg.engine.store.dataset import Dataset
+from lit_linreg.errors import InputError, listing
+from lit_linreg.training import lightning_internals
+from lit_linreg.training.options import Options
+from lit_linreg.training.overrides import Overrides
+
+# SGD's preconditioners may have this many entries over all the targets, which is one gigabyte.
+MAX_PRECONDITIONER_ENTRIES = 2**27
+
+
+# ---- The model's options
+
+
+def check_overrides(model: LightningModule, options: Options, overrides: Overrides) -> None:
+    """Refuse a user's own loss, optimizer or scheduler where the fit would have to ignore it."""
+    given = [name for name in ("optimizer", "lr_scheduler") if getattr(model, name) is not None]
+    if options.solver == "analytic" and given:
+        raise InputError(f"--{given[0]} has nothing to do under --model.solver analytic.")
+    if options.solver == "analytic" and overrides.has_own_loss:
+        raise InputError(
+            f"--model.solver analytic solves our own objective, and would ignore "
+            f"{overrides.objective}. Train it with --model.solver sgd."
+        )
+    if _absorbs(model.trainer) and overrides.has_own_loss:
+        raise InputError(
+            f"--data.absorb goes with the squared loss, and not with {overrides.objective}. With "
+            "up to 5,000 levels, fit them as labels (--data.categorical)."
+        )
+    if "optimizer" in given:
+        check_no_sgd_settings(options)
+
+
+def check_no_sgd_settings(options: Options) -> None:
+    """Refuse `--model.lr` and `--model.momentum`, which a user's optimizer would ignore."""
+    if options.lr != "auto" or options.momentum:
+        name = "momentum" if options.lr == "auto" else "lr"
+        raise InputError(f"--model.{name} is that of our own SGD. Give it to the --optimizer.")
+
+
+def check_data_options(trainer: Trainer, options: Options) -> None:
+    """Refuse the Trainer and model options that cannot be met with one of our DataModules."""
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
+        raise InputError(
+            "--trainer.overfit_batches cannot be honoured, as our batches are shuffled and the "
+            "answer is that of every row. Fit fewer rows, or use --trainer.limit_train_batches."
+        )
+    if _absorbs(trainer) and not LOSSES[options.loss].is_quadratic:
+        raise InputError(f"--data.absorb goes only with --model.loss mse, not {options.loss}.")
+    if _absorbs(trainer) and not options.bias:
+        raise InputError("Absorbed effects hold a constant, so --model.bias false cannot be met.")
+
+
+def check_problem_size(data: Dataset, options: Options) -> None:
+    """Refuse SGD under a lasso or a robust loss if its preconditioners would not fit in memory.
+
+    Those objectives need a terms x terms matrix for each target.
+    """
+    targets = data.train.targets
+    terms = data.train.terms
+    hessian_changes = options.lasso or not LOSSES[options.loss].is_quadratic
+    is_preconditioned = options.solver == "sgd" and hessian_changes
+    if is_preconditioned and targets > 1 and targets * terms**2 > MAX_PRECONDITIONER_ENTRIES:
+        raise InputError(
+            f"Under a lasso or a robust loss, SGD keeps a matrix of {terms:,} x {terms:,} for each "
+            f"of the {targets:,} targets, which is too much. Use --model.solver analytic."
+        )
+
+
+# ---- The options of AnalyticSolution
+
+
+def check_analytic_values(standard_errors: Any, test: Any, influence: Any) -> None:
+    """Refuse an argument of `AnalyticSolution` that has the wrong type or an unknown value."""
+    kinds = get_args(KindOption)
+    if standard_errors not in kinds:
+        raise InputError(f"--analytic.standard_errors must be one of {listing(kinds)}.")
+    if test is not None and not isinstance(test, str):
+        raise InputError("--analytic.test must be text, with ; between several hypotheses.")
+    if influence != "auto" and not isinstance(influence, bool):
+        raise InputError("--analytic.influence must be auto, true or false.")
+
+
+def check_analytic_options(
+    trainer: Trainer,
+    hparams: Mapping[str, Any],
+    standard_errors: KindOption,
+    test: str | None,
+    influence: str | bool,
+) -> None:
+    """Refuse statistics that are not defined for the model's objective, or with absorbed effects.
+
+    `hparams` are those of our model. They are empty for a user's own module, which is compared with
+    plain least squares.
+    """
+    penalty = next((name for name in ("lasso", "ridge") if hparams.get(name)), None)
+    loss = hparams.get("loss", "mse")
+    is_robust = not LOSSES[loss].is_quadratic
+    kind = None if standard_errors == "auto" else KINDS[standard_errors]
+    if test and penalty:
+        raise InputError(
+            f"--analytic.test needs standard errors, and there are none with --model.{penalty}."
+        )
+    if influence is True and (penalty or is_robust):
+        other = f"--model.{penalty}" if penalty else f"--model.loss {loss}"
+        raise InputError(f"--analytic.influence is for plain least squares, not for {other}.")
+    if kind is not None and kind.needs_least_squares and is_robust:
+        *others, last = [name for name, other in KINDS.items() if not other.needs_least_squares]
+        raise InputError(
+            f"--analytic.standard_errors {standard_errors} is for least squares. With "
+            f"--model.loss {loss} they are a sandwich: auto, {', '.join(others)} or {last}."
+        )
+    if not _absorbs(trainer):
+        return
+    cause = "needs each row's leverage, which is not computed beside absorbed effects"
+    if kind is not None and kind.needs_leverage:
+        raise InputError(
+            f"--analytic.standard_errors {standard_errors} {cause}. Use hc1, or --data.cluster."
+        )
+    if influence is True:
+        raise InputError(f"--analytic.influence true {cause}.")
+
+
+def check_analytic_data(data: Dataset, standard_errors: KindOption, influence: str | bool) -> None:
+    """Refuse statistics that need something that the rows, once read, turn out to lack."""
+    needs_clusters = standard_errors != "auto" and KINDS[standard_errors].needs_clusters
+    if needs_clusters and not data.provenance.clusters:
+        raise InputError(
+            f"--analytic.standard_errors {standard_errors} needs group ids: see --data.cluster."
+        )
+    if influence is True and not data.has_row_numbers:
+        raise InputError(
+            "--analytic.influence true needs to know which row is which, and this loader's "
+            "sampler or dataset does not tell."
+        )
+
+
+def _absorbs(trainer: Trainer) -> bool:
+    """Return whether the fit has `--data.absorb`, which is known before any row is read."""
+    source = lightning_internals.training_source(trainer)
+    return isinstance(source, RowData) and source.absorbs

@@ -1,0 +1,74 @@
+"""The first steps of a fit: from what the Trainer was given to a `Dataset` and a `Problem`."""
+
+from dataclasses import replace
+from typing import Any
+
+from lightning import Trainer
+
+from lit_linreg.data.base import Needs, RowData
+from lit_linreg.data.ranks import ranks_of
+from lit_linreg.data.user_loader import prepare_foreign
+from lit_linreg.engine.solvers.build import build_problem
+from lit_linreg.engine.solvers.problem import Problem
+from lit_linreg.engine.store.dataset import Dataset
+from lit_linreg.training import lightning_internals
+from lit_linreg.training.option_checks import check_data_options, check_problem_size
+from lit_linreg.training.options import Options
+
+
+def load_dataset(trainer: Trainer, options: Options) -> Dataset:
+    """Read the rows that `trainer.fit` was given, from one of our DataModules or a user's loader.
+
+    Every rank must call this.
+    """
+    source = lightning_internals.training_source(trainer)
+    if not isinstance(source, RowData):
+        train_loader, val_loader = lightning_internals.fit_loaders(trainer)
+        return prepare_foreign(type(source).__name__, train_loader, val_loader, ranks_of(trainer))
+    check_data_options(trainer, options)
+    needs = Needs(
+        streamed=options.solver == "analytic",
+        bias=options.bias,
+        penalised=options.objective.penalised,
+    )
+    data = source.prepare(needs)
+    check_problem_size(data, options)
+    return data
+
+
+def problem_for(data: Dataset, options: Options) -> Problem:
+    """Return the problem that both SGD and the analytic solver minimise on these rows.
+
+    This sums the moments of the training rows, and chooses any penalty that is `auto`. Every rank
+    must call it.
+    """
+    objective = replace(options.objective, bias=options.bias and data.schema.allows_bias)
+    return build_problem(
+        data.moments, objective, val=data.val, folds=data.folds, prefer_folds=data.has_folds
+    )
+
+
+def describe_training_rows(trainer: Trainer, data: Dataset) -> dict[str, Any]:
+    """Return what a model stores about its training rows, as `trained_on`.
+
+    The means can later fill in missing values. The rest, which only our own DataModules provide,
+    is a fingerprint that recognises the same rows and the same split.
+    """
+    source = lightning_internals.training_source(trainer)
+    fingerprint = source.identity(data.provenance) if isinstance(source, RowData) else {}
+    return {
+        "name": data.provenance.name,
+        "means": data.moments.x_mean.tolist(),
+        "target_means": data.moments.y_mean.tolist(),
+        **fingerprint,
+    }
+
+
+def skip_absent_validation(trainer: Trainer) -> None:
+    """Turn off validation for this fit if one of our DataModules holds out no rows for it.
+
+    Our DataModules always define `val_dataloader`, and Lightning would warn that it is empty.
+    """
+    source = lightning_internals.training_source(trainer)
+    if isinstance(source, RowData) and source.prepare().val is None:
+        lightning_internals.skip_validation(trainer)
