@@ -23,7 +23,8 @@ from tests.support import close, fitted, houses, notes, trainer
 
 def awkward(name):
     random = np.random.default_rng(0)
-    x, weight = random.normal(size=(3001, 6)), None
+    x = random.normal(size=(3001, 6))
+    weight = None
     y = x @ np.arange(6.0) + random.normal(size=len(x))
     match name:
         case "units":
@@ -37,13 +38,15 @@ def awkward(name):
         case "seen once":
             x = np.column_stack([x, np.eye(len(x), 30)])
         case "sorted":
-            x, y = x[y.argsort()], np.sort(y)
+            x = x[y.argsort()]
+            y = np.sort(y)
         case "uneven weights":
             weight = random.lognormal(0, 3, len(x))
         case "unlike targets":
             y = np.column_stack([1e8 * y, 1e-8 * x[:, 0] ** 3, np.full(len(x), 0.1)])
         case "three rows":
-            x, y = x[:3, :1], y[:3]
+            x = x[:3, :1]
+            y = y[:3]
         case "no signal":
             y = random.normal(1e6, 1, len(x))
     return x, y, weight
@@ -63,10 +66,8 @@ def test_the_defaults_converge_within_30_epochs(name):
     assert model.results.gap <= 1e-10
     assert model.results.sgd.epochs <= 30
     # Again without the package's own yardstick.
-    root, y = (
-        np.ones((len(x), 1)) if weight is None else weight[:, None] ** 0.5,
-        y.reshape(len(x), -1),
-    )
+    root = np.ones((len(x), 1)) if weight is None else weight[:, None] ** 0.5
+    y = y.reshape(len(x), -1)
     scaled = np.column_stack([np.ones(len(x)), (x - x.mean(0)) / (x.std(0) + (x.std(0) == 0))])
     best = scaled @ np.linalg.lstsq(root * scaled, root * y, rcond=1e-10)[0]
     excess = np.average((model(x).detach().numpy() - best) ** 2, 0, root[:, 0] ** 2)
@@ -149,8 +150,61 @@ def test_bad_options_are_refused(option):
 @pytest.mark.parametrize("options", [{}, {"bias": False}, {"ridge": 9.0}, {"lasso": 0.1}])
 def test_the_shortcut_for_large_batches_takes_the_same_steps(monkeypatch, options):
     x, y, weight = awkward("uneven weights")
-    data, gaps = Arrays(x + 50, np.column_stack([y, y**2]), weight, batch_size=400), []
+    data = Arrays(x + 50, np.column_stack([y, y**2]), weight, batch_size=400)
+    gaps = []
     for large in (0, np.inf):
         monkeypatch.setattr(descent, "LARGE_BATCH", large)
         gaps.append(fitted(data, **options).results.traces.gaps)
     close(*gaps, 1e-5, 1e-15)
+
+
+@pytest.mark.parametrize("solver", ["sgd", "analytic"])
+def test_weight_and_bias_are_copies_in_the_units_of_the_data(solver):
+    model = fitted(Synthetic(), solver=solver)
+    assert model.weight.shape == (1, 1)
+    assert model.bias.shape == (1,)
+    close(model.weight, [[2]])
+    close(model.bias, [1])
+    model.weight.zero_()
+    model.bias.zero_()
+    close(model(torch.tensor([[10.0]])).detach(), [[21]])
+
+
+def test_weight_and_bias_of_several_targets_survive_saving():
+    x = np.random.default_rng(0).normal(size=(50, 3))
+    weight = np.array([[1.0, -2.0, 3.0], [0.5, 4.0, -1.0]])
+    fitted(Arrays(x, x @ weight.T + [7, -7])).save("run")
+    loaded = LinearRegression.load_from_checkpoint("run")
+    close(loaded.weight, weight, rtol=1e-8)
+    close(loaded.bias, [7, -7], rtol=1e-8)
+
+
+def test_bias_is_none_without_an_intercept():
+    model = fitted(Synthetic(bias=0.0), bias=False)
+    assert model.bias is None
+    close(model.weight, [[2]])
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_weight_and_bias_are_absent_before_a_fit(name):
+    with pytest.raises(AttributeError, match=f"no {name} yet: fit it"):
+        getattr(LinearRegression(), name)
+
+
+@pytest.mark.parametrize("is_fitted", [False, True])
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@pytest.mark.parametrize("kind", ["attribute", "parameter", "buffer", "module"])
+def test_a_subclass_may_use_the_names_weight_and_bias(kind, name, is_fitted):
+    model = fitted(Synthetic()) if is_fitted else LinearRegression()
+    own = {
+        "attribute": 0.5,
+        "parameter": torch.nn.Parameter(torch.ones(3)),
+        "buffer": torch.ones(3),
+        "module": torch.nn.Identity(),
+    }[kind]
+    register = {"buffer": model.register_buffer, "module": model.add_module}
+    register.get(kind, model.__setattr__)(name, own)
+    assert getattr(model, name) is own
+    trainer().fit(model, Synthetic())
+    assert getattr(model, name) is own
+    close(model.current_fit().weight, [[2]])

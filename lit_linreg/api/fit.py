@@ -26,7 +26,14 @@ from lit_linreg.training.quiet import bare_trainer, quiet
 Keywords = dict[str, Any]
 MAX_EPOCHS = 100
 SGD_OPTIONS = (
-    "lr", "momentum", "scaling", "variance_reduction", "tolerance", "batch_size", "optimizer", "lr_scheduler"
+    "lr",
+    "momentum",
+    "scaling",
+    "variance_reduction",
+    "tolerance",
+    "batch_size",
+    "optimizer",
+    "lr_scheduler",
 )
 
 
@@ -50,7 +57,8 @@ def fit(
         max_epochs: The most epochs that SGD may take.
         accelerator: `auto`, `cpu` or `cuda`.
         devices: How many devices to use, or a list of their indices.
-        options: Any arguments of `Table` (or of `Arrays`), `LinearRegression` and `AnalyticSolution`.
+        options: Any arguments of `Table` (or `Arrays`), `LinearRegression` and
+            `AnalyticSolution`.
     """
     with python_errors():
         data_class = Table if _names_columns(target) else Arrays
@@ -124,7 +132,7 @@ def _check_options(options: Keywords, data_class: Callable[..., Any]) -> None:
 
 
 def _check_solver(options: Keywords, max_epochs: int) -> None:
-    """Refuse an option of SGD when no solver is named, since the default here is the analytic one."""
+    """Refuse an option of SGD when no solver is named, since the default here is analytic."""
     given = [name for name in SGD_OPTIONS if name in options]
     if max_epochs != MAX_EPOCHS:
         given.append("max_epochs")

@@ -72,7 +72,7 @@ class AnalyticSolution(Callback):
         self._solution: ReferenceSolution | None = None
         self._results: Results | None = None
         self._hypotheses: list[Hypothesis] = []
-        # Each entry has the gap, the first weight and the bias: at the start, then after each epoch.
+        # Each entry has the gap, the first weight and the bias: at the start, then by epoch.
         self._history: list[list[float]] = []
         self._further_notes: list[Note] = []
         self._start_time = 0.0

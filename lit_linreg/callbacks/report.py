@@ -112,7 +112,9 @@ def tensorboard_loggers(trainer: Trainer) -> list[TensorBoardLogger]:
     return [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
 
 
-def _log_summary_and_figures(logger: TensorBoardLogger, results: Results, images: Images, step: int) -> None:
+def _log_summary_and_figures(
+    logger: TensorBoardLogger, results: Results, images: Images, step: int
+) -> None:
     logger.experiment.add_text("summary", tensorboard.as_code_block(str(results)), step)
     for fold, metrics in enumerate(tensorboard.fold_metrics(results), start=1):
         logger.log_metrics(metrics, fold)

@@ -12,8 +12,8 @@ from lightning.pytorch.profilers import PassThroughProfiler
 from lit_linreg.callbacks.report import Report
 from lit_linreg.callbacks.save_model import SaveModel
 from lit_linreg.data.ranks import ranks_of
-from lit_linreg.engine.linalg.ranks import raise_on_all_ranks
 from lit_linreg.engine.files import NO_ROOM, write_text
+from lit_linreg.engine.linalg.ranks import raise_on_all_ranks
 from lit_linreg.engine.report import folder
 from lit_linreg.errors import InputError
 

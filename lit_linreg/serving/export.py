@@ -8,7 +8,7 @@ from lit_linreg.engine.solvers.problem import Fit
 
 
 def plain_layer(fit: Fit, bias: bool) -> nn.Linear:
-    """Return an `nn.Linear` whose parameters are the weight and, if asked for, the bias of `fit`."""
+    """Return an `nn.Linear` with the weight of `fit` and, if asked for, its bias."""
     targets, terms = fit.weight.shape
     # On the meta device the layer draws no random numbers, so the user's seed is not disturbed.
     layer = nn.Linear(terms, targets, bias, device="meta")

@@ -21,7 +21,7 @@ from lit_linreg.engine.linalg.rows import Batch, zeros
 from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.diagnostics.extrapolation import SupportCheck
 from lit_linreg.engine.store.batches import Query
-from lit_linreg.engine.tables.cells.labels import plain
+from lit_linreg.engine.tables.cells.text import decoded
 from lit_linreg.engine.terms.schema import Schema, numbered, with_fills, without_fills
 from lit_linreg.errors import InputError, Note, listing, python_errors, python_notes, warn_of
 from lit_linreg.training.record import Record
@@ -48,7 +48,7 @@ def predict_query(model: LinearRegression, query: Query, check: SupportCheck | N
 
 
 def make_support_check(model: LinearRegression) -> SupportCheck | None:
-    """Return a new check for extrapolation, or None if the model does not know its training rows."""
+    """Return a new check for extrapolation, or None if the model has no record of its rows."""
     schema = model.fitted_schema
     if model.record.support is None:
         return None
@@ -119,7 +119,7 @@ class PredictionColumns:
         if self._level is not None and self._uncertainty is not None:
             rows = Batch(x=query.x, y=prediction, weight=query.weight)
             values["lower"], values["upper"] = self._uncertainty.interval(rows, self._level)
-        columns = {name: plain(array) for name, array in query.kept.items()}
+        columns = {name: decoded(array) for name, array in query.kept.items()}
         for name, on_device in self._named_columns(values):
             if name in query.kept:
                 raise InputError(f"--keep {name} clashes with the output column of that name.")

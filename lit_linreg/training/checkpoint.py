@@ -104,7 +104,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         write_checkpoint(checkpoint, Path(path))
 
     def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> Checkpoint:
-        # Spawned ranks return a bare state dict this way, so it is the model that checks the format.
+        # Spawned ranks return a bare state dict this way, so the model checks the format.
         loaded: Checkpoint = _load_data_only(Path(path))
         return loaded
 
@@ -122,7 +122,7 @@ def pack_extra_state(schema: Schema | None, trained_on: dict[str, Any]) -> Tenso
 
 
 def unpack_extra_state(packed: Tensor) -> tuple[Schema | None, dict[str, Any]]:
-    """Return the schema and the description of the training rows that `pack_extra_state` encoded."""
+    """Decode the result of `pack_extra_state` into the schema and the `trained_on` dictionary."""
     tree = json.loads(packed.cpu().numpy().tobytes())
     if tree is None:
         return None, {}

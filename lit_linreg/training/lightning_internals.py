@@ -25,7 +25,7 @@ def evaluation_source(trainer: Trainer) -> object:
 
 
 def fit_loaders(trainer: Trainer) -> tuple[Any, Any]:
-    """Return the training loader and the validation loader or None, before Lightning sets them up."""
+    """Return the training loader and the validation loader or None, before training starts."""
     validation = trainer.fit_loop.epoch_loop.val_loop._data_source
     return (
         trainer.fit_loop._data_source.dataloader(),

@@ -22,14 +22,14 @@ class QuietTrainer(Trainer):
         lightning_internals.resume_only_when_asked(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # The Trainer is unpickled in a spawned rank, a new interpreter that `quiet` has not reached.
+        # The Trainer is unpickled in a spawned rank, a new process that `quiet` has not reached.
         vars(self).update(state)
         logging.disable(logging.WARNING)
         warnings.simplefilter("ignore")
 
 
 def bare_trainer(**options: Any) -> Trainer:
-    """Return a `QuietTrainer` with no logger, checkpoints or progress bar, so it writes no files."""
+    """Return a `QuietTrainer` with no logger, checkpoints or progress bar. It writes no files."""
     return QuietTrainer(
         logger=False,
         enable_checkpointing=False,

@@ -91,7 +91,7 @@ class Record:
 
     @classmethod
     def from_entry(cls, entry: dict[str, Any]) -> "Record":
-        """Rebuild a record from our entry in a checkpoint. Earlier formats lack some of the keys."""
+        """Rebuild a record from our entry in a checkpoint. Earlier formats lack some keys."""
         record = cls(
             epochs=entry["epochs"],
             lr=entry.get("lr"),

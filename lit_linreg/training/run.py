@@ -149,7 +149,7 @@ class Run:
         return self.descent.lr(epoch=0) if self.uses_sgd else 0.0
 
     def start(self, options: Options) -> None:
-        """Begin the fit, with the model's current `options`, whose rate a Tuner may have changed."""
+        """Begin the fit, with the model's current `options`, which a Tuner may have changed."""
         if self._model.linear.weight.dtype != torch.float64:
             raise InputError("The arithmetic is float64: leave --trainer.precision at its default.")
         self._started = True
@@ -279,7 +279,7 @@ class Run:
         self.record.unconverged = is_our_objective and not self.descent.converged
 
     def _last_lr(self) -> float:
-        """Return the last epoch's learning rate or, if none was run, the rate that it would have."""
+        """Return the last epoch's learning rate or, if none was run, the rate it would have."""
         if self.record.lr is not None:
             return self.record.lr
         if self.descent.owns_lr:

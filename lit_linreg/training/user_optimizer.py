@@ -79,7 +79,7 @@ def restore_factory(entry: dict[str, Any], kind: FactoryKind) -> Factory | None:
 
 
 def class_name(class_path: str) -> str:
-    """Return a class's name without its module, which may be `__main__` in one run and not another."""
+    """Return a class's name without its module, which is `__main__` in some runs only."""
     return class_path.rpartition(".")[2]
 
 

@@ -39,7 +39,8 @@ def is_right(x, y, model):
 
 def hard(name):
     random = np.random.default_rng(0)
-    x, noise = random.normal(size=(2000, 3)), random.normal(size=2000)
+    x = random.normal(size=(2000, 3))
+    noise = random.normal(size=2000)
     match name:
         case "a dominant term":
             x[:, 0] *= 1e7
@@ -52,9 +53,11 @@ def hard(name):
         case "no noise":
             noise *= 0
         case "no noise, and an offset":
-            x, noise = x + 1e6, 0 * noise
+            x = x + 1e6
+            noise = 0 * noise
         case "no noise, and correlated":
-            x, noise = x[:, :1] + 1e-5 * x, 0 * noise
+            x = x[:, :1] + 1e-5 * x
+            noise = 0 * noise
     return x, x @ [1, 2, 3] + noise
 
 
@@ -82,7 +85,8 @@ def test_the_lessons_line_is_found_to_rounding():
 @pytest.mark.parametrize("judged", [True, False])
 def test_a_small_gap_is_not_enough(judged):
     x, y = hard("a dominant term")
-    model, callbacks = LinearRegression(tolerance=5e-6), [AnalyticSolution()][: int(judged)]
+    model = LinearRegression(tolerance=5e-6)
+    callbacks = [AnalyticSolution()][: int(judged)]
     with pytest.warns(FitWarning, match="stopped at --model.tolerance 5e-06"):
         trainer(*callbacks).fit(model, Arrays(x, y, test_fraction=0))
     if judged:

@@ -13,7 +13,8 @@ from lit_linreg import Arrays, FitWarning, InputError, LinearRegression, Table, 
 from tests.support import ROOT, close, fitted, notes, public_table, saved, trainer
 
 BOSTON = pd.read_csv(ROOT / "data" / "boston_data.csv")
-X, Y = BOSTON.drop(columns="MEDV").to_numpy(), BOSTON.MEDV.to_numpy()
+X = BOSTON.drop(columns="MEDV").to_numpy()
+Y = BOSTON.MEDV.to_numpy()
 WEIGHT = np.arange(len(Y)) % 3 + 1.0
 STANDARD = (X - X.mean(0)) / X.std(0)
 OBJECTIVES = {
@@ -87,7 +88,8 @@ def test_a_quantile(quantile, weight):
     model = descend(weight=weight, loss="quantile", quantile=quantile)
     theirs = QuantileRegressor(quantile=quantile, alpha=0).fit(STANDARD, Y, weight)
     loss = partial(mean_pinball_loss, Y, alpha=quantile, sample_weight=weight)
-    least, constant = loss(theirs.predict(STANDARD)), min(loss(0 * Y + each) for each in set(Y))
+    least = loss(theirs.predict(STANDARD))
+    constant = min(loss(0 * Y + each) for each in set(Y))
     gap = (loss(predicted(model)[:, 0]) - least) / constant
     close(model.results.gap, gap, 1e-3, 1e-11)
     assert gap <= 1e-6

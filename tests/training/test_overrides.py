@@ -31,7 +31,8 @@ class Watch(Callback):
 
     def on_train_start(self, trainer, model):
         self.start = {name: value.clone() for name, value in model.linear.state_dict().items()}
-        self.epochs, self.rates = [], []
+        self.epochs = []
+        self.rates = []
 
     def on_train_batch_start(self, trainer, model, batch, index):
         if index == 0:
@@ -41,7 +42,8 @@ class Watch(Callback):
 
 
 def train(model, *callbacks, batch_size=32, epochs=6):
-    data, watch = Arrays(X, Y, test_fraction=0, batch_size=batch_size), Watch()
+    data = Arrays(X, Y, test_fraction=0, batch_size=batch_size)
+    watch = Watch()
     trainer(watch, AnalyticSolution(), *callbacks, max_epochs=epochs).fit(model, data)
     return watch
 
@@ -169,7 +171,8 @@ def test_stochastic_weight_averaging():
         def on_train_epoch_start(self, trainer, model):
             weights.append(model.linear.weight.detach().clone())
 
-    weights, model = [], LinearRegression(lr=0.05, variance_reduction=False)
+    weights = []
+    model = LinearRegression(lr=0.05, variance_reduction=False)
     averaging = StochasticWeightAveraging(0.2, swa_epoch_start=4, annealing_epochs=1)
     assert train(model, Keep(), averaging, epochs=8).rates[-1] == pytest.approx(0.2)
     close(model.linear.weight.detach(), torch.stack(weights[3:]).mean(0))
@@ -198,7 +201,9 @@ def test_a_checkpoint_restores_only_what_is_in_torch():
 
 @pytest.mark.slow
 def test_the_tuner_finds_a_rate_and_a_batch_size():
-    model, data, run = LinearRegression(), Boston(), trainer(AnalyticSolution())
+    model = LinearRegression()
+    data = Boston()
+    run = trainer(AnalyticSolution())
     finder = Tuner(run).lr_find(model, datamodule=data, min_lr=1e-4, max_lr=10)
     assert max(finder.results["lr"]) > 0.1
     assert model.hparams.lr == finder.suggestion()

@@ -43,13 +43,15 @@ def mse(model, data):
 def test_new_rows_are_scored_whole(origin):
     model = fitted(loader(X, Y, batch_size=60) if origin == "a loader" else Arrays(X, Y))
     if origin == "a state dict":
-        state, model = model.state_dict(), LinearRegression()
+        state = model.state_dict()
+        model = LinearRegression()
         model.load_state_dict(state)
     close(mse(model, Arrays(NEW, Y)), ((model(NEW).detach()[:, 0].numpy() - Y) ** 2).mean())
 
 
 def test_a_state_dict_still_knows_its_held_out_rows():
-    trained, model = fitted(Arrays(X, Y)), LinearRegression()
+    trained = fitted(Arrays(X, Y))
+    model = LinearRegression()
     model.load_state_dict(trained.state_dict())
     close(mse(model, Arrays(X, Y)), trained.results.sgd.test.mse[0])
 
@@ -69,7 +71,8 @@ def test_an_analytic_fit_leaves_the_trainers_limits():
 
 def test_a_table_fills_though_the_fit_dropped():
     frame = houses()[["area", "rooms", "price"]]
-    model, new = fitted(Table(frame, "price", test_fraction=0)), frame.head(3).assign(area=np.nan)
+    model = fitted(Table(frame, "price", test_fraction=0))
+    new = frame.head(3).assign(area=np.nan)
     expected = model(new[["area", "rooms"]].fillna(frame.area.mean())).detach()
     close(predictions(model, Table(new, missing="mean")), expected)
     assert np.isnan(predictions(model, Table(new))).all()
@@ -79,7 +82,8 @@ def test_divergence_leaves_nothing_behind():
     run = trainer(AnalyticSolution())
     run.fit(good := LinearRegression(), Boston())
     run.save_checkpoint("good.ckpt")
-    run, model = trainer(AnalyticSolution()), LinearRegression(lr=50.0)
+    run = trainer(AnalyticSolution())
+    model = LinearRegression(lr=50.0)
     with pytest.raises(DivergedError):
         run.fit(model, Synthetic(rows=20_000, inputs=3, noise=1))
     assert model.results is None
@@ -97,8 +101,11 @@ def test_the_logged_gap_is_that_of_the_weights_that_are_kept():
             errors.append(float((model(x)[:, 0].detach() - torch.tensor(y)).square().mean()))
 
     x = np.sort(np.random.default_rng(1).normal(size=(400, 1)), 0)
-    y, errors, logger = np.sin(9 * x[:, 0]) + x[:, 0] ** 3, [], CSVLogger(".")
-    x, model = np.column_stack([x, np.arange(400) > 390]), LinearRegression()
+    y = np.sin(9 * x[:, 0]) + x[:, 0] ** 3
+    errors = []
+    logger = CSVLogger(".")
+    x = np.column_stack([x, np.arange(400) > 390])
+    model = LinearRegression()
     run = trainer(AnalyticSolution(), Truth(), logger=logger, max_epochs=9)
     run.fit(model, loader(x, y, batch_size=8))
     gaps = pd.read_csv(Path(logger.log_dir) / "metrics.csv")["analytic/gap"].dropna()
@@ -125,7 +132,8 @@ def test_hyperparameters_live_once():
 
 @pytest.mark.parametrize(("source", "holder"), [("analytic", "sgd"), ("sgd", "analytic")])
 def test_a_state_dict_replaces_another_model_whole(source, holder):
-    given, model = fitted(Arrays(X, Y), solver=source), fitted(Arrays(NEW, Y), solver=holder)
+    given = fitted(Arrays(X, Y), solver=source)
+    model = fitted(Arrays(NEW, Y), solver=holder)
     model.load_state_dict(given.state_dict())
     assert model(NEW).equal(given(NEW))
     assert (model.results, model.uncertainty) == (None, None)
@@ -169,7 +177,8 @@ def test_a_trainer_warns_of_rows_beyond_the_training_rows():
 
 
 def test_an_influential_row_of_a_loader_is_named_rightly_or_not_at_all():
-    y, weight = Y + 99 * (np.arange(60) == 40), (np.arange(60) > 4).astype(float)
+    y = Y + 99 * (np.arange(60) == 40)
+    weight = (np.arange(60) > 4).astype(float)
     rows = TensorDataset(*map(torch.tensor, (X, y, weight)))
     shuffled = fitted(DataLoader(rows, batch_size=7, shuffle=True), solver="analytic")
     assert shuffled.results.analytic.influential[0][0].row == 41

@@ -19,7 +19,9 @@ Y = (X @ [1, 2, 3] + 4 + RANDOM.normal(size=64)).astype(np.float32).astype(float
 class Theirs(LightningModule):
     def __init__(self, net, lr=0.3):
         super().__init__()
-        self.net, self.lr, self.batches = net, lr, []
+        self.net = net
+        self.lr = lr
+        self.batches = []
 
     def forward(self, x):
         return self.net(x)
@@ -132,7 +134,8 @@ def test_divergence():
 
 def test_a_table_serves_it_at_every_stage():
     frame = houses()[["rooms", "district", "w"]]
-    data, module = Table(frame, "w", val_fraction=0.1), Theirs(nn.Linear(3, 1), lr=0.01)
+    data = Table(frame, "w", val_fraction=0.1)
+    module = Theirs(nn.Linear(3, 1), lr=0.01)
     with pytest.warns(FitWarning):
         results = judged(module, data, epochs=2)
     assert results.terms == ["rooms", "district[South]", "district[Öst End]"]

@@ -140,7 +140,7 @@ class Descent:
 
     @property
     def has_fast_path(self) -> bool:
-        """Whether `fast_step_loss` applies to this run, and the batches are large enough to gain."""
+        """Whether `fast_step_loss` applies to this run, and its batches are large enough."""
         is_large = self.data.batch_rows * self.data.train.terms >= LARGE_BATCH
         return is_large and self.reduces_variance and self.problem.loss.is_quadratic
 

@@ -90,7 +90,7 @@ class LassoDescent(Descent):
         return quadratics
 
     def _term_sizes(self) -> Tensor:
-        """Return the square root of the diagonal of each target's Gram matrix with ridge, (k, p)."""
+        """Return each term's size (k, p): the root of the Gram matrix's diagonal, with ridge."""
         size = (self.problem.gram.diagonal() + self.problem.curvature).sqrt()
         return size.where(self.problem.kept, 1)
 
