@@ -7,7 +7,7 @@ from lightning import Trainer
 
 from lit_linreg.data.base import Needs, RowData
 from lit_linreg.data.ranks import ranks_of
-from lit_linreg.data.user_loader import prepare_foreign
+from lit_linreg.data.user_loader import dataset_from_loaders
 from lit_linreg.engine.solvers.build import build_problem
 from lit_linreg.engine.solvers.problem import Problem
 from lit_linreg.engine.store.dataset import Dataset
@@ -24,7 +24,9 @@ def load_dataset(trainer: Trainer, options: Options) -> Dataset:
     source = lightning_internals.training_source(trainer)
     if not isinstance(source, RowData):
         train_loader, val_loader = lightning_internals.fit_loaders(trainer)
-        return prepare_foreign(type(source).__name__, train_loader, val_loader, ranks_of(trainer))
+        return dataset_from_loaders(
+            type(source).__name__, train_loader, val_loader, ranks_of(trainer)
+        )
     check_data_options(trainer, options)
     needs = Needs(
         streamed=options.solver == "analytic",
