@@ -1,5 +1,11 @@
-"""The mathematics: tensors in, frozen records out. No Lightning, pandas or files.
+"""The numerical base of the engine: passes over rows, and the small matrices that summarise them.
 
-Shapes in comments use n rows, p terms, k targets and r terms that are not aliased.
-Passes over rows run on the rows' device; the small results are float64 on the CPU.
+Read `rows.py` first, for the form in which all data arrives, and then `moments.py`, which reduces
+any number of rows to the few tensors that least squares needs. `ranks.py` spreads a pass over
+several processes, `folds.py` summarises the folds of a cross-validation, and `collinearity.py`
+finds redundant terms. Nothing here uses Lightning, pandas or files.
+
+Shapes are written with n rows, p terms (the columns of x), k targets, and r terms that are not
+aliased (not linear combinations of earlier terms). A pass runs on the device that holds the rows.
+Its small results are float64 tensors on the CPU.
 """

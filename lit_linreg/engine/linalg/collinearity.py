@@ -1,4 +1,8 @@
-"""Which terms repeat earlier ones. This is the only place where collinearity is decided."""
+"""Finding aliased terms, which are linear combinations of earlier terms up to rounding error.
+
+This is the only place where collinearity is decided. It works on a factor of the Gram matrix (see
+`Moments`), whose columns have the same lengths and angles as the data's, so it reads no rows.
+"""
 
 from dataclasses import dataclass
 
@@ -8,41 +12,55 @@ from torch import Tensor
 from lit_linreg.engine.linalg.decompositions import back_solve, inverse, norms, qr_r
 from lit_linreg.engine.linalg.rows import zeros
 
-ROUNDING = 1e-13  # above the error of numbers saved with 15 digits, as spreadsheets save them
-SUSPECT = 1e-3  # a column that keeps more of its length than this stands by itself
-HARMLESS = 1e-6  # a new row may miss a relation by this share of the aliased term's spread
-PANEL = 64
+# The relative error allowed for in the data. It covers numbers saved with 15 digits, as
+# spreadsheets save them.
+ROUNDING = 1e-13
+# A column is independent without further tests if earlier ones leave this share of its length.
+CLEARLY_INDEPENDENT = 1e-3
+# A new row may break a dependency of the training rows by this share of the aliased term's spread.
+HARMLESS = 1e-6
+# For speed, this many columns are orthogonalised against the earlier ones in one matrix product.
+PANEL_COLUMNS = 64
 
 
 def independent_terms(factor: Tensor, magnitude: Tensor, factor_error: float) -> Tensor:
-    """A mask (p,) of the columns of `factor` that earlier columns do not explain.
+    """Return a mask (p,) of the columns of `factor` that are not combinations of earlier ones.
 
-    Gram-Schmidt from left to right, so the later column loses. What is left of a column is
-    compared with the error of the sum that explains it. That comes from rounding the data, in
-    proportion to `magnitude`, the columns' lengths before centring, and from computing the factor.
-    No threshold depends on a column's unit.
+    The method is Gram-Schmidt from left to right, so of two collinear columns the later one is
+    dropped. A column is dropped if its remainder is no larger than the rounding error of the
+    combination that explains it. No threshold depends on a column's unit.
+
+    Args:
+        factor: A factor of the Gram matrix, with p columns.
+        magnitude: The columns' lengths (p,) before centring. The error from rounding the data is
+            proportional to them.
+        factor_error: The relative error in a column from computing the factor.
     """
     height, width = factor.shape
-    basis, upper = zeros(height, height), zeros(height, height)  # factor[:, kept] = basis @ upper
+    # Throughout, factor[:, kept] = basis @ upper, and the columns of the basis are orthonormal.
+    basis = zeros(height, height)
+    upper = zeros(height, height)
     kept: list[int] = []
     lengths = norms(factor)
-    noise = _noise(factor, magnitude, factor_error)
-    for first in range(0, width, PANEL):
-        old = len(kept)  # whole panels are taken off the old basis at once, for speed
-        on_old, panel = _project_out(basis[:, :old], factor[:, first : first + PANEL])
+    errors = _column_errors(factor, magnitude, factor_error)
+    for first in range(0, width, PANEL_COLUMNS):
+        old_rank = len(kept)
+        on_old, panel = _project_out(basis[:, :old_rank], factor[:, first : first + PANEL_COLUMNS])
         for place in range(panel.shape[1]):
-            term, rank = first + place, len(kept)
+            term = first + place
+            rank = len(kept)
             if rank == height or lengths[term] == 0:
                 continue
-            on_new, left = _project_out(basis[:, old:rank], panel[:, place])
-            parts = torch.cat([on_old[:, place], on_new])
-            if norms(left) < SUSPECT * lengths[term]:
-                left = _project_out(basis[:, :rank], left)[1]
-                recipe = back_solve(upper[:rank, :rank], parts[:, None])[:, 0]
-                if norms(left) <= noise[term] + recipe.abs() @ noise[kept]:
+            on_new, remainder = _project_out(basis[:, old_rank:rank], panel[:, place])
+            coordinates = torch.cat([on_old[:, place], on_new])
+            if norms(remainder) < CLEARLY_INDEPENDENT * lengths[term]:
+                _, remainder = _project_out(basis[:, :rank], remainder)
+                combination = back_solve(upper[:rank, :rank], coordinates[:, None])[:, 0]
+                if norms(remainder) <= errors[term] + combination.abs() @ errors[kept]:
                     continue
-            upper[:rank, rank], upper[rank, rank] = parts, norms(left)
-            basis[:, rank] = left / upper[rank, rank]
+            upper[:rank, rank] = coordinates
+            upper[rank, rank] = norms(remainder)
+            basis[:, rank] = remainder / upper[rank, rank]
             kept.append(term)
     mask = torch.zeros(width, dtype=torch.bool)
     mask[kept] = True
@@ -51,39 +69,55 @@ def independent_terms(factor: Tensor, magnitude: Tensor, factor_error: float) ->
 
 @dataclass(frozen=True)
 class Dependencies:
-    """How a aliased columns are made of the kept ones: factor[:, aliased] = factor @ recipes."""
+    """Each aliased column as a linear combination of the kept columns.
 
-    aliased: Tensor  # (a,) their places
-    recipes: Tensor  # (p, a); the row of an aliased column is zero
-    involved: Tensor  # (p, a) true where a recipe needs that column for more than rounding error
-    error: Tensor  # (a,) the length that rounding may leave between a column and its recipe
+    Attributes:
+        aliased: The indices (a,) of the a aliased columns.
+        recipes: The coefficients (p, a) of the combinations, so that
+            factor[:, aliased] = factor @ recipes. The row of an aliased column is zero.
+        involved: A mask (p, a) of the coefficients that contribute more than rounding error.
+        error: The distance (a,) that rounding may leave between a column and its combination.
+    """
+
+    aliased: Tensor
+    recipes: Tensor
+    involved: Tensor
+    error: Tensor
 
 
 def find_dependencies(
     factor: Tensor, kept: Tensor, magnitude: Tensor, factor_error: float
 ) -> Dependencies:
-    """Regress each aliased column on the kept ones. The arguments are `independent_terms`' own."""
-    aliased, rank = (~kept).nonzero()[:, 0], int(kept.sum())
+    """Regress each aliased column of `factor` on the columns in the mask `kept` (p,).
+
+    `magnitude` and `factor_error` describe the rounding errors, as for `independent_terms`.
+    """
+    aliased = (~kept).nonzero()[:, 0]
+    rank = int(kept.sum())
     recipes = zeros(len(kept), len(aliased))
-    own_length = zeros(len(kept))  # what the other kept columns leave of each
+    unexplained = zeros(len(kept))  # This is the length that the other kept columns leave of each.
     if rank and factor[:, aliased].any():
         both = qr_r(torch.cat([factor[:, kept], factor[:, aliased]], dim=1))
         upper = both[:rank, :rank]
         recipes[kept] = back_solve(upper, both[:rank, rank:])
-        own_length[kept] = 1 / norms(inverse(upper).T)
-    noise = _noise(factor, magnitude, factor_error)
-    error = noise[aliased] + noise @ recipes.abs()
-    return Dependencies(aliased, recipes, recipes.abs() * own_length[:, None] > error, error)
+        unexplained[kept] = 1 / norms(inverse(upper).T)
+    errors = _column_errors(factor, magnitude, factor_error)
+    error = errors[aliased] + errors @ recipes.abs()
+    involved = recipes.abs() * unexplained[:, None] > error
+    return Dependencies(aliased=aliased, recipes=recipes, involved=involved, error=error)
 
 
-def _noise(factor: Tensor, magnitude: Tensor, factor_error: float) -> Tensor:
-    """The length of each column's error."""
+def _column_errors(factor: Tensor, magnitude: Tensor, factor_error: float) -> Tensor:
+    """Return the length (p,) of the rounding error that each column may hold."""
     return ROUNDING * magnitude + factor_error * norms(factor)
 
 
 def _project_out(basis: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """Coordinates on an orthonormal basis and the remainder. Twice over keeps it orthogonal."""
+    """Return the coordinates of `columns` on an orthonormal basis, and their remainder.
+
+    The projection is done twice, which keeps the remainder orthogonal in spite of rounding.
+    """
     first = basis.T @ columns
-    left = columns - basis @ first
-    second = basis.T @ left
-    return first + second, left - basis @ second
+    remainder = columns - basis @ first
+    second = basis.T @ remainder
+    return first + second, remainder - basis @ second

@@ -1,4 +1,4 @@
-"""Users' arrays, of any numeric type, as float64 tensors."""
+"""Converting users' arrays, DataFrames and tensors of any numeric type to float64 tensors."""
 
 import warnings
 from typing import Any
@@ -12,24 +12,31 @@ from lit_linreg.errors import InputError
 
 Values = ArrayLike | Tensor
 Matrix = NDArray[Any] | Tensor
-LARGEST = 1e150  # squares must stay finite
+
+LARGEST = 1e150  # No value may be larger in size than this, so that its square stays finite.
 
 
 def as_matrix(values: Values, name: str) -> Matrix:
-    """A 2-D view, with no copy and in the type it came in. A vector becomes one column."""
+    """Return `values` as a 2-D array or tensor, keeping its dtype and avoiding a copy if possible.
+
+    A vector becomes one column, and masked entries become NaN. Anything but dense real numbers in
+    one or two dimensions raises an `InputError` that refers to the values as `name`.
+    """
     matrix: Matrix
     if isinstance(values, Tensor):
-        matrix, numeric = values.detach(), not values.is_complex() and not values.is_sparse
+        matrix = values.detach()
+        is_numeric = not values.is_complex() and not values.is_sparse
     else:
         if isinstance(values, np.ma.MaskedArray):
             values = np.ma.filled(values.astype(np.float64), np.nan)
         try:
             matrix = np.asarray(values)
-            matrix = matrix.astype(np.float64) if matrix.dtype == object else matrix
+            if matrix.dtype == object:
+                matrix = matrix.astype(np.float64)
         except (TypeError, ValueError) as error:
             raise InputError(f"{name} must hold numbers ({error}); use Table for labels.") from None
-        numeric = matrix.dtype.kind in "biuf"
-    if not numeric:
+        is_numeric = matrix.dtype.kind in "biuf"
+    if not is_numeric:
         raise InputError(f"{name} must hold dense real numbers, not {matrix.dtype}; see Table.")
     if matrix.ndim not in (1, 2):
         raise InputError(f"{name} must be rows by columns, but has shape {tuple(matrix.shape)}.")
@@ -37,22 +44,27 @@ def as_matrix(values: Values, name: str) -> Matrix:
 
 
 def column_names(values: object) -> list[str]:
-    """A DataFrame's, if they tell its columns apart."""
+    """Return a DataFrame's column names if they are distinct strings, or else an empty list."""
     names = list(getattr(values, "columns", ()))
-    named = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
-    return names if named else []
+    are_usable = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
+    return names if are_usable else []
 
 
 def as_float64(matrix: Matrix) -> Tensor:
+    """Return `matrix` as a float64 tensor.
+
+    A tensor stays on its device, unless that is Apple's GPU, which has no float64.
+    """
     if isinstance(matrix, Tensor):
-        on_apple_gpu = matrix.device.type == "mps"  # which has no float64
+        on_apple_gpu = matrix.device.type == "mps"
         return (matrix.cpu() if on_apple_gpu else matrix).double()
     return as_tensor(np.asarray(matrix, dtype=np.float64))
 
 
 def as_tensor(array: NDArray[Any]) -> Tensor:
-    """A view where torch can make one."""
+    """Return a tensor that shares the array's memory, or a copy if torch rejects its strides."""
     if any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.copy()
-    with warnings.catch_warnings(action="ignore"):  # about read-only arrays, which we only read
+    # torch warns about read-only arrays, but nothing writes to this tensor.
+    with warnings.catch_warnings(action="ignore"):
         return torch.from_numpy(array)

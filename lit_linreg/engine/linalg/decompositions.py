@@ -1,87 +1,94 @@
-"""Upper triangular factors: making, solving and judging them.
-
-A singular value decomposition in which a huge column does not hide the others.
-"""
+"""Matrix decompositions: QR, solving with its upper triangular factor R, and a careful SVD."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
+# A singular value is taken for rounding error below this share of the largest one.
+NEGLIGIBLE = 1e-12
+# The usual SVD gets 7 digits of a singular value that is this share of the largest one.
+WELL_RESOLVED = 1e-9
+# The usual SVD is accurate enough if the columns' lengths differ by less than this factor.
+SIMILAR_LENGTHS = 1e6
+
 
 def qr_r(matrix: Tensor) -> Tensor:
-    """R of the QR decomposition, with a diagonal that is not negative, which makes it unique."""
+    """Return the factor R of the QR decomposition, made unique by a non-negative diagonal."""
     factor: Tensor = torch.linalg.qr(matrix, mode="r").R
     return torch.where(factor.diagonal()[:, None] < 0, -factor, factor)
 
 
 def back_solve(factor: Tensor, right: Tensor) -> Tensor:
-    """R^-1 right"""
+    """Solve R x = right by back substitution, where R is the upper triangular `factor`."""
     solved: Tensor = torch.linalg.solve_triangular(factor, right, upper=True)
     return solved
 
 
 def forward_solve(factor: Tensor, right: Tensor) -> Tensor:
-    """R^-T right"""
+    """Solve R' x = right by forward substitution, where R is the upper triangular `factor`."""
     solved: Tensor = torch.linalg.solve_triangular(factor.T, right, upper=False)
     return solved
 
 
 def inverse(factor: Tensor) -> Tensor:
+    """Return the inverse of an upper triangular matrix."""
     return back_solve(factor, torch.eye(len(factor), dtype=factor.dtype))
 
 
 def norms(matrix: Tensor) -> Tensor:
-    """The length of each column."""
+    """Return the Euclidean length of each column."""
     return matrix.square().sum(0).sqrt()
 
 
 def probes(rows: int, columns: int) -> Tensor:
-    """Fixed normal draws, which leave the global generator alone."""
+    """Return standard normal draws from a fixed seed, leaving the global generator untouched."""
     generator = torch.Generator().manual_seed(0)
     return torch.randn(rows, columns, dtype=torch.float64, generator=generator)
 
 
 def condition_number(factor: Tensor) -> float:
-    """That of R with columns of length 1, by power iteration: O(r^2), and right to a factor 2."""
+    """Estimate the condition number of an upper triangular matrix with columns scaled to length 1.
+
+    Power iteration finds the largest singular value and inverse iteration the smallest. That takes
+    O(r^2) time for an (r, r) matrix, and is right to within a factor of 2.
+    """
     if not len(factor):
         return 1.0
     scaled = factor / norms(factor)
-    largest = smallest = probes(len(factor), 2)
+    largest = probes(len(factor), 2)
+    smallest = largest
     for _ in range(6):
         largest = scaled.T @ (scaled @ (largest / norms(largest)))
         smallest = back_solve(scaled, forward_solve(scaled, smallest / norms(smallest)))
     return float((norms(largest).max() * norms(smallest).max()).sqrt())
 
 
-NEGLIGIBLE = 1e-12  # of the largest singular value
-LIKE_LENGTHS = 1e6  # columns whose lengths differ by less than this hide nothing from each other
-WELL_RESOLVED = 1e-9  # of the largest singular value: the usual method gets 7 digits of this one
-
-
 def compact_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """U, s and V with matrix = U diag(s) V', less the directions that are only rounding error.
+    """Return U, s and V with matrix = U diag(s) V', without directions that are rounding error.
 
-    The usual method errs by epsilon times the largest singular value, which may be more than the
-    small ones. One-sided Jacobi errs in each column by epsilon times its own length, but is slower.
+    The error of the usual SVD is epsilon times the largest singular value, so one huge column can
+    hide the small singular values. In that case this uses the slower one-sided Jacobi method,
+    whose error in each column is epsilon times that column's own length.
     """
     left, values, right = torch.linalg.svd(matrix, full_matrices=False)
     lengths = norms(matrix)
-    used = lengths > 0
-    if used.any() and lengths.max() > LIKE_LENGTHS * lengths[used].min():
-        scaled = torch.linalg.svdvals(matrix[:, used] / lengths[used])
-        rank = int((scaled > NEGLIGIBLE * scaled[0]).sum())
+    nonzero = lengths > 0
+    if nonzero.any() and lengths.max() > SIMILAR_LENGTHS * lengths[nonzero].min():
+        scaled_values = torch.linalg.svdvals(matrix[:, nonzero] / lengths[nonzero])
+        rank = int((scaled_values > NEGLIGIBLE * scaled_values[0]).sum())
         if values[rank - 1] < WELL_RESOLVED * values[0]:
             left, values, right = _jacobi_svd(matrix)
-            # Rounding error is what is left when long columns cancel.
+            # Rounding error is what remains when long columns cancel, so the directions to keep
+            # are those with the least cancellation, whatever their singular values.
             uncancelled = values / norms(lengths[:, None] * right)
-            real = uncancelled.nan_to_num(0).topk(rank).indices.sort().values
-            return left[:, real], values[real], right[:, real]
-    real = values > NEGLIGIBLE * values[:1]
-    return left[:, real], values[real], right[real].T
+            kept = uncancelled.nan_to_num(0).topk(rank).indices.sort().values
+            return left[:, kept], values[kept], right[:, kept]
+    kept = values > NEGLIGIBLE * values[:1]
+    return left[:, kept], values[kept], right[kept].T
 
 
 def _jacobi_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    from scipy.linalg.lapack import dgejsv  # slow to import, and seldom needed
+    from scipy.linalg.lapack import dgejsv  # SciPy is slow to import, and this is seldom needed.
 
     height, width = matrix.shape
     tall = np.pad(matrix.numpy(), ((0, max(0, width - height)), (0, 0)))

@@ -1,6 +1,8 @@
-"""The moments of every fold, from one pass: each part is summed once, and the sums are merged.
+"""The folds of a cross-validation: which rows are in each, and the moments of each.
 
-Folds for cross-validation, as the moments of disjoint parts of the training rows.
+The training rows are divided into disjoint parts. A fold holds out one part for scoring and trains
+on others. `FoldAssignment` says which part a row is in. `measure_folds` sums every part in one
+pass and merges those sums into `FoldMoments`, so more folds take no more passes.
 """
 
 from collections import deque
@@ -8,56 +10,241 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import accumulate
-from typing import NamedTuple
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.decompositions import qr_r
-from lit_linreg.engine.linalg.gram import SAMPLE_ROWS, augmented, block_grams
-from lit_linreg.engine.linalg.moments import (
-    MAX_GRAM_LOSS,
-    QR_ROWS,
-    Moments,
-    UnusableRowsError,
-    by_cholesky,
-    measure_moments,
-    varying,
-)
-from lit_linreg.engine.linalg.rows import Batch, Rows, join, zeros
+from lit_linreg.engine.linalg.gram import ShiftedGram, block_grams, rough_mean
+from lit_linreg.engine.linalg.moments import QR_ROWS, Moments, UnusableRowsError, measure_moments
+from lit_linreg.engine.linalg.partial_moments import FactorSums, GramSums, PartialMoments
+from lit_linreg.engine.linalg.ranks import Ranks
+from lit_linreg.engine.linalg.rows import Batch, Rows, join
 
-DEFAULT_FOLDS = 5  # for choosing an alpha, where none are asked for
+Sums = TypeVar("Sums", bound=PartialMoments)
+
+DEFAULT_FOLDS = 5  # An alpha is chosen on this many folds if the user has asked for none.
+MAX_ENTRIES = 2**28  # The matrices of all the parts may take 2 GB together.
+MAX_WAITING_ENTRIES = 2**24  # Short blocks that wait to be joined may take 128 MB together.
+
+
+@dataclass(frozen=True)
+class FoldAssignment:
+    """The rule that assigns each training row to one of the parts that folds are made of.
+
+    Attributes:
+        parts: The number of parts.
+        part_of: A function from row numbers (`Batch.row`) to part numbers, both on the CPU.
+        order: The kind of split that the parts follow, such as "random" or "time".
+        asked: Whether the user asked for cross-validation. If not, the folds only choose an alpha.
+    """
+
+    parts: int
+    part_of: Callable[[Tensor], Tensor]
+    order: str
+    asked: bool
+
+    @property
+    def forward(self) -> bool:
+        """Whether each fold trains only on earlier parts, as a time series requires."""
+        return self.order == "time"
+
+    def blocks_by_part(self, rows: Rows) -> Iterator[tuple[int, Batch]]:
+        """Make one pass over `rows`, yielding (part, block) for blocks that lie in one part."""
+        for block in rows:
+            assert block.row is not None
+            part = self.part_of(block.row.cpu())
+            # Random folds are contiguous in the shuffled store, so their blocks need no sorting.
+            by_part = None
+            if (part.diff() < 0).any():
+                by_part = torch.from_numpy(part.to(torch.int16).numpy().argsort(kind="stable"))
+                part = part[by_part]
+                by_part = by_part.to(block.x.device)
+            present, sizes = part.unique_consecutive(return_counts=True)
+            start = 0
+            for number, size in zip(present.tolist(), sizes.tolist(), strict=True):
+                run = slice(start, start + size)
+                yield number, block.take(run if by_part is None else by_part[run])
+                start += size
+
+    def rows_in(self, rows: Rows, parts: list[int]) -> Rows:
+        """Return those of `rows` that lie in the given parts."""
+        wanted = set(parts)
+
+        def read() -> Iterator[Batch]:
+            return (block for part, block in self.blocks_by_part(rows) if part in wanted)
+
+        return replace(rows, read=read)
+
+    divided = blocks_by_part  # SHIM: use blocks_by_part
+    only = rows_in  # SHIM: use rows_in
 
 
 @dataclass(frozen=True)
 class FoldMoments:
+    """The moments from which every fold of a cross-validation can be fitted and scored.
+
+    Attributes:
+        parts: The moments of each part of the training rows.
+        forward: Whether each fold trains only on earlier parts, as a time series requires.
+        training: The moments of each fold's training rows, in the order of `splits`. It is empty
+            for `interleaved` folds.
+        whole: The moments of all the parts together, if Gram matrices were accurate enough.
+    """
+
     parts: list[Moments]
-    forward: bool = False  # each fold trains only on earlier parts, as for a time series
-    training: list[Moments] = field(default_factory=list)  # of each of `splits`, if measured
-    whole: Moments | None = None  # of all the parts together, if Gram matrices were good enough
+    forward: bool = False
+    training: list[Moments] = field(default_factory=list)
+    whole: Moments | None = None
 
     @classmethod
     def interleaved(cls, rows: Rows, count: int) -> "FoldMoments":
-        """Row i is in part i mod `count`. Each part takes a pass; an empty one is left out."""
+        """Measure `count` parts, with row i in part i mod `count`. Every rank must call this.
+
+        This is for rows that have no `FoldAssignment`, such as arrays and users' loaders. Each
+        part is measured in passes of its own, and an empty part is left out.
+        """
         parts = []
         for part in range(count):
+            part_rows = replace(rows, read=partial(_interleaved_blocks, rows, count, part))
             try:
-                parts.append(
-                    measure_moments(replace(rows, read=partial(_every, rows, count, part)))
-                )
+                parts.append(measure_moments(part_rows))
             except UnusableRowsError:
                 continue
         return cls(parts)
 
     def splits(self) -> list[tuple[list[int], int]]:
-        """For each fold, the parts that it trains on and the part that it is scored on."""
-        places = range(len(self.parts))
+        """Return, for each fold, the parts that it trains on and the part that it is scored on."""
+        parts = range(len(self.parts))
         if self.forward:
-            return [(list(range(held)), held) for held in places[1:]]
-        return [([place for place in places if place != held], held) for held in places]
+            return [(list(range(held_out)), held_out) for held_out in parts[1:]]
+        return [([part for part in parts if part != held_out], held_out) for held_out in parts]
 
 
-def _every(rows: Rows, count: int, part: int) -> Iterator[Batch]:
+Folding = FoldAssignment  # SHIM: use FoldAssignment
+Folds = FoldMoments  # SHIM: use FoldMoments
+
+
+def measure_folds(rows: Rows, folding: FoldAssignment, careful: bool) -> FoldMoments:
+    """Compute the moments of every part and of every fold's training rows.
+
+    One pass sums a Gram matrix for each part. If that would cost any fold too many digits, a
+    second pass uses QR. With `careful`, QR is used from the start. Every rank must call this.
+    """
+    by_grams = None if careful else _folds_by_grams(rows, folding)
+    return by_grams or _folds_by_qr(rows, folding)
+
+
+def _folds_by_grams(rows: Rows, folding: FoldAssignment) -> FoldMoments | None:
+    """Return None if the Gram matrix of any fold's training rows would lose too many digits."""
+    parts = _merge_across_ranks(_sum_grams(rows, folding), folding.parts, rows.ranks)
+    training = []
+    for sums in _training_sums(parts, folding.forward):
+        moments = sums.accurate_moments(rows.terms)
+        if moments is None:
+            return None
+        training.append(moments)
+    return FoldMoments(
+        parts=[part.moments(rows.terms) for part in parts],
+        forward=folding.forward,
+        training=training,
+        whole=reduce(_merge, parts).accurate_moments(rows.terms),
+    )
+
+
+def _folds_by_qr(rows: Rows, folding: FoldAssignment) -> FoldMoments:
+    parts = _merge_across_ranks(_sum_factors(rows, folding), folding.parts, rows.ranks)
+    return FoldMoments(
+        parts=[part.moments(rows.terms) for part in parts],
+        forward=folding.forward,
+        training=[sums.moments(rows.terms) for sums in _training_sums(parts, folding.forward)],
+    )
+
+
+def _sum_grams(rows: Rows, folding: FoldAssignment) -> dict[int, GramSums]:
+    """Sum this rank's rows of each part, about a shift taken from the part's first block."""
+    shifts: dict[int, Tensor] = {}
+    parts_in_progress: deque[int] = deque()  # `block_grams` takes blocks ahead of its results.
+
+    def shifted_blocks() -> Iterator[tuple[Batch, Tensor]]:
+        for part, block in _join_short_blocks(folding.blocks_by_part(rows)):
+            if part not in shifts:
+                shifts[part] = rough_mean(block)
+            parts_in_progress.append(part)
+            yield block, shifts[part]
+
+    counts: dict[int, int] = {}
+    matrices: dict[int, Tensor] = {}
+    for size, matrix in block_grams(shifted_blocks(), rows):
+        part = parts_in_progress.popleft()
+        if part in matrices:
+            counts[part] += size
+            matrices[part] += matrix
+        else:
+            counts[part] = size
+            matrices[part] = matrix
+    return {
+        part: GramSums.of(ShiftedGram(rows=counts[part], shift=shifts[part], matrix=matrix))
+        for part, matrix in matrices.items()
+    }
+
+
+def _join_short_blocks(blocks: Iterator[tuple[int, Batch]]) -> Iterator[tuple[int, Batch]]:
+    """Join each part's blocks until they are as tall as wide, and so worth a Gram matrix."""
+    waiting: dict[int, list[Batch]] = {}
+    waiting_entries = 0
+    for part, block in blocks:
+        waiting.setdefault(part, []).append(block)
+        waiting_entries += block.x.numel()
+        is_tall = sum(len(each.x) for each in waiting[part]) >= block.x.shape[1]
+        if is_tall or waiting_entries > MAX_WAITING_ENTRIES:
+            joined = join(waiting.pop(part))
+            waiting_entries -= joined.x.numel()
+            yield part, joined
+    for part, left_over in waiting.items():
+        yield part, join(left_over)
+
+
+def _sum_factors(rows: Rows, folding: FoldAssignment) -> dict[int, FactorSums]:
+    """Factor this rank's rows of each part by QR."""
+    totals: dict[int, FactorSums] = {}
+    for part, block in folding.blocks_by_part(rows):
+        for start in range(0, len(block.x), QR_ROWS):
+            sums = FactorSums.of(block.take(slice(start, start + QR_ROWS)))
+            totals[part] = totals[part].merge(sums) if part in totals else sums
+    return totals
+
+
+def _merge_across_ranks(own: dict[int, Sums], parts: int, ranks: Ranks) -> list[Sums]:
+    """Merge the ranks' sums of each part. `own` is emptied on the way, to save memory."""
+    merged = []
+    for part in range(parts):
+        shares = ranks.collect(own.pop(part, None))
+        merged.append(reduce(_merge, [share for share in shares if share is not None]))
+    return merged
+
+
+def _training_sums(parts: list[Sums], forward: bool) -> Iterator[Sums]:
+    """Yield the sums of each fold's training rows, from running sums taken from both ends.
+
+    The held-out part is never subtracted from a total, so an outlier in it costs no digits.
+    """
+    prefixes = accumulate(parts[:-1], _merge)
+    if forward or len(parts) < 2:
+        yield from prefixes
+        return
+    suffixes = list(accumulate(reversed(parts[1:]), _merge))
+    yield suffixes.pop()
+    for prefix in prefixes:
+        yield prefix.merge(suffixes.pop()) if suffixes else prefix
+
+
+def _merge(first: Sums, second: Sums) -> Sums:
+    return first.merge(second)
+
+
+def _interleaved_blocks(rows: Rows, count: int, part: int) -> Iterator[Batch]:
+    """Yield the rows whose number is `part` modulo `count`. Rows without numbers are counted."""
     seen = 0
     for block in rows:
         if block.row is None:
@@ -65,220 +252,3 @@ def _every(rows: Rows, count: int, part: int) -> Iterator[Batch]:
         else:
             yield block.take(block.row % count == part)
         seen += len(block.x)
-
-
-MAX_ENTRIES = 2**28  # in the parts' matrices together, which is 2 GB
-MAX_WAITING_ENTRIES = 2**24
-
-
-@dataclass(frozen=True)
-class FoldAssignment:
-    """How the training rows are divided into parts."""
-
-    parts: int
-    part_of: Callable[[Tensor], Tensor]  # from `Batch.row`, both on the CPU
-    order: str  # the kind of split
-    asked: bool  # by the user, and not only for choosing an alpha
-
-    @property
-    def forward(self) -> bool:
-        return self.order == "time"
-
-    def blocks_by_part(self, rows: Rows) -> Iterator[tuple[int, Batch]]:
-        """One pass, in blocks that each lie in one part."""
-        for block in rows:
-            assert block.row is not None
-            part = self.part_of(block.row.cpu())
-            order = None  # random folds need none, as they are stretches of the store
-            if (part.diff() < 0).any():
-                order = torch.from_numpy(part.to(torch.int16).numpy().argsort(kind="stable"))
-                part, order = part[order], order.to(block.x.device)
-            present, sizes = part.unique_consecutive(return_counts=True)
-            start = 0
-            for number, size in zip(present.tolist(), sizes.tolist(), strict=True):
-                own = slice(start, start + size)
-                yield number, block.take(own if order is None else order[own])
-                start += size
-
-    def rows_in(self, rows: Rows, parts: list[int]) -> Rows:
-        wanted = set(parts)
-        return replace(rows, read=lambda: (b for n, b in self.blocks_by_part(rows) if n in wanted))
-
-    divided = blocks_by_part  # SHIM: use blocks_by_part
-    only = rows_in  # SHIM: use rows_in
-
-
-Folding = FoldAssignment  # SHIM: use FoldAssignment
-Folds = FoldMoments  # SHIM: use FoldMoments
-
-
-class _Sums(NamedTuple):
-    """Of the columns [x, y] of some rows. A constant's mean is exact, and its scatter is 0."""
-
-    rows: int
-    weight: float
-    mean: Tensor  # (p + k,)
-    scatter: Tensor  # the centred Gram matrix or, on the way by QR, its factor
-    squares: Tensor | float = 0.0  # (p + k,) as summed before centring, which rounding follows
-
-
-def measure_folds(rows: Rows, folding: FoldAssignment, careful: bool) -> FoldMoments:
-    """By Gram matrices, unless `careful` or a fold's would lose digits. For every rank."""
-    if not careful:
-        parts = _on_all_ranks(rows, folding, _grams(rows, folding), _merged_grams)
-        merged = _training(parts, folding.forward, _merged_grams)
-        training = [_by_cholesky(each, rows.terms) for each in merged]
-        if all(training):
-            factored = [_moments(p._replace(scatter=_root(p.scatter)), rows.terms) for p in parts]
-            whole = _by_cholesky(reduce(_merged_grams, parts), rows.terms)
-            return FoldMoments(factored, folding.forward, list(filter(None, training)), whole)
-    parts = _on_all_ranks(rows, folding, _factors(rows, folding), _merged_factors)
-    merged = _training(parts, folding.forward, _merged_factors)
-    moments = partial(_moments, terms=rows.terms)
-    return FoldMoments(list(map(moments, parts)), folding.forward, list(map(moments, merged)))
-
-
-Merge = Callable[[_Sums, _Sums], _Sums]
-
-
-def _shift(block: Batch) -> Tensor:
-    """Near the block's means, and exactly a constant column's value."""
-    sample = block.take(slice(None, None, max(1, len(block.x) // SAMPLE_ROWS)))
-    values = torch.cat([sample.x, sample.y], dim=1)
-    return values[0] + (values - values[0]).mean(0)
-
-
-def _joined(divided: Iterator[tuple[int, Batch]]) -> Iterator[tuple[int, Batch]]:
-    """Each part's blocks, joined until they are tall enough to repay a Gram matrix of their own."""
-    waiting: dict[int, list[Batch]] = {}
-    entries = 0
-    for part, block in divided:
-        waiting.setdefault(part, []).append(block)
-        entries += block.x.numel()
-        is_tall = sum(len(each.x) for each in waiting[part]) >= block.x.shape[1]
-        if is_tall or entries > MAX_WAITING_ENTRIES:
-            joined = join(waiting.pop(part))
-            entries -= joined.x.numel()
-            yield part, joined
-    yield from ((part, join(blocks)) for part, blocks in waiting.items())
-
-
-def _grams(rows: Rows, folding: FoldAssignment) -> dict[int, _Sums]:
-    shifts: dict[int, Tensor] = {}
-    turns: deque[int] = deque()  # the parts of the blocks that are being multiplied
-
-    def shifted() -> Iterator[tuple[Batch, Tensor]]:
-        for part, block in _joined(folding.blocks_by_part(rows)):
-            if part not in shifts:
-                shifts[part] = _shift(block)
-            turns.append(part)
-            yield block, shifts[part]
-
-    totals: dict[int, tuple[int, Tensor]] = {}
-    for size, gram in block_grams(shifted(), rows):
-        part = turns.popleft()
-        count, total = totals.get(part, (0, None))
-        totals[part] = (count + size, gram if total is None else total.add_(gram))
-    found = {}
-    for part, (count, total) in totals.items():
-        gram = total.cpu()
-        weight, sums = float(gram[-1, -1]), gram[-1, :-1]
-        centred = torch.addr(gram[:-1, :-1], sums, sums / weight, alpha=-1)
-        found[part] = _Sums(
-            count, weight, shifts[part].cpu() + sums / weight, centred, gram.diagonal()[:-1].clone()
-        )
-    return found
-
-
-def _factors(rows: Rows, folding: FoldAssignment) -> dict[int, _Sums]:
-    found: dict[int, _Sums] = {}
-    for part, block in folding.blocks_by_part(rows):
-        for start in range(0, len(block.x), QR_ROWS):
-            piece = block.take(slice(start, start + QR_ROWS))
-            shift = _shift(piece)
-            upper = qr_r(augmented(piece, shift).roll(1, dims=1)).cpu()  # of [1, x, y]
-            mean = shift.cpu() + upper[0, 1:] / upper[0, 0]
-            sums = _Sums(len(piece.x), float(upper[0, 0]) ** 2, mean, upper[1:, 1:])
-            found[part] = _merged_factors(found[part], sums) if part in found else sums
-    return found
-
-
-def _between(one: _Sums, other: _Sums) -> tuple[_Sums, Tensor]:
-    """Chan's update: both together, and the row that the distance between their means adds."""
-    weight = one.weight + other.weight
-    step = other.mean - one.mean
-    both = _Sums(one.rows + other.rows, weight, one.mean + step * (other.weight / weight), zeros(0))
-    return both, step * (one.weight * other.weight / weight) ** 0.5
-
-
-def _merged_grams(one: _Sums, other: _Sums) -> _Sums:
-    both, row = _between(one, other)
-    scatter = (one.scatter + other.scatter).addr_(row, row)
-    return both._replace(scatter=scatter, squares=one.squares + other.squares + row.square())
-
-
-def _merged_factors(one: _Sums, other: _Sums) -> _Sums:
-    both, row = _between(one, other)
-    return both._replace(scatter=qr_r(torch.cat([one.scatter, other.scatter, row[None]])))
-
-
-def _on_all_ranks(
-    rows: Rows, folding: FoldAssignment, own: dict[int, _Sums], merge: Merge
-) -> list[_Sums]:
-    parts = []
-    for part in range(folding.parts):
-        shares = filter(None, rows.ranks.collect(own.pop(part, None)))
-        parts.append(reduce(merge, shares))
-    return parts
-
-
-def _training(parts: list[_Sums], forward: bool, merge: Merge) -> Iterator[_Sums]:
-    """Each fold's training rows. Nothing is subtracted, so a held-out outlier leaves no trace."""
-    earlier = accumulate(parts[:-1], merge)
-    if forward or len(parts) < 2:
-        yield from earlier
-        return
-    later = list(accumulate(reversed(parts[1:]), merge))
-    yield later.pop()
-    for before in earlier:
-        yield merge(before, later.pop()) if later else before
-
-
-def _root(gram: Tensor) -> Tensor:
-    """R with R'R = gram, which may be singular."""
-    scale = gram.diagonal().clamp(min=0).sqrt()
-    unit = torch.where(scale > 0, scale, 1)
-    scaled = gram / unit.outer(unit)
-    scaled.diagonal().fill_(1)
-    upper, failed = torch.linalg.cholesky_ex(scaled, upper=True)
-    if failed:
-        values, vectors = torch.linalg.eigh(scaled)
-        upper = qr_r(values.clamp(min=0).sqrt()[:, None] * vectors.T)
-    root: Tensor = upper * scale
-    return root
-
-
-def _moments(sums: _Sums, terms: int) -> Moments:
-    """From sums that hold a factor."""
-    upper = sums.scatter * varying(sums.scatter.square().sum(0), sums.mean, sums.weight)
-    return Moments(
-        rows=sums.rows,
-        total_weight=sums.weight,
-        x_mean=sums.mean[:terms],
-        y_mean=sums.mean[terms:],
-        factor=upper[:, :terms],
-        projected=upper[:, terms:],
-        residual_ss=zeros(len(sums.mean) - terms),
-        gram_condition=None,
-    )
-
-
-def _by_cholesky(sums: _Sums, terms: int) -> Moments | None:
-    blank = _moments(sums._replace(scatter=zeros(0, len(sums.mean))), terms)
-    found = by_cholesky(blank, torch.block_diag(sums.scatter, zeros(1, 1) + sums.weight))
-    if found is None or found.gram_condition is None:
-        return None
-    cancellation = float((sums.squares / sums.scatter.diagonal()).nan_to_num(1).abs().max())
-    if found.gram_condition**2 * cancellation > MAX_GRAM_LOSS:
-        return None
-    return replace(found, cancellation=cancellation)

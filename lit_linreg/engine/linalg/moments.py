@@ -1,4 +1,9 @@
-"""Moments: all that least squares needs to know about the rows, in a few small tensors."""
+"""`Moments`: everything that least squares needs to know about the rows, in a few small tensors.
+
+There are two ways to compute them. Summing the Gram matrix X'X and taking its Cholesky factor is
+fast, but squares the condition number and so can lose digits. A QR decomposition of the rows keeps
+those digits, but is slower. `measure_moments` chooses between the two.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,146 +16,235 @@ from lit_linreg.engine.linalg.decompositions import condition_number, forward_so
 from lit_linreg.engine.linalg.gram import ShiftedGram, augmented, shifted_gram
 from lit_linreg.engine.linalg.rows import EPSILON, Rows, zeros
 
-SMALL_ENTRIES = 200_000  # up to here the careful methods cost milliseconds, so they always run
-MAX_GRAM_LOSS = 1e6  # a Gram matrix may magnify rounding errors this much: 10 digits remain
-QR_ROWS = 8192  # at a time: on repeated values, as dummies have, its error grows with the height
-CONSTANT_SPREAD = 4 * EPSILON  # as a share of the column's own magnitude
+# On data with at most this many values QR takes milliseconds, so it is always used.
+SMALL_ENTRIES = 200_000
+# Going through the Gram matrix may magnify rounding errors this much, which leaves 10 digits.
+MAX_GRAM_LOSS = 1e6
+# QR takes this many rows at a time. On repeated values, such as dummies, its error grows with the
+# number of rows.
+QR_ROWS = 8192
+# A column is constant if its standard deviation is at most this share of its mean.
+CONSTANT_SPREAD = 4 * EPSILON
 
 
 class UnusableRowsError(ValueError):
-    """There are no rows, or their squares are not finite."""
+    """There are no rows, or the sums of their squares are not finite."""
 
 
 @dataclass(frozen=True)
 class Moments:
-    """For any w, the centred rows' squared error is |factor w - projected|^2 + residual_ss."""
+    """The sufficient statistics of least squares: a summary that can stand in for the rows.
+
+    Let X (n, p) and Y (n, k) be the rows less their means, each row multiplied by the square root
+    of its weight. `factor` and `projected` form a small problem with the same squared error: for
+    any weights w (p,), and for each target,
+
+        |X w - Y|^2 = |factor w - projected|^2 + residual_ss
+
+    It follows that factor' factor = X'X and factor' projected = X'Y. So least squares, ridge and
+    the lasso can be solved and scored from the moments, whose size does not depend on n. The
+    factor has f rows, where f is at most p + k.
+
+    Attributes:
+        rows: The number of rows, over all ranks.
+        total_weight: The sum of the row weights, which equals `rows` if there are no weights.
+        x_mean: The weighted means of the terms, shaped (p,).
+        y_mean: The weighted means of the targets, shaped (k,).
+        factor: The upper triangular R in X = QR, shaped (f, p). A constant term's column is
+            exactly zero.
+        projected: Q'Y, shaped (f, k).
+        residual_ss: The part (k,) of the sum of squares of Y that is not in `projected`. It is
+            zero after QR, which keeps that part in further rows of `projected`.
+        gram_condition: The factor's condition number if it came from Cholesky, or None after QR.
+        cancellation: How many times centring the Gram matrix magnified its rounding errors.
+        absorbed: How many fixed effects were subtracted from the rows, not counting a constant.
+        raw_lengths: If fixed effects were subtracted, the column lengths (p + k,) to which the
+            rounding errors of that subtraction are proportional.
+    """
 
     rows: int
-    total_weight: float  # the sum of the rows' weights
-    x_mean: Tensor  # (p,)
-    y_mean: Tensor  # (k,)
-    factor: Tensor  # (m, p) upper triangular; the column of a constant term is exactly zero
-    projected: Tensor  # (m, k)
-    residual_ss: Tensor  # (k,)
-    gram_condition: float | None  # None where the factor came from QR
-    cancellation: float = 1.0  # by how much centring the Gram matrix magnified its errors
-    absorbed: int = 0  # the effects that were taken out of these rows, besides a constant
-    raw_lengths: Tensor | None = None  # (p + k,) what the errors of that subtraction follow
+    total_weight: float
+    x_mean: Tensor
+    y_mean: Tensor
+    factor: Tensor
+    projected: Tensor
+    residual_ss: Tensor
+    gram_condition: float | None
+    cancellation: float = 1.0
+    absorbed: int = 0
+    raw_lengths: Tensor | None = None
 
     @cached_property
     def x_spread(self) -> Tensor:
-        """Standard deviations, (p,)."""
+        """The weighted standard deviations of the terms, shaped (p,)."""
         return norms(self.factor) / self.total_weight**0.5  # type: ignore[no-any-return]
 
     @cached_property
     def x_covariance(self) -> Tensor:
-        """(p, p), by NumPy, which computes only half of a symmetric product."""
-        factor = self.factor.numpy()
+        """The weighted covariance matrix of the terms, shaped (p, p)."""
+        factor = self.factor.numpy()  # NumPy computes only half of a symmetric product.
         return torch.from_numpy(factor.T @ factor) / self.total_weight
+
+    @cached_property
+    def y_variance(self) -> Tensor:
+        """The weighted variances of the targets, shaped (k,)."""
+        return (self.projected.square().sum(0) + self.residual_ss) / self.total_weight
 
     @property
     def x_length(self) -> Tensor:
-        """The lengths of the columns before centring, which their rounding errors follow, (p,)."""
+        """The terms' lengths (p,) before centring, to which their rounding is proportional."""
         if self.raw_lengths is not None:
             return self.raw_lengths[: len(self.x_mean)]
         return math.sqrt(self.total_weight) * self.x_spread.hypot(self.x_mean)
 
-    @cached_property
-    def y_variance(self) -> Tensor:
-        return (self.projected.square().sum(0) + self.residual_ss) / self.total_weight
-
     @property
     def y_length(self) -> Tensor:
-        """The same for the targets, (k,)."""
+        """The targets' lengths (k,) before centring, to which their rounding is proportional."""
         if self.raw_lengths is not None:
             return self.raw_lengths[len(self.x_mean) :]
         return math.sqrt(self.total_weight) * self.y_variance.sqrt().hypot(self.y_mean)
 
     @property
     def sum_error(self) -> float:
-        """The error to allow for in a sum over the rows, as a share of the size of its terms."""
+        """The rounding error to allow for in a sum over the rows, relative to its summands."""
         return EPSILON * self.cancellation * (8 + min(self.rows, QR_ROWS) / 8)
 
     @property
     def factor_error(self) -> float:
-        """A bound on what QR has got wrong in a column of the factor, as a share of its length."""
+        """A bound on QR's rounding error in a column of `factor`, relative to its length."""
         return 4 * EPSILON * min(self.rows, QR_ROWS)
 
     @property
     def small(self) -> bool:
+        """Whether the data is so small that the most accurate method costs next to nothing."""
         return is_small(self.rows, len(self.x_mean) + len(self.y_mean))
 
 
+def measure_moments(rows: Rows, gram: ShiftedGram | None = None) -> Moments:
+    """Compute the moments of `rows` in one or two passes. Every rank must call this.
+
+    The first pass sums the Gram matrix, and is skipped if that is given as `gram`. A second pass,
+    by QR, follows if the data is small or the Cholesky factor would lose too many digits.
+
+    Raises:
+        UnusableRowsError: If there are no rows, or a value is not finite or is too large.
+    """
+    if gram is None:
+        gram = shifted_gram(rows)
+    if gram.rows == 0:
+        raise UnusableRowsError("there are no rows to fit")
+    if not gram.matrix.isfinite().all():
+        raise UnusableRowsError("a value is missing, infinite or beyond 1e150 in size")
+    total_weight = float(gram.matrix[-1, -1])
+    mean = gram.shift + gram.matrix[-1, :-1] / total_weight
+    means = means_only(rows=gram.rows, total_weight=total_weight, mean=mean, terms=rows.terms)
+    by_gram = None if means.small else by_cholesky(means, gram.matrix)
+    return by_gram or _by_qr(means, rows)
+
+
 def is_small(rows: int, columns: int) -> bool:
+    """Return whether data of this shape is so small that QR takes only milliseconds."""
     return rows * columns <= SMALL_ENTRIES
 
 
-def measure_moments(rows: Rows, gram: ShiftedGram | None = None) -> Moments:
-    """One Gram pass, then a QR pass if that is cheap or the Gram matrix would lose digits."""
-    summed = shifted_gram(rows) if gram is None else gram
-    count, shift, matrix = summed.rows, summed.shift, summed.matrix
-    if count == 0:
-        raise UnusableRowsError("there are no rows to fit")
-    if not matrix.isfinite().all():
-        raise UnusableRowsError("a value is missing, infinite or beyond 1e150 in size")
-    p, k, weight = rows.terms, rows.targets, float(matrix[-1, -1])
-    mean = shift + matrix[-1, :-1] / weight
-    blank = Moments(count, weight, mean[:p], mean[p:], zeros(0, p), zeros(0, k), zeros(k), None)
-    quick = None if blank.small else by_cholesky(blank, matrix)
-    return quick or _by_qr(blank, rows)
-
-
-def varying(squares: Tensor, mean: Tensor, weight: float) -> Tensor:
-    return (squares.clamp(min=0) / weight).sqrt() > CONSTANT_SPREAD * mean.abs()
-
-
-def by_cholesky(blank: Moments, gram: Tensor) -> Moments | None:
-    p, sums = len(blank.x_mean), gram[-1, :-1]
-    centred = torch.addr(gram[:-1, :-1], sums, sums / blank.total_weight, alpha=-1)
-    varies = varying(
-        centred.diagonal(), torch.cat([blank.x_mean, blank.y_mean]), blank.total_weight
+def means_only(rows: int, total_weight: float, mean: Tensor, terms: int) -> Moments:
+    """Return moments with the given means (p + k,) of [x, y], and a factor that is still empty."""
+    targets = len(mean) - terms
+    return Moments(
+        rows=rows,
+        total_weight=total_weight,
+        x_mean=mean[:terms],
+        y_mean=mean[terms:],
+        factor=zeros(0, terms),
+        projected=zeros(0, targets),
+        residual_ss=zeros(targets),
+        gram_condition=None,
     )
-    # A shift far from the mean costs digits as well: the centring above cancels.
-    cancelled = (gram.diagonal()[:-1] / centred.diagonal())[varies]
+
+
+def centred_gram(gram: Tensor) -> Tensor:
+    """Turn the Gram matrix of [x, y, 1], under any shift, into that of [x, y] about their means."""
+    sums = gram[-1, :-1]
+    return torch.addr(gram[:-1, :-1], sums, sums / float(gram[-1, -1]), alpha=-1)
+
+
+def by_cholesky(means: Moments, gram: Tensor) -> Moments | None:
+    """Complete the result of `means_only` from the Gram matrix of [x, y, 1], under any shift.
+
+    Return None if the Cholesky decomposition fails or would lose too many digits.
+    """
+    p = len(means.x_mean)
+    centred = centred_gram(gram)
+    mean = torch.cat([means.x_mean, means.y_mean])
+    varies = _varying(centred.diagonal(), mean, means.total_weight)
+    # If the shift was far from the mean, centring has cancelled digits too.
+    cancellations = (gram.diagonal()[:-1] / centred.diagonal())[varies]
+
+    # A constant term would make the matrix singular, so it becomes a row of the identity for now.
     centred *= varies * varies[:, None]
     centred.diagonal()[:p][~varies[:p]] = 1
     factor, failed = torch.linalg.cholesky_ex(centred[:p, :p], upper=True)
-    if failed or not len(cancelled):
+    if failed or not len(cancellations):
         return None
     condition = condition_number(factor)
-    if not condition**2 * float(cancelled.max()) <= MAX_GRAM_LOSS:
+    cancellation = float(cancellations.max())
+    if not condition**2 * cancellation <= MAX_GRAM_LOSS:  # This form also catches NaN.
         return None
+
     projected = forward_solve(factor, centred[:p, p:])
     residual_ss = (centred.diagonal()[p:] - projected.square().sum(0)).clamp(min=0)
     return replace(
-        blank,
+        means,
         factor=factor * varies[:p],
         projected=projected,
         residual_ss=residual_ss,
         gram_condition=condition,
-        cancellation=float(cancelled.max()),
+        cancellation=cancellation,
     )
 
 
-def _merged(first: Tensor, second: Tensor) -> Tensor:
+def from_factor(rows: int, total_weight: float, mean: Tensor, upper: Tensor, terms: int) -> Moments:
+    """Return the moments, given the means (p + k,) of [x, y] and the R factor about those means."""
+    upper = upper * _varying(upper.square().sum(0), mean, total_weight)
+    means = means_only(rows=rows, total_weight=total_weight, mean=mean, terms=terms)
+    return replace(means, factor=upper[:, :terms], projected=upper[:, terms:])
+
+
+def _by_qr(means: Moments, rows: Rows) -> Moments:
+    """Compute the moments in one pass by tall-skinny QR, which merges the factors of blocks.
+
+    The decomposed matrix is [1, x - mean, y - mean]. Its column of ones removes what rounding has
+    left of the means.
+    """
+    mean = torch.cat([means.x_mean, means.y_mean])
+    width = len(mean) + 1
+    shift = mean.to(rows.ranks.device)
+    own = rows.zeros(0, width)
+    for block in rows:
+        for piece in augmented(block, shift).roll(1, dims=1).split(QR_ROWS):
+            # Each piece is factored by itself first. Adding many small terms straight onto a large
+            # factor would round them all in the same direction.
+            own = _merge_factors(own, qr_r(piece))
+
+    # The ranks share their factors one at a time, so that memory does not grow with their number.
+    whole = zeros(0, width)
+    for rank, height in enumerate(rows.ranks.collect(len(own))):
+        if height:
+            part = rows.ranks.sum(own if rank == rows.ranks.rank else zeros(height, width))
+            whole = _merge_factors(whole, part)
+    return from_factor(
+        rows=means.rows,
+        total_weight=means.total_weight,
+        mean=mean + whole[0, 1:] / whole[0, 0],
+        upper=whole[1:, 1:],
+        terms=rows.terms,
+    )
+
+
+def _merge_factors(first: Tensor, second: Tensor) -> Tensor:
     return qr_r(torch.cat([first, second])) if len(first) else second
 
 
-def _by_qr(blank: Moments, rows: Rows) -> Moments:
-    """QR of [1, x, y], block on block. The ones take out what rounding left of the means."""
-    p, mean = rows.terms, torch.cat([blank.x_mean, blank.y_mean])
-    own, shift = rows.zeros(0, len(mean) + 1), mean.to(rows.ranks.device)
-    for block in rows:
-        for piece in augmented(block, shift).roll(1, dims=1).split(QR_ROWS):
-            # By itself first: long sums of small terms onto `own` would round all one way.
-            own = _merged(own, qr_r(piece))
-    whole = zeros(0, own.shape[1])
-    for rank, height in enumerate(rows.ranks.collect(len(own))):
-        if height:  # one rank's factor at a time, so that memory does not grow with the ranks
-            part = rows.ranks.sum(own if rank == rows.ranks.rank else zeros(height, own.shape[1]))
-            whole = _merged(whole, part)
-    mean = mean + whole[0, 1:] / whole[0, 0]
-    centred = whole[1:, 1:] * varying(whole[1:, 1:].square().sum(0), mean, blank.total_weight)
-    return replace(
-        blank, x_mean=mean[:p], y_mean=mean[p:], factor=centred[:, :p], projected=centred[:, p:]
-    )
+def _varying(squares: Tensor, mean: Tensor, total_weight: float) -> Tensor:
+    """Return a mask of the columns that are not constant, given their centred sums of squares."""
+    return (squares.clamp(min=0) / total_weight).sqrt() > CONSTANT_SPREAD * mean.abs()

@@ -1,4 +1,9 @@
-"""Rows as the mathematics sees them: blocks that can be read again, shared among ranks."""
+"""`Batch` and `Rows`: the form in which the solvers and the statistics see any data.
+
+Whether the data is an array, a file larger than memory or a user's loader, it arrives as `Rows`,
+which can be read from start to end any number of times, one `Batch` at a time. One such reading is
+called a pass, and a batch within a pass is called a block.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,51 +15,78 @@ from torch import Tensor
 from lit_linreg.engine.linalg.ranks import Ranks as Ranks  # SHIM: import Ranks from ranks
 
 EPSILON = torch.finfo(torch.float64).eps
-MIN_BLOCK_ROWS = 2048
-CACHED_ENTRIES = 2**17
-
-
-def block_rows(width: int) -> int:
-    """The most rows in a block: about 16 MB, but enough of them to keep a product efficient."""
-    return max(2 * MIN_BLOCK_ROWS, 2**21 // max(width, 1))
-
-
-def zeros(*shape: int, device: torch.device | None = None) -> Tensor:
-    return torch.zeros(shape, dtype=torch.float64, device=device)
+MIN_BLOCK_ROWS = 2048  # Shorter blocks are joined, because matrix products on them are slow.
+CACHED_ENTRIES = 2**17  # This many float64 values (1 MB) fit in the processor's cache.
 
 
 class Batch(NamedTuple):
-    """Some rows. Also the batch that the DataModules yield."""
+    """Some rows of encoded data: what a DataModule yields, and what a pass is made of.
 
-    x: Tensor  # (n, p) float64
-    y: Tensor  # (n, k) float64
-    weight: Tensor | None = None  # (n,) positive
-    cluster: Tensor | None = None  # (n,) group codes from 0; (n, 2) for two ways of clustering
-    row: Tensor | None = None  # (n,) place in the input, among the rows used
-    column: Tensor | None = None  # (n,) the raw values, where a formula reads only one column
-    levels: Tensor | None = None  # (n, absorbed columns) codes, until their effects are taken out
-    offset: Tensor | None = None  # (n, k) what those effects have taken out of y
+    All the tensors have the same n rows. Every field after `y` is None unless the data has it.
+
+    Attributes:
+        x: The terms, which are the inputs of the linear layer, shaped (n, p), in float64.
+        y: The targets, shaped (n, k), in float64.
+        weight: Each row's positive weight in the loss, shaped (n,). None means that all are 1.
+        cluster: Each row's group for clustered standard errors, as a code from 0. It is shaped
+            (n,), or (n, 2) for two-way clustering.
+        row: Each row's position in the input, counting only the rows that are used, shaped (n,).
+        column: The raw values (n,) of the input column, if a formula reads only one column.
+        levels: Each row's level code in each absorbed column, shaped (n, absorbed columns). It is
+            present until the fixed effects have been subtracted.
+        offset: What the fixed effects have subtracted from `y`, shaped (n, k).
+    """
+
+    x: Tensor
+    y: Tensor
+    weight: Tensor | None = None
+    cluster: Tensor | None = None
+    row: Tensor | None = None
+    column: Tensor | None = None
+    levels: Tensor | None = None
+    offset: Tensor | None = None
 
     def apply(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """Return a batch in which `change` has been applied to every field that is present."""
         parts: list[Any] = [None if part is None else change(part) for part in self]
         return Batch(*parts)
 
     def take(self, rows: slice | Tensor) -> "Batch":
+        """Return the rows that a slice, a boolean mask or a tensor of indices selects."""
         return self.apply(lambda part: _take(part, rows))
 
     def pieces(self) -> Iterator["Batch"]:
-        """On a CPU, slices small enough that their temporaries stay in the cache."""
+        """Yield the batch in slices whose temporary results fit in the processor's cache.
+
+        A batch on a GPU is yielded whole.
+        """
         step = max(256, CACHED_ENTRIES // self.x.shape[1]) if self.x.is_cpu else len(self.x) + 1
         return (self.take(slice(start, start + step)) for start in range(0, len(self.x), step))
 
     def weighted(self, values: Tensor) -> Tensor:
-        """Each row of `values` (n, any) times its weight."""
+        """Return `values` (n, any) with each row multiplied by that row's weight."""
         return values if self.weight is None else values * self.weight[:, None]
 
 
 @dataclass(frozen=True)
 class Rows:
-    """This rank's share of some rows. Each iteration is one pass, in blocks of a good size."""
+    """A data set that can be read again and again, in blocks, without being held in memory.
+
+    Each iteration is one pass. It cuts and joins the batches of `read` into blocks of an efficient
+    size. With several ranks, a pass gives only this rank's share of the rows, which may be empty,
+    so a sum over all the rows is written like this:
+
+        total = rows.zeros(rows.terms)
+        for block in rows:
+            total += block.x.sum(0)
+        total = rows.ranks.sum(total)
+
+    Attributes:
+        read: A function that starts a new pass and returns its batches, which may have any size.
+        terms: The number p of columns in `Batch.x`.
+        targets: The number k of columns in `Batch.y`.
+        ranks: The processes that share the rows, and the device that the batches are on.
+    """
 
     read: Callable[[], Iterable[Batch]]
     terms: int
@@ -64,39 +96,56 @@ class Rows:
     def __iter__(self) -> Iterator[Batch]:
         most = block_rows(self.terms)
         waiting: list[Batch] = []
-        count = 0
-        for block in self.read():
-            for start in range(0, len(block.x), most):
-                waiting.append(block.take(slice(start, start + most)))
-                count += len(waiting[-1].x)
-                if count >= MIN_BLOCK_ROWS:
+        waiting_rows = 0
+        for batch in self.read():
+            for start in range(0, len(batch.x), most):
+                waiting.append(batch.take(slice(start, start + most)))
+                waiting_rows += len(waiting[-1].x)
+                if waiting_rows >= MIN_BLOCK_ROWS:
                     yield join(waiting)
-                    waiting, count = [], 0
+                    waiting = []
+                    waiting_rows = 0
         if waiting:
             yield join(waiting)
 
     def pieces(self) -> Iterator[Batch]:
+        """Make one pass in the cache-sized slices of `Batch.pieces`, for element-wise work."""
         return (piece for block in self for piece in block.pieces())
 
     def zeros(self, *shape: int) -> Tensor:
-        """An accumulator on the rows' device."""
+        """Return float64 zeros on the rows' device, to accumulate a sum in."""
         return zeros(*shape, device=self.ranks.device)
 
 
-def _take(part: Tensor, rows: slice | Tensor) -> Tensor:
-    if not isinstance(rows, Tensor) or rows.dtype != torch.int64:
-        return part[rows]
-    rows = rows.to(part.device)
-    if part.ndim == 2 and part.stride(0) == 1 < part.shape[1]:
-        # By column, as files hold them. Crossing the columns for each row costs six times as much.
-        return part.T.gather(1, rows.expand(part.shape[1], -1)).T
-    return part.index_select(0, rows)
+def block_rows(width: int) -> int:
+    """Return how many rows of `width` columns to put in one block.
+
+    A block takes about 16 MB, or more if it would be too short for an efficient matrix product.
+    """
+    return max(2 * MIN_BLOCK_ROWS, 2**21 // max(width, 1))
 
 
 def join(blocks: list[Batch]) -> Batch:
+    """Concatenate batches that have the same fields. A single batch is not copied."""
     if len(blocks) == 1:
         return blocks[0]
     parts: list[Any] = [
         None if same[0] is None else torch.cat(same) for same in zip(*blocks, strict=True)
     ]
     return Batch(*parts)
+
+
+def zeros(*shape: int, device: torch.device | None = None) -> Tensor:
+    """Return a float64 tensor of zeros."""
+    return torch.zeros(shape, dtype=torch.float64, device=device)
+
+
+def _take(part: Tensor, rows: slice | Tensor) -> Tensor:
+    if not isinstance(rows, Tensor) or rows.dtype != torch.int64:
+        return part[rows]
+    rows = rows.to(part.device)
+    is_column_major = part.ndim == 2 and part.stride(0) == 1 and part.shape[1] > 1
+    if is_column_major:
+        # Data from files is stored by column. Gathering it row by row takes six times as long.
+        return part.T.gather(1, rows.expand(part.shape[1], -1)).T
+    return part.index_select(0, rows)

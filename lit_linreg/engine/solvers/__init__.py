@@ -1,1 +1,12 @@
-"""The objective, its exact solution, and what SGD needs to know about it. No Lightning."""
+"""What a fit minimises, and the reference solution that SGD is compared with.
+
+    Objective + Moments --build_problem--> Problem --solve_reference--> ReferenceSolution
+
+Read `solve.py` first, then `least_squares.py` for the normal equation, and `problem.py` for the
+types. The lasso is solved in `lasso.py`, and Huber and quantile regression in `robust/`. The files
+`ridge_path.py` and `lasso_path.py` choose the strength (alpha) of a penalty. No Lightning is used.
+
+Shapes are written with n rows, p terms, k targets, r kept terms (those that are not aliased), and
+m parameters (the kept terms and the bias). W is the sum of the row weights, and X' is the
+transpose of X.
+"""

@@ -1,163 +1,225 @@
-"""The lasso and the elastic net on a Gram matrix, by a block active-set method.
+"""A block active-set method for the lasso and the elastic net, working on a Gram matrix.
 
-It minimises v'Gv - 2 c'v + 2 sum(t |v|), where G has a diagonal near 1. With the nonzero weights
-and their signs held, that is a parabola, and one Newton step finds its bottom. So there is no loop
-over coordinates, and collinear terms cost no more than others. The matrices are small and the
-steps many, so this is NumPy, whose calls cost less than torch's.
+The active terms are those with a nonzero weight. While that set and the signs of its weights stay
+fixed, the objective is a quadratic, and one Newton step reaches its minimum. The method alternates
+such steps with adding and removing terms. It has no loop over coordinates, so collinear terms do
+not slow it down as they slow coordinate descent.
+
+The matrices are small and the steps are many, so this uses NumPy, whose calls cost less than
+torch's.
 """
+
+from enum import Enum, auto
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
-Places = NDArray[np.intp]
+Indices = NDArray[np.intp]
 
-JITTER = 1e-13  # on the diagonal, so that dependent terms can be active together
-DEPENDENT = 1e-9  # the share of a term's squares that the active ones leave of it
-MIN_NEWCOMERS = 10
-BREAKPOINTS = 16  # that a step tries, where weights cross zero
+# This is added to the diagonal for a dependent term, so that it can be active with the others.
+JITTER = 1e-13
+# A term is dependent if the active terms leave at most this share of its sum of squares.
+DEPENDENT = 1e-9
+# This many terms may become active at once, or half as many as are active if that is more.
+MIN_ENTERING = 10
+# A step tries stopping at up to this many of the points at which a weight crosses zero.
+BREAKPOINTS = 16
 MAX_STEPS = 2000
 
 
+class _Step(Enum):
+    """How a Newton step ended."""
+
+    AT_MINIMUM = auto()  # It reached the minimum for the current active terms and signs.
+    CUT_SHORT = auto()  # A weight would have changed its sign on the way.
+    STUCK = auto()  # None of the terms that had just entered could move away from zero.
+
+
 class ActiveSet:
-    """Each solution is the start of the next, so it is quickest along a path of thresholds."""
+    """Minimises v'Gv - 2 c'v + 2 sum(threshold * |v|) over the weights v (p,).
+
+    Each call of `solve` starts from the previous solution, so a path of similar thresholds is fast.
+
+    Args:
+        gram: The matrix G, shaped (p, p), with a diagonal near 1.
+        correlation: The vector c, shaped (p,).
+    """
 
     def __init__(self, gram: Array, correlation: Array) -> None:
         self.weight = np.zeros(len(gram))
-        self._gram, self._correlation = gram, correlation
-        self._pull = correlation.copy()  # c - Gv
-        self._sign = np.zeros(len(gram))
-        self._inverse = _Inverse(gram)
+        self._gram = gram
+        self._correlation = correlation
+        self._residual_correlation = correlation.copy()  # c - Gv
+        self._sign = np.zeros(len(gram))  # It is zero for a term that is not active.
+        self._inverse = _ActiveInverse(gram)
 
     def solve(self, threshold: Array, tolerance: float) -> Array:
-        """`tolerance` is on the optimality conditions, for weights and a target of size 1."""
-        at_bottom: bool | None = False
-        previous = np.inf
+        """Return the best weights (p,) for the given thresholds (p,).
+
+        `tolerance` is the error allowed in the optimality conditions, for weights and a target of
+        size 1. The method also stops when rounding prevents progress, or after `MAX_STEPS`.
+        """
+        outcome = _Step.CUT_SHORT
+        previous_error = np.inf
         for _ in range(MAX_STEPS):
             slack = tolerance * (1 + np.abs(self.weight).sum())
-            if at_bottom and not self._admit(threshold, slack):
-                error = np.abs(self._error(threshold)).max(initial=0)
-                if error <= slack or error > previous / 2:  # or rounding allows no better
-                    break
-                previous = error
-            elif at_bottom:
-                previous = np.inf
-            at_bottom = self._step(threshold)
-            if at_bottom is None:
+            if outcome is _Step.AT_MINIMUM:
+                if self._admit_terms(threshold, slack):
+                    previous_error = np.inf
+                else:
+                    error = np.abs(self._optimality_error(threshold)).max(initial=0)
+                    has_stalled = error > previous_error / 2
+                    if error <= slack or has_stalled:
+                        break
+                    previous_error = error
+            outcome = self._newton_step(threshold)
+            if outcome is _Step.STUCK:
                 break
         return self.weight.copy()
 
-    def _error(self, threshold: Array) -> Array:
-        """Of the active weights' optimality conditions: half the objective's downward slope."""
+    def _optimality_error(self, threshold: Array) -> Array:
+        """Return minus half the gradient in the active weights, which is zero at the minimum."""
         active = self._inverse.active
-        error: Array = self._pull[active] - threshold[active] * self._sign[active]
+        error: Array = self._residual_correlation[active] - threshold[active] * self._sign[active]
         return error
 
-    def _admit(self, threshold: Array, slack: float) -> bool:
-        """Make active the terms whose pull most exceeds their threshold. False if there is none."""
-        excess = np.where(self._sign == 0, np.abs(self._pull) - threshold, 0)
-        # Rounded, so that twin terms enter in their own order on any machine.
-        worst = np.argsort(-excess.astype(np.float32), kind="stable")
-        most = max(MIN_NEWCOMERS, len(self._inverse.active) // 2)
-        newcomers = worst[: min(most, int((excess > slack).sum()))]
-        if not len(newcomers):
+    def _admit_terms(self, threshold: Array, slack: float) -> bool:
+        """Activate the terms whose correlation with the residual most exceeds their threshold.
+
+        Return whether any term was activated.
+        """
+        excess = np.where(self._sign == 0, np.abs(self._residual_correlation) - threshold, 0)
+        # Rounding to float32 makes duplicate terms tie, so they enter in order on any machine.
+        by_excess = np.argsort(-excess.astype(np.float32), kind="stable")
+        most = max(MIN_ENTERING, len(self._inverse.active) // 2)
+        entering = by_excess[: min(most, int((excess > slack).sum()))]
+        if not len(entering):
             return False
-        # A dependent term's excess may be only the Gram matrix's rounding error.
-        admitted = self._inverse.append(newcomers, force_first=excess[newcomers[0]] > 100 * slack)
-        self._sign[admitted] = np.sign(self._pull[admitted])
+        # A dependent term's excess may be only rounding error, so only a large one forces it in.
+        admitted = self._inverse.append(entering, force_first=excess[entering[0]] > 100 * slack)
+        self._sign[admitted] = np.sign(self._residual_correlation[admitted])
         return len(admitted) > 0
 
-    def _step(self, threshold: Array) -> bool | None:
-        """Whether it reached the bottom of this orthant; None if no newcomer could move."""
-        had_newcomers = bool((self.weight[self._inverse.active] == 0).any())
+    def _newton_step(self, threshold: Array) -> _Step:
+        """Move the active weights towards their minimum, without letting any change its sign."""
+        had_new_terms = bool((self.weight[self._inverse.active] == 0).any())
+        # A new term that the step would move against its sign is removed, and the step redone.
         while True:
-            active, error = self._inverse.active, self._error(threshold)
-            weight, sign = self.weight[active], self._sign[active]
+            active = self._inverse.active
+            error = self._optimality_error(threshold)
+            weight = self.weight[active]
+            sign = self._sign[active]
             step = self._inverse.times(error)
-            backward = (weight == 0) & (step * sign <= 0)
-            if not backward.any():
+            wrong_way = (weight == 0) & (step * sign <= 0)
+            if not wrong_way.any():
                 break
-            self._release(active[backward])
+            self._deactivate(active[wrong_way])
+
         crossing = (weight + step) * sign <= 0
         if crossing.any():
             self.weight[active] = self._best_stop(active, error, step, crossing)
-            self._release(active[self.weight[active] == 0])
+            self._deactivate(active[self.weight[active] == 0])
         else:
             self.weight[active] = weight + step
-        self._pull = self._correlation - self._gram @ self.weight
-        stuck = had_newcomers and weight.all() and np.abs(error).max(initial=0) < JITTER
-        return None if stuck else not crossing.any()
+        self._residual_correlation = self._correlation - self._gram @ self.weight
+
+        if had_new_terms and weight.all() and np.abs(error).max(initial=0) < JITTER:
+            return _Step.STUCK
+        return _Step.CUT_SHORT if crossing.any() else _Step.AT_MINIMUM
 
     def _best_stop(
-        self, active: Places, error: Array, step: Array, crossing: NDArray[np.bool_]
+        self, active: Indices, error: Array, step: Array, crossing: NDArray[np.bool_]
     ) -> Array:
-        """The lowest of several points on the step, with the weights that cross held at zero."""
+        """Return the active weights at the best of several points along the step.
+
+        The points are those at which a weight reaches zero, and the end. A weight that has reached
+        zero stays there.
+        """
         weight = self.weight[active]
-        reach = np.full(len(active), np.inf)  # the share of the step at which each reaches zero
-        reach[crossing] = np.minimum(-weight[crossing] / step[crossing], 1)
-        shares = np.append(np.sort(reach[crossing])[:BREAKPOINTS], 1)[:, None]
-        stops: Array = np.where(shares >= reach, 0, weight + shares * step)
+        share_at_zero = np.full(len(active), np.inf)
+        share_at_zero[crossing] = np.minimum(-weight[crossing] / step[crossing], 1)
+        shares = np.append(np.sort(share_at_zero[crossing])[:BREAKPOINTS], 1)[:, None]
+        stops: Array = np.where(shares >= share_at_zero, 0, weight + shares * step)
         moves = np.zeros((len(stops), len(self.weight)))
         moves[:, active] = stops - weight
-        change = ((moves @ self._gram) * moves).sum(1) - 2 * moves[:, active] @ error
-        best: Array = stops[change.argmin()]
+        objective_change = ((moves @ self._gram) * moves).sum(1) - 2 * moves[:, active] @ error
+        best: Array = stops[objective_change.argmin()]
         return best
 
-    def _release(self, terms: Places) -> None:
+    def _deactivate(self, terms: Indices) -> None:
         self._sign[terms] = 0
         for term in terms:
             self._inverse.remove(term)
 
 
-class _Inverse:
-    """A square M with M'M = the inverse of the active terms' Gram matrix, kept up to date."""
+class _ActiveInverse:
+    """The inverse of the active terms' Gram matrix, updated as terms are added and removed.
+
+    It is held as a square root M, with M'M equal to the inverse. The columns of M follow `active`.
+    """
 
     def __init__(self, gram: Array) -> None:
-        self.active: Places = np.zeros(0, dtype=np.intp)
-        self._gram, self._room = gram, np.zeros_like(gram)
+        self.active: Indices = np.zeros(0, dtype=np.intp)
+        self._gram = gram
+        self._buffer = np.zeros_like(gram)  # M is its top left corner.
 
     def times(self, vector: Array) -> Array:
-        root = self._room[: len(self.active), : len(self.active)]
+        """Return the inverse times `vector`."""
+        root = self._buffer[: len(self.active), : len(self.active)]
         return (root @ vector) @ root
 
-    def append(self, terms: Places, force_first: bool) -> Places:
-        """Those of `terms` that others do not span are added, or else perhaps the first alone."""
+    def append(self, terms: Indices, force_first: bool) -> Indices:
+        """Add those of `terms` that are independent of the others, and return them.
+
+        If none is independent and `force_first` is set, the first term is added all the same.
+        """
         size = len(self.active)
-        root = self._room[:size, :size]
-        known = self._gram[np.ix_(terms, self.active)] @ root.T
-        lower, chosen = _independent_cholesky(self._gram[np.ix_(terms, terms)] - known @ known.T)
+        root = self._buffer[:size, :size]
+        explained = self._gram[np.ix_(terms, self.active)] @ root.T
+        schur_complement = self._gram[np.ix_(terms, terms)] - explained @ explained.T
+        lower, chosen = _independent_cholesky(schur_complement)
         if not chosen and force_first:
-            left = self._gram[terms[0], terms[0]] - known[0] @ known[0]
-            lower, chosen = np.sqrt([[max(left, 0) + JITTER]]), [0]
-        end, own = size + len(chosen), np.linalg.inv(lower)
-        self._room[size:end, :size] = -own @ known[chosen] @ root
-        self._room[:size, size:end] = 0
-        self._room[size:end, size:end] = own
+            unexplained = self._gram[terms[0], terms[0]] - explained[0] @ explained[0]
+            lower = np.sqrt([[max(unexplained, 0) + JITTER]])
+            chosen = [0]
+        end = size + len(chosen)
+        corner = np.linalg.inv(lower)
+        self._buffer[size:end, :size] = -corner @ explained[chosen] @ root
+        self._buffer[:size, size:end] = 0
+        self._buffer[size:end, size:end] = corner
         self.active = np.append(self.active, terms[chosen])
         return terms[chosen]
 
     def remove(self, term: int) -> None:
-        """A Householder reflection gathers its column into the last row, which is then dropped."""
-        place, last = int((self.active == term).argmax()), len(self.active) - 1
-        root = self._room[: last + 1, : last + 1]
-        mirror = root[:, place].copy()
-        mirror[last] += np.copysign(np.linalg.norm(mirror), mirror[last])
-        first = int((mirror != 0).argmax())  # a newcomer's column is zero in the older rows
-        mirror = mirror[first:]
-        root[first:] -= np.outer(mirror, mirror @ root[first:] * (2 / (mirror @ mirror)))
+        """Remove one active term, and move the last term into its place.
+
+        A Householder reflection gathers the term's column of M into the last row, which is dropped.
+        """
+        place = int((self.active == term).argmax())
+        last = len(self.active) - 1
+        root = self._buffer[: last + 1, : last + 1]
+        reflector = root[:, place].copy()
+        reflector[last] += np.copysign(np.linalg.norm(reflector), reflector[last])
+        # A recently added term's column is zero in the older rows, so those can be skipped.
+        first = int((reflector != 0).argmax())
+        reflector = reflector[first:]
+        projection = reflector @ root[first:] * (2 / (reflector @ reflector))
+        root[first:] -= np.outer(reflector, projection)
         root[:, place] = root[:, last]
         self.active = np.append(self.active[:place], np.roll(self.active[place + 1 :], 1))
 
 
 def _independent_cholesky(matrix: Array) -> tuple[Array, list[int]]:
-    """The lower factor of the columns that do not depend on earlier ones, and their places."""
+    """Return the lower Cholesky factor and indices of the columns independent of earlier ones."""
     try:
         lower: Array = np.linalg.cholesky(matrix).astype(np.float64)
         if (lower.diagonal() ** 2 > DEPENDENT).all():
             return lower, list(range(len(matrix)))
     except np.linalg.LinAlgError:
         pass
-    lower, chosen = np.zeros_like(matrix), []
+    lower = np.zeros_like(matrix)
+    chosen = []
     for place in range(len(matrix)):
         column = matrix[place:, place] - lower[place:, :place] @ lower[place, :place]
         if column[0] > DEPENDENT:

@@ -1,4 +1,7 @@
-"""From the moments and an objective to a problem: which terms take part, and each alpha."""
+"""Building a `Problem` from an `Objective`: which terms take part, and how strong each penalty is.
+
+These choices are made once, here, so that SGD and the reference solver minimise the same function.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,83 +9,97 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.folds import Folds
+from lit_linreg.engine.linalg.folds import FoldMoments
 from lit_linreg.engine.linalg.moments import Moments, measure_moments
 from lit_linreg.engine.linalg.rows import Rows
-from lit_linreg.engine.solvers.lasso import search_lasso
+from lit_linreg.engine.solvers.lasso_path import search_lasso
 from lit_linreg.engine.solvers.objective import Objective
-from lit_linreg.engine.solvers.problem import Problem, independent
-from lit_linreg.engine.solvers.ridge import search_ridge
+from lit_linreg.engine.solvers.problem import Problem
+from lit_linreg.engine.solvers.ridge_path import search_ridge
 from lit_linreg.errors import InputError
 
-TWINS = 1e-12  # two terms whose correlation is this close to 1 or -1 are one term
+# Two terms count as duplicates if their correlation is this close to 1 or -1.
+DUPLICATE_TOLERANCE = 1e-12
 
 
 def build_problem(
     moments: Moments,
     objective: Objective,
     val: Rows | None = None,
-    folds: Callable[[], Folds] | None = None,
+    folds: Callable[[], FoldMoments] | None = None,
     prefer_folds: bool = False,
 ) -> Problem:
-    """An `auto` alpha is chosen by `folds` if they are preferred, and else on `val`.
+    """Apply `objective` to the training rows: drop aliased terms, and choose any "auto" alpha.
 
-    With neither, ridge goes by generalised cross-validation, and the lasso by the `folds`.
+    Without a penalty every aliased term is dropped. Ridge drops none, and a lasso drops only
+    constants and duplicates. Every rank must call this.
+
+    Args:
+        moments: The moments of the training rows.
+        objective: What to minimise.
+        val: Validation rows, on which an "auto" alpha is chosen. Without them, ridge is chosen by
+            generalised cross-validation and the lasso on `folds`.
+        folds: A function that measures the folds. It is called only if they are needed.
+        prefer_folds: Whether to choose an "auto" alpha on `folds` in every case.
     """
-    problem = _with_fixed_alphas(moments, objective)
+    problem = _initial_problem(moments, objective)
     if objective.lasso:
         problem = replace(problem, kept=_lasso_terms(problem))
     elif not objective.ridge:
-        problem = replace(problem, kept=independent(moments, problem.factor, problem.bias))
-    if objective.ridge == "auto" and prefer_folds and folds is not None:
-        found = folds()
-        judges = [
-            (_with_fixed_alphas(training, objective), found.parts[held])
-            for training, (_, held) in zip(found.training, found.splits(), strict=True)
-        ]
-        ridge, path = search_ridge(problem, folds=judges)
-        return replace(problem, ridge=ridge, path=path)
+        problem = replace(problem, kept=problem.unaliased_terms())
+
+    preferred_folds = folds if prefer_folds else None
     if objective.ridge == "auto":
-        ridge, path = search_ridge(problem, None if val is None else measure_moments(val))
+        if preferred_folds is not None:
+            ridge, path = search_ridge(problem, folds=_ridge_folds(preferred_folds(), objective))
+        elif val is not None:
+            ridge, path = search_ridge(problem, val=measure_moments(val))
+        else:
+            ridge, path = search_ridge(problem)
         return replace(problem, ridge=ridge, path=path)
     if objective.lasso == "auto":
-        if val is not None and not (prefer_folds and folds):
-            judge: Moments | Folds = measure_moments(val)
-        elif folds is None or len((judge := folds()).parts) < 2:
-            raise InputError("--model.lasso auto cannot make folds of 1 sample. Give a number.")
-        lasso, path = search_lasso(problem, judge, objective.standardized)
+        held_out: Moments | FoldMoments
+        if preferred_folds is None and val is not None:
+            held_out = measure_moments(val)
+        else:
+            held_out = _lasso_folds(folds)
+        lasso, path = search_lasso(problem, held_out)
         return replace(problem, lasso=lasso, path=path)
     return problem
 
 
 def rebuild_problem(problem: Problem, moments: Moments) -> Problem:
-    """The same objective and alphas on other rows, which have their own means and scales."""
+    """Return a problem with the same loss and alphas on other rows, such as a fold's.
+
+    The centre, the scaling of the penalty and the aliased terms come from the new `moments`.
+    """
     objective = Objective(
         bias=problem.bias,
         ridge=float(problem.ridge.max()),
         lasso=float(problem.lasso.max()),
         standardize_penalty=problem.standardized,
     )
-    return replace(
-        build_problem(moments, objective),
-        ridge=problem.ridge,
-        lasso=problem.lasso,
-        loss=problem.loss,
-    )
+    rebuilt = build_problem(moments, objective)
+    return replace(rebuilt, ridge=problem.ridge, lasso=problem.lasso, loss=problem.loss)
 
 
 posed_again = rebuild_problem  # SHIM: use rebuild_problem
 
 
-def _with_fixed_alphas(moments: Moments, objective: Objective) -> Problem:
-    """With every term kept, and 0 for an alpha that is yet to be chosen."""
-    factor, projected, spread = moments.factor, moments.projected, moments.x_spread
-    centre, y_centre = moments.x_mean, moments.y_mean
-    if not objective.bias:  # X'X = centred X'X + sum(weight) * mean mean'
-        root = moments.total_weight**0.5
-        factor = torch.cat([root * centre[None], factor])
-        projected = torch.cat([root * y_centre[None], projected])
-        centre, y_centre = torch.zeros_like(centre), torch.zeros_like(y_centre)
+def _initial_problem(moments: Moments, objective: Objective) -> Problem:
+    """Return the problem with every term kept, and with 0 for an alpha that is "auto"."""
+    factor = moments.factor
+    projected = moments.projected
+    centre = moments.x_mean
+    y_centre = moments.y_mean
+    if not objective.bias:
+        # One more row undoes the centring, because X'X = centred X'X + W * mean mean'.
+        root_weight = moments.total_weight**0.5
+        factor = torch.cat([root_weight * centre[None], factor])
+        projected = torch.cat([root_weight * y_centre[None], projected])
+        centre = torch.zeros_like(centre)
+        y_centre = torch.zeros_like(y_centre)
+    spread = moments.x_spread
     return Problem(
         moments=moments,
         bias=objective.bias,
@@ -100,16 +117,35 @@ def _with_fixed_alphas(moments: Moments, objective: Objective) -> Problem:
 
 
 def _lasso_terms(problem: Problem) -> Tensor:
-    """All but constants and twins, such as the two levels of a label.
+    """Return a mask (p,) of the terms that a lasso keeps: all but constants and duplicates.
 
-    A lasso puts all the weight on the twin that costs less. At equal costs any split would do,
-    and the first takes it all. A ridge beside the lasso settles the split, so both then stay.
+    Duplicates are perfectly correlated terms, such as the dummies of a label with two levels. A
+    lasso puts all their weight on the one that is penalised less. If they are penalised equally,
+    any division is optimal, and the first takes it all. With a ridge penalty as well, the division
+    is unique, so both are kept.
     """
     size = problem.gram.diagonal().sqrt()
-    if problem.ridge.any():
-        return size > 0
-    first, second = (problem.gram.abs() > (1 - TWINS) * size.outer(size)).triu(1).nonzero().T
-    cost = problem.penalty / size
     kept = size > 0
-    kept[torch.where(cost[second] < (1 - 1e-9) * cost[first], first, second)] = False
+    if problem.ridge.any():
+        return kept
+    are_duplicates = problem.gram.abs() > (1 - DUPLICATE_TOLERANCE) * size.outer(size)
+    first, second = are_duplicates.triu(1).nonzero().T
+    cost = problem.penalty / size
+    second_is_cheaper = cost[second] < (1 - 1e-9) * cost[first]
+    kept[torch.where(second_is_cheaper, first, second)] = False
     return kept
+
+
+def _ridge_folds(folds: FoldMoments, objective: Objective) -> list[tuple[Problem, Moments]]:
+    """Return each fold's training problem, and the moments of the rows that it is scored on."""
+    return [
+        (_initial_problem(training, objective), folds.parts[held_out])
+        for training, (_, held_out) in zip(folds.training, folds.splits(), strict=True)
+    ]
+
+
+def _lasso_folds(measure: Callable[[], FoldMoments] | None) -> FoldMoments:
+    folds = None if measure is None else measure()
+    if folds is None or len(folds.parts) < 2:
+        raise InputError("--model.lasso auto cannot make folds of 1 sample. Give a number.")
+    return folds

@@ -1,9 +1,9 @@
-"""How wrong rounding can have made each coefficient, to first order.
+"""First-order bounds on the rounding error of each least-squares coefficient.
 
-With G the Gram matrix and r the residuals, errors in the data move the weights by
-G^-1 X' (dy - dX w) + G^-1 dX' r, and errors in the normal equations by G^-1 (d(X'y) - dG w). Each
-column's error is taken in proportion to its length, so a small weight beside a dominant term
-has fewer digits than the condition number alone would say.
+Let G be the Gram matrix and e the residuals, and let d mark an error. Errors in the data move the
+weights by G^-1 X' (dy - dX w) + G^-1 dX' e. Errors in the normal equation move them by
+G^-1 (d(X'y) - dG w). Each column's error is taken to be proportional to its length, so a small
+weight beside a dominant term has fewer digits than the condition number alone would suggest.
 """
 
 import math
@@ -16,66 +16,112 @@ from lit_linreg.engine.linalg.decompositions import inverse, norms
 from lit_linreg.engine.linalg.rows import EPSILON
 from lit_linreg.engine.solvers.problem import Problem
 
-DATA_ERROR = 2 * EPSILON  # as a share of a column's length
-NEGLIGIBLE = 1e-8  # of a weight, or of the weight whose term would move y as much as the noise does
+# Storing a column in float64 may change it by this share of its length.
+DATA_ERROR = 2 * EPSILON
+# An error is negligible below this share of the coefficient, or of `RoundingErrors.noise`.
+NEGLIGIBLE = 1e-8
+# An error above this share of the coefficient's standard error calls for refinement.
 STANDARD_ERROR_SHARE = 1e-3
 
 
 @dataclass(frozen=True)
 class RoundingErrors:
-    """Each is (targets, 1 + r): for the bias, and for the weights of the kept terms."""
+    """Bounds on the rounding errors of the bias and the kept weights, each shaped (targets, 1 + r).
 
-    from_data: Tensor  # from rounding the data to float64, which no method avoids
-    from_solving: Tensor  # from the factor, which refinement removes
-    noise: Tensor  # the coefficient that would explain as much as the residuals hold
+    Attributes:
+        from_data: The error from rounding the data to float64, which no method can avoid.
+        from_solving: The error from computing the factor, which refinement removes.
+        noise: The size of a coefficient that would explain as much of y as the residuals hold.
+    """
+
+    from_data: Tensor
+    from_solving: Tensor
+    noise: Tensor
 
     def need_refinement(self, coefficients: Tensor, rows: int) -> bool:
-        """Whether solving may have lost digits that matter: beside a dominant term, or no noise."""
+        """Return whether solving may have cost any weight digits that matter.
+
+        That happens beside a dominant term, or when the data has almost no noise. `coefficients`
+        is shaped (targets, 1 + r), and `rows` is the number of training rows.
+        """
         allowed = NEGLIGIBLE * coefficients.abs().maximum(self.noise)
         standard_errors = self.noise / math.sqrt(rows)
         allowed = allowed.minimum(STANDARD_ERROR_SHARE * standard_errors)
         return bool((self.from_solving > allowed)[:, 1:].any())
 
     def digits(self, coefficients: Tensor, refined: bool, penalised: bool) -> float:
-        """Of the worst coefficient. One that is zero within rounding has no digits to count."""
+        """Return the number of reliable digits in the least accurate of the `coefficients`.
+
+        A coefficient that is zero to within rounding has no digits to count, and is skipped.
+        """
         error = self.from_data if refined else self.from_data + self.from_solving
         size = coefficients.abs()
-        zero = (size <= error) & (error <= NEGLIGIBLE * self.noise)
-        if not penalised:  # a penalty makes weights small that are not zero, and is not refined
-            zero |= size <= self.from_data / 4
-        worst = float(torch.where(zero, 0, error / size).max())
+        is_zero = (size <= error) & (error <= NEGLIGIBLE * self.noise)
+        # A penalised fit is never refined, and its tiny weights are shrunk rather than zero.
+        if not penalised:
+            is_zero |= size <= self.from_data / 4
+        worst = float(torch.where(is_zero, 0, error / size).max())
         return max(0.0, -math.log10(max(worst, EPSILON)))
 
 
 def rounding_errors(
     problem: Problem, upper: Tensor, weight: Tensor, targets: Tensor
 ) -> RoundingErrors:
-    """For the `targets` (a mask) that `upper` was solved for. `weight` is (targets, r)."""
-    moments, kept = problem.moments, problem.kept
-    root = math.sqrt(moments.total_weight)
+    """Bound the rounding errors in the solution of one triangular system R w = z.
+
+    Args:
+        problem: The problem that the system comes from.
+        upper: The factor R, shaped (r, r).
+        weight: The solution, shaped (t, r).
+        targets: A mask (k,) of the t targets that were solved for.
+    """
+    moments = problem.moments
+    kept = problem.kept
+    root_weight = math.sqrt(moments.total_weight)
     upper_inverse = inverse(upper)
-    rows = torch.cat([-problem.centre[kept][None] @ upper_inverse, upper_inverse])  # (1 + r, r)
-    by_y = norms(rows.T)  # how far an error of length 1 in y can move each coefficient
-    by_y[0] = math.hypot(by_y[0], problem.bias / root)
-    gram_inverse = rows @ upper_inverse.T
+    # This matrix (1 + r, r) turns a change in z into the change in the bias and the weights.
+    response = torch.cat([-problem.centre[kept][None] @ upper_inverse, upper_inverse])
+    # An error of length 1 in y can move each coefficient this far.
+    by_y = norms(response.T)
+    by_y[0] = math.hypot(by_y[0], problem.bias / root_weight)
+    gram_inverse = response @ upper_inverse.T
 
     misfit = problem.factor[:, kept] @ weight.T - problem.projected[:, targets]
-    residual = (misfit.square().sum(0) + moments.residual_ss[targets]).sqrt()  # (targets,)
+    residual_length = (misfit.square().sum(0) + moments.residual_ss[targets]).sqrt()  # (t,)
 
-    def sensitivities(x_length: Tensor, y_length: Tensor) -> tuple[Tensor, Tensor]:
-        """The length of y and of its parts (targets,), and the reach of X' errors (1 + r,)."""
-        parts = y_length[targets].hypot(norms((weight * x_length).T))
-        return parts, norms((gram_inverse * x_length).T)
+    def summands_length(x_length: Tensor, y_length: Tensor) -> Tensor:
+        """Return the combined length (t,) of y and of each term times its weight."""
+        return y_length[targets].hypot(norms((weight * x_length).T))
 
-    raw_parts, raw_by_x = sensitivities(moments.x_length[kept], moments.y_length)
-    from_data = DATA_ERROR * (raw_parts.outer(by_y) + residual.outer(raw_by_x))
+    def sensitivity_to_x(x_length: Tensor) -> Tensor:
+        """Return how far relative errors in X move each coefficient (1 + r,), per unit residual."""
+        return norms((gram_inverse * x_length).T)
 
-    y_length = root * moments.y_variance.sqrt().hypot(moments.y_mean - problem.y_centre)
-    parts, by_x = sensitivities(norms(upper), y_length)
-    if moments.gram_condition is None:
-        from_solving = moments.sum_error * (parts.outer(by_y) + residual.outer(by_x))
+    # The data was rounded before it was centred, so its errors follow the uncentred lengths.
+    raw_summands = summands_length(moments.x_length[kept], moments.y_length)
+    raw_by_x = sensitivity_to_x(moments.x_length[kept])
+    from_data = DATA_ERROR * (raw_summands.outer(by_y) + residual_length.outer(raw_by_x))
+
+    y_length = root_weight * moments.y_variance.sqrt().hypot(moments.y_mean - problem.y_centre)
+    summands = summands_length(norms(upper), y_length)
+    by_x = sensitivity_to_x(norms(upper))
+    if moments.gram_condition is None:  # The factor came from QR.
+        from_solving = moments.sum_error * (summands.outer(by_y) + residual_length.outer(by_x))
     else:
-        from_solving = moments.sum_error * parts.outer(by_x.maximum(by_y))
-        # The Gram matrix has the residuals only as a difference of squares, which may be all error.
-        residual = (residual.square() - moments.sum_error * parts.square()).clamp(min=0).sqrt()
-    return RoundingErrors(from_data, from_solving, residual.outer(by_y))
+        from_solving = moments.sum_error * summands.outer(by_x.maximum(by_y))
+        # A Gram matrix gives the residuals only as a difference of squares, which may be all error.
+        certain_squares = residual_length.square() - moments.sum_error * summands.square()
+        residual_length = certain_squares.clamp(min=0).sqrt()
+    noise = residual_length.outer(by_y)
+    return RoundingErrors(from_data=from_data, from_solving=from_solving, noise=noise)
+
+
+def term_digits(problem: Problem, condition: float) -> float:
+    """Return how many digits of the weights the terms can support, whatever the target is.
+
+    Digits are lost to collinearity, which the condition number `condition` measures, and to a term
+    whose mean is large beside its standard deviation. The larger of the two losses counts.
+    """
+    spread = problem.moments.x_spread
+    offsets = torch.where(problem.kept & (spread > 0), problem.centre / spread, 0)
+    return max(0.0, -math.log10(EPSILON * max(condition, float(offsets.abs().max()))))

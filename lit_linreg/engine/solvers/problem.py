@@ -1,13 +1,4 @@
-"""The objective that both solvers minimise, and a candidate answer to it.
-
-The record of a reference solution.
-
-Coordinates in which the training rows are orthonormal.
-
-A row becomes q = [1 / sqrt(sum(weight)), (x - centre) R^-1]. There the inverse of the Gram matrix
-is the identity, and bad conditioning does no further harm. Shapes use m parameters: the bias, if
-there is one, and the kept terms.
-"""
+"""The types that the solvers take and return: a `Problem`, a `Fit` and a `ReferenceSolution`."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,152 +16,247 @@ from lit_linreg.engine.solvers.orthonormal import Orthonormal as Orthonormal  # 
 
 @dataclass(frozen=True)
 class Fit:
-    """A linear function, held about a centre so that large offsets cost no digits."""
+    """The coefficients of a linear model in the data's units, from any solver. Call it to predict.
 
-    weight: Tensor  # (k, p), as in nn.Linear
-    bias: Tensor  # (k,) the prediction at x = 0
-    centre: Tensor  # (p,)
-    value_at_centre: Tensor  # (k,) the prediction at the centre
+    It is the function `x @ weight.T + bias`, but it is evaluated as
+
+        (x - centre) @ weight.T + value_at_centre
+
+    because the first form loses digits when x is far from zero, as dates are: the product and the
+    bias are then both huge, and nearly cancel.
+
+    Attributes:
+        weight: The slopes, shaped (k, p) for k targets and p terms, as in `nn.Linear`.
+        bias: The prediction at x = 0, shaped (k,).
+        centre: A point among the data, shaped (p,). It is usually the mean of the training rows.
+        value_at_centre: The prediction at x = centre, shaped (k,).
+    """
+
+    weight: Tensor
+    bias: Tensor
+    centre: Tensor
+    value_at_centre: Tensor
 
     @classmethod
     def about(cls, centre: Tensor, value_at_centre: Tensor, weight: Tensor) -> "Fit":
-        return cls(weight, value_at_centre - weight @ centre, centre, value_at_centre)
+        """Return the fit with slopes `weight` that predicts `value_at_centre` at `centre`."""
+        bias = value_at_centre - weight @ centre
+        return cls(weight=weight, bias=bias, centre=centre, value_at_centre=value_at_centre)
 
     @property
     def height(self) -> Tensor:
-        """The released name of `value_at_centre`."""
+        """Another name for `value_at_centre`, kept because it is part of the public interface."""
         return self.value_at_centre
 
     def __call__(self, x: Tensor) -> Tensor:
+        """Return the predictions (n, k) for the rows x (n, p)."""
         return (x - self.centre) @ self.weight.T + self.value_at_centre
 
     def to(self, device: torch.device) -> "Fit":
+        """Return the same fit with its tensors on `device`."""
         return Fit(*(part.to(device) for part in vars(self).values()))
 
 
 @dataclass(frozen=True)
 class PenaltyPath:
-    """A search for the best alpha. The curves are the first target's."""
+    """The record of a search for the best strength (alpha) of a penalty.
 
-    alphas: Tensor  # (a,) rising
-    scores: Tensor  # (a,) the error that each alpha is expected to have on new rows
-    weights: Tensor  # (a, p)
+    `alphas`, `scores` and `weights` describe the first target only.
+
+    Attributes:
+        alphas: The a strengths that were tried, in rising order, shaped (a,).
+        scores: The estimated MSE on new rows at each alpha, shaped (a,).
+        weights: The fitted weights at each alpha, shaped (a, p).
+        criterion: How the scores were estimated, in words.
+        at_edge: A mask (2, k) of the targets that chose their smallest alpha (first row) or their
+            largest alpha (second row).
+    """
+
+    alphas: Tensor
+    scores: Tensor
+    weights: Tensor
     criterion: str
-    at_edge: Tensor  # (2, k) whether each target's choice is its smallest alpha, or its largest
+    at_edge: Tensor
 
 
 @dataclass(frozen=True)
 class Problem:
-    """An `Objective` on some rows, with its alphas settled for each target.
+    """An `Objective` applied to the training rows, with every choice made and nothing yet solved.
 
-    What is worked out here from the moments is for the squared loss. The others need the rows.
+    `build_problem` has decided which terms take part and how strong each penalty is. SGD and the
+    reference solver receive the same `Problem`, which is what makes their answers comparable.
+
+    Under the squared loss the rows are no longer needed. The best fit predicts `y_centre` at
+    `centre`, and for each target its weights w minimise
+
+        (|factor w - projected|^2 + residual_ss) / W  +  ridge * |penalty * w|^2 / W
+                                                      +  2 * lasso * |penalty * w|_1
+
+    where W is the sum of the row weights. The methods `objective`, `excess` and `gap` are for that
+    loss only. The other losses have to read the rows, as `solve.excess` does.
+
+    Attributes:
+        moments: The summary of the training rows.
+        bias: Whether the model has an intercept.
+        centre: The means of the terms (p,), or zeros if there is no bias.
+        y_centre: The means of the targets (k,), or zeros if there is no bias.
+        factor: A factor (f, p) of the Gram matrix of x - centre. It is `moments.factor`, with one
+            more row for the means if there is no bias.
+        projected: The matching right-hand side (f, k) for y - y_centre.
+        kept: A mask (p,) of the terms that take part. The others are aliased, and get weight 0.
+        ridge: The strength of each target's L2 penalty, shaped (k,).
+        lasso: The strength of each target's L1 penalty, shaped (k,).
+        penalty: The factor (p,) by which each weight is multiplied in both penalties.
+        loss: The loss of a row.
+        path: The search that chose `ridge` or `lasso`, if one of them was "auto".
+        standardized: Whether `penalty` holds the terms' standard deviations, and not ones.
     """
 
     moments: Moments
     bias: bool
-    centre: Tensor  # (p,) the means, or zero without a bias
-    y_centre: Tensor  # (k,) likewise
-    factor: Tensor  # (m, p) of x - centre
-    projected: Tensor  # (m, k) of y - y_centre
-    kept: Tensor  # (p,) false for an aliased term, whose weight is 0
-    ridge: Tensor  # (k,)
-    lasso: Tensor  # (k,)
-    penalty: Tensor  # (p,) what each weight is multiplied by, in either penalty
+    centre: Tensor
+    y_centre: Tensor
+    factor: Tensor
+    projected: Tensor
+    kept: Tensor
+    ridge: Tensor
+    lasso: Tensor
+    penalty: Tensor
     loss: Loss
     path: PenaltyPath | None = field(default=None, repr=False)
-    standardized: bool = False  # whether `penalty` is the terms' spread
+    standardized: bool = False
 
     @property
     def penalised(self) -> bool:
+        """Whether any target has a ridge or a lasso penalty."""
         return bool(self.ridge.any() or self.lasso.any())
 
     @property
     def baseline(self) -> Tensor:
-        """The objective of predicting the mean, which gaps are a share of; 1 where it is 0."""
+        """The MSE (k,) of predicting the mean, or 1 where that is 0. Gaps are relative to it."""
         return torch.where(self.moments.y_variance > 0, self.moments.y_variance, 1)
 
     @property
     def curvature(self) -> Tensor:
-        """The ridge penalty is sum(curvature * w^2), shaped (k, p)."""
+        """The coefficients (k, p) with which the ridge penalty is sum(curvature * w^2)."""
         return self.ridge[:, None] * self.penalty.square() / self.moments.total_weight
 
     @property
     def threshold(self) -> Tensor:
-        """The lasso penalty is 2 * sum(threshold * |w|), shaped (k, p)."""
+        """The coefficients (k, p) with which the lasso penalty is 2 * sum(threshold * |w|)."""
         return self.lasso.outer(self.penalty)
 
     @cached_property
     def gram(self) -> Tensor:
-        """X'X / sum(weight), about the centre, (p, p)."""
-        covariance, mean = self.moments.x_covariance, self.moments.x_mean
+        """The weighted mean (p, p) of (x - centre)(x - centre)' over the training rows."""
+        covariance = self.moments.x_covariance
+        mean = self.moments.x_mean
         return covariance if self.bias else covariance.addr(mean, mean)
 
     @cached_property
     def dependencies(self) -> Dependencies:
-        """Those of the training rows. A penalty keeps the aliased terms, but they are listed.
+        """The linear dependencies among the terms in the training rows.
 
-        With a penalty and more terms than rows only constants are: the rest are its purpose.
+        They are listed even if a penalty keeps the dependent terms in the fit. With a penalty and
+        more parameters than rows only the constant terms are listed, because other dependencies
+        are then certain, and the penalty is there to resolve them.
         """
-        moments, factor, kept = self.moments, self.factor, self.kept
-        if self.penalised and len(kept) + self.bias + moments.absorbed > moments.rows:
-            kept = norms(factor) > 0
-        elif self.penalised:
-            kept = independent(moments, factor, self.bias)
-        return find_dependencies(factor, kept, moments.x_length, moments.factor_error)
+        moments = self.moments
+        if not self.penalised:
+            independent = self.kept
+        elif len(self.kept) + self.bias + moments.absorbed > moments.rows:
+            independent = norms(self.factor) > 0
+        else:
+            independent = self.unaliased_terms()
+        return find_dependencies(
+            self.factor, independent, magnitude=moments.x_length, factor_error=moments.factor_error
+        )
+
+    def unaliased_terms(self) -> Tensor:
+        """Return a mask (p,) of the terms that are not linear combinations of earlier terms."""
+        moments = self.moments
+        if self.bias and moments.gram_condition is not None:
+            # Cholesky is used only on well-conditioned terms, so only constants can be aliased.
+            return moments.x_spread > 0
+        return independent_terms(
+            self.factor, magnitude=moments.x_length, factor_error=moments.factor_error
+        )
 
     @cached_property
     def upper(self) -> Tensor:
-        """R (r, r) of the kept terms, with no penalty."""
-        return self.reduced(0)[0]
+        """The upper triangular R (r, r) with R'R = X'X over the kept terms, without any penalty."""
+        upper, _ = self.reduced(ridge=0)
+        return upper
 
     @cached_property
     def upper_inverse(self) -> Tensor:
+        """The inverse (r, r) of `upper`."""
         return inverse(self.upper)
 
     def reduced(self, ridge: float) -> tuple[Tensor, Tensor]:
-        """R (r, r) and z (r, k) on the kept terms, such that R w = z at the minimum."""
+        """Reduce least squares with the given ridge strength to the triangular system R w = z.
+
+        Return the upper triangular R (r, r) and the right-hand side z (r, k), on the kept terms.
+        """
         factor = self.factor[:, self.kept]
         rank = factor.shape[1]
-        if not ridge and not factor.tril(-1).any():
+        is_triangular = not factor.tril(-1).any()
+        if is_triangular and not ridge:
             return factor[:rank], self.projected[:rank]
-        stack = torch.cat([factor, self.projected], dim=1)
-        if ridge:  # ridge is least squares with a further row for each term
-            below = zeros(rank, stack.shape[1])
-            below.diagonal().copy_(ridge**0.5 * self.penalty)
-            # Householder QR is accurate with rows of any size if the heavy ones come first.
-            heavy = bool((below.diagonal() > norms(factor)).all())
-            stack = torch.cat([below, stack] if heavy else [stack, below])
-        upper = qr_r(stack)
+        system = torch.cat([factor, self.projected], dim=1)
+        if ridge:
+            # Ridge is least squares with one more row for each term, whose target is zero.
+            penalty_rows = zeros(rank, system.shape[1])
+            penalty_rows.diagonal().copy_(ridge**0.5 * self.penalty)
+            # Householder QR is accurate with rows of very different size if the large ones lead.
+            penalty_dominates = bool((penalty_rows.diagonal() > norms(factor)).all())
+            blocks = [penalty_rows, system] if penalty_dominates else [system, penalty_rows]
+            system = torch.cat(blocks)
+        upper = qr_r(system)
         return upper[:rank, :rank], upper[:rank, rank:]
 
     def objective(self, fit: Fit) -> Tensor:
-        """The objective of the analytic fit or any other, from the moments alone, (k,)."""
+        """Return each target's MSE plus penalties (k,) for any fit, without reading the rows."""
         misfit = self.factor @ fit.weight.T - self.projected
-        errors = misfit.square().sum(0) + self.moments.residual_ss
-        shifted = (fit(self.centre) - self.y_centre).square()
+        squared_error = misfit.square().sum(0) + self.moments.residual_ss
+        from_offset = (fit(self.centre) - self.y_centre).square()
         penalty = self._ridge_penalty(fit.weight) + 2 * (self.threshold * fit.weight.abs()).sum(1)
-        return errors / self.moments.total_weight + shifted + penalty
+        return squared_error / self.moments.total_weight + from_offset + penalty
 
     def excess(self, fit: Fit, best: Fit) -> Tensor:
-        """Each target's objective less the least, as a quadratic form, so that nothing cancels."""
+        """Return how far the objective of `fit` lies above that of the minimum `best`, shaped (k,).
+
+        It is computed as a quadratic form in the difference of the two fits. Subtracting their
+        objectives would cancel every digit when they are close.
+        """
         change = fit.weight - best.weight
-        slopes = (self.factor @ change.T).square().sum(0) / self.moments.total_weight
-        shifted = (fit(self.centre) - best.value_at_centre).square()
-        excess = slopes + shifted + self._ridge_penalty(change)
+        from_slopes = (self.factor @ change.T).square().sum(0) / self.moments.total_weight
+        from_offset = (fit(self.centre) - best.value_at_centre).square()
+        excess = from_slopes + from_offset + self._ridge_penalty(change)
         if not self.lasso.any():
             return excess
-        # Where a weight is zero at the best, the squared error still pulls on it.
+        # At a lasso's minimum the gradient of the squared error is not zero, so there is a linear
+        # term too. Minus half that gradient is each term's correlation with the residual. It
+        # equals the signed threshold for a nonzero weight, and lies within it for a zero weight.
         misfit = self.projected - self.factor @ best.weight.T
-        pull = misfit.T @ self.factor / self.moments.total_weight
-        pull = pull.clamp(-self.threshold, self.threshold)
-        pull = torch.where(best.weight == 0, pull, self.threshold * best.weight.sign())
-        return excess + 2 * (self.threshold * fit.weight.abs() - pull * fit.weight).sum(1)
+        correlation = misfit.T @ self.factor / self.moments.total_weight
+        correlation = torch.where(
+            best.weight == 0,
+            correlation.clamp(-self.threshold, self.threshold),
+            self.threshold * best.weight.sign(),
+        )
+        return excess + 2 * (self.threshold * fit.weight.abs() - correlation * fit.weight).sum(1)
 
     def gap(self, fit: Fit, best: Fit) -> float:
-        """The worst target's excess, as a share of the objective of predicting the mean."""
+        """Return the largest `excess` of any target, relative to the MSE of predicting the mean."""
         return float((self.excess(fit, best) / self.baseline).max())
 
     def coefficient_gap(self, fit: Fit, best: Fit) -> float:
+        """Return the largest difference between the standardised weights of two fits.
+
+        A standardised weight is in standard deviations of the target per standard deviation of the
+        term.
+        """
         change = (fit.weight - best.weight) * self.moments.x_spread
         return float((change / self.baseline.sqrt()[:, None]).abs().max())
 
@@ -178,24 +264,39 @@ class Problem:
         return (self.curvature * weight.square()).sum(1)
 
 
-def independent(moments: Moments, factor: Tensor, bias: bool) -> Tensor:
-    """A mask (p,) of the terms that are not aliased."""
-    if bias and moments.gram_condition is not None:  # so well conditioned that Cholesky served
-        return moments.x_spread > 0
-    return independent_terms(factor, moments.x_length, moments.factor_error)
-
-
 @dataclass(frozen=True)
 class ReferenceSolution:
+    """The minimum of a `Problem`, found without SGD, and the evidence of how accurate it is.
+
+    Attributes:
+        fit: The best coefficients.
+        method: The name of the method that found them, such as "qr+refinement".
+        condition_number: The condition number of the centred and scaled terms. It is NaN for a
+            lasso, whose solver copes with any.
+        digits: How many digits of the least accurate coefficient can be relied on. It is NaN for
+            an iterative solver, which gives a `duality_gap` instead.
+        term_digits: How many digits the collinearity and offsets of the terms leave, whatever the
+            target is.
+        objective: The value (k,) of the objective at `fit`.
+        constant: The best constant prediction (k,) under the same loss.
+        baseline: The objective (k,) of `constant`, or 1 where that is 0. Gaps are relative to it.
+        duality_gap: For an iterative solver, a proven bound (k,) on how far `objective` is above
+            the true minimum, relative to `baseline`.
+        scale: Under Huber's loss, the fitted scale of the residuals, shaped (k,).
+        unit: Under a robust loss, the typical size (k,) of the target's variation, measured so
+            that outliers do not affect it.
+        passes: Under a robust loss, the most passes over the rows that any target took.
+    """
+
     fit: Fit
     method: str
-    condition_number: float  # of the centred, scaled terms; NaN for a lasso, which allows any
-    digits: float  # how many digits of the worst coefficient can be relied on; NaN if iterated
-    term_digits: float  # how many the terms' collinearity and offsets leave, whatever the target
-    objective: Tensor  # (k,) the least
-    constant: Tensor  # (k,) the best constant prediction under the same loss
-    baseline: Tensor  # (k,) its objective, which gaps are a share of; 1 where that is 0
-    duality_gap: Tensor | None = None  # (k,) a proven bound on its own gap, if it was iterated
-    scale: Tensor | None = None  # (k,) Huber's
-    unit: Tensor | None = None  # (k,) a typical target's distance from the rest, for a robust loss
-    passes: int | None = None  # over the rows, by the slowest target of a robust loss
+    condition_number: float
+    digits: float
+    term_digits: float
+    objective: Tensor
+    constant: Tensor
+    baseline: Tensor
+    duality_gap: Tensor | None = None
+    scale: Tensor | None = None
+    unit: Tensor | None = None
+    passes: int | None = None

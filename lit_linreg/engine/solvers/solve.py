@@ -1,43 +1,52 @@
-"""The reference solution of any objective, and how far another fit falls short of it."""
+"""The entry point of the solvers: the reference solution of any problem, found without SGD."""
 
-import math
+from collections.abc import Callable
 
 from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import Rows
-from lit_linreg.engine.solvers.lasso import duality_gap, lasso_weights
-from lit_linreg.engine.solvers.least_squares import least_squares, term_digits
+from lit_linreg.engine.solvers.lasso import solve_lasso
+from lit_linreg.engine.solvers.least_squares import least_squares
+from lit_linreg.engine.solvers.losses import HuberLoss, Loss, QuantileLoss, SquaredLoss
 from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
-from lit_linreg.engine.solvers.robust.solve import robust_excess, solve_robust
+from lit_linreg.engine.solvers.robust.solve import robust_excess, solve_huber, solve_quantile
+
+SOLVERS: dict[type[Loss], Callable[[Problem, Rows], ReferenceSolution]] = {
+    SquaredLoss: least_squares,
+    HuberLoss: solve_huber,
+    QuantileLoss: solve_quantile,
+}
 
 
 def solve_reference(problem: Problem, rows: Rows) -> ReferenceSolution:
-    """Every rank must call this."""
-    if problem.loss.name != "mse":
-        return solve_robust(problem, rows)
-    if problem.lasso.any():
-        return _solve_lasso(problem)
-    return least_squares(problem, rows)
+    """Return the coefficients that minimise the problem's objective, found without SGD.
+
+    For ordinary least squares they solve the normal equation
+
+        X'X w = X'y
+
+    which says that the residual y - X w is orthogonal to every term. `least_squares` explains how
+    it is solved without inverting X'X, and handles ridge too.
+
+    The lasso, Huber regression and quantile regression have no closed form. Their solvers iterate,
+    and then prove how close they came with a duality gap.
+
+    `rows` are the training rows that the problem was built from. The robust losses make several
+    passes over them, least squares reads them only to refine its last digits, and the lasso does
+    not read them. Every rank must call this.
+    """
+    if problem.lasso.any():  # `Objective` allows a penalty only with the squared loss.
+        return solve_lasso(problem)
+    solver = SOLVERS[type(problem.loss)]
+    return solver(problem, rows)
 
 
 def excess(problem: Problem, rows: Rows, analytic: ReferenceSolution, fit: Fit) -> Tensor:
-    """Each target's objective less the least. A robust loss takes a pass, on every rank."""
-    if problem.loss.name == "mse":
+    """Return how far the objective of `fit` lies above that of `analytic`, for each target (k,).
+
+    The squared loss needs only the moments. Any other loss takes one pass over the training
+    `rows`, so every rank must call this.
+    """
+    if problem.loss.is_quadratic:
         return problem.excess(fit, analytic.fit)
     return robust_excess(problem, rows, analytic, fit)
-
-
-def _solve_lasso(problem: Problem) -> ReferenceSolution:
-    weight = lasso_weights(problem)
-    fit = Fit.about(problem.centre, problem.y_centre, weight)
-    return ReferenceSolution(
-        fit=fit,
-        method="active set",
-        condition_number=math.nan,
-        digits=math.nan,
-        term_digits=term_digits(problem, condition=1),
-        objective=problem.objective(fit),
-        constant=problem.moments.y_mean,
-        baseline=problem.baseline,
-        duality_gap=duality_gap(problem, weight) / problem.baseline,
-    )

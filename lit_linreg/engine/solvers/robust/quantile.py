@@ -1,112 +1,173 @@
-"""Quantile regression by Newton's method on the smoothed pinball loss, as the smoothing shrinks.
+"""Quantile regression by Newton's method on a smoothed pinball loss, as the smoothing shrinks.
 
-This is an interior-point method that keeps nothing for each row, so it streams. Where several
-fits are equally good, as ties make them, it ends in the middle of them. Once only a few rows can
-still change sides, those are gathered and the others merged, and the rest takes no pass over the
-data (Portnoy and Koenker, 1997). The dual bound is always taken on all the rows.
+This is an interior-point method, and the minima at each smoothing form its central path. It stores
+nothing for each row, so it works on streamed data. Where ties make several fits equally good, it
+ends in the middle of them.
+
+Once only a few rows can still change sides of the fit, those rows are gathered in memory and the
+others are merged, so the remaining steps take no pass over the data (Portnoy and Koenker, 1997).
+The dual bound is always computed on all the rows.
 """
 
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.rows import Ranks, zeros
-from lit_linreg.engine.solvers.losses import Loss
+from lit_linreg.engine.linalg.ranks import Ranks
+from lit_linreg.engine.linalg.rows import zeros
+from lit_linreg.engine.solvers.losses import QuantileLoss
 from lit_linreg.engine.solvers.robust.passes import (
-    OneTarget,
+    Minimum,
     Piece,
-    Solved,
+    Start,
+    TargetRows,
     newton_solve,
     project_dual,
 )
 
 MAX_PASSES = 1000
-FINAL_SMOOTHING = 1e-12  # of a typical loss. The duality gap is about half the smoothing
-CERTIFIED = 5e-12  # likewise: a solution from gathered rows is kept if its gap is under this
-ROUNDING = 1e-14  # of the weights' length
-SHRINKING = (0.2, 0.03)  # of the smoothing: after a hard stage, and after an easy one
+# The smoothing ends at this share of a typical loss. The duality gap is about half the smoothing.
+FINAL_SMOOTHING = 1e-12
+# A solution from gathered rows is accepted if its duality gap is under this share of the loss.
+ACCEPTED_GAP = 5e-12
+# Rounding makes a smoothing below this share of the length of theta meaningless.
+ROUNDING = 1e-14
+# The smoothing shrinks by the fast factor if its minimum took at most one Newton step to find.
+SLOW_SHRINKING = 0.2
+FAST_SHRINKING = 0.03
+# A line search tries these multiples of the Newton step, all in one pass.
 STEP_LENGTHS = (0.001, 0.01, 0.05, 0.15, 0.3, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0)
-BAND = 30  # times the smoothing: the residuals that may still change sign
-CORNER = 1e6  # times the smoothing: for the dual point, a larger residual is on one side for good
+# A residual within this many times the smoothing may still change its sign.
+BAND = 30
+# For the dual point, a residual beyond this many times the smoothing gets the exact slope.
+CORNER_WIDTH = 1e6
 MAX_GATHERED_ENTRIES = 2**24
 
 
-class _Point(NamedTuple):
-    """What one pass finds."""
+@dataclass(frozen=True)
+class _Point:
+    """The derivatives of the smoothed objective at one point, as one pass measures them.
+
+    Attributes:
+        theta: The parameters, shaped (m,).
+        smoothing: The width over which the corner of the pinball loss is rounded.
+        hessian: The Hessian, shaped (m, m).
+        step: The Newton step, shaped (m,).
+        tangent: The derivative (m,) of the best theta with respect to the smoothing.
+        decrement: The squared Newton decrement, which is twice the fall that the step promises.
+        density: An estimate of the density of the residuals at zero.
+    """
 
     theta: Tensor
     smoothing: float
     hessian: Tensor
-    step: Tensor  # Newton's
-    tangent: Tensor  # of the minimum, with respect to the smoothing
-    decrement: float  # twice the fall that the step promises
-    density: float  # of the residuals near zero
-    is_last: bool = False
+    step: Tensor
+    tangent: Tensor
+    decrement: float
+    density: float
 
-    def ahead(self, smoothing: float) -> Tensor:
-        """Where the minimum should be at another smoothing."""
+    def predict_minimum(self, smoothing: float) -> Tensor:
+        """Return a first-order estimate of the best theta (m,) at another smoothing."""
         return self.theta + self.step + (smoothing - self.smoothing) * self.tangent
 
 
-def solve_quantile(data: OneTarget, loss: Loss, theta: Tensor, scale: float, unit: float) -> Solved:
-    """From a start whose residuals are about `scale`, where `unit` is a typical target's size."""
-    typical_loss = unit * min(loss.quantile, 1 - loss.quantile)
+def minimise_pinball(data: TargetRows, start: Start, loss: QuantileLoss) -> Minimum:
+    """Minimise mean(pinball(y - q @ theta)) over theta (m,). Every rank must call this.
+
+    It follows the central path on all the rows until few are near the fit, and finishes on those
+    few. If the dual bound rejects that answer, it follows the path further and tries again.
+    """
+    typical_loss = start.unit * _tail(loss)
     final = FINAL_SMOOTHING * typical_loss
-    size = max(2000, 30 * data.parameters, int(3 * (data.rows * data.parameters) ** 0.5))
-    size = min(size, MAX_GATHERED_ENTRIES // data.parameters)
-    smoothing, on_path = max(final, 0.1 * scale), False
-    attempts, band = [], size if 2 * size < data.rows else 0  # a small table is not gathered
-    while not (point := _follow(data, loss, theta, smoothing, final, on_path, band)).is_last:
-        few = _gather(data, point, size)
-        rest = _follow(few, loss, point.theta, point.smoothing, final, on_path=True)
-        solved = _certify(data, loss, rest.theta, rest.smoothing)
-        if solved.objective - solved.bound <= CERTIFIED * max(typical_loss, solved.objective):
-            return solved
-        attempts.append(solved)
-        smoothing = max(final, SHRINKING[0] * point.smoothing)  # a merged row changed sides
-        theta, on_path = point.ahead(smoothing), True
-    attempts.append(_certify(data, loss, point.theta, point.smoothing))
-    return min(attempts, key=lambda solved: solved.objective - solved.bound)
+    few_rows = max(2000, 30 * data.parameters, int(3 * (data.rows * data.parameters) ** 0.5))
+    few_rows = min(few_rows, MAX_GATHERED_ENTRIES // data.parameters)
+    is_worth_gathering = 2 * few_rows < data.rows
+
+    theta = start.theta
+    smoothing = max(final, 0.1 * start.scale)
+    attempts: list[Minimum] = []
+    while True:
+        point, is_finished = _follow_path(
+            data,
+            loss,
+            theta=theta,
+            smoothing=smoothing,
+            final_smoothing=final,
+            on_path=bool(attempts),
+            pause_below_rows=few_rows if is_worth_gathering else 0,
+        )
+        if is_finished:
+            attempts.append(_certify(data, loss, point))
+            return min(attempts, key=lambda attempt: attempt.duality_gap)
+
+        end, _ = _follow_path(
+            _gather_near_rows(data, point, few_rows),
+            loss,
+            theta=point.theta,
+            smoothing=point.smoothing,
+            final_smoothing=final,
+            on_path=True,
+        )
+        attempt = _certify(data, loss, end)
+        if attempt.duality_gap <= ACCEPTED_GAP * max(typical_loss, attempt.objective):
+            return attempt
+        # One of the merged rows has changed sides, so the rows were gathered too early.
+        attempts.append(attempt)
+        smoothing = max(final, SLOW_SHRINKING * point.smoothing)
+        theta = point.predict_minimum(smoothing)
 
 
-def _follow(
-    data: OneTarget,
-    loss: Loss,
+def _follow_path(
+    data: TargetRows,
+    loss: QuantileLoss,
     theta: Tensor,
     smoothing: float,
-    final: float,
+    final_smoothing: float,
     on_path: bool,
-    until_band_holds: int = 0,
-) -> _Point:
-    """Follow the minimum down to the `final` smoothing, or until few rows are near the fit."""
-    start, steps = theta, 0
+    pause_below_rows: int = 0,
+) -> tuple[_Point, bool]:
+    """Follow the central path as the smoothing shrinks. Return the last point, and if it is final.
+
+    The point is final at `final_smoothing`, or after `MAX_PASSES`. It is not final if the method
+    has paused because fewer than `pause_below_rows` rows can still change sides. `on_path` says
+    whether `theta` is already near the minimum for `smoothing`.
+    """
+    first_theta = theta
+    newton_steps = 0
     while True:
         point = _measure(data, loss, theta, smoothing)
-        crowd = data.rows * point.density * smoothing  # about how many rows are at the corner
-        centred = point.decrement * data.rows <= smoothing * max(0.1, 0.02 * crowd)
-        # Weights far beyond a typical target's size leave larger rounding errors.
-        last = max(final, ROUNDING * float(theta.norm()))
-        if data.passes > MAX_PASSES or (centred and smoothing <= last):
-            return point._replace(is_last=True)
-        if centred and 2 * BAND * crowd < until_band_holds:
-            return point
-        if centred:
-            smoothing = max(last, smoothing * SHRINKING[steps <= 1])
-            theta, steps, on_path = point.ahead(smoothing), 0, True
-            continue
-        theta = theta + _step_length(data, loss, point) * point.step
-        steps += 1
-        if not on_path:  # the first minimum may be much further off than the smoothing allows
-            tail = min(loss.quantile, 1 - loss.quantile)
-            smoothing = max(smoothing, 0.05 * tail * float((theta - start).norm()))
+        rows_at_corner = data.rows * point.density * smoothing
+        is_centred = point.decrement * data.rows <= smoothing * max(0.1, 0.02 * rows_at_corner)
+        # Parameters far larger than the target's typical size leave larger rounding errors.
+        least_smoothing = max(final_smoothing, ROUNDING * float(theta.norm()))
+        if data.passes > MAX_PASSES or (is_centred and smoothing <= least_smoothing):
+            return point, True
+        if is_centred and 2 * BAND * rows_at_corner < pause_below_rows:
+            return point, False
+        if is_centred:
+            shrinking = FAST_SHRINKING if newton_steps <= 1 else SLOW_SHRINKING
+            smoothing = max(least_smoothing, smoothing * shrinking)
+            theta = point.predict_minimum(smoothing)
+            newton_steps = 0
+            on_path = True
+        else:
+            theta = theta + _line_search(data, loss, point) * point.step
+            newton_steps += 1
+            if not on_path:
+                # The first minimum may be far away, and wider smoothing allows longer steps.
+                distance = float((theta - first_theta).norm())
+                smoothing = max(smoothing, 0.05 * _tail(loss) * distance)
 
 
-def _measure(data: OneTarget, loss: Loss, theta: Tensor, smoothing: float) -> _Point:
-    width, scale = data.parameters, zeros(device=data.ranks.device) + smoothing
+def _measure(data: TargetRows, loss: QuantileLoss, theta: Tensor, smoothing: float) -> _Point:
+    """Compute the Hessian, the Newton step and the tangent of the central path in one pass."""
+    width = data.parameters
+    scale = zeros(device=data.ranks.device) + smoothing
 
-    def of(piece: Piece) -> Tensor:
+    def summand(piece: Piece) -> Tensor:
+        """Stack the Hessian, the right-hand sides of the step and the tangent, and the density."""
         residual = piece.residual(theta)
         curvature = loss.curvature(residual, scale) * piece.share
         slope = loss.slope(residual, scale) * piece.share
@@ -116,88 +177,129 @@ def _measure(data: OneTarget, loss: Loss, theta: Tensor, smoothing: float) -> _P
         sums[-1] = curvature.sum()
         return sums
 
-    sums = data.sums(of, width + 3, width)
-    step, tangent = newton_solve(sums[:width], sums[width:-1].T).T
-    decrement = float(sums[width] @ step)
-    return _Point(theta, smoothing, sums[:width], step, tangent, decrement, float(sums[-1, 0]))
+    sums = data.sum(summand, shape=(width + 3, width))
+    hessian = sums[:width]
+    step, tangent = newton_solve(hessian, sums[width:-1].T).T
+    return _Point(
+        theta=theta,
+        smoothing=smoothing,
+        hessian=hessian,
+        step=step,
+        tangent=tangent,
+        decrement=float(sums[width] @ step),
+        density=float(sums[-1, 0]),
+    )
 
 
-def _step_length(data: OneTarget, loss: Loss, point: _Point, unit: float = 1.0) -> float:
-    """One pass finds the slope at several lengths. The minimum is where it changes sign."""
-    lengths = unit * torch.tensor([0, *STEP_LENGTHS], dtype=torch.float64)
-    tried, step = lengths[1:, None].to(data.ranks.device), point.step.to(data.ranks.device)
-    scale = zeros(device=data.ranks.device) + point.smoothing
+def _line_search(data: TargetRows, loss: QuantileLoss, point: _Point, zoom: float = 1.0) -> float:
+    """Return the multiple of the Newton step that minimises the smoothed objective.
 
-    def of(piece: Piece) -> Tensor:
+    One pass finds the slope at each of `zoom` * `STEP_LENGTHS`, and the minimum is interpolated
+    where the slope changes its sign.
+    """
+    device = data.ranks.device
+    lengths = zoom * torch.tensor([0, *STEP_LENGTHS], dtype=torch.float64)
+    tried = lengths[1:, None].to(device)
+    step = point.step.to(device)
+    scale = zeros(device=device) + point.smoothing
+
+    def summand(piece: Piece) -> Tensor:
         change = piece.q @ step
-        residuals = piece.residual(point.theta) - tried * change
+        residuals = piece.residual(point.theta) - tried * change  # (lengths, n)
         return loss.slope(residuals, scale) @ (change * piece.share)
 
-    downhill = [point.decrement, *data.sums(of, len(STEP_LENGTHS)).tolist()]
-    if downhill[1] < 0 and unit > 1e-30:  # even the shortest is too long
-        return _step_length(data, loss, point, unit * STEP_LENGTHS[0])
-    for place, (before, after) in enumerate(pairwise(downhill)):
+    descents = [point.decrement, *data.sum(summand, shape=(len(STEP_LENGTHS),)).tolist()]
+    if descents[1] < 0 and zoom > 1e-30:  # Even the shortest length is too long.
+        return _line_search(data, loss, point, zoom=zoom * STEP_LENGTHS[0])
+    for place, (before, after) in enumerate(pairwise(descents)):
         if after < 0:
             return float(torch.lerp(lengths[place], lengths[place + 1], before / (before - after)))
     return float(lengths[-1])
 
 
-def _gather(data: OneTarget, point: _Point, size: int) -> OneTarget:
-    """The rows that are likeliest to change sides, and one for all the others on each side.
+def _gather_near_rows(data: TargetRows, point: _Point, count: int) -> TargetRows:
+    """Return a small copy of the problem, which every rank holds in memory.
 
-    A residual is measured against how freely the Hessian lets that row's fitted value move.
+    It has the `count` rows that are likeliest to change sides of the fit. The other rows are merged
+    into one average row for each side, because the loss is linear on a side. A row's distance from
+    the fit is its residual, relative to how freely the Hessian lets its fitted value move.
     """
-    device, width = data.ranks.device, data.parameters
-    freedom = newton_solve(point.hessian, torch.eye(width, dtype=torch.float64)).to(device)
-    near, merged = zeros(0, width + 4, device=device), zeros(2, width + 2, device=device)
+    device = data.ranks.device
+    width = data.parameters
+    inverse_hessian = newton_solve(point.hessian, torch.eye(width, dtype=torch.float64)).to(device)
 
-    def nearest(table: Tensor) -> tuple[Tensor, Tensor]:
-        """Of rows [q, y, share, residual, distance]: the nearest, and the sums of the rest."""
-        order = table[:, -1].argsort()
-        far = table[order[size:]]
-        shares = torch.stack([far[:, -2] > 0, far[:, -2] <= 0]) * far[:, -3]
-        return table[order[:size]], torch.column_stack([shares @ far[:, :-3], shares.sum(1)])
-
-    waiting = [near]
+    # Candidates have the columns [q, y, share, residual, distance].
+    candidates = [zeros(0, width + 4, device=device)]
+    far_sums = zeros(2, width + 2, device=device)
     for piece in data.pieces():
         residual = piece.residual(point.theta)
-        distance = residual.square() / (piece.q @ freedom * piece.q).sum(1)
-        waiting.append(torch.column_stack([*piece, residual, distance]))
-        if sum(map(len, waiting)) > 2 * size:
-            near, sums = nearest(torch.cat(waiting))
-            waiting, merged = [near], merged + sums
-    near, sums = nearest(torch.cat(data.ranks.collect(torch.cat(waiting).cpu())))
-    merged = data.ranks.sum(merged) + sums
-    merged = merged[merged[:, -1] > 0]
-    merged[:, :-1] /= merged[:, -1:]
-    table = torch.cat([near[:, :-2], merged])
-    held = [Piece(table[:, :-2].contiguous(), table[:, -2].clone(), table[:, -1].clone())]
-    return OneTarget(lambda: held, width, data.rows, Ranks())
+        distance = residual.square() / (piece.q @ inverse_hessian * piece.q).sum(1)
+        candidates.append(torch.column_stack([*piece, residual, distance]))
+        if sum(map(len, candidates)) > 2 * count:
+            near, sums = _keep_nearest(torch.cat(candidates), count)
+            candidates = [near]
+            far_sums = far_sums + sums
+    from_all_ranks = torch.cat(data.ranks.collect(torch.cat(candidates).cpu()))
+    near, sums = _keep_nearest(from_all_ranks, count)
+
+    # Dividing a side's sums by its share gives its average row. A side may have no rows.
+    far = data.ranks.sum(far_sums) + sums
+    far = far[far[:, -1] > 0]
+    far[:, :-1] /= far[:, -1:]
+    table = torch.cat([near[:, :-2], far])  # [q, y, share]
+    held = [Piece(q=table[:, :-2].contiguous(), y=table[:, -2].clone(), share=table[:, -1].clone())]
+    return TargetRows(read=lambda: held, parameters=width, rows=data.rows, ranks=Ranks())
 
 
-def _certify(data: OneTarget, loss: Loss, theta: Tensor, smoothing: float) -> Solved:
-    """The dual maximises mean(u y), over u orthogonal to the terms and between q - 1 and q.
+def _keep_nearest(candidates: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Split rows of [q, y, share, residual, distance] into the `count` nearest, and the rest.
 
-    The slope is such a u, once a Newton step on the rows at the corner has made it orthogonal.
+    The rest are returned as sums (2, m + 2) of share * [q, y, 1], above the fit and below it.
     """
-    scale, quantile = zeros(device=data.ranks.device) + smoothing, loss.quantile
+    by_distance = candidates[:, -1].argsort()
+    far = candidates[by_distance[count:]]
+    share = far[:, -3]
+    residual = far[:, -2]
+    share_by_side = torch.stack([residual > 0, residual <= 0]) * share
+    sums = torch.column_stack([share_by_side @ far[:, :-3], share_by_side.sum(1)])
+    return candidates[by_distance[:count]], sums
+
+
+def _certify(data: TargetRows, loss: QuantileLoss, point: _Point) -> Minimum:
+    """Prove a lower bound on the pinball objective from the dual problem, in two passes.
+
+    The dual maximises mean(u y) over all u that are orthogonal to the terms and lie between
+    quantile - 1 and quantile. The slope of the loss is such a u, once a Newton step on the rows at
+    the corner has made it orthogonal.
+    """
+    theta = point.theta
+    quantile = loss.quantile
+    scale = zeros(device=data.ranks.device) + point.smoothing
 
     def slope(residual: Tensor) -> Tensor:
         exact = quantile - (residual < 0).double()
-        return torch.where(residual.abs() > CORNER * smoothing, exact, loss.slope(residual, scale))
+        is_far = residual.abs() > CORNER_WIDTH * point.smoothing
+        return torch.where(is_far, exact, loss.slope(residual, scale))
 
-    def newton_sums(piece: Piece) -> Tensor:
+    def hessian_and_descent(piece: Piece) -> Tensor:
         residual = piece.residual(theta)
         columns = [piece.q * loss.curvature(residual, scale)[:, None], slope(residual)]
         return (torch.column_stack(columns).T * piece.share) @ piece.q
 
-    sums = data.sums(newton_sums, data.parameters + 1, data.parameters)
+    sums = data.sum(hessian_and_descent, shape=(data.parameters + 1, data.parameters))
     step = newton_solve(sums[:-1], sums[-1]).to(data.ranks.device)
 
-    def rowwise(piece: Piece, residual: Tensor) -> tuple[Tensor, Tensor]:
+    def loss_and_dual(piece: Piece, residual: Tensor) -> tuple[Tensor, Tensor]:
         u = slope(residual) - loss.curvature(residual, scale) * (piece.q @ step)
         return loss.exact(residual, scale), u.clamp(quantile - 1, quantile)
 
-    dual = project_dual(data, theta, rowwise)
-    bound = dual.value / (1 + dual.overshoot / min(quantile, 1 - quantile))
-    return Solved(theta, dual.objective, max(0.0, bound), smoothing)
+    dual = project_dual(data, theta, loss_and_dual)
+    lower_bound = max(0.0, dual.value / (1 + dual.overshoot / _tail(loss)))
+    return Minimum(
+        theta=theta, objective=dual.objective, lower_bound=lower_bound, scale=point.smoothing
+    )
+
+
+def _tail(loss: QuantileLoss) -> float:
+    """Return the share of the rows that lie on the less populated side of the fit."""
+    return min(loss.quantile, 1 - loss.quantile)

@@ -1,0 +1,85 @@
+"""Iterative refinement, which recovers the last digits of a least-squares solution.
+
+The solution is held as a (high, low) pair of `compensated` arithmetic. It is shaped (1 + p, k): the
+value at the centre, and then the weights. Its design matrix is [1, x - centre].
+"""
+
+import torch
+from torch import Tensor
+
+from lit_linreg.engine.linalg.compensated import Pair, add, power_of_two, product, two_sum
+from lit_linreg.engine.linalg.decompositions import back_solve, forward_solve
+from lit_linreg.engine.linalg.rows import Rows, zeros
+from lit_linreg.engine.solvers.problem import Fit, Problem
+
+MAX_STEPS = 4
+
+
+def refine(problem: Problem, rows: Rows, upper: Tensor, fit: Fit, amplification: float) -> Fit:
+    """Return `fit` corrected for the rounding errors of solving. Every rank must call this.
+
+    Each step solves R'R step = X' residual and adds the step to the solution. The right-hand side
+    is zero at the true minimum. It is summed to 28 digits, in one pass over the rows.
+
+    Args:
+        problem: A least-squares problem without a penalty.
+        rows: Its training rows.
+        upper: The factor R (r, r) that `fit` was solved with.
+        fit: The solution to improve.
+        amplification: The squared condition number. A step leaves about `amplification` * epsilon
+            of the error, so a step this many times smaller than every coefficient is the last.
+    """
+    moments = problem.moments
+    kept = problem.kept
+    # Compensated products need columns of similar size, and powers of two scale them exactly.
+    size = moments.x_spread.hypot(moments.x_mean - problem.centre)
+    scale = power_of_two(torch.cat([size.new_ones(1), size]))[:, None]  # (1 + p, 1)
+
+    start = torch.cat([fit.value_at_centre[None], fit.weight.T])  # (1 + p, k)
+    solution = _as_pair(start)
+    for _ in range(MAX_STEPS):
+        right = _design_times_residual(rows, problem.centre, scale, solution)
+        step = torch.zeros_like(start)
+        step[0] = problem.bias * right[0] / moments.total_weight
+        step[1:][kept] = back_solve(upper, forward_solve(upper, right[1:][kept]))
+        solution = add(solution, _as_pair(step))
+        if (10 * amplification * step.abs() <= solution[0].abs()).all():
+            break
+
+    # The bias is the prediction at x = 0. Its sum can cancel heavily, so it is compensated too.
+    high, low = solution
+    origin = torch.cat([size.new_ones(1), -problem.centre])[None]
+    bias, _ = _pair_product((origin / scale.T, 0 * origin), (high * scale, low * scale))
+    return Fit(
+        weight=high[1:].T.contiguous(), bias=bias[0], centre=problem.centre, value_at_centre=high[0]
+    )
+
+
+def _design_times_residual(rows: Rows, centre: Tensor, scale: Tensor, solution: Pair) -> Tensor:
+    """Return [1, x - centre]' (row weight * residual), shaped (1 + p, k), from one pass."""
+    device = rows.ranks.device
+    shift = torch.cat([zeros(1), -centre]).to(device)
+    column_scale = scale.T.to(device)
+    negated = ((-solution[0] * scale).to(device), (-solution[1] * scale).to(device))
+    own = _as_pair(torch.zeros_like(negated[0]))
+    for block in rows.pieces():
+        high, low = two_sum(torch.nn.functional.pad(block.x, (1, 0), value=1), shift)
+        design = (high.div_(column_scale), low.div_(column_scale))
+        residual = add(_pair_product(design, negated), _as_pair(block.y))
+        weighted = (block.weighted(residual[0]), block.weighted(residual[1]))
+        own = add(own, _pair_product((design[0].T, design[1].T), weighted))
+    # The ranks' sums cancel one another, so a plain all-reduce would lose the low digits.
+    total = _as_pair(torch.zeros_like(solution[0]))
+    for part in rows.ranks.collect((own[0].cpu(), own[1].cpu())):
+        total = add(total, part)
+    return total[0] * scale
+
+
+def _pair_product(a: Pair, b: Pair) -> Pair:
+    """Return a @ b. The product of the two low parts is too small to matter."""
+    high, low = product(a[0], b[0])
+    return two_sum(high, low + a[0] @ b[1] + a[1] @ b[0])
+
+
+def _as_pair(value: Tensor) -> Pair:
+    return value, torch.zeros_like(value)
