@@ -10,6 +10,7 @@ from lit_linreg.engine.store.batches import BatchSize, Query, Reiterable
 from lit_linreg.engine.store.matrices import Matrices, group_codes, time_codes
 from lit_linreg.engine.store.queries import array_queries
 from lit_linreg.engine.store.storage import Storage
+from lit_linreg.engine.tables.options import check_split_key
 from lit_linreg.engine.tables.split import Order
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Schema
@@ -56,7 +57,7 @@ class Arrays(RowData):
             batch_size=batch_size,
             folds=folds,
         )
-        self.split.check_key(given=split_by is not None)
+        check_split_key(self.split, has_key=split_by is not None)
         self._data = Matrices.of(x, y, sample_weight, cluster)
         self._split_keys = None
         if split_by is not None:

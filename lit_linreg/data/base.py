@@ -28,9 +28,9 @@ from lit_linreg.engine.store.identity import same_rows as same_rows  # SHIM: re-
 from lit_linreg.engine.store.identity import same_split as same_split  # SHIM: re-export
 from lit_linreg.engine.store.prepare import prepare_dataset
 from lit_linreg.engine.store.storage import Storage, Stream
+from lit_linreg.engine.tables.options import Missing
 from lit_linreg.engine.tables.provenance import Provenance
-from lit_linreg.engine.tables.roles import Missing
-from lit_linreg.engine.tables.split import Name, Order, Split
+from lit_linreg.engine.tables.split import Order, Split, SplitName
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Schema, with_fills
 from lit_linreg.errors import InputError, Note, counted
@@ -206,7 +206,7 @@ class RowData(LightningDataModule):
         """Return what a checkpoint keeps in order to recognise this data and its split later."""
         return identity_of(self.source, self.split, provenance)
 
-    def _batches_to_score(self, split: Name) -> Iterable[Batch]:
+    def _batches_to_score(self, split: SplitName) -> Iterable[Batch]:
         schema = self._fitted_schema()
         ranks = ranks_of(self.trainer)
         with raise_on_all_ranks(ranks):
@@ -220,10 +220,10 @@ class RowData(LightningDataModule):
             self.notes += offsets.notes
         return storage.batches(span, Collator(schema, ranks, subtract_effects=offsets))
 
-    def _choose_rows_to_score(self, storage: Storage, split: Name) -> range:
+    def _choose_rows_to_score(self, storage: Storage, split: SplitName) -> range:
         """Return the span of the held-out `split` or of all rows, and describe it in `scored`."""
         if not self.all_rows and self._model_was_fitted_on(storage.provenance):
-            span = storage.segments.spans[split]
+            span = storage.partition.spans[split]
             self.scored = counted(len(span), "held-out row")
         else:
             span = range(storage.provenance.rows)

@@ -1,4 +1,8 @@
-"""The DataModule for tables with named columns."""
+"""The DataModule for a table with named columns, in files or in a frame.
+
+`Table._read` shows the steps from a file to the stored rows. They are explained in
+`lit_linreg/engine/tables/`.
+"""
 
 import os
 from collections.abc import Iterable
@@ -12,37 +16,43 @@ import pandas as pd
 import platformdirs
 
 from lit_linreg.data.base import RowData
-from lit_linreg.data.ranks import raise_on_all_ranks, ranks_of
-from lit_linreg.engine.linalg.ranks import gathered
-from lit_linreg.engine.linalg.rows import Ranks
-from lit_linreg.engine.store.batches import Query, Stream
-from lit_linreg.engine.store.cache import Cache, room_in
-from lit_linreg.engine.store.inputs import Origin
-from lit_linreg.engine.store.load_table import RowReader, table_queries
-from lit_linreg.engine.store.prepare import BatchSize, Loaded
-from lit_linreg.engine.tables.encode import ScannedTable
+from lit_linreg.data.ranks import ranks_of
+from lit_linreg.engine.files import room_in
+from lit_linreg.engine.linalg.ranks import Ranks, collect_shares, raise_on_all_ranks
+from lit_linreg.engine.store.batches import BatchSize, Query
+from lit_linreg.engine.store.cache import Cache
+from lit_linreg.engine.store.queries import table_queries
+from lit_linreg.engine.store.storage import Storage, Stream
+from lit_linreg.engine.store.table_storage import StoragePolicy
+from lit_linreg.engine.tables.describe import describe_table
 from lit_linreg.engine.tables.infer_types import Locale, NaValues
-from lit_linreg.engine.tables.notes import checked_provenance
-from lit_linreg.engine.tables.plan import (
-    Plan,
-    check_vectors,
-    model_layout,
-    plan_fit,
-    plan_for_model,
+from lit_linreg.engine.tables.leakage import leakage_notes
+from lit_linreg.engine.tables.learn_schema import check_against_schema, learn_schema
+from lit_linreg.engine.tables.options import (
+    ColumnSpec,
+    Missing,
+    check_fit_target,
+    check_held_out_filter,
+    check_table_options,
 )
+from lit_linreg.engine.tables.plan import layout_for_model, plan_for_fit, plan_for_model
 from lit_linreg.engine.tables.readers.arrow import ArrowFrame
-from lit_linreg.engine.tables.readers.chunk import Layout, Names, name_list
-from lit_linreg.engine.tables.roles import ColumnSpec, Missing
-from lit_linreg.engine.tables.scan import survey
+from lit_linreg.engine.tables.readers.header import Names
+from lit_linreg.engine.tables.readers.location import TableLocation
+from lit_linreg.engine.tables.readers.reader import Layout
+from lit_linreg.engine.tables.readers.source import Source
+from lit_linreg.engine.tables.roles import Role
+from lit_linreg.engine.tables.scan import scan_table
 from lit_linreg.engine.tables.split import Order
-from lit_linreg.engine.tables.split_by import table_segments
+from lit_linreg.engine.tables.split_by import partition_table
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Mark, Schema
 from lit_linreg.errors import InputError
 
 if TYPE_CHECKING:
     Location = str | os.PathLike[str] | pd.DataFrame | ArrowFrame
-else:  # LightningCLI would open the file, and look in it for the config of one of those classes
+else:
+    # Given those classes, LightningCLI would open the file and expect the config of one of them.
     Location = str
 
 
@@ -118,155 +128,189 @@ class Table(RowData):
         folds: int = 0,
         absorb: Names = None,
     ) -> None:
-        super().__init__(test_fraction, val_fraction, split, seed, batch_size, folds)
-        if not isinstance(split_by, str | int | None):
-            raise InputError("--data.split_by takes the name of a column, not its values.")
-        self.split.check_key(given=split_by is not None)
-        if missing not in ("drop", "mean", "error") or decimal not in (None, ".", ","):
-            raise InputError("--data.missing is drop, mean or error, and --data.decimal is . or ,")
+        super().__init__(
+            test_fraction=test_fraction,
+            val_fraction=val_fraction,
+            split=split,
+            seed=seed,
+            batch_size=batch_size,
+            folds=folds,
+        )
         self._cache_dir = Path(cache_dir or platformdirs.user_cache_dir("lit-linreg")).expanduser()
-        self._most_bytes = memory_mb * 1e6
-        self._origin = Origin(path, target, self._cache_dir)
-        self.path = self._origin.table
-        self.source = self._origin.absolute
-        self.all_rows = target is None and formula is None
-        self.missing = missing
-        self.keep: Names = None  # columns that go along with the rows to predict
-        if self._origin.targets is not None:
-            target = None
+        self._memory_bytes = memory_mb * 1e6
+        self._location = TableLocation(path, target, self._cache_dir)
         self._spec = ColumnSpec(
-            target=target,
-            features=features,
+            names={
+                Role.TARGET: None if self._has_target_files else target,
+                Role.FEATURE: features,
+                Role.WEIGHT: sample_weight,
+                Role.CLUSTER: cluster,
+                Role.SPLIT_TIME if split == "time" else Role.SPLIT_GROUP: split_by,
+                Role.ABSORB: absorb,
+            },
             drop=drop,
             categorical=categorical,
-            sample_weight=sample_weight,
-            cluster=cluster,
-            missing=missing,
-            locale=Locale(decimal, day_first),
-            na_values=na_values,
             formula=formula,
             where=where,
-            split_by=None if split_by is None else str(split_by),
-            by_time=split == "time",
-            absorb=absorb,
+            missing=missing,
+            locale=Locale(decimal=decimal, day_first=day_first),
+            na_values=na_values,
         )
-        self.absorbs = self._spec.absorbs
-        if self.absorbs and folds:
-            raise InputError(
-                "--data.folds does not go with absorbed effects, which every fold would have to "
-                "learn anew. Hold rows out with --data.test_fraction."
-            )
+        check_table_options(self._spec, self.split)
         self._layout = Layout(
-            expected=self._spec.expected,
+            expected=self._spec.expected_names,
             columns=columns,
             separator=separator,
             encoding=encoding,
             sheet=sheet,
             skip_rows=skip_rows,
             escape=escape,
-            numbers=[*self._spec.numeric_targets, *name_list(sample_weight), *self._spec.times],
+            numbers=self._spec.numeric_columns,
             labels=categorical,
         )
+        self.path = self._location.table
+        self.source = self._location.absolute
+        self.all_rows = target is None and formula is None
+        self.missing = missing
+        self.absorbs = self._spec.absorbs
+        self.keep: Names = None  # The columns to copy into the predictions.
 
-    def input_files(self) -> list[Path]:
-        """Every file that the table is read from."""
-        return [] if self._origin.is_pipe else self._origin.files()
+    def load(self, streamed: bool) -> Storage:
+        """Return the table's rows for a new fit, from the cache or else by reading the table.
 
-    def has_column(self, name: str) -> bool:
-        """False for a pipe, whose header cannot be read twice, and for what is not a table."""
-        with suppress(InputError):
-            if not self._origin.is_pipe:
-                return bool(self._origin.open(self._layout).header.matches(name))
-        return False
-
-    def load(self, streamed: bool) -> Loaded:
-        spec = self._spec
-        if spec.target is None and spec.formula is None and self._origin.targets is None:
-            raise InputError(
-                "Name the column to predict with --data.target (for .npy, a file), or give "
-                "--data.formula."
-            )
-        ranks, sharers, cache = ranks_of(self.trainer), self._sharers(streamed), None
-        if self._origin.path is not None and sharers.size == 1:
-            options = (self._spec, self._layout, self.split)
-            cache = Cache(self._cache_dir, self._origin.path, self._origin.files(), options)
-        reader = RowReader(
+        `streamed` says that the model needs no shuffled batches, so the rows need not be stored.
+        """
+        check_fit_target(self._spec, has_target_files=self._has_target_files)
+        scan_ranks = self._scan_ranks(streamed)
+        policy = StoragePolicy(
             split=self.split,
             streamed=streamed,
-            ranks=ranks,
-            sharers=sharers,
-            scratch=self._cache_dir,
-            most_bytes=self._most_bytes,
-            cache=cache,
+            ranks=ranks_of(self.trainer),
+            scan_ranks=scan_ranks,
+            memory_bytes=self._memory_bytes,
+            cache=self._cache() if scan_ranks.size == 1 else None,
         )
-        if (cached := reader.cached()) is not None:
-            return cached
-        streams_alone = streamed and ranks.size == 1
-        if cache is None or cache.input_bytes <= self._most_bytes or streams_alone:
-            return reader.read(self._plan(sharers))
-        with cache.locked():  # of the ranks on one machine, the first reads for all of them
-            return reader.cached() or reader.read(self._plan(sharers))
+        return policy.load(partial(self._read, policy))
 
-    def _sharers(self, streamed: bool) -> Ranks:
-        """The ranks that divide the checking of the table: all of them, or this one alone."""
-        ranks = ranks_of(self.trainer)
-        if ranks.size == 1:
-            return Ranks()
-        if self._origin.is_pipe:
-            raise InputError("Only one process can read a pipe. Save the table to a file.")
-        if not streamed:
-            return Ranks()
-        fingerprints = set(gathered(ranks, lambda: self._origin.fingerprint(self._most_bytes)))
-        return ranks if len(fingerprints) == 1 and None not in fingerprints else Ranks()
+    def _read(self, policy: StoragePolicy) -> Storage:
+        """Open, plan, scan, split, learn the schema, and then encode and store the rows."""
+        ranks = policy.scan_ranks
 
-    def _plan(self, sharers: Ranks) -> Plan:
-        with raise_on_all_ranks(sharers), room_in(self._cache_dir):
-            source, spec = self._origin.open(self._layout), self._spec
-            if self._origin.targets is not None:
-                spec = replace(spec, target=[n for n in source.header.names if n.startswith("y")])
-            return plan_fit(source, spec, self._cache_dir)
+        # Open the table, and plan which columns to use and how to parse them.
+        with raise_on_all_ranks(ranks), room_in(self._cache_dir):
+            source = self._location.open(self._layout)
+            plan = plan_for_fit(source, self._spec_with_targets(source), self._cache_dir)
 
-    def load_for(self, schema: Schema) -> Loaded:
-        if not self.all_rows and self._spec.where not in (None, schema.where or ""):
-            raise InputError(
-                "The fit's held-out rows are known only under its own --data.where. To score all "
-                "the rows of a table that meet another, name the table with --data.path."
-            )
-        table = self._survey_for(schema, scored=True, sharers=self._sharers(streamed=True))[0]
-        provenance = checked_provenance(table, schema)
-        stream = partial(table.packed, schema, "Scoring")
-        return Loaded(schema, provenance, stream, table.segments, ids=table.absorbed_ids)
+        # Check every cell, and find the rows that can be used.
+        early_sums = policy.early_sums(plan)
+        table = scan_table(plan, ranks, consumer=None if early_sums is None else early_sums.take)
+
+        # Split those rows into training, validation and test rows.
+        with room_in(self._cache_dir):
+            partition = partition_table(table, self.split, self._cache_dir)
+        split_notes = leakage_notes(table, partition)
+
+        # Learn the levels and the means from the training rows alone.
+        schema, schema_notes = learn_schema(table, partition, ranks)
+        provenance = describe_table(table, partition, later_notes=[*split_notes, *schema_notes])
+
+        # Encode the rows into a shuffled store, or leave them to be encoded on each pass.
+        return policy.keep(table, partition, schema, provenance, early_sums)
+
+    def load_for(self, schema: Schema) -> Storage:
+        """Return the table's rows as a stream, for a fitted model with this schema to score."""
+        if not self.all_rows:
+            check_held_out_filter(self._spec, schema)
+        return self._read_for(schema, scored=True, ranks=self._scan_ranks(streamed=True))
 
     def queries(self, schema: Schema, effects: Effects | None = None) -> Iterable[Query]:
-        table, keep = self._survey_for(schema, scored=False, sharers=Ranks())
-        self.notes = checked_provenance(table, schema).notes
-        ranks, offsets = ranks_of(self.trainer), None
-        if effects is not None:
-            offsets = effects.offsets(table.absorbed_ids, ranks.device)
-            self.notes += offsets.notes
-        return Stream(partial(table_queries, table, schema, keep, offsets, ranks))
+        """Return every row as batches for a fitted model to predict, in the order of the input.
 
-    def _survey_for(
-        self, schema: Schema, scored: bool, sharers: Ranks
-    ) -> tuple[ScannedTable, list[str]]:
-        """The table as a fitted model reads it, and the file's spelling of the columns to keep."""
-        layout = model_layout(self._layout, self._spec, schema, scored)
-        with raise_on_all_ranks(sharers), room_in(self._cache_dir):
-            source = self._origin.open(layout, with_targets=scored)
-            if scored and source.is_numpy and self._origin.targets is None:
+        `effects` are the model's absorbed effects, if it has any. This also sets `notes`.
+        """
+        stream = self._read_for(schema, scored=False, ranks=Ranks())
+        self.notes = list(stream.provenance.notes)
+        ranks = ranks_of(self.trainer)
+        offsets = None
+        if effects is not None:
+            offsets = effects.offsets(stream.table.absorbed_ids, ranks.device)
+            self.notes += offsets.notes
+        return table_queries(stream.table, schema, offsets, ranks)
+
+    def _read_for(self, schema: Schema, *, scored: bool, ranks: Ranks) -> Stream:
+        """Take the steps of `_read` for a fitted model, whose schema is checked and not learned.
+
+        Rows that are not to be `scored` need no targets. `ranks` share the scan.
+        """
+        layout = layout_for_model(self._layout, self._spec, schema, scored=scored)
+        with raise_on_all_ranks(ranks), room_in(self._cache_dir):
+            source = self._location.open(layout, with_targets=scored)
+            if scored and source.is_numpy and not self._has_target_files:
                 raise InputError(f"Name the .npy file of {self.path}'s targets with --data.target.")
-            check_vectors(source, self._spec, schema, scored)
-            keep = [] if scored else source.header.listed(self.keep)
-            keep = [source.header.spelling(name, "--keep") for name in keep]
-            split_by = self._spec.split_by if scored and not self.all_rows else None
             plan = plan_for_model(
-                source, self._spec, self._cache_dir, schema, scored, keep, split_by
+                source,
+                self._spec,
+                schema,
+                self._cache_dir,
+                scored=scored,
+                held_out=scored and not self.all_rows,
+                keep=None if scored else self.keep,
             )
-        found = survey(plan, sharers)
-        if not found.rows:
-            raise InputError(f"{source.name} has no data rows.")
-        if not found.used:  # which is refused for rows to score, with its cause
-            plan.split_by = None
+        table = scan_table(plan, ranks)
         with room_in(self._cache_dir):
-            segments = table_segments(plan, found, replace(self.split, folds=0), self._cache_dir)
-        return ScannedTable(plan, found, segments), keep
+            partition = partition_table(table, replace(self.split, folds=0), self._cache_dir)
+        schema_notes = check_against_schema(table, schema)
+        provenance = describe_table(table, partition, later_notes=schema_notes)
+        return Stream.of(table, partition, schema, provenance, activity="Scoring")
+
+    def input_files(self) -> list[Path]:
+        """Return every file that the table is read from. A frame or a pipe has none."""
+        return [] if self._location.is_pipe else self._location.files()
+
+    def has_column(self, name: str) -> bool:
+        """Return whether the table's header has a column with this name.
+
+        The answer is False for a pipe, which is not read for this, and for a table that cannot be
+        opened.
+        """
+        with suppress(InputError):
+            if not self._location.is_pipe:
+                return bool(self._location.open(self._layout).header.matches(name))
+        return False
+
+    @property
+    def _has_target_files(self) -> bool:
+        """Whether `target` names .npy files, and not columns."""
+        return self._location.targets is not None
+
+    def _spec_with_targets(self, source: Source) -> ColumnSpec:
+        """Return the options, with the columns that were read from .npy files of targets named."""
+        if not self._has_target_files:
+            return self._spec
+        targets = [name for name in source.header.names if name.startswith("y")]
+        return replace(self._spec, names={**self._spec.names, Role.TARGET: targets})
+
+    def _cache(self) -> Cache | None:
+        """Return the cache for these files under these options. A frame has none."""
+        if self._location.path is None:
+            return None
+        options = (self._spec, self._layout, self.split)
+        return Cache(self._cache_dir, self._location.path, self._location.files(), options)
+
+    def _scan_ranks(self, streamed: bool) -> Ranks:
+        """Return the ranks that share the scan: all of them, or this process alone.
+
+        They share it only for large Parquet or .npy files that will be streamed, and only if every
+        rank sees the same files.
+        """
+        ranks = ranks_of(self.trainer)
+        alone = Ranks()
+        if ranks.size == 1:
+            return alone
+        if self._location.is_pipe:
+            raise InputError("Only one process can read a pipe. Save the table to a file.")
+        if not streamed:
+            return alone
+        fingerprint = partial(self._location.fingerprint, self._memory_bytes)
+        fingerprints = set(collect_shares(ranks, fingerprint))
+        return ranks if len(fingerprints) == 1 and None not in fingerprints else alone

@@ -23,7 +23,7 @@ from lit_linreg.engine.linalg.ranks import Ranks, raise_on_all_ranks
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.store.dataset import Dataset, SplitBlocks
 from lit_linreg.engine.tables.provenance import Provenance
-from lit_linreg.engine.tables.split import Name
+from lit_linreg.engine.tables.split import SplitName
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError
 
@@ -38,7 +38,7 @@ def dataset_from_loaders(name: str, train_loader: Any, val_loader: Any, ranks: R
         raw_batch = _first_batch(train_loader)
         first = as_batch(raw_batch)
         schema = Schema.numbered(first.x.shape[1], first.y.shape[1])
-    splits: dict[Name, Rows] = {"train": _each_row_once(train_loader, schema, ranks)}
+    splits: dict[SplitName, Rows] = {"train": _each_row_once(train_loader, schema, ranks)}
     if val_loader is not None and val_loader != []:
         splits["val"] = _each_row_once(val_loader, schema, ranks)
     sizes: dict[str, int] = {split: _count_rows(rows) for split, rows in splits.items()}

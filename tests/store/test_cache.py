@@ -15,7 +15,7 @@ from lit_linreg import InputError, Table
 from lit_linreg.data.base import Needs
 from lit_linreg.engine.linalg import moments
 from lit_linreg.engine.store import cache, shuffle
-from lit_linreg.engine.tables.encode import EarlySums
+from lit_linreg.engine.tables.early_sums import EarlySums
 from lit_linreg.engine.tables.readers import chunk, csv, source
 from lit_linreg.engine.tables.readers.reader import Layout
 from lit_linreg.engine.tables.readers.source import Source

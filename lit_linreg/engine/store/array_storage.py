@@ -13,9 +13,10 @@ from lit_linreg.engine.linalg.conversion import LARGEST, Matrix
 from lit_linreg.engine.store.matrices import Matrices
 from lit_linreg.engine.store.storage import Store
 from lit_linreg.engine.tables.encoded_rows import EncodedRows
+from lit_linreg.engine.tables.leakage import cluster_notes
 from lit_linreg.engine.tables.provenance import Provenance, RowMask
-from lit_linreg.engine.tables.split import Indices, Segments, Split
-from lit_linreg.engine.tables.split_by import by_group, by_time, cluster_notes
+from lit_linreg.engine.tables.split import Indices, Split
+from lit_linreg.engine.tables.split_by import partition_arrays
 
 # A thread copies or hashes this many entries at a time. The checksums in checkpoints depend on it.
 BLOCK_ENTRIES = 2**17
@@ -31,11 +32,11 @@ def store_arrays(data: Matrices, split: Split, split_keys: Indices | None, name:
         name: What messages and reports call the data.
     """
     used = np.arange(len(data.x)) if data.weight is None else data.weight.numpy().nonzero()[0]
-    segments = _split_rows(split, used, split_keys)
+    partition = partition_arrays(split, len(used), None if split_keys is None else split_keys[used])
 
     # Position i of the store holds row `row[i]` of the used rows, and row `order[i]` of the input.
     row = np.empty(len(used), dtype=np.int64)
-    row[segments.placer()(np.arange(len(used)))] = np.arange(len(used))
+    row[partition.placer()(np.arange(len(used)))] = np.arange(len(used))
     order = used[row]
 
     arrays: dict[str, NDArray[Any]] = {"row": row}
@@ -49,7 +50,7 @@ def store_arrays(data: Matrices, split: Split, split_keys: Indices | None, name:
     notes = []
     if data.cluster is not None:
         arrays["cluster"] = data.cluster.numpy()[order]
-        notes = cluster_notes(segments, data.cluster_count, [(row, arrays["cluster"])])
+        notes = cluster_notes(partition, data.cluster_count, [(row, arrays["cluster"])])
     provenance = Provenance(
         name=name,
         rows=len(used),
@@ -58,25 +59,16 @@ def store_arrays(data: Matrices, split: Split, split_keys: Indices | None, name:
         checksum=xxhash.xxh3_64_hexdigest(b"".join(digests)),
         notes=notes,
         stretches=[] if data.weight is None else [RowMask.of("x", 0, data.weight.numpy() > 0)],
-        held_out=segments.checksum,
+        held_out=partition.checksum,
     )
     return Store(
-        schema=data.schema, provenance=provenance, segments=segments, arrays=EncodedRows(**arrays)
+        schema=data.schema, provenance=provenance, partition=partition, arrays=EncodedRows(**arrays)
     )
 
 
 def checksum_of(arrays: Iterable[NDArray[Any]]) -> str:
     """Return one checksum of the bytes of several arrays, in hexadecimal."""
     return xxhash.xxh3_64_hexdigest(b"".join(map(_digest, arrays)))
-
-
-def _split_rows(split: Split, used: Indices, split_keys: Indices | None) -> Segments:
-    if split_keys is None:
-        return Segments(split, len(used))
-    keys, codes = np.unique(split_keys[used], return_inverse=True)
-    if split.order == "time":
-        return by_time(split, len(used), times=lambda: [codes.astype(np.float64)])
-    return by_group(split, len(used), groups=len(keys), codes=lambda: [codes])
 
 
 def _as_numpy(matrix: Matrix) -> NDArray[Any]:

@@ -18,7 +18,7 @@ from lit_linreg.engine.linalg.gram import ShiftedGram
 from lit_linreg.engine.linalg.moments import Moments, UnusableRowsError, is_small, measure_moments
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.tables.provenance import Provenance
-from lit_linreg.engine.tables.split import Name
+from lit_linreg.engine.tables.split import SplitName
 from lit_linreg.engine.terms.fixed_effects import Effects, Ids
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError
@@ -70,12 +70,12 @@ class Dataset:
     train: Rows
     val: Rows | None
     test: Rows | None
-    blocks: Iterable[tuple[Name, Batch]]
+    blocks: Iterable[tuple[SplitName, Batch]]
     sizes: dict[str, int]
     batch_size: int
     steps: int
     batch_rows: float
-    loaders: dict[Name, Iterable[Batch]] = field(default_factory=dict)
+    loaders: dict[SplitName, Iterable[Batch]] = field(default_factory=dict)
     is_streamed: bool = False
     train_gram: ShiftedGram | None = None
     folding: FoldAssignment | None = None
@@ -151,9 +151,9 @@ class Dataset:
 class SplitBlocks:
     """Iterates over one split after another, and yields each block with the name of its split."""
 
-    splits: dict[Name, Rows]
+    splits: dict[SplitName, Rows]
 
-    def __iter__(self) -> Iterator[tuple[Name, Batch]]:
+    def __iter__(self) -> Iterator[tuple[SplitName, Batch]]:
         for name, rows in self.splits.items():
             for block in rows:
                 yield name, block

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -17,7 +16,7 @@ from lit_linreg.engine.store.batches import Batches, Collator, Reiterable, autom
 from lit_linreg.engine.store.batches import BatchSize as BatchSize  # SHIM: re-export
 from lit_linreg.engine.store.dataset import Absorbed, Dataset, SplitBlocks
 from lit_linreg.engine.store.storage import Storage, Stream
-from lit_linreg.engine.tables.split import Name, Segments
+from lit_linreg.engine.tables.split import Partition, SplitName
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError, Note
 
@@ -35,7 +34,7 @@ def prepare_dataset(
     """
     _check_ranks_have_same_rows(storage, ranks)
     provenance = storage.provenance
-    spans = storage.segments.spans
+    spans = storage.partition.spans
     train_rows = len(spans["train"])
     if batch_size == "auto":
         batch_size = automatic_batch_size(train_rows, len(schema.terms))
@@ -48,7 +47,7 @@ def prepare_dataset(
         collate = Collator(schema, ranks, subtract_effects=absorbed.absorption.subtraction)
         notes += effect_notes
 
-    loaders: dict[Name, Iterable[Batch]] = {
+    loaders: dict[SplitName, Iterable[Batch]] = {
         "train": storage.batches(spans["train"], collate, batch_size),
         "val": storage.batches(spans["val"], collate),
         "test": storage.batches(spans["test"], collate),
@@ -59,7 +58,7 @@ def prepare_dataset(
     if absorbed is not None and holds_train:
         splits["train"] = absorbed.absorption.train
 
-    blocks: Iterable[tuple[Name, Batch]] = SplitBlocks(splits)
+    blocks: Iterable[tuple[SplitName, Batch]] = SplitBlocks(splits)
     is_streamed = False
     train_gram = None
     if isinstance(storage, Stream) and not holds_train:
@@ -82,7 +81,7 @@ def prepare_dataset(
         loaders=loaders,
         is_streamed=is_streamed,
         train_gram=train_gram,
-        folding=_folding(storage.segments),
+        folding=_folding(storage.partition),
         absorbed=absorbed,
     )
 
@@ -94,7 +93,7 @@ def _check_ranks_have_same_rows(storage: Storage, ranks: Ranks) -> None:
 
 
 def _absorb(storage: Storage, schema: Schema, collate: Collator) -> tuple[Absorbed, list[Note]]:
-    span = storage.segments.spans["train"]
+    span = storage.partition.spans["train"]
     train = _as_rows(storage.batches(span, collate), span, collate)
     ids = dict(zip(schema.absorbed, storage.absorbed_ids, strict=True))
     return absorb_columns(train, ids, storage.provenance)
@@ -117,16 +116,10 @@ def _with_progress(batches: Iterable[Batch], rows: int) -> Iterable[Batch]:
     return batches
 
 
-def _folding(segments: Segments) -> FoldAssignment:
+def _folding(partition: Partition) -> FoldAssignment:
     return FoldAssignment(
-        parts=segments.parts,
-        part_of=lambda row: torch.from_numpy(segments.part_of(row.numpy())),
-        order=segments.split.order,
-        asked=segments.split.folds > 0,
+        parts=partition.parts,
+        part_of=lambda row: torch.from_numpy(partition.part_of(row.numpy())),
+        order=partition.split.order,
+        asked=partition.split.folds > 0,
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Loaded(Stream):  # SHIM: use storage.Stream.of
-    def __new__(cls, schema: Any, provenance: Any, rows: Any, segments: Any, ids: Any) -> Any:
-        return Stream.of(rows.func.__self__, schema, provenance, activity=rows.args[1])

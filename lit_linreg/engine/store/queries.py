@@ -10,9 +10,8 @@ from lit_linreg.engine.linalg.conversion import Matrix, as_float64, as_tensor
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import block_rows
 from lit_linreg.engine.store.batches import Collator, Query, Reiterable, to_device
-from lit_linreg.engine.tables.cells.labels import LevelCodes
-from lit_linreg.engine.tables.encode import ScannedTable
-from lit_linreg.engine.tables.encoded_rows import EncodedRows
+from lit_linreg.engine.tables.encode import encode_every_row
+from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.terms.fixed_effects import Offsets
 from lit_linreg.engine.terms.schema import Schema
 
@@ -25,31 +24,26 @@ def array_queries(x: Matrix, device: torch.device) -> Iterator[Query]:
 
 
 def table_queries(
-    table: ScannedTable, schema: Schema, keep: list[str], offsets: Offsets | None, ranks: Ranks
+    table: ScannedTable, schema: Schema, offsets: Offsets | None, ranks: Ranks
 ) -> Iterable[Query]:
     """Return every row of a table as batches to predict. Each iteration reads the table again.
 
     Args:
-        table: The table to predict.
+        table: The table to predict. Its plan names the columns to copy to the output.
         schema: The fitted model's schema, which says how to encode the table.
-        keep: The input columns to copy to the output.
         offsets: The model's absorbed effects for the table's levels, if it has any.
         ranks: Gives the device. The rows are not divided among the ranks.
     """
-    return Reiterable(partial(_read_queries, table, schema, keep, offsets, ranks))
+    return Reiterable(partial(_read_queries, table, schema, offsets, ranks))
 
 
 def _read_queries(
-    table: ScannedTable, schema: Schema, keep: list[str], offsets: Offsets | None, ranks: Ranks
+    table: ScannedTable, schema: Schema, offsets: Offsets | None, ranks: Ranks
 ) -> Iterator[Query]:
     collate = Collator(schema, ranks, subtract_effects=offsets)
     step = block_rows(collate.terms)
-    codes = [LevelCodes(column.levels) for column in schema.labels]
-    names = list(dict.fromkeys([*table.plan.names, *keep]))
-    for chunk in table.plan.source.chunks(names, "Predicting"):
-        tensors = EncodedRows(**table.encode(schema, codes, chunk, np.arange(chunk.size))).map(
-            as_tensor
-        )
+    for chunk, arrays in encode_every_row(table, schema):
+        tensors = arrays.map(as_tensor)
         for start in range(0, chunk.size, step):
             encoded = to_device(tensors.slice(start, start + step), ranks.device)
             batch = collate(encoded)
@@ -63,7 +57,7 @@ def _read_queries(
             yield Query(
                 x=batch.x,
                 weight=batch.weight,
-                kept={name: chunk.columns[name].slice(start, step) for name in keep},
+                kept={name: chunk.columns[name].slice(start, step) for name in table.plan.keep},
                 offset=batch.offset,
                 levels=levels,
             )

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lit_linreg.engine.progress import track
 from lit_linreg.engine.tables.encoded_rows import EncodedRows
-from lit_linreg.engine.tables.split import Indices, Segments
+from lit_linreg.engine.tables.split import Indices, Partition
 
 # The arrays of `EncodedRows` by name, which is how the shuffle and the cache treat them all alike.
 NamedArrays = dict[str, NDArray[Any]]
@@ -23,30 +23,30 @@ ROW_BITS = 40
 
 
 def fill_store(
-    chunks: Iterable[EncodedRows[NDArray[Any]]], segments: Segments, allocate: Allocate
+    chunks: Iterable[EncodedRows[NDArray[Any]]], partition: Partition, allocate: Allocate
 ) -> NamedArrays:
-    """Return new arrays that hold each row of `chunks` at the position that `segments` gives it.
+    """Return new arrays that hold each row of `chunks` at the position that `partition` gives it.
 
     This is a bucket sort. The first pass appends each row to the bucket that contains its
     position, and the second pass sorts each bucket. Both write long runs of rows, which a disk
     does far more quickly than it writes single rows at random.
     """
     store: NamedArrays = {}
-    positions_of = segments.placer()
-    bucket_rows = segments.rows
+    positions_of = partition.placer()
+    bucket_rows = partition.rows
     next_free: list[int] = []  # For each bucket, the first position that is not yet written.
     for chunk in map(EncodedRows.arrays, chunks):
         if not store:  # The first chunk shows which arrays there are, and how wide.
             for name, array in chunk.items():
-                store[name] = allocate(name, (segments.rows, *array.shape[1:]), array.dtype)
+                store[name] = allocate(name, (partition.rows, *array.shape[1:]), array.dtype)
             row_bytes = sum(array[0].nbytes for array in chunk.values())
             bucket_rows = max(1, BUCKET_BYTES // row_bytes)
-            next_free = list(range(0, segments.rows, bucket_rows))
+            next_free = list(range(0, partition.rows, bucket_rows))
         buckets, offsets = np.divmod(positions_of(chunk["row"]), bucket_rows)
         tagged = chunk | {"row": chunk["row"] | (offsets << ROW_BITS)}
         _append_to_buckets(store, tagged, buckets, next_free)
-    starts = range(0, segments.rows, bucket_rows)
-    for start in track(starts, "Shuffling", segments.rows, lambda _: bucket_rows):
+    starts = range(0, partition.rows, bucket_rows)
+    for start in track(starts, "Shuffling", partition.rows, lambda _: bucket_rows):
         _sort_bucket(store, slice(start, start + bucket_rows))
     return store
 

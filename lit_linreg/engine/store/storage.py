@@ -16,10 +16,11 @@ from lit_linreg.engine.linalg.conversion import as_tensor
 from lit_linreg.engine.linalg.gram import ShiftedGram
 from lit_linreg.engine.linalg.rows import Batch, block_rows
 from lit_linreg.engine.store.batches import Batches, Collator, Reiterable, copy_to_device
-from lit_linreg.engine.tables.encode import ScannedTable
+from lit_linreg.engine.tables.encode import encode_spans
 from lit_linreg.engine.tables.encoded_rows import EncodedRows
 from lit_linreg.engine.tables.provenance import Provenance
-from lit_linreg.engine.tables.split import Name, Segments
+from lit_linreg.engine.tables.scan import ScannedTable
+from lit_linreg.engine.tables.split import Partition, SplitName
 from lit_linreg.engine.terms.fixed_effects import Ids
 from lit_linreg.engine.terms.schema import Schema
 
@@ -31,13 +32,13 @@ class Storage(ABC):
     Attributes:
         schema: The columns, as the rows are encoded.
         provenance: Where the rows came from, and which rows of the input were left out.
-        segments: Which split and which fold each row is in.
+        partition: Which split and which fold each row is in.
         absorbed_ids: For each absorbed column, the ids that its codes stand for.
     """
 
     schema: Schema
     provenance: Provenance
-    segments: Segments
+    partition: Partition
     absorbed_ids: Sequence[Ids] = ()
 
     @abstractmethod
@@ -45,7 +46,7 @@ class Storage(ABC):
         """Return this rank's share of some rows, as batches that can be iterated many times.
 
         Args:
-            span: The rows to serve: one of `segments.spans`, or the range of all rows.
+            span: The rows to serve: one of `partition.spans`, or the range of all rows.
             collate: Turns encoded rows into a `Batch`.
             size: The most rows in a batch, over all ranks. By default, batches are as large as
                 is efficient for a sum. A stream ignores this.
@@ -86,16 +87,17 @@ class Stream(Storage):
     def of(
         cls,
         table: ScannedTable,
+        partition: Partition,
         schema: Schema,
         provenance: Provenance,
         activity: str,
         gram: ShiftedGram | None = None,
     ) -> "Stream":
-        """Return a stream of `table`, with the table's own split and absorbed ids."""
+        """Return a stream of `table`, with the table's own absorbed ids."""
         return cls(
             schema=schema,
             provenance=provenance,
-            segments=table.segments,
+            partition=partition,
             absorbed_ids=table.absorbed_ids,
             table=table,
             activity=activity,
@@ -105,19 +107,21 @@ class Stream(Storage):
     def batches(self, span: range, collate: Collator, size: int | None = None) -> Iterable[Batch]:
         return Reiterable(partial(self._read, [span], collate))
 
-    def read_all_splits(self, collate: Collator) -> Iterator[tuple[Name, Batch]]:
+    def read_all_splits(self, collate: Collator) -> Iterator[tuple[SplitName, Batch]]:
         """Yield this rank's share of all rows in one pass, each block with its split's name."""
-        spans = [span for span in self.segments.spans.values() if span]
+        spans = [span for span in self.partition.spans.values() if span]
         for block in self._read(spans, collate):
             assert block.row is not None
             # A block lies within one split, so its first row tells which.
-            members = self.segments.members(block.row[:1].cpu().numpy())
+            members = self.partition.members(block.row[:1].cpu().numpy())
             (name,) = (name for name, found in members.items() if len(found))
             yield name, block
 
     def _read(self, spans: list[range], collate: Collator) -> Iterator[Batch]:
-        packed = self.table.packed(self.schema, self.activity, spans, collate.ranks)
-        chunks = (EncodedRows(**chunk).map(as_tensor) for chunk in packed)
+        encoded = encode_spans(
+            self.table, self.schema, self.partition, self.activity, spans, collate.ranks
+        )
+        chunks = (chunk.map(as_tensor) for chunk in encoded)
         # Labels become dummy terms in `collate`, so a whole chunk at once could be very large.
         step = block_rows(collate.terms)
         slices = (

@@ -10,11 +10,13 @@ from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.store.cache import Cache
 from lit_linreg.engine.store.shuffle import Allocate, NamedArrays, allocate_in_memory, fill_store
 from lit_linreg.engine.store.storage import Storage, Store, Stream
-from lit_linreg.engine.tables.encode import EarlySums, ScannedTable
+from lit_linreg.engine.tables.early_sums import EarlySums
+from lit_linreg.engine.tables.encode import encode_spans
 from lit_linreg.engine.tables.encoded_rows import EncodedRows
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.provenance import Provenance
-from lit_linreg.engine.tables.split import Segments, Split
+from lit_linreg.engine.tables.scan import ScannedTable
+from lit_linreg.engine.tables.split import Partition, Split, restore_partition
 from lit_linreg.engine.terms.fixed_effects import Ids
 from lit_linreg.engine.terms.schema import Schema
 
@@ -75,29 +77,31 @@ class StoragePolicy:
     def keep(
         self,
         table: ScannedTable,
+        partition: Partition,
         schema: Schema,
         provenance: Provenance,
         early_sums: EarlySums | None,
     ) -> Storage:
         """Return a stream of the scanned table, or encode its rows and return them in a store."""
         plan = table.plan
-        is_large = self._is_large(plan, table.segments.rows)
+        is_large = self._is_large(plan, partition.rows)
         # Absorbing is quicker in the file's order, where a level's rows tend to lie together.
         prefers_stream = is_large or bool(plan.absorbed)
         if self.scan_ranks.size > 1 or (prefers_stream and self._may_stream(plan)):
             gram = None if early_sums is None else early_sums.gram
-            return Stream.of(table, schema, provenance, activity="Summing over the rows", gram=gram)
+            return Stream.of(
+                table, partition, schema, provenance, activity="Summing over the rows", gram=gram
+            )
 
-        packed = table.packed(schema, "Encoding", [range(table.segments.rows)])
-        chunks = (EncodedRows(**chunk) for chunk in packed)
+        chunks = encode_spans(table, schema, partition, "Encoding", [range(partition.rows)])
         if self.cache is not None and is_large:
-            arrays = _build_in_cache(self.cache, chunks, table, schema, provenance)
+            arrays = _build_in_cache(self.cache, chunks, table, partition, schema, provenance)
         else:
-            arrays = fill_store(chunks, table.segments, allocate_in_memory)
+            arrays = fill_store(chunks, partition, allocate_in_memory)
         return Store(
             schema=schema,
             provenance=provenance,
-            segments=table.segments,
+            partition=partition,
             absorbed_ids=table.absorbed_ids,
             arrays=EncodedRows(**arrays),
         )
@@ -120,12 +124,14 @@ class StoragePolicy:
         arrays = entry.arrays
         schema = Schema.from_dict(entry.metadata["schema"])
         provenance = Provenance.from_dict(entry.metadata["provenance"])
-        keyed = arrays.pop("keyed", None)
+        partition = restore_partition(self.split, provenance.rows, arrays)
+        for name in partition.to_arrays():
+            del arrays[name]
         packed_ids = [arrays.pop(f"ids_{column}") for column in range(len(schema.absorbed))]
         return Store(
             schema=schema,
             provenance=provenance,
-            segments=Segments(self.split, provenance.rows, keyed=keyed),
+            partition=partition,
             absorbed_ids=[Ids.unpack(packed) for packed in packed_ids],
             arrays=EncodedRows(**arrays),
         )
@@ -135,6 +141,7 @@ def _build_in_cache(
     cache: Cache,
     chunks: Iterable[EncodedRows[NDArray[Any]]],
     table: ScannedTable,
+    partition: Partition,
     schema: Schema,
     provenance: Provenance,
 ) -> NamedArrays:
@@ -144,11 +151,10 @@ def _build_in_cache(
     need not open the table at all.
     """
     extras = {f"ids_{column}": ids.packed for column, ids in enumerate(table.absorbed_ids)}
-    if table.segments.keyed is not None:
-        extras["keyed"] = table.segments.keyed
+    extras |= partition.to_arrays()
 
     def fill(allocate: Allocate) -> NamedArrays:
-        arrays = fill_store(chunks, table.segments, allocate)
+        arrays = fill_store(chunks, partition, allocate)
         for name, extra in extras.items():  # These are copied as they are, not shuffled.
             arrays[name] = allocate(name, extra.shape, extra.dtype)
             arrays[name][:] = extra

@@ -1,13 +1,7 @@
-"""From surveyed chunks to encoded rows: learning the schema, and applying it.
+"""Encoding a scanned table: from chunks of raw cells to arrays of numbers and codes."""
 
-Summing the training rows in the pass that checks them, which spares a large table one pass.
-"""
-
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -15,243 +9,135 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lit_linreg.engine.linalg.arrays import as_tensor
-from lit_linreg.engine.linalg.gram import Gram, shifted_gram
-from lit_linreg.engine.linalg.ranks import gathered
-from lit_linreg.engine.linalg.rows import Batch, Ranks, Rows
-from lit_linreg.engine.tables.cells.labels import Codes, merged_spellings, sorted_levels
-from lit_linreg.engine.tables.cells.parser import ColumnParser, Floats
-from lit_linreg.engine.tables.expressions import ChunkCells
-from lit_linreg.engine.tables.plan import Plan
-from lit_linreg.engine.tables.readers.chunk import Chunk, fold
-from lit_linreg.engine.tables.scan import Scan
-from lit_linreg.engine.tables.split import Indices, Segments, Split
-from lit_linreg.engine.terms.fixed_effects import UNSEEN, Ids, unseen_levels
-from lit_linreg.engine.terms.formula import MISSING_LEVEL, level_name
-from lit_linreg.engine.terms.schema import Column, Schema
-from lit_linreg.errors import Note, counted, listing
-
-# "numbers" (n, any) and "y" (n, k) in float64, "codes" (n, label columns) in int32, "row" (n,),
-# and perhaps "weight" (n,), "cluster" (n,) or (n, 2), and "levels" (n, absorbed columns).
-EncodedRows = dict[str, NDArray[Any]]
+from lit_linreg.engine.linalg.ranks import Ranks
+from lit_linreg.engine.tables.cells.column_parser import ColumnParser, Floats
+from lit_linreg.engine.tables.cells.labels import LevelCodes
+from lit_linreg.engine.tables.chunk_expressions import ChunkCells
+from lit_linreg.engine.tables.encoded_rows import EncodedRows
+from lit_linreg.engine.tables.readers.chunk import Chunk
+from lit_linreg.engine.tables.scan import ScannedTable
+from lit_linreg.engine.tables.split import Indices, Partition
+from lit_linreg.engine.terms.schema import Schema
 
 
-@dataclass(frozen=True)
-class ScannedTable:
-    """A table whose usable rows are known, so that any split of it can be read in a stream."""
+def encode_spans(
+    table: ScannedTable,
+    schema: Schema,
+    partition: Partition,
+    description: str,
+    spans: Sequence[range],
+    ranks: Ranks | None = None,
+) -> Iterator[EncodedRows[NDArray[Any]]]:
+    """Make one pass over the table, and yield the encoded rows of some splits.
 
-    plan: Plan
-    found: Scan
-    segments: Segments
+    Each block holds the rows of one span from one chunk, in the order of the input. No block is
+    empty.
 
-    @property
-    def absorbed_ids(self) -> list[Ids]:
-        return [self.found.groups[each.name].ids for each in self.plan.absorbed]
-
-    def select(
-        self, names: Sequence[str], span: range, doing: str, ranks: Ranks | None = None
-    ) -> Iterator[tuple[Chunk, Indices, Indices]]:
-        """Each chunk, the places in it of the rows of `span`, and their numbers among all used."""
-        chunks = self.plan.source.chunks(names, doing, ranks)
-        for chunk, chosen, row in self.found.used_rows(chunks):
-            (inside,) = self.segments.within(row, [span])
-            yield chunk, chosen[inside], row[inside]
-
-    def learn_schema(self, ranks: Ranks) -> Schema:
-        """Levels, their shares and means, from the training rows alone, which `ranks` share.
-
-        A formula is still a draft.
-        """
-        plan = self.plan
-        shares = gathered(ranks, lambda: self._training_sums(ranks))
-        columns = []
-        for each in plan.features:
-            sums = Counter[str]()
-            for share in shares:
-                sums.update(share[each.name])
-            if each.kind == "label":
-                weights = merged_spellings(sums)
-                levels = sorted_levels(weights)
-                fractions = tuple(weights[level] / weights.total() for level in levels)
-                columns.append(Column(each.name, "label", levels=levels, shares=fractions))
-            else:
-                fill = sums["values"] / (sums["weights"] or 1) if plan.missing == "mean" else None
-                columns.append(Column(each.name, each.kind, fill, each.day_first))
-        targets = plan.targets if plan.formula is None else plan.formula.targets
-        others = [] if plan.formula is None else list(plan.targets)
-        others += [] if plan.where is None else plan.where.readings
-        return Schema(
-            columns=tuple(columns),
-            targets=tuple(each.name for each in targets),
-            sample_weight=None if plan.weight is None else plan.weight.name,
-            cluster=",".join(each.name for each in plan.clusters) or None,
-            notations={each.name: each.notation for each in [*plan.absorbed, *plan.readings]},
-            absorbed=tuple(each.name for each in plan.absorbed),
-            formula=plan.formula,
-            where=None if plan.where is None else plan.where.text,
-            other_columns=tuple(Column(e.name, e.kind, day_first=e.day_first) for e in others),
-        )
-
-    def _training_sums(self, ranks: Ranks) -> dict[str, Counter[str]]:
-        """By feature: the weight of each label, or the weighted "values" and their "weights"."""
-        plan = self.plan
-        sums: dict[str, Counter[str]] = defaultdict(Counter)
-        learned = [each for each in plan.features if each.kind == "label" or plan.missing == "mean"]
-        if not learned:
-            return sums
-        names = [each.name for each in [*learned, plan.weight] if each]
-        train = self.segments.spans["train"]
-        for chunk, chosen, _ in self.select(names, train, "Finding levels and means", ranks):
-            weight = np.zeros(chunk.size)
-            weight[chosen] = 1 if plan.weight is None else plan.weight.values(chunk)[chosen]
-            for reading in learned:
-                if reading.kind == "label":
-                    found = reading.labels(chunk).totals(weight)
-                else:
-                    values = reading.values(chunk)
-                    known = (weight > 0) & ~np.isnan(values)
-                    total = float(weight[known] @ values[known])
-                    found = {"values": total, "weights": float(weight[known].sum())}
-                sums[reading.name].update(found)
-        return sums
-
-    def packed(
-        self, schema: Schema, doing: str, spans: Sequence[range], ranks: Ranks | None = None
-    ) -> Iterator[EncodedRows]:
-        """From each chunk, its rows of each of `spans` in turn, if it has any."""
-        codes = [Codes(column.levels) for column in schema.labels]
-        chunks = self.plan.source.chunks(self.plan.names, doing, ranks)
-        for chunk, chosen, row in self.found.used_rows(chunks):
-            groups = self.segments.within(row, spans)
-            if not len(order := np.concatenate(groups)):
-                continue
-            packed = self.encode(schema, codes, chunk, chosen[order]) | {"row": row[order]}
-            for start, end in pairwise(accumulate(map(len, groups), initial=0)):
-                if end > start:
-                    yield {key: part[start:end] for key, part in packed.items()}
-
-    def encode(
-        self, schema: Schema, codes: list[Codes], chunk: Chunk, chosen: Indices
-    ) -> EncodedRows:
-        plan = self.plan
-        pairs = zip(plan.features, schema.columns, strict=True)
-        numeric = [(reading, column.fill) for reading, column in pairs if column.kind != "label"]
-        features = len(numeric)
-        if schema.formula is None:
-            numeric += [(reading, None) for reading in plan.targets]
-        numbers = stacked_values([reading for reading, _ in numeric], chunk, chosen)
-        for values, (reading, fill) in zip(numbers, numeric, strict=True):
-            if fill is not None and self.found.columns[reading.name].missing:
-                values[np.isnan(values)] = fill
-        coded = np.empty((len(chosen), len(codes)), dtype=np.int32)
-        labelled = [reading for reading in plan.features if reading.kind == "label"]
-        for place, reading in enumerate(labelled):
-            coded[:, place] = codes[place].encode(reading.labels(chunk))[chosen]
-        packed: EncodedRows = {
-            "numbers": numbers[:features].T,
-            "y": numbers[features:].T,
-            "codes": coded,
-        }
-        if schema.formula is not None and plan.targets:
-            cells = ChunkCells(plan.targets, chunk, chosen)
-            packed["y"] = np.stack([cells.value(each.value) for each in schema.formula.targets]).T
-        if plan.weight is not None:
-            packed["weight"] = plan.weight.values(chunk)[chosen]
-        groups = {name: each.encode(chunk, chosen) for name, each in self.found.groups.items()}
-        if plan.absorbed:
-            packed["levels"] = np.column_stack([groups[each.name] for each in plan.absorbed])
-        if ways := [groups[each.name] for each in plan.clusters]:
-            packed["cluster"] = ways[0] if len(ways) == 1 else np.column_stack(ways)
-        return packed
+    Args:
+        table: The table to read.
+        schema: The levels and the means to encode with.
+        partition: The split of the table's used rows.
+        description: The label of the progress bar.
+        spans: Some of the partition's spans, or the one span of all the used rows.
+        ranks: If given, only this rank's share of the chunks is read.
+    """
+    encoder = _ChunkEncoder(table, schema)
+    for chunk, positions, row in table.read(table.plan.names, description, ranks):
+        members = partition.within(row, spans)
+        order = np.concatenate(members)
+        if not len(order):
+            continue
+        encoded = replace(encoder.encode(chunk, positions[order]), row=row[order])
+        for start, stop in pairwise(accumulate(map(len, members), initial=0)):
+            if stop > start:
+                yield encoded.slice(start, stop)
 
 
-def stacked_values(readings: Sequence[ColumnParser], chunk: Chunk, chosen: Indices) -> Floats:
-    """Shaped (columns, chosen rows), as Arrow holds them."""
-    # Its pool reuses memory, which spares page faults.
-    room = pa.allocate_buffer(8 * len(readings) * len(chosen))
-    stacked = np.frombuffer(room, np.float64).reshape(len(readings), len(chosen))
-    as_they_are = np.array_equal(chosen, np.arange(chunk.size))
-    for values, reading in zip(stacked, readings, strict=True):
-        if as_they_are:
-            values[:] = reading.values(chunk)
+def encode_every_row(
+    table: ScannedTable, schema: Schema
+) -> Iterator[tuple[Chunk, EncodedRows[NDArray[Any]]]]:
+    """Yield each chunk with all of its rows encoded, for prediction.
+
+    Rows with missing values are included, with NaN where the schema has no mean to fill in. The
+    chunks also hold the raw columns of `table.plan.keep`.
+    """
+    plan = table.plan
+    encoder = _ChunkEncoder(table, schema)
+    names = list(dict.fromkeys([*plan.names, *plan.keep]))
+    for chunk in plan.source.chunks(names, "Predicting"):
+        yield chunk, encoder.encode(chunk, np.arange(chunk.size))
+
+
+def stack_columns(parsers: Sequence[ColumnParser], chunk: Chunk, positions: Indices) -> Floats:
+    """Parse columns of numbers or dates, and return some of their rows as (columns, rows).
+
+    Arrow holds a table by columns, so this layout is the quickest to fill.
+    """
+    # Arrow's memory pool reuses freed buffers, which avoids page faults on every chunk.
+    buffer = pa.allocate_buffer(8 * len(parsers) * len(positions))
+    stacked = np.frombuffer(buffer, np.float64).reshape(len(parsers), len(positions))
+    takes_every_row = np.array_equal(positions, np.arange(chunk.size))
+    for values, parser in zip(stacked, parsers, strict=True):
+        if takes_every_row:
+            values[:] = parser.values(chunk)
         else:
-            reading.values(chunk).take(chosen, out=values, mode="clip")
+            parser.values(chunk).take(positions, out=values, mode="clip")
     return stacked
 
 
-def level_notes(schema: Schema, found: Scan, made: dict[str, dict[str, int]]) -> list[Note]:
-    """`made` has the rows of each unseen level of the labels that a formula makes of numbers."""
-    unseen, alike, sparse = dict(made), [], []
-    for column in schema.labels:
-        codes, spellings = Codes(column.levels), defaultdict(list)
-        if schema.formula is None or column.name in schema.formula.levels:
-            rows = found.labels[column.name]
-            unseen[column.name] = {name: n for name, n in rows.items() if codes[name] == UNSEEN}
-        for level in column.levels:
-            key = fold(unicodedata.normalize("NFKC", level)).rstrip(".")
-            spellings[key.zfill(32) if key.isdigit() else key].append(level)
-        alike += [f"{column.name} ({' / '.join(s)})" for s in spellings.values() if len(s) > 1]
-        if _written_once(found.labels[column.name]):
-            sparse.append(column.name)
-    notes = []
-    if sparse:
-        message = (
-            f"In {listing(sparse)}, each label occurs once and most cells are empty. If a label "
-            "holds for the rows below it, as in merged cells, fill it down."
-        )
-        notes.append(Note("merged_cells", message))
-    if alike:
-        message = (
-            "Labels that differ only in case, marks or leading zeros are separate levels: "
-            f"{listing(alike)}."
-        )
-        notes.append(Note("labels_differ_in_case", message))
-    shown = [
-        f"{name} ({counted(sum(rows.values()), 'row')}: {listing(map(level_name, rows), 3)})"
-        for name, rows in unseen.items()
-        if rows
-    ]
-    return [*notes, *unseen_levels(shown)]
+class _ChunkEncoder:
+    """Encodes the chunks of one table with the levels and the means of one schema."""
 
+    def __init__(self, table: ScannedTable, schema: Schema) -> None:
+        self._table = table
+        self._plan = table.plan
+        self._formula = schema.formula
+        self._numeric: list[ColumnParser] = []
+        self._fills: list[float | None] = []
+        self._labels: list[tuple[ColumnParser, LevelCodes]] = []
+        for parser, column in zip(table.plan.features, schema.columns, strict=True):
+            if column.kind == "label":
+                self._labels.append((parser, LevelCodes(column.levels)))
+            else:
+                self._numeric.append(parser)
+                self._fills.append(column.fill if table.columns[parser.name].missing else None)
 
-def _written_once(rows: Counter[str]) -> bool:
-    named = [count for label, count in rows.items() if label != MISSING_LEVEL]
-    return 1 < len(named) == sum(named) <= rows[MISSING_LEVEL]
-
-
-class EarlySums:
-    """A guess that every row will be used. Only then is the split known before the survey."""
-
-    def __init__(self, plan: Plan, split: Split) -> None:
-        self._plan = plan
-        self._split = split
-        self.gram: Gram | None = None  # once the guess has proved right
-
-    @property
-    def possible(self) -> bool:
-        """Whether the terms are the columns as they are, with nothing to learn or leave out."""
+    def encode(self, chunk: Chunk, positions: Indices) -> EncodedRows[NDArray[Any]]:
+        """Encode the rows at these positions in the chunk. The result has no row numbers."""
         plan = self._plan
-        learns = plan.formula is not None or any(each.kind == "label" for each in plan.features)
-        return not (learns or plan.absorbed or plan.deciding) and not self._split.is_keyed
+        numbers, y = self._numbers_and_targets(chunk, positions)
+        codes = np.empty((len(positions), len(self._labels)), dtype=np.int32)
+        for index, (parser, level_codes) in enumerate(self._labels):
+            codes[:, index] = level_codes.encode(parser.labels(chunk))[positions]
+        weight = None
+        if plan.weight is not None:
+            weight = plan.weight.values(chunk)[positions]
 
-    def take(self, chunks: Iterable[Chunk]) -> None:
-        """`chunks` end early where a value is missing."""
-        sizes: list[int] = []
-        rows = Rows(
-            read=partial(self._blocks, chunks, sizes),
-            terms=len(self._plan.features),
-            targets=len(self._plan.targets),
+        group_codes = {
+            name: groups.encode(chunk, positions) for name, groups in self._table.groups.items()
+        }
+        levels = None
+        if plan.absorbed:
+            levels = np.column_stack([group_codes[parser.name] for parser in plan.absorbed])
+        cluster = None
+        if plan.clusters:
+            ways = [group_codes[parser.name] for parser in plan.clusters]
+            cluster = ways[0] if len(ways) == 1 else np.column_stack(ways)
+        return EncodedRows(
+            numbers=numbers, y=y, codes=codes, weight=weight, levels=levels, cluster=cluster
         )
-        gram = shifted_gram(rows)
-        if sum(sizes) == self._plan.source.rows:
-            self.gram = gram
 
-    def _blocks(self, chunks: Iterable[Chunk], sizes: list[int]) -> Iterator[Batch]:
-        plan, before = self._plan, 0
-        for chunk in chunks:
-            row = before + np.arange(chunk.size)
-            train = self._split.members(row, plan.source.rows or 0)["train"]
-            values = as_tensor(stacked_values([*plan.features, *plan.targets], chunk, train)).T
-            yield Batch(x=values[:, : len(plan.features)], y=values[:, len(plan.features) :])
-            before += chunk.size
-            sizes.append(chunk.size)
+    def _numbers_and_targets(self, chunk: Chunk, positions: Indices) -> tuple[Floats, Floats]:
+        """Return the numeric features (rows, such features) and the targets (rows, targets)."""
+        targets = self._plan.targets
+        plain_targets = targets if self._formula is None else []
+        stacked = stack_columns([*self._numeric, *plain_targets], chunk, positions)
+        numbers = stacked[: len(self._numeric)]
+        y = stacked[len(self._numeric) :]
+        for values, fill in zip(numbers, self._fills, strict=True):
+            if fill is not None:
+                values[np.isnan(values)] = fill
+        if self._formula is not None and targets:
+            cells = ChunkCells(targets, chunk, positions)
+            y = np.stack([cells.evaluate(target.value) for target in self._formula.targets])
+        return numbers.T, y.T

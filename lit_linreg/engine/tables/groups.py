@@ -1,13 +1,13 @@
-"""The groups of --data.cluster, --data.split_by or --data.absorb: a code for each id.
+"""Reading a column of group ids, for `--data.cluster`, `--data.split_by` or `--data.absorb`.
 
-Cells of ids, which may have millions of levels.
-
-Whole numbers stay numbers, and no step handles one id at a time in Python unless it is text.
+Such a column may have millions of different ids, far more than a feature has labels. So ids that
+are whole numbers stay in integer arrays, and only ids that are text are ever handled one at a time
+in Python.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,144 +15,209 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from lit_linreg.engine.tables.cells.labels import Labels, is_text, says_missing
-from lit_linreg.engine.tables.cells.parser import ColumnParser
-from lit_linreg.engine.tables.readers.chunk import Chunk, tidy
+from lit_linreg.engine.tables.cells.column_parser import ColumnParser
+from lit_linreg.engine.tables.cells.labels import Labels
+from lit_linreg.engine.tables.cells.text import is_text, says_missing
+from lit_linreg.engine.tables.readers.chunk import Chunk
+from lit_linreg.engine.tables.readers.header import tidy
+from lit_linreg.engine.tables.roles import Role
 from lit_linreg.engine.tables.split import Indices
 from lit_linreg.engine.terms.fixed_effects import Ids, Integers, Texts
 from lit_linreg.engine.terms.formula import level_name
 from lit_linreg.errors import InputError, Note, listing
 
 T = TypeVar("T", bound=np.generic)
-_WHOLE = r"^(0|-?[1-9]\d{0,17})(\.0+)?$"  # with a leading zero it is text; pandas writes 1 as 1.0
-_NOT_TIDY = r"^[^!-~]|[^!-~]$|[^ -~]"
 
-
-@dataclass(frozen=True)
-class IdCells:
-    """Some rows of a column. Row i has the id at places[i] among the numbers and then the texts."""
-
-    numbers: Integers
-    texts: Texts
-    places: NDArray[np.integer[Any]] | None = None  # None where each row has its own number
-
-    @classmethod
-    def of(cls, reading: ColumnParser, chunk: Chunk, chosen: Integers) -> "IdCells":
-        array = chunk.columns[reading.name]
-        if len(chosen) < chunk.size or (chosen[1:] < chosen[:-1]).any():
-            array = array.take(chosen)
-        is_plain = not array.null_count and not reading.notation.na_values
-        if is_plain and (numbers := _whole_numbers(array)) is not None:
-            return cls(numbers, np.empty(0, object))
-        if is_plain and is_text(array.type):
-            coded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
-            names, places = _tidied(coded.dictionary.cast(pa.string())), coded.indices.to_numpy()
-        else:
-            labels = Labels.of(array, reading.notation.na_values)
-            names, places = pa.array(labels.names, pa.string()), labels.places
-        present = np.bincount(places, minlength=len(names)) > 0
-        is_whole = pc.match_substring_regex(names, _WHOLE).to_numpy(zero_copy_only=False)
-        whole, others = np.flatnonzero(present & is_whole), np.flatnonzero(present & ~is_whole)
-        order = np.zeros(len(names), np.int64)
-        order[np.append(whole, others)] = np.arange(len(whole) + len(others))
-        digits = pc.replace_substring_regex(names.take(whole), r"\.0+$", "")
-        texts = names.take(others).to_numpy(zero_copy_only=False)
-        return cls(digits.cast(pa.int64()).to_numpy(), texts, order[places])
-
-    def by_row(self, values: NDArray[T]) -> NDArray[T]:
-        """From a value for each of the numbers and then the texts."""
-        return values if self.places is None else values.take(self.places)
-
-    def fingerprints(self) -> Integers:
-        """For each row, the same whatever the chunks and the file's format."""
-        hashes = [xxhash.xxh3_64_intdigest(text.encode()) >> 1 for text in self.texts]
-        return self.by_row(np.append(self.numbers, np.array(hashes, np.int64)))
-
-
-def _whole_numbers(array: pa.Array) -> Integers | None:
-    if not pa.types.is_integer(array.type) and array.type != pa.float64():
-        return None
-    values = array.to_numpy()
-    most = 1e16 if array.type == pa.float64() else 1e18  # past these, ids are spelled as text
-    if not (values.min(initial=0) > -most and values.max(initial=0) < most):
-        return None
-    numbers: Integers = values.astype(np.int64, copy=False)
-    return numbers if pa.types.is_integer(array.type) or (numbers == values).all() else None
-
-
-def _tidied(names: pa.Array) -> pa.Array:
-    untidy = pc.match_substring_regex(names, _NOT_TIDY)
-    if not untidy.true_count:
-        return names
-    mended = pa.array(map(tidy, names.filter(untidy).to_pylist()), pa.string())
-    return pc.replace_with_mask(names, untidy, mended)
-
-
-ABSORB = "--data.absorb"
-_ALSO_NAMES = ("na", "none")  # as for Namibia, or the group with no treatment
-_LONGEST_GAP = 6  # characters, of a text that says "missing"
+# An id with a leading zero is text. One that ends in ".0" is a number, as pandas writes 1 that way.
+_WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,17})(\.0+)?$"
+# `tidy` can change only text that has outer spaces or characters other than printable ASCII.
+_MAY_BE_UNTIDY = r"^[^!-~]|[^!-~]$|[^ -~]"
+# These usually mean "missing", but can be real names: Namibia, or the group with no treatment.
+_MISSING_OR_NAME = ("na", "none")
+# A longer id is never taken to mean "missing", which spares most text ids the test.
+_MAX_MISSING_LENGTH = 6
 
 
 @dataclass(frozen=True)
 class Groups:
-    reading: ColumnParser
+    """The groups of one column of ids.
+
+    Attributes:
+        parser: The column's parser.
+        ids: The distinct ids. A group's code is the index of its id among them.
+        digest: A checksum of the rows' ids, in the order of the rows.
+        notes: What to tell the user about ids that look missing or look alike.
+    """
+
+    parser: ColumnParser
     ids: Ids
-    digest: str  # of the rows' ids, in order
+    digest: str
     notes: list[Note]
 
-    def encode(self, chunk: Chunk, chosen: Indices) -> NDArray[np.int32]:
-        cells = IdCells.of(self.reading, chunk, chosen)
+    def encode(self, chunk: Chunk, positions: Indices) -> NDArray[np.int32]:
+        """Return the group code of the rows at these positions in the chunk."""
+        cells = _IdCells.parse(self.parser, chunk, positions)
         return cells.by_row(self.ids.find(cells.numbers, cells.texts))
 
 
-def read_groups(reading: ColumnParser, rows: Iterable[tuple[Chunk, Indices]], flag: str) -> Groups:
-    """From each chunk's chosen rows. Only under --data.absorb may a row lack an id."""
-    digest = xxhash.xxh3_64()
-    gaps: dict[str, InputError] = {}  # the ids that say "missing", each with its first row
+def read_groups(parser: ColumnParser, rows: Iterable[tuple[Chunk, Indices]], role: Role) -> Groups:
+    """Collect the distinct ids of a column, in one pass.
 
-    def chunks() -> Iterator[tuple[Indices, NDArray[np.object_]]]:
-        for chunk, chosen in rows:
-            cells = IdCells.of(reading, chunk, chosen)
-            digest.update(cells.fingerprints().data)
-            short = [at for at, text in enumerate(cells.texts) if len(text) <= _LONGEST_GAP]
-            for at in np.array(short, int)[says_missing(cells.texts[short].tolist())]:
-                row = chosen[np.argmax(cells.places == len(cells.numbers) + at)]
-                why = f"is missing, but every row needs a group id ({flag})."
-                gaps.setdefault(str(cells.texts[at]), chunk.refuse(reading.name, int(row), why))
+    Args:
+        parser: The column's parser.
+        rows: Each chunk, with the positions of the rows to read.
+        role: The column's role, which decides whether a row with no id is refused.
+    """
+    digest = xxhash.xxh3_64()
+    # For each id that seems to mean "missing", the error that would refuse its first row.
+    missing_ids: dict[str, InputError] = {}
+
+    def ids_of_chunks() -> Iterator[tuple[Integers, Texts]]:
+        for chunk, positions in rows:
+            cells = _IdCells.parse(parser, chunk, positions)
+            digest.update(cells.hashes().data)
+            for text, index in cells.missing_texts().items():
+                why = f"is missing, but every row needs a group id ({role.flag})."
+                missing_ids.setdefault(
+                    text, chunk.cell_error(parser.name, int(positions[index]), why)
+                )
             yield cells.numbers, cells.texts
 
-    ids = Ids.of(chunks())
-    notes = [*_gap_notes(reading.name, ids, gaps, flag), *_padding_notes(reading.name, ids)]
-    return Groups(reading, ids, digest.hexdigest(), notes)
+    ids = Ids.of(ids_of_chunks())
+    notes = [
+        *_check_missing_ids(parser.name, ids, missing_ids, role),
+        *_leading_zero_notes(parser.name, ids),
+    ]
+    return Groups(parser=parser, ids=ids, digest=digest.hexdigest(), notes=notes)
 
 
-def _gap_notes(column: str, ids: Ids, gaps: dict[str, InputError], flag: str) -> list[Note]:
-    """Among ids with digits, NA is a missing one."""
-    if not gaps:
+@dataclass(frozen=True)
+class _IdCells:
+    """The ids in some rows of a chunk, separated into whole numbers and texts.
+
+    Attributes:
+        numbers: The ids that are whole numbers.
+        texts: The other ids.
+        indices: For each row, the index of its id in `numbers` followed by `texts`. It is None for
+            a plain column of integers, where `numbers` already has one entry for each row.
+    """
+
+    numbers: Integers
+    texts: Texts
+    indices: NDArray[np.integer[Any]] | None = None
+
+    @classmethod
+    def parse(cls, parser: ColumnParser, chunk: Chunk, positions: Indices) -> Self:
+        """Read the ids of the rows at these positions in the chunk."""
+        array = chunk.columns[parser.name]
+        if len(positions) < chunk.size or (positions[1:] < positions[:-1]).any():
+            array = array.take(positions)
+        has_no_gaps = not array.null_count and not parser.notation.na_values
+        numbers = _as_whole_numbers(array) if has_no_gaps else None
+        if numbers is not None:
+            return cls(numbers=numbers, texts=np.empty(0, object))
+        if has_no_gaps and is_text(array.type):
+            coded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
+            names = _tidy_all(coded.dictionary.cast(pa.string()))
+            return cls._from_dictionary(names, coded.indices.to_numpy())
+        labels = Labels.of(array, parser.notation.na_values)
+        return cls._from_dictionary(pa.array(labels.names, pa.string()), labels.indices)
+
+    @classmethod
+    def _from_dictionary(cls, names: pa.Array, indices: NDArray[np.integer[Any]]) -> Self:
+        """Build the cells in which row i has the id `names[indices[i]]`."""
+        occurs = np.bincount(indices, minlength=len(names)) > 0
+        is_whole = pc.match_substring_regex(names, _WHOLE_NUMBER).to_numpy(zero_copy_only=False)
+        whole = np.flatnonzero(occurs & is_whole)
+        others = np.flatnonzero(occurs & ~is_whole)
+        new_index = np.zeros(len(names), np.int64)
+        new_index[np.append(whole, others)] = np.arange(len(whole) + len(others))
+        digits = pc.replace_substring_regex(names.take(whole), r"\.0+$", "")
+        return cls(
+            numbers=digits.cast(pa.int64()).to_numpy(),
+            texts=names.take(others).to_numpy(zero_copy_only=False),
+            indices=new_index[indices],
+        )
+
+    def by_row(self, values: NDArray[T]) -> NDArray[T]:
+        """Return a value for each row, given a value for each of the numbers and then the texts."""
+        return values if self.indices is None else values.take(self.indices)
+
+    def hashes(self) -> Integers:
+        """Return a hash of each row's id that does not depend on the chunking or the format."""
+        text_hashes = [xxhash.xxh3_64_intdigest(text.encode()) >> 1 for text in self.texts]
+        return self.by_row(np.append(self.numbers, np.array(text_hashes, np.int64)))
+
+    def missing_texts(self) -> dict[str, int]:
+        """Return the ids that seem to mean "missing", each with the index of its first row."""
+        short = [i for i, text in enumerate(self.texts) if len(text) <= _MAX_MISSING_LENGTH]
+        first_rows: dict[str, int] = {}
+        for i in np.array(short, int)[says_missing(self.texts[short].tolist())]:
+            first_row = int(np.argmax(self.indices == len(self.numbers) + i))
+            first_rows.setdefault(str(self.texts[i]), first_row)
+        return first_rows
+
+
+def _as_whole_numbers(array: pa.Array) -> Integers | None:
+    """Return a numeric array as int64 if all its values are whole and not huge, or else None."""
+    is_integer = pa.types.is_integer(array.type)
+    if not is_integer and array.type != pa.float64():
+        return None
+    values = array.to_numpy()
+    limit = 1e18 if is_integer else 1e16  # Larger ids are handled as text.
+    if not (values.min(initial=0) > -limit and values.max(initial=0) < limit):
+        return None
+    numbers: Integers = values.astype(np.int64, copy=False)
+    return numbers if is_integer or (numbers == values).all() else None
+
+
+def _tidy_all(names: pa.Array) -> pa.Array:
+    """Apply `tidy` to an array of text, calling it only for the names that it might change."""
+    may_change = pc.match_substring_regex(names, _MAY_BE_UNTIDY)
+    if not may_change.true_count:
+        return names
+    tidied = pa.array(map(tidy, names.filter(may_change).to_pylist()), pa.string())
+    return pc.replace_with_mask(names, may_change, tidied)
+
+
+def _check_missing_ids(
+    column: str, ids: Ids, missing_ids: dict[str, InputError], role: Role
+) -> list[Note]:
+    """Refuse the ids that seem to mean "missing", or return a note on how they are taken.
+
+    Where the role needs an id in every row, `NA` and `None` are still accepted as names, unless
+    most of the other ids contain digits.
+    """
+    if not missing_ids:
         return []
-    if flag == ABSORB:
+    if role.rules.allows_missing_id:
         message = (
             f"In {column}, the rows with no id are a level of their own: "
-            f"{listing(map(level_name, gaps))}. --data.where can leave them out."
+            f"{listing(map(level_name, missing_ids))}. --data.where can leave them out."
         )
         return [Note("level_named_missing", message)]
-    numbered = len(ids.numbers) + sum(any(map(str.isdigit, text)) for text in ids.texts)
-    for label, refusal in gaps.items():
-        if label.lower() not in _ALSO_NAMES or 2 * numbered > len(ids) - len(gaps):
-            raise refusal
-    message = f"In {column}, {listing(gaps)} is taken for a group's name."
+    with_digits = len(ids.numbers) + sum(any(map(str.isdigit, text)) for text in ids.texts)
+    mostly_digits = 2 * with_digits > len(ids) - len(missing_ids)
+    for text, error in missing_ids.items():
+        if text.lower() not in _MISSING_OR_NAME or mostly_digits:
+            raise error
+    message = f"In {column}, {listing(missing_ids)} is taken for a group's name."
     return [Note("cluster_named_missing", message)]
 
 
-def _padding_notes(column: str, ids: Ids) -> list[Note]:
-    padded = [text for text in ids.texts if text[:1] == "0" and text.isascii() and text.isdigit()]
-    padded = [text for text in padded if len(text) < 19]
-    bare = np.array(list(map(int, padded)), np.int64)
-    alike = [f"{padded[at]} / {bare[at]}" for at in np.flatnonzero(np.isin(bare, ids.numbers))]
-    if not alike:
+def _leading_zero_notes(column: str, ids: Ids) -> list[Note]:
+    """Return a note if two ids differ only in leading zeros, as 007 and 7 do."""
+    padded = [
+        text
+        for text in ids.texts
+        if text[:1] == "0" and text.isascii() and text.isdigit() and len(text) < 19
+    ]
+    values = np.array([int(text) for text in padded], np.int64)
+    pairs = [f"{padded[i]} / {values[i]}" for i in np.flatnonzero(np.isin(values, ids.numbers))]
+    if not pairs:
         return []
     message = (
         "Ids that differ only in leading zeros are separate groups: "
-        f"{column} ({listing(alike, 3)})."
+        f"{column} ({listing(pairs, 3)})."
     )
     return [Note("labels_differ_in_case", message)]

@@ -1,161 +1,356 @@
-"""The plan for a table: which column plays which part, and how each is read.
+"""The plan for reading a table: the columns of each role, and a parser for each column.
 
-The plan for a table that a fitted model is to score or predict.
+Planning takes the roles from `assign_roles.py`, profiles the cells to learn how numbers and dates
+are written, and builds the parsers. `_Planner` does this for a new fit and for a fitted model
+alike. A new fit also chooses its features from the profiles.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lit_linreg.engine.tables.cells.heuristics import names_rows
-from lit_linreg.engine.tables.cells.parser import ColumnParser
+from lit_linreg.engine.tables.assign_roles import Assignment, roles_for_fit, roles_for_model
+from lit_linreg.engine.tables.cells.column_parser import ColumnParser
+from lit_linreg.engine.tables.cells.ids import is_id_or_free_text
 from lit_linreg.engine.tables.cells.profile import Profile
-from lit_linreg.engine.tables.expressions import Filter, refuse_absent_labels
+from lit_linreg.engine.tables.chunk_expressions import Filter, refuse_absent_labels
 from lit_linreg.engine.tables.infer_types import (
-    declared_missing,
+    column_parsers,
     difference_notes,
+    is_readable,
+    na_values_by_column,
+    parsing_notes,
     profile_columns,
-    readable,
-    reading_notes,
-    readings,
 )
-from lit_linreg.engine.tables.readers.chunk import Header, Layout, unnamed
+from lit_linreg.engine.tables.options import ColumnSpec, Missing
+from lit_linreg.engine.tables.readers.header import Names, is_unnamed
+from lit_linreg.engine.tables.readers.reader import Layout
 from lit_linreg.engine.tables.readers.source import Source
-from lit_linreg.engine.tables.roles import ColumnSpec, Missing, Roles, as_spelled, assign_roles
+from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, Role
 from lit_linreg.engine.terms.formula import Formula
-from lit_linreg.engine.terms.language.compile import draft_formula, parse_where
-from lit_linreg.engine.terms.language.syntax import Node
+from lit_linreg.engine.terms.language.compile import draft_formula
 from lit_linreg.engine.terms.schema import Kind, Notation, Schema, check_size
 from lit_linreg.errors import InputError, Note, listing
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Plan:
+    """How to read a table: which columns have which role, and how their cells are parsed.
+
+    Attributes:
+        source: The open table.
+        parsers: A parser for each column of every role. With a formula, the targets and the
+            features are the columns that the formula's two sides read.
+        for_fit: Whether the table is read for a new fit, and not for a fitted model.
+        missing: What to do with a row in which a numeric feature is missing.
+        where: The filter of `--data.where`, if there is one.
+        formula: The formula, if there is one. That of a new fit has yet to learn from the rows.
+        default_features: The features of a new fit that no option names.
+        keep: The columns to copy into the predictions.
+        parses_text: Whether every pass has to parse text into numbers or dates again.
+        notes: What to tell the user about the choice of the columns and how they are read.
+    """
+
     source: Source
-    features: list[ColumnParser]
-    targets: list[ColumnParser]
-    weight: ColumnParser | None
-    clusters: list[ColumnParser]
-    absorbed: list[ColumnParser]
+    parsers: Mapping[Role, list[ColumnParser]]
+    for_fit: bool
     missing: Missing
-    notes: list[Note] = field(default_factory=list)
-    unasked: set[str] = field(default_factory=set)  # features that no option names
-    parses_text: bool = False  # into numbers or dates, again on every pass
-    formula: Formula | None = None  # with it, `targets` are the columns that its targets read
-    where: Filter | None = None
-    split_by: ColumnParser | None = None
+    where: Filter | None
+    formula: Formula | None
+    default_features: frozenset[str] = frozenset()
+    keep: Sequence[str] = ()
+    parses_text: bool = False
+    notes: Sequence[Note] = ()
 
     @property
-    def readings(self) -> list[ColumnParser]:
-        """Of the columns that make the model, once each. The targets come first."""
-        filtered = [] if self.where is None else self.where.readings
-        every = [*self.targets, *filter(None, [self.weight]), *self.features, *filtered]
-        return list({each.name: each for each in every}.values())
+    def features(self) -> list[ColumnParser]:
+        return self.parsers[Role.FEATURE]
+
+    @property
+    def targets(self) -> list[ColumnParser]:
+        """The target columns. Rows that are only to be predicted have none."""
+        return self.parsers[Role.TARGET]
+
+    @property
+    def weight(self) -> ColumnParser | None:
+        return next(iter(self.parsers[Role.WEIGHT]), None)
+
+    @property
+    def clusters(self) -> list[ColumnParser]:
+        return self.parsers[Role.CLUSTER]
+
+    @property
+    def absorbed(self) -> list[ColumnParser]:
+        return self.parsers[Role.ABSORB]
+
+    @property
+    def value_parsers(self) -> list[ColumnParser]:
+        """One parser for each column whose values the model depends on, with the targets first."""
+        return self._parsers_of(VALUE_ROLES)
 
     @property
     def names(self) -> list[str]:
-        every = [*self.readings, *self.clusters, *self.absorbed]
-        return list(dict.fromkeys(each.name for each in every))
+        """The columns that a pass must read to encode the rows."""
+        return [parser.name for parser in self._parsers_of([*VALUE_ROLES, *ID_ROLES])]
 
     @property
-    def deciding(self) -> list[ColumnParser]:
-        """The columns that can make a row count as absent."""
-        return [*filter(None, [self.weight]), *([] if self.where is None else self.where.readings)]
+    def selectors(self) -> list[ColumnParser]:
+        """The columns that can deselect a row: the weight, and those that the filter reads."""
+        return [*self.parsers[Role.WEIGHT], *self.parsers[Role.FILTER]]
+
+    @property
+    def required(self) -> list[ColumnParser]:
+        """The columns in which a missing value makes a row unusable, with the features last.
+
+        A missing label is a level of its own, so features that are labels are not required.
+        """
+        required = [*self.targets, *self.parsers[Role.WEIGHT]]
+        if self.missing != "mean":
+            required += [parser for parser in self.features if parser.kind != "label"]
+        return required
+
+    def _parsers_of(self, roles: Sequence[Role]) -> list[ColumnParser]:
+        by_name = {
+            parser.name: parser
+            for role in roles
+            if not role.rules.only_splits
+            for parser in self.parsers[role]
+        }
+        return list(by_name.values())
 
 
-def plan_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
-    """For a new model: the file and the flags decide."""
-    roles = assign_roles(source, spec)
-    nested = [name for name in roles.features if not all(map(readable, source.types(name)))]
-    features = [name for name in roles.features if name not in nested]
-    filtered = [] if roles.where is None else roles.where.names()
-    profiled = [*features, *roles.targets, *roles.weight, *filtered, *roles.time]
-    ids = [*roles.cluster, *roles.group, *roles.absorbed]
-    used = [*profiled, *ids]
-    na_values = declared_missing(spec.na_values, source.header, used, strict=True)
-    profiles = profile_columns(
-        source,
-        {name: na_values[name] for name in profiled},
-        labels=roles.labels,
-        verbatim=ids,
-        expect_comma=spec.locale.decimal == ",",
-        scratch=scratch,
-    )
-    chosen = {*roles.named, *roles.labels}
-    crowded = [n for n in features if n not in chosen and names_rows(source, profiles[n])]
-    naming = "--data.features" if roles.formula is None else "--data.formula"
-    if features and crowded == features:
+def plan_for_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
+    """Plan how to read a table for a new fit, from the user's options and the table's cells.
+
+    Columns that cannot be features are left out with a note: lists and binary data, and columns
+    that look like ids or free text, unless an option names them. Large text files are spooled to
+    the folder `scratch`.
+    """
+    roles = roles_for_fit(source, spec)
+    candidates = roles.columns[Role.FEATURE]
+    nested = [name for name in candidates if not all(map(is_readable, source.types(name)))]
+    features = [name for name in candidates if name not in nested]
+
+    planner = _Planner(source, spec, trained=None)
+    profiles = planner.profile(_with_features(roles, features), scratch)
+
+    named = {*roles.named_features, *roles.labels}
+    id_like = [n for n in features if n not in named and is_id_or_free_text(source, profiles[n])]
+    if features and id_like == features:
         raise InputError(
-            f"No features are left in {source.name}: {listing(crowded)} look like ids or free "
-            f"text. To include one, name it in --data.categorical or {naming}."
+            f"No features are left in {source.name}: {listing(id_like)} look like ids or free "
+            f"text. To include one, name it in --data.categorical or {_features_flag(roles)}."
         )
-    features = [name for name in features if name not in crowded]
-    kinds = _kinds(source, roles, profiles)
+    features = [name for name in features if name not in id_like]
+
+    kinds = _infer_kinds(source, roles, profiles)
     formula = None
     if roles.formula is not None:
-        others = [name for name in roles.others if name in features]
-        formula = draft_formula(roles.formula, kinds, others)
+        dot_features = [name for name in roles.dot_features if name in features]
+        formula = draft_formula(roles.formula, kinds, dot_features)
         features = formula.columns
         for target in formula.targets:
             refuse_absent_labels(target.value, profiles, "--data.formula")
-    widths = {name: len(profiles[name].labels) - 1 for name in features if kinds[name] == "label"}
-    check_size({name: max(1, widths.get(name, 1)) for name in features})
-    needed = [*features, *roles.targets, *roles.weight, *filtered, *roles.time]
-    kinds = {name: kinds[name] for name in needed}
-    read = readings(source, profiles, kinds, na_values, spec.locale, free=set(features))
-    as_ids = {
-        name: ColumnParser(name, "label", Notation(na_values=na_values[name])) for name in ids
-    }
-    keys = [*(as_ids[name] for name in roles.group), *(read[name] for name in roles.time)]
-    plan = Plan(
-        source,
-        features=[read[name] for name in features],
-        targets=[read[name] for name in roles.targets],
-        weight=next((read[name] for name in roles.weight), None),
-        clusters=[as_ids[name] for name in roles.cluster],
-        absorbed=[as_ids[name] for name in roles.absorbed],
-        missing=spec.missing,
-        unasked=set(features) - chosen,
-        parses_text=any(profiles[n].tally["text"] for n in read if read[n].kind != "label"),
-        formula=formula,
-        where=None if roles.where is None else Filter.of(roles.where, read),
-        split_by=next(iter(keys), None),
-    )
-    if plan.where is not None:
-        refuse_absent_labels(plan.where.condition, profiles, "--data.where")
-    idle = [name for name in roles.labels if name not in kinds and name not in roles.absorbed]
-    plan.notes = [
+    check_size({name: _count_terms(kinds[name], profiles[name]) for name in features})
+
+    roles = _with_features(roles, features)
+    plan = planner.plan(roles, {name: kinds[name] for name in roles.value_columns}, formula)
+    notes = [
         *source.notes,
-        *_left_out_notes(crowded, nested, idle, naming),
-        *reading_notes(plan.readings, profiles),
+        *_left_out_notes(roles, id_like=id_like, nested=nested),
+        *parsing_notes(plan.value_parsers, profiles),
+        *_unnamed_column_notes(source, roles),
     ]
-    takes_all = bool(roles.others) or not roles.named
-    if takes_all and any(map(unnamed, source.header.names[:-1])):
-        plan.notes.append(Note("unnamed_column", "Ignored a column with no name, or a row index."))
-    return plan
+    return replace(plan, default_features=frozenset(features) - named, notes=notes)
 
 
-def _kinds(source: Source, roles: Roles, profiles: dict[str, Profile]) -> dict[str, Kind]:
-    """What the cells show; but weights are numbers, and so are targets without a formula."""
+def plan_for_model(
+    source: Source,
+    spec: ColumnSpec,
+    schema: Schema,
+    scratch: Path,
+    *,
+    scored: bool,
+    held_out: bool,
+    keep: Names,
+) -> Plan:
+    """Plan how to read a table that a fitted model is to score or predict.
+
+    Each column keeps the role and the kind that it had in the fit. `roles_for_model` describes the
+    keyword arguments. Large text files are spooled to the folder `scratch`.
+    """
+    roles = roles_for_model(source, spec, schema, scored=scored, held_out=held_out, keep=keep)
+    planner = _Planner(source, spec, trained=schema)
+    profiles = planner.profile(roles, scratch)
+    # A filter or a split by time may read a column that the model has never seen.
+    new = [name for name in roles.value_columns if name not in roles.known_kinds]
+    kinds = {**roles.known_kinds, **{name: profiles[name].kind for name in new}}
+    plan = planner.plan(roles, kinds, schema.formula)
+
+    notes = list(source.notes)
+    if schema.sample_weight is not None and plan.weight is None:
+        message = (
+            f"There is no column '{schema.sample_weight}', so every row counts as having weight 1."
+        )
+        notes.append(Note("no_weights", message))
+    notes += difference_notes(plan.value_parsers, profiles, schema, spec.locale)
+    has_means = any(column.fill is not None for column in schema.columns)
+    return replace(plan, missing="mean" if has_means else spec.missing, notes=notes)
+
+
+def layout_for_model(layout: Layout, spec: ColumnSpec, schema: Schema, *, scored: bool) -> Layout:
+    """Return the layout with which to open a table that a fitted model is to score or predict.
+
+    The model's columns help the reader to find the header. Their kinds tell it whether to take the
+    codes or the labels of a Stata or SPSS column. Empty rows are kept for prediction, so that each
+    row of the input gets a row in the output.
+    """
+    targets = schema.target_columns if scored else []
+    known = (*schema.columns, *schema.other_columns)
+    labels = [column.name for column in known if column.kind == "label"]
+    numbers = [column.name for column in schema.columns if column.kind != "label"]
+    numbers += [name for name in targets if name not in labels]
+    if schema.sample_weight:
+        numbers.append(schema.sample_weight)
+    return replace(
+        layout,
+        expected=[*(column.name for column in schema.columns), *schema.absorbed, *targets],
+        numbers=[*numbers, *spec.time_columns],
+        labels=labels,
+        for_model=True,
+        keep_empty_rows=not scored,
+    )
+
+
+class _Planner:
+    """The two steps that every plan takes: `profile` the cells, and then `plan` the parsers.
+
+    `trained` is the schema of the fitted model, or None for a new fit. Where the cells leave the
+    notation of a column open, it is read as in the model's training file.
+    """
+
+    def __init__(self, source: Source, spec: ColumnSpec, trained: Schema | None) -> None:
+        self._source = source
+        self._spec = spec
+        self._trained = trained
+        self._for_fit = trained is None
+        self._trained_notations = {} if trained is None else trained.notations
+        self._na_values: dict[str, tuple[str, ...]] = {}
+        self._profiles: dict[str, Profile] = {}
+
+    def profile(self, roles: Assignment, scratch: Path) -> dict[str, Profile]:
+        """Read the cells, and return the profile of each column that needs one."""
+        known = roles.known_kinds
+        names = list(dict.fromkeys([*known, *roles.value_columns]))
+        self._na_values = self._missing_markers([*names, *roles.id_columns])
+        # A column that is known to hold labels needs a profile only to check a filter's labels.
+        in_new_filter = roles.columns[Role.FILTER] if roles.is_new_filter else []
+        profiled = [name for name in names if known.get(name) != "label" or name in in_new_filter]
+        not_numbers = [name for name, kind in known.items() if kind != "number"]
+        trained_marks = [notation.decimal for notation in self._trained_notations.values()]
+        self._profiles = profile_columns(
+            self._source,
+            {name: self._na_values[name] for name in profiled},
+            labels=roles.labels,
+            verbatim=[*not_numbers, *roles.keep, *roles.id_columns],
+            expect_comma="," in [self._spec.locale.decimal, *trained_marks],
+            scratch=scratch,
+        )
+        return self._profiles
+
+    def plan(self, roles: Assignment, kinds: Mapping[str, Kind], formula: Formula | None) -> Plan:
+        """Return a plan without notes, given the kind of each column that is read as values."""
+        value_parsers = column_parsers(
+            self._source,
+            self._profiles,
+            kinds,
+            self._na_values,
+            self._spec.locale,
+            trained=self._trained,
+            free=set(roles.columns[Role.FEATURE]) if self._for_fit else (),
+        )
+        id_parsers = {
+            name: ColumnParser(name, "label", Notation(na_values=self._na_values[name]))
+            for name in roles.id_columns
+        }
+        parsers = {}
+        for role, names in roles.columns.items():
+            by_name = id_parsers if role in ID_ROLES else value_parsers
+            parsers[role] = [by_name[name] for name in names]
+
+        where = None
+        if roles.where is not None:
+            where = Filter.compile(roles.where, value_parsers)
+            if roles.is_new_filter:
+                refuse_absent_labels(where.condition, self._profiles, "--data.where")
+        parsed = [name for name, kind in kinds.items() if kind != "label"]
+        return Plan(
+            source=self._source,
+            parsers=parsers,
+            for_fit=self._for_fit,
+            missing=self._spec.missing,
+            where=where,
+            formula=formula,
+            keep=roles.keep,
+            parses_text=any(self._profiles[name].counts.text for name in parsed),
+        )
+
+    def _missing_markers(self, names: list[str]) -> dict[str, tuple[str, ...]]:
+        """Return the cells that mean "missing" in each column: the fit's, and then the user's."""
+        header = self._source.header
+        declared = na_values_by_column(self._spec.na_values, header, names, strict=self._for_fit)
+        markers = {}
+        for name, values in declared.items():
+            trained = self._trained_notations.get(name, Notation())
+            markers[name] = tuple(dict.fromkeys([*trained.na_values, *values]))
+        return markers
+
+
+def _with_features(roles: Assignment, features: list[str]) -> Assignment:
+    return replace(roles, columns=roles.columns | {Role.FEATURE: features})
+
+
+def _features_flag(roles: Assignment) -> str:
+    return "--data.features" if roles.formula is None else "--data.formula"
+
+
+def _count_terms(kind: Kind, profile: Profile) -> int:
+    """Return how many terms a feature makes at least: for labels, one fewer than the levels."""
+    return max(1, len(profile.labels) - 1) if kind == "label" else 1
+
+
+def _infer_kinds(
+    source: Source, roles: Assignment, profiles: dict[str, Profile]
+) -> dict[str, Kind]:
+    """Return the kind of each profiled column of a new fit.
+
+    The cells decide, unless the role demands numbers. A target does so if there is no formula.
+    """
     kinds = {name: profile.kind for name, profile in profiles.items()}
-    for name in roles.targets if roles.formula is None else ():
-        if not profiles[name].as_labels and not profiles[name].has_numbers:
-            raise InputError(
-                f"{source.name}, column '{name}' holds labels or dates, but --data.target must be "
-                "a column of numbers."
-            )
-        kinds[name] = "number"
-    return kinds | dict.fromkeys(roles.weight, "number")
+    if roles.formula is None:
+        for name in roles.columns[Role.TARGET]:
+            if not profiles[name].as_labels and not profiles[name].has_numbers:
+                raise InputError(
+                    f"{source.name}, column '{name}' holds labels or dates, but --data.target "
+                    "must be a column of numbers."
+                )
+            kinds[name] = "number"
+    for role in Role:
+        if role.rules.read_as == "number":
+            kinds.update(dict.fromkeys(roles.columns[role], "number"))
+    return kinds
 
 
-def _left_out_notes(
-    crowded: list[str], nested: list[str], idle: list[str], naming: str
-) -> list[Note]:
+def _left_out_notes(roles: Assignment, id_like: list[str], nested: list[str]) -> list[Note]:
+    """Return notes on the columns that the user may expect among the features, but are not."""
+    flag = _features_flag(roles)
+    used = {*roles.value_columns, *roles.columns[Role.ABSORB]}
+    unused_labels = [name for name in roles.labels if name not in used]
     messages = []
-    if crowded:
+    if id_like:
         messages.append(
-            f"Left out as ids, free text or too many levels: {listing(crowded)}. To include one, "
-            f"name it in --data.categorical or {naming}; for an effect of each of very many "
+            f"Left out as ids, free text or too many levels: {listing(id_like)}. To include one, "
+            f"name it in --data.categorical or {flag}; for an effect of each of very many "
             "levels, in --data.absorb."
         )
     if nested:
@@ -163,146 +358,20 @@ def _left_out_notes(
             "Left out, as they hold binary data, or lists that are not vectors of one length: "
             f"{listing(nested)}."
         )
-    if idle:
+    if unused_labels:
         messages.append(
-            f"Named in --data.categorical, but not among the features: {listing(idle)}. To fit "
-            f"one, name it in {naming} too."
+            f"Named in --data.categorical, but not among the features: {listing(unused_labels)}. "
+            f"To fit one, name it in {flag} too."
         )
     return [Note("columns_left_out", message) for message in messages]
 
 
-def model_layout(layout: Layout, spec: ColumnSpec, schema: Schema, scored: bool) -> Layout:
-    """What the model says about a file's header, and about its coded columns."""
-    targets = schema.target_columns if scored else []
-    numbers = [column.name for column in schema.columns if column.kind != "label"]
-    labels = [
-        each.name for each in (*schema.columns, *schema.other_columns) if each.kind == "label"
-    ]
-    numbers += [name for name in targets if name not in labels]
-    return replace(
-        layout,
-        expected=[*(column.name for column in schema.columns), *schema.absorbed, *targets],
-        numbers=[*numbers, *filter(None, [schema.sample_weight]), *spec.times],
-        labels=labels,
-        for_model=True,
-        keep_empty_rows=not scored,
-    )
+def _unnamed_column_notes(source: Source, roles: Assignment) -> list[Note]:
+    """Return a note if a column would have been a feature but for its lack of a name.
 
-
-def check_vectors(source: Source, spec: ColumnSpec, schema: Schema, scored: bool) -> None:
-    """Extra columns are ignored, but longer vectors than the model's are other vectors."""
-    if any(each is not None for each in (spec.features, spec.drop, schema.formula)):
-        return
-    width = len(schema.columns) + (len(schema.targets) if scored else 0)
-    if source.is_numpy and any(len(part.header.names) != width for part in source.parts):
-        raise InputError(
-            f"{source.name} does not have the {len(schema.columns):,} features of the model."
-        )
-    needed = {column.name for column in schema.columns}
-    for name, entries in source.header.lists.items():
-        if entries[0] in needed and entries[-1] not in needed:
-            raise InputError(
-                f"{source.name}: the lists in '{name}' have {len(entries):,} entries, but the "
-                f"model takes {len(needed.intersection(entries)):,}."
-            )
-
-
-def plan_for_model(
-    source: Source,
-    spec: ColumnSpec,
-    scratch: Path,
-    schema: Schema,
-    scored: bool,
-    keep: Sequence[str] = (),
-    split_by: str | None = None,
-) -> Plan:
-    """For a fitted model: its schema decides. Only rows to be `scored` need targets.
-
-    `split_by` is given where the fit's held-out rows are to be found again.
+    The last column is exempt, because a separator at the end of each line makes an empty one.
     """
-    header, weight = source.header, schema.sample_weight
-    kinds: dict[str, Kind] = {column.name: column.kind for column in schema.columns}
-    targets = schema.target_columns if scored else []
-    if len(absent := [name for name in kinds if not header.matches(name)]) > 1:
-        header.place(absent[0], f"the model needs it, and {listing(absent[1:])}")
-    for name in [*kinds, *schema.absorbed]:
-        header.place(name, "the model needs it")
-    for name in targets:
-        header.place(name, "the target, needed to score")
-    weights = [weight] if weight is not None and header.matches(weight) else []
-    known: dict[str, Kind] = {column.name: column.kind for column in schema.other_columns} | kinds
-    kinds |= {name: known.get(name, "number") for name in [*targets, *weights]}
-    where = (
-        _filter_tree(source, spec, schema, [*known, *kinds, *schema.absorbed]) if scored else None
-    )
-    filtered = [] if where is None else where.names()
-    keys = [] if split_by is None else [_as_known(header, split_by, [*known, *kinds])]
-    groups, times = ([], keys) if spec.by_time else (keys, [])
-    kinds |= {name: known[name] for name in [*filtered, *times] if name in known}
-    new = [name for name in [*filtered, *times] if name not in kinds]  # their cells tell
-    ids = [*groups, *schema.absorbed]
-    declared = declared_missing(spec.na_values, header, [*kinds, *new, *ids], strict=False)
-    na_values = {
-        name: tuple(dict.fromkeys([*schema.notation(name).na_values, *values]))
-        for name, values in declared.items()
-    }
-    # A filter that is not the fit's has its labels checked, which takes their profiles.
-    checked = filtered if spec.where not in (None, schema.where) else []
-    marks = {spec.locale.decimal, *(each.decimal for each in schema.notations.values())}
-    profiles = profile_columns(
-        source,
-        {
-            name: na_values[name]
-            for name in [*kinds, *new]
-            if kinds.get(name) != "label" or name in checked
-        },
-        labels=[name for name in kinds if kinds[name] == "label"],
-        verbatim=[*(name for name in kinds if kinds[name] != "number"), *keep, *ids],
-        expect_comma="," in marks,
-        scratch=scratch,
-    )
-    kinds |= {name: profiles[name].kind for name in new}
-    read = readings(source, profiles, kinds, na_values, spec.locale, trained=schema)
-    as_ids = {
-        name: ColumnParser(name, "label", Notation(na_values=na_values[name])) for name in ids
-    }
-    plan = Plan(
-        source,
-        features=[read[column.name] for column in schema.columns],
-        targets=[read[name] for name in targets],
-        weight=next((read[name] for name in weights), None),
-        clusters=[],
-        absorbed=[as_ids[name] for name in schema.absorbed],
-        missing="mean" if any(each.fill is not None for each in schema.columns) else spec.missing,
-        notes=list(source.notes),
-        formula=schema.formula,
-        where=None if where is None else Filter.of(where, read),
-    )
-    for name in times:
-        plan.split_by = read[name]
-    for name in groups:
-        plan.split_by = as_ids[name]
-    if plan.where is not None and checked:
-        refuse_absent_labels(plan.where.condition, profiles, "--data.where")
-    if weight is not None and not weights:
-        message = f"There is no column '{weight}', so every row counts as having weight 1."
-        plan.notes.append(Note("no_weights", message))
-    plan.notes += difference_notes(plan.readings, profiles, schema, spec.locale)
-    return plan
-
-
-def _as_known(header: Header, name: str, known: list[str]) -> str:
-    """The column of --data.split_by, in the model's spelling if it has one."""
-    place = header.place(name, "--data.split_by")
-    return next((each for each in known if place in header.matches(each)), header.names[place])
-
-
-def _filter_tree(source: Source, spec: ColumnSpec, schema: Schema, known: list[str]) -> Node | None:
-    """The fit's filter, unless another is given. Columns that the model knows keep its spelling."""
-    text = schema.where if spec.where is None else spec.where
-    if not text:
-        return None
-    header = source.header
-    own = {header.names[place]: name for name in known for place in header.matches(name)}
-    tree = as_spelled(parse_where(text), source)
-    return tree.respelled(lambda node: own.get(node.value, node.value))
+    takes_all_columns = bool(roles.dot_features) or not roles.named_features
+    if takes_all_columns and any(map(is_unnamed, source.header.names[:-1])):
+        return [Note("unnamed_column", "Ignored a column with no name, or a row index.")]
+    return []

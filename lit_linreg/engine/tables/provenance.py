@@ -1,8 +1,12 @@
-"""Where a fit's rows came from, so that one of them can be named as its user knows it."""
+"""The record of where a data set's rows came from, and of which of them are used.
+
+It lets a checkpoint recognise its data, and lets a message name a row as the user would find it.
+The cache stores both classes by field name.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,21 +16,30 @@ from lit_linreg.errors import Note
 
 @dataclass(frozen=True)
 class RowMask:
-    """Consecutive rows of the input, and which of them are used."""
+    """A run of consecutive rows of the input, and which of them are used.
+
+    Attributes:
+        file: The name of the file that holds the rows.
+        first: The number of data rows that precede them in that file.
+        size: The number of rows in the run.
+        used: The number of those rows that are used.
+        bits: One bit for each row, in hexadecimal, or "" if every row is used.
+    """
 
     file: str
-    first: int  # how many data rows of the file come before
+    first: int
     size: int
     used: int
-    bits: str = ""  # one for each row, in hexadecimal; empty where every row is used
+    bits: str = ""
 
     @classmethod
-    def of(cls, file: str, first: int, used: NDArray[np.bool_]) -> "RowMask":
+    def of(cls, file: str, first: int, used: NDArray[np.bool_]) -> Self:
+        """Build the mask from a boolean array that is true for each used row."""
         bits = "" if used.all() else np.packbits(used).tobytes().hex()
-        return cls(file, first, len(used), int(used.sum()), bits)
+        return cls(file=file, first=first, size=len(used), used=int(used.sum()), bits=bits)
 
-    def places(self) -> NDArray[np.int64]:
-        """Of the used rows, from 0."""
+    def positions(self) -> NDArray[np.int64]:
+        """Return the positions of the used rows within the run, counted from 0."""
         if not self.bits:
             return np.arange(self.size)
         return np.flatnonzero(np.unpackbits(np.frombuffer(bytes.fromhex(self.bits), np.uint8)))
@@ -34,50 +47,70 @@ class RowMask:
 
 @dataclass(frozen=True)
 class Provenance:
-    """Where the rows came from, and what became of them."""
+    """Where a data set's rows came from, and what became of them.
+
+    Attributes:
+        name: The name of the data in messages and reports.
+        rows: The number of used rows, over all splits.
+        dropped: The number of rows left out for a missing value or a weight of zero.
+        clusters: The number of cluster codes in each cluster column.
+        checksum: A checksum of the values.
+        notes: What to tell the user about the data.
+        excluded: The number of rows that fail `--data.where`. They do not count as dropped.
+        stretches: The masks of the whole input, in order. If there are none, every row is used.
+        held_out: Under a split by group or time, a checksum of which rows are held out.
+        recipe: For synthetic rows, a checksum of the generator's inputs. It identifies the rows in
+            place of `checksum`, because different CPUs round them differently.
+    """
 
     name: str
-    rows: int = 0  # used, over all splits
+    rows: int = 0
     dropped: int = 0
-    clusters: list[int] = field(default_factory=list)  # the codes of each way of clustering
+    clusters: list[int] = field(default_factory=list)
     checksum: str = ""
     notes: list[Note] = field(default_factory=list)
-    excluded: int = 0  # by --data.where; they are not among the dropped
-    stretches: list[RowMask] = field(default_factory=list)  # of the whole input, in order
-    held_out: str = ""  # a checksum of which rows are, under a split by group or time
-    recipe: str = ""  # of computed rows, which processors round differently: their inputs' checksum
+    excluded: int = 0
+    stretches: list[RowMask] = field(default_factory=list)
+    held_out: str = ""
+    recipe: str = ""
 
     @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> "Provenance":
+    def from_dict(cls, saved: dict[str, Any]) -> Self:
+        """Rebuild a provenance from the result of `dataclasses.asdict`."""
         notes = [Note(**note) for note in saved["notes"]]
-        stretches = [RowMask(**each) for each in saved["stretches"]]
+        stretches = [RowMask(**mask) for mask in saved["stretches"]]
         return cls(**{**saved, "notes": notes, "stretches": stretches})
 
     def input_rows(self, row: NDArray[np.int64]) -> NDArray[np.int64]:
-        """From places among the used rows, to the input's data rows: from 1, over all files."""
+        """Convert numbers among the used rows, from 0, to numbers among the input's rows, from 1.
+
+        If the input has several files, the count runs on from one file to the next.
+        """
         if not self.stretches:
             return row + 1
-        rows_before, used_before = self._starts
-        inside = np.searchsorted(used_before, row, side="right") - 1
-        found = np.empty_like(row)
-        for place in np.unique(inside):
-            chosen = inside == place
-            within = self.stretches[place].places()[row[chosen] - used_before[place]]
-            found[chosen] = rows_before[place] + within + 1
-        return found
+        mask_of_row = np.searchsorted(self._used_before, row, side="right") - 1
+        numbers = np.empty_like(row)
+        for index in np.unique(mask_of_row):
+            in_mask = mask_of_row == index
+            positions = self.stretches[index].positions()[row[in_mask] - self._used_before[index]]
+            numbers[in_mask] = self._rows_before[index] + positions + 1
+        return numbers
 
     def describe_row(self, row: int) -> str:
-        """A used row as people find it: `row 17`, or among several files, `b.csv, row 3`."""
+        """Name a used row for a message: `row 17`, or with several files, `b.csv, row 3`."""
         number = int(self.input_rows(np.array([row]))[0])
-        if len({each.file for each in self.stretches}) < 2:
+        if len({mask.file for mask in self.stretches}) < 2:
             return f"row {number}"
-        rows_before, _ = self._starts
-        place = int(np.searchsorted(rows_before, number)) - 1
-        stretch = self.stretches[place]
-        return f"{stretch.file}, row {stretch.first + number - rows_before[place]}"
+        index = int(np.searchsorted(self._rows_before, number)) - 1
+        mask = self.stretches[index]
+        return f"{mask.file}, row {mask.first + number - self._rows_before[index]}"
 
     @cached_property
-    def _starts(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """How many rows come before each stretch, and how many used ones."""
-        sizes = np.cumsum([0, *(each.size for each in self.stretches)])
-        return sizes, np.cumsum([0, *(each.used for each in self.stretches)])
+    def _rows_before(self) -> NDArray[np.int64]:
+        """The number of input rows that precede each mask."""
+        return np.cumsum([0, *(mask.size for mask in self.stretches)])
+
+    @cached_property
+    def _used_before(self) -> NDArray[np.int64]:
+        """The number of used rows that precede each mask."""
+        return np.cumsum([0, *(mask.used for mask in self.stretches)])

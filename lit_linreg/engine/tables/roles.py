@@ -1,207 +1,118 @@
-"""What the options say about a table's columns, and the part that this gives each.
+"""The table of the roles that a column can have, such as target, weight or cluster.
 
-The names in a formula or a filter, as a table spells them.
+Everything that treats the roles alike is derived from this table: finding the named columns in the
+header, refusing roles that clash, choosing the default features, parsing and checking the cells,
+and the command line's lists of options.
+
+To add a role, add a member to `Role` and an argument to `Table`. The code that uses the columns
+then finds them in `Plan.parsers`.
 """
 
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, unique
 from typing import Literal
 
-from lit_linreg.engine.tables.infer_types import Locale, NaValues, readable
-from lit_linreg.engine.tables.readers.chunk import Header, Names, fold, name_list
-from lit_linreg.engine.tables.readers.source import Source
-from lit_linreg.engine.terms.language.compile import parse_formula, parse_where
-from lit_linreg.engine.terms.language.parser import COMPARISONS
-from lit_linreg.engine.terms.language.syntax import Node
-from lit_linreg.engine.terms.schema import check_size
-from lit_linreg.errors import InputError
+
+@dataclass(frozen=True, kw_only=True)
+class RoleRules:
+    """How the columns of one role are named, checked and read.
+
+    Attributes:
+        option: The argument of `Table` that names the columns.
+        read_as: `inferred` lets the cells decide between numbers, dates and labels. `number`
+            forces numbers. `id` reads group ids, of which there may be millions.
+        max_columns: How many columns the option may name, or None for any number.
+        stays_a_feature: Whether such a column is still a feature when no option lists the features.
+        clashes_with: The options that may not name the same column.
+        clashes_without_formula: The options that may name the same column only in a formula, as in
+            `I(price / area) ~ area`.
+        allows_missing_id: Whether rows with no id form a group of their own, and are not refused.
+        only_splits: Whether the column serves only to split the rows. Such a column is not encoded,
+            and is no part of the data's checksum.
+        settled_by_fit: Whether the commands that use a fitted model refuse a new value for the
+            option.
+    """
+
+    option: str
+    read_as: Literal["inferred", "number", "id"]
+    max_columns: Literal[1, 2] | None = None
+    stays_a_feature: bool = False
+    clashes_with: tuple[str, ...] = ()
+    clashes_without_formula: tuple[str, ...] = ()
+    allows_missing_id: bool = False
+    only_splits: bool = False
+    settled_by_fit: bool = True
 
 
-def as_spelled(tree: Node, source: Source) -> Node:
-    def spelling(node: Node) -> str:
-        try:
-            name = source.header.spelling(node.value, purpose="named here")
-        except InputError as error:
-            raise node.mistake(f"{error}{_hint(node, tree, source)}") from None
-        if not all(map(readable, source.types(name))):
-            raise node.mistake("this column holds lists or binary data.")
-        return name
+@unique
+class Role(Enum):
+    """What a column is used for. Columns are checked in the order of these members."""
 
-    return tree.respelled(spelling)
-
-
-def _hint(name: Node, tree: Node, source: Source) -> str:
-    typed_from_here = fold(name.text.typed[name.start :])
-    for column in source.header.names:
-        if re.search(r"[^\w.]", column) and typed_from_here.startswith(fold(column)):
-            return f" A name with signs goes in backticks: `{column}`."
-    for node in tree.walk():
-        takes_labels = node.kind in (*COMPARISONS, "in") or node.calls("C")
-        if takes_labels and any(part is name for part in node.parts[1:]):
-            return f" A label goes in quotes: '{name.value}'."
-    return ""
-
-
-Missing = Literal["drop", "mean", "error"]
-
-
-@dataclass(frozen=True)
-class ColumnSpec:
-    """What the user has said about the columns."""
-
-    target: Names
-    features: Names
-    drop: Names
-    categorical: Names
-    sample_weight: str | None
-    cluster: Names
-    missing: Missing
-    locale: Locale
-    na_values: NaValues
-    formula: str | None
-    where: str | None
-    split_by: str | None
-    by_time: bool  # and not by group
-    absorb: Names
-
-    def __post_init__(self) -> None:
-        """A mistake in the text is refused before any file is read."""
-        for flag, text in (("formula", self.formula), ("where", self.where)):
-            if not isinstance(text, str | None):
-                raise InputError(f"--data.{flag} takes text, not {type(text).__name__}.")
-        if self.formula is not None:
-            if self.target is not None or self.features is not None:
-                raise InputError(
-                    "--data.formula names the target and the features itself, so leave out "
-                    "--data.target and --data.features."
-                )
-            parse_formula(self.formula)
-        if self.where:
-            parse_where(self.where)
-
-    @property
-    def expected(self) -> Names:
-        """Names that the header is known to have."""
-        return self.target if self.formula is None else parse_formula(self.formula).names()
-
-    @property
-    def absorbs(self) -> bool:
-        has_bar = self.formula is not None and len(parse_formula(self.formula).parts) > 2
-        return has_bar or bool(name_list(self.absorb))
-
-    @property
-    def times(self) -> list[str]:
-        return [self.split_by] if self.by_time and self.split_by is not None else []
-
-    @property
-    def numeric_targets(self) -> list[str]:
-        if self.formula is None:
-            return name_list(self.target)
-        left = parse_formula(self.formula).parts[0]
-        return [] if any(node.kind == "text" for node in left.walk()) else left.names()
-
-
-@dataclass(frozen=True)
-class Roles:
-    """The columns that the options name, as the file spells them."""
-
-    targets: list[str]
-    named: list[str]  # as features
-    labels: list[str]
-    weight: list[str]
-    cluster: list[str]
-    absorbed: list[str]
-    group: list[str]  # of --data.split_by, which is one of these two
-    time: list[str]
-    features: list[str]  # those named, or else all that are left
-    formula: Node | None = None
-    others: Sequence[str] = ()  # what the formula's . stands for
-    where: Node | None = None
-
-
-def assign_roles(source: Source, spec: ColumnSpec) -> Roles:
-    header = source.header
-    labels = _spelled(header, spec.categorical, "categorical")
-    weight = _spelled(header, spec.sample_weight, "sample_weight")
-    cluster = _spelled(header, spec.cluster, "cluster")
-    key = _spelled(header, spec.split_by, "split_by")
-    absorbed = _spelled(header, spec.absorb, "absorb")
-    if max(len(weight), len(key)) > 1:
-        raise InputError("--data.sample_weight and --data.split_by each take one column.")
-    if len(cluster) > 2:
-        raise InputError("--data.cluster takes one column or two.")
-    group, time = ([], key) if spec.by_time else (key, [])
-    dropped = {
-        header.names[place]
-        for name in header.listed(spec.drop)
-        for place in header.places(name, "--data.drop")
-    }
-    asked_for = [name for name in labels if name in header.on_request]
-
-    def all_but(taken: list[str]) -> list[str]:
-        left_out = {*dropped, *taken, *group, *absorbed}
-        return [name for name in [*source.every_name(), *asked_for] if name not in left_out]
-
-    formula: Node | None = None
-    others: list[str] = []
-    if spec.formula is None:
-        targets = _spelled(header, spec.target, "target")
-        named = _spelled(header, spec.features, "features")
-        taken = [*targets, *weight, *(n for n in cluster if n not in named)]  # else fixed effects
-        _refuse_two_parts(taken, [*named, *(name for name in labels if name in targets)])
-        features = [name for name in named if name not in dropped] if named else all_but(taken)
-    else:
-        formula = as_spelled(parse_formula(spec.formula), source)
-        left, right, *after_bar = formula.parts
-        targets, named = left.names(), right.names()
-        absorbed = list(dict.fromkeys([*(node.value for node in after_bar), *absorbed]))
-        _refuse_two_parts([*targets, *weight, *cluster], [])
-        for node in formula.walk():
-            if node.kind == "name" and node.value in dropped:
-                raise node.mistake("this column is left out by --data.drop.")
-            if node.kind == "." and not others:
-                others = all_but([*targets, *weight, *cluster])
-        features = list(dict.fromkeys([*named, *others]))
-    _refuse_two_parts(targets, absorbed)
-    for name in features:
-        header.place(name, "which other files of the table have")
-    if formula is None or features:  # a formula with none has its own message
-        check_size(dict.fromkeys(features, 1))
-    where = as_spelled(parse_where(spec.where), source) if spec.where else None
-    return Roles(
-        targets=targets,
-        named=named,
-        labels=labels,
-        weight=weight,
-        cluster=cluster,
-        absorbed=absorbed,
-        group=group,
-        time=time,
-        features=features,
-        formula=formula,
-        others=others,
-        where=where,
+    TARGET = RoleRules(
+        option="target",
+        read_as="inferred",  # A formula may compute its target from labels or dates.
+        clashes_with=("sample_weight", "cluster", "absorb"),
+        clashes_without_formula=("features", "categorical"),
+        settled_by_fit=False,  # For .npy features, the option names the file of the targets.
     )
+    WEIGHT = RoleRules(
+        option="sample_weight",
+        read_as="number",
+        max_columns=1,
+        clashes_with=("cluster",),
+        clashes_without_formula=("features",),
+    )
+    FEATURE = RoleRules(option="features", read_as="inferred", stays_a_feature=True)
+    FILTER = RoleRules(
+        option="where",
+        read_as="inferred",
+        stays_a_feature=True,
+        settled_by_fit=False,
+    )
+    # A cluster column may also be named as a feature, which fits an effect for each cluster.
+    CLUSTER = RoleRules(option="cluster", read_as="id", max_columns=2)
+    SPLIT_GROUP = RoleRules(
+        option="split_by",
+        read_as="id",
+        max_columns=1,
+        only_splits=True,
+        settled_by_fit=False,
+    )
+    SPLIT_TIME = RoleRules(
+        option="split_by",
+        read_as="inferred",
+        max_columns=1,
+        stays_a_feature=True,
+        only_splits=True,
+        settled_by_fit=False,
+    )
+    ABSORB = RoleRules(option="absorb", read_as="id", allows_missing_id=True)
+
+    @property
+    def rules(self) -> RoleRules:
+        return self.value
+
+    @property
+    def flag(self) -> str:
+        """The role's option as it is spelled on the command line."""
+        return f"--data.{self.rules.option}"
 
 
-def _refuse_two_parts(taken: list[str], others: list[str]) -> None:
-    if twice := [name for name in taken if [*taken, *others].count(name) > 1]:
-        raise InputError(f"Column '{twice[0]}' is given two parts to play; check the --data flags.")
+ID_ROLES = tuple(role for role in Role if role.rules.read_as == "id")
+VALUE_ROLES = tuple(role for role in Role if role not in ID_ROLES)
 
+# These two options name columns, but give them no role.
+_MODIFIERS = ("drop", "categorical")
 
-def _spelled(header: Header, names: Names, flag: str) -> list[str]:
-    spellings = (header.spelling(name, f"--data.{flag}") for name in header.listed(names))
-    return list(dict.fromkeys(spellings))
+# The options of `Table` that take a list of column names. The filter takes a condition.
+NAME_LIST_OPTIONS = (
+    *(r.rules.option for r in Role if r.rules.max_columns != 1 and r is not Role.FILTER),
+    *_MODIFIERS,
+)
 
-
-NAME_LIST_OPTIONS = ("target", "features", "drop", "categorical", "absorb", "cluster")
+# The options about columns that `test`, `validate` and `predict` cannot change.
 OPTIONS_SETTLED_BY_FIT = (
-    "features",
-    "drop",
-    "categorical",
-    "sample_weight",
-    "cluster",
+    *(role.rules.option for role in Role if role.rules.settled_by_fit),
+    *_MODIFIERS,
     "formula",
-    "absorb",
 )

@@ -1,340 +1,500 @@
-"""One pass that checks every cell. Each rank takes some of the columns.
+"""Scanning a table: checking every cell, and finding the rows that can be used.
 
-Which rows of a table can be used.
+The scan first checks the cells, column by column, and then counts the rows. The count cannot be
+made in the same pass, because it depends on which features turn out to be empty. It reads only the
+labels, the weights, the filter's columns and the columns with gaps, so for many tables it reads
+nothing.
+
+A row is *selected* if it passes the filter and its weight is not zero. Other rows are treated as if
+they were not in the table. A selected row is *used* if no required value is missing from it.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from functools import cached_property
+from itertools import accumulate, takewhile
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from lit_linreg.engine.linalg.arrays import LARGEST
-from lit_linreg.engine.linalg.ranks import gathered
-from lit_linreg.engine.linalg.rows import Ranks
-from lit_linreg.engine.tables.cells.heuristics import Extremes, looks_like_id
-from lit_linreg.engine.tables.cells.parser import ColumnParser, Floats
-from lit_linreg.engine.tables.groups import ABSORB, Groups, read_groups
+from lit_linreg.engine.linalg.conversion import LARGEST
+from lit_linreg.engine.linalg.ranks import Ranks, collect_shares
+from lit_linreg.engine.tables.cells.column_parser import ColumnParser, Floats
+from lit_linreg.engine.tables.cells.ids import looks_like_id
+from lit_linreg.engine.tables.cells.missing_codes import Extremes
+from lit_linreg.engine.tables.groups import Groups, read_groups
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.provenance import RowMask
-from lit_linreg.engine.tables.readers.chunk import CellError, Chunk, fold
+from lit_linreg.engine.tables.readers.chunk import CellError, Chunk
+from lit_linreg.engine.tables.readers.header import name_key
+from lit_linreg.engine.tables.roles import ID_ROLES, Role
 from lit_linreg.engine.tables.split import Indices
+from lit_linreg.engine.terms.fixed_effects import Ids
 from lit_linreg.engine.terms.formula import MISSING_LEVEL
 from lit_linreg.engine.terms.schema import MAX_TERMS
 from lit_linreg.errors import InputError, Note, listing
 
 Mask = NDArray[np.bool_]
-Rider = Callable[[Iterable[Chunk]], None]  # is given checked chunks, up to the first with a gap
+ChunkConsumer = Callable[[Iterable[Chunk]], None]
+# A chunk is identified by its file and by the number of the file's data rows that precede it.
+ChunkKey = tuple[str, int]
 
 
 @dataclass
-class Checked:
-    """Of one column."""
+class ColumnSummary:
+    """What checking the cells has found out about one column.
+
+    Attributes:
+        extremes: The smallest and largest values, among which may be an undeclared missing code.
+        missing: The number of selected rows in which the value is missing.
+        has_values: Whether any selected row has a number or a date.
+        digest: A checksum of the parsed values, so it does not depend on how they are written.
+        looks_like_id: Whether a numeric feature that no option names seems to hold ids.
+        total: The sum of the column. With `last`, it reveals a row of totals in a text file.
+        last: The value in the last row, or NaN if it is missing or the row is not selected.
+    """
 
     extremes: Extremes
-    missing: int = 0  # cells, in the live rows
-    present: bool = False  # whether any of those rows has a value
-    digest: str = ""  # of the values, whatever their spelling
-    like_an_id: bool = False
+    missing: int = 0
+    has_values: bool = False
+    digest: str = ""
+    looks_like_id: bool = False
     total: float = 0.0
     last: float = np.nan
 
 
-def check_columns(
-    plan: Plan, ranks: Ranks, rider: Rider | None
-) -> tuple[dict[str, Checked], list[Chunk]]:
-    """Returns each column's findings, and the table's chunks without their columns."""
-    mine = plan.readings[ranks.rank :: ranks.size]
-    shares = gathered(ranks, lambda: _check(plan, mine, rider))
-    by_name = {name: checked for columns, _ in shares for name, checked in columns.items()}
-    columns = {each.name: by_name[each.name] for each in plan.readings}
-    outline = shares[0][1]
-    if not plan.source.typed and sum(chunk.size for chunk in outline) > 5:
-        _refuse_total_row(plan, columns, outline[-1])
-    return columns, outline
+@dataclass
+class RowCounts:
+    """How many rows are left out for each reason, and how many used rows have each label.
+
+    Attributes:
+        excluded: The rows that fail the filter.
+        undecided: Those of the excluded rows for which the filter is neither true nor false.
+        zero_weight: The rows that pass the filter, but have weight zero.
+        incomplete: The selected rows that have their targets and weight, but lack a feature.
+        labels: The number of used rows, by feature and label.
+    """
+
+    excluded: int = 0
+    undecided: int = 0
+    zero_weight: int = 0
+    incomplete: int = 0
+    labels: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def add(self, other: "RowCounts") -> None:
+        """Add the counts of other chunks to these."""
+        self.excluded += other.excluded
+        self.undecided += other.undecided
+        self.zero_weight += other.zero_weight
+        self.incomplete += other.incomplete
+        for name, rows in other.labels.items():
+            self.labels[name].update(rows)
 
 
-def live_rows(plan: Plan, chunk: Chunk) -> Mask:
-    """Rows that the filter leaves out count as absent, and so do those of weight zero."""
-    live = weighty_rows(plan, chunk)
-    return live if plan.where is None else live & (np.abs(plan.where.verdicts(chunk)) > 0)
+class UsedRows(NamedTuple):
+    """A chunk, the positions of its used rows in it, and their numbers among all the used rows."""
+
+    chunk: Chunk
+    positions: Indices
+    row: Indices
 
 
-def weighty_rows(plan: Plan, chunk: Chunk) -> Mask:
-    """A prediction needs no weight."""
+@dataclass(frozen=True, kw_only=True)
+class ScannedTable:
+    """A table whose cells have been checked and whose used rows are known.
+
+    Attributes:
+        plan: The plan for reading the table, without the features that turned out to be empty.
+        columns: A summary of each column in `plan.value_parsers`, by name.
+        masks: The used rows of each chunk, in the order of the input.
+        counts: Why the other rows are not used.
+        groups: The ids of each cluster column and absorbed column, by name.
+    """
+
+    plan: Plan
+    columns: dict[str, ColumnSummary]
+    masks: dict[ChunkKey, RowMask]
+    counts: RowCounts
+    groups: dict[str, Groups]
+
+    @cached_property
+    def rows(self) -> int:
+        """The number of data rows in the input."""
+        return sum(mask.size for mask in self.masks.values())
+
+    @cached_property
+    def used(self) -> int:
+        """The number of used rows, over all splits."""
+        return sum(mask.used for mask in self.masks.values())
+
+    @property
+    def dropped(self) -> int:
+        """The number of selected rows that are not used, because a value is missing."""
+        return self.rows - self.counts.excluded - self.counts.zero_weight - self.used
+
+    @property
+    def absorbed_ids(self) -> list[Ids]:
+        """For each absorbed column, the ids that its codes stand for."""
+        return [self.groups[parser.name].ids for parser in self.plan.absorbed]
+
+    @property
+    def checksum(self) -> str:
+        """A checksum of the values, which ignores their notation and the order of the columns."""
+        digests = sorted((name_key(name), column.digest) for name, column in self.columns.items())
+        for parser in self.plan.absorbed:
+            digests.append((name_key(parser.name), self.groups[parser.name].digest))
+        return xxhash.xxh3_64_hexdigest(repr(digests).encode())
+
+    def read(
+        self, names: Sequence[str], description: str, ranks: Ranks | None = None
+    ) -> Iterator[UsedRows]:
+        """Make one pass over the named columns, and yield each chunk with its used rows.
+
+        `description` labels the progress bar. Given `ranks`, only this rank's chunks are read.
+        """
+        for chunk in self.plan.source.chunks(names, description, ranks):
+            key = (chunk.file, chunk.first)
+            positions = self.masks[key].positions()
+            yield UsedRows(chunk, positions, row=self._used_before[key] + np.arange(len(positions)))
+
+    def list_missing(self, parsers: Iterable[ColumnParser]) -> str:
+        """List those of the columns that have gaps, the worst first: `area (3), price (2)`."""
+        names = {parser.name for parser in parsers}
+        missing = Counter({name: column.missing for name, column in self.columns.items()})
+        return listing(
+            f"{name} ({cells:,})"
+            for name, cells in missing.most_common()
+            if cells and name in names
+        )
+
+    @cached_property
+    def _used_before(self) -> dict[ChunkKey, int]:
+        totals = accumulate((mask.used for mask in self.masks.values()), initial=0)
+        return dict(zip(self.masks, totals, strict=False))
+
+
+def scan_table(plan: Plan, ranks: Ranks, consumer: ChunkConsumer | None = None) -> ScannedTable:
+    """Check every cell that the plan reads, and find the rows that can be used.
+
+    Args:
+        plan: The plan for reading the table.
+        ranks: The processes that share the work, all of which must call this function. Each checks
+            some of the columns, because a column's checksum needs its rows in order. Each then
+            counts some of the rows.
+        consumer: A function that is given the checked chunks as they pass, which saves it a pass of
+            its own. The chunks end before the first one in which a value is missing.
+
+    Raises:
+        InputError: If a cell cannot be used, or if too few rows are left.
+    """
+    columns, empty_chunks = _check_cells(plan, ranks, consumer)
+    plan = _without_empty_features(plan, columns)
+    remaining = {parser.name for parser in plan.value_parsers}
+    columns = {name: summary for name, summary in columns.items() if name in remaining}
+    masks, counts = _count_rows(plan, columns, empty_chunks, ranks)
+    groups = _read_id_columns(plan, masks)
+    table = ScannedTable(plan=plan, columns=columns, masks=masks, counts=counts, groups=groups)
+    _refuse_too_few_rows(table)
+    return table
+
+
+def _check_cells(
+    plan: Plan, ranks: Ranks, consumer: ChunkConsumer | None
+) -> tuple[dict[str, ColumnSummary], list[Chunk]]:
+    """Return a summary of each column, and the table's chunks with their cells removed."""
+    parsers = plan.value_parsers
+    own_parsers = parsers[ranks.rank :: ranks.size]
+    shares = collect_shares(ranks, lambda: _check_columns(plan, own_parsers, consumer))
+    by_name = {name: summary for summaries, _ in shares for name, summary in summaries.items()}
+    columns = {parser.name: by_name[parser.name] for parser in parsers}
+    _, empty_chunks = shares[0]
+    if not plan.source.typed and sum(chunk.size for chunk in empty_chunks) > 5:
+        _refuse_row_of_totals(plan, columns, empty_chunks[-1])
+    return columns, empty_chunks
+
+
+def _check_columns(
+    plan: Plan, parsers: Sequence[ColumnParser], consumer: ChunkConsumer | None
+) -> tuple[dict[str, ColumnSummary], list[Chunk]]:
+    """Do one rank's share of `_check_cells`, in one pass over the columns of `parsers`."""
+    if not parsers:
+        return {}, []
+    columns = {each.name: ColumnSummary(Extremes(dates=each.kind == "date")) for each in parsers}
+    digests = {parser.name: xxhash.xxh3_64() for parser in parsers}
+    empty_chunks: list[Chunk] = []
+    names = list(dict.fromkeys(parser.name for parser in [*parsers, *plan.selectors]))
+
+    def checked_chunks() -> Iterator[Chunk]:
+        for chunk in plan.source.chunks(names, "Checking the cells"):
+            selected = _has_weight(plan, chunk)
+            if plan.where is not None:
+                selected &= _is_true(plan.where.evaluate(chunk))
+            errors = []
+            for parser in parsers:
+                try:
+                    content = _check_column(plan, parser, chunk, selected, columns[parser.name])
+                except CellError as error:
+                    errors.append(error)
+                else:
+                    digests[parser.name].update(content)
+            if errors:
+                raise min(errors, key=lambda error: error.row)
+            if empty_chunks:  # Only the last chunk's line numbers are needed, for a row of totals.
+                empty_chunks[-1] = replace(empty_chunks[-1], lines=None)
+            empty_chunks.append(replace(chunk, columns={}))
+            yield chunk
+
+    def no_gap_so_far(_: Chunk) -> bool:
+        return not any(column.missing for column in columns.values())
+
+    chunks = checked_chunks()
+    if consumer is not None:
+        consumer(takewhile(no_gap_so_far, chunks))
+    for _ in chunks:  # Check the chunks that no consumer has taken.
+        pass
+    for name, digest in digests.items():
+        columns[name].digest = digest.hexdigest()
+    return columns, empty_chunks
+
+
+def _check_column(
+    plan: Plan, parser: ColumnParser, chunk: Chunk, selected: Mask, summary: ColumnSummary
+) -> memoryview:
+    """Check one column of a chunk, update its summary, and return the bytes for its checksum."""
+    if parser.kind == "label":
+        labels = parser.labels(chunk)
+        if parser in plan.targets:  # A formula cannot compute its target from a missing label.
+            summary.missing += int((_is_missing(parser, chunk) & selected).sum())
+        hashes = [xxhash.xxh3_64_intdigest(label.encode()) for label in labels.names]
+        return np.array(hashes, dtype=np.uint64)[labels.indices].data
+
+    values = parser.values(chunk)
+    if parser is plan.weight:
+        negative = np.flatnonzero((values < 0) & selected)
+        if len(negative):
+            why = "is negative, which a weight (--data.sample_weight) cannot be."
+            raise chunk.cell_error(parser.name, negative[0], why)
+    if not summary.has_values and parser.name in plan.default_features and parser.kind == "number":
+        summary.looks_like_id = looks_like_id(parser.name, values)
+    _check_numbers(parser.name, values, chunk, selected, summary)
+    if not plan.source.typed:
+        with np.errstate(all="ignore"):
+            total = float(values.sum())
+            summary.total += float(np.nansum(values)) if np.isnan(total) else total
+        summary.last = float(values[-1]) if selected[-1] else np.nan
+    return np.ascontiguousarray(values).data
+
+
+def _check_numbers(
+    name: str, values: Floats, chunk: Chunk, selected: Mask, summary: ColumnSummary
+) -> None:
+    """Refuse infinite and huge values in the selected rows, and record their gaps and extremes."""
+    if not selected.all():
+        values = np.where(selected, values, np.nan)
+    least = float(values.min())
+    most = float(values.max())
+    if not (least >= -LARGEST and most <= LARGEST):  # A NaN leads here too.
+        huge = np.flatnonzero(np.abs(values) > LARGEST)
+        if len(huge):
+            what = "infinite" if np.isinf(values[huge[0]]) else f"beyond {LARGEST:g} in size"
+            why = f"is {what}. Correct the cell, or declare it missing with --data.na_values."
+            raise chunk.cell_error(name, huge[0], why)
+        gaps = np.isnan(values)
+        summary.missing += int((gaps & selected).sum())
+        values = values[~gaps]
+        if not len(values):
+            return
+        least = float(values.min())
+        most = float(values.max())
+    summary.has_values = True
+    summary.extremes.update(values, least, most)
+
+
+def _refuse_row_of_totals(plan: Plan, columns: dict[str, ColumnSummary], last: Chunk) -> None:
+    """Refuse a last row that holds the sum of the rows above, in a target and in most columns.
+
+    Spreadsheets often end in such a row, and in a fit it would outweigh all the data.
+    """
+    weights = {parser.name for parser in plan.parsers[Role.WEIGHT]}
+    candidates = {
+        name: column
+        for name, column in columns.items()
+        if name not in weights and column.last != 0 and not np.isnan(column.last)
+    }
+    # The total includes the last row, so it is twice a last row that sums the others.
+    summed = [
+        name
+        for name, column in candidates.items()
+        if abs(column.total - 2 * column.last) < 1e-4 * abs(column.last)
+    ]
+    sums_a_target = any(parser.name in summed for parser in plan.targets)
+    if sums_a_target and 2 * len(summed) > len(candidates):
+        raise InputError(
+            f"{last.file}, {last.describe_row(last.size - 1)} is a row of totals: it holds the "
+            f"sum of the rows above in {listing(summed)}. Delete it from the file."
+        )
+
+
+def _without_empty_features(plan: Plan, columns: dict[str, ColumnSummary]) -> Plan:
+    """Leave out the features of a new fit that have no value, since every row would be dropped.
+
+    A column that a formula names stays, and the table is then refused for its lack of rows.
+    """
+    if not plan.for_fit:
+        return plan
+    names = [parser.name for parser in plan.features]
+    empty = [name for name in names if columns[name].missing and not columns[name].has_values]
+    if plan.formula is not None:
+        empty = [name for name in empty if name in plan.default_features]
+        plan = replace(plan, formula=plan.formula.without(empty))
+    if not empty:
+        return plan
+    features = [parser for parser in plan.features if parser.name not in empty]
+    note = Note("columns_left_out", f"Left out, as they are empty: {listing(empty)}.")
+    return replace(
+        plan, parsers={**plan.parsers, Role.FEATURE: features}, notes=[*plan.notes, note]
+    )
+
+
+def _count_rows(
+    plan: Plan, columns: dict[str, ColumnSummary], empty_chunks: list[Chunk], ranks: Ranks
+) -> tuple[dict[ChunkKey, RowMask], RowCounts]:
+    """Return the used rows of every chunk, and the counts over all the chunks."""
+    # Every row is used, unless a rank finds otherwise.
+    masks = {
+        (chunk.file, chunk.first): RowMask(chunk.file, chunk.first, chunk.size, used=chunk.size)
+        for chunk in empty_chunks
+    }
+    counts = RowCounts()
+    for rank_masks, rank_counts in collect_shares(
+        ranks, lambda: _count_own_rows(plan, columns, ranks)
+    ):
+        masks.update(rank_masks)
+        counts.add(rank_counts)
+    return masks, counts
+
+
+def _count_own_rows(
+    plan: Plan, columns: dict[str, ColumnSummary], ranks: Ranks
+) -> tuple[dict[ChunkKey, RowMask], RowCounts]:
+    """Do one rank's share of `_count_rows`, reading only the columns that affect the counts."""
+    masks: dict[ChunkKey, RowMask] = {}
+    counts = RowCounts()
+    with_gaps = [parser for parser in plan.required if columns[parser.name].missing]
+    label_features = [parser for parser in plan.features if parser.kind == "label"]
+    needed = [*with_gaps, *label_features, *plan.selectors]
+    if not needed:
+        return masks, counts
+    names = list(dict.fromkeys(parser.name for parser in needed))
+    for chunk in plan.source.chunks(names, "Counting the rows", ranks):
+        passes_filter = np.ones(chunk.size, dtype=bool)
+        if plan.where is not None:
+            condition = plan.where.evaluate(chunk)
+            passes_filter = _is_true(condition)
+            counts.excluded += int((~passes_filter).sum())
+            counts.undecided += int(np.isnan(condition).sum())
+        selected = passes_filter & _has_weight(plan, chunk)
+        has_target, used = _complete_rows(plan, chunk, with_gaps, selected)
+        counts.zero_weight += int((passes_filter & ~selected).sum())
+        counts.incomplete += int((has_target & ~used).sum())
+        for parser in label_features:
+            seen = counts.labels[parser.name]
+            for label, rows in parser.labels(chunk).totals(used).items():
+                # The cap bounds the memory, even if every row has a label of its own.
+                has_room = label in seen or len(seen) < 2 * MAX_TERMS
+                seen[label if has_room else "..."] += int(rows)
+        masks[chunk.file, chunk.first] = RowMask.of(chunk.file, chunk.first, used)
+    return masks, counts
+
+
+def _complete_rows(
+    plan: Plan, chunk: Chunk, with_gaps: list[ColumnParser], selected: Mask
+) -> tuple[Mask, Mask]:
+    """Return the selected rows that have their targets and weight, and those that have everything.
+
+    In `with_gaps`, the targets and the weight must come before the features.
+    """
+    has_target = selected
+    complete = selected
+    for parser in with_gaps:
+        gaps = _is_missing(parser, chunk)
+        if parser in plan.targets or parser is plan.weight:
+            has_target = has_target & ~gaps
+            complete = has_target
+        elif plan.missing == "error" and (gaps & has_target).any():
+            why = "is missing. Fill it in, or use --data.missing drop or --data.missing mean."
+            raise chunk.cell_error(parser.name, int((gaps & has_target).argmax()), why)
+        else:
+            complete = complete & ~gaps
+    return has_target, complete
+
+
+def _read_id_columns(plan: Plan, masks: dict[ChunkKey, RowMask]) -> dict[str, Groups]:
+    """Collect the ids of each cluster column and absorbed column.
+
+    The ids come from the used rows, or for prediction from every row. Each rank reads these few
+    columns for itself.
+    """
+
+    def rows(name: str) -> Iterator[tuple[Chunk, Indices]]:
+        for chunk in plan.source.chunks([name], "Finding the groups"):
+            mask = masks[chunk.file, chunk.first]
+            yield chunk, mask.positions() if plan.targets else np.arange(chunk.size)
+
+    # A column with two roles is read once, under the stricter one, which is sorted last.
+    roles = [role for role in ID_ROLES if not role.rules.only_splits]
+    roles.sort(key=lambda role: not role.rules.allows_missing_id)
+    role_of = {parser: role for role in roles for parser in plan.parsers[role]}
+    return {
+        parser.name: read_groups(parser, rows(parser.name), role)
+        for parser, role in role_of.items()
+    }
+
+
+def _refuse_too_few_rows(table: ScannedTable) -> None:
+    """Refuse a table with no usable rows, and a fit that would lose most of its rows to gaps."""
+    plan = table.plan
+    counts = table.counts
+    name = plan.source.name
+    if not plan.for_fit and not table.rows:
+        raise InputError(f"{name} has no data rows.")
+    if plan.where is not None and counts.excluded == table.rows > 0:
+        raise InputError(f"--data.where leaves no row of {name}: none has {plan.where.text}.")
+
+    filtered_rows = table.rows - counts.excluded
+    gaps = table.list_missing(plan.required)
+    if plan.for_fit and counts.incomplete > table.used:
+        raise InputError(
+            f"{name}: {table.dropped:,} of {filtered_rows:,} rows would be dropped for missing "
+            f"values, in {gaps}. Fill them in with --data.missing mean, or leave columns out with "
+            "--data.drop."
+        )
+    if plan.targets and not table.used:
+        reason = ""
+        if counts.zero_weight == filtered_rows > 0:
+            reason = ": every weight is zero"
+        elif gaps:
+            reason = f": values are missing in {gaps}"
+        raise InputError(f"{name} has no usable data rows{reason}.")
+
+
+def _has_weight(plan: Plan, chunk: Chunk) -> Mask:
+    """Return which rows have a weight other than zero. A prediction needs no weight."""
     if plan.weight is None or not plan.targets:
         return np.ones(chunk.size, dtype=bool)
     return np.asarray(plan.weight.values(chunk) != 0)
 
 
-def gaps_in(reading: ColumnParser, chunk: Chunk) -> Mask:
-    if reading.kind != "label":
-        return np.isnan(reading.values(chunk))
-    labels = reading.labels(chunk)
-    return np.array([name == MISSING_LEVEL for name in labels.names])[labels.places]
+def _is_true(condition: Floats) -> Mask:
+    """Return where a filter's value is neither zero nor NaN."""
+    return np.abs(condition) > 0
 
 
-def _check(
-    plan: Plan, readings: Sequence[ColumnParser], rider: Rider | None
-) -> tuple[dict[str, Checked], list[Chunk]]:
-    columns = {each.name: Checked(Extremes(dates=each.kind == "date")) for each in readings}
-    digests = {each.name: xxhash.xxh3_64() for each in readings}
-    outline: list[Chunk] = []
-    names = list(dict.fromkeys(each.name for each in [*readings, *plan.deciding]))
-
-    def checked_chunks() -> Iterator[Chunk]:
-        for chunk in plan.source.chunks(names, "Checking the cells") if readings else ():
-            live = live_rows(plan, chunk)
-            refusals = []
-            for reading in readings:
-                try:
-                    content = _see(plan, reading, chunk, live, columns[reading.name])
-                except CellError as refusal:
-                    refusals.append(refusal)
-                else:
-                    digests[reading.name].update(content)
-            if refusals:
-                raise min(refusals, key=lambda each: each.row)
-            if outline:  # only the last row is ever named again
-                outline[-1] = replace(outline[-1], lines=None)
-            outline.append(replace(chunk, columns={}))
-            yield chunk
-
-    chunks = checked_chunks()
-    if rider is not None:
-        rider(takewhile(lambda _: not any(each.missing for each in columns.values()), chunks))
-    for _ in chunks:
-        pass
-    for name, digest in digests.items():
-        columns[name].digest = digest.hexdigest()
-    return columns, outline
-
-
-def _see(
-    plan: Plan, reading: ColumnParser, chunk: Chunk, live: Mask, checked: Checked
-) -> memoryview:
-    """Check one column of a chunk, and return the bytes that stand for it in the checksum."""
-    if reading.kind == "label":
-        labels = reading.labels(chunk)
-        if reading in plan.targets:  # a formula's, which needs a value in every row
-            checked.missing += int((gaps_in(reading, chunk) & live).sum())
-        hashes = [xxhash.xxh3_64_intdigest(label.encode()) for label in labels.names]
-        return np.array(hashes, dtype=np.uint64)[labels.places].data
-    values = reading.values(chunk)
-    if reading is plan.weight and len(negative := np.flatnonzero((values < 0) & live)):
-        why = "is negative, which a weight (--data.sample_weight) cannot be."
-        raise chunk.refuse(reading.name, negative[0], why)
-    if not checked.present and reading.name in plan.unasked and reading.kind == "number":
-        checked.like_an_id = looks_like_id(reading.name, values)
-    _see_numbers(checked, chunk, reading.name, values, live)
-    if not plan.source.typed:
-        _see_total(checked, values, live)
-    return np.ascontiguousarray(values).data
-
-
-def _see_numbers(checked: Checked, chunk: Chunk, name: str, values: Floats, live: Mask) -> None:
-    """Count the missing values, and refuse infinite and huge ones."""
-    if not live.all():
-        values = np.where(live, values, np.nan)
-    least, most = float(values.min()), float(values.max())
-    if not (least >= -LARGEST and most <= LARGEST):  # also where there is a NaN
-        if len(huge := np.flatnonzero(np.abs(values) > LARGEST)):
-            what = "infinite" if np.isinf(values[huge[0]]) else f"beyond {LARGEST:g} in size"
-            why = f"is {what}. Correct the cell, or declare it missing with --data.na_values."
-            raise chunk.refuse(name, huge[0], why)
-        gaps = np.isnan(values)
-        checked.missing += int((gaps & live).sum())
-        values = values[~gaps]
-        if not len(values):
-            return
-        least, most = float(values.min()), float(values.max())
-    checked.present = True
-    checked.extremes.see(values, least, most)
-
-
-def _see_total(checked: Checked, values: Floats, live: Mask) -> None:
-    with np.errstate(all="ignore"):
-        total = float(values.sum())
-        checked.total += float(np.nansum(values)) if np.isnan(total) else total
-    checked.last = float(values[-1]) if live[-1] else np.nan
-
-
-def _refuse_total_row(plan: Plan, columns: dict[str, Checked], last: Chunk) -> None:
-    """Spreadsheets often end in a row of sums, which would outweigh all the data."""
-    filled = {
-        name: each
-        for name, each in columns.items()
-        if not np.isnan(each.last) and each.last and not (plan.weight and name == plan.weight.name)
-    }
-    summed = [n for n, e in filled.items() if abs(e.total - 2 * e.last) < 1e-4 * abs(e.last)]
-    targets = {each.name for each in plan.targets}
-    if targets & set(summed) and 2 * len(summed) > len(filled):
-        raise InputError(
-            f"{last.file}, {last.where(last.size - 1)} is a row of totals: it holds the sum of the "
-            f"rows above in {listing(summed)}. Delete it from the file."
-        )
-
-
-ChunkKey = tuple[str, int]  # its file, and its first row there
-
-
-@dataclass
-class _Count:
-    """Of some chunks."""
-
-    stretches: dict[ChunkKey, RowMask] = field(default_factory=dict)
-    weightless: int = 0  # rows of weight zero, which count as absent
-    incomplete: int = 0  # rows lost to missing features alone
-    excluded: int = 0  # by the filter
-    undecided: int = 0  # of those, the rows for which it is neither true nor false
-    labels: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
-
-    def merge(self, other: "_Count") -> None:
-        self.stretches |= other.stretches
-        self.weightless += other.weightless
-        self.incomplete += other.incomplete
-        self.excluded += other.excluded
-        self.undecided += other.undecided
-        for name, rows in other.labels.items():
-            self.labels[name].update(rows)
-
-
-@dataclass(frozen=True)
-class Scan:
-    columns: dict[str, Checked]
-    stretches: dict[ChunkKey, RowMask]  # the used rows of each chunk, in the order of the input
-    before: dict[ChunkKey, int]  # how many used rows come before each chunk
-    rows: int
-    used: int
-    weightless: int
-    incomplete: int
-    excluded: int
-    undecided: int
-    labels: dict[str, Counter[str]]  # used rows, by column and label
-    groups: dict[str, Groups]  # of the clusters and the absorbed columns, by name
-    absorbed: list[str]
-
-    @property
-    def checksum(self) -> str:
-        """Of the values, whatever their spelling and the order of the columns."""
-        listed = sorted((fold(name), each.digest) for name, each in self.columns.items())
-        listed += [(fold(name), self.groups[name].digest) for name in self.absorbed]
-        return xxhash.xxh3_64_hexdigest(repr(listed).encode())
-
-    def used_rows(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, Indices, Indices]]:
-        """Each chunk, the places in it of the used rows, and their numbers among all of those."""
-        for chunk in chunks:
-            chosen = self.stretches[chunk.file, chunk.first].places()
-            yield chunk, chosen, self.before[chunk.file, chunk.first] + np.arange(len(chosen))
-
-
-def required(plan: Plan) -> list[ColumnParser]:
-    """The columns that a row is dropped without."""
-    numbers = [each for each in plan.features if each.kind != "label" and plan.missing != "mean"]
-    return [*plan.targets, *filter(None, [plan.weight]), *numbers]
-
-
-def survey(plan: Plan, ranks: Ranks, rider: Rider | None = None) -> Scan:
-    """Every one of `ranks` must call this. They check a share of the columns, then of the rows."""
-    columns, outline = check_columns(plan, ranks, rider)
-    _leave_out_empty(plan, columns)
-    count, *others = gathered(ranks, lambda: _count_rows(plan, columns, ranks))
-    for other in others:
-        count.merge(other)
-    stretches, before, used = {}, {}, 0
-    for chunk in outline:
-        key = (chunk.file, chunk.first)
-        stretches[key] = count.stretches.get(key) or RowMask(*key, chunk.size, used=chunk.size)
-        before[key] = used
-        used += stretches[key].used
-    return Scan(
-        columns=columns,
-        stretches=stretches,
-        before=before,
-        rows=sum(chunk.size for chunk in outline),
-        used=used,
-        weightless=count.weightless,
-        incomplete=count.incomplete,
-        excluded=count.excluded,
-        undecided=count.undecided,
-        labels=count.labels,
-        groups=_read_groups(plan, stretches),
-        absorbed=[each.name for each in plan.absorbed],
-    )
-
-
-def _read_groups(plan: Plan, stretches: dict[ChunkKey, RowMask]) -> dict[str, Groups]:
-    """Of the used rows; or to predict, of all. Each rank reads these few columns for itself."""
-
-    def rows(name: str) -> Iterator[tuple[Chunk, Indices]]:
-        for chunk in plan.source.chunks([name], "Finding the groups"):
-            used = stretches[chunk.file, chunk.first]
-            yield chunk, used.places() if plan.targets else np.arange(chunk.size)
-
-    flags = dict.fromkeys(plan.absorbed, ABSORB) | dict.fromkeys(plan.clusters, "--data.cluster")
-    return {each.name: read_groups(each, rows(each.name), flag) for each, flag in flags.items()}
-
-
-def _leave_out_empty(plan: Plan, columns: dict[str, Checked]) -> None:
-    """An empty feature of a new fit would cost it every row."""
-    empty = [
-        each.name
-        for each in plan.features
-        if each.free and columns[each.name].missing and not columns[each.name].present
-    ]
-    if plan.formula is not None:  # what it names stays, and the lack of rows is refused
-        empty = [name for name in empty if name in plan.unasked]
-        plan.formula = plan.formula.without(empty)
-    if empty:
-        plan.features = [each for each in plan.features if each.name not in empty]
-        message = f"Left out, as they are empty: {listing(empty)}."
-        plan.notes.append(Note("columns_left_out", message))
-    for name in set(empty) - {each.name for each in plan.readings}:
-        del columns[name]
-
-
-def _count_rows(plan: Plan, columns: dict[str, Checked], ranks: Ranks) -> _Count:
-    """Reads only labels, weights and the columns that have gaps: for many tables, nothing."""
-    count = _Count()
-    with_gaps = [each for each in required(plan) if columns[each.name].missing]
-    labelled = [each for each in plan.features if each.kind == "label"]
-    needed = [*with_gaps, *labelled, *plan.deciding]
-    names = list(dict.fromkeys(each.name for each in needed))
-    for chunk in plan.source.chunks(names, "Counting the rows", ranks) if names else ():
-        kept = np.ones(chunk.size, dtype=bool)
-        if plan.where is not None:
-            verdicts = plan.where.verdicts(chunk)
-            kept = np.abs(verdicts) > 0
-            count.excluded += int((~kept).sum())
-            count.undecided += int(np.isnan(verdicts).sum())
-        live = kept & weighty_rows(plan, chunk)
-        wanted, used = _complete_rows(plan, chunk, with_gaps, live)
-        for reading in labelled:
-            seen = count.labels[reading.name]
-            for label, rows in reading.labels(chunk).totals(used).items():
-                has_room = label in seen or len(seen) < 2 * MAX_TERMS  # even in a column of ids
-                seen[label if has_room else "..."] += int(rows)
-        count.stretches[chunk.file, chunk.first] = RowMask.of(chunk.file, chunk.first, used)
-        count.weightless += int((kept & ~live).sum())
-        count.incomplete += int((wanted & ~used).sum())
-    return count
-
-
-def _complete_rows(
-    plan: Plan, chunk: Chunk, with_gaps: list[ColumnParser], live: Mask
-) -> tuple[Mask, Mask]:
-    """The rows that have their targets and weight, and of those, the ones with all features."""
-    wanted = used = live
-    for reading in with_gaps:  # the targets and the weight come first
-        gaps = gaps_in(reading, chunk)
-        if reading in plan.targets or reading is plan.weight:
-            used = wanted = wanted & ~gaps
-        elif plan.missing == "error" and (gaps & wanted).any():
-            why = "is missing. Fill it in, or use --data.missing drop or --data.missing mean."
-            raise chunk.refuse(reading.name, int((gaps & wanted).argmax()), why)
-        else:
-            used = used & ~gaps
-    return wanted, used
+def _is_missing(parser: ColumnParser, chunk: Chunk) -> Mask:
+    if parser.kind != "label":
+        return np.isnan(parser.values(chunk))
+    labels = parser.labels(chunk)
+    return np.array([name == MISSING_LEVEL for name in labels.names])[labels.indices]

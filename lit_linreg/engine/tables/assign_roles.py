@@ -1,0 +1,325 @@
+"""Giving each column of a table its role, by looking at the header and not at the cells.
+
+For a new fit the user's options decide. For a fitted model its schema decides.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from lit_linreg.engine.tables.infer_types import is_readable
+from lit_linreg.engine.tables.options import ColumnSpec
+from lit_linreg.engine.tables.readers.header import Header, Names, name_key
+from lit_linreg.engine.tables.readers.source import Source
+from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, Role
+from lit_linreg.engine.terms.language.compile import parse_formula, parse_where
+from lit_linreg.engine.terms.language.parser import COMPARISONS
+from lit_linreg.engine.terms.language.syntax import Node
+from lit_linreg.engine.terms.schema import Kind, Schema, check_size
+from lit_linreg.errors import InputError, listing
+
+ColumnsByRole = dict[Role, list[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """The columns of each role, and what is known about them before any cell is read.
+
+    Attributes:
+        columns: The names of the columns of every role. A column can have several roles.
+        labels: The columns to read as labels, whatever their cells look like.
+        where: The syntax tree of the filter, if there is one.
+        is_new_filter: Whether the filter's labels have yet to be checked for misspellings. Those
+            of a fitted model's own filter were checked by its fit.
+        formula: The syntax tree of a new fit's formula, if there is one.
+        named_features: The features of a new fit that the user has named one by one.
+        dot_features: The features that the `.` in a new fit's formula stands for.
+        known_kinds: The kinds of the columns that a fitted model already knows.
+        keep: The columns to copy into the predictions.
+    """
+
+    columns: ColumnsByRole
+    labels: Sequence[str]
+    where: Node | None
+    is_new_filter: bool = True
+    formula: Node | None = None
+    named_features: Sequence[str] = ()
+    dot_features: Sequence[str] = ()
+    known_kinds: Mapping[str, Kind] = field(default_factory=dict)
+    keep: Sequence[str] = ()
+
+    @property
+    def value_columns(self) -> list[str]:
+        """The columns that are read as numbers, dates or labels, with the features first."""
+        return self._columns_of([Role.FEATURE, *VALUE_ROLES])
+
+    @property
+    def id_columns(self) -> list[str]:
+        """The columns that are read as group ids."""
+        return self._columns_of(ID_ROLES)
+
+    def _columns_of(self, roles: Iterable[Role]) -> list[str]:
+        return _unique(name for role in roles for name in self.columns[role])
+
+
+def roles_for_fit(source: Source, spec: ColumnSpec) -> Assignment:
+    """Assign the roles that the user's options ask for, and refuse those that clash.
+
+    Names are returned as the file spells them. Unless the user lists the features, they are the
+    columns that no other role takes.
+    """
+    header = source.header
+    labels = _find_columns(header, spec.categorical, "--data.categorical")
+    columns: ColumnsByRole = {role: [] for role in Role}
+    for role in Role:
+        if role not in (Role.TARGET, Role.FEATURE):  # These two may come from a formula.
+            columns[role] = _find_columns(header, spec.names.get(role), role.flag)
+    _refuse_too_many_columns(columns)
+    dropped = _dropped_columns(header, spec.drop)
+
+    formula = None
+    dot_features = []
+    if spec.formula is None:
+        for role in (Role.TARGET, Role.FEATURE):
+            columns[role] = _find_columns(header, spec.names[role], role.flag)
+        _refuse_clashes(columns, labels, has_formula=False)
+        named = columns[Role.FEATURE]
+        candidates = named or _remaining_columns(source, columns, labels)
+        features = [name for name in candidates if name not in dropped]
+    else:
+        formula = _with_file_spelling(parse_formula(spec.formula), source)
+        columns |= _formula_columns(formula, also_absorbed=columns[Role.ABSORB])
+        _refuse_clashes(columns, labels, has_formula=True)
+        _refuse_dropped_names(formula, dropped)
+        named = columns[Role.FEATURE]
+        if any(node.kind == "." for node in formula.walk()):
+            remaining = _remaining_columns(source, columns, labels)
+            dot_features = [name for name in remaining if name not in dropped]
+        features = _unique([*named, *dot_features])
+
+    for name in features:
+        header.position(name, "which other files of the table have")
+    if formula is None or features:  # A formula with no features is refused by its own message.
+        check_size(dict.fromkeys(features, 1))
+    columns[Role.FEATURE] = features
+
+    where = None
+    if spec.where:
+        where = _with_file_spelling(parse_where(spec.where), source)
+        columns[Role.FILTER] = where.names()
+    return Assignment(
+        columns=columns,
+        labels=labels,
+        where=where,
+        formula=formula,
+        named_features=named,
+        dot_features=dot_features,
+    )
+
+
+def roles_for_model(
+    source: Source, spec: ColumnSpec, schema: Schema, *, scored: bool, held_out: bool, keep: Names
+) -> Assignment:
+    """Assign the roles that the columns had in a model's fit, and refuse a table that lacks one.
+
+    Columns that the model knows are returned in the model's spelling.
+
+    Args:
+        source: The table to score or predict.
+        spec: The user's options.
+        schema: The fitted model's schema.
+        scored: Whether the rows are to be scored. Only then are the targets and the filter needed.
+        held_out: Whether the fit's held-out rows must be found again, which needs `split_by`.
+        keep: The columns to copy into the predictions.
+    """
+    header = source.header
+    _refuse_other_vector_length(source, spec, schema, scored)
+    kept = [header.spelling(name, "--keep") for name in header.expand(keep)]
+
+    columns: ColumnsByRole = {role: [] for role in Role}
+    columns[Role.FEATURE] = [column.name for column in schema.columns]
+    columns[Role.ABSORB] = list(schema.absorbed)
+    if scored:
+        columns[Role.TARGET] = schema.target_columns
+    _require_model_columns(header, columns)
+    if schema.sample_weight is not None and header.matches(schema.sample_weight):
+        columns[Role.WEIGHT] = [schema.sample_weight]
+
+    trained = {column.name: column.kind for column in (*schema.other_columns, *schema.columns)}
+    kinds: dict[str, Kind] = {}
+    for role in (Role.FEATURE, Role.TARGET, Role.WEIGHT):
+        kinds |= {name: trained.get(name, "number") for name in columns[role]}
+    known_names = [*trained, *kinds]
+
+    where = None
+    where_text = schema.where if spec.where is None else spec.where
+    if scored and where_text:
+        where = _with_file_spelling(parse_where(where_text), source)
+        where = _with_model_spelling(where, header, [*known_names, *schema.absorbed])
+        columns[Role.FILTER] = where.names()
+    for role in (Role.SPLIT_GROUP, Role.SPLIT_TIME):
+        if held_out and spec.given(role):
+            columns[role] = [_find_split_column(header, str(spec.names[role]), known_names)]
+    for role in VALUE_ROLES:
+        kinds |= {name: trained[name] for name in columns[role] if name in trained}
+
+    return Assignment(
+        columns=columns,
+        labels=[name for name, kind in kinds.items() if kind == "label"],
+        where=where,
+        is_new_filter=spec.where not in (None, schema.where),
+        known_kinds=kinds,
+        keep=kept,
+    )
+
+
+def _unique(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(names))
+
+
+def _find_columns(header: Header, names: Names, flag: str) -> list[str]:
+    """Return the file's spelling of each column that an option names."""
+    return _unique(header.spelling(name, flag) for name in header.expand(names))
+
+
+def _dropped_columns(header: Header, drop: Names) -> set[str]:
+    """Return the columns of `--data.drop`. Unlike other options, it may name a repeated header."""
+    return {
+        header.names[place]
+        for name in header.expand(drop)
+        for place in header.positions(name, "--data.drop")
+    }
+
+
+def _remaining_columns(source: Source, columns: ColumnsByRole, labels: list[str]) -> list[str]:
+    """Return the columns that no role takes away from the features.
+
+    A column that is read only on request, such as a frame's index, is among them if
+    `--data.categorical` names it.
+    """
+    taken = {name for role in Role if not role.rules.stays_a_feature for name in columns[role]}
+    requested = [name for name in labels if name in source.header.on_request]
+    return [name for name in [*source.default_columns(), *requested] if name not in taken]
+
+
+def _formula_columns(formula: Node, also_absorbed: list[str]) -> ColumnsByRole:
+    """Return the columns in each part of `targets ~ features | absorbed`."""
+    left, right, *after_bar = formula.parts
+    absorbed = [node.value for node in after_bar]
+    return {
+        Role.TARGET: left.names(),
+        Role.FEATURE: right.names(),
+        Role.ABSORB: _unique([*absorbed, *also_absorbed]),
+    }
+
+
+def _refuse_too_many_columns(columns: ColumnsByRole) -> None:
+    single = [role for role in Role if role.rules.max_columns == 1]
+    if any(len(columns[role]) > 1 for role in single):
+        flags = _unique(role.flag for role in single)
+        raise InputError(f"{' and '.join(flags)} each take one column.")
+    for role in Role:
+        if role.rules.max_columns == 2 and len(columns[role]) > 2:
+            raise InputError(f"{role.flag} takes one column or two.")
+
+
+def _refuse_clashes(columns: ColumnsByRole, labels: list[str], *, has_formula: bool) -> None:
+    """Refuse a column that is named by two options which exclude each other."""
+    named_by = {"categorical": set(labels)}
+    for role in Role:
+        named_by.setdefault(role.rules.option, set()).update(columns[role])
+    for role in Role:
+        rivals = role.rules.clashes_with
+        if not has_formula:
+            rivals += role.rules.clashes_without_formula
+        for name in columns[role]:
+            if any(name in named_by[option] for option in rivals):
+                raise InputError(
+                    f"Column '{name}' is given two parts to play; check the --data flags."
+                )
+
+
+def _refuse_dropped_names(formula: Node, dropped: set[str]) -> None:
+    for node in formula.walk():
+        if node.kind == "name" and node.value in dropped:
+            raise node.mistake("this column is left out by --data.drop.")
+
+
+def _require_model_columns(header: Header, columns: ColumnsByRole) -> None:
+    """Refuse a table that lacks a feature, an absorbed column or a target of the model."""
+    absent = [name for name in columns[Role.FEATURE] if not header.matches(name)]
+    if len(absent) > 1:
+        header.position(absent[0], f"the model needs it, and {listing(absent[1:])}")
+    for name in [*columns[Role.FEATURE], *columns[Role.ABSORB]]:
+        header.position(name, "the model needs it")
+    for name in columns[Role.TARGET]:
+        header.position(name, "the target, needed to score")
+
+
+def _refuse_other_vector_length(
+    source: Source, spec: ColumnSpec, schema: Schema, scored: bool
+) -> None:
+    """Refuse a .npy file or a column of lists whose vectors do not have the model's length.
+
+    Extra columns are normally ignored, but a longer vector is most likely a different kind of
+    vector. The check is skipped where the user may have chosen only some of the entries.
+    """
+    if spec.given(Role.FEATURE) or spec.drop is not None or schema.formula is not None:
+        return
+    width = len(schema.columns) + (len(schema.targets) if scored else 0)
+    if source.is_numpy and any(len(part.header.names) != width for part in source.readers):
+        raise InputError(
+            f"{source.name} does not have the {len(schema.columns):,} features of the model."
+        )
+    needed = {column.name for column in schema.columns}
+    for name, entries in source.header.lists.items():
+        if entries[0] in needed and entries[-1] not in needed:
+            raise InputError(
+                f"{source.name}: the lists in '{name}' have {len(entries):,} entries, but the "
+                f"model takes {len(needed.intersection(entries)):,}."
+            )
+
+
+def _find_split_column(header: Header, name: str, known_names: list[str]) -> str:
+    """Return the column of `--data.split_by`, in the model's spelling if the model knows it."""
+    place = header.position(name, "--data.split_by")
+    for known in known_names:
+        if place in header.matches(known):
+            return known
+    return header.names[place]
+
+
+def _with_model_spelling(tree: Node, header: Header, known_names: list[str]) -> Node:
+    """Return the tree with the file's spellings replaced by the model's, where it has them."""
+    spellings = {
+        header.names[place]: name for name in known_names for place in header.matches(name)
+    }
+    return tree.respelled(lambda node: spellings.get(node.value, node.value))
+
+
+def _with_file_spelling(tree: Node, source: Source) -> Node:
+    """Return the tree of a formula or filter with each name spelled as in the file's header."""
+
+    def spelling(node: Node) -> str:
+        try:
+            name = source.header.spelling(node.value, purpose="named here")
+        except InputError as error:
+            raise node.mistake(f"{error}{_quoting_hint(node, tree, source.header)}") from None
+        if not all(map(is_readable, source.types(name))):
+            raise node.mistake("this column holds lists or binary data.")
+        return name
+
+    return tree.respelled(spelling)
+
+
+def _quoting_hint(unknown: Node, tree: Node, header: Header) -> str:
+    """Return advice for an unknown name that seems to lack backticks or quotes, or else ""."""
+    typed_from_here = name_key(unknown.text.typed[unknown.start :])
+    for column in header.names:
+        if re.search(r"[^\w.]", column) and typed_from_here.startswith(name_key(column)):
+            return f" A name with signs goes in backticks: `{column}`."
+    for node in tree.walk():
+        takes_labels = node.kind in (*COMPARISONS, "in") or node.calls("C")
+        if takes_labels and any(part is unknown for part in node.parts[1:]):
+            return f" A label goes in quotes: '{unknown.value}'."
+    return ""
