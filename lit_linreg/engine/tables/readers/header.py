@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
 
 import pandas as pd
 
@@ -12,6 +13,9 @@ from lit_linreg.errors import InputError, listing
 
 # The value of an option that names columns. `name_list` turns it into a list of strings.
 Names = str | int | Sequence[str | int] | None
+
+# The search for a header asks for the key of each cell many times, so recent keys are cached.
+CACHED_KEYS = 2**12
 
 _UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|rownames")
 
@@ -127,11 +131,13 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip(" \t\r\n\0\ufeff\u200b")
 
 
+@lru_cache(maxsize=CACHED_KEYS)
 def name_key(name: str) -> str:
     """Return the form in which names are compared, so that "Sale_Price" equals "sale price"."""
     return re.sub(r"[\s_]+", " ", tidy(name).casefold())
 
 
+@lru_cache(maxsize=CACHED_KEYS)
 def header_key(name: str) -> str:
     """Return a name's `name_key`, without the # that `numpy.savetxt` puts before a header."""
     return re.sub(r"^# ?(?=\S)", "", name_key(name))
