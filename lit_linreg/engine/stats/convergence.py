@@ -168,7 +168,3 @@ def _prediction_rounding(problem: Problem, fit: Fit, mean_square: Tensor, epsilo
     # A target that is all zeros has no size of its own, so it is given a size of 1.
     is_all_zeros = (moments.y_variance == 0) & (moments.y_mean == 0)
     return ROUNDINGS * epsilon * squares.where(~is_all_zeros, 1).sqrt()
-
-
-def objective_name(problem: Problem) -> str:  # SHIM: use problem.loss.description
-    return problem.loss.description

@@ -7,9 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_linreg.engine.stats.scorer import RegressionMetrics as RegressionMetrics  # SHIM: Scorer
-from lit_linreg.engine.stats.scorer import RobustMetrics as RobustMetrics  # SHIM: use Scorer
-
 Array = NDArray[np.float64]
 
 

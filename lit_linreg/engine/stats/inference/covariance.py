@@ -24,9 +24,6 @@ from lit_linreg.engine.stats.inference.estimators import (
 )
 from lit_linreg.engine.stats.inference.kinds import KINDS, KindName, SampleSize, SandwichKind
 from lit_linreg.engine.stats.inference.sandwich import can_hold_meat
-from lit_linreg.engine.stats.inference.uncertainty import Uncertainty as Uncertainty  # SHIM: use it
-
-Kind = KindName  # SHIM: use kinds.KindName
 
 # A variance counts as zero if it is smaller than this fraction of the largest one.
 SINGULAR = 1e-12
