@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from lit_linreg.cli import main
 from lit_linreg.training.devices import cuda_fault
-from tests import figures
+from tests import shortcuts
 from tests.pretend_gpu import pretend_gpus
 from tests.support import COMMAND, Outcome
 
@@ -28,6 +28,7 @@ settings.load_profile("seeded")
 # Tests run in parallel. BLAS threads spin while they wait for a core, so each test gets only one.
 torch.set_num_threads(1)
 threadpool_limits(1)
+shortcuts.reuse_parsers()
 
 
 def pytest_collection_finish():
@@ -71,8 +72,8 @@ def own_folder(tmp_path, monkeypatch):
 def figures_only_where_needed(request, monkeypatch):
     """Skip the drawing of figures, except in tests/report/ and in tests marked `figures`."""
     if request.path.parent.name != "report" and not request.node.get_closest_marker("figures"):
-        figures.skip_drawing(monkeypatch.setattr)
-        monkeypatch.setenv(figures.SKIP_VARIABLE, "1")
+        shortcuts.skip_figures(monkeypatch.setattr)
+        monkeypatch.setenv(shortcuts.SKIP_FIGURES_VARIABLE, "1")
 
 
 @pytest.fixture

@@ -290,7 +290,9 @@ def pretend_gpus(count=1):
     """Give torch `count` pretend GPUs inside the block, and yield their `Machine`."""
     # Import these first. A module imported inside the block would see CUDA as it loads.
     import lit_linreg.cli.check
-    import lit_linreg.cli.commands  # noqa: F401
+    import lit_linreg.cli.evaluate
+    import lit_linreg.cli.fit
+    import lit_linreg.cli.predict  # noqa: F401
 
     machine = Machine()
     packages = [(1, saved_location, restore_location), *torch.serialization._package_registry]

@@ -186,7 +186,8 @@ def state():
 
 before = state()
 from lit_linreg import *
-import lit_linreg.cli.commands, lit_linreg.engine.report.plots.figures, lit_linreg.sklearn
+import lit_linreg.cli.check, lit_linreg.cli.evaluate, lit_linreg.cli.fit, lit_linreg.cli.predict
+import lit_linreg.engine.report.plots.figures, lit_linreg.sklearn
 print([(a, b) for a, b in zip(before, state()) if a != b])
 """
     )

@@ -13,6 +13,7 @@ from scipy.optimize import minimize
 from sklearn.linear_model import Lasso, QuantileRegressor, Ridge
 
 from lit_linreg import Table
+from tests import shortcuts
 from tests.support import TORCHRUN, close, finish, free_port, saved, start
 
 pytestmark = [pytest.mark.slow, pytest.mark.figures]
@@ -196,7 +197,9 @@ def check(lit, case, run):
 
     # Standard errors and folds equal those of an uninterrupted run on one rank, in memory.
     simplest = case | {"solver": "analytic", "ranks": 1, "streaming": False, "resume": False}
-    lit("", *commands(simplest, f"{run}_simplest")[0])
+    with pytest.MonkeyPatch.context() as patch:
+        shortcuts.skip_figures(patch.setattr)
+        lit("", *commands(simplest, f"{run}_simplest")[0])
     other = saved(f"{run}_simplest")
     assert (results["analytic"]["weight_se"] is None) == bool(case["penalty"])
     assert bool(results["cv"]) == bool(case["folds"])

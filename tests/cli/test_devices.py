@@ -1,6 +1,7 @@
 """Several processes give the same answer as one, and a failure in one of them ends them all."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,14 @@ from tests.process_group import process_group
 with process_group():
     for name, flags in json.load(open("fits.json")).items():
         main(f"fit {flags} --trainer.accelerator cpu --run_dir {sys.argv[1]}/{name}".split())
+"""
+# This is the ordinary program, except that each rank first writes its process id to a file.
+RECORD_PID = """
+import os, pathlib
+from lit_linreg.cli import run
+
+pathlib.Path(f"rank_{os.environ.get('LOCAL_RANK', 0)}.pid").write_text(str(os.getpid()))
+run()
 """
 CPU = "--trainer.accelerator cpu"
 
@@ -134,11 +143,10 @@ def test_a_launch_that_does_not_match_the_flags_is_refused(refused, monkeypatch)
 def test_a_dead_rank_ends_the_run(rank):
     endless = "--model.tolerance 0 --trainer.max_epochs -1"
     line = f"fit --data Boston {endless} {CPU} --trainer.devices 2 --run_dir run"
-    process = start(line, fresh=True)  # Rank 1 must be a child of this process.
+    Path("record_pid.py").write_text(RECORD_PID)
+    process = start(line, [sys.executable, "record_pid.py"])
     wait_for(Path("run/model.ckpt").exists, process)
-    parent = psutil.Process(process.pid)
-    ranks = [parent, *parent.children()]
-    ranks[rank].kill()
+    psutil.Process(int(Path(f"rank_{rank}.pid").read_text())).kill()
     outcome = finish(process, status=None)  # This waits for every rank to close its output.
     assert outcome.status != 0
     assert "Traceback" not in outcome.err

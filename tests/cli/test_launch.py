@@ -39,6 +39,24 @@ if __name__ == "__main__":
     assert many.results.converged and many.epochs == one.epochs
     pd.testing.assert_frame_equal(*(m.predict(torch.ones(2, 13), 0.9) for m in (one, many)))
 """
+# Rank 0 starts rank 1, and exits as soon as rank 1 is watching it.
+ORPHAN = """
+import multiprocessing, os, sys, time, types
+from lit_linreg.cli.launch import supervise_ranks
+
+def rank_1(watching):
+    with supervise_ranks(types.SimpleNamespace(local_rank=1)):
+        watching.send(True)
+        time.sleep(60)
+        sys.exit("it waited")
+
+if __name__ == "__main__":
+    receiver, sender = multiprocessing.Pipe()
+    multiprocessing.Process(target=rank_1, args=[sender]).start()
+    sender.close()
+    receiver.recv()
+    os._exit(0)
+"""
 
 
 @pytest.fixture
@@ -124,19 +142,8 @@ def test_a_port_that_is_in_use_is_named(monkeypatch):
 @pytest.mark.slow
 def test_a_rank_ends_with_the_one_that_started_it():
     """Under NCCL, nothing else would tell a rank that rank 0 has died."""
-    Path("orphan.py").write_text(
-        "import os, subprocess, sys, time, types\n"
-        "if len(sys.argv) == 1:\n"
-        "    rank = subprocess.Popen([sys.executable, __file__, '1'], stdout=subprocess.PIPE)\n"
-        "    rank.stdout.readline()\n"
-        "else:\n"
-        "    from lit_linreg.cli.launch import ranks_ended\n"
-        "    with ranks_ended(types.SimpleNamespace(local_rank=1)):\n"
-        "        print(flush=True)\n"
-        "        time.sleep(60)\n"
-        "        sys.exit('it waited')\n"
-    )
-    assert finish(start("orphan.py", [sys.executable], fresh=True)).err == ""
+    Path("orphan.py").write_text(ORPHAN)
+    assert finish(start("orphan.py", [sys.executable])).err == ""
 
 
 @pytest.mark.slow

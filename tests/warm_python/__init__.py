@@ -6,9 +6,10 @@ stand-in is `client.py`, which passes its arguments, environment, folder, stream
 the fork, and exits with the fork's status. In the fork, `sys.executable` is the stand-in again,
 so Lightning's launcher and torchrun start their ranks in the same way, with no change to them.
 
-A fork differs from a new interpreter in three ways: its modules are already imported, it shares
-the server's hash seed, and its parent is not the process that started it. A test that depends on
-any of these passes `fresh=True` to `tests.support.start`.
+A fork differs from a new interpreter in these ways: its modules are already imported and are not
+freed at exit, it shares the server's hash seed, and its parent is not the process that started it.
+A test that depends on any of these passes `fresh=True` to `tests.support.start`. Lightning's
+launcher, torchrun, spawning and the installed command each have one test in new interpreters.
 """
 
 import atexit

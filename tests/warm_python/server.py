@@ -4,8 +4,9 @@ Each request takes two forks. The worker runs the requested program. Its parent,
 passes the client's signals to the worker and the worker's exit status to the client.
 """
 
+import atexit
 import gc
-import importlib
+import io
 import json
 import os
 import runpy
@@ -14,26 +15,22 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
-PRELOADED = (
-    "lit_linreg.cli.commands",
-    "jsonargparse",
-    "docstring_parser",
-    "torch.distributed.launcher",
-    "torch.utils.tensorboard",
-    "tests.figures",
-)
+import numpy as np
+import torch
+import torch.distributed.launcher
+import torch.utils.tensorboard
+from lightning.fabric.utilities import rank_zero
+
+import lit_linreg.cli
+from tests import shortcuts
 
 
 def main(address, stand_in):
-    gc.disable()
-    for name in PRELOADED:
-        importlib.import_module(name)
-    gc.freeze()  # Otherwise each fork's garbage collector would touch, and so copy, every page.
-    gc.enable()
-
+    """Serve at the socket `address`. Everything after `accept_in_fork` happens in a fork."""
+    warm_up()
     client = accept_in_fork(address)
     _, streams, _, _ = socket.recv_fds(client, 1, 3)
     messages = client.makefile()
@@ -48,7 +45,15 @@ def main(address, stand_in):
     client.close()
     sys.executable = stand_in
     adopt(request["environment"], request["folder"])
-    run(request["arguments"])
+    exit_quickly(run(request["arguments"]))
+
+
+def warm_up():
+    """Import what a fit needs and build its parser, without starting a fit or any thread."""
+    shortcuts.reuse_parsers()
+    with suppress(SystemExit), redirect_stdout(io.StringIO()):
+        lit_linreg.cli.main(["fit", "--print_config"])
+    gc.freeze()  # Otherwise each fork's garbage collector would touch, and so copy, every page.
 
 
 def accept_in_fork(address):
@@ -89,12 +94,6 @@ def supervise(worker, client, messages):
 
 def adopt(environment, folder):
     """Take over the client's environment, and redo what the imports did at start-up."""
-    import numpy as np
-    import torch
-    from lightning.fabric.utilities import rank_zero
-
-    from tests import figures
-
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
@@ -102,20 +101,35 @@ def adopt(environment, folder):
     rank_zero.rank_zero_only.rank = rank_zero._get_rank() or 0
     torch.seed()
     np.random.seed()
-    if figures.SKIP_VARIABLE in environment:
-        figures.skip_drawing(setattr)
+    if shortcuts.SKIP_FIGURES_VARIABLE in environment:
+        shortcuts.skip_figures(setattr)
 
 
 def run(arguments):
-    """Run `-m MODULE ...` or `SCRIPT ...` as the interpreter would."""
-    if arguments[0] == "-m":
-        sys.argv = arguments[1:]
-        sys.path[0] = str(Path.cwd())
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-    else:
-        sys.argv = arguments
-        sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
-        runpy.run_path(sys.argv[0], run_name="__main__")
+    """Run `-m MODULE ...` or `SCRIPT ...` as the interpreter would, and return the exit status."""
+    try:
+        if arguments[0] == "-m":
+            sys.argv = arguments[1:]
+            sys.path[0] = str(Path.cwd())
+            runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = arguments
+            sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+            runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as stop:
+        if not isinstance(stop.code, int | None):
+            raise  # The interpreter prints this message, as it does any other exception.
+        return stop.code or 0
+    return 0
+
+
+def exit_quickly(status):
+    """Exit as the interpreter would, but without freeing every module, which takes 0.4 s."""
+    threading._shutdown()  # This waits for the threads that are not daemons.
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
 
 
 if __name__ == "__main__":
