@@ -23,9 +23,7 @@ from lit_linreg.engine.linalg.ranks import Ranks, raise_on_all_ranks
 from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.store.batches import Batches, BatchSize, Collator, Query, Reiterable
 from lit_linreg.engine.store.dataset import Dataset
-from lit_linreg.engine.store.identity import Identity, identity_of
-from lit_linreg.engine.store.identity import same_rows as same_rows  # SHIM: re-export
-from lit_linreg.engine.store.identity import same_split as same_split  # SHIM: re-export
+from lit_linreg.engine.store.identity import Identity, identity_of, same_rows, same_split
 from lit_linreg.engine.store.prepare import prepare_dataset
 from lit_linreg.engine.store.storage import Storage, Stream
 from lit_linreg.engine.tables.options import Missing
@@ -111,7 +109,7 @@ class RowData(LightningDataModule):
         """Return the training batches, which come in a new random order in every epoch.
 
         The result takes the place of a DataLoader. The rows were shuffled once, when they were
-        loaded, so each batch is just a slice of one large tensor.
+        loaded, so each batch is just a slice of the stored rows.
         """
         batches = self.prepare().loaders["train"]
         if isinstance(batches, Batches):
@@ -135,8 +133,8 @@ class RowData(LightningDataModule):
     def test_dataloader(self) -> Iterable[Batch]:
         """Return the batches that `trainer.test` scores.
 
-        If the model was fitted on this data, they hold the test rows that the fit held out. Any
-        other data is new to the model, so all of its rows are scored.
+        If the model was fitted on this data, they hold the test rows that the fit held out, unless
+        `all_rows` is set. Any other data is new to the model, so all of its rows are scored.
         """
         return self._batches_to_score("test")
 
@@ -299,7 +297,10 @@ class Needs:
 
 @runtime_checkable
 class FittedModel(Protocol):
-    """What the DataModules use of `LinearRegression`, which this package may not import."""
+    """The attributes of `LinearRegression` that the DataModules use.
+
+    This protocol stands in for that class, which cannot be imported here because it imports us.
+    """
 
     schema: Schema | None
     trained_on: Identity

@@ -3,7 +3,6 @@
 from lightning import Trainer
 
 from lit_linreg.engine.linalg.ranks import Ranks
-from lit_linreg.engine.linalg.ranks import raise_on_all_ranks as raise_on_all_ranks  # SHIM: moved
 from lit_linreg.errors import InputError
 
 

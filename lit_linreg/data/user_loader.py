@@ -59,9 +59,6 @@ def dataset_from_loaders(name: str, train_loader: Any, val_loader: Any, ranks: R
     )
 
 
-prepare_foreign = dataset_from_loaders  # SHIM: use dataset_from_loaders
-
-
 def as_batch(batch: Any) -> Batch:
     """Return a user's (x, y) or (x, y, weight) as a float64 `Batch`, and a `Batch` unchanged.
 

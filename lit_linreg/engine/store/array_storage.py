@@ -32,7 +32,8 @@ def store_arrays(data: Matrices, split: Split, split_keys: Indices | None, name:
         name: What messages and reports call the data.
     """
     used = np.arange(len(data.x)) if data.weight is None else data.weight.numpy().nonzero()[0]
-    partition = partition_arrays(split, len(used), None if split_keys is None else split_keys[used])
+    keys = None if split_keys is None else split_keys[used]
+    partition = partition_arrays(split, len(used), keys)
 
     # Position i of the store holds row `row[i]` of the used rows, and row `order[i]` of the input.
     row = np.empty(len(used), dtype=np.int64)

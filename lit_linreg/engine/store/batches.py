@@ -55,7 +55,7 @@ class Collator:
         return batch if self._subtract_effects is None else self._subtract_effects(batch)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batches:
     """The batches of one split of a store. This is our counterpart of a DataLoader.
 
@@ -169,14 +169,16 @@ def automatic_batch_size(rows: int, terms: int) -> int:
 
 
 def to_device(tensors: EncodedRows[Tensor], device: torch.device) -> EncodedRows[Tensor]:
-    """Return the same rows with every tensor on `device`."""
+    """Return the same rows on `device`, given rows that are on the CPU."""
+    if device.type == "cpu":
+        return tensors
     return tensors.map(lambda tensor: tensor.to(device))
 
 
 def copy_to_device(
     slices: Iterable[EncodedRows[Tensor]], device: torch.device
 ) -> Iterator[EncodedRows[Tensor]]:
-    """Yield each slice on `device`.
+    """Yield each slice of rows on `device`, given slices that are on the CPU.
 
     On a GPU, a second CUDA stream copies the next slice from pinned memory while the caller works
     on the current one (double buffering).
@@ -211,6 +213,3 @@ def _fits_on_gpu(store: EncodedRows[Tensor], ranks: Ranks) -> bool:
 def _equal_part(span: range, index: int, parts: int) -> range:
     """Cut `span` into `parts` ranges whose lengths differ by at most one, and return one."""
     return span[index * len(span) // parts : (index + 1) * len(span) // parts]
-
-
-Stream = Reiterable  # SHIM: use Reiterable

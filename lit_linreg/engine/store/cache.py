@@ -31,7 +31,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from numpy.typing import NDArray
 
 from lit_linreg import __version__
-from lit_linreg.engine.files import room_in as room_in  # SHIM: re-export
+from lit_linreg.engine.files import room_in
 from lit_linreg.engine.linalg.threads import map_ahead
 from lit_linreg.engine.store.shuffle import Allocate, NamedArrays
 

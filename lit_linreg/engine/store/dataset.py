@@ -47,15 +47,15 @@ class Dataset:
         train: This rank's share of the training rows. Iterating over it makes one pass.
         val: This rank's share of the validation rows, or None if the split has no rows.
         test: This rank's share of the test rows, or None if the split has no rows.
-        blocks: This rank's share of all three splits, each block with the name of its split. A
-            table that is streamed is read once for this, not once for each split.
+        blocks: This rank's share of all three splits, each block with the name of its split.
         sizes: The number of rows in each split, over all ranks.
         batch_size: The most rows in a training batch, over all ranks.
         steps: The number of training batches in an epoch.
         batch_rows: The number of rows in a typical training batch. The loss is divided by it.
         loaders: The batches of each split, for our DataModules to hand to the Trainer. This is
             empty for a user's own loader.
-        is_streamed: Whether a pass over `blocks` reads and encodes the input again.
+        is_streamed: Whether `blocks` reads a streamed table, which it then does in one pass for all
+            the splits, and not in one for each.
         train_gram: The Gram matrix of the training rows, if it was summed while they were checked.
             It saves `moments` a pass.
         folding: How the training rows are divided into folds, or None for a user's own loader.
@@ -138,13 +138,6 @@ class Dataset:
     @property
     def _is_small(self) -> bool:
         return is_small(self.sizes["train"], self.train.terms + self.train.targets)
-
-    def by_split(self) -> Iterable[tuple[Batch, dict[str, slice]]]:  # SHIM: use blocks
-        return ((block, {name: slice(None)}) for name, block in self.blocks)
-
-    @property
-    def mixed(self) -> bool | None:  # SHIM: use is_streamed
-        return self.is_streamed or None
 
 
 @dataclass(frozen=True)

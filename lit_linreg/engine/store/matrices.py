@@ -34,8 +34,8 @@ _MISSING_IDS = ("None", "nan", "<NA>", "NaT")
 class Matrices:
     """A user's arrays, checked to have the same number of rows.
 
-    `x` and `y` are not copied, and keep their dtype and device. Their values are not checked yet,
-    because that would take a pass of its own.
+    A numeric array or tensor given as `x` or `y` is not copied, and keeps its dtype and device. Its
+    values are not checked yet, because that would take a pass of its own.
 
     Attributes:
         x: The features, shaped (rows, features).
@@ -75,8 +75,6 @@ class Matrices:
     def cluster_count(self) -> int:
         """The number of different clusters, or 0 if none were given."""
         return 0 if self.cluster is None else int(self.cluster.max()) + 1
-
-    cluster_codes = cluster_count  # SHIM: use cluster_count
 
     def rows(self) -> Rows:
         """Return the rows of positive weight, for passes on the device that holds `x`.

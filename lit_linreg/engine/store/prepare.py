@@ -12,8 +12,13 @@ from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.progress import track
 from lit_linreg.engine.store.absorb import absorb_columns, can_hold_demeaned_rows
-from lit_linreg.engine.store.batches import Batches, Collator, Reiterable, automatic_batch_size
-from lit_linreg.engine.store.batches import BatchSize as BatchSize  # SHIM: re-export
+from lit_linreg.engine.store.batches import (
+    Batches,
+    BatchSize,
+    Collator,
+    Reiterable,
+    automatic_batch_size,
+)
 from lit_linreg.engine.store.dataset import Absorbed, Dataset, SplitBlocks
 from lit_linreg.engine.store.storage import Storage, Stream
 from lit_linreg.engine.tables.split import Partition, SplitName
@@ -54,17 +59,18 @@ def prepare_dataset(
     }
     splits = {name: _as_rows(loaders[name], span, collate) for name, span in spans.items() if span}
 
-    holds_train = absorbed is not None and can_hold_demeaned_rows(provenance, splits["train"])
-    if absorbed is not None and holds_train:
-        splits["train"] = absorbed.absorption.train
-
-    blocks: Iterable[tuple[SplitName, Batch]] = SplitBlocks(splits)
+    blocks: Iterable[tuple[SplitName, Batch]]
     is_streamed = False
     train_gram = None
-    if isinstance(storage, Stream) and not holds_train:
+    if absorbed is not None and can_hold_demeaned_rows(provenance, splits["train"]):
+        splits["train"] = absorbed.absorption.train  # Absorbing has left these rows in memory.
+        blocks = SplitBlocks(splits)
+    elif isinstance(storage, Stream):
         blocks = Reiterable(partial(storage.read_all_splits, collate))
         is_streamed = True
         train_gram = storage.gram if ranks.size == 1 else None
+    else:
+        blocks = SplitBlocks(splits)
 
     steps = math.ceil(train_rows / batch_size)
     return Dataset(

@@ -93,7 +93,7 @@ class Stream(Storage):
         activity: str,
         gram: ShiftedGram | None = None,
     ) -> "Stream":
-        """Return a stream of `table`, with the table's own absorbed ids."""
+        """Return a stream of `table`, taking the ids of the absorbed columns from the table."""
         return cls(
             schema=schema,
             provenance=provenance,

@@ -90,12 +90,24 @@ class StoragePolicy:
         if self.scan_ranks.size > 1 or (prefers_stream and self._may_stream(plan)):
             gram = None if early_sums is None else early_sums.gram
             return Stream.of(
-                table, partition, schema, provenance, activity="Summing over the rows", gram=gram
+                table=table,
+                partition=partition,
+                schema=schema,
+                provenance=provenance,
+                activity="Summing over the rows",
+                gram=gram,
             )
 
         chunks = encode_spans(table, schema, partition, "Encoding", [range(partition.rows)])
         if self.cache is not None and is_large:
-            arrays = _build_in_cache(self.cache, chunks, table, partition, schema, provenance)
+            arrays = _build_in_cache(
+                self.cache,
+                chunks,
+                absorbed_ids=table.absorbed_ids,
+                partition=partition,
+                schema=schema,
+                provenance=provenance,
+            )
         else:
             arrays = fill_store(chunks, partition, allocate_in_memory)
         return Store(
@@ -112,7 +124,7 @@ class StoragePolicy:
         return self.streamed and is_plain
 
     def _is_large(self, plan: Plan, rows: int) -> bool:
-        """Return whether `rows` encoded rows exceed `memory_bytes`, for a table with a cache."""
+        """Return whether the table has a cache, and `rows` encoded rows exceed `memory_bytes`."""
         columns = len(plan.names) + 1  # The store also holds each row's number.
         return self.cache is not None and FLOAT_BYTES * rows * columns > self.memory_bytes
 
@@ -140,7 +152,7 @@ class StoragePolicy:
 def _build_in_cache(
     cache: Cache,
     chunks: Iterable[EncodedRows[NDArray[Any]]],
-    table: ScannedTable,
+    absorbed_ids: list[Ids],
     partition: Partition,
     schema: Schema,
     provenance: Provenance,
@@ -150,7 +162,7 @@ def _build_in_cache(
     The schema, the provenance, the split and the absorbed ids are saved too, so that a later run
     need not open the table at all.
     """
-    extras = {f"ids_{column}": ids.packed for column, ids in enumerate(table.absorbed_ids)}
+    extras = {f"ids_{column}": ids.packed for column, ids in enumerate(absorbed_ids)}
     extras |= partition.to_arrays()
 
     def fill(allocate: Allocate) -> NamedArrays:
