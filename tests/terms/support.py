@@ -6,9 +6,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from lit_linreg.engine.terms.expressions import evaluate
-from lit_linreg.engine.terms.language.arithmetic import condition
-from lit_linreg.engine.terms.language.compile import draft_formula, parse_formula, parse_where
+from lit_linreg.engine.terms.language.compile_expression import compile_condition
+from lit_linreg.engine.terms.language.compile_formula import (
+    draft_formula,
+    parse_formula,
+    parse_where,
+)
+from lit_linreg.engine.terms.tensor_expressions import evaluate
 
 KINDS = dict.fromkeys("xyzuvw", "number") | dict.fromkeys("abc", "label") | {"t": "date"}
 
@@ -34,7 +38,7 @@ def drafted(text, others=()):
 
 
 def filtered(text, frame):
-    return evaluate(condition(parse_where(text), KINDS), FrameCells(frame)).numpy()
+    return evaluate(compile_condition(parse_where(text), KINDS), FrameCells(frame)).numpy()
 
 
 def computed(text, frame):

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from lit_linreg.engine.terms.language.arithmetic import condition
-from lit_linreg.engine.terms.language.compile import parse_where
+from lit_linreg.engine.terms.language.compile_expression import compile_condition
+from lit_linreg.engine.terms.language.compile_formula import parse_where
 from lit_linreg.errors import InputError
 from tests.terms.support import KINDS, drafted
 
@@ -188,6 +188,6 @@ def test_any_text_is_understood_or_refused():
                 drafted(text, others=["u", "c"])
             else:
                 tree = parse_where(text)
-                condition(tree, dict.fromkeys(tree.names(), "number") | KINDS)
+                compile_condition(tree, dict.fromkeys(tree.names(), "number") | KINDS)
             understood += 1
     assert 100 < understood < 2000  # so the changes reach past the parser, and are not all harmless

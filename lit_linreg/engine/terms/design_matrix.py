@@ -1,8 +1,12 @@
-"""From stored columns to terms.
+"""Computing the design matrix, the model's x, from encoded rows.
 
-A formula's terms for one batch: each factor's columns, and then their products.
+Encoded rows keep each label as one integer code, which takes far less room than its dummy columns.
+So the terms are computed one batch at a time, on the batch's device. Plain columns and formulas
+take the same path, through `Schema.effective_formula`.
 """
 
+import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -11,99 +15,189 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import Batch
-from lit_linreg.engine.terms.expressions import evaluate
-from lit_linreg.engine.terms.formula import Coded, Levels, Polynomial, Spline
+from lit_linreg.engine.terms.formula import CodedFactor, Levels, Number, Polynomial, Spline
 from lit_linreg.engine.terms.schema import Schema
+from lit_linreg.engine.terms.tensor_expressions import evaluate
 
-# Here a batch is held turned, as (columns, rows), so that each column's values lie together.
-Spread = Callable[[Tensor], Tensor]  # a factor's value (rows,) to its columns
+# Computes one factor's columns for some rows, shaped (columns, rows).
+FactorColumns = Callable[["_EncodedCells"], Tensor]
+# A product can use a factor with or without its reference level: (name, drops_reference).
+FactorKey = tuple[str, bool]
 
 
-class Multiplier:
-    """Whatever was learned is put on the device once, so a batch costs no transfer and no wait."""
+class DesignMatrixBuilder:
+    """Turns encoded rows into a `Batch` whose x holds the schema's terms.
+
+    The constructor puts the learned levels and bases on the device once, so that a batch needs no
+    transfer and no synchronisation.
+    """
 
     def __init__(self, schema: Schema, device: torch.device) -> None:
-        assert schema.formula is not None
-        numbers = [column for column in schema.columns if column.kind != "label"]
-        self._places = {
-            column.name: place
-            for columns in (numbers, schema.labels)
-            for place, column in enumerate(columns)
-        }
-        self._codes = {
-            column.name: {level: code for code, level in enumerate(column.levels)}
-            for column in schema.labels
-        }
-        parts = {_key(part): part for product in schema.formula.coded for part in product}
-        self._parts = {key: (part.factor, _spread(part, device)) for key, part in parts.items()}
-        self._products = [list(map(_key, product)) for product in schema.formula.coded]
+        self._keeps_column = schema.is_formula_of_one_column
+        self._needs_no_copy = schema.formula is None and not schema.labels
+        # The memory layout decides the order in which later sums add their numbers, and so it
+        # affects the last digits of a fit. A user's formula is laid out by column, which suits its
+        # arithmetic. Plain columns are laid out by row.
+        self._column_major = schema.formula is not None
+        self._index = _ColumnIndex.of(schema)
+        self._width = len(schema.terms)
 
-    def __call__(self, packed: dict[str, Tensor]) -> Tensor:
-        """(rows, terms)"""
-        cells = _StoredCells(packed, self._places, self._codes)
-        columns = {}
-        for key, (factor, spread) in self._parts.items():
-            if isinstance(factor, Levels) and factor.holds == "label":
-                columns[key] = spread(cells.codes(factor.column))
+        numeric_terms: list[int] = []
+        self._products: list[tuple[slice, list[FactorKey]]] = []
+        factors: dict[FactorKey, CodedFactor] = {}
+        start = 0
+        for product in schema.effective_formula.coded_products:
+            end = start + math.prod(len(each.column_indices) for each in product)
+            if not self._column_major and isinstance(product[0].factor, Number):
+                # Writing a row-major matrix one column at a time is slow. Its numeric terms are the
+                # numeric columns in their order, so they are all copied in one step.
+                numeric_terms.append(start)
             else:
-                columns[key] = spread(evaluate(factor.value, cells))
-        products = [reduce(_crossed, (columns[key] for key in keys)) for keys in self._products]
-        return torch.cat(products).T
+                by_key = {(each.factor.name, each.drops_reference): each for each in product}
+                self._products.append((slice(start, end), list(by_key)))
+                factors.update(by_key)
+            start = end
+        self._numeric_terms = torch.tensor(numeric_terms, dtype=torch.long, device=device)
+        self._factor_columns = {
+            key: _compile_factor(factor, device, self._column_major)
+            for key, factor in factors.items()
+        }
+        uses = Counter(key for _, keys in self._products for key in keys)
+        self._shared = [key for key, count in uses.items() if count > 1]
+
+    def __call__(self, encoded: dict[str, Tensor]) -> Batch:
+        """Return the batch of these encoded rows.
+
+        `encoded` holds "numbers" (rows, numeric and date columns), "y" (rows, targets) and, if
+        there are labels, "codes" (rows, columns of labels). Its other entries are passed on.
+        """
+        return Batch(
+            x=self.design_matrix(encoded),
+            y=encoded["y"],
+            weight=encoded.get("weight"),
+            cluster=encoded.get("cluster"),
+            row=encoded.get("row"),
+            levels=encoded.get("levels"),
+            column=encoded["numbers"][:, 0] if self._keeps_column else None,
+        )
+
+    def design_matrix(self, encoded: dict[str, Tensor]) -> Tensor:
+        """Return the terms, (rows, terms). Plain numeric columns are returned without a copy."""
+        numbers = encoded["numbers"]
+        if self._needs_no_copy:
+            return numbers
+        if self._column_major:
+            x = numbers.new_empty(self._width, len(numbers)).T
+        else:
+            x = numbers.new_empty(len(numbers), self._width)
+            x.index_copy_(1, self._numeric_terms, numbers)
+
+        cells = _EncodedCells(encoded, self._index)
+        # Only a factor that several products use is kept, so the others' memory is freed at once.
+        shared = {key: self._factor_columns[key](cells) for key in self._shared}
+        for terms, keys in self._products:
+            columns = (
+                shared[key] if key in shared else self._factor_columns[key](cells) for key in keys
+            )
+            x[:, terms] = reduce(_interact, columns).T
+        return x
+
+
+Expander = DesignMatrixBuilder  # SHIM: use DesignMatrixBuilder
+
+
+def terms_along(schema: Schema, values: Tensor) -> Tensor:
+    """Return the terms (values, terms) of a model of one column, at these values of the column."""
+    return DesignMatrixBuilder(schema, values.device).design_matrix({"numbers": values[:, None]})
 
 
 @dataclass(frozen=True)
-class _StoredCells:
-    packed: dict[str, Tensor]
-    places: dict[str, int]  # of each column among the numbers, or among the codes
+class _ColumnIndex:
+    """Where encoded rows keep each column, and the code of each level. All are by column name."""
+
+    in_numbers: dict[str, int]
+    in_codes: dict[str, int]
     level_codes: dict[str, dict[str, int]]
+
+    @classmethod
+    def of(cls, schema: Schema) -> "_ColumnIndex":
+        numeric = [column for column in schema.columns if column.kind != "label"]
+        return cls(
+            in_numbers={column.name: index for index, column in enumerate(numeric)},
+            in_codes={column.name: index for index, column in enumerate(schema.labels)},
+            level_codes={
+                column.name: {level: code for code, level in enumerate(column.levels)}
+                for column in schema.labels
+            },
+        )
+
+
+@dataclass(frozen=True)
+class _EncodedCells:
+    """Gives an expression the columns of some encoded rows. It implements the `Cells` protocol."""
+
+    encoded: dict[str, Tensor]
+    index: _ColumnIndex
 
     @property
     def device(self) -> torch.device:
-        return self.packed["numbers"].device
+        return self.encoded["numbers"].device
 
     def numbers(self, column: str) -> Tensor:
-        return self.packed["numbers"][:, self.places[column]].contiguous()
+        return self.encoded["numbers"][:, self.index.in_numbers[column]].contiguous()
 
     def codes(self, column: str) -> Tensor:
-        return self.packed["codes"][:, self.places[column]]
+        return self.encoded["codes"][:, self.index.in_codes[column]]
 
     def among(self, column: str, levels: Sequence[str]) -> Tensor:
-        codes, known = self.codes(column), self.level_codes[column]
-        return reduce(torch.logical_or, (codes == known[level] for level in levels))
+        codes = self.codes(column)
+        code_of = self.index.level_codes[column]
+        return reduce(torch.logical_or, (codes == code_of[level] for level in levels))
 
 
-def _key(part: Coded) -> tuple[str, bool]:
-    return part.factor.name, part.without_reference
+def _interact(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply each column of `left` by each of `right`, with the left one changing fastest.
 
-
-def _crossed(left: Tensor, right: Tensor) -> Tensor:
-    """Each column of one times each of the other, with the left one's changing fastest."""
+    Both arguments and the result are shaped (columns, rows).
+    """
     return (right[:, None] * left[None]).flatten(0, 1)
 
 
-def _spread(part: Coded, device: torch.device) -> Spread:
-    factor = part.factor
-    constant = partial(torch.tensor, dtype=torch.float64, device=device)
+def _compile_factor(coded: CodedFactor, device: torch.device, column_major: bool) -> FactorColumns:
+    """Return the function that computes a factor's columns, with its constants on the device."""
+    factor = coded.factor
+    on_device = partial(torch.tensor, dtype=torch.float64, device=device)
+    value = partial(evaluate, factor.value)
+    if isinstance(factor, Number):
+        return lambda cells: value(cells)[None]
     if isinstance(factor, Polynomial):
-        return partial(_powers if factor.raw else _orthogonal, factor)
+        polynomials = _raw_powers if factor.raw else _orthogonal_polynomials
+        return lambda cells: polynomials(factor, value(cells))
     if isinstance(factor, Spline):
-        pieces = constant(factor.pieces).permute(1, 2, 0).contiguous()  # (4, df, knots + 1)
-        return partial(_piecewise, constant(factor.knots), pieces)
-    if isinstance(factor, Levels):
-        ones = torch.eye(len(factor.levels), dtype=torch.float64, device=device)
-        # A column for each level, and a last one for an unseen level, whose code is -1.
-        table = torch.cat([ones, constant(factor.shares)[:, None]], dim=1)[part.places]
-        if factor.holds == "label":
-            return lambda codes: table[:, codes]
-        return partial(_dummies_by_value, constant(factor.numbers), table)
-    return lambda values: values[None]
+        knots = on_device(factor.knots)
+        pieces = on_device(factor.pieces).permute(1, 2, 0).contiguous()  # (4, df, knots + 1)
+        return lambda cells: _spline_columns(knots, pieces, value(cells))
+
+    # Dummies are looked up by code in a table shaped (dummies, levels + 1). Its last entry holds
+    # the levels' shares, and serves an unseen level, whose code is -1.
+    identity = torch.eye(len(factor.levels), dtype=torch.float64, device=device)
+    table = torch.cat([identity, on_device(factor.shares)[:, None]], dim=1)[coded.column_indices]
+    if factor.holds != "label":
+        level_values = on_device(factor.numbers)
+        return lambda cells: table[:, _codes_of_values(level_values, value(cells))]
+    column = factor.column
+    if column_major:
+        return lambda cells: table[:, cells.codes(column)]
+    by_level = table.T.contiguous()  # This look-up gives the layout of a row-major design matrix.
+    return lambda cells: by_level[cells.codes(column)].T
 
 
-def _powers(factor: Polynomial, values: Tensor) -> Tensor:
+def _raw_powers(factor: Polynomial, values: Tensor) -> Tensor:
     return torch.stack([values.pow(degree) for degree in range(1, factor.degree + 1)])
 
 
-def _orthogonal(factor: Polynomial, values: Tensor) -> Tensor:
+def _orthogonal_polynomials(factor: Polynomial, values: Tensor) -> Tensor:
+    """Run the three-term recurrence that `Polynomial` describes."""
     scales = factor.scales
     columns = [torch.zeros_like(values), torch.full_like(values, 1 / scales[0])]
     for k, centre in enumerate(factor.centres):
@@ -111,67 +205,17 @@ def _orthogonal(factor: Polynomial, values: Tensor) -> Tensor:
     return torch.stack(columns[2:])
 
 
-def _piecewise(knots: Tensor, pieces: Tensor, values: Tensor) -> Tensor:
-    stretch = torch.searchsorted(knots, values.contiguous(), right=True)
-    past = values - knots[(stretch - 1).clamp(min=0)]
-    columns = pieces[3].index_select(1, stretch)
-    for power in (2, 1, 0):  # Horner's rule
-        columns = torch.addcmul(pieces[power].index_select(1, stretch), columns, past)
+def _spline_columns(knots: Tensor, pieces: Tensor, values: Tensor) -> Tensor:
+    """Evaluate the cubic of each value's interval by Horner's rule."""
+    interval = torch.searchsorted(knots, values.contiguous(), right=True)
+    past_knot = values - knots[(interval - 1).clamp(min=0)]
+    columns = pieces[3].index_select(1, interval)
+    for power in (2, 1, 0):
+        columns = torch.addcmul(pieces[power].index_select(1, interval), columns, past_knot)
     return columns
 
 
-def _dummies_by_value(numbers: Tensor, table: Tensor, values: Tensor) -> Tensor:
-    nearest = torch.searchsorted(numbers, values.contiguous()).clamp(max=len(numbers) - 1)
-    return table[:, nearest.masked_fill(numbers[nearest] != values, -1)]
-
-
-class Expander:
-    """Makes the terms of stored rows, a batch at a time and on the batch's device."""
-
-    def __init__(self, schema: Schema, device: torch.device) -> None:
-        self._terms = (_Dummies if schema.formula is None else Multiplier)(schema, device)
-        self._keeps_column = schema.formula is not None and schema.only_column is not None
-
-    def __call__(self, packed: dict[str, Tensor]) -> Batch:
-        return Batch(
-            x=self._terms(packed),
-            y=packed["y"],
-            weight=packed.get("weight"),
-            cluster=packed.get("cluster"),
-            row=packed.get("row"),
-            levels=packed.get("levels"),
-            column=packed["numbers"][:, 0] if self._keeps_column else None,
-        )
-
-
-def terms_along(schema: Schema, values: Tensor) -> Tensor:
-    """(values, terms): the terms of a model of one column, where that column has these values."""
-    packed = {"numbers": values[:, None], "y": values[:, None]}
-    return Expander(schema, values.device)(packed).x
-
-
-class _Dummies:
-    """Without a formula: numbers stay as they are, and a level's code becomes dummy terms."""
-
-    def __init__(self, schema: Schema, device: torch.device) -> None:
-        self._width = len(schema.terms)
-        self._labels: list[tuple[slice, Tensor]] = []
-        numbers, start = [], 0
-        for column in schema.columns:
-            if column.kind == "label":  # a row for each level, and a last one for UNSEEN (-1)
-                shares = torch.tensor([column.shares], dtype=torch.float64)
-                table = torch.cat([torch.eye(len(column.levels), dtype=torch.float64), shares])
-                table = table[:, int(column.reference) :].contiguous().to(device)
-                self._labels.append((slice(start, start + table.shape[1]), table))
-            else:
-                numbers.append(start)
-            start += len(column.terms)
-        self._numbers = torch.tensor(numbers, dtype=torch.long, device=device)
-
-    def __call__(self, packed: dict[str, Tensor]) -> Tensor:
-        x = packed["numbers"]
-        if self._labels:
-            x = x.new_empty(len(x), self._width).index_copy_(1, self._numbers, x)
-            for (terms, table), codes in zip(self._labels, packed["codes"].T, strict=True):
-                x[:, terms] = table[codes]
-        return x
+def _codes_of_values(level_values: Tensor, values: Tensor) -> Tensor:
+    """Return each value's index in the ascending `level_values`, or -1 if it is not among them."""
+    codes = torch.searchsorted(level_values, values.contiguous()).clamp(max=len(level_values) - 1)
+    return codes.masked_fill(level_values[codes] != values, -1)

@@ -1,8 +1,12 @@
-"""A formula as it is stored: its factors, their products, and R's coding of labels in them.
+"""A compiled formula: plain values that define the model's terms, and that a checkpoint stores.
 
-Factors: what a formula's terms are products of. Each is an expression and a way to spread it
-over columns. A factor is drafted from the text, and its last fields are then learned from the
-training rows.
+The right side of a formula is a sum of *products*, and a product multiplies one or more *factors*.
+`area * district` has the factors `area` and `district`, and the products `area`, `district` and
+`area:district`. A factor is an expression together with a rule that expands its value into one or
+more columns. A product has one term for each combination of its factors' columns.
+
+`language.compile_formula` makes a draft from the user's text. `learn_factors` then fills in the
+fields that depend on the training rows, such as levels and knots, which are empty in the draft.
 """
 
 import itertools
@@ -16,25 +20,187 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.terms.expressions import (
+from lit_linreg.engine.terms.tensor_expressions import (
     MILLISECONDS_A_DAY,
     WEEKDAYS,
     Expression,
     columns_in,
-    from_json,
+    lists_to_tuples,
 )
 from lit_linreg.errors import InputError, Note, listing
 
-MISSING_LEVEL = ""
+MISSING_LEVEL = ""  # An empty cell in a column of labels is a level of its own.
+
+# Python's datetime covers the years 1 to 9999. These are its limits in days since 1970.
+_FIRST_DAY = -719_162
+_LAST_DAY = 2_932_896
 
 
-def level_name(level: str) -> str:
-    return "(missing)" if level == MISSING_LEVEL else level
+@dataclass(frozen=True)
+class Formula:
+    """The targets and the terms of a model.
+
+    Attributes:
+        text: The formula as the user typed it.
+        targets: The quantities on the left side.
+        factors: Each distinct factor on the right side.
+        products: For each product, the names of its factors, in the order of the terms.
+        bias: Whether the model has a bias (an intercept).
+        every_level: Whether every level has a term, with no reference level, as under a penalty.
+        means: The mean of each numeric or date column in the training rows, by name.
+    """
+
+    text: str
+    targets: tuple["Target", ...]
+    factors: tuple["Factor", ...]
+    products: tuple[tuple[str, ...], ...]
+    bias: bool
+    every_level: bool = False
+    means: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "Formula":
+        """Rebuild a formula from the result of `asdict`, which may have passed through JSON."""
+        parsed = {
+            "targets": tuple(map(_target_from_dict, saved["targets"])),
+            "factors": tuple(map(_factor_from_dict, saved["factors"])),
+            "products": lists_to_tuples(saved["products"]),
+        }
+        return cls(**saved | parsed)
+
+    @cached_property
+    def terms(self) -> list[str]:
+        """The name of each term, such as `area:district[North]`."""
+        factors = {factor.name: factor for factor in self.factors}
+        return [
+            ":".join(_column_name(factors[name], index) for name, index in recipe.items())
+            for recipe in self.recipes
+        ]
+
+    @cached_property
+    def recipes(self) -> list[dict[str, int]]:
+        """For each term, the columns that it multiplies, as {factor's name: column's index}.
+
+        Within a product, the first factor's columns change fastest, as in R.
+        """
+        return [
+            dict(zip(product, reversed(indices), strict=True))
+            for product, coded in zip(self.products, self.coded_products, strict=True)
+            for indices in itertools.product(*(each.column_indices for each in reversed(coded)))
+        ]
+
+    @cached_property
+    def widths(self) -> dict[str, int]:
+        """The number of terms in each product, by the product's name.
+
+        The terms are counted without being listed, because a careless formula can make billions.
+        """
+        return {
+            ":".join(product): math.prod(len(each.column_indices) for each in coded)
+            for product, coded in zip(self.products, self.coded_products, strict=True)
+        }
+
+    @cached_property
+    def coded_products(self) -> list[tuple["CodedFactor", ...]]:
+        """The factors of each product, each marked with whether it drops its reference level.
+
+        This is R's rule for treatment contrasts. A categorical factor drops its reference level if
+        the rest of the product is empty or is part of an earlier product, because the bias or that
+        product then stands for the level. With no bias, the first categorical factor of the formula
+        keeps every level in any case.
+        """
+        factors = {factor.name: factor for factor in self.factors}
+        earlier: list[frozenset[str]] = [frozenset()]
+        needs_constant = not self.bias
+        coded_products = []
+        for product in self.products:
+            coded = []
+            for name in product:
+                factor = factors[name]
+                if not isinstance(factor, Levels) or self.every_level:
+                    drops_reference = False
+                elif needs_constant:
+                    drops_reference = False
+                    needs_constant = False
+                else:
+                    rest = frozenset(product) - {name}
+                    drops_reference = any(rest <= each for each in earlier)
+                coded.append(CodedFactor(factor, drops_reference))
+            coded_products.append(tuple(coded))
+            earlier.append(frozenset(product))
+        return coded_products
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the table's columns that the right side reads."""
+        return list(dict.fromkeys(name for each in self.factors for name in columns_in(each.value)))
+
+    @property
+    def levels(self) -> dict[str, "Levels"]:
+        """The categorical factors, by name."""
+        return {factor.name: factor for factor in self.factors if isinstance(factor, Levels)}
+
+    @property
+    def reference_levels(self) -> dict[str, str]:
+        """The reference level of each categorical factor that drops it in some product."""
+        return {
+            factor.name: level_name(factor.reference or MISSING_LEVEL)
+            for coded in self.coded_products
+            for factor, drops_reference in coded
+            if drops_reference and isinstance(factor, Levels)
+        }
+
+    def without(self, columns: Collection[str]) -> "Formula":
+        """Return a copy without the factors and products that read any of these columns."""
+        kept = [each for each in self.factors if set(columns).isdisjoint(columns_in(each.value))]
+        names = {factor.name for factor in kept}
+        products = tuple(product for product in self.products if names.issuperset(product))
+        return replace(self, factors=tuple(kept), products=products)
+
+    def check_size(self, max_terms: int) -> None:
+        """Raise InputError if the formula makes no terms, or more than `max_terms`."""
+        widths = self.widths
+        total = sum(widths.values())
+        if total == 0:
+            raise InputError("--data.formula makes no terms: its labels have only one level each.")
+        if total > max_terms:
+            widest_first = sorted(widths, key=lambda name: -widths[name])
+            widest = listing((f"{name} ({widths[name]:,})" for name in widest_first), 5)
+            raise InputError(
+                f"--data.formula makes {total:,} terms, and a dense solve takes at most "
+                f"{max_terms:,}. The widest: {widest}. Labels of many levels can be absorbed: "
+                "put them after |, or in --data.absorb."
+            )
+
+    def notes(self) -> list[Note]:
+        """Return a note if R's rule drops a reference level that no earlier term stands for.
+
+        With a number x and labels a and b, `x:b + a:b` is an example. R drops the reference level
+        of a because b is part of `x:b`, although `x:b` holds b only multiplied by a number.
+        """
+        categorical = frozenset(self.levels)
+        earlier: list[frozenset[str]] = [frozenset()]
+        missing_margins = {}
+        for product, coded in zip(self.products, self.coded_products, strict=True):
+            for factor in (each.factor for each in coded if each.drops_reference):
+                rest = frozenset(product) - {factor.name}
+                if not any(rest <= each and each - rest <= categorical for each in earlier):
+                    margin = ":".join(name for name in product if name in rest)
+                    missing_margins[":".join(product)] = margin
+            earlier.append(frozenset(product))
+        if not missing_margins:
+            return []
+        message = (
+            f"As in R, {listing(missing_margins)} has no term for its reference level, though "
+            "nothing else stands for it. Unless that is meant, add "
+            f"{listing(missing_margins.values())} to the formula."
+        )
+        return [Note("margin_missing", message)]
 
 
 @dataclass(frozen=True)
 class Number:
-    """One column: the value itself."""
+    """A numeric factor. It has one column, which is the value of its expression."""
 
     name: str
     value: Expression
@@ -43,37 +209,52 @@ class Number:
 
 @dataclass(frozen=True)
 class Levels:
-    """A column for each level: 1 where the value is that level, and else 0."""
+    """A categorical factor. It has a dummy column for each level: 1 in that level's rows, else 0.
+
+    Attributes:
+        name: The name that the factor's terms start with.
+        value: The expression whose distinct values are the levels.
+        holds: "label" if `value` is a column of labels. Otherwise it is the type of the computed
+            value: "number", "date" or "weekday".
+        reference: The level that the others are compared with. By default it is the first.
+        levels: The names of the levels in the training rows.
+        shares: Each level's share of the training weight. A level that the training rows lack is
+            encoded as these shares, so it is predicted at the average effect.
+        numbers: The value of each level, ascending. It is empty for a column of labels.
+    """
 
     name: str
     value: Expression
-    holds: str  # label, for a column of labels; else what the value is: number, date, weekday
-    reference: str | None = None  # the level that the others are set against; by default the first
+    holds: str
+    reference: str | None = None
     levels: tuple[str, ...] = ()
-    shares: tuple[float, ...] = ()  # of the training weight; an unseen level is encoded as these
-    numbers: tuple[float, ...] = ()  # each level's value, ascending, unless it holds labels
+    shares: tuple[float, ...] = ()
+    numbers: tuple[float, ...] = ()
     kind: Literal["levels"] = "levels"
 
     @property
     def column(self) -> str:
-        """The column of labels, where it holds labels."""
+        """The name of the column of labels. Use it only if `holds` is "label"."""
         return columns_in(self.value)[0]
 
     def level_of(self, number: float) -> str:
+        """Return the name of the level that has this value, such as "6", "Mon" or "2024-01-31"."""
         if self.holds == "weekday":
             return WEEKDAYS[int(number)]
-        if self.holds == "date" and -719_162 <= number < 2_932_896:  # the years 1 to 9999
-            since = timedelta(milliseconds=round(number * MILLISECONDS_A_DAY))
-            return str(datetime(1970, 1, 1) + since).removesuffix(" 00:00:00")
-        return repr(number + 0.0).removesuffix(".0")  # adding 0 turns -0 into 0
+        if self.holds == "date" and _FIRST_DAY <= number < _LAST_DAY:
+            since_1970 = timedelta(milliseconds=round(number * MILLISECONDS_A_DAY))
+            return str(datetime(1970, 1, 1) + since_1970).removesuffix(" 00:00:00")
+        return repr(number + 0.0).removesuffix(".0")  # Adding 0.0 turns -0.0 into 0.0.
 
 
 @dataclass(frozen=True)
 class Polynomial:
-    """R's poly: p[1] to p[degree], orthonormal over the training rows; or plain powers if `raw`.
+    """A factor like R's `poly`, whose columns are polynomials of degree 1 to `degree` in a value.
 
-    p[-1] = 0, p[0] = 1 / scales[0], and
-    p[k + 1] = ((value - centres[k]) p[k] - scales[k] p[k - 1]) / scales[k + 1].
+    If `raw` is true, they are plain powers. Otherwise they are orthonormal over the training rows,
+    and follow from a three-term recurrence that starts with p[-1] = 0 and p[0] = 1 / scales[0]:
+
+        p[k + 1] = ((value - centres[k]) p[k] - scales[k] p[k - 1]) / scales[k + 1]
     """
 
     name: str
@@ -87,10 +268,11 @@ class Polynomial:
 
 @dataclass(frozen=True)
 class Spline:
-    """R's ns: a basis of the natural cubic splines, which go on straight past the outer knots.
+    """A factor like R's `ns`, whose `df` columns are a basis of natural cubic splines.
 
-    With i the number of knots at or below the value, and t its distance past knots[max(i - 1, 0)],
-    column j is the sum over k of pieces[i][k][j] t^k.
+    Each column is a cubic between two knots, and a straight line beyond the outer knots. Let i be
+    the number of knots at or below the value, and t = value - knots[max(i - 1, 0)]. Column j is
+    then the sum over k of pieces[i][k][j] t^k.
     """
 
     name: str
@@ -104,16 +286,33 @@ class Spline:
 Factor = Number | Levels | Polynomial | Spline
 
 
-def column_name(factor: Factor, place: int) -> str:
-    if isinstance(factor, Number):
-        return factor.name
-    if isinstance(factor, Levels):
-        return f"{factor.name}[{level_name(factor.levels[place])}]"
-    return f"{factor.name}[{place + 1}]"
+class CodedFactor(NamedTuple):
+    """A factor within one product, and whether that product drops the factor's reference level."""
+
+    factor: Factor
+    drops_reference: bool = False
+
+    @property
+    def column_indices(self) -> list[int]:
+        """The indices of the factor's columns that the product uses."""
+        factor = self.factor
+        if isinstance(factor, Number):
+            return [0]
+        if isinstance(factor, Polynomial):
+            return list(range(factor.degree))
+        if isinstance(factor, Spline):
+            return list(range(factor.df))
+        dropped = factor.reference if self.drops_reference else None
+        return [index for index, level in enumerate(factor.levels) if level != dropped]
 
 
-def unlearned(factor: Factor) -> Factor:
-    """Without the numbers that were worked out from the training rows."""
+def level_name(level: str) -> str:
+    """Return a level as it is shown to the user, with "(missing)" for the level of empty cells."""
+    return "(missing)" if level == MISSING_LEVEL else level
+
+
+def without_learned_numbers(factor: Factor) -> Factor:
+    """Return the factor without its level shares, polynomial recurrence or spline basis."""
     if isinstance(factor, Levels):
         return replace(factor, shares=())
     if isinstance(factor, Polynomial):
@@ -123,28 +322,38 @@ def unlearned(factor: Factor) -> Factor:
     return factor
 
 
-def factor_from_dict(saved: dict[str, Any]) -> Factor:
-    classes: dict[str, type[Factor]]
-    classes = {"number": Number, "levels": Levels, "poly": Polynomial, "ns": Spline}
-    return classes[saved["kind"]](**{key: from_json(value) for key, value in saved.items()})
+@dataclass(frozen=True)
+class Target:
+    """One quantity on a formula's left side. `original` is set if the quantity is a logarithm."""
+
+    name: str
+    value: Expression
+    original: "Original | None" = None
 
 
 @dataclass(frozen=True)
 class Original:
-    """The y of a target that is log(y + shift)."""
+    """The quantity y behind a target that is log(y + shift). It converts predictions back to y."""
 
     name: str
     shift: float
 
     def undo(self, logged: Tensor, smearing: Tensor | float = 1.0) -> Tensor:
-        """In y's units. For a mean, `smearing` is Duan's factor: the mean of exp(residual)."""
+        """Convert values of log(y + shift) to values of y.
+
+        To predict the mean of y, pass Duan's smearing factor, which is the mean of exp(residual).
+        """
         return logged.exp() * smearing - self.shift
 
 
 def in_own_units(
     originals: Sequence[Original | None], logs: Tensor, smearing: Tensor | None = None
 ) -> Tensor:
-    """Each target of `logs` (..., targets) undone, or NaN where it is not a logarithm."""
+    """Convert each logarithmic target in `logs` (..., targets) back to its original units.
+
+    A target that is not a logarithm, and so has None in `originals`, becomes NaN. `smearing`
+    (..., targets) holds Duan's smearing factors; see `Original.undo`.
+    """
     values = torch.full_like(logs, torch.nan)
     for target, original in enumerate(originals):
         if original is not None:
@@ -153,167 +362,20 @@ def in_own_units(
     return values
 
 
-@dataclass(frozen=True)
-class Target:
-    name: str
-    value: Expression
-    original: Original | None = None
+def _column_name(factor: Factor, index: int) -> str:
+    if isinstance(factor, Number):
+        return factor.name
+    if isinstance(factor, Levels):
+        return f"{factor.name}[{level_name(factor.levels[index])}]"
+    return f"{factor.name}[{index + 1}]"
 
 
-class Coded(NamedTuple):
-    """A factor as one product uses it."""
-
-    factor: Factor
-    without_reference: bool = False
-
-    @property
-    def places(self) -> list[int]:
-        """Which of the factor's columns are used."""
-        factor = self.factor
-        if isinstance(factor, Number):
-            return [0]
-        if not isinstance(factor, Levels):
-            return list(range(factor.degree if isinstance(factor, Polynomial) else factor.df))
-        left_out = factor.reference if self.without_reference else None
-        return [place for place, level in enumerate(factor.levels) if level != left_out]
-
-
-@dataclass(frozen=True)
-class Formula:
-    text: str
-    targets: tuple[Target, ...]
-    factors: tuple[Factor, ...]
-    products: tuple[tuple[str, ...], ...]  # each is the names of its factors
-    bias: bool
-    every_level: bool = False  # no level is a reference, as under a penalty
-    means: dict[str, float] = field(default_factory=dict)  # of the columns, in the training rows
-
-    @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> "Formula":
-        parsed = {
-            "targets": tuple(map(_target_from_dict, saved["targets"])),
-            "factors": tuple(map(factor_from_dict, saved["factors"])),
-            "products": from_json(saved["products"]),
-        }
-        return cls(**saved | parsed)
-
-    @cached_property
-    def coded(self) -> list[tuple[Coded, ...]]:
-        """Each product, with R's rule for which labels lose their reference level.
-
-        They lose it where the rest of the product is part of an earlier one, or is nothing: the
-        earlier product, or the bias, then stands for that level. With no bias, the very first
-        labels keep it in any case.
-        """
-        factors = {factor.name: factor for factor in self.factors}
-        earlier: list[frozenset[str]] = [frozenset()]
-        needs_constant = not self.bias
-        found = []
-        for product in self.products:
-            parts = []
-            for factor in (factors[name] for name in product):
-                loses = isinstance(factor, Levels) and not self.every_level
-                if loses:
-                    rest = frozenset(product) - {factor.name}
-                    loses = any(map(rest.issubset, earlier))
-                if needs_constant and isinstance(factor, Levels):
-                    loses = needs_constant = False
-                parts.append(Coded(factor, loses))
-            found.append(tuple(parts))
-            earlier.append(frozenset(product))
-        return found
-
-    @cached_property
-    def widths(self) -> dict[str, int]:
-        """How many terms each product has. Known before they are named, as they may be billions."""
-        return {
-            ":".join(product): math.prod(len(part.places) for part in parts)
-            for product, parts in zip(self.products, self.coded, strict=True)
-        }
-
-    @cached_property
-    def recipes(self) -> list[dict[str, int]]:
-        """For each term, which column of which factors it is the product of.
-
-        Within a product, the first factor's columns change fastest, as in R.
-        """
-        return [
-            dict(zip(product, reversed(places), strict=True))
-            for product, parts in zip(self.products, self.coded, strict=True)
-            for places in itertools.product(*(part.places for part in reversed(parts)))
-        ]
-
-    @cached_property
-    def terms(self) -> list[str]:
-        factors = {factor.name: factor for factor in self.factors}
-        return [
-            ":".join(column_name(factors[name], place) for name, place in recipe.items())
-            for recipe in self.recipes
-        ]
-
-    @property
-    def columns(self) -> list[str]:
-        """Those that the terms are made from."""
-        return list(dict.fromkeys(name for each in self.factors for name in columns_in(each.value)))
-
-    @property
-    def levels(self) -> dict[str, Levels]:
-        """The factors that are labels, by name."""
-        return {factor.name: factor for factor in self.factors if isinstance(factor, Levels)}
-
-    def without(self, columns: Collection[str]) -> "Formula":
-        """Less the products that read any of these columns."""
-        kept = [each for each in self.factors if set(columns).isdisjoint(columns_in(each.value))]
-        names = {factor.name for factor in kept}
-        products = tuple(product for product in self.products if names.issuperset(product))
-        return replace(self, factors=tuple(kept), products=products)
-
-    def check_size(self, most: int) -> None:
-        widths = self.widths
-        total = sum(widths.values())
-        if total == 0:
-            raise InputError("--data.formula makes no terms: its labels have only one level each.")
-        if total > most:
-            widest = (
-                f"{name} ({widths[name]:,})" for name in sorted(widths, key=lambda n: -widths[n])
-            )
-            raise InputError(
-                f"--data.formula makes {total:,} terms, and a dense solve takes at most {most:,}. "
-                f"The widest: {listing(widest, 5)}. Labels of many levels can be absorbed: "
-                "put them after |, or in --data.absorb."
-            )
-
-    def notes(self) -> list[Note]:
-        """Where R's rule leaves out a level that no earlier term stands for.
-
-        In x:b + a:b it takes b for present, though x:b holds b only multiplied by a number.
-        """
-        earlier: list[frozenset[str]] = [frozenset()]
-        labels, lacking = frozenset(self.levels), {}
-        for product, parts in zip(self.products, self.coded, strict=True):
-            for factor in (part.factor for part in parts if part.without_reference):
-                rest = frozenset(product) - {factor.name}
-                if not any(rest <= each and each - rest <= labels for each in earlier):
-                    lacking[":".join(product)] = ":".join(name for name in product if name in rest)
-            earlier.append(frozenset(product))
-        if not lacking:
-            return []
-        message = (
-            f"As in R, {listing(lacking)} has no term for its reference level, though nothing else "
-            f"stands for it. Unless that is meant, add {listing(lacking.values())} to the formula."
-        )
-        return [Note("margin_missing", message)]
-
-    @property
-    def reference_levels(self) -> dict[str, str]:
-        return {
-            factor.name: level_name(factor.reference or MISSING_LEVEL)
-            for parts in self.coded
-            for factor, without_reference in parts
-            if without_reference and isinstance(factor, Levels)
-        }
+def _factor_from_dict(saved: dict[str, Any]) -> Factor:
+    classes: dict[str, type[Factor]]
+    classes = {"number": Number, "levels": Levels, "poly": Polynomial, "ns": Spline}
+    return classes[saved["kind"]](**{key: lists_to_tuples(value) for key, value in saved.items()})
 
 
 def _target_from_dict(saved: dict[str, Any]) -> Target:
-    original = saved["original"] and Original(**saved["original"])
-    return Target(saved["name"], from_json(saved["value"]), original)
+    original = Original(**saved["original"]) if saved["original"] else None
+    return Target(saved["name"], lists_to_tuples(saved["value"]), original)

@@ -1,72 +1,128 @@
-"""The schema: which columns a model takes, and how they become terms.
+"""The schema: which columns a model takes, how their cells are read, and which terms they make.
 
-Filling missing numbers, or not, whatever the fit did.
+A schema is learned from the training rows and saved in the checkpoint, so that new rows are encoded
+exactly as the training rows were. Its classes are stored by the names of their fields.
 """
 
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, Literal
 
-from lit_linreg.engine.terms.expressions import columns_in
-from lit_linreg.engine.terms.formula import Formula, Original, level_name, unlearned
+from lit_linreg.engine.terms.formula import (
+    Factor,
+    Formula,
+    Levels,
+    Number,
+    Original,
+    Target,
+    without_learned_numbers,
+)
+from lit_linreg.engine.terms.tensor_expressions import columns_in
 from lit_linreg.errors import InputError, listing
 
 Kind = Literal["number", "date", "label"]
-Mark = Literal[".", ","]
-MAX_TERMS = 5000  # a dense solve holds several p x p matrices, of 200 MB each at this size
+Mark = Literal[".", ","]  # the decimal mark
+
+# A dense solve holds several (terms, terms) matrices, which take 200 MB each at this size.
+MAX_TERMS = 5000
 
 
 @dataclass(frozen=True)
 class Notation:
-    """How the training file wrote the cells of a column, so that later files are read alike."""
+    """How the training file wrote the cells of a column, so that later files are read the same way.
 
-    decimal: Mark | None = None  # None where the file did not show it
-    unit: str = ""  # a currency symbol, or % for percentages, which are read as fractions
-    na_values: tuple[str, ...] = ()  # further cells that mean missing
+    Attributes:
+        decimal: The decimal mark, or None if the file did not show which one it uses.
+        unit: A currency symbol, or "%" for percentages, which are read as fractions.
+        na_values: Cells that mean "missing", in addition to the usual ones.
+    """
+
+    decimal: Mark | None = None
+    unit: str = ""
+    na_values: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Column:
+    """A column of the table that the model reads, and what the training rows showed about it.
+
+    Attributes:
+        name: The column's name in the training table.
+        kind: Whether the column holds numbers, dates or labels.
+        fill: The value that replaces a missing number or date, or None if nothing replaces it.
+        day_first: Whether the training file put the day first in dates such as 03/04/2024.
+        levels: The distinct labels, sorted, with the level of empty cells last.
+        shares: Each level's share of the training weight. A level that the training rows lack is
+            encoded as these shares, so it is predicted at the average effect.
+        reference: Whether the first level is the reference level, which has no term. A formula
+            ignores this field and decides for each of its products.
+    """
+
     name: str
     kind: Kind = "number"
-    fill: float | None = None  # stands in for a missing number or date
-    day_first: bool | None = None  # how the training file wrote dates such as 03/04/2024
-    levels: tuple[str, ...] = ()  # sorted, with the missing level last
-    shares: tuple[float, ...] = ()  # of the training weight; an unseen level is encoded as these
-    reference: bool = True  # the first level has no term
+    fill: float | None = None
+    day_first: bool | None = None
+    levels: tuple[str, ...] = ()
+    shares: tuple[float, ...] = ()
+    reference: bool = True
 
-    @property
-    def terms(self) -> list[str]:
+    def as_factor(self) -> Factor:
+        """Return the factor that this column's bare name would be in a formula."""
+        value = ("column", self.name)
         if self.kind != "label":
-            return [self.name]
-        return [f"{self.name}[{level_name(level)}]" for level in self.levels[self.reference :]]
+            return Number(self.name, value)
+        return Levels(
+            name=self.name,
+            value=value,
+            holds="label",
+            reference=self.levels[0] if self.levels else None,
+            levels=self.levels,
+            shares=self.shares,
+        )
 
 
 @dataclass(frozen=True)
 class Schema:
-    """Without a formula, each column makes its own terms, and each target is a column."""
+    """Everything that is needed to turn the rows of a table into a model's terms and targets.
+
+    Attributes:
+        columns: The columns that the terms are made from.
+        targets: The names of the targets. Without a formula, each target is a column.
+        sample_weight: The column that holds the rows' weights.
+        cluster: The column that standard errors are clustered by, or two joined by a comma.
+        notations: How cells were written, by the name of a column, a target or the weight. Two
+            schemas are compared without it, because the same values make the same model however
+            they are written.
+        formula: The formula that the user gave, or None if they only chose columns. To get at
+            terms or levels in both cases, use `effective_formula`.
+        where: The filter on the rows that are fitted and scored, as the user typed it.
+        other_columns: The columns that a formula's targets and the filter read, besides `columns`.
+        absorbed: The columns whose levels have fixed effects in place of terms.
+    """
 
     columns: tuple[Column, ...]
     targets: tuple[str, ...]
     sample_weight: str | None = None
     cluster: str | None = None
-    # By the name of a column, target or weight. The same values in another spelling make the
-    # same model, so this is not compared.
     notations: dict[str, Notation] = field(default_factory=dict, compare=False)
     formula: Formula | None = None
-    where: str | None = None  # the filter on the rows that are fitted and scored, as it was typed
-    # What a formula's targets and the filter read, besides the columns above.
+    where: str | None = None
     other_columns: tuple[Column, ...] = ()
-    absorbed: tuple[str, ...] = ()  # columns whose levels have effects, and no terms
+    absorbed: tuple[str, ...] = ()
 
     @classmethod
     def numbered(cls, features: int, targets: int) -> "Schema":
-        """For arrays, whose columns have no names."""
+        """Return the schema of arrays without names. Its columns are x0, x1, ... and y0, y1, ..."""
         check_size({"x": features, "y": targets if targets > MAX_TERMS else 0})
-        return cls(tuple(map(Column, numbered("x", features))), tuple(numbered("y", targets)))
+        return cls(
+            columns=tuple(map(Column, numbered("x", features))),
+            targets=tuple(numbered("y", targets)),
+        )
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Schema":
+        """Rebuild a schema from `to_dict`'s result, which may be older or have been JSON."""
         notations = {
             name: Notation(**{**each, "na_values": tuple(each["na_values"])})
             for name, each in saved.get("notations", {}).items()
@@ -82,70 +138,97 @@ class Schema:
         return cls(**saved | parsed)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the schema as plain values, for a checkpoint or a cache."""
         return asdict(self)
 
-    def notation(self, name: str) -> Notation:
-        return self.notations.get(name, Notation())
+    @cached_property
+    def effective_formula(self) -> Formula:
+        """The formula that defines the terms: the user's, or else `targets ~ a + b + ...`.
+
+        The second kind is the sum of the columns. It is never stored, and its text is empty.
+        """
+        if self.formula is not None:
+            return self.formula
+        # `for_model` records the model's coding in the columns' `reference` fields. This reads it
+        # back: only the first column of labels lacks a reference if there is no bias, and all of
+        # them lack it under a penalty.
+        has_reference = [column.reference for column in self.labels]
+        return Formula(
+            text="",
+            targets=tuple(Target(name, ("column", name)) for name in self.targets),
+            factors=tuple(column.as_factor() for column in self.columns),
+            products=tuple((column.name,) for column in self.columns),
+            bias=all(has_reference),
+            every_level=not any(has_reference),
+        )
 
     @property
     def terms(self) -> list[str]:
-        if self.formula is not None:
-            return list(self.formula.terms)
-        return [term for column in self.columns for term in column.terms]
-
-    @property
-    def widths(self) -> dict[str, int]:
-        """How many terms each column has, or each product of a formula."""
-        if self.formula is not None:
-            return self.formula.widths
-        return {column.name: len(column.terms) for column in self.columns}
+        """The name of each term, in the order of the design matrix's columns."""
+        return list(self.effective_formula.terms)
 
     @property
     def groups(self) -> dict[str, range]:
-        """The places among the terms of each column's, or each product's."""
-        widths = self.widths
+        """The indices of the terms that each column, or each product of a formula, makes."""
+        widths = self.effective_formula.widths
         ends = accumulate(widths.values())
         return {
             name: range(end - widths[name], end) for name, end in zip(widths, ends, strict=True)
         }
 
     @property
-    def target_columns(self) -> list[str]:
-        if self.formula is None:
-            return list(self.targets)
-        read = (name for target in self.formula.targets for name in columns_in(target.value))
-        return list(dict.fromkeys(read))
-
-    @property
-    def only_column(self) -> Column | None:
-        """The column of numbers or dates that the whole model is a curve of, if there is one."""
-        is_curve = len(self.columns) == 1 and not self.labels and not self.absorbed
-        return self.columns[0] if is_curve else None
-
-    @property
-    def originals(self) -> list[Original | None]:
-        """For each target that is a logarithm, what it is the logarithm of."""
-        if self.formula is None:
-            return [None] * len(self.targets)
-        return [target.original for target in self.formula.targets]
-
-    @property
-    def allows_bias(self) -> bool:
-        """False for a formula with 0 + or - 1."""
-        return self.formula is None or self.formula.bias
-
-    @property
     def labels(self) -> list[Column]:
+        """The columns that hold labels."""
         return [column for column in self.columns if column.kind == "label"]
 
     @property
     def reference_levels(self) -> dict[str, str]:
-        if self.formula is not None:
-            return self.formula.reference_levels
-        return {each.name: level_name(each.levels[0]) for each in self.labels if each.reference}
+        """The reference level of each categorical factor that has one, by the factor's name."""
+        return self.effective_formula.reference_levels
+
+    @property
+    def target_columns(self) -> list[str]:
+        """The names of the table's columns that the targets are computed from."""
+        targets = self.effective_formula.targets
+        return list(dict.fromkeys(name for each in targets for name in columns_in(each.value)))
+
+    @property
+    def originals(self) -> list[Original | None]:
+        """For each target, the quantity that it is the logarithm of, or None if it is not a log."""
+        return [target.original for target in self.effective_formula.targets]
+
+    @property
+    def only_column(self) -> Column | None:
+        """The single numeric or date column that predictions depend on, or None if there is none.
+
+        A model with such a column can be drawn as a curve.
+        """
+        is_curve = len(self.columns) == 1 and not self.labels and not self.absorbed
+        return self.columns[0] if is_curve else None
+
+    @property
+    def is_formula_of_one_column(self) -> bool:
+        """Whether the user's formula computes every term from `only_column`, as `poly(x, 3)` does.
+
+        Such a model is drawn against the column, and not against a term.
+        """
+        return self.formula is not None and self.only_column is not None
+
+    @property
+    def allows_bias(self) -> bool:
+        """Whether the model may have a bias. A formula with `0 +` or `- 1` rules it out."""
+        return self.formula is None or self.formula.bias
+
+    def notation(self, name: str) -> Notation:
+        """Return how the training file wrote this column, or the default notation."""
+        return self.notations.get(name, Notation())
 
     def check_order(self, names: list[str]) -> None:
-        """Arrays go by position. Where both they and the model have names, those must agree."""
+        """Raise InputError if an array's column names differ from the model's terms.
+
+        Arrays are matched to terms by position. The check is skipped if the array or the model has
+        no names of its own.
+        """
         unnamed: list[list[str]] = [[], numbered("x", len(self.terms))]
         if names not in unnamed and self.terms not in unnamed and names != self.terms:
             raise InputError(
@@ -154,70 +237,63 @@ class Schema:
             )
 
     def unlearned(self) -> "Schema":
-        """Without what was worked out from the rows, whose last digits depend on the processor."""
+        """Return a copy without the means, shares and bases that were computed from the rows.
+
+        Use it to compare two schemas, because those numbers' last digits depend on the processor.
+        """
         columns = tuple(
             replace(each, shares=(), fill=None if each.fill is None else 0.0)
             for each in self.columns
         )
         formula = self.formula
         if formula is not None:
-            formula = replace(formula, factors=tuple(map(unlearned, formula.factors)), means={})
+            factors = tuple(map(without_learned_numbers, formula.factors))
+            formula = replace(formula, factors=factors, means={})
         return replace(self, columns=columns, formula=formula)
 
     def for_model(self, bias: bool, ridge: bool) -> "Schema":
-        """`ridge`, or any penalty, keeps every level. With no bias, so do the first labels."""
+        """Return a copy whose labels have the reference levels that suit a model.
+
+        With `ridge`, which stands for any penalty, every level keeps a term. Without `bias`, every
+        level of the first categorical factor does. Raise InputError if that makes too many terms,
+        or none.
+        """
         if self.formula is not None:
             formula = replace(self.formula, bias=bias and self.formula.bias, every_level=ridge)
             formula.check_size(MAX_TERMS)
             return replace(self, formula=formula)
         labels = [column.name for column in self.labels]
-        whole = set()  # the columns with a term for every level
+        with_every_level = set()
         if ridge:
-            whole = set(labels)
+            with_every_level = set(labels)
         elif not bias:
-            whole = set(labels[:1])
-        columns = tuple(replace(each, reference=each.name not in whole) for each in self.columns)
-        check_size({column.name: len(column.terms) for column in columns})
-        return replace(self, columns=columns)
-
-
-def _column_from_dict(saved: dict[str, Any]) -> Column:
-    return Column(**{**saved, "levels": tuple(saved["levels"]), "shares": tuple(saved["shares"])})
-
-
-def numbered(stem: str, count: int) -> list[str]:
-    return [stem] if count == 1 else [f"{stem}{place}" for place in range(count)]
-
-
-def check_size(terms: dict[str, int]) -> None:
-    """Refuse more terms than a dense solve takes. `terms` has the count of each column."""
-    total = sum(terms.values())
-    if total == 0:
-        raise InputError("There are no features to fit on; see --data.features and --data.drop.")
-    if total > MAX_TERMS:
-        widest = sorted(terms, key=lambda name: -terms[name])
-        raise InputError(
-            f"The columns make at least {total:,} terms, and a dense solve takes at most "
-            f"{MAX_TERMS:,}. The widest: {listing((f'{n} ({terms[n]:,})' for n in widest), 5)}. "
-            "Leave some out with --data.drop or --data.features, or give labels of many levels to "
-            "--data.absorb."
+            with_every_level = set(labels[:1])
+        columns = tuple(
+            replace(each, reference=each.name not in with_every_level) for each in self.columns
         )
+        schema = replace(self, columns=columns)
+        check_size(schema.effective_formula.widths)
+        return schema
 
 
 def with_fills(schema: Schema, trained_on: dict[str, Any]) -> Schema:
-    """A missing number or date takes the mean of the training rows."""
+    """Return a schema that replaces each missing number or date with the column's training mean.
+
+    This lets a fitted model fill missing values even if its fit did not. The means come from the
+    user's formula if there is one, and else from `trained_on`, the model's record of its rows.
+    """
     unfilled = [each.name for each in schema.columns if each.kind != "label" and each.fill is None]
     if not unfilled:
         return schema
-    if schema.formula is None and "means" not in trained_on:
+    if schema.formula is not None:
+        means = schema.formula.means
+    elif "means" in trained_on:
+        means = dict(zip(schema.terms, trained_on["means"], strict=True))
+    else:
         raise InputError(
             "--data.missing mean needs the means of the training rows, which this state dict "
             "lacks. Load the model from its checkpoint."
         )
-    if schema.formula is None:
-        means = dict(zip(schema.terms, trained_on["means"], strict=True))
-    else:
-        means = schema.formula.means
     columns = [
         replace(each, fill=means[each.name]) if each.name in unfilled else each
         for each in schema.columns
@@ -226,4 +302,30 @@ def with_fills(schema: Schema, trained_on: dict[str, Any]) -> Schema:
 
 
 def without_fills(schema: Schema) -> Schema:
+    """Return a schema that leaves missing values missing, even if the fit filled them."""
     return replace(schema, columns=tuple(replace(each, fill=None) for each in schema.columns))
+
+
+def numbered(stem: str, count: int) -> list[str]:
+    """Return names for `count` unnamed columns: x0, x1, ... for the stem x, or just x for one."""
+    return [stem] if count == 1 else [f"{stem}{index}" for index in range(count)]
+
+
+def check_size(terms: dict[str, int]) -> None:
+    """Raise InputError for no terms, or more than `MAX_TERMS`. `terms` counts them by column."""
+    total = sum(terms.values())
+    if total == 0:
+        raise InputError("There are no features to fit on; see --data.features and --data.drop.")
+    if total > MAX_TERMS:
+        widest_first = sorted(terms, key=lambda name: -terms[name])
+        widest = listing((f"{name} ({terms[name]:,})" for name in widest_first), 5)
+        raise InputError(
+            f"The columns make at least {total:,} terms, and a dense solve takes at most "
+            f"{MAX_TERMS:,}. The widest: {widest}. "
+            "Leave some out with --data.drop or --data.features, or give labels of many levels to "
+            "--data.absorb."
+        )
+
+
+def _column_from_dict(saved: dict[str, Any]) -> Column:
+    return Column(**{**saved, "levels": tuple(saved["levels"]), "shares": tuple(saved["shares"])})

@@ -1,5 +1,10 @@
-"""The language of formulas and filters, from text to plain values. Nothing in it is run as code.
+"""The compiler of formulas and row filters, from the user's text to plain values.
 
-`tokens` and `parser` make a tree. `algebra` multiplies its terms out, `arithmetic` checks what
-stands inside a function, and `drafting` joins the two into a formula that is ready to be learned.
+The text is never run as Python code. Start with `compile_formula`, which calls the other steps:
+
+    syntax              splits the text into tokens, and defines the syntax tree
+    formula_parser      parses the tokens into a tree
+    term_algebra        multiplies out the right side: a * b becomes a + b + a:b
+    compile_expression  checks the types in arithmetic and conditions, and compiles them
+    compile_formula     assembles a draft `Formula`, whose levels and bases are still to be learned
 """

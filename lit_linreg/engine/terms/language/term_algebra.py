@@ -1,22 +1,29 @@
-"""R's algebra of terms (Wilkinson and Rogers): multiplying out the right side of a formula."""
+"""Multiplying out the right side of a formula, by R's Wilkinson-Rogers notation.
+
+`a:b` is a product, `a * b` is `a + b + a:b`, `(a + b + c)^2` is every product of up to two of them,
+and `- a` removes a product. `0` and `1` remove and add the bias.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
 from lit_linreg.engine.terms.language.syntax import Node
 
 MAX_PRODUCTS = 5000
-MAX_STEPS = 500_000  # crossing can take long and still leave few products, as a:a is a
+# The work needs a limit of its own. Since a:a is a, much crossing can still leave few products.
+MAX_STEPS = 500_000
 
-# A set of factors. Bit i stands for the i-th factor that the formula mentions.
+# A product is a set of factors, held as a bit mask. Bit i is the i-th factor that is mentioned.
 Bits = int
 
 
 def multiply_out(
     right: Node, factor_name: Callable[[Node], str], others: Sequence[str]
 ) -> tuple[list[tuple[str, ...]], bool]:
-    """The products of factors in R's order, and whether there is a bias.
+    """Return the products on a formula's right side, and whether the formula has a bias.
 
-    `factor_name` gives the same name to two spellings of one factor. `others` are what . means.
+    Each product is the names of its factors. As in R, products with fewer factors come first.
+    `factor_name` names a node, and should give two spellings of one factor the same name. `others`
+    are the names of the factors that `.` stands for.
     """
     algebra = _Algebra(factor_name, others)
     products = sorted(algebra.products(right), key=int.bit_count)
@@ -24,11 +31,13 @@ def multiply_out(
 
 
 class _Algebra:
+    """Expands a tree into products, while it numbers the factors and keeps track of the bias."""
+
     def __init__(self, factor_name: Callable[[Node], str], others: Sequence[str]) -> None:
         self.bias = True
         self._factor_name = factor_name
         self._others = others
-        self._places: dict[str, int] = {}
+        self._bit_indices: dict[str, int] = {}
         self._names: list[str] = []
         self._steps = 0
 
@@ -41,6 +50,7 @@ class _Algebra:
         return tuple(names)
 
     def products(self, node: Node, removing: bool = False) -> list[Bits]:
+        """Expand a node. `removing` says that it follows a minus, where 1 removes the bias."""
         match node.kind:
             case "()":
                 return self.products(node.parts[0], removing)
@@ -64,46 +74,50 @@ class _Algebra:
         raise node.mistake(_why_not_a_term(node))
 
     def _sum(self, whole: Node, parts: Iterable[Node], removing: bool) -> list[Bits]:
-        """From left to right: a minus removes only what stands before it."""
-        found: dict[Bits, None] = {}
+        """Expand a sum from left to right, so that a minus removes only what came before it."""
+        expanded: dict[Bits, None] = {}
         for part in parts:
             if part.kind == "-":
                 for product in self.products(part.parts[0], not removing):
-                    found.pop(product, None)
+                    expanded.pop(product, None)
             else:
-                found.update(dict.fromkeys(self.products(part, removing)))
-            self._check(whole, len(found), steps=1)
-        return list(found)
+                expanded.update(dict.fromkeys(self.products(part, removing)))
+            self._check(whole, len(expanded), steps=1)
+        return list(expanded)
 
     def _power(self, node: Node) -> list[Bits]:
-        """(a + b + c)^2 is every product of up to two of them."""
-        base, exponent = node.parts[0], node.parts[1].bare
+        """Expand `(a + b + c)^n` into every product of up to n of the summands."""
+        base = node.parts[0]
+        exponent = node.parts[1].bare
         if exponent.kind != "number" or not exponent.value.isdigit() or not float(exponent.value):
             raise node.mistake(
                 "^ after several terms crosses them, and takes a whole number from 1 up. For a "
                 f"power of their value, write I({node})."
             )
-        found = once = self._crossable(base)
+        once = self._crossable(base)
+        expanded = once
         for _ in range(int(min(float(exponent.value), len(once))) - 1):
-            found = self._crossed(node, once, found)
-        return found
+            expanded = self._crossed(node, once, expanded)
+        return expanded
 
     def _crossable(self, node: Node) -> list[Bits]:
+        """Expand an operand of `:`, `*` or `^`, which may not be or sum a bare number."""
         for part in _operands(node):
             if part.kind == "number":
                 raise part.mistake("a number cannot be crossed. Arithmetic goes in I(...).")
         return self.products(node)
 
     def _crossed(self, node: Node, left: list[Bits], right: list[Bits]) -> list[Bits]:
-        self._check(node, 0, steps=len(left) * len(right))
+        self._check(node, products=0, steps=len(left) * len(right))
         return self._distinct(node, (one | other for one in left for other in right))
 
     def _distinct(self, node: Node, products: Iterable[Bits]) -> list[Bits]:
-        found = list(dict.fromkeys(products))
-        self._check(node, len(found), steps=len(found))
-        return found
+        expanded = list(dict.fromkeys(products))
+        self._check(node, len(expanded), steps=len(expanded))
+        return expanded
 
     def _check(self, node: Node, products: int, steps: int) -> None:
+        """Count `steps` of work, and refuse a formula that takes too many or is too large."""
         self._steps += steps
         if products > MAX_PRODUCTS or self._steps > MAX_STEPS:
             raise node.mistake(
@@ -111,19 +125,19 @@ class _Algebra:
             )
 
     def _bit(self, name: str) -> Bits:
-        if name not in self._places:
-            self._places[name] = len(self._names)
+        if name not in self._bit_indices:
+            self._bit_indices[name] = len(self._names)
             self._names.append(name)
-        return 1 << self._places[name]
+        return 1 << self._bit_indices[name]
 
 
 def is_bar(node: Node) -> bool:
-    """Whether it is an `or` that was typed as |."""
+    """Return whether the node is an `or` typed as `|`, the sign before the columns to absorb."""
     return node.kind == "or" and "|" in node.text.typed[node.parts[0].end : node.parts[1].start]
 
 
 def _is_factor(node: Node) -> bool:
-    """As in fixest, ^ on a single factor is a power of its value."""
+    """Return whether the node is one factor. As in fixest, `x^2` is: it is the square of x."""
     node = node.bare
     return node.kind in ("name", "call") or (node.kind == "^" and _is_factor(node.parts[0]))
 

@@ -1,0 +1,180 @@
+"""Type checking and compiling of arithmetic and conditions, from a syntax tree to an `Expression`.
+
+This covers a filter, a formula's targets, and what is inside `I(...)` or any other function. There
+`+`, `*` and `^` have their arithmetic meaning, and not the one that they have in `term_algebra`.
+"""
+
+import math
+import unicodedata
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Literal, NamedTuple
+
+from lit_linreg.engine.terms.language.formula_parser import COMPARISONS
+from lit_linreg.engine.terms.language.syntax import Node
+from lit_linreg.engine.terms.tensor_expressions import CALENDAR, WEEKDAYS, Expression, columns_in
+
+Holds = Literal["number", "truth", "date", "weekday", "label"]
+Kinds = Mapping[str, Holds]  # The type of each column, by name.
+
+
+class Value(NamedTuple):
+    """A compiled expression and the type of its result."""
+
+    expression: Expression
+    holds: Holds
+
+
+def compile_value(node: Node, kinds: Kinds) -> Value:
+    """Compile a node of any type. `kinds` gives the type of each column that the node mentions."""
+    parts = node.parts
+    match node.kind:
+        case "()":
+            return compile_value(parts[0], kinds)
+        case "name":
+            return Value(("column", node.value), kinds[node.value])
+        case "number":
+            return Value(_finite(node), "number")
+        case "text":
+            return Value(_days(node), "date")
+        case "call":
+            return _call(node, kinds)
+        case "+":
+            return _sum(node, kinds)
+        case "-":
+            inner = compile_number(parts[0], kinds).expression
+            return Value(("-", inner) if isinstance(inner, tuple) else -inner, "number")
+        case "*" | "/" | "^":
+            return Value(
+                (node.kind, *(compile_number(part, kinds).expression for part in parts)), "number"
+            )
+        case "and" | "or" | "not":
+            return Value((node.kind, *(compile_condition(part, kinds) for part in parts)), "truth")
+        case kind if kind in (*COMPARISONS, "in"):
+            return Value(_comparison(node, kinds), "truth")
+        case "keyword":
+            raise node.mistake("write == to compare.")
+    raise node.mistake(f"'{node.kind}' has a meaning only among a formula's terms.")
+
+
+def compile_condition(node: Node, kinds: Kinds) -> Expression:
+    """Compile a node that has to be true or false. A column of 1 and 0 may stand by itself."""
+    compiled = compile_value(node, kinds)
+    if compiled.holds == "truth" or (compiled.holds == "number" and node.bare.kind == "name"):
+        return compiled.expression
+    raise node.mistake("this is neither true nor false. Compare it, as in age > 40 or sex == 'f'.")
+
+
+def compile_number(node: Node, kinds: Kinds) -> Value:
+    """Compile an operand of arithmetic. Raise InputError if it holds labels or weekdays."""
+    compiled = compile_value(node, kinds)
+    if compiled.holds in ("label", "weekday"):
+        raise node.mistake(
+            f"{node} holds labels, and numbers are needed here. Labels can be compared with text, "
+            f"as in {node} == '{'Sat' if compiled.holds == 'weekday' else 'a'}'."
+        )
+    return compiled
+
+
+def label_text(node: Node) -> str:
+    """Return the label that a node names: its quoted text, or a number exactly as it was typed."""
+    node = node.bare
+    signed_number = node.kind == "-" and node.parts[0].kind == "number"
+    if node.kind == "text":
+        # A table's labels are normalised in the same way.
+        return unicodedata.normalize("NFC", node.value).strip()
+    if node.kind == "number" or signed_number:
+        return node.text.typed[node.start : node.end].replace(" ", "")
+    raise node.mistake("a label is needed here, written in quotes.")
+
+
+def _call(node: Node, kinds: Kinds) -> Value:
+    function = node.value
+    if function in ("poly", "ns", "C", "cbind"):
+        raise node.mistake(f"{function}(...) makes several columns, so it has to stand by itself.")
+    if len(node.parts) > 1:
+        raise node.parts[1].mistake(f"{function}(...) takes one argument.")
+    (argument,) = node.parts
+    if function == "I":
+        return compile_value(argument, kinds)
+    if function not in CALENDAR:
+        return Value((function, compile_number(argument, kinds).expression), "number")
+    date = compile_value(argument, kinds)
+    if date.holds != "date":
+        raise argument.mistake(f"{function}(...) takes a date, and {argument} is not read as one.")
+    return Value((function, date.expression), "weekday" if function == "weekday" else "number")
+
+
+def _sum(node: Node, kinds: Kinds) -> Value:
+    """Compile a sum. A date plus a number of days is a date, and a date minus a date is days."""
+    operands = []
+    dates = 0
+    for part in node.parts:
+        subtracted = part.kind == "-"
+        operand = compile_number(part.parts[0] if subtracted else part, kinds)
+        operands.append(("-", operand.expression) if subtracted else operand.expression)
+        if operand.holds == "date":
+            dates += -1 if subtracted else 1
+    return Value(("+", *operands), "date" if dates == 1 else "number")
+
+
+def _comparison(node: Node, kinds: Kinds) -> Expression:
+    """Compile a comparison or an `in`. Quoted text takes the type of what it is compared with."""
+    flipped = node.kind != "in" and not node.parts[0].names()
+    subject, *others = reversed(node.parts) if flipped else node.parts
+    if not subject.names():
+        raise node.mistake("this compares no column. A name goes bare or in `backticks`.")
+    tested = compile_value(subject, kinds)
+    if tested.holds == "label":
+        if node.kind not in ("==", "!=", "in"):
+            raise node.mistake(f"{subject} holds labels, which have no order: use ==, != or in.")
+        among = ("is", *columns_in(tested.expression), *map(label_text, others))
+        return ("not", among) if node.kind == "!=" else among
+    operands = [tested.expression, *(_compared(other, tested.holds, kinds) for other in others)]
+    return (node.kind, *(reversed(operands) if flipped else operands))
+
+
+def _compared(node: Node, holds: Holds, kinds: Kinds) -> Expression:
+    """Compile the other side of a comparison with a value of the type `holds`."""
+    text = node.bare.value if node.bare.kind == "text" else None
+    if holds == "weekday":
+        # Only names are accepted, because programs number the days in three different ways.
+        if text is None or text[:3].title() not in WEEKDAYS:
+            raise node.mistake(
+                f"a weekday is compared with one of {', '.join(map(repr, WEEKDAYS))}."
+            )
+        return float(WEEKDAYS.index(text[:3].title()))
+    if text is not None and holds != "date":
+        return _finite(node.bare)
+    other = compile_number(node, kinds)
+    if (holds == "date") != (other.holds == "date"):
+        raise node.mistake(
+            "this compares a date with a number. Write a date in quotes, as in sold >= "
+            "'2024-01-31', or take its year(...)."
+        )
+    return other.expression
+
+
+def _finite(node: Node) -> float:
+    try:
+        number = float({"true": "1", "false": "0"}.get(node.value.lower(), node.value))
+    except ValueError:
+        raise node.mistake("this text is compared with numbers, but it is not one.") from None
+    if not math.isfinite(number):
+        raise node.mistake("this number is not finite.")
+    return number
+
+
+def _days(node: Node) -> float:
+    """Convert an ISO date in quotes to days since 1970. A time with no offset is in UTC."""
+    try:
+        moment = datetime.fromisoformat(node.value)
+    except ValueError:
+        raise node.mistake(
+            "text here has to be a date, such as '2024-01-31' or '2024-01-31 09:30'. The name of "
+            "a column goes bare, or in `backticks`."
+        ) from None
+    since = moment.replace(tzinfo=moment.tzinfo or UTC) - datetime(1970, 1, 1, tzinfo=UTC)
+    # Whole days and the fraction are added as they are for a table's cells, so that the same moment
+    # gives exactly the same float.
+    return since.days + (since - timedelta(days=since.days)) / timedelta(days=1)

@@ -1,0 +1,196 @@
+"""Completing a draft formula's factors with what they learn from the training rows.
+
+A factor that reads a column of labels takes its levels from the schema: see `with_column_levels`.
+A factor that is computed from numbers needs passes over their values: see `learner_of`.
+"""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_linreg.engine.terms.formula import Factor, Levels, Polynomial, Spline, level_name
+from lit_linreg.engine.terms.natural_splines import (
+    Quantiles,
+    knot_probabilities,
+    spline_knots,
+    spline_pieces,
+)
+from lit_linreg.engine.terms.orthogonal_polynomials import Quadrature
+from lit_linreg.engine.terms.schema import MAX_TERMS, Column
+from lit_linreg.engine.terms.tensor_expressions import Expression, lists_to_tuples
+from lit_linreg.errors import InputError, counted, listing
+
+Floats = NDArray[np.float64]
+
+
+class Learner(Protocol):
+    """Learns one factor's levels or basis, in one or more passes over the training rows."""
+
+    def see(self, values: Floats, weight: Floats) -> None:
+        """Take the factor's values and the weights of some training rows, both shaped (rows,)."""
+
+    def end_pass(self) -> Factor | None:
+        """Return the finished factor, or None if the learner needs to see all the rows again."""
+
+
+def learner_of(factor: Factor) -> Learner | None:
+    """Return a learner for this factor, or None if it learns nothing from its numeric values.
+
+    As in R, the rows' weights do not shape a polynomial or a spline basis.
+    """
+    if isinstance(factor, Levels) and factor.holds != "label":
+        return _LevelLearner(factor)
+    if isinstance(factor, Polynomial) and not factor.raw:
+        return _PolynomialLearner(factor)
+    if isinstance(factor, Spline):
+        return _SplineLearner(factor)
+    return None
+
+
+def with_column_levels(factor: Factor, columns: Sequence[Column]) -> Factor:
+    """Return the factor with the levels of the columns of labels that it reads.
+
+    A factor that is such a column gets the column's levels and shares. In any other factor, a label
+    in a test such as `a == 'x'` is replaced by the levels that it matches. Raise InputError if the
+    training rows lack a label that the formula names.
+    """
+    by_name = {column.name: column for column in columns}
+    if isinstance(factor, Levels) and factor.holds == "label":
+        column = by_name[factor.column]
+        return _with_levels(factor, column.levels, column.shares)
+
+    def resolve_labels(expression: Expression) -> Expression:
+        if not isinstance(expression, tuple):
+            return expression
+        if expression[0] != "is":
+            return tuple(map(resolve_labels, expression))
+        _, name, *labels = expression
+        matches = (_matching_levels(label, by_name[name].levels, name) for label in labels)
+        return ("is", name, *(level for levels in matches for level in levels))
+
+    return replace(factor, value=resolve_labels(factor.value))
+
+
+def canonical_label(label: str) -> str | float:
+    """Return a key that is equal for two spellings of one label, such as 2 and 2.0, or 1 and true.
+
+    Numbers from 2^53 upwards stay text, because distinct long ids would round to the same float.
+    """
+    try:
+        number = float({"true": "1", "false": "0"}.get(label.lower(), label))
+    except ValueError:
+        return label
+    return number if abs(number) < 2**53 else label
+
+
+def level_hint(label: str, levels: Sequence[str]) -> str:
+    """Return the end of a message about an unknown label: the closest level, and the levels."""
+    by_folded_case = {level.casefold(): level for level in levels}
+    closest = difflib.get_close_matches(label.casefold(), by_folded_case, n=1)
+    hint = f" Did you mean '{by_folded_case[closest[0]]}'?" if closest else ""
+    return f"{hint} It has {counted(len(levels), 'level')}: {listing(map(level_name, levels))}."
+
+
+class _LevelLearner:
+    """Finds the distinct values of a factor such as `C(x)` or `month(t)`, and their shares."""
+
+    def __init__(self, factor: Levels) -> None:
+        self._factor = factor
+        self._weights: dict[float, float] = defaultdict(float)
+
+    def see(self, values: Floats, weight: Floats) -> None:
+        numbers, inverse = np.unique(values, return_inverse=True)
+        for number, total in zip(numbers.tolist(), np.bincount(inverse, weight), strict=True):
+            self._weights[number] += float(total)
+            if len(self._weights) > MAX_TERMS + 1:
+                raise _factor_error(
+                    self._factor,
+                    f"has more levels than the {MAX_TERMS:,} terms of a dense solve. Absorb "
+                    "it: put its column after |, or in --data.absorb.",
+                )
+
+    def end_pass(self) -> Factor | None:
+        numbers = tuple(sorted(self._weights))
+        total = sum(self._weights.values())
+        shares = tuple(self._weights[number] / total for number in numbers)
+        levels = tuple(map(self._factor.level_of, numbers))
+        return _with_levels(replace(self._factor, numbers=numbers), levels, shares)
+
+
+class _PolynomialLearner:
+    """Finds the recurrence of the orthogonal polynomials of `poly(x, degree)`, in one pass."""
+
+    def __init__(self, factor: Polynomial) -> None:
+        self._factor = factor
+        self._rule = Quadrature(factor.degree)
+
+    def see(self, values: Floats, weight: Floats) -> None:
+        self._rule.update(values)
+
+    def end_pass(self) -> Factor | None:
+        degree = self._factor.degree
+        if self._rule.distinct <= degree:
+            raise _factor_error(
+                self._factor,
+                f"needs {degree + 1} different values, and the training rows have "
+                f"{self._rule.distinct}. Lower the degree.",
+            )
+        centres, scales = self._rule.recurrence()
+        return replace(self._factor, centres=centres, scales=scales)
+
+
+class _SplineLearner:
+    """Finds the knots and the basis of `ns(x, df)`. The knots can take several passes."""
+
+    def __init__(self, factor: Spline) -> None:
+        self._factor = factor
+        self._quantiles = Quantiles(knot_probabilities(factor.df))
+
+    def see(self, values: Floats, weight: Floats) -> None:
+        self._quantiles.update(values)
+
+    def end_pass(self) -> Factor | None:
+        if not self._quantiles.end_pass():
+            return None
+        knots = spline_knots(self._quantiles.values)
+        if knots is None:
+            raise _factor_error(
+                self._factor,
+                "has no place for its knots, as most training rows have the smallest or the "
+                "largest value. Use poly(...) or C(...).",
+            )
+        pieces = lists_to_tuples(spline_pieces(knots).tolist())
+        return replace(self._factor, knots=tuple(knots.tolist()), pieces=pieces)
+
+
+def _with_levels(factor: Levels, levels: tuple[str, ...], shares: tuple[float, ...]) -> Levels:
+    """Return the factor with these levels. Its reference is the one it names, or else the first."""
+    reference = levels[0]
+    if factor.reference is not None:
+        reference = _matching_levels(factor.reference, levels, factor.name)[0]
+    return replace(factor, levels=levels, shares=shares, reference=reference)
+
+
+def _matching_levels(label: str, levels: Sequence[str], owner: str) -> list[str]:
+    """Return the level that is spelled as `label`, or else all the levels with the same value.
+
+    `owner` is the column or factor that the error names if no level matches.
+    """
+    if label in levels:
+        return [label]
+    matches = [level for level in levels if canonical_label(level) == canonical_label(label)]
+    if matches:
+        return matches
+    raise InputError(
+        f"--data.formula: {owner} is never '{label}' in the training rows."
+        f"{level_hint(label, levels)}"
+    )
+
+
+def _factor_error(factor: Factor, why: str) -> InputError:
+    return InputError(f"--data.formula: {factor.name} {why}")

@@ -1,0 +1,43 @@
+from fractions import Fraction
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from lit_linreg.engine.terms.orthogonal_polynomials import Quadrature
+from tests.support import close
+from tests.terms.samples import SAMPLES
+
+
+def exact_recurrence(values, degree):
+    """Return the centres and scales by Stieltjes' procedure, computed exactly in fractions."""
+    x = np.array([Fraction(value) for value in values])
+    older = 0 * x
+    newer = 0 * x + 1
+    centres = []
+    squares = [Fraction(1)]
+    for _ in range(degree + 1):
+        squares.append((newer * newer).sum())
+        centres.append((x * newer * newer).sum() / squares[-1])
+        following = (x - centres[-1]) * newer - squares[-1] / squares[-2] * older
+        older = newer
+        newer = following
+    scales = [float(b / a) ** 0.5 for a, b in pairwise(squares)]
+    return np.array(centres[:-1], dtype=float), scales
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name != "every size"])
+def test_streamed_polynomials_are_those_of_exact_arithmetic(name):
+    values = SAMPLES[name][::50]
+    rule = Quadrature(degree=6)
+    for piece in np.array_split(values, 23):
+        rule.update(piece)
+    for found, exact in zip(rule.recurrence(), exact_recurrence(values, 6), strict=True):
+        close(found, exact, 1e-12, 1e-12)
+
+
+def test_too_few_different_values_are_counted():
+    rule = Quadrature(degree=3)
+    for _ in range(5):
+        rule.update(np.array([0.1, 0.7, 0.1, 1e6]))
+    assert rule.distinct == 3
