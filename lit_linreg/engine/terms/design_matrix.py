@@ -7,7 +7,7 @@ take the same path, through `Schema.effective_formula`.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import Batch
-from lit_linreg.engine.terms.formula import CodedFactor, Levels, Number, Polynomial, Spline
+from lit_linreg.engine.terms.formula import CodedFactor, Number, Polynomial, Spline
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.engine.terms.tensor_expressions import evaluate
 
@@ -86,21 +86,24 @@ class DesignMatrixBuilder:
         numbers = encoded["numbers"]
         if self._needs_no_copy:
             return numbers
+        products = self._multiply(_EncodedCells(encoded, self._index))
         if self._column_major:
-            x = numbers.new_empty(self._width, len(numbers)).T
-        else:
-            x = numbers.new_empty(len(numbers), self._width)
-            x.index_copy_(1, self._numeric_terms, numbers)
+            return torch.cat([columns for _, columns in products]).T
+        x = numbers.new_empty(len(numbers), self._width)
+        x.index_copy_(1, self._numeric_terms, numbers)
+        for terms, columns in products:
+            x[:, terms] = columns.T
+        return x
 
-        cells = _EncodedCells(encoded, self._index)
-        # Only a factor that several products use is kept, so the others' memory is freed at once.
+    def _multiply(self, cells: "_EncodedCells") -> Iterator[tuple[slice, Tensor]]:
+        """Yield each product's place among the terms, and its columns, shaped (columns, rows)."""
+        # Only a factor that several products use is kept, so the others' memory can be freed.
         shared = {key: self._factor_columns[key](cells) for key in self._shared}
         for terms, keys in self._products:
-            columns = (
+            factors = [
                 shared[key] if key in shared else self._factor_columns[key](cells) for key in keys
-            )
-            x[:, terms] = reduce(_interact, columns).T
-        return x
+            ]
+            yield terms, reduce(_interact, factors)
 
 
 Expander = DesignMatrixBuilder  # SHIM: use DesignMatrixBuilder
