@@ -197,7 +197,8 @@ def column_parsers(
     locale: Locale,
     *,
     trained: Schema | None = None,
-    free: Collection[str] = (),
+    optional: Collection[str] = (),
+    free: Collection[str] = (),  # SHIM: use optional
 ) -> dict[str, ColumnParser]:
     """Return a parser for each column in `kinds`, with its decimal mark, unit and date order.
 
@@ -211,8 +212,9 @@ def column_parsers(
         na_values: The cells that are declared missing in each column.
         locale: The decimal mark and the date order, if the user has set them.
         trained: The schema of the fitted model that the table is read for, if there is one.
-        free: The features of a new fit, which an error may suggest dropping or reading as labels.
+        optional: The features of a new fit, whose parsers get `is_optional`.
     """
+    optional = optional or free  # SHIM
     marks = DecimalMarks(
         evidence={name: profiles[name].mark_evidence for name in kinds if kinds[name] == "number"},
         separators={reader.header.file: reader.separator for reader in source.readers},
@@ -237,7 +239,7 @@ def column_parsers(
             elsewhere = table_orders or (set() if trained_order is None else {trained_order})
             day_first = profiles[name].day_first(elsewhere)
         parsers[name] = ColumnParser(
-            name, kind, notation=notation, day_first=day_first, is_optional=name in free
+            name, kind, notation=notation, day_first=day_first, is_optional=name in optional
         )
     return parsers
 
@@ -326,9 +328,3 @@ def difference_notes(
         )
         notes.append(Note("other_unit", message))
     return notes
-
-
-declared_missing = na_values_by_column  # SHIM: use na_values_by_column
-readable = is_readable  # SHIM: use is_readable
-reading_notes = parsing_notes  # SHIM: use parsing_notes
-readings = column_parsers  # SHIM: use column_parsers

@@ -58,10 +58,6 @@ class ColumnParser:
             raise self._cell_error(chunk, row=array.is_valid().index(True).as_py())
         return self._days(chunk, array) if self.kind == "date" else self._numbers(chunk, array)
 
-    @property
-    def free(self) -> bool:  # SHIM: use is_optional
-        return self.is_optional
-
     def _days(self, chunk: Chunk, array: pa.Array) -> Floats:
         if is_text(array.type):
             days, bad_row = parse_dates(array, bool(self.day_first))

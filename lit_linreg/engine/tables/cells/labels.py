@@ -54,10 +54,6 @@ class Labels:
             totals[name] = totals.get(name, 0) + float(sums[index])
         return totals
 
-    @property
-    def places(self) -> NDArray[np.int32]:  # SHIM: use indices
-        return self.indices
-
 
 class LevelCodes:
     """Maps a label to the index of its level in `levels`, or to `UNSEEN` if it has none.
@@ -134,12 +130,3 @@ def _without_zero_decimals(label: str) -> str:
     """Return "1" for "1.0", which is how pandas writes 1 in a column that has a missing value."""
     match = re.fullmatch(r"(-?\d+)\.0+", label)
     return match[1] if match else label
-
-
-# SHIM: use cells/text.py and LevelCodes
-from lit_linreg.engine.tables.cells import text as _text  # noqa: E402
-
-Codes = LevelCodes
-is_text = _text.is_text
-says_missing = _text.says_missing
-plain = _text.decoded

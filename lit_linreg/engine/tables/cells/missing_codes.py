@@ -105,5 +105,3 @@ class Extremes:
             return _PLACEHOLDER_DATE_BY_DAY.get(int(value // 1), "")
         text = f"{value:.0f}" if value.is_integer() else f"{value:.7g}"
         return text if _USUAL_CODE.fullmatch(text) or (value < 0 and value.is_integer()) else ""
-
-    see = update  # SHIM: use update

@@ -334,10 +334,6 @@ class Profile:
         has_many_numbers = distinct_numbers > MAX_NUMBERED_LABELS or seldom_repeated
         return has_many_numbers and len(words) <= min(5, distinct_numbers // 3)
 
-    @property
-    def tally(self) -> dict[str, int]:  # SHIM: use counts.text
-        return {"text": self.counts.text}
-
 
 class _DistinctCells:
     """The distinct cells of a column in a chunk, so that each is matched with a pattern only once.

@@ -52,9 +52,6 @@ class Chunk:
         error.row = row
         return error
 
-    where = describe_row  # SHIM: use describe_row
-    refuse = cell_error  # SHIM: use cell_error
-
 
 def chunk_rows(width: int) -> int:
     """Return how many rows a chunk should have if each row has `width` cells."""

@@ -97,10 +97,6 @@ class Header:
         given = name_list(names, [*self.names, *self.lists])
         return [entry for name in given for entry in lists.get(name_key(name), [name])]
 
-    place = position  # SHIM: use position
-    places = positions  # SHIM: use positions
-    listed = expand  # SHIM: use expand
-
 
 def name_list(names: Names, header: Sequence[str] = ()) -> list[str]:
     """Return an option's value as a list of names. It may be "a", "a,b", "[a,b]", a list or None.

@@ -214,6 +214,3 @@ def _refuse_transactional_table(files: list[Path]) -> None:
 def _natural_sort_key(file: Path) -> list[str]:
     """Return a key that sorts the numbers in a path by value, so that x2 comes before x10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(file))]
-
-
-__all__ = ["NUMPY", "PARQUET", "format_suffix"]  # SHIM: import these from formats.py

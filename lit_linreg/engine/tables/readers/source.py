@@ -206,12 +206,6 @@ class Source:
                 raise
             _check_unchanged(stamps)
 
-    @property
-    def parts(self) -> list[Reader]:  # SHIM: use readers
-        return self.readers
-
-    every_name = default_columns  # SHIM: use default_columns
-
 
 def open_reader(file: File, layout: Layout) -> Reader:
     """Return the reader for a file's format, which its suffix decides. The default is CSV.
