@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lit_linreg import Arrays, Table, fit
 from lit_linreg.engine.linalg import moments
-from lit_linreg.engine.tables.split import Split
+from lit_linreg.engine.tables.split import shuffled
 from tests.support import analytic, close, finish, houses, notes, saved, start
 
 RANDOM = np.random.default_rng(0)
@@ -38,7 +38,7 @@ def their_folds(split, count=5, rows=None):
         folds = TimeSeriesSplit(count).split(rows)
     else:
         if split == "random":
-            rows = rows[np.argsort(Split(0, 0, "random", 0).places(rows, ROWS))]
+            rows = rows[np.argsort(shuffled(rows, ROWS, seed=0))]
         folds = KFold(count).split(rows)
     return [(rows[train], rows[held]) for train, held in folds]
 
