@@ -1,3 +1,5 @@
+"""Compensated arithmetic, against exact fractions."""
+
 from fractions import Fraction
 
 import torch

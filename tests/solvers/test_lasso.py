@@ -7,7 +7,7 @@ from sklearn.linear_model import ElasticNet, Lasso
 
 from lit_linreg import FitWarning, InputError, solve
 from lit_linreg.api.solve import problem_of
-from lit_linreg.engine.linalg.folds import Folds
+from lit_linreg.engine.linalg.folds import FoldMoments
 from lit_linreg.engine.linalg.moments import measure_moments
 from lit_linreg.engine.solvers import active_set
 from lit_linreg.engine.solvers.build import build_problem
@@ -58,7 +58,8 @@ def test_an_unstandardised_time_stamp_is_certified_and_hides_nothing():
     x, y, _ = sparse(300)
     stamps = 1.7e15 + np.random.default_rng(1).uniform(0, 3e13, len(x))
     options = {"lasso": "auto", "standardize_penalty": False}
-    found, without = solve(np.column_stack([x, stamps]), y, **options), solve(x, y, **options)
+    found = solve(np.column_stack([x, stamps]), y, **options)
+    without = solve(x, y, **options)
     assert found.duality_gap.max() < 1e-12
     close(found.weight[:, :-1], without.weight, 0, 0.03)
 
@@ -124,13 +125,15 @@ def test_the_search_is_a_plain_loop_over_the_folds(bias, forward):
     def moments(rows):
         return measure_moments(Matrices.of(x[rows], y[rows, 0], w[rows]).rows())
 
-    folds = Folds([moments(part == each) for each in range(4)], forward)
+    folds = FoldMoments([moments(part == each) for each in range(4)], forward)
     problem = build_problem(moments(part >= 0), Objective(bias, lasso="auto"), folds=lambda: folds)
 
     def score(alpha):
-        errors, weights = [], []
+        errors = []
+        weights = []
         for held in range(int(forward), 4):
-            train, test = part < held if forward else part != held, part == held
+            train = part < held if forward else part != held
+            test = part == held
             scaled = x / np.sqrt(np.cov(x[train].T, aweights=w[train], ddof=0).diagonal())
             model = Lasso(alpha, fit_intercept=bias, **TIGHT).fit(
                 scaled[train], y[train, 0], w[train]

@@ -1,3 +1,5 @@
+"""Which method least squares chooses, and how many passes over the rows it takes."""
+
 import numpy as np
 import pytest
 
@@ -25,7 +27,8 @@ def test_the_method_follows_size_and_conditioning(rows, apart, noise, method, mo
     x[:, 2] = x[:, 1] + apart * x[:, 2]
     x[1::2] = x[::2]  # so that the noise cancels exactly
     y = x @ [1, 2, 3] + 4 + noise * (-1) ** np.arange(rows)
-    data, passes = Matrices.of(x, y, None).rows(), []
+    data = Matrices.of(x, y, None).rows()
+    passes = []
     counted = Rows(lambda: passes.append(1) or data.read(), 3, 1)
     found = least_squares(build_problem(measure_moments(counted), Objective()), counted)
     assert found.method == method

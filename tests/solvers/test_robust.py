@@ -32,7 +32,7 @@ def reference(x, y, weight=None, **options):
 
 
 def least_pinball(x, y, weight, level):
-    """By HiGHS, on the dual linear program."""
+    """Return the least mean pinball loss, as HiGHS finds it from the dual linear program."""
     design = sparse.csr_matrix(x.T * weight)
     found = optimize.linprog(
         -y * weight, A_eq=design, b_eq=np.zeros(x.shape[1]), bounds=(level - 1, level)
@@ -62,7 +62,8 @@ def test_huber_is_scikit_learns(bias):
 @pytest.mark.parametrize("rows", [300, 6000])  # the second has its near rows gathered
 def test_a_quantile_is_the_linear_programs(rows, level, bias):
     x, y, w = noisy(rows)
-    x, y = np.column_stack([x, x[:, 0] - x[:, 1]]), y[:, 0]
+    x = np.column_stack([x, x[:, 0] - x[:, 1]])
+    y = y[:, 0]
     ours = reference(x, y, w, loss="quantile", quantile=level, bias=bias)
     design = np.column_stack([np.ones((rows, int(bias))), x[:, :3]])
     residual = y - x @ ours.fit.weight[0].numpy() - float(ours.fit.bias)
@@ -74,8 +75,11 @@ def test_a_quantile_is_the_linear_programs(rows, level, bias):
 
 def awkward(name):
     random = np.random.default_rng(0)
-    x, noise, share = random.normal(size=(5000, 3)), random.normal(size=5000), random.random(5000)
-    level, line = random.integers(0, 9, 5000), x.sum(1)
+    x = random.normal(size=(5000, 3))
+    noise = random.normal(size=5000)
+    share = random.random(5000)
+    level = random.integers(0, 9, 5000)
+    line = x.sum(1)
     return {
         "counts": (np.eye(9)[level], random.poisson(1 + level)),
         "mostly zero": (x, np.where(share < 0.7, 0, np.exp(line / 2 + noise))),
@@ -126,7 +130,8 @@ def test_a_collapsed_scale_is_explained():
 def test_only_the_units_change(options):
     x, y, _ = noisy()
     x = (1000 * x).round()
-    plain, moved = solve(x, y, **options), solve(x + np.array([1e9, 0, 0]), 1e6 * y, **options)
+    plain = solve(x, y, **options)
+    moved = solve(x + np.array([1e9, 0, 0]), 1e6 * y, **options)
     close(moved.weight, 1e6 * plain.weight, 1e-9)
 
 
@@ -153,7 +158,8 @@ def test_a_solver_that_stops_short_says_so_and_bounds_its_excess(module, options
 @pytest.mark.slow
 def test_diamonds():
     frame = public_table("ggplot2", "diamonds")
-    x, y = pd.get_dummies(frame.drop(columns="price"), drop_first=True), frame.price
+    x = pd.get_dummies(frame.drop(columns="price"), drop_first=True)
+    y = frame.price
     found = reference(x, y, loss="huber")
     assert found.duality_gap < 1e-9
     assert found.passes <= 20
@@ -163,7 +169,8 @@ def test_diamonds():
 
 @needs_reference
 def test_against_r():
-    cases, frame = saved(REFERENCE, "from_r.json"), public_table("quantreg", "engel")
+    cases = saved(REFERENCE, "from_r.json")
+    frame = public_table("quantreg", "engel")
     found = reference(frame.income, frame.foodexp, loss="quantile")
     close(found.objective, cases["median"]["expect"]["objective"], 1e-11)
 

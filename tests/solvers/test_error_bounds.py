@@ -1,4 +1,4 @@
-"""`digits` never overstates, against rational arithmetic."""
+"""The reported `digits` never overstate the accuracy, as rational arithmetic measures it."""
 
 import math
 from fractions import Fraction
@@ -14,7 +14,7 @@ from lit_linreg.engine.store.matrices import Matrices
 
 
 def exact(x, y, weight, bias, ridge):
-    """The bias, if there is one, and the weights, by Gauss-Jordan on the normal equations."""
+    """Return the bias, if any, and the weights, by exact elimination on the normal equations."""
     table = np.column_stack([np.ones((len(x), int(bias))), x, y])
     rows = np.vectorize(Fraction, otypes=[object])(table)
     system = (rows[:, :-1].T * [Fraction(each) for each in weight]) @ rows
@@ -39,9 +39,10 @@ def correct_digits(found, wanted):
 
 
 def claimed_and_correct(seed, repeats):
-    """On a table of random scales, offsets, tails and collinearity, with each row repeated."""
+    """Return the claimed and the correct digits on a random, awkward table of repeated rows."""
     random = np.random.default_rng(seed)
-    width, bias = random.integers(1, 5), random.random() < 0.8
+    width = random.integers(1, 5)
+    bias = random.random() < 0.8
     x = random.standard_t(random.choice([1, 3, 50]), (24, width))
     x[:, -1] = x[:, 0] + 10.0 ** -random.choice([0, 0, 1, 2, 5]) * x[:, -1]
     x[:, 0] = x[:, 0] > np.median(x[:, 0]) if random.random() < 0.2 else x[:, 0]

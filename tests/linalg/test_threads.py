@@ -1,12 +1,10 @@
-"""Reading ahead on another thread."""
+"""Working ahead on other threads."""
 
 import threading
 
 import pytest
-import torch
 
-from lit_linreg.engine.linalg.rows import Batch
-from lit_linreg.engine.linalg.threads import prefetch
+from lit_linreg.engine.linalg.threads import map_on_threads, prefetch
 
 
 def test_items_come_in_order_and_then_the_error():
@@ -21,7 +19,8 @@ def test_items_come_in_order_and_then_the_error():
 
 
 def test_an_abandoned_pass_stops_reading():
-    threads, made = threading.active_count(), []
+    threads = threading.active_count()
+    made = []
     ahead = prefetch(made.append(item) for item in range(100))
     next(ahead)
     ahead.close()
@@ -29,6 +28,8 @@ def test_an_abandoned_pass_stops_reading():
     assert threading.active_count() <= threads
 
 
-def test_rows_are_taken_alike_from_either_layout():
-    x, rows = torch.arange(12.0).reshape(3, 4).T, torch.tensor([3, 0, 0])
-    assert Batch(x, x).take(rows).x.equal(x.contiguous()[rows])
+def test_a_map_keeps_the_order_and_takes_few_items_ahead():
+    items = iter(range(100))
+    squares = map_on_threads(lambda item: item**2, items, workers=3)
+    assert [next(squares) for _ in range(4)] == [0, 1, 4, 9]
+    assert next(items) == 4 + 3

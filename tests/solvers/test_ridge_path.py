@@ -1,3 +1,5 @@
+"""Ridge regression and the search for its alpha, against scikit-learn and the definitions."""
+
 import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
@@ -80,7 +82,8 @@ def test_a_huge_column_does_not_hide_the_others(unit, shape, val_fraction):
         data = Arrays(np.insert(x, 5, stamp, 1), y[:, 0], val_fraction=val_fraction)
         return analytic(data, ridge="auto")
 
-    huge, plain = auto(unit * seconds), auto(seconds)
+    huge = auto(unit * seconds)
+    plain = auto(seconds)
     assert huge.ridge == plain.ridge < 1e3
     close(huge.analytic.test.mse, plain.analytic.test.mse, 1e-6)
 
