@@ -1,1 +1,6 @@
-"""One `Results` record, and the ways to show it: terminal, figures, JSON and CSV."""
+"""The ways to show a fit's `Results`: as text, as files, as figures and in TensorBoard.
+
+Read summary.py first. It builds the summary from the paragraphs and tables of markup.py, so that
+the terminal, a notebook and report.html (html.py) all show the same content. documents.py writes
+the JSON and CSV files, plots/ draws the figures, and compare/ sets finished runs side by side.
+"""

@@ -1,6 +1,9 @@
-"""The table of coefficients, and the lines under it.
+"""The summary's table of coefficients, and the lines of statistics under it.
 
-Which terms to show when there is no room for all. Long runs of levels give way first.
+A model can have thousands of terms, and the table has room for a few dozen. The longest factors
+(the terms that encode one column of labels) are first collapsed into one line each, and then only
+the largest of the other terms are shown. Arguments named `target` and `term` are indices into
+`results.targets` and `results.terms`.
 """
 
 from __future__ import annotations
@@ -13,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_linreg.engine.report.markup import Grid, Paragraph, Section, number, p_value
-from lit_linreg.engine.solvers.objective import HUBER_THRESHOLD
+from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD
 from lit_linreg.engine.stats.metrics import Array, HuberMetrics, Scored
 from lit_linreg.engine.stats.records import BIAS, STATISTICS, FTest
 from lit_linreg.errors import counted
@@ -21,173 +24,174 @@ from lit_linreg.errors import counted
 if TYPE_CHECKING:
     from lit_linreg.engine.results import Results
 
-MIN_DUMMIES = 5  # columns such as state_AL, state_AK, ... then count as one factor
+MAX_LINES = 30
+# This many one-hot columns, such as state_AL, state_AK and so on, are treated as one factor.
+MIN_ONE_HOT_COLUMNS = 5
+INFERENCE_HEADINGS = ["std error", "t", "p", "95% from", "to"]
 
 
-def folded_runs(results: Results, room: int) -> dict[str, range]:
-    """The factors to fold into a line each, longest first, until the terms take `room` lines."""
-    runs = results.traces.groups | _ready_made_dummies(results)
-    folded, lines = {}, len(results.terms)
-    for name, places in sorted(runs.items(), key=lambda run: -len(run[1])):
-        if lines <= room or len(places) < 2:
+def coefficient_section(results: Results, target: int, max_lines: int = MAX_LINES) -> Section:
+    """Return one target's table of coefficients, its fit statistics and the user's F tests.
+
+    The terms take at most `max_lines` rows of the table.
+    """
+    section: Section = [_coefficient_grid(results, target, max_lines)]
+    sentences = _objective_sentences(results, target) + _inference_sentences(results, target)
+    if sentences:
+        section.append(Paragraph(" ".join(sentences)))
+    for test in results.analytic.tests:
+        if test.factor is None and not math.isnan(test.f[target]):
+            outcome = _f_test_text(results, test, target)
+            section.append(Paragraph(f"Test of {test.hypothesis}: {outcome}."))
+    return section
+
+
+def collapsed_factors(results: Results, max_lines: int) -> dict[str, range]:
+    """Return the factors to show as one line each, with the indices of their terms.
+
+    The longest factors are taken first, until all the terms fit in `max_lines` or none is left.
+    """
+    factors = results.traces.groups | _one_hot_factors(results)
+    collapsed = {}
+    lines = len(results.terms)
+    for name, terms in sorted(factors.items(), key=lambda factor: -len(factor[1])):
+        if lines <= max_lines or len(terms) < 2:
             break
-        folded[name] = places
-        lines -= len(places) - 1
-    return folded
+        collapsed[name] = terms
+        lines -= len(terms) - 1
+    return collapsed
 
 
-def ranked_terms(results: Results, target: int, folded: dict[str, range]) -> NDArray[np.intp]:
-    """All the terms by size, but with those of the folded runs after the others."""
-    is_folded = np.zeros(len(results.terms), dtype=bool)
-    for places in folded.values():
-        is_folded[places] = True
-    return np.lexsort((-np.abs(standardised_weights(results, target)), is_folded))
+def ranked_terms(results: Results, target: int, collapsed: dict[str, range]) -> NDArray[np.intp]:
+    """Return the terms' indices, largest standardised weight first and collapsed factors last."""
+    is_collapsed = np.zeros(len(results.terms), dtype=bool)
+    for terms in collapsed.values():
+        is_collapsed[terms] = True
+    return np.lexsort((-np.abs(standardised_weights(results, target)), is_collapsed))
 
 
 def standardised_weights(results: Results, target: int) -> Array:
-    """Per standard deviation of each term, so that their sizes compare."""
+    """Return each analytic weight times its term's standard deviation, so that sizes compare."""
     weights: Array = results.analytic.weight[target] * results.traces.x_spread
     return weights
 
 
-def _ready_made_dummies(results: Results) -> dict[str, range]:
-    """Neighbouring columns of 0 and 1 whose names share a stem, and whose shares add up to 1."""
-    mean, spread = results.traces.x_mean, results.traces.x_spread
-    binary = np.abs(spread**2 - mean * (1 - mean)) < 1e-9
+def _one_hot_factors(results: Results) -> dict[str, range]:
+    """Find factors that were one-hot encoded before the table was read.
 
-    def stem(place: int) -> str:
-        name = results.terms[place]
-        if not binary[place] or name not in results.columns:
+    Such a factor is a run of adjacent 0/1 columns whose names share a prefix, and whose means add
+    up to at most 1.
+    """
+    mean = results.traces.x_mean
+    variance = results.traces.x_spread**2
+    is_binary = np.abs(variance - mean * (1 - mean)) < 1e-9
+
+    def prefix(term: int) -> str:
+        name = results.terms[term]
+        if not is_binary[term] or name not in results.columns:
             return ""
         return name.rpartition("_")[0] or name.rstrip("0123456789")
 
-    runs = {}
-    for name, group in groupby(range(len(results.terms)), stem):
-        places = list(group)
-        if name and len(places) >= MIN_DUMMIES and mean[places].sum() < 1 + 1e-9:
-            runs[f"{name}*"] = range(places[0], places[-1] + 1)
-    return runs
+    factors = {}
+    for name, group in groupby(range(len(results.terms)), prefix):
+        terms = list(group)
+        if name and len(terms) >= MIN_ONE_HOT_COLUMNS and mean[terms].sum() < 1 + 1e-9:
+            factors[f"{name}*"] = range(terms[0], terms[-1] + 1)
+    return factors
 
 
-MAX_LINES = 30
-INFERENCE = ["std error", "t", "p", "95% from", "to"]
-
-
-def coefficient_section(results: Results, target: int, room: int = MAX_LINES) -> Section:
-    """The terms take at most `room` lines."""
-    lines = _fit_statistics(results, target)
-    for test in results.analytic.tests:
-        if test.factor is None and (outcome := _outcome(results, test, target)):
-            lines.append(f"Test of {test.hypothesis}: {outcome}.")
-    return [_table(results, target, room), *map(Paragraph, lines)]
-
-
-def _table(results: Results, target: int, room: int) -> Grid:
+def _coefficient_grid(results: Results, target: int, max_lines: int) -> Grid:
     fit = results.analytic
-    exact = fit.residual_sd is not None and fit.residual_sd[target] == 0
-    inferred = fit.weight_se is not None and not exact
+    is_exact_fit = fit.residual_sd is not None and fit.residual_sd[target] == 0
+    with_inference = fit.weight_se is not None and not is_exact_fit
     header = ["term" if len(results.targets) == 1 else results.targets[target]]
     header += ["SGD", "analytic"] if results.sgd else ["analytic"]
-    header += INFERENCE if inferred else []
+    header += INFERENCE_HEADINGS if with_inference else []
 
-    folded = folded_runs(results, room)
-    singles = ranked_terms(results, target, folded)
-    if results.lasso.any():  # what it kept, level by level
-        folded, singles = {}, singles[_kept(results, target)[singles]]
-    single_terms = len(singles) - sum(map(len, folded.values()))
-    shown = singles[: min(single_terms, max(room - len(folded), room // 2))]
-    rows = {place: _row(results, target, place, inferred) for place in shown.tolist()}
+    collapsed = collapsed_factors(results, max_lines)
+    ranked = ranked_terms(results, target, collapsed)
+    if results.lasso.any():  # Show the terms that the lasso kept, even single levels of a factor.
+        collapsed = {}
+        ranked = ranked[_has_nonzero_weight(results, target)[ranked]]
+    single_terms = len(ranked) - sum(len(terms) for terms in collapsed.values())
+    # Single terms get at least half of the lines, however many collapsed factors there are.
+    lines_for_single_terms = max(max_lines - len(collapsed), max_lines // 2)
+    shown = ranked[: min(single_terms, lines_for_single_terms)].tolist()
+    row_at = {term: _term_row(results, target, term, with_inference) for term in shown}
     hidden = single_terms - len(shown)
-    for count, (name, places) in enumerate(folded.items(), start=len(shown)):
-        if count < room:
-            rows[places.start] = _folded_row(results, target, name, places)
+    for line, (name, terms) in enumerate(collapsed.items(), start=len(shown)):
+        if line < max_lines:
+            row_at[terms.start] = _factor_row(results, target, name, terms)
         else:
-            hidden += len(places)
+            hidden += len(terms)
 
-    table = [_row(results, target, None, inferred)] if results.has_bias else []
-    table += [rows[place] for place in sorted(rows)]
+    rows = [_term_row(results, target, None, with_inference)] if results.has_bias else []
+    rows += [row_at[term] for term in sorted(row_at)]
     if hidden:
-        table.append([f"... and {hidden:,} more, in coefficients.csv. The largest are shown."])
-    elif folded:
-        table.append(["Every term is in coefficients.csv."])
-    return Grid(header, table)
+        rows.append([f"... and {hidden:,} more, in coefficients.csv. The largest are shown."])
+    elif collapsed:
+        rows.append(["Every term is in coefficients.csv."])
+    return Grid(header, rows)
 
 
-def _kept(results: Results, target: int) -> NDArray[np.bool_]:
-    """The terms that either solver gives a weight."""
-    weights = [each.weight[target] for each in (results.sgd, results.analytic) if each is not None]
-    kept: NDArray[np.bool_] = (np.array(weights) != 0).any(axis=0)
-    return kept
+def _solutions(results: Results) -> list[Scored]:
+    return [results.analytic] if results.sgd is None else [results.sgd, results.analytic]
 
 
-def _row(results: Results, target: int, place: int | None, inferred: bool) -> list[str]:
-    """Of the term at `place`, or of the bias."""
+def _has_nonzero_weight(results: Results, target: int) -> NDArray[np.bool_]:
+    """Return, for each term, whether SGD or the analytic solution gives it a weight."""
+    weights = np.array([solution.weight[target] for solution in _solutions(results)])
+    nonzero: NDArray[np.bool_] = (weights != 0).any(axis=0)
+    return nonzero
 
-    def value(record: Scored, suffix: str = "") -> float:
-        if place is None:
-            return float(getattr(record, f"bias{suffix}")[target])
-        return float(getattr(record, f"weight{suffix}")[target, place])
 
-    name = BIAS if place is None else results.terms[place]
-    if place is not None and name in results.aliased:
+def _term_row(results: Results, target: int, term: int | None, with_inference: bool) -> list[str]:
+    """Return the table's row for one term, or for the bias if `term` is None."""
+
+    def value(solution: Scored, suffix: str = "") -> float:
+        if term is None:
+            return float(getattr(solution, f"bias{suffix}")[target])
+        return float(getattr(solution, f"weight{suffix}")[target, term])
+
+    name = BIAS if term is None else results.terms[term]
+    if term is not None and name in results.aliased:
         name += " (aliased)"
     elif name in results.unidentified:
         name += " (not identified)"
-    solvers = [each for each in (results.sgd, results.analytic) if each is not None]
-    cells = [name, *(number(value(solver), 6) for solver in solvers)]
-    if not inferred:
+    cells = [name, *(number(value(solution), 6) for solution in _solutions(results))]
+    if not with_inference:
         return cells
     se, t, p, lower, upper = (value(results.analytic, f"_{each}") for each in STATISTICS)
-    if math.isnan(t):  # a note says why
-        return cells + ["-"] * len(INFERENCE)
+    if math.isnan(t):  # One of the notes explains why this term has no standard error.
+        return cells + ["-"] * len(INFERENCE_HEADINGS)
     return [*cells, number(se, 4), number(t, 3), p_value(p), number(lower, 4), number(upper, 4)]
 
 
-def _folded_row(results: Results, target: int, name: str, places: range) -> list[str]:
-    remark = counted(len(places), "term")
-    doubtful = {*results.aliased, *results.unidentified}
-    if count := sum(results.terms[place] in doubtful for place in places):
-        remark += f" ({'all' if count == len(places) else f'{count:,}'} not identified)"
+def _factor_row(results: Results, target: int, name: str, terms: range) -> list[str]:
+    """Return the row for a collapsed factor: its number of terms, and their joint F test."""
+    remark = counted(len(terms), "term")
+    unidentified = {*results.aliased, *results.unidentified}
+    count = sum(results.terms[term] in unidentified for term in terms)
+    if count:
+        how_many = "all" if count == len(terms) else f"{count:,}"
+        remark += f" ({how_many} not identified)"
     for test in results.analytic.tests:
-        if test.factor == name and (outcome := _outcome(results, test, target)):
-            remark += f": {outcome}"
+        if test.factor == name and not math.isnan(test.f[target]):
+            remark += f": {_f_test_text(results, test, target)}"
     return [name, remark]
 
 
-def _outcome(results: Results, test: FTest, target: int) -> str:
-    """Nothing where there is no test."""
+def _f_test_text(results: Results, test: FTest, target: int) -> str:
     fit = results.analytic
-    if math.isnan(test.f[target]):
-        return ""
-    freedom = fit.degrees_of_freedom if fit.clusters is None else fit.clusters - 1
-    f, p = number(test.f[target], 4), p_value(test.p[target])
-    return f"F {f} on {test.df:,} and {freedom:,} df, p {p}"
+    denominator_df = fit.degrees_of_freedom if fit.clusters is None else fit.clusters - 1
+    f = number(test.f[target], 4)
+    return f"F {f} on {test.df:,} and {denominator_df:,} df, p {p_value(test.p[target])}"
 
 
-def _fit_statistics(results: Results, target: int) -> list[str]:
+def _objective_sentences(results: Results, target: int) -> list[str]:
+    """Describe the penalty and the loss. Plain least squares needs no description."""
     fit = results.analytic
-    sentences = _objective(results, target)
-    if fit.standard_errors is not None and (fit.residual_sd is None or fit.residual_sd[target] > 0):
-        kind = f"{fit.clusters:,} clusters" if fit.clusters else fit.standard_errors
-        sentences.append(f"Errors: {kind}.")
-        facts = []
-        if fit.residual_sd is not None and fit.adjusted_r2 is not None:
-            unit = "" if (results.traces.train.weight == 1).all() else " at weight 1"
-            sd = number(fit.residual_sd[target], 4)
-            facts.append(f"Residual sd {sd}{unit} on {fit.degrees_of_freedom:,} df")
-            facts.append(f"adjusted R2 {number(fit.adjusted_r2[target], 4)}")
-        if fit.within_r2 is not None:
-            facts.append(f"within R2 {number(fit.within_r2[target], 4)}")
-        if fit.f_statistic is not None and fit.f_p is not None and not math.isnan(fit.f_p[target]):
-            facts.append(f"F {number(fit.f_statistic[target], 4)} (p {p_value(fit.f_p[target])})")
-        if facts:
-            sentences.append(f"{', '.join(facts)}.")
-    return [" ".join(sentences)] if sentences else []
-
-
-def _objective(results: Results, target: int) -> list[str]:
-    """What was minimised, unless it is plain least squares."""
-    fit, sentences = results.analytic, []
+    sentences = []
     if results.lasso.any():
         kept = np.count_nonzero(fit.weight[target])
         terms = counted(len(results.terms), "term")
@@ -204,4 +208,27 @@ def _objective(results: Results, target: int) -> list[str]:
         )
     if fit.duality_gap is not None:
         sentences.append(f"Duality gap {fit.duality_gap[target]:.0e}.")
+    return sentences
+
+
+def _inference_sentences(results: Results, target: int) -> list[str]:
+    """Name the kind of standard errors, and give the residual sd, the R2 values and the F test."""
+    fit = results.analytic
+    has_residuals = fit.residual_sd is None or fit.residual_sd[target] > 0
+    if fit.standard_errors is None or not has_residuals:
+        return []
+    kind = f"{fit.clusters:,} clusters" if fit.clusters else fit.standard_errors
+    sentences = [f"Errors: {kind}."]
+    facts = []
+    if fit.residual_sd is not None and fit.adjusted_r2 is not None:
+        unit = "" if (results.traces.train.weight == 1).all() else " at weight 1"
+        sd = number(fit.residual_sd[target], 4)
+        facts.append(f"Residual sd {sd}{unit} on {fit.degrees_of_freedom:,} df")
+        facts.append(f"adjusted R2 {number(fit.adjusted_r2[target], 4)}")
+    if fit.within_r2 is not None:
+        facts.append(f"within R2 {number(fit.within_r2[target], 4)}")
+    if fit.f_statistic is not None and fit.f_p is not None and not math.isnan(fit.f_p[target]):
+        facts.append(f"F {number(fit.f_statistic[target], 4)} (p {p_value(fit.f_p[target])})")
+    if facts:
+        sentences.append(f"{', '.join(facts)}.")
     return sentences

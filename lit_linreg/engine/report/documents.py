@@ -1,102 +1,49 @@
-"""results.json, coefficients.csv and model.json.
+"""A run's machine-readable files: results.json, coefficients.csv, model.json and influence.csv.
 
-influence.csv: the leverage and Cook's distance of every training row.
+docs/files.md describes their formats, which other programs rely on.
 """
 
 from __future__ import annotations
 
 import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from lit_linreg.engine.files import replacing, spreadsheet_text, write_text
+from lit_linreg.engine.files import CsvWriter, replacing, write_text
 from lit_linreg.engine.stats.metrics import Scored
 from lit_linreg.engine.stats.records import plain
-from lit_linreg.engine.terms.formula import Formula
 from lit_linreg.engine.terms.schema import Column, Schema
 
 if TYPE_CHECKING:
     from lit_linreg.engine.results import Results
 
-
-def write_json(path: Path, value: object) -> None:
-    write_text(path, json.dumps(plain(value), indent=1, ensure_ascii=False) + "\n")
-
-
-def write_documents(folder: Path, results: Results, schema: Schema) -> None:
-    write_json(folder / "results.json", results.to_dict())
-    frame = results.to_frame()
-    frame[["target", "term"]] = frame[["target", "term"]].map(spreadsheet_text)
-    write_text(folder / "coefficients.csv", frame.to_csv(index=False))
-    served = results.sgd or results.analytic
-    model = {
-        "format": _model_format(schema),
-        "targets": results.targets,
-        "columns": [_column(column, schema) for column in schema.columns],
-        "terms": results.terms,
-        "weight": served.weight,
-        "bias": served.bias,
-    }
-    if schema.formula is not None:
-        model |= _formula(schema.formula) | {"originals": _originals(schema, served)}
-    if schema.absorbed:  # their effects are in effects.csv
-        model["absorbed"] = schema.absorbed
-    write_json(folder / "model.json", model)
-
-
-def _model_format(schema: Schema) -> int:
-    """1 wherever a reader of format 1 would serve the model rightly."""
-    has_na_values = any(notation.na_values for notation in schema.notations.values())
-    return 2 if has_na_values or schema.formula is not None or schema.absorbed else 1
-
-
-def _formula(formula: Formula) -> dict[str, Any]:
-    return {
-        "formula": formula.text,
-        "factors": [asdict(factor) for factor in formula.factors],
-        "products": formula.recipes,
-    }
-
-
-def _originals(schema: Schema, served: Scored) -> list[dict[str, Any] | None]:
-    if served.smearing is None:
-        return [None] * len(schema.targets)
-    pairs = zip(schema.originals, served.smearing, strict=True)
-    return [None if each is None else asdict(each) | {"smearing": factor} for each, factor in pairs]
-
-
-def _column(column: Column, schema: Schema) -> dict[str, Any]:
-    notation = schema.notation(column.name)
-    entry: dict[str, Any] = {"name": column.name, "kind": column.kind}
-    if notation.unit:
-        entry["unit"] = notation.unit
-    if notation.na_values:
-        entry["na_values"] = notation.na_values
-    if column.kind != "label":
-        return entry | {"fill": column.fill}
-    if schema.formula is not None:  # its factors have the levels
-        return entry
-    first = int(column.reference)
-    return entry | {
-        "reference": column.levels[0] if first else None,
-        "levels": column.levels[first:],
-        "shares": column.shares[first:],
-    }
-
-
 INFLUENCE = "influence.csv"
 
 
+def write_documents(folder: Path, results: Results, schema: Schema) -> None:
+    """Write results.json, coefficients.csv and model.json into `folder`."""
+    write_json(folder / "results.json", results.to_dict())
+    with _csv_file(folder / "coefficients.csv") as writer:
+        writer.write_frame(results.to_frame())
+    write_json(folder / "model.json", _model_document(results, schema))
+
+
 def write_influence(folder: Path, results: Results) -> None:
-    """Only where every row was kept. Several targets follow one another, in a further column."""
+    """Write influence.csv, with each training row's residual, leverage and Cook's distance.
+
+    Nothing is written unless the fit kept these values for every row. With several targets, the
+    rows are repeated for each target, and a further column names it.
+    """
     table = results.traces.influence
     if table is None:
         return
-    path = folder / INFLUENCE
-    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+    with _csv_file(folder / INFLUENCE) as writer:
         for target, name in enumerate(results.targets):
             columns = {
                 "row": table.row,
@@ -106,5 +53,72 @@ def write_influence(folder: Path, results: Results) -> None:
             }
             frame = pd.DataFrame(columns, copy=False)
             if len(results.targets) > 1:
-                frame["target"] = spreadsheet_text(name)
-            frame.to_csv(file, index=False, header=target == 0)
+                frame["target"] = name
+            writer.write_frame(frame, header=target == 0)
+
+
+def write_json(path: Path, value: object) -> None:
+    """Write `value` atomically as JSON. It may hold dataclasses and arrays; NaN becomes null."""
+    write_text(path, json.dumps(plain(value), indent=1, ensure_ascii=False) + "\n")
+
+
+@contextmanager
+def _csv_file(path: Path) -> Iterator[CsvWriter]:
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        yield CsvWriter(file, line_end=os.linesep)
+
+
+def _model_document(results: Results, schema: Schema) -> dict[str, Any]:
+    """Return the content of model.json, which lets a program predict without this package."""
+    saved = results.sgd or results.analytic
+    document = {
+        "format": _model_format(schema),
+        "targets": results.targets,
+        "columns": [_column_entry(column, schema) for column in schema.columns],
+        "terms": results.terms,
+        "weight": saved.weight,
+        "bias": saved.bias,
+    }
+    if schema.formula is not None:
+        document["formula"] = schema.formula.text
+        document["factors"] = [asdict(factor) for factor in schema.formula.factors]
+        document["products"] = schema.formula.recipes
+        document["originals"] = _original_entries(schema, saved)
+    if schema.absorbed:  # The effects themselves are in effects.csv.
+        document["absorbed"] = schema.absorbed
+    return document
+
+
+def _model_format(schema: Schema) -> int:
+    """Return 1 if a program written for format 1 would predict correctly, and otherwise 2."""
+    has_na_values = any(notation.na_values for notation in schema.notations.values())
+    return 2 if has_na_values or schema.formula is not None or schema.absorbed else 1
+
+
+def _original_entries(schema: Schema, saved: Scored) -> list[dict[str, Any] | None]:
+    """Say for each target how to convert a prediction of log(y) back to y, or None if no log."""
+    if saved.smearing is None:
+        return [None] * len(schema.targets)
+    return [
+        None if original is None else asdict(original) | {"smearing": smearing}
+        for original, smearing in zip(schema.originals, saved.smearing, strict=True)
+    ]
+
+
+def _column_entry(column: Column, schema: Schema) -> dict[str, Any]:
+    notation = schema.notation(column.name)
+    entry: dict[str, Any] = {"name": column.name, "kind": column.kind}
+    if notation.unit:
+        entry["unit"] = notation.unit
+    if notation.na_values:
+        entry["na_values"] = notation.na_values
+    if column.kind != "label":
+        return entry | {"fill": column.fill}
+    if schema.formula is not None:  # The levels are listed under the formula's "factors".
+        return entry
+    first_coded = 1 if column.reference else 0  # A reference level comes first, and has no term.
+    return entry | {
+        "reference": column.levels[0] if column.reference else None,
+        "levels": column.levels[first_coded:],
+        "shares": column.shares[first_coded:],
+    }

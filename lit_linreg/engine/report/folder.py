@@ -1,36 +1,45 @@
-"""A run's folder: which may be used, and keeping it for one writer at a time."""
+"""A run's folder: the names of its files, whether it is free to use, and its lock."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
-from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from lit_linreg.engine.config import CONFIG_HEADER
 from lit_linreg.errors import InputError
 
 CHECKPOINT = "model.ckpt"
 CONFIG = "config.yaml"
-CONFIG_HEADER = "# Written by lit-linreg. `lit-linreg fit --config` runs it again.\n"
 LOCK = ".lock"
-# What a run leaves if it stops before its first checkpoint, and then all that a run can hold.
+# A run that stops before its first checkpoint leaves only these files, none of them worth keeping.
 _LEFTOVERS = (CONFIG, LOCK, "hparams.yaml", "events.out.tfevents.*", ".*.partial")
 _RUN_FILES = (
     *_LEFTOVERS,
-    *(CHECKPOINT, "results.json", "model.json", "report.html"),
-    *("coefficients.csv", "influence.csv", "effects.csv"),
+    CHECKPOINT,
+    "results.json",
+    "model.json",
+    "report.html",
+    "coefficients.csv",
+    "influence.csv",
+    "effects.csv",
 )
 
 
 def is_run_file(path: Path) -> bool:
+    """Return whether `path` is in a run's folder and has the name of a file that runs write."""
     in_run = any((path.parent / name).is_file() for name in (CHECKPOINT, "results.json"))
     return in_run and any(fnmatch(path.name.lower(), pattern) for pattern in _RUN_FILES)
 
 
 def check_unused(folder: Path, flag: str) -> None:
-    """It is new or empty, or has only what a run of ours left before it had anything to keep."""
+    """Raise `InputError` unless a new run can use `folder` without destroying anything.
+
+    The folder may be absent or empty, or hold only the leftovers of a run that stopped before its
+    first checkpoint. `flag` is how the message refers to the folder, such as "--run_dir".
+    """
     if not folder.exists():
         return
     if (folder / CHECKPOINT).is_file():
@@ -42,35 +51,34 @@ def check_unused(folder: Path, flag: str) -> None:
         raise InputError(f"{flag} {folder} is already used. Choose another.")
 
 
-def _has_only_leftovers(folder: Path) -> bool:
-    names = {path.name for path in folder.iterdir()} - {LOCK}
-    if not names:
-        return True
-    ours = CONFIG in names and (folder / CONFIG).read_bytes().startswith(CONFIG_HEADER.encode())
-    return ours and all(any(fnmatch(name, each) for each in _LEFTOVERS) for name in names)
-
-
 def clear_leftovers(folder: Path) -> None:
+    """Delete every file in `folder` except the lock and config.yaml. Call `check_unused` first."""
     for path in folder.iterdir():
         if path.is_file() and path.name not in (LOCK, CONFIG):
             path.unlink()
 
 
-def next_version(series: Path) -> Path:
-    """A new folder `version_N`, which no other run gets too."""
-    versions = (re.fullmatch(r"version_(\d+)", path.name) for path in series.glob("*"))
-    first = max((int(found[1]) for found in versions if found), default=-1) + 1
-    series.mkdir(parents=True, exist_ok=True)
-    for number in count(first):
-        with suppress(FileExistsError):  # another run was quicker
-            (folder := series / f"version_{number}").mkdir()
-            break
-    return folder
+def next_version(parent: Path) -> Path:
+    """Create and return the next folder `version_N` in `parent`. No two runs get the same one."""
+    matches = (re.fullmatch(r"version_(\d+)", path.name) for path in parent.glob("*"))
+    version = max((int(match[1]) for match in matches if match), default=-1) + 1
+    parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        folder = parent / f"version_{version}"
+        try:
+            folder.mkdir()
+        except FileExistsError:  # Another run has just taken this number.
+            version += 1
+        else:
+            return folder
 
 
 @contextmanager
-def held(folder: Path) -> Iterator[None]:
-    """Make the folder, and keep other runs out of it. The system lets go if this process dies."""
+def locked(folder: Path) -> Iterator[None]:
+    """Create `folder` and lock it against other runs, or raise `InputError` if one has locked it.
+
+    The operating system releases the lock if this process dies.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / LOCK)
     try:
@@ -80,6 +88,17 @@ def held(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(OSError):  # Windows keeps an open file, and deletes it on release
+        with suppress(OSError):  # Windows cannot delete an open file, but `release` does so there.
             (folder / LOCK).unlink()
         lock.release()
+
+
+held = locked  # SHIM: use locked
+
+
+def _has_only_leftovers(folder: Path) -> bool:
+    names = {path.name for path in folder.iterdir()} - {LOCK}
+    if not names:
+        return True
+    is_run = CONFIG in names and (folder / CONFIG).read_bytes().startswith(CONFIG_HEADER.encode())
+    return is_run and all(any(fnmatch(name, each) for each in _LEFTOVERS) for name in names)

@@ -1,130 +1,150 @@
-"""Paragraphs and tables, set as plain text or as HTML. Their content is never read as markup.
+"""Paragraphs and tables, and their rendering as plain text, HTML, Markdown or LaTeX.
 
-Paragraphs and tables as Markdown or LaTeX. Their content is never read as markup.
-
-A whole HTML page in one file. It has no script, and its policy forbids any outside request.
+A document is a list of sections, and a section is a list of `Paragraph`s and `Grid`s. Their content
+includes users' column names and labels, so every renderer escapes it.
 """
 
 import html
 import math
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from rich.cells import cell_len
 
 from lit_linreg.errors import printable
 
-WIDTH = 100
+TEXT_WIDTH = 100
 
 
 @dataclass(frozen=True)
 class Paragraph:
+    """A paragraph of plain text. In HTML, a warning is highlighted."""
+
     text: str
     warning: bool = False
 
 
 @dataclass(frozen=True)
 class Grid:
-    """A table. A row with fewer cells than the header ends in a remark that spans the rest."""
+    """A table whose cells are already formatted as text.
+
+    Attributes:
+        header: The columns' headings.
+        rows: The cells. In a row that is shorter than the header, the last cell is a remark that
+            spans the remaining columns.
+        text_columns: How many of the leading columns are aligned left. The others hold numbers,
+            and are aligned right.
+    """
 
     header: list[str]
     rows: list[list[str]]
-    text_columns: int = 1  # these come first, and the rest are numbers
+    text_columns: int = 1
 
 
 Section = list[Paragraph | Grid]
 
 
 def number(value: float, digits: int) -> str:
+    """Format a number to `digits` significant digits, and NaN as "-".
+
+    A number below 1e9 with more whole digits than that is written in full, without an exponent.
+    """
     if math.isnan(value):
         return "-"
     return f"{value:.0f}" if 10**digits <= abs(value) < 1e9 else f"{value:z.{digits}g}"
 
 
 def p_value(value: float) -> str:
-    """Float64 cannot hold the smallest, and they are not zero."""
+    """Format a p-value to two digits. One that underflows float64 is shown as a bound, not as 0."""
     return "<1e-300" if value < 1e-300 else number(value, 2)
 
 
+def _render(
+    sections: Iterable[Section], paragraph: Callable[[Paragraph], str], grid: Callable[[Grid], str]
+) -> list[str]:
+    parts = [part for section in sections for part in section]
+    return [grid(part) if isinstance(part, Grid) else paragraph(part) for part in parts]
+
+
+def _is_remark(grid: Grid, row: list[str], column: int) -> bool:
+    return column == len(row) - 1 and len(row) < len(grid.header)
+
+
+def _is_aligned_left(grid: Grid, row: list[str], column: int) -> bool:
+    return column < grid.text_columns or _is_remark(grid, row, column)
+
+
+# Plain text
+
+
 def as_text(sections: Iterable[Section]) -> str:
-    """With a blank line between sections."""
+    """Render sections for a terminal, with a blank line between them."""
     return "\n\n".join("\n".join(text_lines(section)) for section in sections if section)
 
 
 def text_lines(section: Section) -> list[str]:
+    """Render one section as lines, with its paragraphs wrapped and its tables aligned."""
     lines = []
     for part in section:
-        lines += _aligned(part) if isinstance(part, Grid) else _wrapped(part.text)
+        lines += _aligned_lines(part) if isinstance(part, Grid) else _wrapped_lines(part.text)
     return lines
 
 
-def _aligned(grid: Grid) -> list[str]:
+def _aligned_lines(grid: Grid) -> list[str]:
+    """Pad the cells by their width on a terminal, where an East Asian character counts double."""
     rows = [[printable(cell) for cell in row] for row in [grid.header, *grid.rows]]
     widths = [0] * len(grid.header)
     for row in rows:
-        measured = row if len(row) == len(widths) else row[:-1]
-        for place, cell in enumerate(measured):
-            widths[place] = max(widths[place], cell_len(cell))
+        without_remark = row if len(row) == len(widths) else row[:-1]
+        for column, cell in enumerate(without_remark):
+            widths[column] = max(widths[column], cell_len(cell))
     lines = []
     for row in rows:
         cells = []
-        for place, cell in enumerate(row):
-            padding = " " * (widths[place] - cell_len(cell))
-            is_text = place < grid.text_columns or _is_remark(grid, row, place)
-            cells.append(cell + padding if is_text else padding + cell)
+        for column, cell in enumerate(row):
+            padding = " " * (widths[column] - cell_len(cell))
+            cells.append(cell + padding if _is_aligned_left(grid, row, column) else padding + cell)
         lines.append("  ".join(cells).rstrip())
     return lines
 
 
-def _is_remark(grid: Grid, row: list[str], place: int) -> bool:
-    return place == len(row) - 1 and len(row) < len(grid.header)
-
-
-def _wrapped(text: str) -> list[str]:
-    """A flag stays on one line with its value, ready to be copied."""
+def _wrapped_lines(text: str) -> list[str]:
+    """Wrap text, but keep each flag on one line with its value so that it can be copied."""
     wrapper = textwrap.TextWrapper(
-        WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        TEXT_WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
     )
-    glued = re.sub(r"(--[\w.]+) ", "\\1\0", printable(text))
-    return [line.replace("\0", " ") for line in wrapper.wrap(glued)]
+    # While the text is wrapped, a null character stands in for the space after a flag.
+    unbreakable = re.sub(r"(--[\w.]+) ", "\\1\0", printable(text))
+    return [line.replace("\0", " ") for line in wrapper.wrap(unbreakable)]
 
 
-def as_html(sections: Iterable[Section]) -> str:
-    """A fragment. Notebooks leave the classes named here out of their search for $mathematics$."""
-    parts = [part for section in sections for part in section]
-    body = [_html_table(part) if isinstance(part, Grid) else _html_text(part) for part in parts]
-    return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *body, "</div>"])
+# Markdown
+
+_MARKDOWN_ESCAPES = {sign: f"\\{sign}" for sign in "\\`*_[]|~$"} | {"&": "&amp;", "<": "&lt;"}
 
 
-def escaped(text: str) -> str:
-    return html.escape(printable(text))
+def as_markdown(sections: Iterable[Section]) -> str:
+    """Render sections as Markdown, with pipe tables."""
+    blocks = _render(sections, lambda paragraph: _escape_markdown(paragraph.text), _markdown_table)
+    return "\n\n".join(blocks) + "\n"
 
 
-def _html_text(paragraph: Paragraph) -> str:
-    if paragraph.warning:
-        return f'<p class="warning"><strong>{escaped(paragraph.text)}</strong></p>'
-    return f"<p>{escaped(paragraph.text)}</p>"
+def _escape_markdown(text: str) -> str:
+    return printable(text).translate(str.maketrans(_MARKDOWN_ESCAPES))
 
 
-def _html_table(grid: Grid) -> str:
-    def line(row: list[str], tag: str) -> str:
-        cells = []
-        for place, cell in enumerate(row):
-            remark = _is_remark(grid, row, place)
-            side = "left" if remark or place < grid.text_columns else "right"
-            span = f' colspan="{len(grid.header) - place}"' if remark else ""
-            cells.append(f'<{tag}{span} style="text-align:{side}">{escaped(cell)}</{tag}>')
-        return f"<tr>{''.join(cells)}</tr>"
-
-    head = f"<thead>{line(grid.header, 'th')}</thead>"
-    body = "\n".join(line(row, "td") for row in grid.rows)
-    return f'<div style="overflow-x:auto"><table>{head}<tbody>\n{body}\n</tbody></table></div>'
+def _markdown_table(grid: Grid) -> str:
+    header = [_escape_markdown(cell) for cell in grid.header]
+    alignment = [":--" if column < grid.text_columns else "--:" for column in range(len(header))]
+    rows = [[_escape_markdown(cell) for cell in row] for row in grid.rows]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, alignment, *rows])
 
 
-_MARKDOWN = {sign: f"\\{sign}" for sign in "\\`*_[]|~$"} | {"&": "&amp;", "<": "&lt;"}
-_LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"} | {
+# LaTeX
+
+_LATEX_ESCAPES = {sign: f"\\{sign}" for sign in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
     "~": r"\textasciitilde{}",
@@ -132,50 +152,93 @@ _LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"} | {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "`": r"\textasciigrave{}",
-    "[": "{[}",  # at the start of a row, these two would be read as part of the \\ before it
+    # At the start of a row, these two would be read as part of the \\ that ends the row above.
+    "[": "{[}",
     "*": "{*}",
 }
 
 
-def as_markdown(sections: Iterable[Section]) -> str:
-    parts = [part for section in sections for part in section]
-    blocks = [_pipe_table(p) if isinstance(p, Grid) else _markdown(p.text) for p in parts]
-    return "\n\n".join(blocks) + "\n"
-
-
-def _markdown(text: str) -> str:
-    return printable(text).translate(str.maketrans(_MARKDOWN))
-
-
-def _pipe_table(grid: Grid) -> str:
-    sides = [":--" if place < grid.text_columns else "--:" for place in range(len(grid.header))]
-    header, *rows = ([_markdown(cell) for cell in row] for row in [grid.header, *grid.rows])
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, sides, *rows])
-
-
 def as_latex(sections: Iterable[Section]) -> str:
-    r"""A fragment to \input, which needs no package."""
-    parts = [part for section in sections for part in section]
-    blocks = [_tabular(p) if isinstance(p, Grid) else _latex(p.text) for p in parts]
+    r"""Render sections as a LaTeX fragment for `\input`. It needs no packages."""
+    blocks = _render(sections, lambda paragraph: _escape_latex(paragraph.text), _latex_table)
     return "\n\n".join(blocks) + "\n"
 
 
-def _latex(text: str) -> str:
-    escaped = printable(text).translate(str.maketrans(_LATEX))
-    return re.sub(r"-(?=-)", "-{}", escaped)  # a flag's two hyphens would become a dash
+def _escape_latex(text: str) -> str:
+    escaped = printable(text).translate(str.maketrans(_LATEX_ESCAPES))
+    return re.sub(r"-(?=-)", "-{}", escaped)  # LaTeX would join a flag's two hyphens into a dash.
 
 
-def _tabular(grid: Grid) -> str:
+def _latex_table(grid: Grid) -> str:
+    """Return a `tabular`, in which a row of empty cells becomes a horizontal rule."""
+
     def line(row: list[str]) -> str:
-        return " & ".join(map(_latex, row)) + r" \\" if any(row) else r"\hline"
+        if not any(row):
+            return r"\hline"
+        return " & ".join(map(_escape_latex, row)) + r" \\"
 
-    sides = "l" * grid.text_columns + "r" * (len(grid.header) - grid.text_columns)
+    alignment = "l" * grid.text_columns + "r" * (len(grid.header) - grid.text_columns)
     body = [r"\hline", line(grid.header), r"\hline", *map(line, grid.rows), r"\hline"]
-    return "\n".join([rf"\begin{{tabular}}{{{sides}}}", *body, r"\end{tabular}"])
+    return "\n".join([rf"\begin{{tabular}}{{{alignment}}}", *body, r"\end{tabular}"])
 
 
-POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-STYLE = """
+# HTML
+
+
+def as_html(sections: Iterable[Section]) -> str:
+    """Render sections as an HTML fragment, for a notebook or for `html_page`."""
+    body = _render(sections, _html_paragraph, _html_table)
+    # These classes stop a notebook from typesetting the text between two $ signs as mathematics.
+    return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *body, "</div>"])
+
+
+def html_page(title: str, body: str) -> str:
+    """Return a self-contained HTML page. `title` is plain text, and `body` is already HTML.
+
+    The page has no script, and its content security policy forbids any request to the network.
+    """
+    return "\n".join(
+        [
+            "<!doctype html>",
+            '<html lang="en">',
+            '<head><meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f'<meta http-equiv="Content-Security-Policy" content="{_SECURITY_POLICY}">',
+            f"<title>{escape_html(title)}</title>",
+            f"<style>{_STYLE}</style></head>",
+            f"<body>\n{body}\n</body></html>\n",
+        ]
+    )
+
+
+def escape_html(text: str) -> str:
+    """Return text that is safe inside an HTML element or attribute."""
+    return html.escape(printable(text))
+
+
+def _html_paragraph(paragraph: Paragraph) -> str:
+    if paragraph.warning:
+        return f'<p class="warning"><strong>{escape_html(paragraph.text)}</strong></p>'
+    return f"<p>{escape_html(paragraph.text)}</p>"
+
+
+def _html_table(grid: Grid) -> str:
+    def line(row: list[str], tag: str) -> str:
+        cells = []
+        for column, cell in enumerate(row):
+            side = "left" if _is_aligned_left(grid, row, column) else "right"
+            is_remark = _is_remark(grid, row, column)
+            span = f' colspan="{len(grid.header) - column}"' if is_remark else ""
+            cells.append(f'<{tag}{span} style="text-align:{side}">{escape_html(cell)}</{tag}>')
+        return f"<tr>{''.join(cells)}</tr>"
+
+    head = f"<thead>{line(grid.header, 'th')}</thead>"
+    body = "\n".join(line(row, "td") for row in grid.rows)
+    return f'<div style="overflow-x:auto"><table>{head}<tbody>\n{body}\n</tbody></table></div>'
+
+
+_SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 62rem;
   margin: 0 auto; padding: 1.5rem 1rem 3rem; overflow-wrap: break-word; }
 h1 { font-size: 1.7rem; line-height: 1.25; margin: 0 0 .3rem; }
@@ -208,19 +271,3 @@ tbody tr:nth-child(even) { background: #f3f5f8; }
   h2, h3 { break-after: avoid; }
 }
 """
-
-
-def html_page(title: str, body: str) -> str:
-    """`title` is text, and `body` is HTML."""
-    return "\n".join(
-        [
-            "<!doctype html>",
-            '<html lang="en">',
-            '<head><meta charset="utf-8">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
-            f"<title>{escaped(title)}</title>",
-            f"<style>{STYLE}</style></head>",
-            f"<body>\n{body}\n</body></html>\n",
-        ]
-    )

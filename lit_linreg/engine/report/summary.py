@@ -1,8 +1,7 @@
-"""What the summary says, for a terminal and for a notebook alike.
+"""The summary of a fit: what the command prints at the end, and what `print(results)` shows.
 
-What the summary says of cross-validation.
-
-What the commands print.
+The summary is a list of sections (see markup.py), so it can be rendered as text or as HTML.
+Arguments named `target` are indices into `results.targets`.
 """
 
 from __future__ import annotations
@@ -15,14 +14,25 @@ import numpy as np
 
 from lit_linreg.engine.report.coefficients import coefficient_section
 from lit_linreg.engine.report.markup import Grid, Paragraph, Section, as_text, number, text_lines
-from lit_linreg.engine.stats.metrics import CrossValidation, HuberMetrics, Metrics, QuantileMetrics
+from lit_linreg.engine.solvers.losses import LOSSES
+from lit_linreg.engine.stats.metrics import Array, CrossValidation, Metrics
 from lit_linreg.engine.stats.records import RanOn
 from lit_linreg.errors import Note, counted, listing
 
 if TYPE_CHECKING:
     from lit_linreg.engine.results import Results
 
-_KINDS = {
+# With more targets than this, each gets one row of scores instead of tables of its own.
+MAX_DETAILED_TARGETS = 3
+MAX_TARGET_ROWS = 40
+MAX_LISTED_COLUMNS = 14
+
+# The scores of `Loss.metric_names` that get a column, where they take the place of the MSE.
+_LOSS_HEADINGS = {"huber": "Huber loss", "pinball": "pinball", "below": "below"}
+_HEADINGS = {"mse": "MSE", "rmse": "RMSE", "mae": "MAE", "r2": "R2", **_LOSS_HEADINGS}
+_COMMON_METRICS = ("rmse", "mae", "r2")
+_COLUMN_KINDS = {"number": "Numbers", "date": "Dates, as days since 1970", "label": "Labels"}
+_FOLD_KINDS = {
     "random": "random folds",
     "ordered": "folds of consecutive rows",
     "group": "folds of whole groups",
@@ -30,63 +40,51 @@ _KINDS = {
 }
 
 
-def folds_paragraph(cv: CrossValidation, target: int | None) -> Paragraph:
-    """How the folds were made, and how far one target's scores spread over them."""
-    text = f"cv: {cv.folds:,} {_KINDS[cv.split]}."
-    if target is not None:
-        errors = np.array([fold.rmse[target] for fold in cv.per_fold])
-        text += f" RMSE by fold: {_spread(errors)}."
-        r2 = np.array([fold.r2[target] for fold in cv.per_fold])
-        if not np.isnan(r2).any():
-            text += f" R2: {_spread(r2)}."
-    if cv.optimistic:
-        text += " These scores are optimistic, since the same folds chose alpha."
-    return Paragraph(text)
-
-
-def _spread(values: np.ndarray) -> str:
-    ends = f"{number(values.min(), 3)} to {number(values.max(), 3)}"
-    return f"{ends}, sd {number(values.std(ddof=1), 2)}"
-
-
-MAX_TARGETS = 3  # more than this get a row each, in place of their tables
-MAX_TARGET_ROWS = 40
-METRICS = ["MSE", "RMSE", "MAE", "R2"]
-KINDS = {"number": "Numbers", "date": "Dates, as days since 1970", "label": "Labels"}
+def summary(results: Results) -> str:
+    """Return the summary of a fit as plain text."""
+    return as_text(summary_sections(results))
 
 
 def summary_sections(results: Results) -> list[Section]:
-    sections = [opening(results)]
-    if len(results.targets) > MAX_TARGETS:
-        sections.append(target_section(results))
+    """Return the summary's sections: the data, the coefficients, the scores and the notes."""
+    sections = [data_section(results)]
+    if len(results.targets) > MAX_DETAILED_TARGETS:
+        sections.append(_many_targets_section(results))
     else:
         for target in range(len(results.targets)):
             sections += [coefficient_section(results, target), score_section(results, target)]
+    # The note that SGD has not converged is held back for the last line.
     closing = note_paragraphs(note for note in results.notes if note.code != "not_converged")
     if results.ran_on is not None:
-        closing.append(Paragraph(ran_on(results.ran_on)))
-    closing.append(Paragraph(verdict(results), warning=results.converged is False))
+        closing.append(Paragraph(hardware_sentence(results.ran_on)))
+    closing.append(Paragraph(convergence_sentence(results), warning=results.converged is False))
     return [*sections, closing]
 
 
-def opening(results: Results) -> Section:
-    rows = ", ".join(f"{count:,} {name}" for name, count in results.rows.items() if count)
+def data_section(results: Results) -> Section:
+    """Return the opening lines, which say what was fitted and how each column was read."""
+    rows = ", ".join(f"{count:,} {split}" for split, count in results.rows.items() if count)
     terms = counted(len(results.terms), "term")
     lines = [f"{results.data}: {listing(results.targets)} from {terms}. Rows: {rows}."]
     if results.formula is not None:
         lines.append(f"Formula: {results.formula}")
     if results.where is not None:
         lines.append(f"Where: {results.where}")
-    levels = results.reference_levels
-    for kind, title in KINDS.items():
+
+    references = results.reference_levels
+
+    def with_reference(name: str) -> str:
+        return f"{name} (against {references[name]})" if name in references else name
+
+    for kind, title in _COLUMN_KINDS.items():
         names = [name for name, read_as in results.columns.items() if read_as == kind]
-        against = levels if kind == "label" else {}
-        shown = [f"{name} (against {against[name]})" if name in against else name for name in names]
-        if shown:
-            lines.append(f"{title}: {listing(shown, 14)}.")
-    if made := [name for name in levels if results.columns.get(name) != "label"]:
-        shown = [f"{name} (against {levels[name]})" for name in made]
-        lines.append(f"Labels made by the formula: {listing(shown, 14)}.")
+        if kind == "label":
+            names = [with_reference(name) for name in names]
+        if names:
+            lines.append(f"{title}: {listing(names, MAX_LISTED_COLUMNS)}.")
+    made = [with_reference(name) for name in references if results.columns.get(name) != "label"]
+    if made:
+        lines.append(f"Labels made by the formula: {listing(made, MAX_LISTED_COLUMNS)}.")
     if results.absorbed:
         shown = [f"{name} ({counted(count, 'level')})" for name, count in results.absorbed.items()]
         lines.append(f"Absorbed: {listing(shown)}.")
@@ -94,129 +92,166 @@ def opening(results: Results) -> Section:
 
 
 def score_section(results: Results, target: int) -> Section:
-    folds = [] if results.cv is None else [folds_paragraph(results.cv, target)]
-    return [scores(results, target), *folds]
-
-
-def scores(results: Results, target: int) -> Grid:
-    solvers = {
-        "SGD": results.sgd,
-        "analytic": results.analytic,
-        "predict the mean" if results.loss == "mse" else "best constant": results.baseline,
-    }
-    header = ["", "", *metric_names(results.analytic.train)]
-    original = results.traces.originals[target]
-    if original is not None:
-        header += [f"{original}: RMSE", "MAE", "R2"]
-    rows = []
-    for split in ("train", "val", "test"):
-        heading = split
-        for name, scored in solvers.items():
-            if scored is None or (metrics := getattr(scored, split)) is None:
-                continue
-            cells = metric_cells(metrics, target)
-            if original is not None and (own := (scored.original_units or {}).get(split)):
-                cells += metric_cells(own, target)[1:]
-            rows.append([heading, name, *cells])
-            heading = ""
+    """Return one target's table of scores, with a line on the folds if it was cross-validated."""
+    section: Section = [_score_grid(results, target)]
     if results.cv is not None:
-        cells = ["cv", "analytic", *metric_cells(results.cv.metrics, target)]
-        rows.append([*cells, *[""] * (len(header) - len(cells))])
-    return Grid(header, rows, text_columns=2)
+        section.append(_folds_paragraph(results.cv, target))
+    return section
 
 
-def target_section(results: Results) -> Section:
-    """A row for each target, as for a linear probe: the scores of the weights that were saved."""
-    served = results.sgd or results.analytic
-    split = "test" if served.test else "val" if served.val else "train"
-    metrics = getattr(served, split)
-    header = ["target", *(f"{split} {name}" for name in metric_names(metrics))]
-    header += ["train R2"] if split != "train" else []
-    header += ["cv RMSE", "cv R2"] if results.cv is not None else []
-    header += ["ridge alpha"] if results.ridge.any() else []
-    header += ["lasso alpha", "terms kept"] if results.lasso.any() else []
-    rows = []
-    for target, name in enumerate(results.targets[:MAX_TARGET_ROWS]):
-        rows.append([name, *metric_cells(metrics, target)])
-        if split != "train":
-            rows[-1].append(metric_cells(served.train, target)[-1])
-        if results.cv is not None:
-            rows[-1] += metric_cells(results.cv, target)[1::2]
-        if results.ridge.any():
-            rows[-1].append(number(results.ridge[target], 4))
-        if results.lasso.any():
-            kept = np.count_nonzero(served.weight[target])
-            rows[-1] += [number(results.lasso[target], 4), f"{kept:,}"]
-    if (more := len(results.targets) - MAX_TARGET_ROWS) > 0:
-        rows.append([f"... and {counted(more, 'more target')}, in results.json."])
-    line = "The coefficients are in coefficients.csv."
-    if len(r2 := metrics.r2[~np.isnan(metrics.r2)]):
-        spread = f"median {np.median(r2):z.4f}, from {r2.min():z.4f} to {r2.max():z.4f}"
-        line = f"R2 on the {split} rows: {spread}. {line}"
-    if any(test.factor is None for test in results.analytic.tests):
-        line += " The tests are in results.json."
-    folds = [] if results.cv is None else [folds_paragraph(results.cv, None)]
-    return [Grid(header, rows), Paragraph(line), *folds]
-
-
-def metric_names(metrics: Metrics) -> list[str]:
-    """A robust loss stands in for the MSE, whose root is there anyway."""
-    if isinstance(metrics, QuantileMetrics):
-        return ["pinball", "below", *METRICS[1:]]
-    return ["Huber loss", *METRICS[1:]] if isinstance(metrics, HuberMetrics) else METRICS
-
-
-def metric_cells(metrics: Metrics, target: int) -> list[str]:
-    r2 = float(metrics.r2[target])
-    errors = [number(values[target], 6) for values in (metrics.mse, metrics.rmse, metrics.mae)]
-    if isinstance(metrics, QuantileMetrics):
-        below = metrics.below[target]
-        errors[:1] = [
-            number(metrics.pinball[target], 6),
-            "-" if np.isnan(below) else f"{below:.1%}",
-        ]
-    elif isinstance(metrics, HuberMetrics):
-        errors[0] = number(metrics.huber[target], 6)
-    return [*errors, f"{r2:z.4f}" if abs(r2) < 1e4 else number(r2, 4)]
+def scores_table(heading: str, targets: Sequence[str], metrics: Metrics) -> str:
+    """Return the table that `validate` and `test` print: a row of scores for each target."""
+    names = _metric_names(metrics)
+    header = [heading, *(_HEADINGS[name] for name in names)]
+    rows = [[name, *_cells(metrics, names, target)] for target, name in enumerate(targets)]
+    return as_text([[Grid(header, rows)]])
 
 
 def note_paragraphs(notes: Iterable[Note]) -> Section:
+    """Return a paragraph for each note, starting with "Warning:" or "Note:"."""
     return [
-        Paragraph(f"{'Warning' if note.serious else 'Note'}: {note.message}", note.serious)
+        Paragraph(f"{'Warning' if note.serious else 'Note'}: {note.message}", warning=note.serious)
         for note in notes
     ]
 
 
-def ran_on(run: RanOn) -> str:
-    counts = Counter(rank.device for rank in run.ranks)
-    place = listing((name if n == 1 else f"{n} x {name}" for name, n in counts.items()), 4)
-    if len(run.ranks) > 1:
-        hosts = counted(len({rank.host for rank in run.ranks}), "host")
-        how = ", ".join(filter(None, [run.strategy, run.backend]))
-        place = f"{len(run.ranks)} ranks ({how}) on {hosts}: {place},"
-    speed = f"{run.rows_per_second:,.0f} rows a second"
-    return f"Ran on {place} in {number(run.seconds, 2)} s, at {speed}."
+def note_lines(notes: Iterable[Note]) -> list[str]:
+    """Return notes as wrapped lines for a terminal."""
+    return text_lines(note_paragraphs(notes))
 
 
-def verdict(results: Results) -> str:
+def hardware_sentence(ran_on: RanOn) -> str:
+    """Return a sentence that says which devices the fit ran on, and how fast."""
+    counts = Counter(rank.device for rank in ran_on.ranks)
+    devices = [name if count == 1 else f"{count} x {name}" for name, count in counts.items()]
+    place = listing(devices, 4)
+    if len(ran_on.ranks) > 1:
+        hosts = counted(len({rank.host for rank in ran_on.ranks}), "host")
+        strategy = ", ".join(filter(None, [ran_on.strategy, ran_on.backend]))
+        place = f"{len(ran_on.ranks)} ranks ({strategy}) on {hosts}: {place},"
+    speed = f"{ran_on.rows_per_second:,.0f} rows a second"
+    return f"Ran on {place} in {number(ran_on.seconds, 2)} s, at {speed}."
+
+
+def convergence_sentence(results: Results) -> str:
+    """Return the summary's last line, which says whether SGD reached the analytic solution."""
     if results.sgd is None:
         return "Solved analytically; SGD was not run."
     if not results.converged:
-        return "Warning: " + next(n.message for n in results.notes if n.code == "not_converged")
+        note = next(note for note in results.notes if note.code == "not_converged")
+        return f"Warning: {note.message}"
     return (
         f"SGD converged to the analytic solution in {counted(results.sgd.epochs, 'epoch')}: "
         f"gap {results.gap:.1e}, coefficient gap {results.coefficient_gap:.1e}."
     )
 
 
-def summary(results: Results) -> str:
-    return as_text(summary_sections(results))
+def _score_grid(results: Results, target: int) -> Grid:
+    """Return a row for each split and solver. A log(y) target is also scored in the units of y."""
+    baseline = "predict the mean" if LOSSES[results.loss].is_quadratic else "best constant"
+    solvers = {"SGD": results.sgd, "analytic": results.analytic, baseline: results.baseline}
+    names = _metric_names(results.analytic.train)
+    header = ["", "", *(_HEADINGS[name] for name in names)]
+    original = results.traces.originals[target]
+    if original is not None:
+        header += [f"{original}: RMSE", "MAE", "R2"]
+    rows = []
+    for split in ("train", "val", "test"):
+        heading = split  # Only the first row of a split names it.
+        for solver, scored in solvers.items():
+            if scored is None or getattr(scored, split) is None:
+                continue
+            cells = _cells(getattr(scored, split), names, target)
+            unlogged = (scored.original_units or {}).get(split)
+            if original is not None and unlogged is not None:
+                cells += _cells(unlogged, _COMMON_METRICS, target)
+            rows.append([heading, solver, *cells])
+            heading = ""
+    if results.cv is not None:
+        row = ["cv", "analytic", *_cells(results.cv.metrics, names, target)]
+        rows.append(row + [""] * (len(header) - len(row)))
+    return Grid(header, rows, text_columns=2)
 
 
-def note_lines(notes: Iterable[Note]) -> list[str]:
-    return text_lines(note_paragraphs(notes))
+def _many_targets_section(results: Results) -> Section:
+    """Return a row of scores for each target, as suits a linear probe, and no coefficients.
+
+    The scores are those of the saved weights, on the test, validation or training rows, whichever
+    is the first of these to exist.
+    """
+    saved = results.sgd or results.analytic
+    split = next(name for name in ("test", "val", "train") if getattr(saved, name) is not None)
+    metrics: Metrics = getattr(saved, split)
+    targets = range(min(len(results.targets), MAX_TARGET_ROWS))
+
+    def column(scores: Metrics, name: str) -> list[str]:
+        return [_cell(scores, name, target) for target in targets]
+
+    columns = {"target": results.targets[:MAX_TARGET_ROWS]}
+    for name in _metric_names(metrics):
+        columns[f"{split} {_HEADINGS[name]}"] = column(metrics, name)
+    if split != "train":
+        columns["train R2"] = column(saved.train, "r2")
+    if results.cv is not None:
+        columns["cv RMSE"] = column(results.cv, "rmse")
+        columns["cv R2"] = column(results.cv, "r2")
+    if results.ridge.any():
+        columns["ridge alpha"] = [number(results.ridge[target], 4) for target in targets]
+    if results.lasso.any():
+        columns["lasso alpha"] = [number(results.lasso[target], 4) for target in targets]
+        columns["terms kept"] = [f"{np.count_nonzero(saved.weight[each]):,}" for each in targets]
+    rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    omitted = len(results.targets) - len(targets)
+    if omitted:
+        rows.append([f"... and {counted(omitted, 'more target')}, in results.json."])
+
+    sentences = []
+    r2 = metrics.r2[~np.isnan(metrics.r2)]
+    if len(r2):
+        spread = f"median {np.median(r2):z.4f}, from {r2.min():z.4f} to {r2.max():z.4f}"
+        sentences.append(f"R2 on the {split} rows: {spread}.")
+    sentences.append("The coefficients are in coefficients.csv.")
+    if any(test.factor is None for test in results.analytic.tests):
+        sentences.append("The tests are in results.json.")
+    section: Section = [Grid(list(columns), rows), Paragraph(" ".join(sentences))]
+    if results.cv is not None:
+        section.append(_folds_paragraph(results.cv, target=None))
+    return section
 
 
-def scores_table(heading: str, targets: Sequence[str], metrics: Metrics) -> str:
-    rows = [[name, *metric_cells(metrics, target)] for target, name in enumerate(targets)]
-    return as_text([[Grid([heading, *metric_names(metrics)], rows)]])
+def _folds_paragraph(cv: CrossValidation, target: int | None) -> Paragraph:
+    """Say how the folds were made and, given a target, how its scores vary between them."""
+    text = f"cv: {cv.folds:,} {_FOLD_KINDS[cv.split]}."
+    if target is not None:
+        rmse = np.array([fold.rmse[target] for fold in cv.per_fold])
+        text += f" RMSE by fold: {_range_and_sd(rmse)}."
+        r2 = np.array([fold.r2[target] for fold in cv.per_fold])
+        if not np.isnan(r2).any():
+            text += f" R2: {_range_and_sd(r2)}."
+    if cv.optimistic:
+        text += " These scores are optimistic, since the same folds chose alpha."
+    return Paragraph(text)
+
+
+def _range_and_sd(values: Array) -> str:
+    extent = f"{number(values.min(), 3)} to {number(values.max(), 3)}"
+    return f"{extent}, sd {number(values.std(ddof=1), 2)}"
+
+
+def _metric_names(metrics: Metrics) -> list[str]:
+    """Return the scores to show. A robust loss replaces the MSE, whose root is shown anyway."""
+    of_loss = [name for name in _LOSS_HEADINGS if hasattr(metrics, name)]
+    return [*(of_loss or ["mse"]), *_COMMON_METRICS]
+
+
+def _cells(metrics: Metrics, names: Sequence[str], target: int) -> list[str]:
+    return [_cell(metrics, name, target) for name in names]
+
+
+def _cell(metrics: Metrics, name: str, target: int) -> str:
+    value = float(getattr(metrics, name)[target])
+    if name == "r2":
+        return f"{value:z.4f}" if abs(value) < 1e4 else number(value, 4)
+    if name == "below":
+        return "-" if np.isnan(value) else f"{value:.1%}"
+    return number(value, 6)

@@ -1,4 +1,4 @@
-"""What the plots share: titles, labels and dots."""
+"""The helpers that all the plots share: the style, titles, axis labels and scatter plots."""
 
 from __future__ import annotations
 
@@ -8,60 +8,79 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import NullLocator
+from numpy.typing import NDArray
 
 from lit_linreg.engine.stats.metrics import Array
-from lit_linreg.engine.stats.records import Sample
+from lit_linreg.engine.stats.plot_data import Sample
 from lit_linreg.errors import printable
 
 if TYPE_CHECKING:
     from lit_linreg.engine.results import Results
 
 STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # a column named $x$ stays text
+    "text.parse_math": False,  # A column named $x$ must not be typeset as mathematics.
     "text.usetex": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.titley": 1.02,  # a fixed place saves measuring every label
+    "axes.titley": 1.02,  # With a fixed position, matplotlib need not measure every label.
     "axes.formatter.limits": (-4, 7),
     "axes.formatter.useoffset": False,
 }
-LONELY = 0.04  # of the axes: a faint dot this far from the next is drawn again, to be seen
+# A value is isolated if its nearest neighbour is further away than this share of the range.
+ISOLATED_DISTANCE = 0.04
 
 
-def short(text: str, most: int = 40) -> str:
+def set_labels(axes: Axes, results: Results, *, title: str, x: str, y: str) -> None:
+    """Set the axis labels, and a title that names the data and, if there are several, the target."""
+    file_name = results.data.replace("\\", "/").rsplit("/", 1)[-1]
+    target = f" ({shorten(results.targets[0], 20)})" if len(results.targets) > 1 else ""
+    axes.set(title=f"{shorten(file_name, 30)}: {title}{target}", xlabel=x, ylabel=y)
+
+
+def shorten(text: str, max_length: int = 40) -> str:
+    """Return text for a label, with an ellipsis in place of its middle if it is too long."""
     text = printable(text)
-    return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
+    if len(text) <= max_length:
+        return text
+    return f"{text[: max_length // 2 - 1]}…{text[-max_length // 2 :]}"
 
 
-def label(axes: Axes, results: Results, title: str, x: str, y: str) -> None:
-    name = short(results.data.replace("\\", "/").rsplit("/", 1)[-1], 30)
-    target = f" ({short(results.targets[0], 20)})" if len(results.targets) > 1 else ""
-    axes.set(title=f"{name}: {title}{target}", xlabel=x, ylabel=y)
+def describe_rows(results: Results, sample: Sample, drawn: int | None = None) -> str:
+    """Return a phrase such as "test rows", or "2,000 of 9,000 test rows, with the extremes".
 
-
-def which_rows(results: Results, sample: Sample, shown: int | None = None) -> str:
-    """For a label. It says so where the rows are thinned."""
-    shown, count = shown or len(sample.y), results.rows[sample.split]
+    `drawn` is the number of rows in the plot, if that is not the whole of `sample`.
+    """
+    drawn = drawn or len(sample.y)
+    total = results.rows[sample.split]
     rows = f"{'training' if sample.split == 'train' else sample.split} rows"
-    return rows if shown >= count else f"{shown:,} of {count:,} {rows}, with the extremes"
+    return rows if drawn >= total else f"{drawn:,} of {total:,} {rows}, with the extremes"
 
 
-def plain_log(axis: Axis) -> None:
+def format_log_axis(axis: Axis) -> None:
+    """Label a logarithmic axis as 1e-03, since `STYLE` turns off matplotlib's typeset powers."""
     axis.set_major_formatter("{x:.0e}")
     axis.set_minor_locator(NullLocator())
 
 
-def dots(axes: Axes, x: Array, y: Array, color: str = "C0", name: str | None = None) -> None:
-    few = len(x) < 100
-    style: dict[str, Any] = {"linestyle": "", "marker": "o", "color": color, "label": name}
-    axes.plot(x, y, markersize=6 if few else 3, alpha=1 if few else 0.5, **style)
-    if not few and (lonely := _lonely(x) | _lonely(y)).any():
-        axes.scatter(x[lonely], y[lonely], s=30, color=color)
+def scatter(axes: Axes, x: Array, y: Array, color: str = "C0", label: str | None = None) -> None:
+    """Draw a dot for each point.
+
+    With 100 points or more the dots are small and translucent. Isolated points are then drawn
+    again in full colour, so that outliers stay visible.
+    """
+    style: dict[str, Any] = {"linestyle": "", "marker": "o", "color": color, "label": label}
+    if len(x) < 100:
+        axes.plot(x, y, markersize=6, alpha=1, **style)
+        return
+    axes.plot(x, y, markersize=3, alpha=0.5, **style)
+    isolated = _is_isolated(x) | _is_isolated(y)
+    if isolated.any():
+        axes.scatter(x[isolated], y[isolated], s=30, color=color)
 
 
-def _lonely(values: Array) -> Any:
-    """Which values lie far from every other."""
+def _is_isolated(values: Array) -> NDArray[np.bool_]:
     order = values.argsort()
-    steps = np.diff(values[order].astype(float))
-    far = np.r_[True, steps > LONELY * steps.sum(), True]
-    return (far[:-1] & far[1:])[order.argsort()]
+    gaps = np.diff(values[order].astype(float))
+    is_wide = np.r_[True, gaps > ISOLATED_DISTANCE * gaps.sum(), True]
+    wide_on_both_sides: NDArray[np.bool_] = is_wide[:-1] & is_wide[1:]
+    return wide_on_both_sides[order.argsort()]
