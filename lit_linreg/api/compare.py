@@ -1,6 +1,5 @@
-"""`compare`: runs side by side. It imports neither torch nor Lightning."""
+"""`compare`: a table of several runs side by side. It imports neither torch nor Lightning."""
 
-import csv
 import io
 import os
 import warnings
@@ -8,9 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lit_linreg.engine.files import spreadsheet_text, write_text
-from lit_linreg.engine.report.compare.runs import Run, gather_runs
-from lit_linreg.engine.report.compare.table import Line, columns_of, comparison_lines, doubts
+from lit_linreg.engine.files import CsvWriter, write_text
+from lit_linreg.engine.report.compare.caveats import comparison_warnings
+from lit_linreg.engine.report.compare.runs import FinishedRun, gather_runs
+from lit_linreg.engine.report.compare.side_by_side import Line, comparison_lines, run_columns
 from lit_linreg.engine.report.folder import is_run_file
 from lit_linreg.engine.report.markup import (
     Grid,
@@ -32,11 +32,14 @@ MAX_PRINTED_TERMS = 60
 
 
 def compare(*runs: Any) -> "Comparison":
-    """Set runs side by side. Issues a `FitWarning` if their scores do not compare.
+    """Return a table of the runs' coefficients, their scores, and the options that differ.
+
+    A `FitWarning` is issued if the scores are not comparable, for instance because the runs were
+    tested on different rows.
 
     Args:
-        runs: Runs' folders, folders of runs, fitted models or their `results`; or one list of
-            these; or one dict of them, whose keys are the headings.
+        runs: Each is a run's folder, a folder of runs, a fitted model or a model's `results`. You
+            can also pass one list of these, or one dict whose keys become the headings.
     """
     comparison = Comparison(gather_runs(runs))
     for message in comparison.warnings:
@@ -45,14 +48,18 @@ def compare(*runs: Any) -> "Comparison":
 
 
 class Comparison:
-    """Print it for the table, or `save` it."""
+    """The table that `compare` returns. Print it, `save` it, or convert it with `to_frame`.
 
-    def __init__(self, runs: Sequence[Run]) -> None:
+    Attributes:
+        warnings: The reasons, if any, why the runs' scores are not comparable.
+    """
+
+    def __init__(self, runs: Sequence[FinishedRun]) -> None:
         self._runs = runs
-        columns = columns_of(runs)
+        columns = run_columns(runs)
         self._headings = [column.heading for column in columns]
         self._lines = comparison_lines(columns)
-        self.warnings = doubts(runs)
+        self.warnings = comparison_warnings(runs)
 
     def __repr__(self) -> str:
         return as_text(self._sections(MAX_PRINTED_TERMS))
@@ -61,16 +68,23 @@ class Comparison:
         return as_html(self._sections(MAX_PRINTED_TERMS))
 
     def to_frame(self) -> "pd.DataFrame":
-        """A column for each run, at full precision. The index is each row's part and name."""
-        import pandas as pd  # slow to import, and needed only here
+        """Return the table at full precision, with a column for each target of each run.
+
+        The index has two levels, `part` and `name`, as in `("score", "test RMSE")`.
+        """
+        import pandas as pd  # pandas is slow to import, and the command does not need it.
 
         labels = [(line.part, line.name) for line in self._lines]
-        index = pd.MultiIndex.from_tuples(labels, names=["part", "name"])
-        return pd.DataFrame([line.cells for line in self._lines], index, self._headings, object)
+        return pd.DataFrame(
+            [line.cells for line in self._lines],
+            index=pd.MultiIndex.from_tuples(labels, names=["part", "name"]),
+            columns=self._headings,
+            dtype=object,
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the table as Markdown (.md), LaTeX (.tex), CSV or HTML, by the suffix."""
-        file = self._free(path)
+        """Write the whole table in the format that the suffix names: .md, .tex, .csv or .html."""
+        file = self._checked_output(path)
         match file.suffix.lower():
             case ".md":
                 text = as_markdown(self._sections())
@@ -79,7 +93,7 @@ class Comparison:
             case ".html" | ".htm":
                 text = html_page("Runs side by side", as_html(self._sections()))
             case ".csv":
-                text = self._csv()
+                text = self._csv_text()
             case _:
                 raise InputError(
                     f"The table is written as .md, .tex, .csv or .html, not as {path}."
@@ -87,65 +101,62 @@ class Comparison:
         write_text(file, text)
 
     def save_figure(self, path: str | os.PathLike[str]) -> None:
-        """Draw each run's gap by epoch, as PNG, PDF or SVG."""
-        from lit_linreg.engine.report.compare.figure import (
-            save_overlay,  # matplotlib is slow to import
-        )
+        """Plot each run's gap between SGD and the analytic solution, as .png, .pdf or .svg."""
+        # matplotlib is slow to import, and only the figure needs it.
+        from lit_linreg.engine.report.compare.gap_curves import save_gap_curves
 
-        save_overlay(self._runs, self._free(path))
+        save_gap_curves(self._runs, self._checked_output(path))
 
-    def _free(self, path: str | os.PathLike[str]) -> Path:
+    def _checked_output(self, path: str | os.PathLike[str]) -> Path:
         file = Path(path).expanduser()
-        if is_run_file(file.resolve()) or any(run.needs(file) for run in self._runs):
+        if is_run_file(file.resolve()) or any(run.depends_on(file) for run in self._runs):
             raise InputError(
                 f"{path} would overwrite a run's own file or its data. Choose another name."
             )
         return file
 
-    def _sections(self, most_terms: int | None = None) -> list[Section]:
+    def _sections(self, max_terms: int | None = None) -> list[Section]:
+        """Return the formatted table, with a blank row between its parts, and the remarks."""
         terms = [line.name for line in self._lines if line.part == "coefficient"]
-        hidden = set(terms[most_terms:] if most_terms else [])
-        blank = [""] * (1 + len(self._headings))
+        hidden = set(terms[max_terms:] if max_terms else [])
+        header = ["", *self._headings]
         rows: list[list[str]] = []
-        last_part = "target"
+        previous_part = "target"
         for line in self._lines:
             part = "coefficient" if line.part == "se" else line.part
             if part == "coefficient" and line.name in hidden:
                 continue
-            if part != last_part:
-                rows.append(blank)
-            last_part = part
-            rows.append(["" if line.part == "se" else line.name, *_cell_texts(line)])
+            if part != previous_part:
+                rows.append([""] * len(header))
+            previous_part = part
+            name = "" if line.part == "se" else line.name
+            rows.append([name, *(_format_cell(cell, line) for cell in line.cells)])
+
         remarks: Section = []
         if any(line.part == "se" for line in self._lines):
             remarks.append(Paragraph("Standard errors are in brackets."))
         if hidden:
             remarks.append(Paragraph(f"{counted(len(hidden), 'more term')} only in a saved table."))
         remarks += [Paragraph(f"Warning: {message}", warning=True) for message in self.warnings]
-        return [[Grid(["", *self._headings], rows)], remarks]
+        return [[Grid(header, rows)], remarks]
 
-    def _csv(self) -> str:
-        rows: list[list[Any]] = [["part", "name", *self._headings]]
-        rows += [[line.part, line.name, *line.cells] for line in self._lines]
-        rows += [["warning", message, *[None] * len(self._headings)] for message in self.warnings]
+    def _csv_text(self) -> str:
         text = io.StringIO()
-        csv.writer(text).writerows(
-            [spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row]
-            for row in rows
-        )
+        writer = CsvWriter(text)
+        no_cells = [None] * len(self._headings)
+        writer.write_rows([["part", "name", *self._headings]])
+        writer.write_rows([line.part, line.name, *line.cells] for line in self._lines)
+        writer.write_rows(["warning", message, *no_cells] for message in self.warnings)
         return text.getvalue()
 
 
-def _cell_texts(line: Line) -> list[str]:
-    def text(cell: Any) -> str:
-        if cell is None or isinstance(cell, str):
-            return cell or ""
-        if isinstance(cell, int):
-            return f"{cell:,}"
-        if line.part == "se":
-            return f"({number(cell, 3)})"
-        if line.name.endswith("R2") and line.part == "score" and abs(cell) < 1e4:
-            return f"{cell:z.4f}"
-        return number(cell, 3 if line.part == "fit" else 5)
-
-    return [text(cell) for cell in line.cells]
+def _format_cell(cell: Any, line: Line) -> str:
+    if cell is None or isinstance(cell, str):
+        return cell or ""
+    if isinstance(cell, int):
+        return f"{cell:,}"
+    if line.part == "se":
+        return f"({number(cell, 3)})"
+    if line.part == "score" and line.name.endswith("R2") and abs(cell) < 1e4:
+        return f"{cell:z.4f}"
+    return number(cell, 3 if line.part == "fit" else 5)

@@ -34,7 +34,7 @@ def test_runs_side_by_side(lit, refused):
     ]
     assert "Warning" not in printed
     assert imread("gaps.png").shape[:2] == (480, 800)
-    gaps = gather_runs(["runs/v9"])[0].gaps()
+    gaps = gather_runs(["runs/v9"])[0].read_gaps()
     close(gaps[saved("runs/v9")["sgd"]["epochs"]], saved("runs/v9")["gap"], 1e-6)
 
     lit("compare runs/v9/model.ckpt --output table.csv runs/v10")

@@ -1,4 +1,4 @@
-"""Finished runs, read back from their files with neither torch nor Lightning."""
+"""Finding and loading the runs to compare, from their folders or from fitted models."""
 
 import json
 import os
@@ -12,61 +12,108 @@ from typing import Any
 
 import yaml
 
+from lit_linreg.engine.config import flags_of
+from lit_linreg.engine.report.folder import CONFIG
 from lit_linreg.errors import InputError
 
-NEWEST_FORMAT = 1  # of results.json
-_NEEDED = ("targets", "terms", "rows", "has_bias", "analytic", "sgd", "baseline", "converged")
+SPLITS = ("train", "val", "test")
+NEWEST_RESULTS_FORMAT = 1
+_REQUIRED_KEYS = (
+    "targets",
+    "terms",
+    "rows",
+    "has_bias",
+    "analytic",
+    "sgd",
+    "baseline",
+    "converged",
+)
 
 
 @dataclass(frozen=True)
-class Run:
+class FinishedRun:
+    """One run in a comparison, held as plain values.
+
+    Attributes:
+        name: The run's heading in the table.
+        results: The content of results.json.
+        options: The run's options by flag, such as "--model.ridge".
+        read_gaps: Returns SGD's gap to the analytic solution by the number of epochs run. It is a
+            function because it may have to read a TensorBoard log, which only a figure needs.
+        folder: The run's folder, or None for a model in memory.
+    """
+
     name: str
-    results: dict[str, Any]  # as results.json has them
-    options: dict[str, Any]  # by flag, such as --model.ridge
-    gaps: Callable[[], dict[int, float]]  # by the number of epochs run; read only for a figure
+    results: dict[str, Any]
+    options: dict[str, Any]
+    read_gaps: Callable[[], dict[int, float]]
     folder: Path | None = None
 
-    def needs(self, file: Path) -> bool:
-        """Whether this is a file of the run's training data, or one of its figures."""
-        if not file.exists():
-            return False
-        patterns = [self.options.get("--data.path"), self.folder and self.folder / "figures"]
-        paths = [Path(str(each)).expanduser() for each in patterns if each]
-        paths += [Path(found) for each in paths for found in glob(str(each), recursive=True)]  # noqa: PTH207  it is absolute
-        # A table may be a folder of files.
-        places = [file, *file.resolve().parents]
-        return any(path.exists() and path.samefile(place) for path in paths for place in places)
-
     @property
-    def fell_short(self) -> bool:
+    def sgd_failed_to_converge(self) -> bool:
+        """Whether SGD was run, and stopped short of the analytic solution."""
         return self.results["sgd"] is not None and not self.results["converged"]
 
     @property
     def fit(self) -> dict[str, Any]:
-        """The analytic solution, which has the errors, unless SGD ended somewhere else."""
-        fit: dict[str, Any] = self.results["sgd" if self.fell_short else "analytic"]
+        """The coefficients and scores to show.
+
+        They are those of the analytic solution, which has the standard errors. If SGD did not
+        converge they are SGD's, because the saved model then predicts differently.
+        """
+        fit: dict[str, Any] = self.results["sgd" if self.sgd_failed_to_converge else "analytic"]
         return fit
 
+    def depends_on(self, file: Path) -> bool:
+        """Return whether `file` is part of this run's training data, or one of its figures."""
+        if not file.exists():
+            return False
+        paths = []
+        if self.options.get("--data.path"):
+            paths.append(Path(str(self.options["--data.path"])).expanduser())
+        if self.folder is not None:
+            paths.append(self.folder / "figures")
+        # `--data.path` may be a pattern, and Path.glob accepts no absolute patterns.
+        paths += [Path(match) for path in paths for match in glob(str(path), recursive=True)]  # noqa: PTH207
+        file_and_parents = [file, *file.resolve().parents]  # A table may be a folder of files.
+        return any(
+            path.exists() and path.samefile(each) for path in paths for each in file_and_parents
+        )
 
-def gather_runs(given: Sequence[Any]) -> list[Run]:
-    """From the arguments of `compare`. Each gets a name of its own."""
-    whole = given[0] if len(given) == 1 and isinstance(given[0], list | tuple | Mapping) else given
-    items = _items(list(whole.values()) if isinstance(whole, Mapping) else whole)
-    if isinstance(whole, Mapping):
-        if len(items) != len(whole):
-            raise InputError("Each heading takes one run, and not a folder of several.")
-        return [_run(item, str(name)) for name, item in zip(whole, items, strict=True)]
-    folders = [item.resolve() for item in items if isinstance(item, Path)]
-    runs: dict[str, Run] = {}
-    for place, item in enumerate(items, start=1):
-        name = _ending(item.resolve(), folders) if isinstance(item, Path) else f"model {place}"
-        name = f"{name} ({place})" if name in runs else name
-        runs[name] = _run(item, name)
+
+def gather_runs(arguments: Sequence[Any]) -> list[FinishedRun]:
+    """Load the runs that were passed to `compare`, and give each a distinct name.
+
+    Each argument is a run's folder, a folder of runs, a fitted model or its `Results`. A single
+    argument can also be a list of those, or a dict whose keys become the names.
+    """
+    if len(arguments) == 1 and isinstance(arguments[0], Mapping):
+        return _named_runs(arguments[0])
+    if len(arguments) == 1 and isinstance(arguments[0], list | tuple):
+        arguments = arguments[0]
+    sources = _expand_folders(arguments)
+    folders = [source.resolve() for source in sources if isinstance(source, Path)]
+    runs: dict[str, FinishedRun] = {}
+    for position, source in enumerate(sources, start=1):
+        if isinstance(source, Path):
+            name = _shortest_distinct_name(source.resolve(), folders)
+        else:
+            name = f"model {position}"
+        if name in runs:
+            name = f"{name} ({position})"
+        runs[name] = _load(source, name)
     return list(runs.values())
 
 
-def _ending(folder: Path, folders: list[Path]) -> str:
-    """As much of the end of its path as tells it from the other folders."""
+def _named_runs(sources_by_name: Mapping[Any, Any]) -> list[FinishedRun]:
+    sources = _expand_folders(list(sources_by_name.values()))
+    if len(sources) != len(sources_by_name):
+        raise InputError("Each heading takes one run, and not a folder of several.")
+    return [_load(source, str(name)) for name, source in zip(sources_by_name, sources, strict=True)]
+
+
+def _shortest_distinct_name(folder: Path, folders: list[Path]) -> str:
+    """Return the last few parts of a folder's path, enough to tell it from the other folders."""
     others = [other.parts for other in folders if other != folder]
     length = 1
     while any(parts[-length:] == folder.parts[-length:] for parts in others):
@@ -74,57 +121,76 @@ def _ending(folder: Path, folders: list[Path]) -> str:
     return "/".join(folder.parts[-length:])
 
 
-def _items(given: Sequence[Any]) -> list[Any]:
-    if not given:
+def _expand_folders(sources: Sequence[Any]) -> list[Any]:
+    """Replace each path with the run folders that it stands for, and keep models as they are."""
+    if not sources:
         raise InputError("Name the runs to compare.")
-    items: list[Any] = []
-    for each in given:
-        items += _run_folders(each) if isinstance(each, str | os.PathLike) else [each]
-    return items
-
-
-def _run(item: Any, name: str) -> Run:
-    """Models and their results are known by what they have, since their classes import torch."""
-    if isinstance(item, Path):
-        return _read_run(item, name)
-    results = getattr(item, "results", item)
-    if not hasattr(results, "traces"):
-        raise InputError(
-            f"{name} ({type(item).__name__}) has no results to compare. Give a run's folder, or a "
-            "model fitted by lit_linreg.fit or with AnalyticSolution."
-        )
-    options = {f"--model.{key}": value for key, value in getattr(item, "hparams", {}).items()}
-    if source := getattr(item, "trained_on", {}).get("source"):
-        options["--data.path"] = source
-    gaps = dict(enumerate(results.traces.gaps.tolist()))
-    return Run(name, results.to_dict(), options, gaps=lambda: gaps)
+    expanded: list[Any] = []
+    for source in sources:
+        expanded += _run_folders(source) if isinstance(source, str | os.PathLike) else [source]
+    return expanded
 
 
 def _run_folders(path: str | os.PathLike[str]) -> list[Path]:
-    """The run that `path` is, or is a file of; or else the runs in that folder."""
+    """Return the run that `path` is or belongs to, or else the runs directly inside `path`."""
     given = Path(path).expanduser()
     folder = given.parent if given.is_file() else given
     if (folder / "results.json").is_file():
         return [folder]
     inside = [file.parent for file in given.glob("*/results.json")]
     if not inside:
-        why = "it has no results.json" if given.exists() else "there is no such folder"
-        raise InputError(f"{path} is not a finished run: {why}.")
-    return sorted(inside, key=lambda each: re.sub(r"\d+", lambda n: n[0].zfill(20), each.name))
+        reason = "it has no results.json" if given.exists() else "there is no such folder"
+        raise InputError(f"{path} is not a finished run: {reason}.")
+    return sorted(inside, key=_natural_order)
 
 
-def _read_run(folder: Path, name: str) -> Run:
-    results = _parsed(folder / "results.json", json.loads)
-    if isinstance(results.get("format"), int) and results["format"] > NEWEST_FORMAT:
+def _natural_order(folder: Path) -> str:
+    """Return a sort key that puts version_9 before version_10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), folder.name)
+
+
+def _load(source: Any, name: str) -> FinishedRun:
+    return _from_folder(source, name) if isinstance(source, Path) else _from_model(source, name)
+
+
+def _from_model(model: Any, name: str) -> FinishedRun:
+    """Convert a fitted model or its `Results`.
+
+    Both are recognised by their attributes, because importing their classes would import torch.
+    """
+    results = getattr(model, "results", model)
+    if not hasattr(results, "traces"):
+        raise InputError(
+            f"{name} ({type(model).__name__}) has no results to compare. Give a run's folder, or a "
+            "model fitted by lit_linreg.fit or with AnalyticSolution."
+        )
+    options = {f"--model.{key}": value for key, value in getattr(model, "hparams", {}).items()}
+    data_path = getattr(model, "trained_on", {}).get("source")
+    if data_path:
+        options["--data.path"] = data_path
+    gaps = dict(enumerate(results.traces.gaps.tolist()))
+    return FinishedRun(name, results=results.to_dict(), options=options, read_gaps=lambda: gaps)
+
+
+def _from_folder(folder: Path, name: str) -> FinishedRun:
+    results = _read_mapping(folder / "results.json", json.loads)
+    if isinstance(results.get("format"), int) and results["format"] > NEWEST_RESULTS_FORMAT:
         raise InputError(f"{folder} is from a newer lit-linreg than this one. Upgrade lit-linreg.")
-    if not all(key in results for key in _NEEDED):
+    if not all(key in results for key in _REQUIRED_KEYS):
         raise InputError(f"{folder / 'results.json'} is not the results of a lit-linreg fit.")
-    config = folder / "config.yaml"  # which a run made with a stock Trainer lacks
-    options = _flags(_parsed(config, yaml.safe_load)) if config.is_file() else {}
-    return Run(name, results, options, gaps=partial(_logged_gaps, folder), folder=folder)
+    # A run that was made with the user's own Trainer has no config.yaml.
+    config = _read_mapping(folder / CONFIG, yaml.safe_load) if (folder / CONFIG).is_file() else {}
+    flags = flags_of(_with_bare_class_names(config))
+    return FinishedRun(
+        name,
+        results=results,
+        options={f"--{flag}": value for flag, value in flags.items()},
+        read_gaps=partial(_read_logged_gaps, folder),
+        folder=folder,
+    )
 
 
-def _parsed(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+def _read_mapping(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
     try:
         content = parse(file.read_bytes())
     except (OSError, ValueError, yaml.YAMLError):
@@ -134,26 +200,26 @@ def _parsed(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
     return content
 
 
-def _flags(tree: dict[str, Any], prefix: str = "--") -> dict[str, Any]:
-    """A config's values under the flags that set them."""
-    flags = {}
-    for key, value in tree.items():
+def _with_bare_class_names(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of a config in which a class such as torch.optim.Adam is just Adam."""
+    copy = dict(config)
+    for key, value in config.items():
         if key == "class_path":
-            flags[prefix.removesuffix(".")] = str(value).rpartition(".")[2]
+            copy[key] = str(value).rpartition(".")[2]
         elif isinstance(value, dict):
-            flags |= _flags(value, prefix if key == "init_args" else f"{prefix}{key}.")
-        else:
-            flags[f"{prefix}{key}"] = value
-    return flags
+            copy[key] = _with_bare_class_names(value)
+    return copy
 
 
-def _logged_gaps(folder: Path) -> dict[int, float]:
-    # Slow to import, and needed only here.
+def _read_logged_gaps(folder: Path) -> dict[int, float]:
+    # TensorBoard is slow to import, and only a figure needs it.
     from tensorboard.backend.event_processing import event_accumulator  # type: ignore[import-untyped]
 
     log = event_accumulator.EventAccumulator(
         str(folder), size_guidance={"scalars": 0}, purge_orphaned_data=False
     )
-    if "analytic/gap" not in log.Reload().Tags()["scalars"]:
+    log.Reload()
+    if "analytic/gap" not in log.Tags()["scalars"]:
         return {}
+    # Step 0 is logged when the first epoch has ended.
     return {event.step + 1: event.value for event in log.Scalars("analytic/gap")}
