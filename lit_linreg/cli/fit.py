@@ -21,9 +21,9 @@ from lit_linreg.cli.trainer import TrainerOptions, build_trainer, supervise
 from lit_linreg.engine.config import config_text
 from lit_linreg.errors import InputError
 from lit_linreg.model import LinearRegression
-from lit_linreg.training.options import overridden
+from lit_linreg.training.overrides import overridden
 from lit_linreg.training.quiet import quiet
-from lit_linreg.training.resume import class_name
+from lit_linreg.training.user_optimizer import class_name
 
 
 @quiet()

@@ -30,10 +30,10 @@ from lit_linreg.data import arrays, boston  # noqa: F401  --data searches the im
 from lit_linreg.data.synthetic import Synthetic
 from lit_linreg.data.table import Table
 from lit_linreg.engine.config import Flags, absolute_if_path, flags_of
-from lit_linreg.engine.tables.readers.chunk import Names
+from lit_linreg.engine.tables.readers.header import Names
 from lit_linreg.errors import InputError
 from lit_linreg.model import LinearRegression
-from lit_linreg.training.checkpoint import KEY, Checkpoint, checkpoint_file, read_checkpoint
+from lit_linreg.training.checkpoint import ENTRY, Checkpoint, checkpoint_file, read_checkpoint
 
 TRAINER_DEFAULTS = {
     "accelerator": "auto",
@@ -206,7 +206,7 @@ class RegressionCLI(LightningCLI):
         del tree["ckpt_path"]
         # A resumed model restores its optimizer and scheduler by itself, but a new run needs them.
         for flag in OPTIMIZER_FLAGS:
-            saved = None if self.checkpoint is None else self.checkpoint[KEY].get(flag)
+            saved = None if self.checkpoint is None else self.checkpoint[ENTRY].get(flag)
             if tree[flag] is None and saved is not None and _describes_torch_class(saved):
                 tree[flag] = saved
             if tree[flag] is None:

@@ -15,9 +15,9 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from lit_linreg.engine.config import Flags, config_tree, is_npy
 from lit_linreg.errors import InputError
-from lit_linreg.training.checkpoint import KEY, Checkpoint, is_plain
-from lit_linreg.training.options import NAMES
-from lit_linreg.training.resume import class_name
+from lit_linreg.training.checkpoint import ENTRY, Checkpoint, is_plain
+from lit_linreg.training.options import OPTION_NAMES
+from lit_linreg.training.user_optimizer import class_name
 
 BUILT_IN_DATA = ("Synthetic", "Boston", "Table")
 # The Trainer's other options are not stored, because they name classes or describe the machine.
@@ -43,12 +43,14 @@ def options_to_save(flags: Flags) -> Flags:
 
 def saved_options(checkpoint: Checkpoint) -> Flags:
     """Return the flags of the fit that wrote a checkpoint, including its `--model.*` flags."""
-    entry = checkpoint[KEY]
+    entry = checkpoint[ENTRY]
     saved = {flag: value for flag, value in entry.get("options", {}).items() if _is_saved(flag)}
     hparams = {f"model.{name}": value for name, value in checkpoint["hyper_parameters"].items()}
     model = _stored_class_name(entry.get("model", "LinearRegression"))
     if model == "LinearRegression":
-        return saved | {flag: hparams[flag] for flag in hparams if _option_name(flag) in NAMES}
+        return saved | {
+            flag: hparams[flag] for flag in hparams if _option_name(flag) in OPTION_NAMES
+        }
     # A subclass may transform its arguments before it saves them as hyperparameters, so the flags
     # that it was given are preferred. A fit from Python has no such flags.
     if not _flags_in_group(saved, "model"):

@@ -18,12 +18,12 @@ from lit_linreg.cli.trainer import TrainerOptions, build_trainer, supervise
 from lit_linreg.data.table import Table
 from lit_linreg.engine.config import Flags, is_npy
 from lit_linreg.engine.report.folder import is_run_file
-from lit_linreg.engine.tables.readers.chunk import fold, name_list
+from lit_linreg.engine.tables.readers.header import name_key, name_list
 from lit_linreg.engine.tables.readers.paths import find_files
 from lit_linreg.engine.tables.roles import OPTIONS_SETTLED_BY_FIT
 from lit_linreg.engine.terms.schema import without_fills
 from lit_linreg.errors import InputError, Note
-from lit_linreg.training.options import overridden
+from lit_linreg.training.overrides import overridden
 
 # After the fit, no flag of these groups can change, and neither can these --data.* options.
 _FIXED_GROUPS = ("model", "analytic")
@@ -113,7 +113,9 @@ def _names_other_targets(cli: RegressionCLI) -> bool:
     given = cli.given.get("data.target")
     if given is None or is_npy(given):
         return False
-    return [fold(name) for name in name_list(given, fitted)] != [fold(name) for name in fitted]
+    return [name_key(name) for name in name_list(given, fitted)] != [
+        name_key(name) for name in fitted
+    ]
 
 
 def _require_files(table: Table) -> None:

@@ -31,7 +31,7 @@ ISOLATED_DISTANCE = 0.04
 
 
 def set_labels(axes: Axes, results: Results, *, title: str, x: str, y: str) -> None:
-    """Set the axis labels, and a title that names the data and, if there are several, the target."""
+    """Set the axis labels and the title. The title names the data, and a target among several."""
     file_name = results.data.replace("\\", "/").rsplit("/", 1)[-1]
     target = f" ({shorten(results.targets[0], 20)})" if len(results.targets) > 1 else ""
     axes.set(title=f"{shorten(file_name, 30)}: {title}{target}", xlabel=x, ylabel=y)
