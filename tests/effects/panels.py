@@ -3,11 +3,13 @@ import pandas as pd
 
 
 def panel(rows=300, workers=40, firms=9, seed=0):
-    """Workers at firms in years, with terms that the effects are correlated with."""
+    """Return a panel of workers, firms and years, whose terms are correlated with the effects."""
     random = np.random.default_rng(seed)
-    worker, firm = random.integers(0, workers, rows), random.integers(0, firms, rows)
+    worker = random.integers(0, workers, rows)
+    firm = random.integers(0, firms, rows)
     year = random.integers(2001, 2006, rows)
-    ability, pay = random.normal(size=workers)[worker], random.normal(size=firms)[firm]
+    ability = random.normal(size=workers)[worker]
+    pay = random.normal(size=firms)[firm]
     x = ability + random.normal(size=rows)
     z = 1000 + pay + random.normal(size=rows)
     y = 2 * x - z + 3 * ability + pay + year / 5 + random.normal(size=rows)
@@ -18,14 +20,17 @@ def panel(rows=300, workers=40, firms=9, seed=0):
 
 
 def divided():
-    """Odd and even workers share no firm. The effects explain `born`, and with x and z, `mix`."""
+    """Return a panel with two connected sets, because odd and even workers share no firm.
+
+    The effects explain the column `born`. Together with x and z, they also explain `mix`.
+    """
     frame = panel()
     frame["firm"] += (frame.worker % 2).astype(str)
     return frame.eval("born = 1950 + worker * 0.37").eval("mix = x - z / 3 + born")
 
 
 def ring(workers, firms, years=4, reach=1, seed=0):
-    """Weakly connected: now and then a worker moves to a neighbouring firm."""
+    """Return a weakly connected panel, in which a few workers move to a neighbouring firm."""
     random = np.random.default_rng(seed)
     moves = random.integers(-reach, reach + 1, (workers, years))
     firm = (random.integers(0, firms, (workers, 1)) + moves.cumsum(1)).ravel() % firms

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lit_linreg
 from lit_linreg import FitWarning, InputError, LinearRegression, Table
-from lit_linreg.engine.linalg.effects import schur
+from lit_linreg.engine.linalg.effects import coarse_solver, schur
 from tests.effects.panels import panel, ring
 from tests.formulas.test_fitting import fit, quietly
 from tests.support import close, notes, predictions, saved, trainer
@@ -29,10 +29,12 @@ def within(frame, columns, absorbed):
 @pytest.mark.parametrize("absorbed", ["worker", "firm,worker", "year,worker,firm", "region,worker"])
 @pytest.mark.parametrize("options", [{}, {"sample_weight": "w", "standard_errors": "hc1"}])
 def test_it_is_the_fit_with_dummies(absorbed, options):
-    frame, options = panel(600).eval("v = x * y"), options | {"test_fraction": 0.2}
+    frame = panel(600).eval("v = x * y")
+    options = options | {"test_fraction": 0.2}
     ours = fit(frame, "y,v", features="x,z", absorb=absorbed, **options)
     theirs = fit(frame, "y,v", features=f"x,z,{absorbed}", categorical=absorbed, **options)
-    found, expected = ours.results.analytic, theirs.results.analytic
+    found = ours.results.analytic
+    expected = theirs.results.analytic
     assert found.degrees_of_freedom == expected.degrees_of_freedom
     close(found.weight, expected.weight[:, :2], 1e-10)
     close(found.weight_se, expected.weight_se[:, :2], 1e-10)
@@ -82,14 +84,14 @@ def test_terms_that_the_effects_explain_are_aliased():
 def test_weakly_connected_data_takes_the_coarse_solve(monkeypatch):
     frame = ring(workers=500, firms=200)
     expected = fit(frame, "y ~ x + C(firm) | worker").results.analytic
-    monkeypatch.setattr(schur, "MAX_GROUPS", 30)
+    monkeypatch.setattr(coarse_solver, "MAX_GROUPS", 30)
     monkeypatch.setattr(schur, "MAX_STEPS", 100)  # too few for the diagonal alone
     results = fit(frame, "y ~ x | worker + firm").results
     assert "effects_not_converged" not in notes(results)
     close(results.analytic.weight, expected.weight[:, :1], 1e-12)
     close(results.analytic.weight_se, expected.weight_se[:, :1], 1e-11)
 
-    monkeypatch.setattr(schur, "MAX_GROUPS", 0)
+    monkeypatch.setattr(coarse_solver, "MAX_GROUPS", 0)
     with pytest.warns(FitWarning, match="effects have not converged"):
         lit_linreg.fit(frame, "y ~ x | worker + firm")
 
@@ -116,7 +118,8 @@ def test_a_new_level_gets_the_average_effect():
 def test_ids_are_the_same_however_a_table_holds_them():
     frame = panel()
     model = fit(frame, "y ~ x | worker")
-    expected, text = model.predict(frame), frame.worker.astype(str)
+    expected = model.predict(frame)
+    text = frame.worker.astype(str)
     forms = [frame.worker * 1.0, text, " " + text + ".0", frame.worker.astype("category")]
     for worker in [*forms, text.astype("category"), frame.worker.astype("uint8")]:
         close(model.predict(frame.assign(worker=worker)), expected, 0)
@@ -199,7 +202,8 @@ def test_many_levels_are_offered_absorbing():
 
 
 def test_a_stock_trainer_keeps_the_effects_of_each_checkpoint(tmp_path):
-    frame, model = panel(), LinearRegression(tolerance=0)
+    frame = panel()
+    model = LinearRegression(tolerance=0)
     data = Table(frame, formula="y ~ x | worker", test_fraction=0, val_fraction=0.1)
     stock = trainer(enable_checkpointing=True, default_root_dir=tmp_path, max_epochs=2)
     quietly(stock.fit, model, data)
@@ -229,7 +233,8 @@ def test_a_run_through_its_life(lit, refused):
     assert "has changed" in refused("test --ckpt_path runs/panel")
 
     lit("predict --ckpt_path runs/panel --data.path t.csv")
-    model, effects = saved("runs/panel", "model.json"), pd.read_csv("runs/panel/effects.csv")
+    model = saved("runs/panel", "model.json")
+    effects = pd.read_csv("runs/panel/effects.csv")
     assert (model["format"], model["absorbed"]) == (2, ["worker", "firm"])
     assert "'=1+1" in effects.level.tolist()
     rows = pd.read_csv("t.csv", dtype={"worker": str})

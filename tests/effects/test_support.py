@@ -1,4 +1,4 @@
-"""Rows to predict that the training rows do not determine, beside absorbed effects."""
+"""With absorbed effects, `predict` warns of new rows that the training rows do not determine."""
 
 import warnings
 
@@ -19,11 +19,12 @@ def warns(model, rows):
 
 
 def determined(frame, new, terms, absorbed):
-    """Whether each new row, with its dummies, is a combination of the training rows."""
+    """Return whether each new row, with its dummies, is a combination of the training rows."""
     both = pd.concat([frame, new])
     dummies = pd.get_dummies(both[absorbed].astype(str), dtype=float)
     design = np.column_stack([both[terms] - frame[terms].mean(), dummies])
-    old, rows = design[: len(frame)], design[len(frame) :]
+    old = design[: len(frame)]
+    rows = design[len(frame) :]
     left = rows - rows @ np.linalg.pinv(old, rcond=1e-10) @ old
     return (np.abs(left).max(1) < 1e-8).tolist()
 
@@ -33,9 +34,11 @@ def determined(frame, new, terms, absorbed):
 )
 @pytest.mark.parametrize("options", [{}, {"ridge": 2.0, "sample_weight": "w"}])
 def test_it_warns_of_just_the_rows_that_are_not_determined(absorbed, options):
-    frame, terms = divided(), ["x", "z", "born", "mix"]
+    frame = divided()
+    terms = ["x", "z", "born", "mix"]
     model = fit(frame, "y", features=terms, absorb=absorbed, **options)
-    old, others = frame[:3], frame[3:6].reset_index()
+    old = frame[:3]
+    others = frame[3:6].reset_index()
     swapped = [old.assign(**{name: others[name]}) for name in [*terms, *absorbed]]
     moved = old.assign(x=old.x + 1, mix=old.mix + 1)
     cancelling = old.assign(born=old.born + 1, mix=old.mix - 1)
@@ -65,7 +68,8 @@ def test_unseen_levels_and_gaps_have_only_their_own_warnings():
 
 
 def test_a_checkpoint_counts_the_rows_and_names_the_causes(tmp_path):
-    frame, stock = divided(), trainer()
+    frame = divided()
+    stock = trainer()
     # The held-out workers make the table's codes differ from the model's.
     split = {"split": "group", "split_by": "worker", "test_fraction": 0.2}
     data = Table(frame, formula="y ~ x + z + born + mix | worker + firm", **split)

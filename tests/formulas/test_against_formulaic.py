@@ -47,7 +47,8 @@ def right_sides(draw):
     parts = [draw(st.sampled_from(FACTORS[column])) for column in columns]
     while len(parts) > 1:
         forms = ["{} + {}", "({}) * ({})", "({}):({})", "({} + {})^2", "{0} + ({0}):({1})"]
-        form, place = draw(st.sampled_from(forms)), draw(st.integers(0, len(parts) - 2))
+        form = draw(st.sampled_from(forms))
+        place = draw(st.integers(0, len(parts) - 2))
         parts[place : place + 2] = [tuple(map(form.format, parts[place], parts[place + 1]))]
     ending = draw(st.sampled_from(["", "", " - 1"]))
     return parts[0][0] + ending, parts[0][1] + ending
@@ -65,7 +66,8 @@ def fits(frame, ours, theirs, **options):
 @settings(max_examples=40)
 @given(right=right_sides(), target=st.sampled_from(["y", "log(y)"]), seed=st.integers(0, 9))
 def test_random_formulas(right, target, seed):
-    frame, new = table(seed, rows=600), table(seed + 10, rows=101)
+    frame = table(seed, rows=600)
+    new = table(seed + 10, rows=101)
     model, reference, spec = fits(frame, *(f"{target} ~ {side}" for side in right))
     assume(reference.model.rank == len(reference.params))
     fit = model.results.analytic
@@ -84,7 +86,8 @@ def test_random_formulas(right, target, seed):
 
 
 def test_a_natural_spline_inside_its_knots_and_past_them():
-    frame, new = table(0, rows=200), pd.DataFrame({"x": np.linspace(-1, 5, 50)})
+    frame = table(0, rows=200)
+    new = pd.DataFrame({"x": np.linspace(-1, 5, 50)})
     knots = np.quantile(frame.x, [0.25, 0.5, 0.75]).tolist()
     model, reference, spec = fits(frame, "y ~ ns(x, 4)", f"y ~ 0 + cr(x, knots={knots})")
     with pytest.warns(lit_linreg.FitWarning, match="weight"):

@@ -42,7 +42,8 @@ def test_the_names_of_terms():
 def test_a_dot_is_the_columns_that_have_no_other_part():
     frame = houses().assign(id=range(61), empty=np.nan, note=[f"n{row}" for row in range(61)])
     options = {"sample_weight": "w", "cluster": "street", "drop": "sold"}
-    by_formula, by_name = fit(frame, "price ~ .", **options), fit(frame, "price", **options)
+    by_formula = fit(frame, "price ~ .", **options)
+    by_name = fit(frame, "price", **options)
     agree(by_name.results.to_dict(), by_formula.results.to_dict())
     assert notes(by_formula.results).keys() == notes(by_name.results).keys()
     frame.loc[:9, "area"] = np.nan  # a column that is taken out costs no rows, and is not needed
@@ -84,7 +85,8 @@ def test_nothing_is_learned_from_held_out_rows():
 
 def test_one_row_is_predicted_as_among_many():
     frame = houses(200)
-    model, new = fit(frame, RICH), frame.drop(columns="price")[:12]
+    model = fit(frame, RICH)
+    new = frame.drop(columns="price")[:12]
     many = quietly(model.predict, new, interval=0.9)
     singly = pd.concat(
         quietly(model.predict, new[row : row + 1], interval=0.9) for row in range(12)
@@ -221,7 +223,7 @@ def test_a_new_row_outside_the_logarithm_is_refused():
 
 @pytest.mark.slow
 def test_a_run_through_its_life(lit, refused):
-    """From the cache on disk: stopped and resumed, run again from its config, and scored."""
+    """A run that is cached on disk is stopped, resumed, repeated from its config, and scored."""
     frame = houses(300).replace({"district": {"Öst End": "a: b #1"}})
     frame.to_csv("t.csv", index=False)
     flags = ["--data.formula", f"{RICH} + area: rooms", "--data.where=district != 'a: b #1'"]

@@ -1,4 +1,4 @@
-"""The figures that the manual quotes."""
+"""The numbers that the manual quotes about formulas are the ones that a fit gives."""
 
 import re
 
@@ -8,7 +8,8 @@ from tests.test_docs import text_of
 
 
 def test_the_lesson_on_overfitting():
-    wild, lesson = "y ~ poly(x, 10, raw=true)", text_of("docs/lessons.md")
+    wild = "y ~ poly(x, 10, raw=true)"
+    lesson = text_of("docs/lessons.md")
     assert wild in text_of("configs/overfitting.yaml")
     runs = {"line": "y ~ x", "cubic": "y ~ poly(x, 3)", "wild": wild, "tamed": wild}
     for name, formula in runs.items():

@@ -17,7 +17,8 @@ EVERYTHING = (
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"missing": "mean", "ridge": 1}, {"bias": False}])
 def test_the_manuals_recipe_serves_every_function(tmp_path, options):
-    frame, new = houses(400), houses(50, seed=1)
+    frame = houses(400)
+    new = houses(50, seed=1)
     for rows in (frame, new):
         rows["sold"] += pd.to_timedelta(rows.index % 5 * 5, "h")
         rows.loc[::9, "district"] = None

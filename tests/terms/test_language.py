@@ -174,7 +174,8 @@ def test_any_text_is_understood_or_refused():
         "y ~ ( . + x ^ 2 ) ^ 2 + I( x > 0 and a in ( 'p' , 2 ) or not t < '2024-01-31' )",
         "0 < log( x ) / 2 <= z and weekday( t ) != 'Sat' or a not in ( 'p' )",
     ]
-    chance, understood = random.Random(0), 0
+    chance = random.Random(0)
+    understood = 0
     for _ in range(4000):
         pieces = chance.choice(starts).split()
         for _ in range(chance.randint(1, 3)):

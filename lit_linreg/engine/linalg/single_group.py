@@ -1,6 +1,7 @@
-"""Terms that are zero outside one group of rows, such as the treatment of a single cluster.
+"""Finding terms that are zero outside one group of rows, such as the treatment of one cluster.
 
-The residuals of that group are orthogonal to such a term, so robust errors cannot see its noise.
+Least squares makes that group's residuals orthogonal to such a term. Robust and clustered standard
+errors therefore cannot see the term's noise, and come out too small.
 """
 
 import torch
@@ -8,11 +9,15 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import Rows
 
-NO_GROUP = 2**62
+NO_GROUP = 2**62  # This is higher than any group's code.
 
 
 class SingleGroupTerms:
-    """Keeps, for each term, the lowest and the highest group in which it is not zero."""
+    """Finds the terms that are nonzero in only one group, from blocks of rows.
+
+    For each term, it tracks the lowest and the highest code of a group in which the term is not
+    zero. The two are equal if there is just one such group.
+    """
 
     def __init__(self, like: Rows) -> None:
         self._ranks = like.ranks
@@ -20,15 +25,19 @@ class SingleGroupTerms:
         self._highest = torch.full_like(self._lowest, -1)
 
     def add(self, x: Tensor, group: Tensor) -> None:
-        """`group` (n,) has a code from 0 for each row."""
-        if (self._lowest < self._highest).all():  # as is usual after the first rows
-            return
-        active, codes = x != 0, group.long()[:, None]
+        """Take a block's terms `x` (rows, terms) and its group codes (rows,), which start at 0."""
+        if (self._lowest < self._highest).all():
+            return  # Every term is already in two groups, as is usual after the first rows.
+        active = x != 0
+        codes = group.long()[:, None]
         self._lowest = self._lowest.minimum(torch.where(active, codes, NO_GROUP).amin(0))
         self._highest = self._highest.maximum(torch.where(active, codes, -1).amax(0))
 
     def only_groups(self) -> Tensor:
-        """Each term's one group (p,), or -1 if it has not just one. Every rank must call this."""
+        """Return each term's only group, (terms,), or -1 if it has none or several.
+
+        Every rank must call this.
+        """
         lowest = torch.stack(self._ranks.collect(self._lowest.cpu())).amin(0)
         highest = torch.stack(self._ranks.collect(self._highest.cpu())).amax(0)
         return torch.where(lowest == highest, lowest, -1)

@@ -1,4 +1,8 @@
-"""Taking the effects out of the rows."""
+"""The within transformation: removing the absorbed effects from the terms and the targets.
+
+`absorb` estimates the effects from the training rows. The `WithinTransform` that it makes then
+subtracts them from each block of rows as the block is read.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -8,129 +12,72 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.collinearity import ROUNDING
-from lit_linreg.engine.linalg.effects.schur import ACCEPTABLE, TOLERANCE, solve_effects
-from lit_linreg.engine.linalg.effects.sums import (
+from lit_linreg.engine.linalg.effects.degrees_of_freedom import (
     Counts,
     Sets,
     connected_sets,
     count_effects,
-    sum_levels,
 )
-from lit_linreg.engine.linalg.gram import one_blas_thread
+from lit_linreg.engine.linalg.effects.level_sums import sum_levels
+from lit_linreg.engine.linalg.effects.schur import ACCEPTABLE, TOLERANCE, solve_effects
 from lit_linreg.engine.linalg.moments import Moments, measure_moments
 from lit_linreg.engine.linalg.rows import Batch, Rows
+from lit_linreg.engine.linalg.threads import blas_threads
 
-MARGIN = 1000  # by which the error in the effects may exceed the iteration's own estimate
-
-
-@dataclass(frozen=True)
-class Subtraction:
-    """Leaves each term and target its mean, and what the effects do not explain of it.
-
-    A level with no training rows has effects of zero, which is the average.
-    """
-
-    tables: list[Tensor]  # for each absorbed column, (levels, terms + targets)
-    mean: Tensor  # (terms + targets,)
-    explained: Tensor | None = None  # (terms,) true where they leave only rounding error
-
-    def __call__(self, block: Batch) -> Batch:
-        assert block.levels is not None
-        terms = block.x.shape[1]
-        effects = self.tables[0].index_select(0, block.levels[:, 0])
-        for column in range(1, len(self.tables)):
-            effects += self.tables[column].index_select(0, block.levels[:, column])
-        x, offset = block.x - effects[:, :terms], effects[:, terms:]
-        if self.explained is not None:
-            x = torch.where(self.explained, self.mean[:terms], x)
-        return block._replace(x=x, y=block.y - offset, levels=None, offset=offset)
-
-    def to(self, device: torch.device) -> "Subtraction":
-        explained = None if self.explained is None else self.explained.to(device)
-        return Subtraction(
-            [each.to(device) for each in self.tables], self.mean.to(device), explained
-        )
+# The true error in the effects is taken to be at most this many times the iteration's estimate.
+SAFETY_FACTOR = 1000
 
 
-@dataclass(frozen=True)
-class Absorption:
-    subtraction: Subtraction  # on the rows' device
-    train: Rows  # what it leaves of the training rows
-    moments: Moments  # of those
-    counts: Counts
-    trained: list[Tensor]  # for each absorbed column, (levels,): whether it has training rows
-    sets: list[dict[int, Tensor]]  # for two columns with several, the set of each trained level
-    variance: Tensor  # (terms + targets,) before the subtraction
-    in_one_row: Tensor  # (terms,) as in `LevelSums`. After the subtraction, nothing is zero
-    in_one_cluster: Tensor
-    error: float  # in the effects, as a share of a column's spread
-    steps: int
+def absorb(rows: Rows, levels: list[int], clusters: list[int], hold: bool) -> "Absorption":
+    """Estimate the fixed effects and remove them from the training rows. Every rank must call this.
 
-    @property
-    def converged(self) -> bool:
-        return self.error <= ACCEPTABLE
-
-    def effects(self, weight: Tensor) -> list[Tensor]:
-        """The best ones beside these weights (targets, terms): each column's (trained, targets)."""
-        terms = weight.shape[1]
-        slopes = weight.T.to(self.subtraction.mean.device)
-        values = (each[:, terms:] - each[:, :terms] @ slopes for each in self.subtraction.tables)
-        return self._of_trained_levels(values)
-
-    def effects_on(self, direction: Tensor) -> list[Tensor]:
-        """Those that explain x @ direction, for a direction (terms,): each column's (trained,)."""
-        direction = direction.to(self.subtraction.mean.device)
-        values = (each[:, : len(direction)] @ direction for each in self.subtraction.tables)
-        return self._of_trained_levels(values)
-
-    def _of_trained_levels(self, values: Iterable[Tensor]) -> list[Tensor]:
-        return [each.cpu()[trained] for each, trained in zip(values, self.trained, strict=True)]
-
-
-def absorb(rows: Rows, levels: list[int], clusters: list[int], hold: bool) -> Absorption:
-    """The training rows' codes are below these counts. Every rank must call this.
-
-    With `hold`, the subtracted rows are few enough to keep in memory, and so are made only once.
+    `levels` and `clusters` give the number of codes in each absorbed and each cluster column. With
+    `hold`, the transformed rows are kept in memory. Otherwise each pass transforms them again.
     """
     sums = sum_levels(rows, levels, clusters)
     sets = connected_sets(sums)
-    with one_blas_thread():
+    with blas_threads(1):
         solved = solve_effects(sums, sets)
-    mean, squares = torch.from_numpy(sums.mean), torch.from_numpy(sums.squares)
+    mean = torch.from_numpy(sums.mean)
+    squares = torch.from_numpy(sums.squares)
     total_weight = float(sums.weights[0].sum())
     counts = count_effects(sums, sets)
     trained = [torch.from_numpy(each > 0) for each in sums.weights]
-    in_one_row, in_one_cluster = sums.in_one_row, sums.in_one_cluster
-    del sums
+    in_one_row = sums.in_one_row
+    in_one_cluster = sums.in_one_cluster
+    del sums  # The sums are as large as the effects, so they are freed before the next pass.
 
-    # Aliasing is judged against the columns' sizes before the subtraction, and against its error.
-    inexactness = MARGIN * min(max(solved.error, TOLERANCE), ACCEPTABLE) / ROUNDING
+    # Collinearity is judged by comparing what is left of a variable with ROUNDING times its length.
+    # These lengths are from before the transformation, and are enlarged to cover its error.
+    inexactness = SAFETY_FACTOR * min(max(solved.error, TOLERANCE), ACCEPTABLE) / ROUNDING
     lengths = (inexactness**2 * squares + total_weight * mean.square()).sqrt()
     tables = [torch.from_numpy(each).contiguous() for each in solved.effects]
-    subtraction = Subtraction(tables, mean).to(rows.ranks.device)
-    train = _subtracted(rows, subtraction, hold)
+    within = WithinTransform(tables, mean).to(rows.ranks.device)
+    train = _transformed(rows, within, hold)
     moments = measure_moments(train)
-    left = torch.cat([moments.x_spread, moments.y_variance.sqrt()]) * total_weight**0.5
-    is_explained = (left <= ROUNDING * lengths) & (squares > 0)
-    terms, targets = is_explained.split([rows.terms, rows.targets])
-    if terms.any():  # made exactly constant, so that no solver fits their rounding error
-        subtraction = replace(subtraction, explained=terms.to(rows.ranks.device))
-        train = _subtracted(rows, subtraction, hold)
+    lengths_left = torch.cat([moments.x_spread, moments.y_variance.sqrt()]) * total_weight**0.5
+    is_explained = (lengths_left <= ROUNDING * lengths) & (squares > 0)
+    explained_terms, explained_targets = is_explained.split([rows.terms, rows.targets])
+    if explained_terms.any():
+        # These terms are made exactly constant, so that no solver fits their rounding error.
+        within = replace(within, explained=explained_terms.to(rows.ranks.device))
+        train = _transformed(rows, within, hold)
         moments = measure_moments(train)
+    # An explained target is made constant only in the moments. The rows keep it, to be scored.
     moments = replace(
         moments,
-        projected=moments.projected * ~targets,  # but the rows keep their targets, to be scored
-        residual_ss=moments.residual_ss * ~targets,
+        projected=moments.projected * ~explained_targets,
+        residual_ss=moments.residual_ss * ~explained_targets,
         absorbed=counts.parameters - 1,
         raw_lengths=lengths,
     )
     return Absorption(
-        subtraction=subtraction,
+        within=within,
         train=train,
         moments=moments,
         counts=counts,
         trained=trained,
-        sets=_disconnected(sets, trained),
+        sets=_disconnected_pairs(sets, trained),
         variance=squares / total_weight,
         in_one_row=in_one_row,
         in_one_cluster=in_one_cluster,
@@ -139,10 +86,116 @@ def absorb(rows: Rows, levels: list[int], clusters: list[int], hold: bool) -> Ab
     )
 
 
-def _disconnected(sets: Sets, trained: list[Tensor]) -> list[dict[int, Tensor]]:
+@dataclass(frozen=True)
+class WithinTransform:
+    """Subtracts the effects of each row's levels from the row's terms and targets.
+
+    The effects average zero, so each variable keeps its mean. A level with no training rows has an
+    effect of zero.
+
+    Attributes:
+        tables: For each absorbed column, its effects on each variable, (levels, terms + targets).
+        mean: The mean of each variable in the training rows, (terms + targets,).
+        explained: Which terms the effects explain to within rounding error, (terms,), or None if
+            there are none. Those terms are set to their means.
+    """
+
+    tables: list[Tensor]
+    mean: Tensor
+    explained: Tensor | None = None
+
+    def __call__(self, block: Batch) -> Batch:
+        """Return the transformed block. Its `offset` holds what was subtracted from `y`."""
+        assert block.levels is not None
+        terms = block.x.shape[1]
+        effects = self.tables[0].index_select(0, block.levels[:, 0])
+        for column in range(1, len(self.tables)):
+            effects += self.tables[column].index_select(0, block.levels[:, column])
+        x = block.x - effects[:, :terms]
+        offset = effects[:, terms:]
+        if self.explained is not None:
+            x = torch.where(self.explained, self.mean[:terms], x)
+        return block._replace(x=x, y=block.y - offset, levels=None, offset=offset)
+
+    def to(self, device: torch.device) -> "WithinTransform":
+        """Return a copy whose tensors are on the device."""
+        return WithinTransform(
+            tables=[each.to(device) for each in self.tables],
+            mean=self.mean.to(device),
+            explained=None if self.explained is None else self.explained.to(device),
+        )
+
+
+@dataclass(frozen=True)
+class Absorption:
+    """The result of `absorb`: the transformed training rows, and what inference needs about them.
+
+    Attributes:
+        within: The within transformation, on the rows' device.
+        train: The training rows after the transformation.
+        moments: The moments of `train`.
+        counts: The degrees of freedom that the effects use.
+        trained: For each absorbed column, whether each level has training rows, (levels,).
+        sets: An entry for each pair of columns that forms several connected sets. It maps each of
+            the two columns to the set of each of its trained levels.
+        variance: Each variable's variance before the transformation, (terms + targets,).
+        in_one_row: Whether each term is zero outside a single row, (terms,). It is recorded before
+            the transformation, which leaves no zeros.
+        in_one_cluster: Whether each term is zero outside a single row or cluster, (terms,).
+        error: The estimated error in the effects, as a share of a variable's spread.
+        steps: The number of conjugate-gradient steps.
+    """
+
+    within: WithinTransform
+    train: Rows
+    moments: Moments
+    counts: Counts
+    trained: list[Tensor]
+    sets: list[dict[int, Tensor]]
+    variance: Tensor
+    in_one_row: Tensor
+    in_one_cluster: Tensor
+    error: float
+    steps: int
+
+    @property
+    def subtraction(self) -> WithinTransform:  # SHIM: use within
+        return self.within
+
+    @property
+    def converged(self) -> bool:
+        """Whether the iteration found the effects accurately enough."""
+        return self.error <= ACCEPTABLE
+
+    def effects(self, weight: Tensor) -> list[Tensor]:
+        """Return the least-squares effects of a model whose slopes are `weight` (targets, terms).
+
+        They are the effects on y, minus the effects on x times the slopes. There is one tensor for
+        each absorbed column, shaped (trained levels, targets).
+        """
+        terms = weight.shape[1]
+        slopes = weight.T.to(self.within.mean.device)
+        values = (each[:, terms:] - each[:, :terms] @ slopes for each in self.within.tables)
+        return self._of_trained_levels(values)
+
+    def effects_on(self, direction: Tensor) -> list[Tensor]:
+        """Return the effects that best explain x @ direction, for a direction shaped (terms,).
+
+        There is one tensor for each absorbed column, shaped (trained levels,).
+        """
+        direction = direction.to(self.within.mean.device)
+        values = (each[:, : len(direction)] @ direction for each in self.within.tables)
+        return self._of_trained_levels(values)
+
+    def _of_trained_levels(self, values: Iterable[Tensor]) -> list[Tensor]:
+        return [each.cpu()[trained] for each, trained in zip(values, self.trained, strict=True)]
+
+
+def _disconnected_pairs(sets: Sets, trained: list[Tensor]) -> list[dict[int, Tensor]]:
+    """Return `Absorption.sets`: the pairs of columns whose trained levels form several sets."""
     pairs = []
     for (one, other), labels in sets.items():
-        if one > other:  # each pair is there in both orders
+        if one > other:  # `sets` has each pair in both orders.
             continue
         pair = {
             column: torch.from_numpy(own)[trained[column]]
@@ -153,8 +206,8 @@ def _disconnected(sets: Sets, trained: list[Tensor]) -> list[dict[int, Tensor]]:
     return pairs
 
 
-def _subtracted(rows: Rows, subtraction: Subtraction, hold: bool) -> Rows:
+def _transformed(rows: Rows, within: WithinTransform, hold: bool) -> Rows:
     if not hold:
-        return replace(rows, read=partial(map, subtraction, rows))
-    blocks = [subtraction(piece) for piece in rows.pieces()]
+        return replace(rows, read=partial(map, within, rows))
+    blocks = [within(piece) for piece in rows.pieces()]
     return replace(rows, read=lambda: blocks)
