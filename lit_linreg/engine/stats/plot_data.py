@@ -191,8 +191,8 @@ def _penalty_trace(problem: Problem) -> PenaltyTrace | None:
 def _curve(schema: Schema, samples: dict[str, Sample], analytic: Fit, model: Fit) -> Curve | None:
     """Return the fitted curve over the range of all splits, for a model of one column or term."""
     sampled = np.concatenate([sample.x for sample in samples.values()])
-    if schema.formula is not None and schema.only_column is not None:
-        column = schema.only_column.name
+    if schema.is_formula_of_one_column:
+        column = schema.columns[0].name
         grid = np.linspace(sampled.min(), sampled.max(), CURVE_POINTS)
         # Some of the rows' own values are added, since a skewed column has most of its shape there.
         x = np.union1d(grid, sampled[:: 1 + len(sampled) // 200])
