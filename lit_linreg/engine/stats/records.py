@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 
 from lit_linreg.engine.stats.metrics import Array, Scored
-from lit_linreg.engine.stats.plot_data import EXTREMES as EXTREMES  # SHIM: use plot_data
-from lit_linreg.engine.stats.plot_data import Sample as Sample  # SHIM: use plot_data
 
 # The name of the bias wherever it is listed among the terms.
 BIAS = "(bias)"
