@@ -76,9 +76,6 @@ class FoldAssignment:
 
         return replace(rows, read=read)
 
-    divided = blocks_by_part  # SHIM: use blocks_by_part
-    only = rows_in  # SHIM: use rows_in
-
 
 @dataclass(frozen=True)
 class FoldMoments:
@@ -101,7 +98,7 @@ class FoldMoments:
     def interleaved(cls, rows: Rows, count: int) -> "FoldMoments":
         """Measure `count` parts, with row i in part i mod `count`. Every rank must call this.
 
-        This is for rows that have no `FoldAssignment`, such as arrays and users' loaders. Each
+        This is for rows with no `FoldAssignment`: a user's loader, or the arrays of `solve`. Each
         part is measured in passes of its own, and an empty part is left out.
         """
         parts = []
@@ -119,10 +116,6 @@ class FoldMoments:
         if self.forward:
             return [(list(range(held_out)), held_out) for held_out in parts[1:]]
         return [([part for part in parts if part != held_out], held_out) for held_out in parts]
-
-
-Folding = FoldAssignment  # SHIM: use FoldAssignment
-Folds = FoldMoments  # SHIM: use FoldMoments
 
 
 def measure_folds(rows: Rows, folding: FoldAssignment, careful: bool) -> FoldMoments:

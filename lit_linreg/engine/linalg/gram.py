@@ -5,7 +5,7 @@ columns x and y are first shifted to near their means. Without the shift, a colu
 offset, such as a date, would lose its digits when the matrix is centred.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, repeat
@@ -34,17 +34,7 @@ class ShiftedGram:
     matrix: Tensor  # (p + k + 1, p + k + 1)
 
 
-Gram = ShiftedGram  # SHIM: use ShiftedGram
 one_blas_thread = partial(blas_threads, 1)  # SHIM: use threads.blas_threads(1)
-
-
-@dataclass(frozen=True)
-class Summed:  # SHIM: use measure_moments(rows, gram=...)
-    read: Callable[[], Iterable[Batch]]
-    gram: ShiftedGram
-
-    def __call__(self) -> Iterable[Batch]:
-        return self.read()
 
 
 def shifted_gram(rows: Rows) -> ShiftedGram:
@@ -52,8 +42,6 @@ def shifted_gram(rows: Rows) -> ShiftedGram:
 
     All blocks and ranks use the same shift, so their matrices are merged by plain addition.
     """
-    if isinstance(rows.read, Summed):  # SHIM
-        return rows.read.gram
     blocks = iter(rows)
     first = next(blocks, None)
     shift = _common_shift(rows, first)

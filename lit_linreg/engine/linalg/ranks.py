@@ -92,6 +92,3 @@ def collect_shares(ranks: Ranks, work_on_share: Callable[[], T]) -> list[T]:
     with raise_on_all_ranks(ranks, shared_input=True):
         result = work_on_share()
     return ranks.collect(result)
-
-
-gathered = collect_shares  # SHIM: use collect_shares

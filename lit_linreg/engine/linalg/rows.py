@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.ranks import Ranks as Ranks  # SHIM: import Ranks from ranks
+from lit_linreg.engine.linalg.ranks import Ranks
 
 EPSILON = torch.finfo(torch.float64).eps
 MIN_BLOCK_ROWS = 2048  # Shorter blocks are joined, because matrix products on them are slow.

@@ -83,9 +83,6 @@ def rebuild_problem(problem: Problem, moments: Moments) -> Problem:
     return replace(rebuilt, ridge=problem.ridge, lasso=problem.lasso, loss=problem.loss)
 
 
-posed_again = rebuild_problem  # SHIM: use rebuild_problem
-
-
 def _initial_problem(moments: Moments, objective: Objective) -> Problem:
     """Return the problem with every term kept, and with 0 for an alpha that is "auto"."""
     factor = moments.factor

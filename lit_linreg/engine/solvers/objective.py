@@ -4,16 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from lit_linreg.engine.solvers import losses
 from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD as HUBER_THRESHOLD  # SHIM: use losses
-from lit_linreg.engine.solvers.losses import LOSSES, QuantileLoss, make_loss
-from lit_linreg.engine.solvers.losses import LossName as LossName
+from lit_linreg.engine.solvers.losses import LOSSES, Loss, LossName, QuantileLoss, make_loss
 from lit_linreg.errors import InputError
 
 Strength = float | Literal["auto"]
 Standardize = bool | Literal["auto"]
-
-Loss = make_loss  # SHIM: use losses.Loss as the type, and losses.make_loss to make one
 
 
 @dataclass(frozen=True)
@@ -67,7 +63,7 @@ class Objective:
                 "Beside a lasso, --model.ridge must be a number: only the lasso is searched for."
             )
 
-    def make_loss(self) -> losses.Loss:
+    def make_loss(self) -> Loss:
         """Return the `Loss` that the options `loss` and `quantile` describe."""
         return make_loss(self.loss, self.quantile)
 

@@ -5,16 +5,13 @@ identity there, so it never has to be inverted, and bad conditioning does no fur
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.decompositions import norms
 from lit_linreg.engine.linalg.rows import zeros
-
-if TYPE_CHECKING:  # SHIM: import this plainly once problem.py no longer re-exports Orthonormal
-    from lit_linreg.engine.solvers.problem import Problem
+from lit_linreg.engine.solvers.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class Orthonormal:
     to_coefficients: Tensor
 
     @classmethod
-    def of(cls, problem: "Problem") -> "Orthonormal":
+    def of(cls, problem: Problem) -> "Orthonormal":
         """Return the coordinates in which the problem's training rows are orthonormal."""
         kept = problem.kept
         biases = int(problem.bias)

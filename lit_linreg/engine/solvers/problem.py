@@ -11,7 +11,6 @@ from lit_linreg.engine.linalg.decompositions import inverse, norms, qr_r
 from lit_linreg.engine.linalg.moments import Moments
 from lit_linreg.engine.linalg.rows import zeros
 from lit_linreg.engine.solvers.losses import Loss
-from lit_linreg.engine.solvers.orthonormal import Orthonormal as Orthonormal  # SHIM: moved
 
 
 @dataclass(frozen=True)

@@ -128,11 +128,11 @@ def _follow_path(
     on_path: bool,
     pause_below_rows: int = 0,
 ) -> tuple[_Point, bool]:
-    """Follow the central path as the smoothing shrinks. Return the last point, and if it is final.
+    """Follow the central path as the smoothing shrinks.
 
-    The point is final at `final_smoothing`, or after `MAX_PASSES`. It is not final if the method
-    has paused because fewer than `pause_below_rows` rows can still change sides. `on_path` says
-    whether `theta` is already near the minimum for `smoothing`.
+    Return the last point, and whether the path is finished. It is finished at `final_smoothing` or
+    after `MAX_PASSES`. It is only paused if fewer than `pause_below_rows` rows can still change
+    sides. `on_path` says whether `theta` is already near the minimum for `smoothing`.
     """
     first_theta = theta
     newton_steps = 0
