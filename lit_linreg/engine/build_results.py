@@ -12,22 +12,20 @@ from lit_linreg.engine.solvers.losses import QuantileLoss
 from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.solve import excess
 from lit_linreg.engine.stats.convergence import Training, Verdict, judge_convergence
-from lit_linreg.engine.stats.cross_validation import cross_validate
 from lit_linreg.engine.stats.diagnostics.checks import Diagnostics, FitChecker, InfluenceOption
 from lit_linreg.engine.stats.inference.aliased import unidentified
 from lit_linreg.engine.stats.inference.covariance import covariance
 from lit_linreg.engine.stats.inference.estimators import UndefinedError
 from lit_linreg.engine.stats.inference.hypotheses import Hypothesis
-from lit_linreg.engine.stats.inference.infer import Inference, infer
+from lit_linreg.engine.stats.inference.infer import Inference, Uncertainty, infer
 from lit_linreg.engine.stats.inference.kinds import KindName
-from lit_linreg.engine.stats.inference.uncertainty import Uncertainty
-from lit_linreg.engine.stats.metrics import Scored
 from lit_linreg.engine.stats.notes import problem_notes
 from lit_linreg.engine.stats.plot_data import make_traces
-from lit_linreg.engine.stats.records import BIAS, AnalyticResult, SgdResult
+from lit_linreg.engine.stats.records import BIAS, AnalyticResult, Scored, SgdResult
 from lit_linreg.engine.stats.scoring import (
     SPLITS,
     Fits,
+    cross_validate,
     negative_r2_notes,
     score_fits,
     scoring_scale,

@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 
 from lit_linreg.engine.report.markup import as_html
 from lit_linreg.engine.report.summary import summary, summary_sections
-from lit_linreg.engine.stats.metrics import Array, CrossValidation, Scored
 from lit_linreg.engine.stats.plot_data import Traces
 from lit_linreg.engine.stats.records import (
     BIAS,
     STATISTICS,
     AnalyticResult,
+    Array,
+    CrossValidation,
     RanOn,
+    Scored,
     SgdResult,
     plain,
 )

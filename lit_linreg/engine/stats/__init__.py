@@ -2,16 +2,14 @@
 
 `engine/build_results.py` calls these modules in order, and is the best place to start.
 
-    scorer.py            running sums for MSE, MAE, R2 and the robust scores
-    scoring.py           the pass that scores the fits on every split
-    cross_validation.py  the scores of the folds
-    inference/           standard errors, intervals and hypothesis tests
-    diagnostics/         checks of the residuals, of influential rows and of rows to predict
-    convergence.py       whether SGD has reached the analytic solution
-    notes.py             remarks on the problem, such as aliased terms
-    plot_data.py         the rows and curves that the figures draw
-    metrics.py           the records of scores in results.json
-    records.py           the other records in results.json
+    scorer.py       running sums for MSE, MAE, R2 and the robust scores
+    scoring.py      the pass that scores the fits on every split, and cross-validation
+    inference/      standard errors, intervals and hypothesis tests
+    diagnostics/    checks of the residuals, of influential rows and of rows to predict
+    convergence.py  whether SGD has reached the analytic solution
+    notes.py        remarks on the problem, such as aliased terms
+    plot_data.py    the rows and curves that the figures draw
+    records.py      the records in results.json
 
 Shapes use n rows, p terms and k targets.
 """

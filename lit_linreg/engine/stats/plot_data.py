@@ -15,7 +15,7 @@ from lit_linreg.engine.linalg.rows import Batch, Rows, zeros
 from lit_linreg.engine.solvers.problem import Fit, Problem
 from lit_linreg.engine.solvers.ridge_path import search_ridge
 from lit_linreg.engine.stats.convergence import Training, converged_gap
-from lit_linreg.engine.stats.metrics import Array
+from lit_linreg.engine.stats.records import Array
 from lit_linreg.engine.terms.design_matrix import terms_along
 from lit_linreg.engine.terms.schema import Schema
 

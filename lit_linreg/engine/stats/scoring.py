@@ -1,29 +1,42 @@
-"""The scoring pass: one read of the data that scores three fits on every split.
+"""Scoring a finished fit: on every split, and by cross-validation.
 
-The fits are the analytic solution, the model's own weights, and the best constant as a baseline.
-The same pass collects the rows that the figures draw and feeds the diagnostics, because reading a
-large table costs more than any of these sums.
+The scoring pass reads the data once and scores three fits: the analytic solution, the model's own
+weights, and the best constant as a baseline. The same pass collects the rows that the figures draw
+and feeds the diagnostics, because reading a large table costs more than any of these sums.
+
+Cross-validation solves each fold analytically, and scores it on the rows that it did not train on.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.rows import Batch
+from lit_linreg.engine.linalg.folds import FoldAssignment
+from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.linalg.threads import half_the_threads, prefetch
+from lit_linreg.engine.solvers.build import rebuild_problem
+from lit_linreg.engine.solvers.least_squares import unrefined_fit
 from lit_linreg.engine.solvers.losses import Loss, QuantileLoss
 from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.robust.solve import negligible_residual
+from lit_linreg.engine.solvers.solve import solve_reference
 from lit_linreg.engine.stats.diagnostics.checks import FitChecker
-from lit_linreg.engine.stats.metrics import Metrics, Scored, metrics_of_fit
 from lit_linreg.engine.stats.plot_data import Sample, Sampler
-from lit_linreg.engine.stats.scorer import OriginalUnits, Scorer
+from lit_linreg.engine.stats.records import (
+    CrossValidation,
+    FoldScores,
+    Metrics,
+    Scored,
+    metrics_of_fit,
+)
+from lit_linreg.engine.stats.scorer import OriginalUnits, Scorer, column_major
 from lit_linreg.engine.store.dataset import Dataset
-from lit_linreg.errors import Note
+from lit_linreg.errors import Note, listing
 
 SPLITS = ("train", "val", "test")
 
@@ -216,3 +229,81 @@ def negative_r2_notes(problem: Problem, targets: tuple[str, ...], scores: Scores
         f"mean ({train_mean:.3g}) scores {baseline.r2[worst]:z.2f}, {ending}."
     )
     return [Note("negative_test_r2", message)]
+
+
+# ---- Cross-validation
+
+
+def cross_validate(
+    data: Dataset, problem: Problem, scale: Tensor | None
+) -> tuple[CrossValidation | None, list[Note]]:
+    """Fit and score each fold of the training rows. Every rank must call this.
+
+    The folds keep the alphas of `problem`, and `scale` is the result of `scoring_scale`. The scores
+    are None unless the user asked for folds.
+    """
+    folding = data.folding
+    if folding is None or not folding.asked:
+        return None, []
+    folds = data.folds()
+
+    fits: dict[int, Fit] = {}  # by the number of the part that the fold holds out
+    undetermined = torch.zeros_like(problem.kept)  # (p,) terms that some fold cannot estimate
+    for moments, (training_parts, held_out) in zip(folds.training, folds.splits(), strict=True):
+        fold_problem = rebuild_problem(problem, moments)
+        fit = _solve_fold(fold_problem, folding.rows_in(data.train, training_parts))
+        fits[held_out] = fit.to(data.train.ranks.device)
+        undetermined |= (moments.x_spread == 0) & (problem.moments.x_spread > 0)
+        if not problem.penalised:
+            undetermined |= problem.kept & ~fold_problem.kept
+
+    scorers = _score_held_out_rows(data.train, folding, fits, problem.loss, scale)
+    pooled = Scorer(data.train.targets, data.train.ranks, loss=problem.loss, scale=scale)
+    for scorer in scorers.values():
+        pooled.merge(scorer)
+    per_fold = [
+        FoldScores.of(metrics_of_fit(scorer.compute()), rows=folds.parts[held_out].rows)
+        for held_out, scorer in scorers.items()
+    ]
+    scores = CrossValidation.of(
+        metrics_of_fit(pooled.compute()),
+        rows=sum(fold.rows for fold in per_fold),
+        folds=len(per_fold),
+        split=folding.order,
+        optimistic=problem.path is not None,
+        per_fold=per_fold,
+    )
+    return scores, _undetermined_notes(list(compress(data.schema.terms, undetermined.tolist())))
+
+
+def _solve_fold(problem: Problem, rows: Rows) -> Fit:
+    """Return a fold's solution. Only a robust loss reads the rows for it.
+
+    Least squares skips iterative refinement, which would change no digit that a score shows.
+    """
+    if problem.loss.is_quadratic and not problem.lasso.any():
+        return unrefined_fit(problem)
+    return solve_reference(problem, rows).fit
+
+
+def _score_held_out_rows(
+    rows: Rows, folding: FoldAssignment, fits: dict[int, Fit], loss: Loss, scale: Tensor | None
+) -> dict[int, Scorer]:
+    """Score each part of the rows with the fit that held it out, all in one pass."""
+    scorers = {part: Scorer(rows.targets, rows.ranks, loss=loss, scale=scale) for part in fits}
+    for part, block in folding.blocks_by_part(rows):
+        if part in fits:
+            predicted = torch.cat([fits[part](piece.x) for piece in block.pieces()])
+            # The targets are laid out as in the scoring pass, since the layout affects rounding.
+            scorers[part].add(predicted, block._replace(y=column_major(block.y)))
+    return scorers
+
+
+def _undetermined_notes(terms: list[str]) -> list[Note]:
+    if not terms:
+        return []
+    message = (
+        f"In some folds, the training rows say nothing about {listing(terms, 4)}, which then get "
+        "weight 0."
+    )
+    return [Note("absent_from_folds", message)]

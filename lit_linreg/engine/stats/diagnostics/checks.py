@@ -1,27 +1,27 @@
-"""The diagnostics of a plain least-squares fit: residual tests, collinearity and influence.
+"""The diagnostics of plain least squares: collinearity, uneven noise, curvature and influence.
 
-Their sums are collected during the scoring pass, so they need no pass of their own.
+`FitChecker` runs them all. Their sums are collected during the scoring pass, so they need no pass
+of their own. The search for influential rows is in `influence.py`.
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
+from scipy import special
 from torch import Tensor
 
 from lit_linreg.engine.linalg.decompositions import norms
-from lit_linreg.engine.linalg.rows import Batch
+from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.solvers.orthonormal import Orthonormal
-from lit_linreg.engine.solvers.problem import Problem, ReferenceSolution
+from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.stats.diagnostics.influence import InfluenceTracker
-from lit_linreg.engine.stats.diagnostics.residuals import ResidualSums
 from lit_linreg.engine.stats.inference.aliased import unidentified
 from lit_linreg.engine.stats.inference.covariance import Covariance, covariance
 from lit_linreg.engine.stats.inference.estimators import UndefinedError
 from lit_linreg.engine.stats.inference.kinds import KindName
-from lit_linreg.engine.stats.metrics import Array
 from lit_linreg.engine.stats.plot_data import InfluenceTable
-from lit_linreg.engine.stats.records import InfluentialRow, ResidualTest
+from lit_linreg.engine.stats.records import Array, InfluentialRow, ResidualTest
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import Note, listing
@@ -165,3 +165,195 @@ def _is_plain_column(term: str, schema: Schema) -> bool:
     if all(column.name != term for column in schema.columns):
         return False
     return schema.formula is None or sum(term in name for name in schema.groups) == 1
+
+
+# ---- Tests of the residuals
+#
+# Breusch-Pagan tests for uneven noise, and Ramsey's RESET for curvature. Each is an auxiliary
+# regression on the terms. In orthonormal coordinates such a regression needs only inner products
+# with the terms, which can be summed a block at a time.
+#
+# Below, w is a row's weight, e its residual and f its fitted value, each scaled to a size of about
+# 1. The weighted squared residual w e^2 is called u.
+
+# A column lies in the span of the terms if they leave less than this fraction of its squares.
+SPAN_TOLERANCE = 1e-9
+
+# In a large table every test rejects, so a note needs both a small p-value and a large effect.
+SIGNIFICANCE_LEVEL = 1e-3
+# Breusch-Pagan's effect is the standard deviation of the rows' fitted variances, over their mean.
+MIN_UNEVENNESS = 0.5
+# RESET's effect is the fraction of the squared error that powers of the fitted value remove.
+MIN_CURVATURE = 0.05
+
+
+@dataclass(frozen=True)
+class ResidualTests:
+    """The two tests, and a note for each one that found a fault large enough to matter."""
+
+    breusch_pagan: ResidualTest
+    reset: ResidualTest
+    notes: list[Note]
+
+
+class _RowSums(NamedTuple):
+    """Sums over the rows, each shaped (k,). For example, `w_f2_e` is the sum of w f^2 e."""
+
+    u: Tensor
+    u2: Tensor
+    w_f4: Tensor
+    w_f5: Tensor
+    w_f6: Tensor
+    w_f2_e: Tensor
+    w_f3_e: Tensor
+
+
+class ResidualSums:
+    """Collects the sums that the Breusch-Pagan and RESET tests of a least-squares fit need."""
+
+    def __init__(self, problem: Problem, rows: Rows, fit: Fit) -> None:
+        moments = problem.moments
+        device = rows.ranks.device
+        self._ranks = rows.ranks
+        self._row_count = moments.rows
+        self._mean_weight = moments.total_weight / moments.rows
+        fitted_sd = norms(problem.factor @ fit.weight.T) / moments.total_weight**0.5
+        self._f_unit = torch.where(fitted_sd > 0, fitted_sd, 1)[:, None].to(device)
+        self._e_unit = problem.baseline.sqrt()[:, None].to(device)
+        self._centre = problem.centre.to(device)
+        self._y_centre = problem.y_centre.to(device)
+        # The inner products of [sqrt(w), sqrt(w) u, w f^2, w f^3] with [1, x - centre].
+        self._products = rows.zeros(1 + 3 * rows.targets, 1 + rows.terms)
+        self._sums = rows.zeros(len(_RowSums._fields), rows.targets)
+
+    def add(self, block: Batch, fitted: Tensor) -> None:
+        """Add a block of training rows and their fitted values, (n, k)."""
+        e = (block.y - fitted).T / self._e_unit  # (k, n)
+        f = (fitted - self._y_centre).T / self._f_unit
+        f2 = f.square()
+        f3 = f2 * f
+        if block.weight is None:
+            u = e.square()
+            w_f2 = f2
+            w_f3 = f3
+            columns = torch.cat([torch.ones_like(e[:1]), u, w_f2, w_f3])
+        else:
+            w = block.weight / self._mean_weight
+            root_w = w.sqrt()[None]
+            u = w * e.square()
+            w_f2 = w * f2
+            w_f3 = w * f3
+            columns = torch.cat([root_w, root_w * u, w_f2, w_f3])
+
+        dot = torch.linalg.vecdot
+        block_sums = _RowSums(
+            u=u.sum(1),
+            u2=dot(u, u),
+            w_f4=dot(w_f2, f2),
+            w_f5=dot(w_f2, f3),
+            w_f6=dot(w_f3, f3),
+            w_f2_e=dot(w_f2, e),
+            w_f3_e=dot(w_f3, e),
+        )
+        self._sums += torch.stack(block_sums)
+
+        self._products[:, 0] += columns.sum(1)
+        start = 0
+        for piece in block.pieces():
+            stop = start + len(piece.x)
+            self._products[:, 1:] += columns[:, start:stop] @ (piece.x - self._centre)
+            start = stop
+
+    def result(
+        self, classical: Covariance, schema: Schema, has_robust_errors: bool
+    ) -> ResidualTests:
+        """Return both tests, given the fit's classical covariance. Every rank must call this.
+
+        Robust standard errors already allow for uneven noise, so with them it draws no note.
+        """
+        products = self._ranks.sum(self._products)
+        sums = _RowSums(*self._ranks.sum(self._sums).where(~classical.is_exact_fit, torch.nan))
+        # Each column's projection on the weighted terms, in orthonormal coordinates.
+        projections = products @ classical.coordinates.basis * self._mean_weight**0.5
+        u, f2, f3 = projections[1:].unflatten(0, (3, -1))  # each (k, m)
+        breusch_pagan, unevenness = _breusch_pagan(projections[0], u, sums, self._row_count)
+        reset, curvature = _reset(torch.stack([f2, f3], 1), sums, classical.degrees_of_freedom)
+
+        notes = []
+        evidence = _describe_evidence(breusch_pagan, unevenness > MIN_UNEVENNESS, schema)
+        if evidence and not has_robust_errors:
+            message = f"Uneven noise (Breusch-Pagan{evidence}): try --analytic.standard_errors hc3."
+            notes.append(Note("uneven_noise", message))
+        evidence = _describe_evidence(reset, curvature > MIN_CURVATURE, schema)
+        if evidence:
+            remedy = "try log(), ns() or a*b in --data.formula"
+            message = f"The residuals bend (RESET{evidence}): {remedy}."
+            notes.append(Note("curved_residuals", message))
+        return ResidualTests(breusch_pagan=breusch_pagan, reset=reset, notes=notes)
+
+
+def _breusch_pagan(
+    projected_ones: Tensor, projected_u: Tensor, sums: _RowSums, row_count: int
+) -> tuple[ResidualTest, Tensor]:
+    """Return Koenker's form of the Breusch-Pagan test, and the size (k,) of the unevenness.
+
+    The statistic is the number of rows times the R2 of u on the weighted terms and a constant.
+    `projected_ones` (m,) and `projected_u` (k, m) are projections on the weighted terms.
+    """
+    mean_u = sums.u / row_count
+    centred_u = projected_u - mean_u.outer(projected_ones)
+    explained = centred_u.square().sum(1)
+    df = len(projected_ones) - 1
+    unit_constant = projected_ones / row_count**0.5
+    constant_outside_span = 1 - float(unit_constant.square().sum())
+    if constant_outside_span > SPAN_TOLERANCE:  # The constant is then a regressor of its own.
+        explained += (centred_u @ unit_constant).square() / constant_outside_span
+        df += 1
+    total = sums.u2 - row_count * mean_u.square()
+    is_defined = (total > SPAN_TOLERANCE * sums.u2) & (df > 0)
+    statistic = torch.where(is_defined, row_count * explained / total, torch.nan).numpy()
+    test = ResidualTest(
+        statistic=statistic,
+        df=torch.full(mean_u.shape, df).numpy(),
+        p=special.chdtrc(df, statistic),
+    )
+    return test, (explained / row_count).sqrt() / mean_u
+
+
+def _reset(
+    projected_powers: Tensor, sums: _RowSums, degrees_of_freedom: int
+) -> tuple[ResidualTest, Tensor]:
+    """Return Ramsey's F test for adding f^2 and f^3, and the share (k,) of the error they remove.
+
+    `projected_powers` (k, 2, m) holds the projections of the two powers on the weighted terms. By
+    the Frisch-Waugh-Lovell theorem, only the parts of the powers outside the terms' span matter.
+    """
+    gram = torch.stack([sums.w_f4, sums.w_f5, sums.w_f5, sums.w_f6]).T.unflatten(1, (2, 2))
+    lengths = gram.diagonal(dim1=1, dim2=2).sqrt()  # (k, 2)
+    gram_outside_span = gram - projected_powers @ projected_powers.mT
+    gram_outside_span = gram_outside_span / (lengths[:, None] * lengths[..., None])
+    eigenvalues, eigenvectors = torch.linalg.eigh(gram_outside_span.nan_to_num(0, 0, 0))
+    is_new_direction = eigenvalues > SPAN_TOLERANCE
+    with_residual = torch.stack([sums.w_f2_e, sums.w_f3_e]).T / lengths
+    along_eigenvectors = (with_residual[:, None] @ eigenvectors)[:, 0]
+    removed = torch.where(is_new_direction, along_eigenvectors.square() / eigenvalues, 0)
+    removed = removed.sum(1).minimum(sums.u)
+
+    df = is_new_direction.sum(1)
+    statistic = (removed / df) / ((sums.u - removed) / (degrees_of_freedom - df))
+    statistic = statistic.where(df < degrees_of_freedom, torch.nan)
+    p = special.fdtrc(df.numpy(), degrees_of_freedom - df.numpy(), statistic.numpy())
+    return ResidualTest(statistic=statistic.numpy(), df=df.numpy(), p=p), removed / sums.u
+
+
+def _describe_evidence(test: ResidualTest, is_large: Tensor, schema: Schema) -> str:
+    """Return the text that follows a test's name in its note, or "" if no note is needed.
+
+    The text is the p-value for a single target, and otherwise the names of the targets at fault.
+    """
+    at_fault = ((test.p < SIGNIFICANCE_LEVEL) & is_large.numpy()).nonzero()[0]
+    if not len(at_fault):
+        return ""
+    if len(schema.targets) > 1:
+        return f", for {listing((schema.targets[target] for target in at_fault), 3)}"
+    return f" p {test.p[0]:.0e}" if test.p[0] > 1e-300 else " p < 1e-300"

@@ -6,11 +6,10 @@ Read `covariance.py` first.
     kinds.py        the table of those kinds
     estimators.py   each row's influence on the fit, under each loss
     sandwich.py     the sums of those influences, by row or by cluster
-    infer.py        t statistics, p-values and confidence intervals
+    infer.py        t statistics, p-values, confidence intervals and prediction intervals
     wald.py         F tests
     hypotheses.py   the parser of the hypotheses that users write
     aliased.py      the coefficients that the data do not determine
-    uncertainty.py  prediction intervals, and what a checkpoint keeps for them
 
 Shapes use n rows, p terms, k targets and m parameters. The parameters are the bias, if there is
 one, and the terms that are not aliased.

@@ -21,8 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.stats.metrics import Array
-from lit_linreg.engine.stats.records import BIAS
+from lit_linreg.engine.stats.records import BIAS, Array
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError, listing
 
