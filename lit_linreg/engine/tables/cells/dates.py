@@ -95,7 +95,7 @@ def has_unclear_century(cell: str) -> bool:
 def _year_first(text: str, day_first: bool) -> str:
     """Give a date a four-digit year, and rewrite a date of only numbers in the order of ISO 8601.
 
-    Returns "" if the century is unclear.
+    The result is in upper case, as pandas expects, or is "" if the century is unclear.
     """
     if match := re.fullmatch(SHORT_YEAR, text):
         # Left to itself, pandas would choose the century by today's date.

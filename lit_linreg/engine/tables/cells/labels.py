@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from lit_linreg.engine.tables.cells.text import mask_na_values
 from lit_linreg.engine.tables.readers.chunk import cell_text
 from lit_linreg.engine.tables.readers.header import tidy
-from lit_linreg.engine.terms.fixed_effects import UNSEEN
 from lit_linreg.engine.terms.formula import MISSING_LEVEL
+from lit_linreg.engine.terms.ids import UNSEEN
 
 
 @dataclass(frozen=True)

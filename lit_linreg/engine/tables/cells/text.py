@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-# These cells are missing in a column of numbers or dates. In a column of labels they are levels.
+# These cells are missing in a column of numbers or dates. Among labels, only the empty one is.
 MISSING_WORDS = pa.array(
     ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", "."]
 )

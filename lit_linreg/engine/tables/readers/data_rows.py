@@ -41,8 +41,8 @@ class DataRows:
     Attributes:
         width: The number of cells in the header.
         named_width: The number of cells up to the header's last name. Empty cells may follow it.
-        pending_empty_lines: The lines of the empty rows since the last row of data. They become
-            rows if more data follow, and are dropped at the end of the file.
+        pending_empty_lines: With `layout.keep_empty_rows`, the lines of the empty rows since the
+            last row of data. They become rows if more data follow, and are otherwise dropped.
     """
 
     def __init__(

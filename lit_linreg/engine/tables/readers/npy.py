@@ -1,4 +1,7 @@
-"""Reading .npy arrays as a table with the features x0, x1, ... and the targets y0, y1, ..."""
+"""Reading .npy arrays as a table with the features x0, x1, ... and the targets y0, y1, ...
+
+A single feature is called x, and a single target y.
+"""
 
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
