@@ -28,8 +28,8 @@ from lit_linreg.engine.terms.fixed_effects import Effects, effects_left_out
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError, warn_of
 from lit_linreg.serving import export, predict, run_files
+from lit_linreg.serving.export import FittedWeights
 from lit_linreg.serving.predict import as_features
-from lit_linreg.serving.weights import FittedWeights
 from lit_linreg.training import saving
 from lit_linreg.training.checkpoint import checked_source, pack_extra_state, unpack_extra_state
 from lit_linreg.training.evaluation import Evaluation
@@ -38,8 +38,7 @@ from lit_linreg.training.options import DEFAULT_TOLERANCE, LearningRate, Options
 from lit_linreg.training.overrides import find_overrides, set_up_averaging_again
 from lit_linreg.training.prepare_fit import load_dataset, problem_for
 from lit_linreg.training.record import Record
-from lit_linreg.training.run import Run
-from lit_linreg.training.sgd.fast_path import optimised_for_large_batches
+from lit_linreg.training.run import Run, optimised_for_large_batches
 from lit_linreg.training.spawn import SpawnResult
 from lit_linreg.training.user_module import eval_mode
 from lit_linreg.training.user_optimizer import with_scheduler

@@ -44,8 +44,7 @@ class MovingLine(Callback):
         from lit_linreg.engine.report.plots.figures import draw_frames
 
         along = torch.from_numpy(results.traces.curve.x)
-        is_derived = schema.formula is not None and schema.only_column is not None
-        terms = terms_along(schema, along) if is_derived else along[:, None]
+        terms = terms_along(schema, along) if schema.is_formula_of_one_column else along[:, None]
         lines = {epoch: fit(terms)[:, 0].numpy() for epoch, fit in _thin_out(fits).items()}
         for epoch, frame in draw_frames(results, lines).items():
             summary = image_summary("by_epoch/fit", Png.of(frame))

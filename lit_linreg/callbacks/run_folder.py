@@ -102,7 +102,7 @@ class RunFolder(Callback):
                 self.path = folder.next_version(self.path)
                 self._numbered = False
             self._lock = ExitStack()
-            self._lock.enter_context(folder.held(self.path))
+            self._lock.enter_context(folder.locked(self.path))
             if not self._resumes_in_place:
                 # Another run may have taken the folder between the first check and the lock.
                 self.check()

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from lit_linreg.engine.config import config_text, config_tree
 from lit_linreg.engine.files import write_text
 from lit_linreg.engine.report.documents import INFLUENCE, write_documents, write_influence
-from lit_linreg.engine.report.folder import CHECKPOINT, CONFIG, check_unused, held
+from lit_linreg.engine.report.folder import CHECKPOINT, CONFIG, check_unused, locked
 from lit_linreg.engine.report.tensorboard import Png
 from lit_linreg.engine.results import Results
 from lit_linreg.engine.tables.write import table_file
@@ -78,7 +78,7 @@ def save_model(model: LinearRegression, folder: Path) -> None:
     model.on_save_checkpoint(checkpoint)
     flags = {f"model.{name}": value for name, value in checkpoint["hyper_parameters"].items()}
     check_unused(folder, flag="The folder")
-    with held(folder):
+    with locked(folder):
         # Another run may have taken the folder between the first check and the lock.
         check_unused(folder, flag="The folder")
         write_text(folder / CONFIG, config_text(config_tree(flags | record.options)))

@@ -27,8 +27,6 @@ ENTRY = "lit_linreg"
 # torch keeps the result of a module's `get_extra_state` under this key of its state dict.
 EXTRA_STATE = "_extra_state"
 
-KEY = ENTRY  # SHIM: use ENTRY
-
 
 # ---- Reading and writing
 

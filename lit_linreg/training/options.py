@@ -89,6 +89,3 @@ class Options:
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))
-
-NAMES = OPTION_NAMES  # SHIM: use OPTION_NAMES
-from lit_linreg.training.overrides import overridden as overridden  # noqa: E402  SHIM

@@ -126,6 +126,3 @@ def _changed_settings(now: dict[str, Any] | None, saved: dict[str, Any] | None) 
     if now is None or saved is None:
         return {}
     return {name: value for name, value in now.items() if saved.get(name) != value}
-
-
-__all__ = ["class_name", "resume"]  # SHIM: use user_optimizer.class_name

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import time
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 
 from lit_linreg.data.base import RowData
+from lit_linreg.data.user_loader import as_batch
 from lit_linreg.engine.solvers.losses import HuberLoss, Loss, QuantileLoss, SquaredLoss
 from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.solve import solve_reference
@@ -18,11 +21,11 @@ from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.errors import InputError, Note, warn_of
 from lit_linreg.training import lightning_internals
 from lit_linreg.training.epoch_log import log_epoch
-from lit_linreg.training.model_checkpoint import complete_checkpoints
 from lit_linreg.training.options import Options
 from lit_linreg.training.overrides import Overrides
 from lit_linreg.training.prepare_fit import describe_training_rows, skip_absent_validation
 from lit_linreg.training.record import Record
+from lit_linreg.training.saving import complete_checkpoints
 from lit_linreg.training.sgd.advice import advice
 from lit_linreg.training.sgd.descent import Descent
 from lit_linreg.training.sgd.lasso import LassoDescent
@@ -31,6 +34,8 @@ from lit_linreg.training.whitening import Coordinates, make_coordinates
 
 if TYPE_CHECKING:
     from lit_linreg.model import LinearRegression
+
+Step = TypeVar("Step", bound=Callable[..., Tensor])
 
 # The class that controls SGD under each loss. A lasso has `LassoDescent` instead.
 DESCENTS: dict[type[Loss], type[Descent]] = {
@@ -329,3 +334,21 @@ class Run:
         loss = float(ranks.sum(outputs["loss"])) / ranks.size * trainer.accumulate_grad_batches
         for logger in trainer.loggers:
             logger.log_metrics({"train/loss_by_step": loss}, step=trainer.global_step)
+
+
+def optimised_for_large_batches(training_step: Step) -> Step:
+    """Decorate `training_step` so that a large batch gets the same loss by a quicker formula.
+
+    As written, the step multiplies the batch by a matrix twice: once for the prediction, and once
+    for SVRG's correction. Under the squared loss one product is enough, as `Snapshot.corrected_mse`
+    explains. That is used only for large batches, and only if the user has not changed the loss.
+    """
+
+    @wraps(training_step)
+    def step(self: LinearRegression, batch: Any, batch_idx: int) -> Tensor:
+        descent = self.run.descent
+        if descent.has_fast_path:
+            return descent.fast_step_loss(as_batch(batch))
+        return training_step(self, batch, batch_idx)
+
+    return cast(Step, step)
