@@ -24,24 +24,23 @@ from lit_linreg.engine.store.cache import Cache
 from lit_linreg.engine.store.queries import table_queries
 from lit_linreg.engine.store.storage import Storage, Stream
 from lit_linreg.engine.store.table_storage import StoragePolicy
-from lit_linreg.engine.tables.describe import describe_table
+from lit_linreg.engine.tables.describe import describe_table, leakage_notes
 from lit_linreg.engine.tables.infer_types import Locale, NaValues
-from lit_linreg.engine.tables.leakage import leakage_notes
 from lit_linreg.engine.tables.learn_schema import check_against_schema, learn_schema
-from lit_linreg.engine.tables.options import (
-    ColumnSpec,
-    Missing,
-    check_fit_target,
-    check_held_out_filter,
-    check_table_options,
-)
 from lit_linreg.engine.tables.plan import layout_for_model, plan_for_fit, plan_for_model
 from lit_linreg.engine.tables.readers.arrow import ArrowFrame
 from lit_linreg.engine.tables.readers.header import Names
 from lit_linreg.engine.tables.readers.location import TableLocation
 from lit_linreg.engine.tables.readers.reader import Layout
 from lit_linreg.engine.tables.readers.source import Source
-from lit_linreg.engine.tables.roles import Role
+from lit_linreg.engine.tables.roles import (
+    ColumnSpec,
+    Missing,
+    Role,
+    check_fit_target,
+    check_held_out_filter,
+    check_table_options,
+)
 from lit_linreg.engine.tables.scan import scan_table
 from lit_linreg.engine.tables.split import Order
 from lit_linreg.engine.tables.split_by import partition_table
@@ -62,38 +61,41 @@ class Table(RowData):
     Args:
         path: A file, folder, glob or zip; `-` for standard input; or a frame of pandas, polars
             or any library with Arrow's interface.
-        target: The column or columns to predict; for .npy features, a .npy file. Without it or a
-            formula, the table is for a fitted model, which scores or predicts all of its rows.
-        features: The columns to use. By default, all the others.
+        target: The column or columns to predict, or a .npy file if the features are in .npy files.
+            Without a target or a formula, a fitted model scores or predicts every row.
+        features: The columns to predict from. By default, all that have no other role.
         drop: Columns to leave out.
-        categorical: Further columns to read as labels.
-        sample_weight: A column of precision weights. Zero is the same as no row.
+        categorical: Columns to treat as categories, besides those that are recognised as such.
+        sample_weight: A column of precision weights. A row of weight zero is left out.
         cluster: One or two columns of group ids, for clustered standard errors.
-        missing: For a missing number: `drop` the row, use the training `mean`, or `error`.
-        test_fraction: The share of the rows held out to score the fit.
-        val_fraction: The share held out to watch each epoch, and to choose an alpha.
-        split: `random`; `ordered` holds out the last rows, `group` whole groups, and `time` the
-            latest rows.
-        seed: Of the split and the shuffle.
-        batch_size: Rows in a step, over all devices.
+        missing: What to do if a numeric feature is missing: `drop` the row, fill in the training
+            `mean`, or stop with an `error`.
+        test_fraction: The fraction of the rows that is held out to score the fit.
+        val_fraction: The fraction that is held out to monitor each epoch and to choose a penalty.
+        split: Which rows are held out: `random` ones, the last ones (`ordered`), whole groups
+            (`group`) or the latest ones (`time`).
+        seed: The random seed for the split and the shuffle.
+        batch_size: The number of rows in a training step, over all devices.
         cache_dir: Where a large table is cached. By default, the user's cache folder.
         memory_mb: A table counts as large if its encoded rows take more megabytes than this.
         columns: Names for all the columns of a text file or sheet, in order.
-        separator: One character, `tab` or `space`. By default it is read off the file.
-        decimal: The decimal mark, where the cells leave it open.
-        day_first: Whether 03/04/2024 is the 3rd of April, where the cells leave it open.
-        encoding: Of a text file.
-        sheet: Of a workbook. By default, the one that has the target.
-        na_values: Further cells that mean missing, such as -200; `column=value` for one column.
-        skip_rows: The lines above the header or, with `columns`, above the data. By default
-            they are found.
+        separator: What separates the cells of a text file: one character, `tab` or `space`. By
+            default it is detected.
+        decimal: The decimal mark, for numbers that could be read either way.
+        day_first: Whether 03/04/2024 is the 3rd of April, for dates that could be read either way.
+        encoding: The character encoding of a text file.
+        sheet: The sheet to read from a workbook. By default, the one that has the target.
+        na_values: Other cells that mean missing, such as -200. Write `column=value` for one column.
+        skip_rows: The number of lines above the header or, with `columns`, above the data. By
+            default it is detected.
         escape: The character that escapes a quote in a text file, such as a backslash.
-        formula: In R's notation, such as `log(price) ~ area * district`; instead of `target` and
-            `features`.
-        where: Only the rows of which this is true are fitted and scored, such as `age < 50`.
-        split_by: The column of groups or times, for those splits.
-        folds: For cross-validation inside the training rows.
-        absorb: Columns whose levels are fixed effects. There may be millions of levels.
+        formula: The model in R's notation, such as `log(price) ~ area * district`. It replaces
+            `target` and `features`.
+        where: A condition, such as `age < 50`. Only the rows that meet it are fitted and scored.
+        split_by: The column of groups or times, for a split by `group` or `time`.
+        folds: The number of folds for cross-validation within the training rows, or 0 for none.
+        absorb: Columns to absorb as fixed effects, with one intercept for each level. There may be
+            millions of levels.
     """
 
     def __init__(

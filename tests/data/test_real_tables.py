@@ -1,5 +1,6 @@
-"""Well-known tables, with no flag but the target, against statsmodels."""
+"""Fits of well-known tables, compared with statsmodels."""
 
+import numpy as np
 import pandas as pd
 import pytest
 import scipy.linalg
@@ -10,7 +11,7 @@ from tests.support import analytic, close, public_table, saved, with_bias
 
 
 def training_rows(path, target):
-    """The places, among the complete rows of the file, of those that the default split fits."""
+    """Return the default split's training rows, numbered among the complete rows of the file."""
     return sorted(
         row for block in Table(path, target).prepare().train for row in block.row.tolist()
     )
@@ -37,11 +38,14 @@ def test_both_solvers_reach_statsmodels(lit, package, name, target, left_out, da
     frame = frame.dropna(subset=frame.select_dtypes("number").columns)
     frame = frame.iloc[training_rows("table.csv", target)]
     y = frame.pop(target)
-    x = pd.get_dummies(frame, dummy_na=True).astype(float)
-    x = ((x - x.mean()) / x.std()).dropna(axis=1)
-    _, upper, order = scipy.linalg.qr(x, mode="raw", pivoting=True)
-    x = x.iloc[:, order[abs(upper.diagonal()) > 1e-8 * abs(upper[0, 0])]]  # it needs full rank
-    mse = sm.OLS(y, sm.add_constant(x), hasconst=True).fit(method="qr").ssr / len(y)
+    x = pd.get_dummies(frame, dummy_na=True).to_numpy(float)
+    x = x[:, x.min(0) < x.max(0)]
+    x = (x - x.mean(0)) / x.std(0)
+    # One QR decomposition reduces the rows to a small triangle with the same least-squares fit.
+    triangle = np.linalg.qr(np.column_stack([np.ones(len(x)), x, y]), mode="r")
+    _, upper, order = scipy.linalg.qr(triangle[:, 1:-1], mode="raw", pivoting=True)
+    independent = 1 + order[abs(upper.diagonal()) > 1e-8 * abs(upper[0, 0])]  # OLS needs full rank.
+    mse = sm.OLS(triangle[:, -1], triangle[:, [0, *independent]]).fit(method="qr").ssr / len(y)
 
     assert list(results["columns"]) == list(frame)
     assert results["rows"]["train"] == len(y)

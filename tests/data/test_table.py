@@ -1,4 +1,4 @@
-"""What the columns mean."""
+"""How a Table chooses its columns, and treats labels, weights and missing values."""
 
 from pathlib import Path
 
@@ -93,7 +93,8 @@ def test_a_late_decimal_is_not_rounded():
 
 def test_missing_values_are_counted_by_column():
     frame = FRAME.copy()
-    frame.loc[[1, 2, 3], "area"], frame.loc[[3, 4], "price"] = np.nan, np.nan
+    frame.loc[[1, 2, 3], "area"] = np.nan
+    frame.loc[[3, 4], "price"] = np.nan
     results = from_csv(frame)
     assert results.rows["dropped"] == 4
     assert "area (3), price (2)" in notes(results)["rows_dropped"]
@@ -109,7 +110,8 @@ def test_losing_most_rows_suggests_mean():
 
 def test_means_and_levels_come_from_the_training_rows():
     frame = FRAME.copy()
-    frame.loc[[0, 60], "area"], frame.loc[59, ["area", "district"]] = np.nan, [1e6, "Alps"]
+    frame.loc[[0, 60], "area"] = np.nan
+    frame.loc[59, ["area", "district"]] = [1e6, "Alps"]
     results = from_csv(frame, missing="mean", split="ordered", test_fraction=0.1)
     train = frame[:54].fillna({"area": frame.area[:54].mean()})
     close(with_bias(results.analytic), np.linalg.lstsq(design(train), train.price, 1e-15)[0], 1e-8)
@@ -136,7 +138,7 @@ def test_a_zero_weight_is_no_row():
         for each in (frame, pd.concat([extra, frame]))
     )
     for each in other["analytic"]["influential"][0]:
-        each["row"] -= len(extra)  # they are named by their place in the input
+        each["row"] -= len(extra)  # Rows are named by their number in the input.
     for key in ("terms", "analytic", "sgd"):
         assert one[key] == other[key]
 

@@ -8,12 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lit_linreg.engine.tables.infer_types import is_readable
-from lit_linreg.engine.tables.options import ColumnSpec
 from lit_linreg.engine.tables.readers.header import Header, Names, name_key
 from lit_linreg.engine.tables.readers.source import Source
-from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, Role
-from lit_linreg.engine.terms.language.compile import parse_formula, parse_where
-from lit_linreg.engine.terms.language.parser import COMPARISONS
+from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Role
+from lit_linreg.engine.terms.language.compile_formula import parse_formula, parse_where
+from lit_linreg.engine.terms.language.formula_parser import COMPARISONS
 from lit_linreg.engine.terms.language.syntax import Node
 from lit_linreg.engine.terms.schema import Kind, Schema, check_size
 from lit_linreg.errors import InputError, listing

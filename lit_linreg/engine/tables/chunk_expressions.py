@@ -19,12 +19,12 @@ from lit_linreg.engine.linalg.conversion import LARGEST, as_tensor
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser, Floats
 from lit_linreg.engine.tables.cells.profile import Profile
 from lit_linreg.engine.tables.readers.chunk import Chunk
-from lit_linreg.engine.terms.expressions import Expression, columns_in, evaluate, walk
 from lit_linreg.engine.terms.formula import MISSING_LEVEL
-from lit_linreg.engine.terms.language.arithmetic import condition
+from lit_linreg.engine.terms.language.compile_expression import compile_condition
 from lit_linreg.engine.terms.language.syntax import Node
-from lit_linreg.engine.terms.learn import level_hint, meaning
+from lit_linreg.engine.terms.learn_factors import canonical_label, level_hint
 from lit_linreg.engine.terms.schema import MAX_TERMS
+from lit_linreg.engine.terms.tensor_expressions import Expression, columns_in, evaluate, walk
 from lit_linreg.errors import InputError
 
 
@@ -75,8 +75,8 @@ class ChunkCells:
     def among(self, column: str, levels: Sequence[str]) -> Tensor:
         """Return whether each row's label is one of `levels`. The label 2 matches 2.0."""
         labels = self._parsers[column].labels(self.chunk)
-        wanted = set(map(meaning, levels))
-        matches = np.array([meaning(name) in wanted for name in labels.names])
+        wanted = set(map(canonical_label, levels))
+        matches = np.array([canonical_label(name) in wanted for name in labels.names])
         return torch.from_numpy(matches[labels.indices[self.positions]])
 
 
@@ -99,7 +99,7 @@ class Filter:
         """Build the filter from its syntax tree, given the table's parsers by column name."""
         needed = [parsers[name] for name in tree.names()]
         kinds = {parser.name: parser.kind for parser in needed}
-        return cls(text=tree.text.typed, condition=condition(tree, kinds), parsers=needed)
+        return cls(text=tree.text.typed, condition=compile_condition(tree, kinds), parsers=needed)
 
     def evaluate(self, chunk: Chunk) -> Floats:
         """Return the condition's value in each row of the chunk.
@@ -139,8 +139,8 @@ def refuse_absent_labels(
             continue
         column, *labels = operands
         present = sorted(profiles[column].labels)
-        known = {MISSING_LEVEL, *map(meaning, present)}
-        absent = [label for label in labels if meaning(label) not in known]
+        known = {MISSING_LEVEL, *map(canonical_label, present)}
+        absent = [label for label in labels if canonical_label(label) not in known]
         # A profile stops collecting labels once it has more than MAX_TERMS of them.
         if absent and len(present) <= MAX_TERMS:
             raise InputError(

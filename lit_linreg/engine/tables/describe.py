@@ -1,13 +1,22 @@
-"""Describing a scanned table to the user: its provenance, and notes on what became of its rows."""
+"""What the user is told about a table: its provenance, and notes on its rows and on its split."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_linreg.engine.tables.cells.column_parser import Floats
 from lit_linreg.engine.tables.cells.ids import id_notes
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.scan import ScannedTable
-from lit_linreg.engine.tables.split import Partition
+from lit_linreg.engine.tables.split import Indices, Partition
 from lit_linreg.errors import Note, counted, listing
+
+# Dates run backwards if the correlation of their ranks with the row numbers is below this.
+BACKWARDS_CORRELATION = -0.7
+SAMPLED_DATES = 10_000
 
 
 def describe_table(
@@ -35,6 +44,55 @@ def describe_table(
         stretches=list(table.masks.values()),
         held_out=partition.checksum,
     )
+
+
+def leakage_notes(table: ScannedTable, partition: Partition) -> list[Note]:
+    """Return a note for each way in which this partition of a table leaks.
+
+    A split leaks if the training rows carry information about the held-out rows, which flatters the
+    scores. Two cases are detected: a random split that separates the rows of a cluster, and an
+    ordered split of a table that is sorted from the latest date to the earliest.
+    """
+    plan = table.plan
+    notes = []
+    # An absorbed group has to be on both sides, so that it can be scored with its own effect.
+    if plan.clusters and plan.clusters[0] not in plan.absorbed:
+        name = plan.clusters[0].name
+        clusters = table.groups[name]
+        pieces = (
+            (row, clusters.encode(chunk, positions))
+            for chunk, positions, row in table.read([name], "Splitting")
+        )
+        notes += cluster_notes(partition, len(clusters.ids), pieces)
+    return notes + _backwards_notes(table, partition)
+
+
+def cluster_notes(
+    partition: Partition, clusters: int, pieces: Iterable[tuple[Indices, NDArray[Any]]]
+) -> list[Note]:
+    """Return a note if a random split puts rows of one cluster into different splits or folds.
+
+    Args:
+        partition: The partition of the rows.
+        clusters: The number of clusters.
+        pieces: Pairs of row numbers and those rows' cluster codes. They are read only until one
+            divided cluster is found.
+    """
+    split = partition.split
+    if split.order != "random" or not split.holds_out or clusters in (0, partition.rows):
+        return []
+    side_of_cluster = np.full(clusters, -1)
+    for row, codes in pieces:
+        side = _sides(partition, row)
+        is_new = side_of_cluster[codes] < 0
+        side_of_cluster[codes[is_new]] = side[is_new]
+        if (side_of_cluster[codes] != side).any():
+            message = (
+                "The random split puts rows of one cluster on both sides, so the scores may "
+                "flatter. To score on new clusters, use --data.split group with --data.split_by."
+            )
+            return [Note("cluster_on_both_sides", message)]
+    return []
 
 
 def _row_notes(table: ScannedTable) -> list[Note]:
@@ -90,3 +148,48 @@ def _missing_code_notes(table: ScannedTable) -> list[Note]:
         f"missing, say so with --data.na_values {codes[0]}, or with COLUMN=VALUE for one column."
     )
     return [Note("suspect_code", message)]
+
+
+def _sides(partition: Partition, row: Indices) -> Indices:
+    """Return a number for each row that is equal only for rows of the same split and fold."""
+    side = np.zeros_like(row)
+    for number, (name, indices) in enumerate(partition.members(row).items()):
+        side[indices] = number
+        if name == "train" and partition.split.folds:
+            side[indices] = len(partition.spans) + partition.part_of(row[indices])
+    return side
+
+
+def _backwards_notes(table: ScannedTable, partition: Partition) -> list[Note]:
+    """Return a note if an ordered split trains on the future, judging by a sample of the dates."""
+    parsers = [parser for parser in table.plan.features if parser.kind == "date"]
+    if not parsers or partition.split.order != "ordered" or not partition.split.holds_out:
+        return []
+    stride = max(1, partition.rows // SAMPLED_DATES)
+    samples: dict[str, list[Floats]] = {parser.name: [] for parser in parsers}
+    for chunk, positions, row in table.read(list(samples), "Splitting"):
+        for parser in parsers:
+            dates = parser.values(chunk)[positions]
+            sampled = (row % stride == 0) & ~np.isnan(dates)
+            samples[parser.name].append(np.stack([row[sampled], dates[sampled]]))
+
+    backwards = []
+    for name, pieces in samples.items():
+        sampled_rows, sampled_dates = np.concatenate(pieces, axis=1)
+        if _run_backwards(sampled_rows, sampled_dates):
+            backwards.append(name)
+    if not backwards:
+        return []
+    message = (
+        f"The dates in {listing(backwards)} run backwards, so the ordered split trains on the "
+        f"future. Use --data.split time --data.split_by {backwards[0]}."
+    )
+    return [Note("dates_run_backwards", message)]
+
+
+def _run_backwards(row: Floats, dates: Floats) -> bool:
+    if len(row) < 5 or dates.min() == dates.max():
+        return False
+    # Ranks are used so that one distant date cannot decide.
+    date_ranks = np.searchsorted(np.sort(dates), dates)
+    return bool(np.corrcoef(row, date_ranks)[0, 1] < BACKWARDS_CORRELATION)

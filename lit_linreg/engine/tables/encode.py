@@ -1,23 +1,78 @@
-"""Encoding a scanned table: from chunks of raw cells to arrays of numbers and codes."""
+"""Encoding a scanned table: from chunks of raw cells to arrays of numbers and integer codes.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+`EncodedRows` is the form in which all rows are stored and streamed. `encode_spans` makes them for
+fitting and scoring, and `encode_every_row` for prediction.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from torch import Tensor
 
+from lit_linreg.engine.linalg.conversion import as_tensor
+from lit_linreg.engine.linalg.gram import ShiftedGram, shifted_gram
 from lit_linreg.engine.linalg.ranks import Ranks
+from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser, Floats
 from lit_linreg.engine.tables.cells.labels import LevelCodes
 from lit_linreg.engine.tables.chunk_expressions import ChunkCells
-from lit_linreg.engine.tables.encoded_rows import EncodedRows
+from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.readers.chunk import Chunk
 from lit_linreg.engine.tables.scan import ScannedTable
-from lit_linreg.engine.tables.split import Indices, Partition
+from lit_linreg.engine.tables.split import Indices, Partition, PositionalPartition, Split
 from lit_linreg.engine.terms.schema import Schema
+
+Array = TypeVar("Array", NDArray[Any], Tensor)
+OtherArray = TypeVar("OtherArray", NDArray[Any], Tensor)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncodedRows(Generic[Array]):
+    """Rows whose cells have been turned into numbers, as NumPy arrays or as tensors.
+
+    Labels stay integer codes until a batch is made, because dummy variables would take far more
+    room. A field is None if the data has no such column. The fields' names are also the names of
+    the files in the cache.
+
+    Attributes:
+        numbers: The features that are numbers or dates, as float64 (rows, such features).
+        y: The targets, as float64 (rows, targets).
+        codes: The level of each feature that is a label, as int32 (rows, such features).
+        weight: The sample weights, as float64 (rows,).
+        levels: The level of each absorbed column, as int32 (rows, absorbed columns).
+        cluster: The cluster codes, shaped (rows,), or (rows, 2) for two-way clustering.
+        row: The number of each row among the used rows of the input, as int64 (rows,). Rows that
+            are only to be predicted have none.
+    """
+
+    numbers: Array
+    y: Array
+    codes: Array | None = None
+    weight: Array | None = None
+    levels: Array | None = None
+    cluster: Array | None = None
+    row: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def arrays(self) -> dict[str, Array]:
+        """Return the fields that are present, by name. `EncodedRows(**arrays)` is the inverse."""
+        return {name: array for name, array in vars(self).items() if array is not None}
+
+    def map(self, function: Callable[[Array], OtherArray]) -> "EncodedRows[OtherArray]":
+        """Apply `function` to each array, for example to convert it or to move it to a device."""
+        return EncodedRows(**{name: function(array) for name, array in self.arrays().items()})
+
+    def slice(self, start: int, stop: int) -> "EncodedRows[Array]":
+        """Return the rows from `start` up to `stop`, as views."""
+        return EncodedRows(**{name: array[start:stop] for name, array in self.arrays().items()})
 
 
 def encode_spans(
@@ -68,21 +123,52 @@ def encode_every_row(
         yield chunk, encoder.encode(chunk, np.arange(chunk.size))
 
 
-def stack_columns(parsers: Sequence[ColumnParser], chunk: Chunk, positions: Indices) -> Floats:
-    """Parse columns of numbers or dates, and return some of their rows as (columns, rows).
+class EarlySums:
+    """Sums the Gram matrix of the training rows during the scan, guessing that all rows are used.
 
-    Arrow holds a table by columns, so this layout is the quickest to fill.
+    This is only an optimisation, which saves one pass over a large table that is streamed. The
+    split depends on the number of used rows, which is known only after the scan. If a row turns out
+    to be unusable, the guess was wrong and the sums are discarded.
+
+    Attributes:
+        gram: The Gram matrix, or None unless the guess has proved right.
     """
-    # Arrow's memory pool reuses freed buffers, which avoids page faults on every chunk.
-    buffer = pa.allocate_buffer(8 * len(parsers) * len(positions))
-    stacked = np.frombuffer(buffer, np.float64).reshape(len(parsers), len(positions))
-    takes_every_row = np.array_equal(positions, np.arange(chunk.size))
-    for values, parser in zip(stacked, parsers, strict=True):
-        if takes_every_row:
-            values[:] = parser.values(chunk)
-        else:
-            parser.values(chunk).take(positions, out=values, mode="clip")
-    return stacked
+
+    def __init__(self, plan: Plan, split: Split) -> None:
+        self._plan = plan
+        self._split = split
+        self._rows_seen = 0
+        self.gram: ShiftedGram | None = None
+
+    @property
+    def possible(self) -> bool:
+        """Whether the terms are the columns as they are, and the split needs only the row count."""
+        plan = self._plan
+        has_labels = any(parser.kind == "label" for parser in plan.features)
+        terms_are_columns = plan.formula is None and not has_labels and not plan.absorbed
+        return terms_are_columns and not plan.selectors and not self._split.is_keyed
+
+    def take(self, chunks: Iterable[Chunk]) -> None:
+        """Sum the chunks that `scan_table` passes on. They end early if a value is missing."""
+        self._rows_seen = 0
+        rows = Rows(
+            read=partial(self._training_batches, chunks),
+            terms=len(self._plan.features),
+            targets=len(self._plan.targets),
+        )
+        gram = shifted_gram(rows)
+        if self._rows_seen == self._plan.source.rows:
+            self.gram = gram
+
+    def _training_batches(self, chunks: Iterable[Chunk]) -> Iterator[Batch]:
+        plan = self._plan
+        partition = PositionalPartition(self._split, plan.source.rows or 0)
+        terms = len(plan.features)
+        for chunk in chunks:
+            train = partition.members(self._rows_seen + np.arange(chunk.size))["train"]
+            values = as_tensor(_stack_columns([*plan.features, *plan.targets], chunk, train)).T
+            yield Batch(x=values[:, :terms], y=values[:, terms:])
+            self._rows_seen += chunk.size
 
 
 class _ChunkEncoder:
@@ -131,7 +217,7 @@ class _ChunkEncoder:
         """Return the numeric features (rows, such features) and the targets (rows, targets)."""
         targets = self._plan.targets
         plain_targets = targets if self._formula is None else []
-        stacked = stack_columns([*self._numeric, *plain_targets], chunk, positions)
+        stacked = _stack_columns([*self._numeric, *plain_targets], chunk, positions)
         numbers = stacked[: len(self._numeric)]
         y = stacked[len(self._numeric) :]
         for values, fill in zip(numbers, self._fills, strict=True):
@@ -141,3 +227,20 @@ class _ChunkEncoder:
             cells = ChunkCells(targets, chunk, positions)
             y = np.stack([cells.evaluate(target.value) for target in self._formula.targets])
         return numbers.T, y.T
+
+
+def _stack_columns(parsers: Sequence[ColumnParser], chunk: Chunk, positions: Indices) -> Floats:
+    """Parse columns of numbers or dates, and return some of their rows as (columns, rows).
+
+    Arrow holds a table by columns, so this layout is the quickest to fill.
+    """
+    # Arrow's memory pool reuses freed buffers, which avoids page faults on every chunk.
+    buffer = pa.allocate_buffer(8 * len(parsers) * len(positions))
+    stacked = np.frombuffer(buffer, np.float64).reshape(len(parsers), len(positions))
+    takes_every_row = np.array_equal(positions, np.arange(chunk.size))
+    for values, parser in zip(stacked, parsers, strict=True):
+        if takes_every_row:
+            values[:] = parser.values(chunk)
+        else:
+            parser.values(chunk).take(positions, out=values, mode="clip")
+    return stacked

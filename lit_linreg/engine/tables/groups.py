@@ -22,8 +22,8 @@ from lit_linreg.engine.tables.readers.chunk import Chunk
 from lit_linreg.engine.tables.readers.header import tidy
 from lit_linreg.engine.tables.roles import Role
 from lit_linreg.engine.tables.split import Indices
-from lit_linreg.engine.terms.fixed_effects import Ids, Integers, Texts
 from lit_linreg.engine.terms.formula import level_name
+from lit_linreg.engine.terms.ids import Ids, Integers, Texts
 from lit_linreg.errors import InputError, Note, listing
 
 T = TypeVar("T", bound=np.generic)
@@ -99,7 +99,7 @@ class _IdCells:
         numbers: The ids that are whole numbers.
         texts: The other ids.
         indices: For each row, the index of its id in `numbers` followed by `texts`. It is None for
-            a plain column of integers, where `numbers` already has one entry for each row.
+            a plain column of whole numbers, where `numbers` has one entry for each row.
     """
 
     numbers: Integers

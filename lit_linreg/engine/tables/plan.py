@@ -22,13 +22,12 @@ from lit_linreg.engine.tables.infer_types import (
     parsing_notes,
     profile_columns,
 )
-from lit_linreg.engine.tables.options import ColumnSpec, Missing
 from lit_linreg.engine.tables.readers.header import Names, is_unnamed
 from lit_linreg.engine.tables.readers.reader import Layout
 from lit_linreg.engine.tables.readers.source import Source
-from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, Role
+from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Missing, Role
 from lit_linreg.engine.terms.formula import Formula
-from lit_linreg.engine.terms.language.compile import draft_formula
+from lit_linreg.engine.terms.language.compile_formula import draft_formula
 from lit_linreg.engine.terms.schema import Kind, Notation, Schema, check_size
 from lit_linreg.errors import InputError, Note, listing
 
@@ -267,7 +266,7 @@ class _Planner:
             self._na_values,
             self._spec.locale,
             trained=self._trained,
-            free=set(roles.columns[Role.FEATURE]) if self._for_fit else (),
+            optional=set(roles.columns[Role.FEATURE]) if self._for_fit else (),
         )
         id_parsers = {
             name: ColumnParser(name, "label", Notation(na_values=self._na_values[name]))

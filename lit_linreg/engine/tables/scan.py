@@ -32,8 +32,8 @@ from lit_linreg.engine.tables.readers.chunk import CellError, Chunk
 from lit_linreg.engine.tables.readers.header import name_key
 from lit_linreg.engine.tables.roles import ID_ROLES, Role
 from lit_linreg.engine.tables.split import Indices
-from lit_linreg.engine.terms.fixed_effects import Ids
 from lit_linreg.engine.terms.formula import MISSING_LEVEL
+from lit_linreg.engine.terms.ids import Ids
 from lit_linreg.engine.terms.schema import MAX_TERMS
 from lit_linreg.errors import InputError, Note, listing
 

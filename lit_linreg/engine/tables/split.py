@@ -98,9 +98,6 @@ class Split:
             )
         return _consecutive_spans(train=train, val=val, test=test)
 
-    def places(self, row: Indices, rows: int) -> Indices:  # SHIM: use PositionalPartition.places
-        return PositionalPartition(self, rows).places(row)
-
 
 @dataclass(frozen=True)
 class Partition(ABC):

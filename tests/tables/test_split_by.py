@@ -1,4 +1,4 @@
-"""Splits by group and by time, and the notes on splits that flatter."""
+"""Splits by group and by time, and the notes on splits that leak."""
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ FRAME = houses(301).drop(columns="w").assign(street=np.arange(301) * 7 % 40)
 
 
 def sides(data, streamed=False):
-    """The used rows of each split, by their places in the input."""
+    """Return the sorted row numbers of each split."""
     prepared = data.prepare(Needs(streamed=streamed))
     splits = {"train": prepared.train, "val": prepared.val, "test": prepared.test}
     return {
@@ -138,7 +138,9 @@ def test_a_random_split_of_clusters_draws_a_note():
         return notes(analytic(data))
 
     assert "--data.split" in codes(Table(FRAME, "price", cluster="street"))["cluster_on_both_sides"]
-    x, y, street = FRAME.area, FRAME.price, FRAME.street
+    x = FRAME.area
+    y = FRAME.price
+    street = FRAME.street
     assert "cluster_on_both_sides" in codes(Arrays(x, y, None, street, test_fraction=0, folds=3))
     for options in ({"test_fraction": 0}, {"split": "group", "split_by": street}):
         assert "cluster_on_both_sides" not in codes(Arrays(x, y, None, street, **options))
