@@ -16,8 +16,15 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.gram import ShiftedGram, block_grams, rough_mean
-from lit_linreg.engine.linalg.moments import QR_ROWS, Moments, UnusableRowsError, measure_moments
-from lit_linreg.engine.linalg.partial_moments import FactorSums, GramSums, PartialMoments
+from lit_linreg.engine.linalg.moments import (
+    QR_ROWS,
+    FactorSums,
+    GramSums,
+    Moments,
+    PartialMoments,
+    UnusableRowsError,
+    measure_moments,
+)
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import Batch, Rows, join
 

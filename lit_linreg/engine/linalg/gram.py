@@ -7,7 +7,6 @@ offset, such as a date, would lose its digits when the matrix is centred.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, repeat
 
 import numpy as np
@@ -32,9 +31,6 @@ class ShiftedGram:
     rows: int
     shift: Tensor  # (p + k,)
     matrix: Tensor  # (p + k + 1, p + k + 1)
-
-
-one_blas_thread = partial(blas_threads, 1)  # SHIM: use threads.blas_threads(1)
 
 
 def shifted_gram(rows: Rows) -> ShiftedGram:

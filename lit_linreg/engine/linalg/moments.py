@@ -3,18 +3,23 @@
 There are two ways to compute them. Summing the Gram matrix X'X and taking its Cholesky factor is
 fast, but squares the condition number and so can lose digits. A QR decomposition of the rows keeps
 those digits, but is slower. `measure_moments` chooses between the two.
+
+Cross-validation needs the moments of many unions of parts. `PartialMoments` summarises one part in
+a form that can be merged with others, by either of the two ways.
 """
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.decompositions import condition_number, forward_solve, norms, qr_r
-from lit_linreg.engine.linalg.gram import ShiftedGram, augmented, shifted_gram
-from lit_linreg.engine.linalg.rows import EPSILON, Rows, zeros
+from lit_linreg.engine.linalg.gram import ShiftedGram, augmented, rough_mean, shifted_gram
+from lit_linreg.engine.linalg.rows import EPSILON, Batch, Rows, zeros
 
 # On data with at most this many values QR takes milliseconds, so it is always used.
 SMALL_ENTRIES = 200_000
@@ -137,8 +142,8 @@ def measure_moments(rows: Rows, gram: ShiftedGram | None = None) -> Moments:
         raise UnusableRowsError("a value is missing, infinite or beyond 1e150 in size")
     total_weight = float(gram.matrix[-1, -1])
     mean = gram.shift + gram.matrix[-1, :-1] / total_weight
-    means = means_only(rows=gram.rows, total_weight=total_weight, mean=mean, terms=rows.terms)
-    by_gram = None if means.small else by_cholesky(means, gram.matrix)
+    means = _means_only(rows=gram.rows, total_weight=total_weight, mean=mean, terms=rows.terms)
+    by_gram = None if means.small else _by_cholesky(means, gram.matrix)
     return by_gram or _by_qr(means, rows)
 
 
@@ -147,7 +152,145 @@ def is_small(rows: int, columns: int) -> bool:
     return rows * columns <= SMALL_ENTRIES
 
 
-def means_only(rows: int, total_weight: float, mean: Tensor, terms: int) -> Moments:
+@dataclass(frozen=True)
+class PartialMoments(ABC):
+    """A summary of the columns [x, y] over some rows, which can be merged with other summaries.
+
+    Each is centred on its own mean and held on the CPU. Two are merged by the pairwise update of
+    Chan, Golub and LeVeque, which only adds, and so loses no digits to cancellation.
+
+    A constant column's mean is exact, and its scatter about that mean is exactly zero.
+    """
+
+    rows: int
+    total_weight: float
+    mean: Tensor  # (p + k,)
+
+    @abstractmethod
+    def merge(self, other: Self) -> Self:
+        """Return the summary of these rows and the rows of `other` together."""
+
+    @abstractmethod
+    def moments(self, terms: int) -> Moments:
+        """Return the `Moments` of these rows, whose first `terms` columns are x."""
+
+    def _merge_means(self, other: Self) -> tuple[Self, Tensor]:
+        """Return a copy with the merged counts and means, and the scatter between the two means.
+
+        That scatter is the outer product of the returned vector (p + k,) with itself.
+        """
+        total_weight = self.total_weight + other.total_weight
+        difference = other.mean - self.mean
+        merged = replace(
+            self,
+            rows=self.rows + other.rows,
+            total_weight=total_weight,
+            mean=self.mean + difference * (other.total_weight / total_weight),
+        )
+        return merged, difference * (self.total_weight * other.total_weight / total_weight) ** 0.5
+
+
+@dataclass(frozen=True)
+class GramSums(PartialMoments):
+    """A summary that holds the Gram matrix, which is fast to sum but can lose digits.
+
+    Attributes:
+        scatter: The weighted Gram matrix of [x, y] about the mean, shaped (p + k, p + k).
+        uncentred_squares: The sums of squares (p + k,) as they were summed, before centring. The
+            rounding errors of `scatter` are proportional to them.
+    """
+
+    scatter: Tensor
+    uncentred_squares: Tensor
+
+    @classmethod
+    def of(cls, gram: ShiftedGram) -> Self:
+        """Return the summary of the rows that `gram` was summed over."""
+        matrix = gram.matrix.cpu()
+        total_weight = float(matrix[-1, -1])
+        return cls(
+            rows=gram.rows,
+            total_weight=total_weight,
+            mean=gram.shift.cpu() + matrix[-1, :-1] / total_weight,
+            scatter=_centred_gram(matrix),
+            uncentred_squares=matrix.diagonal()[:-1].clone(),
+        )
+
+    def merge(self, other: Self) -> Self:
+        merged, between = self._merge_means(other)
+        return replace(
+            merged,
+            scatter=(self.scatter + other.scatter).addr_(between, between),
+            uncentred_squares=self.uncentred_squares + other.uncentred_squares + between.square(),
+        )
+
+    def moments(self, terms: int) -> Moments:
+        """Return the `Moments` of these rows, even if their Gram matrix is singular.
+
+        The loss of digits is not checked, as it is by `accurate_moments`.
+        """
+        upper = _semidefinite_factor(self.scatter)
+        return _from_factor(self.rows, self.total_weight, self.mean, upper=upper, terms=terms)
+
+    def accurate_moments(self, terms: int) -> Moments | None:
+        """Return the `Moments` by Cholesky, or None if that would lose too many digits."""
+        means = _means_only(self.rows, self.total_weight, self.mean, terms=terms)
+        with_ones = torch.block_diag(self.scatter, zeros(1, 1) + self.total_weight)
+        moments = _by_cholesky(means, with_ones)
+        if moments is None or moments.gram_condition is None:
+            return None
+        cancellations = self.uncentred_squares / self.scatter.diagonal()
+        cancellation = float(cancellations.nan_to_num(1).abs().max())
+        if moments.gram_condition**2 * cancellation > MAX_GRAM_LOSS:
+            return None
+        return replace(moments, cancellation=cancellation)
+
+
+@dataclass(frozen=True)
+class FactorSums(PartialMoments):
+    """A summary that holds the factor R of a QR decomposition, which keeps every digit.
+
+    Attributes:
+        upper: The upper triangular factor of the weighted columns [x, y] about their mean.
+    """
+
+    upper: Tensor
+
+    @classmethod
+    def of(cls, block: Batch) -> Self:
+        """Return the summary of one block, by a QR decomposition of [1, x, y]."""
+        shift = rough_mean(block)
+        upper = qr_r(augmented(block, shift).roll(1, dims=1)).cpu()
+        return cls(
+            rows=len(block.x),
+            total_weight=float(upper[0, 0]) ** 2,
+            mean=shift.cpu() + upper[0, 1:] / upper[0, 0],
+            upper=upper[1:, 1:],
+        )
+
+    def merge(self, other: Self) -> Self:
+        merged, between = self._merge_means(other)
+        return replace(merged, upper=qr_r(torch.cat([self.upper, other.upper, between[None]])))
+
+    def moments(self, terms: int) -> Moments:
+        return _from_factor(self.rows, self.total_weight, self.mean, upper=self.upper, terms=terms)
+
+
+def _semidefinite_factor(gram: Tensor) -> Tensor:
+    """Return an upper triangular R with R'R = gram, where `gram` may be singular."""
+    lengths = gram.diagonal().clamp(min=0).sqrt()
+    scale = torch.where(lengths > 0, lengths, 1)
+    scaled = gram / scale.outer(scale)
+    scaled.diagonal().fill_(1)
+    upper, failed = torch.linalg.cholesky_ex(scaled, upper=True)
+    if failed:
+        values, vectors = torch.linalg.eigh(scaled)
+        upper = qr_r(values.clamp(min=0).sqrt()[:, None] * vectors.T)
+    factor: Tensor = upper * lengths
+    return factor
+
+
+def _means_only(rows: int, total_weight: float, mean: Tensor, terms: int) -> Moments:
     """Return moments with the given means (p + k,) of [x, y], and a factor that is still empty."""
     targets = len(mean) - terms
     return Moments(
@@ -162,19 +305,19 @@ def means_only(rows: int, total_weight: float, mean: Tensor, terms: int) -> Mome
     )
 
 
-def centred_gram(gram: Tensor) -> Tensor:
+def _centred_gram(gram: Tensor) -> Tensor:
     """Turn the Gram matrix of [x, y, 1], under any shift, into that of [x, y] about their means."""
     sums = gram[-1, :-1]
     return torch.addr(gram[:-1, :-1], sums, sums / float(gram[-1, -1]), alpha=-1)
 
 
-def by_cholesky(means: Moments, gram: Tensor) -> Moments | None:
-    """Complete the result of `means_only` from the Gram matrix of [x, y, 1], under any shift.
+def _by_cholesky(means: Moments, gram: Tensor) -> Moments | None:
+    """Complete the result of `_means_only` from the Gram matrix of [x, y, 1], under any shift.
 
     Return None if the Cholesky decomposition fails or would lose too many digits.
     """
     p = len(means.x_mean)
-    centred = centred_gram(gram)
+    centred = _centred_gram(gram)
     mean = torch.cat([means.x_mean, means.y_mean])
     varies = _varying(centred.diagonal(), mean, means.total_weight)
     # If the shift was far from the mean, centring has cancelled digits too.
@@ -203,10 +346,12 @@ def by_cholesky(means: Moments, gram: Tensor) -> Moments | None:
     )
 
 
-def from_factor(rows: int, total_weight: float, mean: Tensor, upper: Tensor, terms: int) -> Moments:
+def _from_factor(
+    rows: int, total_weight: float, mean: Tensor, upper: Tensor, terms: int
+) -> Moments:
     """Return the moments, given the means (p + k,) of [x, y] and the R factor about those means."""
     upper = upper * _varying(upper.square().sum(0), mean, total_weight)
-    means = means_only(rows=rows, total_weight=total_weight, mean=mean, terms=terms)
+    means = _means_only(rows=rows, total_weight=total_weight, mean=mean, terms=terms)
     return replace(means, factor=upper[:, :terms], projected=upper[:, terms:])
 
 
@@ -232,7 +377,7 @@ def _by_qr(means: Moments, rows: Rows) -> Moments:
         if height:
             part = rows.ranks.sum(own if rank == rows.ranks.rank else zeros(height, width))
             whole = _merge_factors(whole, part)
-    return from_factor(
+    return _from_factor(
         rows=means.rows,
         total_weight=means.total_weight,
         mean=mean + whole[0, 1:] / whole[0, 0],

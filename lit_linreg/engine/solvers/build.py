@@ -12,7 +12,7 @@ from torch import Tensor
 from lit_linreg.engine.linalg.folds import FoldMoments
 from lit_linreg.engine.linalg.moments import Moments, measure_moments
 from lit_linreg.engine.linalg.rows import Rows
-from lit_linreg.engine.solvers.lasso_path import search_lasso
+from lit_linreg.engine.solvers.lasso import search_lasso
 from lit_linreg.engine.solvers.objective import Objective
 from lit_linreg.engine.solvers.problem import Problem
 from lit_linreg.engine.solvers.ridge_path import search_ridge

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD as HUBER_THRESHOLD  # SHIM: use losses
 from lit_linreg.engine.solvers.losses import LOSSES, Loss, LossName, QuantileLoss, make_loss
 from lit_linreg.errors import InputError
 

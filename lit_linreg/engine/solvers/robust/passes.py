@@ -16,8 +16,7 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import CACHED_ENTRIES, Rows, zeros
-from lit_linreg.engine.solvers.orthonormal import Orthonormal
-from lit_linreg.engine.solvers.problem import Problem
+from lit_linreg.engine.solvers.problem import Orthonormal, Problem
 
 # Transformed rows are kept in memory between passes if each rank has at most this many values.
 MAX_HELD_ENTRIES = 2**23

@@ -12,8 +12,7 @@ from lit_linreg.engine.linalg.decompositions import condition_number
 from lit_linreg.engine.linalg.rows import EPSILON, Rows, zeros
 from lit_linreg.engine.solvers.error_bounds import term_digits
 from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD, QuantileLoss
-from lit_linreg.engine.solvers.orthonormal import Orthonormal
-from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
+from lit_linreg.engine.solvers.problem import Fit, Orthonormal, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.robust.huber import minimise_huber
 from lit_linreg.engine.solvers.robust.passes import Minimum, Start, TargetRows, spaced_sample
 from lit_linreg.engine.solvers.robust.quantile import minimise_pinball

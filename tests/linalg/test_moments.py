@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lit_linreg.engine.linalg.gram import shifted_gram
-from lit_linreg.engine.linalg.partial_moments import FactorSums, GramSums
+from lit_linreg.engine.linalg.moments import FactorSums, GramSums
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from tests.support import close
 

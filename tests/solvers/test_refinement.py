@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import torch
 
-from lit_linreg.engine.linalg.compensated import product
+from lit_linreg.engine.solvers.refinement import product
 
 
 def test_a_product_has_26_digits():
