@@ -5,12 +5,10 @@ from collections.abc import Iterable, Iterator
 from lit_linreg.data.base import RowData
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.engine.linalg.conversion import Values
-from lit_linreg.engine.store.array_storage import store_arrays
-from lit_linreg.engine.store.batches import BatchSize, Query, Reiterable
+from lit_linreg.engine.store.batches import BatchSize, Query, Reiterable, array_queries
 from lit_linreg.engine.store.matrices import Matrices, group_codes, time_codes
-from lit_linreg.engine.store.queries import array_queries
-from lit_linreg.engine.store.storage import Storage
-from lit_linreg.engine.tables.options import check_split_key
+from lit_linreg.engine.store.storage import Storage, store_arrays
+from lit_linreg.engine.tables.roles import check_split_key
 from lit_linreg.engine.tables.split import Order
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Schema

@@ -22,12 +22,11 @@ from lit_linreg.data.ranks import ranks_of
 from lit_linreg.engine.linalg.ranks import Ranks, raise_on_all_ranks
 from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.store.batches import Batches, BatchSize, Collator, Query, Reiterable
-from lit_linreg.engine.store.dataset import Dataset
-from lit_linreg.engine.store.identity import Identity, identity_of, same_rows, same_split
+from lit_linreg.engine.store.dataset import Dataset, Identity, identity_of, same_rows, same_split
 from lit_linreg.engine.store.prepare import prepare_dataset
 from lit_linreg.engine.store.storage import Storage, Stream
-from lit_linreg.engine.tables.options import Missing
 from lit_linreg.engine.tables.provenance import Provenance
+from lit_linreg.engine.tables.roles import Missing
 from lit_linreg.engine.tables.split import Order, Split, SplitName
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Schema, with_fills

@@ -15,9 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_linreg.data.arrays import Arrays
-from lit_linreg.engine.store.array_storage import checksum_of
 from lit_linreg.engine.store.batches import BatchSize
-from lit_linreg.engine.store.storage import Storage
+from lit_linreg.engine.store.storage import Storage, checksum_of
 from lit_linreg.engine.tables.split import Order
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError

@@ -14,8 +14,8 @@ import pytest
 from lit_linreg import InputError, Table
 from lit_linreg.data.base import Needs
 from lit_linreg.engine.linalg import moments
-from lit_linreg.engine.store import cache, shuffle
-from lit_linreg.engine.tables.early_sums import EarlySums
+from lit_linreg.engine.store import cache, storage
+from lit_linreg.engine.tables.encode import EarlySums
 from lit_linreg.engine.tables.readers import chunk, csv, source
 from lit_linreg.engine.tables.readers.reader import Layout
 from lit_linreg.engine.tables.readers.source import Source
@@ -31,7 +31,7 @@ def small_pieces(monkeypatch):
     """Write the table, and make it take several chunks to read and several buckets to shuffle."""
     monkeypatch.setattr(csv, "BLOCK_BYTES", 20_000)
     monkeypatch.setattr(chunk, "CHUNK_CELLS", 1)
-    monkeypatch.setattr(shuffle, "BUCKET_BYTES", 9000)
+    monkeypatch.setattr(storage, "BUCKET_BYTES", 9000)
     FRAME.to_csv("t.csv", index=False)
     FRAME.to_parquet("t.parquet", row_group_size=700, index=False)
 

@@ -1,8 +1,13 @@
-"""Cuts a store into batches, moves them to the device, and expands their columns into terms."""
+"""Cuts encoded rows into batches, moves them to the device, and expands their columns into terms.
+
+`Batches` serves one split of a store, for training or scoring. A `Query` is a batch to predict.
+Queries hold every row of the input in its order, and so need neither a split nor a shuffle.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,10 +15,13 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from lit_linreg.engine.linalg.conversion import Matrix, as_float64, as_tensor
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import Batch, block_rows
-from lit_linreg.engine.tables.encoded_rows import EncodedRows
-from lit_linreg.engine.terms.design_matrix import Expander
+from lit_linreg.engine.tables.encode import EncodedRows, encode_every_row
+from lit_linreg.engine.tables.scan import ScannedTable
+from lit_linreg.engine.terms.design_matrix import DesignMatrixBuilder
+from lit_linreg.engine.terms.fixed_effects import Offsets
 from lit_linreg.engine.terms.schema import Schema
 
 T = TypeVar("T")
@@ -47,7 +55,7 @@ class Collator:
         self.terms = len(schema.terms)
         self.targets = len(schema.targets)
         self.ranks = ranks
-        self._expand = Expander(schema, ranks.device)
+        self._expand = DesignMatrixBuilder(schema, ranks.device)
         self._subtract_effects = subtract_effects
 
     def __call__(self, encoded: EncodedRows[Tensor]) -> Batch:
@@ -126,7 +134,7 @@ class Batches:
 
     def _slice_kept_on_device(self, share: range) -> EncodedRows[Tensor]:
         if share not in self.on_device:
-            self.on_device[share] = to_device(self._slice(share), self.collate.ranks.device)
+            self.on_device[share] = _to_device(self._slice(share), self.collate.ranks.device)
         return self.on_device[share]
 
 
@@ -168,13 +176,6 @@ def automatic_batch_size(rows: int, terms: int) -> int:
     return min(max(AUTO_MIN_ROWS, math.ceil(rows / AUTO_STEPS)), block_rows(terms))
 
 
-def to_device(tensors: EncodedRows[Tensor], device: torch.device) -> EncodedRows[Tensor]:
-    """Return the same rows on `device`, given rows that are on the CPU."""
-    if device.type == "cpu":
-        return tensors
-    return tensors.map(lambda tensor: tensor.to(device))
-
-
 def copy_to_device(
     slices: Iterable[EncodedRows[Tensor]], device: torch.device
 ) -> Iterator[EncodedRows[Tensor]]:
@@ -184,7 +185,7 @@ def copy_to_device(
     on the current one (double buffering).
     """
     if device.type != "cuda":
-        yield from (to_device(tensors, device) for tensors in slices)
+        yield from (_to_device(tensors, device) for tensors in slices)
         return
     copy_stream = torch.cuda.Stream(device)
     compute_stream = torch.cuda.current_stream(device)
@@ -202,6 +203,34 @@ def copy_to_device(
         yield previous
 
 
+def array_queries(x: Matrix, device: torch.device) -> Iterator[Query]:
+    """Yield the rows of `x`, shaped (rows, terms), as float64 batches on `device`."""
+    step = block_rows(x.shape[1])
+    for start in range(0, len(x), step):
+        yield Query(x=as_float64(x[start : start + step]).to(device), weight=None, kept={})
+
+
+def table_queries(
+    table: ScannedTable, schema: Schema, offsets: Offsets | None, ranks: Ranks
+) -> Iterable[Query]:
+    """Return every row of a table as batches to predict. Each iteration reads the table again.
+
+    Args:
+        table: The table to predict. Its plan names the columns to copy to the output.
+        schema: The fitted model's schema, which says how to encode the table.
+        offsets: The model's absorbed effects for the table's levels, if it has any.
+        ranks: Gives the device. The rows are not divided among the ranks.
+    """
+    return Reiterable(partial(_read_queries, table, schema, offsets, ranks))
+
+
+def _to_device(tensors: EncodedRows[Tensor], device: torch.device) -> EncodedRows[Tensor]:
+    """Return the same rows on `device`, given rows that are on the CPU."""
+    if device.type == "cpu":
+        return tensors
+    return tensors.map(lambda tensor: tensor.to(device))
+
+
 def _fits_on_gpu(store: EncodedRows[Tensor], ranks: Ranks) -> bool:
     if ranks.device.type != "cuda":
         return False
@@ -213,3 +242,30 @@ def _fits_on_gpu(store: EncodedRows[Tensor], ranks: Ranks) -> bool:
 def _equal_part(span: range, index: int, parts: int) -> range:
     """Cut `span` into `parts` ranges whose lengths differ by at most one, and return one."""
     return span[index * len(span) // parts : (index + 1) * len(span) // parts]
+
+
+def _read_queries(
+    table: ScannedTable, schema: Schema, offsets: Offsets | None, ranks: Ranks
+) -> Iterator[Query]:
+    collate = Collator(schema, ranks, subtract_effects=offsets)
+    step = block_rows(collate.terms)
+    for chunk, arrays in encode_every_row(table, schema):
+        tensors = arrays.map(as_tensor)
+        for start in range(0, chunk.size, step):
+            encoded = _to_device(tensors.slice(start, start + step), ranks.device)
+            batch = collate(encoded)
+            if schema.formula is not None:
+                # Some factors of a formula turn NaN into a number, so mark those rows again.
+                # Without a formula, x has its NaNs already, and may be the encoded array itself.
+                has_missing = encoded.numbers.isnan().any(1, keepdim=True)
+                batch.x.masked_fill_(has_missing, np.nan)
+            levels = None
+            if offsets is not None and encoded.levels is not None:
+                levels = offsets.own_codes(encoded.levels)
+            yield Query(
+                x=batch.x,
+                weight=batch.weight,
+                kept={name: chunk.columns[name].slice(start, step) for name in table.plan.keep},
+                offset=batch.offset,
+                levels=levels,
+            )

@@ -33,7 +33,7 @@ from numpy.typing import NDArray
 from lit_linreg import __version__
 from lit_linreg.engine.files import room_in
 from lit_linreg.engine.linalg.threads import map_ahead
-from lit_linreg.engine.store.shuffle import Allocate, NamedArrays
+from lit_linreg.engine.store.storage import Allocate, NamedArrays
 
 PREFIX = "lit-linreg-rows-"  # Only folders whose names start like this are ever deleted.
 MANIFEST = "about.json"

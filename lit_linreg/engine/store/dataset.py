@@ -1,8 +1,13 @@
-"""`Dataset`: the data of one fit, as the model, the solvers and the statistics see it."""
+"""`Dataset`: the data of one fit, as the model, the solvers and the statistics see it.
+
+A checkpoint keeps only the data's identity, which recognises the same rows and the same split when
+the run is resumed or scored.
+"""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
@@ -18,10 +23,13 @@ from lit_linreg.engine.linalg.gram import ShiftedGram
 from lit_linreg.engine.linalg.moments import Moments, UnusableRowsError, is_small, measure_moments
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.tables.provenance import Provenance
-from lit_linreg.engine.tables.split import SplitName
-from lit_linreg.engine.terms.fixed_effects import Effects, Ids
+from lit_linreg.engine.tables.split import Split, SplitName
+from lit_linreg.engine.terms.fixed_effects import Effects
+from lit_linreg.engine.terms.ids import Ids
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError
+
+Identity = dict[str, Any]  # This is a dict of plain values, because a checkpoint stores it.
 
 
 @dataclass(frozen=True)
@@ -150,3 +158,43 @@ class SplitBlocks:
         for name, rows in self.splits.items():
             for block in rows:
                 yield name, block
+
+
+def identity_of(source: str, split: Split, provenance: Provenance) -> Identity:
+    """Return what a checkpoint keeps in order to recognise these rows and their split later.
+
+    `source` is the absolute path of the rows' files, or empty if they are not in files.
+    """
+    return {
+        "source": source,
+        "checksum": provenance.checksum,
+        "recipe": provenance.recipe,
+        "split": asdict(split),
+        "rows": provenance.rows,
+        "held_out": provenance.held_out,
+    }
+
+
+def same_rows(one: Identity, other: Identity) -> bool:
+    """Return whether two identities describe the same rows.
+
+    Synthetic rows are compared by the checksum of their generator's inputs (the "recipe"), because
+    CPUs round the generated values differently. Other rows are compared by the checksum of their
+    values, and so are those of an older checkpoint, which has no recipe.
+    """
+    key = "recipe" if one.get("recipe") and other.get("recipe") else "checksum"
+    return one.get(key) == other.get(key)
+
+
+def same_split(one: Identity, other: Identity) -> bool:
+    """Return whether two identities hold out the same rows for validation and testing."""
+    return (
+        _split_of(one) == _split_of(other)
+        and one.get("rows") == other.get("rows")
+        and one.get("held_out", "") == other.get("held_out", "")
+    )
+
+
+def _split_of(identity: Identity) -> Split | None:
+    """Parse the stored split, so that a field which an older checkpoint lacks takes its default."""
+    return Split(**identity["split"]) if "split" in identity else None

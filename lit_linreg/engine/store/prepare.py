@@ -1,4 +1,8 @@
-"""Builds the `Dataset` of a fit from the store or stream that a DataModule has loaded."""
+"""Builds the `Dataset` of a fit from the store or stream that a DataModule has loaded.
+
+Fixed effects are absorbed here. Their mathematics is in `linalg/effects/`, and this module adds
+the limits on memory, the ids of the levels, and the notes for the user.
+"""
 
 import math
 from collections.abc import Iterable
@@ -7,11 +11,11 @@ from functools import partial
 
 import torch
 
+from lit_linreg.engine.linalg.effects.demean import Absorption, absorb
 from lit_linreg.engine.linalg.folds import FoldAssignment
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.progress import track
-from lit_linreg.engine.store.absorb import absorb_columns, can_hold_demeaned_rows
 from lit_linreg.engine.store.batches import (
     Batches,
     BatchSize,
@@ -21,12 +25,19 @@ from lit_linreg.engine.store.batches import (
 )
 from lit_linreg.engine.store.dataset import Absorbed, Dataset, SplitBlocks
 from lit_linreg.engine.store.storage import Storage, Stream
+from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.split import Partition, SplitName
+from lit_linreg.engine.terms.fixed_effects import unseen_notes
 from lit_linreg.engine.terms.schema import Schema
-from lit_linreg.errors import InputError, Note
+from lit_linreg.errors import InputError, Note, counted, listing
 
 # A pass over a store shows a progress bar if a rank has at least this many rows.
 MIN_ROWS_FOR_PROGRESS = 10**6
+
+# The effects have levels x (terms + targets) entries. This many take 4 GB.
+MAX_EFFECT_ENTRIES = 2**29
+# The demeaned rows are kept in memory if they have at most this many entries, which take 128 MB.
+MAX_HELD_ENTRIES = 2**24
 
 
 def prepare_dataset(
@@ -43,13 +54,13 @@ def prepare_dataset(
     train_rows = len(spans["train"])
     if batch_size == "auto":
         batch_size = automatic_batch_size(train_rows, len(schema.terms))
-    notes = [] if schema.formula is None else schema.formula.notes()
+    notes = schema.effective_formula.notes()
 
     collate = Collator(schema, ranks)
     absorbed = None
     if schema.absorbed:
-        absorbed, effect_notes = _absorb(storage, schema, collate)
-        collate = Collator(schema, ranks, subtract_effects=absorbed.absorption.subtraction)
+        absorbed, effect_notes = _absorb_columns(storage, schema, collate)
+        collate = Collator(schema, ranks, subtract_effects=absorbed.absorption.within)
         notes += effect_notes
 
     loaders: dict[SplitName, Iterable[Batch]] = {
@@ -62,7 +73,7 @@ def prepare_dataset(
     blocks: Iterable[tuple[SplitName, Batch]]
     is_streamed = False
     train_gram = None
-    if absorbed is not None and can_hold_demeaned_rows(provenance, splits["train"]):
+    if absorbed is not None and _can_hold_demeaned_rows(provenance, splits["train"]):
         splits["train"] = absorbed.absorption.train  # Absorbing has left these rows in memory.
         blocks = SplitBlocks(splits)
     elif isinstance(storage, Stream):
@@ -92,17 +103,43 @@ def prepare_dataset(
     )
 
 
+def _absorb_columns(
+    storage: Storage, schema: Schema, collate: Collator
+) -> tuple[Absorbed, list[Note]]:
+    """Estimate fixed effects from the training rows, and return them with notes for the user."""
+    provenance = storage.provenance
+    span = storage.partition.spans["train"]
+    train = _as_rows(storage.batches(span, collate), span, collate)
+    # These are the ids of all the splits, so some levels may have no training rows.
+    ids = dict(zip(schema.absorbed, storage.absorbed_ids, strict=True))
+    levels = [len(column_ids) for column_ids in ids.values()]
+    if sum(levels) * (train.terms + train.targets) > MAX_EFFECT_ENTRIES:
+        raise InputError(
+            f"The effects of {sum(levels):,} levels (--data.absorb) on {train.terms:,} terms would "
+            "take over 4 GB. Fit fewer terms, or absorb their columns of labels too."
+        )
+    hold = _can_hold_demeaned_rows(provenance, train)
+    absorption = absorb(train, levels, provenance.clusters, hold=hold)
+    trained = []
+    unseen = {}
+    for (column, column_ids), is_trained in zip(ids.items(), absorption.trained, strict=True):
+        trained.append(column_ids.only(is_trained.numpy()))
+        unseen[column] = column_ids.only(~is_trained.numpy())
+    notes = [*_absorption_notes(absorption, list(ids)), *unseen_notes(unseen)]
+    return Absorbed(absorption, trained), notes
+
+
+def _can_hold_demeaned_rows(provenance: Provenance, train: Rows) -> bool:
+    """Return whether the rows are few enough to keep in memory with their effects subtracted."""
+    # A row has its terms, its targets and their offsets, and a weight, a cluster and a number.
+    entries_per_row = train.terms + 2 * train.targets + 3
+    return provenance.rows * entries_per_row <= MAX_HELD_ENTRIES
+
+
 def _check_ranks_have_same_rows(storage: Storage, ranks: Ranks) -> None:
     provenance = storage.provenance
     if len(set(ranks.collect(provenance.recipe or provenance.checksum))) > 1:
         raise InputError(f"The ranks have read different data from {provenance.name}.")
-
-
-def _absorb(storage: Storage, schema: Schema, collate: Collator) -> tuple[Absorbed, list[Note]]:
-    span = storage.partition.spans["train"]
-    train = _as_rows(storage.batches(span, collate), span, collate)
-    ids = dict(zip(schema.absorbed, storage.absorbed_ids, strict=True))
-    return absorb_columns(train, ids, storage.provenance)
 
 
 def _as_rows(batches: Iterable[Batch], span: range, collate: Collator) -> Rows:
@@ -129,3 +166,29 @@ def _folding(partition: Partition) -> FoldAssignment:
         order=partition.split.order,
         asked=partition.split.folds > 0,
     )
+
+
+def _absorption_notes(absorption: Absorption, columns: list[str]) -> list[Note]:
+    counts = absorption.counts
+    notes = []
+    if counts.singletons:
+        message = (
+            f"Singletons: {counted(counts.singletons, 'row')}. Each has an effect to itself and "
+            "is fitted exactly, which flatters the training scores. The errors leave them out."
+        )
+        notes.append(Note("singletons", message))
+    if counts.sets > 1:
+        message = (
+            f"The levels of {listing(columns)} fall into {counts.sets:,} sets that no row "
+            "connects. The coefficients are sound, but effects compare, and new pairs of levels "
+            "can be predicted, only within a set."
+        )
+        notes.append(Note("effects_disconnected", message))
+    if not absorption.converged:
+        message = (
+            f"The absorbed effects have not converged after {counted(absorption.steps, 'step')}: "
+            f"they are off by {absorption.error:.0e} of a column's spread or more, and so both "
+            "solvers' weights may be wrong. Few rows link the levels; absorb fewer columns."
+        )
+        notes.append(Note("effects_not_converged", message))
+    return notes

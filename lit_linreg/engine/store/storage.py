@@ -2,27 +2,51 @@
 
 SGD needs a store, because batches taken in order from a sorted file make it stall or diverge. The
 analytic solver and scoring only sum over the rows, so they can stream a table of any size.
+
+`fill_store` shuffles a table's chunks into a store, in memory or on disk. `store_arrays` does the
+same for a user's arrays, which are in memory already.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
+import xxhash
 from numpy.typing import NDArray
 
-from lit_linreg.engine.linalg.conversion import as_tensor
+from lit_linreg.engine.linalg.conversion import LARGEST, Matrix, as_tensor
 from lit_linreg.engine.linalg.gram import ShiftedGram
 from lit_linreg.engine.linalg.rows import Batch, block_rows
+from lit_linreg.engine.progress import track
 from lit_linreg.engine.store.batches import Batches, Collator, Reiterable, copy_to_device
-from lit_linreg.engine.tables.encode import encode_spans
-from lit_linreg.engine.tables.encoded_rows import EncodedRows
-from lit_linreg.engine.tables.provenance import Provenance
+from lit_linreg.engine.store.matrices import Matrices
+from lit_linreg.engine.tables.describe import cluster_notes
+from lit_linreg.engine.tables.encode import EncodedRows, encode_spans
+from lit_linreg.engine.tables.provenance import Provenance, RowMask
 from lit_linreg.engine.tables.scan import ScannedTable
-from lit_linreg.engine.tables.split import Partition, SplitName
-from lit_linreg.engine.terms.fixed_effects import Ids
+from lit_linreg.engine.tables.split import Indices, Partition, Split, SplitName
+from lit_linreg.engine.tables.split_by import partition_arrays
+from lit_linreg.engine.terms.ids import Ids
 from lit_linreg.engine.terms.schema import Schema
+
+# The arrays of `EncodedRows` by name, which is how the shuffle and the cache treat them all alike.
+NamedArrays = dict[str, NDArray[Any]]
+# Makes an empty array, given its name, shape and dtype.
+Allocate = Callable[[str, tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+
+# A bucket is a range of the store that is small enough to sort in memory.
+BUCKET_BYTES = 2**26
+# Until its bucket is sorted, a row's number has the row's position within the bucket in the bits
+# above these. That saves an array as long as the table.
+ROW_BITS = 40
+
+# A thread copies or hashes this many entries at a time. The checksums in checkpoints depend on it.
+BLOCK_ENTRIES = 2**17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,3 +154,157 @@ class Stream(Storage):
             for start in range(0, len(chunk), step)
         )
         return map(collate, copy_to_device(slices, collate.ranks.device))
+
+
+def fill_store(
+    chunks: Iterable[EncodedRows[NDArray[Any]]], partition: Partition, allocate: Allocate
+) -> NamedArrays:
+    """Return new arrays that hold each row of `chunks` at the position that `partition` gives it.
+
+    This is a bucket sort. The first pass appends each row to the bucket that contains its
+    position, and the second pass sorts each bucket. Both write long runs of rows, which a disk
+    does far more quickly than it writes single rows at random.
+    """
+    store: NamedArrays = {}
+    positions_of = partition.placer()
+    bucket_rows = partition.rows
+    next_free: list[int] = []  # For each bucket, the first position that is not yet written.
+    for chunk in map(EncodedRows.arrays, chunks):
+        if not store:  # The first chunk shows which arrays there are, and how wide.
+            for name, array in chunk.items():
+                store[name] = allocate(name, (partition.rows, *array.shape[1:]), array.dtype)
+            row_bytes = sum(array[0].nbytes for array in chunk.values())
+            bucket_rows = max(1, BUCKET_BYTES // row_bytes)
+            next_free = list(range(0, partition.rows, bucket_rows))
+        buckets, offsets = np.divmod(positions_of(chunk["row"]), bucket_rows)
+        tagged = chunk | {"row": chunk["row"] | (offsets << ROW_BITS)}
+        _append_to_buckets(store, tagged, buckets, next_free)
+    starts = range(0, partition.rows, bucket_rows)
+    for start in track(starts, "Shuffling", partition.rows, lambda _: bucket_rows):
+        _sort_bucket(store, slice(start, start + bucket_rows))
+    return store
+
+
+def allocate_in_memory(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return an empty array in memory. This is the `Allocate` of a store that is not cached."""
+    return np.empty(shape, dtype)
+
+
+def store_arrays(data: Matrices, split: Split, split_keys: Indices | None, name: str) -> Store:
+    """Return a store with a shuffled float64 copy of `data`, without the rows of weight zero.
+
+    Args:
+        data: The user's arrays. A value that is not finite, or too large, is refused here.
+        split: How to divide the rows into training, validation and test rows.
+        split_keys: The code of each row's group or time, if the split is by group or time.
+        name: What messages and reports call the data.
+    """
+    used = np.arange(len(data.x)) if data.weight is None else data.weight.numpy().nonzero()[0]
+    keys = None if split_keys is None else split_keys[used]
+    partition = partition_arrays(split, len(used), keys)
+
+    # Position i of the store holds row `row[i]` of the used rows, and row `order[i]` of the input.
+    row = np.empty(len(used), dtype=np.int64)
+    row[partition.placer()(np.arange(len(used)))] = np.arange(len(used))
+    order = used[row]
+
+    arrays: dict[str, NDArray[Any]] = {"row": row}
+    digests = []
+    for key, matrix in {"numbers": data.x, "y": data.y, "weight": data.weight}.items():
+        if matrix is not None:
+            values = _as_numpy(matrix)
+            arrays[key] = _take_checked_rows(values, order, data)
+            digests += _block_digests(values)
+
+    notes = []
+    if data.cluster is not None:
+        arrays["cluster"] = data.cluster.numpy()[order]
+        notes = cluster_notes(partition, data.cluster_count, [(row, arrays["cluster"])])
+    provenance = Provenance(
+        name=name,
+        rows=len(used),
+        dropped=len(data.x) - len(used),
+        clusters=[] if data.cluster is None else [data.cluster_count],
+        checksum=xxhash.xxh3_64_hexdigest(b"".join(digests)),
+        notes=notes,
+        stretches=[] if data.weight is None else [RowMask.of("x", 0, data.weight.numpy() > 0)],
+        held_out=partition.checksum,
+    )
+    return Store(
+        schema=data.schema, provenance=provenance, partition=partition, arrays=EncodedRows(**arrays)
+    )
+
+
+def checksum_of(arrays: Iterable[NDArray[Any]]) -> str:
+    """Return one checksum of the bytes of several arrays, in hexadecimal."""
+    return xxhash.xxh3_64_hexdigest(b"".join(map(_digest, arrays)))
+
+
+def _append_to_buckets(
+    store: NamedArrays, chunk: NamedArrays, buckets: Indices, next_free: list[int]
+) -> None:
+    """Append row i of `chunk` to bucket `buckets[i]` of `store`, and advance `next_free`."""
+    # NumPy sorts narrow integers by radix sort, which is much quicker.
+    order = np.argsort(buckets.astype(np.min_scalar_type(len(next_free))), kind="stable")
+    grouped = {name: np.ascontiguousarray(array).take(order, 0) for name, array in chunk.items()}
+    start = 0
+    for bucket, size in enumerate(np.bincount(buckets).tolist()):
+        destination = slice(next_free[bucket], next_free[bucket] + size)
+        for name, array in grouped.items():
+            store[name][destination] = array[start : start + size]
+        next_free[bucket] += size
+        start += size
+
+
+def _sort_bucket(store: NamedArrays, bucket: slice) -> None:
+    """Move each row of a bucket to the position in its row number's high bits, and clear them."""
+    offsets = store["row"][bucket] >> ROW_BITS
+    store["row"][bucket] &= 2**ROW_BITS - 1
+    order = np.empty(len(offsets), dtype=np.int64)
+    order[offsets] = np.arange(len(offsets))
+    for array in store.values():
+        array[bucket] = array[bucket].take(order, 0)
+
+
+def _as_numpy(matrix: Matrix) -> NDArray[Any]:
+    if not isinstance(matrix, torch.Tensor):
+        return matrix
+    if matrix.dtype == torch.bfloat16:  # NumPy has no such type.
+        matrix = matrix.float()
+    return matrix.cpu().numpy()
+
+
+def _take_checked_rows(values: NDArray[Any], order: Indices, data: Matrices) -> NDArray[np.float64]:
+    """Return `values[order]` as float64, using all cores. `data` names a bad value, if any."""
+    taken = np.empty((len(order), *values.shape[1:]))
+    step = _rows_per_block(values)
+
+    def take_block(start: int) -> None:
+        block = taken[start : start + step]
+        rows = order[start : start + step]
+        if values.dtype == np.float64 and values.flags.c_contiguous:
+            values.take(rows, axis=0, out=block, mode="clip")  # This mode needs no temporary.
+        else:
+            block[:] = values[rows]
+        if not (block.min() >= -LARGEST and block.max() <= LARGEST):  # NaN fails this test too.
+            raise data.first_bad_value()
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(take_block, range(0, len(order), step)))
+    return taken
+
+
+def _block_digests(values: NDArray[Any]) -> list[bytes]:
+    """Hash each block of `values`, in the order and the dtype that the user gave, on all cores."""
+    step = _rows_per_block(values)
+    blocks = (values[start : start + step] for start in range(0, len(values), step))
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(_digest, blocks))
+
+
+def _rows_per_block(values: NDArray[Any]) -> int:
+    return max(1, BLOCK_ENTRIES // values[0].size)
+
+
+def _digest(array: NDArray[Any]) -> bytes:
+    return xxhash.xxh3_64_digest(np.ascontiguousarray(array).data)

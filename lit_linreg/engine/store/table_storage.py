@@ -8,16 +8,21 @@ from numpy.typing import NDArray
 
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.store.cache import Cache
-from lit_linreg.engine.store.shuffle import Allocate, NamedArrays, allocate_in_memory, fill_store
-from lit_linreg.engine.store.storage import Storage, Store, Stream
-from lit_linreg.engine.tables.early_sums import EarlySums
-from lit_linreg.engine.tables.encode import encode_spans
-from lit_linreg.engine.tables.encoded_rows import EncodedRows
+from lit_linreg.engine.store.storage import (
+    Allocate,
+    NamedArrays,
+    Storage,
+    Store,
+    Stream,
+    allocate_in_memory,
+    fill_store,
+)
+from lit_linreg.engine.tables.encode import EarlySums, EncodedRows, encode_spans
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition, Split, restore_partition
-from lit_linreg.engine.terms.fixed_effects import Ids
+from lit_linreg.engine.terms.ids import Ids
 from lit_linreg.engine.terms.schema import Schema
 
 FLOAT_BYTES = 8
