@@ -1,2 +1,0 @@
-# SHIM: use lit_linreg.engine.tables.encode
-from lit_linreg.engine.tables.encode import EncodedRows as EncodedRows
