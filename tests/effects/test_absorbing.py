@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lit_linreg
 from lit_linreg import FitWarning, InputError, LinearRegression, Table
-from lit_linreg.engine.linalg.effects import coarse_solver, schur
+from lit_linreg.engine.linalg.effects import schur
 from tests.effects.panels import panel, ring
 from tests.formulas.test_fitting import fit, quietly
 from tests.support import close, notes, predictions, saved, trainer
@@ -84,14 +84,14 @@ def test_terms_that_the_effects_explain_are_aliased():
 def test_weakly_connected_data_takes_the_coarse_solve(monkeypatch):
     frame = ring(workers=500, firms=200)
     expected = fit(frame, "y ~ x + C(firm) | worker").results.analytic
-    monkeypatch.setattr(coarse_solver, "MAX_GROUPS", 30)
+    monkeypatch.setattr(schur, "MAX_GROUPS", 30)
     monkeypatch.setattr(schur, "MAX_STEPS", 100)  # too few for the diagonal alone
     results = fit(frame, "y ~ x | worker + firm").results
     assert "effects_not_converged" not in notes(results)
     close(results.analytic.weight, expected.weight[:, :1], 1e-12)
     close(results.analytic.weight_se, expected.weight_se[:, :1], 1e-11)
 
-    monkeypatch.setattr(coarse_solver, "MAX_GROUPS", 0)
+    monkeypatch.setattr(schur, "MAX_GROUPS", 0)
     with pytest.warns(FitWarning, match="effects have not converged"):
         lit_linreg.fit(frame, "y ~ x | worker + firm")
 

@@ -5,7 +5,6 @@ lm.json holds the results of R 4.5.3, with car and sandwich, on tables of the rd
 
 import json
 import re
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ import pandas as pd
 import pytest
 
 import lit_linreg
-from tests.support import agree, close, finish, public_table, saved, start
+from tests.support import TORCHRUN, agree, close, finish, public_table, saved, start
 
 CASES = saved(Path(__file__).parent, "lm.json")
 # Of R 4.6.1's model.matrix less its intercept: the columns, and sum(m[i, j] * sin(i) * sqrt(j)).
@@ -107,8 +106,7 @@ def test_lm_on_three_ranks(lit):
     fits["shared"] = [*own, "--model.solver", "analytic", "--data.memory_mb", "0.001"]
     Path("fits.json").write_text(json.dumps(fits))
     Path("fits.py").write_text(SCRIPT)
-    torchrun = [sys.executable, "-m", "torch.distributed.run"]
-    finish(start("--standalone --nproc_per_node 3 fits.py three", torchrun))
+    finish(start("--standalone --nproc_per_node 3 fits.py three", TORCHRUN))
     for name in CASES:
         check(name, f"three/{name}")
     for name in ("sgd", "shared"):

@@ -5,14 +5,13 @@ coefficient. A *level* is one value of a column of labels (a categorical column)
 
 Read `schema` first, then `formula` and `design_matrix`.
 
-    schema                  the columns that a model takes, as its checkpoint stores them
-    formula                 the factors and products that define the terms
-    design_matrix           computes the terms of a batch of rows
-    language/               compiles the text of a formula or a filter
-    tensor_expressions      evaluates an expression such as log(x) on tensors
-    learn_factors           learns levels, polynomials and knots from the training rows
-    orthogonal_polynomials  the numerical method behind poly()
-    natural_splines         the numerical methods behind ns()
-    fixed_effects           a fitted model's absorbed effects, which take the place of dummy terms
-    ids                     the levels of absorbed and cluster columns, which may be millions
+    schema              the columns that a model takes, as its checkpoint stores them
+    formula             the factors and products that define the terms
+    design_matrix       computes the terms of a batch of rows
+    language/           compiles the text of a formula or a filter
+    tensor_expressions  evaluates an expression such as log(x) on tensors
+    learn_factors       learns levels, polynomials and knots from the training rows
+    bases               the numerical methods behind poly() and ns()
+    fixed_effects       a fitted model's absorbed effects, which take the place of dummy terms
+    ids                 the levels of absorbed and cluster columns, which may be millions
 """

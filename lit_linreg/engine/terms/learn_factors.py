@@ -13,14 +13,14 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_linreg.engine.terms.formula import Factor, Levels, Polynomial, Spline, level_name
-from lit_linreg.engine.terms.natural_splines import (
+from lit_linreg.engine.terms.bases import (
+    Quadrature,
     Quantiles,
     knot_probabilities,
     spline_knots,
     spline_pieces,
 )
-from lit_linreg.engine.terms.orthogonal_polynomials import Quadrature
+from lit_linreg.engine.terms.formula import Factor, Levels, Polynomial, Spline, level_name
 from lit_linreg.engine.terms.schema import MAX_TERMS, Column
 from lit_linreg.engine.terms.tensor_expressions import Expression, lists_to_tuples
 from lit_linreg.errors import InputError, counted, listing

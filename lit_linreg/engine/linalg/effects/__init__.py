@@ -10,6 +10,5 @@ Read `demean` first: its `absorb` calls the other modules.
     demean              the within transformation, applied to each block of rows
     level_sums          one pass over the rows that sums D's normal equations
     schur               solves those equations by conjugate gradients on a Schur complement
-    coarse_solver       a preconditioner for data whose levels are only weakly connected
     degrees_of_freedom  counts the independent effects, the connected sets and the singletons
 """

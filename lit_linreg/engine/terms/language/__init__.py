@@ -1,10 +1,8 @@
 """The compiler of formulas and row filters, from the user's text to plain values.
 
-The text is never run as Python code. Start with `compile_formula`, which calls the other steps:
+The text is never run as Python code. Start with `compile_formula`, which calls the other modules.
 
-    syntax              splits the text into tokens, and defines the syntax tree
-    formula_parser      parses the tokens into a tree
-    term_algebra        multiplies out the right side: a * b becomes a + b + a:b
+    formula_parser      parses the text into a syntax tree
     compile_expression  checks the types in arithmetic and conditions, and compiles them
-    compile_formula     assembles a draft `Formula`, whose levels and bases are still to be learned
+    compile_formula     multiplies out the terms, and assembles a draft `Formula`
 """

@@ -1,7 +1,7 @@
 """Type checking and compiling of arithmetic and conditions, from a syntax tree to an `Expression`.
 
 This covers a filter, a formula's targets, and what is inside `I(...)` or any other function. There
-`+`, `*` and `^` have their arithmetic meaning, and not the one that they have in `term_algebra`.
+`+`, `*` and `^` have their arithmetic meaning, and not the one that they have between terms.
 """
 
 import math
@@ -10,8 +10,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
-from lit_linreg.engine.terms.language.formula_parser import COMPARISONS
-from lit_linreg.engine.terms.language.syntax import Node
+from lit_linreg.engine.terms.language.formula_parser import COMPARISONS, Node
 from lit_linreg.engine.terms.tensor_expressions import CALENDAR, WEEKDAYS, Expression, columns_in
 
 Holds = Literal["number", "truth", "date", "weekday", "label"]

@@ -4,9 +4,35 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from lit_linreg.engine.terms.orthogonal_polynomials import Quadrature
+from lit_linreg.engine.terms import bases
+from lit_linreg.engine.terms.bases import Quadrature, Quantiles, knot_probabilities
 from tests.support import close
-from tests.terms.samples import SAMPLES
+
+RANDOM = np.random.default_rng(0)
+SAMPLES = {
+    "normal": RANDOM.normal(size=5001),
+    "sorted and skewed": np.sort(RANDOM.lognormal(0, 2, 5000)),
+    "far from zero": 1.7e9 + RANDOM.uniform(size=5000),
+    "ties": RANDOM.integers(-5, 9, 5000) * -1.0,
+    "half zeros": np.maximum(RANDOM.normal(size=5000), 0),
+    "every size": RANDOM.normal(size=5000) * 10.0 ** RANDOM.integers(-100, 100, 5000),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("bins", [64, 2**17])
+def test_quantiles_are_exact_in_any_memory(name, bins, monkeypatch):
+    monkeypatch.setattr(bases, "MAX_BINS", bins)
+    found = Quantiles(knot_probabilities(7))
+    passes = 0
+    done = False
+    while not done:
+        for piece in np.array_split(SAMPLES[name], 37):
+            found.update(piece)
+        done = found.end_pass()
+        passes += 1
+    close(found.values, np.quantile(SAMPLES[name], knot_probabilities(7)), 1e-13)
+    assert passes <= (1 if bins > 5001 else 8)
 
 
 def exact_recurrence(values, degree):
