@@ -16,8 +16,12 @@ import pyarrow as pa
 from lit_linreg.engine.linalg.threads import map_ahead
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.cells.dates import FIRST_YEAR, LAST_YEAR
-from lit_linreg.engine.tables.cells.decimal_mark import DecimalMarks, majority_mark
-from lit_linreg.engine.tables.cells.numbers import PERCENT, lossless_numbers
+from lit_linreg.engine.tables.cells.numbers import (
+    PERCENT,
+    DecimalMarks,
+    lossless_numbers,
+    majority_mark,
+)
 from lit_linreg.engine.tables.cells.profile import Profile
 from lit_linreg.engine.tables.cells.text import is_text, mask_na_values
 from lit_linreg.engine.tables.readers.chunk import Chunk, cell_text

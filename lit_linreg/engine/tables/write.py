@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from lit_linreg.engine.files import CsvWriter, replacing
-from lit_linreg.engine.tables.readers import formats
-from lit_linreg.engine.tables.readers.formats import format_suffix
+from lit_linreg.engine.tables.readers import paths
+from lit_linreg.engine.tables.readers.paths import format_suffix
 from lit_linreg.errors import InputError
 
 # A function that appends a batch of rows to an open file.
@@ -27,9 +27,9 @@ def table_file(path: Path) -> Iterator[Sink]:
 
     The rows go to a temporary file, which replaces `path` only if the block raises no error.
     """
-    if path.suffix.lower() in formats.PARQUET:
+    if path.suffix.lower() in paths.PARQUET:
         open_sink = _parquet_sink
-    elif path.suffix.lower() == formats.NUMPY:
+    elif path.suffix.lower() == paths.NUMPY:
         open_sink = _npy_sink
     elif format_suffix(path) in (".csv", ".tsv"):
         open_sink = _csv_sink

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from lit_linreg import InputError
 from lit_linreg.engine.tables.readers import csv as csv_reader
-from lit_linreg.engine.tables.readers.dialect import Dialect
-from lit_linreg.engine.tables.readers.reader import Layout
+from lit_linreg.engine.tables.readers.chunk import Layout
+from lit_linreg.engine.tables.readers.csv import Dialect
 from lit_linreg.engine.tables.readers.source import Source
 from tests.tables.reading import PLAIN, TEXT, read, read_for, refusal, same, text_of, written
 

@@ -7,9 +7,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lit_linreg.engine.tables.cells.dates import has_unclear_century, is_date, parse_dates, to_days
-from lit_linreg.engine.tables.cells.labels import Labels, numeric_na_values
 from lit_linreg.engine.tables.cells.numbers import PERCENT, parse_numbers
-from lit_linreg.engine.tables.cells.text import is_text, mask_na_values
+from lit_linreg.engine.tables.cells.text import Labels, is_text, mask_na_values, numeric_na_values
 from lit_linreg.engine.tables.readers.chunk import CellError, Chunk
 from lit_linreg.engine.terms.schema import Kind, Notation
 

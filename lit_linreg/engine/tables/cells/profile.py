@@ -13,12 +13,13 @@ import pyarrow.compute as pc
 
 from lit_linreg.engine.tables.cells import dates, numbers
 from lit_linreg.engine.tables.cells.column_parser import is_number
-from lit_linreg.engine.tables.cells.decimal_mark import AMBIGUOUS, MarkEvidence, majority_mark
-from lit_linreg.engine.tables.cells.labels import Labels, label_value
+from lit_linreg.engine.tables.cells.numbers import AMBIGUOUS, MarkEvidence, majority_mark
 from lit_linreg.engine.tables.cells.text import (
     PLACEHOLDER,
+    Labels,
     fullmatch,
     is_text,
+    label_value,
     mask_na_values,
     normalised,
 )

@@ -1,7 +1,7 @@
-"""Reading tables that are held whole in memory as Arrow tables.
+"""Reading the formats whose columns arrive as typed Arrow arrays.
 
-These are users' DataFrames, and the formats that a library loads in one call: Feather, JSON lines,
-Stata, SPSS and SAS.
+Parquet is read in bounded memory, a part of a row group at a time. The others are held whole in
+memory: users' DataFrames, Feather, JSON lines, Stata, SPSS and SAS.
 """
 
 from collections import Counter
@@ -12,18 +12,61 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.json
+import pyarrow.parquet as pq
 
-from lit_linreg.engine.tables.readers import formats
-from lit_linreg.engine.tables.readers.chunk import Chunk, cell_text, chunk_rows
+from lit_linreg.engine.tables.readers import paths
+from lit_linreg.engine.tables.readers.chunk import (
+    Chunk,
+    EmptyFileError,
+    IsMyTurn,
+    Layout,
+    Reader,
+    cell_text,
+    chunk_rows,
+)
 from lit_linreg.engine.tables.readers.header import Header, name_key, name_list, tidy
 from lit_linreg.engine.tables.readers.paths import File
-from lit_linreg.engine.tables.readers.reader import EmptyFileError, IsMyTurn, Layout, Reader
 from lit_linreg.errors import InputError
 
 # What messages call a table that was given as a frame.
 FRAME_NAME = "the DataFrame"
 LONGEST_JSON_LINE = 2**24  # bytes
 _IPC_STREAM_MAGIC = b"\xff\xff\xff\xff"
+
+
+class ParquetReader(Reader):
+    """Reads a Parquet file. Ranks that share a pass take its row groups in turn."""
+
+    def __init__(self, file: File) -> None:
+        if not file.path.stat().st_size:
+            raise EmptyFileError(f"{file} is empty.")
+        with _open_parquet(file) as parquet:
+            schema = parquet.schema_arrow
+            rows = parquet.metadata.num_rows
+        header = Header(str(file), [tidy(name) for name in schema.names])
+        super().__init__(header, types=schema.types, rows=rows)
+        self._file = file
+        self._field_names: list[str] = schema.names
+
+    def chunks(self, positions: Mapping[str, int], is_my_turn: IsMyTurn) -> Iterator[Chunk]:
+        fields = {name: self._field_names[position] for name, position in positions.items()}
+        group_end = 0
+        with _open_parquet(self._file) as parquet:
+            for index in range(parquet.num_row_groups):
+                group = parquet.metadata.row_group(index)
+                start = group_end
+                group_end += group.num_rows
+                if not is_my_turn():
+                    continue
+                batches = parquet.iter_batches(
+                    batch_size=chunk_rows(_cells_per_row(group)),
+                    row_groups=[index],
+                    columns=list(fields.values()),
+                )
+                for batch in batches:
+                    columns = {name: batch.column(field) for name, field in fields.items()}
+                    yield Chunk(self.header.file, first=start, size=batch.num_rows, columns=columns)
+                    start += batch.num_rows
 
 
 class ArrowReader(Reader):
@@ -134,7 +177,7 @@ def readstat_reader(file: File, layout: Layout) -> ArrowReader:
             f"Reading {file} takes pyreadstat: pip install 'lit-linreg[readstat]'."
         ) from None
     try:
-        frame, metadata = getattr(pyreadstat, formats.READSTAT[file.suffix])(file.seekable())
+        frame, metadata = getattr(pyreadstat, paths.READSTAT[file.suffix])(file.seekable())
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
         raise InputError(f"{file} cannot be read; is it damaged or cut short? {error}") from None
     as_numbers = set(map(name_key, name_list(layout.numbers, list(frame))))
@@ -146,6 +189,24 @@ def readstat_reader(file: File, layout: Layout) -> ArrowReader:
             frame[name] = frame[name].map(_distinct_labels(codes, labels)).astype("category")
     arrays = [_to_arrow(frame[name]) for name in frame]
     return ArrowReader(str(file), pa.table(arrays, names=list(frame)))
+
+
+def _open_parquet(file: File) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        file.seekable(),
+        # Without a buffer, Arrow holds a whole row group in memory. The buffer is small so that
+        # pages bypass it and are copied only once.
+        buffer_size=2**14,
+        pre_buffer=False,
+        # In nanoseconds, the year 9999 in Spark's timestamps would overflow and become 1816.
+        coerce_int96_timestamp_unit="us",
+    )
+
+
+def _cells_per_row(group: pq.RowGroupMetaData) -> int:
+    """Return the mean number of values in a row, counting every entry of a list."""
+    cells: int = sum(group.column(index).num_values for index in range(group.num_columns))
+    return cells // max(int(group.num_rows), 1)
 
 
 def _distinct_labels(codes: Iterable[Any], labels: dict[Any, str]) -> dict[Any, str]:

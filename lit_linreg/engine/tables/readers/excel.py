@@ -5,10 +5,10 @@ from typing import Any
 
 from python_calamine import CalamineSheet, CalamineWorkbook
 
-from lit_linreg.engine.tables.readers.chunk import Chunk
-from lit_linreg.engine.tables.readers.data_rows import DataRows
-from lit_linreg.engine.tables.readers.find_header import (
+from lit_linreg.engine.tables.readers.chunk import Chunk, IsMyTurn, Layout, Reader
+from lit_linreg.engine.tables.readers.grid import (
     SEARCH_LINES,
+    DataRows,
     GridRow,
     HeaderGuess,
     accepted,
@@ -17,7 +17,6 @@ from lit_linreg.engine.tables.readers.find_header import (
 )
 from lit_linreg.engine.tables.readers.header import Header, name_key
 from lit_linreg.engine.tables.readers.paths import File
-from lit_linreg.engine.tables.readers.reader import IsMyTurn, Layout, Reader
 from lit_linreg.errors import InputError, Note, listing
 
 # The cells of a sheet as a list of rows, starting at A1. An empty cell is "".

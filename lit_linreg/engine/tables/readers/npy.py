@@ -12,10 +12,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lit_linreg.engine.linalg.conversion import as_matrix
-from lit_linreg.engine.tables.readers.chunk import Chunk, chunk_rows
+from lit_linreg.engine.tables.readers.chunk import Chunk, IsMyTurn, Reader, chunk_rows
 from lit_linreg.engine.tables.readers.header import Header
 from lit_linreg.engine.tables.readers.paths import File
-from lit_linreg.engine.tables.readers.reader import IsMyTurn, Reader
 from lit_linreg.engine.tables.readers.virtual_columns import transposed
 from lit_linreg.engine.terms.schema import Schema, numbered
 from lit_linreg.errors import InputError, counted

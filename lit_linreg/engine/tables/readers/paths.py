@@ -1,24 +1,85 @@
-"""Finding the files that a path stands for: one file, or those of a folder, a glob or a zip."""
+"""Finding the files that a path stands for: one file, or those of a folder, a glob or a zip.
 
+A file's format is known by its suffix. One that is not listed here is read as delimited text.
+"""
+
+import bz2
 import glob
+import gzip
 import io
+import lzma
 import os
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePath
-from typing import IO
+from typing import IO, Any
 
-from lit_linreg.engine.tables.readers.formats import (
-    DECOMPRESSORS,
-    FOLDER_PRIORITY,
-    NUMPY,
-    PARQUET,
-    format_suffix,
-)
+import pyarrow as pa
+
 from lit_linreg.errors import InputError, listing
+
+PARQUET = (".parquet", ".pq")
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
+FEATHER = (".feather", ".arrow", ".ipc")
+JSON_LINES = (".jsonl", ".ndjson", ".json")
+NUMPY = ".npy"
+# The formats of Stata, SPSS and SAS, each with the function of pyreadstat that reads it.
+READSTAT = {
+    ".dta": "read_dta",
+    ".sav": "read_sav",
+    ".zsav": "read_sav",
+    ".por": "read_por",
+    ".sas7bdat": "read_sas7bdat",
+    ".xpt": "read_xport",
+}
+
+# A folder's table is made of the files of the first of these groups that the folder has. Files of
+# the later groups, such as a README.txt, often lie beside a table without being part of it.
+FOLDER_PRIORITY = (
+    (".csv", ".tsv", *PARQUET, *WORKBOOKS),
+    (*FEATHER, *READSTAT, NUMPY, ".jsonl", ".ndjson"),
+    (".json",),
+    (".txt", ".dat", ".data"),
+)
+
+# For each suffix of compression, the function that wraps a binary stream to decompress it.
+DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".gzip": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".lzma": lzma.open,
+    ".zst": partial(pa.CompressedInputStream, compression="zstd"),
+    ".zstd": partial(pa.CompressedInputStream, compression="zstd"),
+}
+
+_TO_NPY = 'Save the features and the target each with numpy.save("x.npy", {})'
+_TO_PARQUET = 'Convert it with pandas.{}.to_parquet("table.parquet")'
+_UNSUPPORTED_GROUPS = {
+    (".npz",): ("a NumPy archive", _TO_NPY.format("numpy.load(path)[name]")),
+    (".pt", ".pth"): ("a PyTorch file", _TO_NPY.format("tensor.float().numpy()")),
+    (".safetensors",): ("a safetensors file", _TO_NPY.format("load_file(path)[name]")),
+    (".mat",): ("a MATLAB file", _TO_NPY.format("scipy.io.loadmat(path)[name]")),
+    (".h5", ".hdf5", ".hdf"): ("an HDF5 file", _TO_PARQUET.format("read_hdf(path)")),
+    (".pkl", ".pickle"): ("a pickle", _TO_PARQUET.format("read_pickle(path)")),
+    (".orc",): ("an ORC file", _TO_PARQUET.format("read_orc(path)")),
+    (".xml",): ("an XML file", _TO_PARQUET.format("read_xml(path)")),
+    (".html", ".htm"): ("a web page", _TO_PARQUET.format("read_html(path)[0]")),
+    (".avro",): ("an Avro file", "Convert it with polars.read_avro(path).write_parquet(...)"),
+    (".rds", ".rda", ".rdata"): ("an R file", 'In R, save it with write.csv(table, "table.csv")'),
+    (".sqlite", ".sqlite3", ".db", ".duckdb", ".mdb", ".accdb"): (
+        "a database",
+        "Export the table as CSV or Parquet",
+    ),
+    (".numbers", ".pdf", ".docx"): ("a document", "Export the table as CSV or Excel"),
+    (".tar", ".tgz", ".7z", ".rar"): ("an archive", "Unpack it, and name the folder"),
+}
+# For each suffix that is recognised but not read: what its format is called, and how to convert it.
+UNSUPPORTED = {suffix: advice for group, advice in _UNSUPPORTED_GROUPS.items() for suffix in group}
 
 # A file's size, modification time and inode. It is empty if the file cannot be found.
 Stamp = tuple[int, ...]
@@ -152,6 +213,13 @@ def common_folder(path: str, files: list[File]) -> PurePath:
     if given.is_dir() or (given.is_file() and files[0].member is not None):
         return given
     return PurePath(os.path.commonpath([file.full_path.parent for file in files]))
+
+
+def format_suffix(path: PurePath) -> str:
+    """Return the lower-case suffix that names a file's format, such as ".csv" for t.csv.gz."""
+    if path.suffix.lower() in (*DECOMPRESSORS, ".zip", ".snappy"):
+        path = path.with_suffix("")
+    return path.suffix.lower()
 
 
 def _files_in_folder(folder: Path) -> list[Path]:

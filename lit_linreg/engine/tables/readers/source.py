@@ -1,33 +1,58 @@
-"""An opened table: its files, the reader of each, and passes over their rows."""
+"""Opening a table, and making passes over its rows.
+
+A `TableLocation` is the path, pipe or frame that the user gave. Opening it gives a `Source`, which
+chooses a reader for each file (`open_reader`) and yields their rows as chunks. A `Spool` keeps the
+chunks of text files and sheets, so that they are parsed only once.
+"""
+
+from __future__ import annotations
 
 import lzma
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+import threading
+import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
+from typing import IO, Any
 
 import pandas as pd
 import pyarrow as pa
+import xxhash
 from python_calamine import CalamineError
 
+from lit_linreg.engine.files import room_in
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.threads import prefetch
 from lit_linreg.engine.progress import track
-from lit_linreg.engine.tables.readers import arrow, formats
-from lit_linreg.engine.tables.readers.chunk import Chunk
+from lit_linreg.engine.tables.readers import arrow, paths
+from lit_linreg.engine.tables.readers.chunk import Chunk, EmptyFileError, IsMyTurn, Layout, Reader
 from lit_linreg.engine.tables.readers.csv import CsvReader
 from lit_linreg.engine.tables.readers.excel import ExcelReader
 from lit_linreg.engine.tables.readers.header import Header, is_unnamed
 from lit_linreg.engine.tables.readers.npy import npy_readers
-from lit_linreg.engine.tables.readers.parquet import ParquetReader
-from lit_linreg.engine.tables.readers.paths import File, Stamp, common_folder, find_files, tables_in
-from lit_linreg.engine.tables.readers.reader import EmptyFileError, IsMyTurn, Layout, Reader
-from lit_linreg.engine.tables.readers.spool import Spool
+from lit_linreg.engine.tables.readers.paths import (
+    File,
+    Stamp,
+    common_folder,
+    find_files,
+    format_suffix,
+    tables_in,
+)
 from lit_linreg.engine.tables.readers.virtual_columns import with_folder_columns, with_list_columns
 from lit_linreg.errors import InputError, Note, listing
+
+STANDARD_INPUT = ("-", "/dev/stdin")
+# A fingerprint hashes this many bytes from the start, the middle and the end of each file.
+SAMPLE_BYTES = 2**16
 
 # A table that is known to have more rows than this is read ahead on another thread.
 PREFETCH_ROWS = 2**16
@@ -46,6 +71,118 @@ _DAMAGE_ERRORS = (
 )
 # Why a column is needed, for the error about a file that lacks it.
 _IN_OTHER_FILES = "which other files of the table have"
+
+# The memory that one line number takes in a Python list.
+LINE_NUMBER_BYTES = 40
+
+
+class TableLocation:
+    """The path, pipe or frame that the user gave as a table. `open` returns its `Source`.
+
+    A location answers what must be known without parsing anything, such as which files a cache
+    depends on. It can be opened many times, because fitting and predicting use different layouts.
+
+    Args:
+        table: A file, a folder, a glob, a pipe, or a frame of pandas, polars or Arrow.
+        target: The value of --data.target. It matters here only if it names .npy files.
+        scratch: The folder that receives the copy of a pipe.
+
+    Attributes:
+        table: The path as a string, or the frame as a pandas DataFrame or an Arrow table.
+        path: The path as a string, or None for a frame.
+        targets: The path of the .npy targets that go with .npy features, or None.
+    """
+
+    def __init__(self, table: object, target: object, scratch: Path) -> None:
+        self.table = (
+            os.fspath(table) if isinstance(table, str | os.PathLike) else arrow.as_frame(table)
+        )
+        self.path = self.table if isinstance(self.table, str) else None
+        self.targets: str | None = None
+        if self.path is not None and str(target).lower().endswith(paths.NUMPY):
+            given = Path(self.path).expanduser()
+            if format_suffix(given) in (paths.NUMPY, "") or not given.is_file():
+                self.targets = str(target)
+        self._scratch = scratch
+        self._pipe_copy: File | None = None
+
+    def open(self, layout: Layout, with_targets: bool = True) -> Source:
+        """Return the table as a `Source`. With `with_targets=False`, .npy targets are left out."""
+        table = self._copy_of_pipe() if self.is_pipe else self.table
+        return Source(table, layout, targets=self.targets if with_targets else None)
+
+    @property
+    def is_pipe(self) -> bool:
+        """Whether the table comes from standard input or from a named pipe."""
+        if self.path is None:
+            return False
+        return self.path in STANDARD_INPUT or Path(self.path).is_fifo()
+
+    @property
+    def absolute(self) -> str:
+        """The absolute path, or "" for a frame or a pipe, which a later run cannot find again."""
+        if self.path is None or self.is_pipe:
+            return ""
+        return str(Path(self.path).expanduser().absolute())
+
+    def files(self) -> list[Path]:
+        """Return every file that the table is read from. For a pipe, that is its copy on disk."""
+        if self.path is None:
+            return []
+        if self.is_pipe:
+            return [self._copy_of_pipe().path]
+        files = find_files(self.path)
+        if self.targets is not None:
+            files += find_files(self.targets, "--data.target")
+        return files
+
+    def fingerprint(self, fewest_bytes: float) -> str | None:
+        """Return a cheap hash of the files, with which ranks check that they see the same table.
+
+        The hash covers the sizes and three samples of each file. The last sample includes Parquet's
+        footer, which describes the whole file, with the size and range of each column.
+
+        Returns None if the ranks should not divide the reading: the files are not all Parquet or
+        .npy, they have no more than `fewest_bytes` in all, or they cannot be read.
+        """
+        files = self.files()
+        sizes = [file.stat().st_size for file in files]
+        shareable = all(format_suffix(file) in (*paths.PARQUET, paths.NUMPY) for file in files)
+        if not shareable or sum(sizes) <= fewest_bytes:
+            return None
+        digest = xxhash.xxh3_64(repr(sizes).encode())
+        try:
+            for file, size in zip(files, sizes, strict=True):
+                with file.open("rb") as stream:
+                    for start in (0, size // 2, max(0, size - SAMPLE_BYTES)):
+                        stream.seek(start)
+                        digest.update(stream.read(SAMPLE_BYTES))
+        except OSError:  # Opening the table will report the problem.
+            return None
+        return digest.hexdigest()
+
+    def _copy_of_pipe(self) -> File:
+        """Return a temporary file with the pipe's content, because a pipe can be read only once."""
+        if self._pipe_copy is not None:
+            return self._pipe_copy
+        assert self.path is not None
+        is_stdin = self.path in STANDARD_INPUT
+        if is_stdin and sys.stdin.isatty():
+            raise InputError(
+                f"--data.path {self.path} reads standard input, but nothing is piped in."
+            )
+        with ExitStack() as stack, room_in(self._scratch):
+            stream = sys.stdin.buffer
+            if not is_stdin:
+                stream = stack.enter_context(Path(self.path).open("rb"))
+            self._scratch.mkdir(parents=True, exist_ok=True)
+            folder = tempfile.mkdtemp(prefix="lit-linreg-pipe-", dir=self._scratch)
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            copy = Path(folder, Path(self.path).name)
+            with copy.open("wb") as file:
+                shutil.copyfileobj(stream, file)
+        self._pipe_copy = File(copy, alias="standard input" if is_stdin else self.path)
+        return self._pipe_copy
 
 
 class Source:
@@ -155,7 +292,7 @@ class Source:
         target_files = [] if targets is None else _files_at(targets, "--data.target")
         # The stamps are taken before anything is read, so that no change can slip in between.
         stamps = {file: file.stamp() for file in [*files, *target_files]}
-        if all(file.suffix == formats.NUMPY for file in files):
+        if all(file.suffix == paths.NUMPY for file in files):
             self.is_numpy = True
             for npy_reader in npy_readers(files, target_files):
                 self._add(npy_reader, {file: stamps[file] for file in npy_reader.files})
@@ -212,22 +349,83 @@ def open_reader(file: File, layout: Layout) -> Reader:
 
     Files of .npy arrays are opened by `npy_readers` instead, because they come in pairs.
     """
-    if file.suffix in formats.UNSUPPORTED:
-        kind, advice = formats.UNSUPPORTED[file.suffix]
+    if file.suffix in paths.UNSUPPORTED:
+        kind, advice = paths.UNSUPPORTED[file.suffix]
         raise InputError(f"{file} is {kind}, which lit-linreg does not read. {advice}.")
-    if file.suffix == formats.NUMPY:
+    if file.suffix == paths.NUMPY:
         raise InputError(f"{file} cannot be read together with files of other formats.")
-    if file.suffix in formats.PARQUET:
-        return ParquetReader(file)
-    if file.suffix in formats.FEATHER:
+    if file.suffix in paths.PARQUET:
+        return arrow.ParquetReader(file)
+    if file.suffix in paths.FEATHER:
         return arrow.feather_reader(file)
-    if file.suffix in formats.JSON_LINES:
+    if file.suffix in paths.JSON_LINES:
         return arrow.json_lines_reader(file)
-    if file.suffix in formats.READSTAT:
+    if file.suffix in paths.READSTAT:
         return arrow.readstat_reader(file, layout)
-    if file.suffix in formats.WORKBOOKS:
+    if file.suffix in paths.WORKBOOKS:
         return _open_grid(ExcelReader, file, layout)
     return _open_grid(CsvReader, file, layout)
+
+
+class Spool:
+    """A sequence of chunks that is written once and can then be read many times.
+
+    The first `memory_bytes` of chunks stay in memory. The rest are pickled to a temporary file in
+    `folder`. That file has no name, so nothing is left behind even if the process is killed.
+    """
+
+    def __init__(self, folder: Path, memory_bytes: int) -> None:
+        self._folder = folder
+        self._free_bytes = memory_bytes
+        self._in_memory: list[Chunk] = []
+        self._on_disk: list[_Offsets] = []
+        self._file: IO[bytes] | None = None
+        # Several passes may be reading ahead at once, each on its own thread.
+        self._lock = threading.Lock()
+
+    def add(self, chunk: Chunk) -> None:
+        """Append a chunk. Every chunk must be added before the first one is read."""
+        if self._free_bytes > 0:
+            self._in_memory.append(chunk)
+            self._free_bytes -= _size_in_bytes(chunk)
+            return
+        if self._file is None:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            weakref.finalize(self, _discard, self._file)
+        offsets = _Offsets(
+            without_columns=_append_pickle(self._file, replace(chunk, columns={})),
+            columns={
+                name: _append_pickle(self._file, array) for name, array in chunk.columns.items()
+            },
+        )
+        self._on_disk.append(offsets)
+        # Flushing makes a full disk fail here, and not in a later pass.
+        self._file.flush()
+
+    def chunks(self, names: Sequence[str], is_my_turn: IsMyTurn) -> Iterator[Chunk]:
+        """Yield this rank's chunks in their original order, with only the columns `names`."""
+        for chunk in self._in_memory:
+            if is_my_turn():
+                yield replace(chunk, columns={name: chunk.columns[name] for name in names})
+        for offsets in self._on_disk:
+            if is_my_turn():
+                columns = {name: self._load(offsets.columns[name]) for name in names}
+                yield replace(self._load(offsets.without_columns), columns=columns)
+
+    def _load(self, offset: int) -> Any:
+        assert self._file is not None
+        with self._lock:
+            self._file.seek(offset)
+            return pickle.load(self._file)
+
+
+@dataclass(frozen=True)
+class _Offsets:
+    """Where the pickles of one chunk start in the file. Each column can be read by itself."""
+
+    without_columns: int
+    columns: dict[str, int]
 
 
 def _open_grid(make_reader: Callable[[File, Layout], Reader], file: File, layout: Layout) -> Reader:
@@ -271,3 +469,22 @@ def _explaining_errors(file: File | Path | str) -> Iterator[None]:
         raise InputError(f"{file} cannot be read: permission is denied.") from None
     except _DAMAGE_ERRORS as error:
         raise InputError(f"{file} cannot be read; is it damaged or cut short? {error}") from None
+
+
+def _size_in_bytes(chunk: Chunk) -> int:
+    columns: int = sum(array.get_total_buffer_size() for array in chunk.columns.values())
+    line_numbers = 0 if isinstance(chunk.lines, range) else LINE_NUMBER_BYTES * chunk.size
+    return columns + line_numbers
+
+
+def _append_pickle(file: IO[bytes], item: Chunk | pa.Array) -> int:
+    """Pickle `item` to the file, and return the offset at which it starts."""
+    offset = file.tell()
+    pickle.dump(item, file, protocol=5)
+    return offset
+
+
+def _discard(file: IO[bytes]) -> None:
+    # Closing flushes, which fails on a full disk. The unwritten bytes are no longer needed.
+    with suppress(OSError):
+        file.close()

@@ -14,9 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lit_linreg.engine.tables.readers.chunk import Chunk
+from lit_linreg.engine.tables.readers.chunk import Chunk, IsMyTurn, Reader
 from lit_linreg.engine.tables.readers.header import Header, tidy
-from lit_linreg.engine.tables.readers.reader import IsMyTurn, Reader
 from lit_linreg.errors import InputError
 
 # If this share of a column's lists have one length, the column holds vectors, and a list of another

@@ -1,0 +1,175 @@
+"""Spotting data that the user probably does not want to fit: ids, and undeclared missing values.
+
+A column that is almost certainly ids is left out, and one that only may be is fitted with a note.
+A value that looks like a code for missing, such as -200 or 9999, is fitted with a warning.
+"""
+
+import datetime
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_linreg.engine.tables.cells.column_parser import Floats
+from lit_linreg.engine.tables.cells.profile import Profile
+from lit_linreg.engine.tables.readers.source import Source
+from lit_linreg.engine.terms.schema import MAX_TERMS
+from lit_linreg.errors import Note, listing
+
+# A column of labels with more levels than this is left out, unless the user names it.
+MAX_LEVELS = 500
+# In a table with fewer rows, a column 1, 2, 3, ... is as likely to be a variable as a row number.
+MIN_NUMBERED_ROWS = 30
+
+_ID_NAME = re.compile(r"(?i:id|.*[_ .]id)|.*[a-z]I[Dd]")  # id, user_id, userId
+_POSSIBLE_ID_NAME = re.compile(r"\w*id|id[_ .]?\w*|(.*[_ .])?(key|no|nr)\.?", re.IGNORECASE)
+# The names of real variables that may well run 1, 2, 3, ...
+_SEQUENCE_NAME = re.compile(
+    r"[txn]\d*|.*(time|trend|da[ty]|week|month|quarter|qtr|year|period|hour|min|sec|step|age|rank).*",
+    re.IGNORECASE,
+)
+
+# This many distinct values are remembered at each end of a column's range. That leaves room for a
+# few codes, such as 97, 98 and 99, and for real values next to them.
+KEPT_PER_END = 6
+MAX_CODES_PER_END = KEPT_PER_END // 2
+
+_USUAL_CODE = re.compile(
+    r"-[7-9]|-?(9+[6-9](\.9*[6-9])?|8{3,}|7{3,})"  # Surveys and instruments use these.
+    r"|-?(3276[78]|65535|214748364[78])"  # These are the limits of integer types.
+)
+_PLACEHOLDER_DATES = (
+    "0001-01-01",
+    "1753-01-01",
+    "1899-12-30",
+    "1900-01-01",
+    "1970-01-01",
+    "2099-12-31",
+    "9999-12-31",
+)
+_PLACEHOLDER_DATE_BY_DAY = {
+    (datetime.date.fromisoformat(text) - datetime.date(1970, 1, 1)).days: text
+    for text in _PLACEHOLDER_DATES
+}
+
+
+def is_id_or_free_text(source: Source, profile: Profile) -> bool:
+    """Return whether a column is so surely ids or free text that it is left out by default.
+
+    That is so for labels with very many levels, and for a column that is named like an id and whose
+    first values are distinct whole numbers.
+    """
+    if profile.kind == "label":
+        levels = len(profile.labels)
+        rows = source.rows or 0
+        has_too_many = levels > min(MAX_LEVELS, max(10, rows // 2))
+        return has_too_many or levels == rows > 3
+    if profile.kind != "number" or not _ID_NAME.fullmatch(profile.name):
+        return False
+    first = next(source.chunks([profile.name], "Looking at the columns"), None)
+    ids = [] if first is None else first.columns[profile.name][:MAX_TERMS].to_pylist()
+    are_whole = all(re.fullmatch(r"\s*\d+(\.0)?\s*", str(each)) for each in ids)
+    return are_whole and len(set(ids)) == len(ids) > 3
+
+
+def looks_like_id(name: str, values: Floats) -> bool:
+    """Return whether a numeric column may be ids or row numbers, by its name and first values."""
+    values = values[:MAX_TERMS]
+    values = values[~np.isnan(values)]
+    if len(values) < 4 or values.min() < 0 or (np.floor(values) != values).any():
+        return False
+    distinct = np.unique(values)
+    if _ID_NAME.fullmatch(name):
+        return len(distinct) > 2
+    if len(distinct) < len(values) or len(values) < MIN_NUMBERED_ROWS:
+        return False
+    if _POSSIBLE_ID_NAME.fullmatch(name):
+        return True
+    numbers_the_rows = distinct[0] <= 1 and distinct[-1] - distinct[0] == len(values) - 1
+    return bool(numbers_the_rows and not _SEQUENCE_NAME.fullmatch(name))
+
+
+def id_notes(names: Sequence[str]) -> list[Note]:
+    """Return a note that the fitted columns `names` look like ids, or no note if there are none."""
+    if not names:
+        return []
+    message = (
+        f"Fitted as numbers, but they look like ids or row numbers: {listing(names)}. Leave them "
+        "out with --data.drop, or give each value its own term with --data.categorical."
+    )
+    return [Note("looks_like_id", message)]
+
+
+@dataclass
+class Extremes:
+    """The smallest and the largest values of a column, among which codes for missing are sought.
+
+    Attributes:
+        dates: Whether the values are dates, as days since 1970.
+        counts: How often each value was seen. Only the counts of possible codes are meaningful.
+    """
+
+    dates: bool
+    counts: Counter[float] = field(default_factory=Counter)
+
+    def update(self, values: NDArray[np.float64], least: float, most: float) -> None:
+        """Record a chunk's `values`, which have no NaN and range from `least` to `most`."""
+        if not self._as_code(least) and not self._as_code(most):
+            # This is the usual case, and it needs no sorting.
+            self.counts.update({least, most})
+        else:
+            distinct, counts = np.unique(values, return_counts=True)
+            at_ends = np.ones(len(distinct), dtype=bool)
+            at_ends[KEPT_PER_END:-KEPT_PER_END] = False
+            pairs = zip(distinct[at_ends].tolist(), counts[at_ends].tolist(), strict=True)
+            self.counts.update(dict(pairs))
+        if len(self.counts) > 100:
+            for value in sorted(self.counts)[KEPT_PER_END:-KEPT_PER_END]:
+                del self.counts[value]
+
+    def suspects(self) -> dict[str, int]:
+        """Return the values that seem to be codes for missing, as text, with their row counts.
+
+        A suspect looks like a code, and lies far outside the range of the other values. The largest
+        set of suspects is tried first.
+        """
+        ordered = sorted(self.counts)
+        for low in range(MAX_CODES_PER_END, -1, -1):
+            for high in range(MAX_CODES_PER_END, -1, -1):
+                below = ordered[:low]
+                others = ordered[low : len(ordered) - high]
+                above = ordered[len(ordered) - high :]
+                if len(others) > 1 and all(self._are_codes(end, others) for end in (below, above)):
+                    return {self._as_code(code): self.counts[code] for code in [*below, *above]}
+        return {}
+
+    def _are_codes(self, candidates: list[float], others: list[float]) -> bool:
+        """Return whether the `candidates` look like codes and lie far from the sorted `others`.
+
+        Together they must occur at least twice. An empty list of candidates passes.
+        """
+        if not candidates:
+            return True
+        rows = sum(self.counts[value] for value in candidates)
+        if not all(map(self._as_code, candidates)) or rows < 2:
+            return False
+        least = others[0]
+        most = others[-1]
+        spread = most - least
+        gap = min(max(least - value, value - most) for value in candidates)
+        if self.dates:
+            return gap > 3 * spread
+        has_wrong_sign = max(candidates) < 0 <= least
+        if all(_USUAL_CODE.fullmatch(self._as_code(value)) for value in candidates):
+            return has_wrong_sign or gap > 2 * spread
+        return has_wrong_sign and gap > spread
+
+    def _as_code(self, value: float) -> str:
+        """Return a value as text if it could be a code, or else "". Any negative integer could."""
+        if self.dates:
+            return _PLACEHOLDER_DATE_BY_DAY.get(int(value // 1), "")
+        text = f"{value:.0f}" if value.is_integer() else f"{value:.7g}"
+        return text if _USUAL_CODE.fullmatch(text) or (value < 0 and value.is_integer()) else ""
