@@ -202,7 +202,6 @@ def column_parsers(
     *,
     trained: Schema | None = None,
     optional: Collection[str] = (),
-    free: Collection[str] = (),  # SHIM: use optional
 ) -> dict[str, ColumnParser]:
     """Return a parser for each column in `kinds`, with its decimal mark, unit and date order.
 
@@ -218,7 +217,6 @@ def column_parsers(
         trained: The schema of the fitted model that the table is read for, if there is one.
         optional: The features of a new fit, whose parsers get `is_optional`.
     """
-    optional = optional or free  # SHIM
     marks = DecimalMarks(
         evidence={name: profiles[name].mark_evidence for name in kinds if kinds[name] == "number"},
         separators={reader.header.file: reader.separator for reader in source.readers},
