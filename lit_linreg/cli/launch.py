@@ -140,9 +140,6 @@ def supervise_ranks(trainer: Trainer) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-ranks_ended = supervise_ranks  # SHIM: use supervise_ranks
-
-
 def _in_slurm_shell() -> bool:
     return "SLURM_PTY_PORT" in os.environ or os.environ.get("SLURM_JOB_NAME") == "bash"
 

@@ -1,6 +1,9 @@
+"""Which figures a fit gets, and that each one draws the right points."""
+
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from scipy import special
 
 import lit_linreg
@@ -13,15 +16,23 @@ ALWAYS = {"predictions", "coefficients", "residuals", "qq"}
 
 @pytest.fixture
 def drawn(monkeypatch):
-    """Draws the figures, and gives the axes of each by name."""
-    made, figure = [], figures.Figure
-    monkeypatch.setattr(figures, "Figure", lambda *a, **k: made.append(figure(*a, **k)) or made[-1])
-    return lambda results: dict(
-        zip(figures.draw_figures(results), (each.axes[0] for each in made), strict=True)
-    )
+    """Return a function that draws a fit's figures, and returns the axes of each by name."""
+    made = []
+
+    def recorded_figure(*args, **kwargs):
+        made.append(Figure(*args, **kwargs))
+        return made[-1]
+
+    def draw(results):
+        names = figures.draw_figures(results)
+        return {name: figure.axes[0] for name, figure in zip(names, made, strict=True)}
+
+    monkeypatch.setattr(figures, "Figure", recorded_figure)
+    return draw
 
 
 def style(line):
+    """Return the colour and the line style of a drawn line."""
     return line.get_color(), line.get_linestyle()
 
 
@@ -68,7 +79,8 @@ def test_the_row_that_flattens_the_line_is_drawn(drawn):
 
 def test_the_worst_residuals_of_a_long_table_are_drawn_at_their_quantiles(drawn):
     random = np.random.default_rng(0)
-    x, y = random.normal(size=(300_000, 3)), random.standard_t(3, 300_000)
+    x = random.normal(size=(300_000, 3))
+    y = random.standard_t(3, 300_000)
     results = analytic(Arrays(x, y, test_fraction=0))
     residuals = np.sort(y - x @ results.analytic.weight[0] - results.analytic.bias[0])
     axes = drawn(results)
@@ -90,7 +102,8 @@ def test_a_random_split_gets_predicted_against_actual(drawn):
 @pytest.mark.parametrize("ready_made", [False, True])
 def test_levels_give_way_to_the_treatment(drawn, ready_made):
     random = np.random.default_rng(0)
-    state, treated = random.integers(0, 40, 900), random.integers(0, 2, 900)
+    state = random.integers(0, 40, 900)
+    treated = random.integers(0, 2, 900)
     frame = pd.DataFrame({"state": [f"s{n}" for n in state]})
     frame = pd.get_dummies(frame, drop_first=True, dtype=int) if ready_made else frame
     frame["treatment"] = np.where(treated, "yes", "no")

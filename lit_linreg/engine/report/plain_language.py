@@ -12,9 +12,9 @@ from lit_linreg.engine.report.coefficients import standardised_weights
 from lit_linreg.engine.report.markup import number
 from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.metrics import Metrics, QuantileMetrics
-from lit_linreg.engine.terms.expressions import columns_in
 from lit_linreg.engine.terms.formula import Levels, Number
 from lit_linreg.engine.terms.schema import Schema
+from lit_linreg.engine.terms.tensor_expressions import columns_in
 from lit_linreg.errors import counted
 
 if TYPE_CHECKING:
@@ -181,12 +181,11 @@ def _terms_can_vary_alone(schema: Schema) -> bool:
 
     A term such as x^2 or x*z cannot change while all the other terms stay the same.
     """
-    if schema.formula is None:
-        return True
-    factors = schema.formula.factors
+    formula = schema.effective_formula
+    factors = formula.factors
     columns = [name for factor in factors for name in columns_in(factor.value)]
     has_no_basis = all(isinstance(factor, Number | Levels) for factor in factors)
-    has_no_interaction = all(len(product) == 1 for product in schema.formula.products)
+    has_no_interaction = all(len(product) == 1 for product in formula.products)
     return has_no_basis and has_no_interaction and len(set(columns)) == len(columns)
 
 

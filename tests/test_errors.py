@@ -1,3 +1,5 @@
+"""Messages name options as flags, and the Python entry points respell them as keywords."""
+
 import pytest
 
 from lit_linreg.errors import in_python

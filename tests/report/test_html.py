@@ -1,3 +1,5 @@
+"""report.html: what its first screen says, and that it is complete and self-contained."""
+
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -11,9 +13,13 @@ from tests.support import fitted, houses
 
 
 class Page(HTMLParser):
+    """The report.html in a folder, parsed into its tags, its links and its text."""
+
     def __init__(self, folder="."):
         super().__init__()
-        self.tags, self.links, self.texts = set(), [], []
+        self.tags = set()
+        self.links = []
+        self.texts = []
         self.feed((Path(folder) / "report.html").read_text(encoding="utf-8"))
         self.text = " ".join(self.texts)
         self.first_screen = self.text.partition("What was fitted")[0]
@@ -27,6 +33,7 @@ class Page(HTMLParser):
 
 
 def page_of(data, **options):
+    """Fit a model, write its report into the working folder, and return the parsed page."""
     model = fitted(data, **options)
     write_report(Path(), model.results, model.schema)
     return Page()

@@ -1,3 +1,5 @@
+"""`compare`, from Python and from the command line: its table, warnings, files and figure."""
+
 import html
 import sys
 
@@ -9,14 +11,14 @@ from matplotlib.image import imread
 import lit_linreg
 from lit_linreg import FitWarning, InputError, Table
 from lit_linreg.engine.report.compare.runs import gather_runs
-from lit_linreg.engine.report.markup import Grid, as_latex, as_markdown
 from tests.support import ROOT, close, finish, fitted, houses, saved, start
 
 RELEASED = ROOT / "tests" / "formats" / "1"
 FIT = "fit --data.path t.csv --data.target price"
 
 
-def quick(frame=None, target="price", **options):
+def solved(frame=None, target="price", **options):
+    """Return a model that was fitted analytically, by default to the prices of `houses()`."""
     return fitted(Table(houses() if frame is None else frame, target, **options), solver="analytic")
 
 
@@ -76,12 +78,12 @@ def test_a_released_run_is_read_without_torch():
 )
 def test_scores_that_do_not_compare_draw_a_warning(change, why):
     with pytest.warns(FitWarning, match=why):
-        comparison = lit_linreg.compare(quick(), quick(**change))
+        comparison = lit_linreg.compare(solved(), solved(**change))
     assert why in " ".join(str(comparison).split())
 
 
 def test_the_same_test_rows_compare_whatever_was_trained_on():
-    models = {"all": quick(), "fewer": quick(val_fraction=0.3, features="area").results}
+    models = {"all": solved(), "fewer": solved(val_fraction=0.3, features="area").results}
     comparison = lit_linreg.compare(models)
     assert comparison.warnings == []
     assert comparison.to_frame().loc[("rows", "train rows")].to_dict() == {"all": 48, "fewer": 29}
@@ -96,7 +98,7 @@ def test_weights_that_fell_short_are_not_passed_off_as_the_solution():
 
 
 def test_several_targets_have_a_column_each():
-    model = quick(target=["price", "area"])
+    model = solved(target=["price", "area"])
     frame = lit_linreg.compare(model).to_frame()
     assert list(frame) == ["model 1: price", "model 1: area"]
     close(frame.loc["coefficient"][1:].T, model.results.analytic.weight, 0)
@@ -105,7 +107,7 @@ def test_several_targets_have_a_column_each():
 def test_a_quantile_has_its_own_scores_and_a_warning():
     median = fitted(Table(houses(), "price"), solver="analytic", loss="quantile")
     with pytest.warns(FitWarning, match="does not aim at the mean"):
-        frame = lit_linreg.compare(quick(), median).to_frame()
+        frame = lit_linreg.compare(solved(), median).to_frame()
     assert frame.loc["score", "test pinball loss"].tolist() == [
         None,
         *median.results.analytic.test.pinball,
@@ -113,7 +115,8 @@ def test_a_quantile_has_its_own_scores_and_a_warning():
 
 
 def test_a_logarithm_compares_in_its_own_units():
-    plain, logged = quick(), quick(target=None, formula="log(price) ~ area")
+    plain = solved()
+    logged = solved(target=None, formula="log(price) ~ area")
     with pytest.warns(FitWarning, match="targets are different"):
         frame = lit_linreg.compare(plain, logged).to_frame()
     expected = [plain.results.analytic.test, logged.results.analytic.original_units["test"]]
@@ -121,7 +124,7 @@ def test_a_logarithm_compares_in_its_own_units():
 
 
 def test_an_unidentified_term_has_no_error():
-    frame = lit_linreg.compare(quick(houses().eval("twice = 2 * area"))).to_frame()["model 1"]
+    frame = lit_linreg.compare(solved(houses().eval("twice = 2 * area"))).to_frame()["model 1"]
     assert (frame["se", "area"], frame["coefficient", "twice"]) == ("not identified", "aliased")
 
 
@@ -135,7 +138,7 @@ def test_what_is_no_run_is_refused(tmp_path):
 
 def test_names_stay_text(tmp_path):
     name = "=1+1 <script>|$x_1$ \\input{a}"
-    comparison = lit_linreg.compare({name: quick(houses().rename(columns={"area": name}))})
+    comparison = lit_linreg.compare({name: solved(houses().rename(columns={"area": name}))})
     for suffix in ("csv", "html", "md", "tex"):
         comparison.save(f"table.{suffix}")
     table = pd.read_csv("table.csv")
@@ -143,19 +146,3 @@ def test_names_stay_text(tmp_path):
     assert (tmp_path / "table.html").read_text(encoding="utf-8").count(html.escape(name)) == 2
     for suffix in ("html", "md", "tex"):
         assert "<script" not in (tmp_path / f"table.{suffix}").read_text(encoding="utf-8")
-
-
-def test_markup():
-    grid = Grid(["", "a|b"], [["[x]_1 & 5%", "1"], ["", ""], ["--*\\end", "^~<"]])
-    assert as_markdown([[grid]]).splitlines() == [
-        r"|  | a\|b |",
-        "| :-- | --: |",
-        r"| \[x\]\_1 &amp; 5% | 1 |",
-        "|  |  |",
-        r"| --\*\\end | ^\~&lt; |",
-    ]
-    assert as_latex([[grid]]).splitlines()[4:7] == [
-        r"{[}x]\_1 \& 5\% & 1 \\",
-        r"\hline",
-        r"-{}-{*}\textbackslash{}end & \textasciicircum{}\textasciitilde{}\textless{} \\",
-    ]

@@ -1,4 +1,4 @@
-"""Users' text stays text."""
+"""The summary stays short for large models, and never interprets users' names as markup."""
 
 from dataclasses import replace
 from xml.etree import ElementTree
