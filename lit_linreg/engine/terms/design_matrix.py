@@ -106,9 +106,6 @@ class DesignMatrixBuilder:
             yield terms, reduce(_interact, factors)
 
 
-Expander = DesignMatrixBuilder  # SHIM: use DesignMatrixBuilder
-
-
 def terms_along(schema: Schema, values: Tensor) -> Tensor:
     """Return the terms (values, terms) of a model of one column, at these values of the column."""
     return DesignMatrixBuilder(schema, values.device).design_matrix({"numbers": values[:, None]})

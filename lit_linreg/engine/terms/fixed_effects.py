@@ -15,10 +15,7 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.terms.formula import level_name
-from lit_linreg.engine.terms.ids import UNSEEN as UNSEEN  # SHIM: use terms.ids
-from lit_linreg.engine.terms.ids import Ids as Ids  # SHIM: use terms.ids
-from lit_linreg.engine.terms.ids import Integers as Integers  # SHIM: use terms.ids
-from lit_linreg.engine.terms.ids import Texts as Texts  # SHIM: use terms.ids
+from lit_linreg.engine.terms.ids import UNSEEN, Ids
 from lit_linreg.errors import Note, counted, listing
 
 TABLE_ROWS = 2**16  # effects.csv is written this many rows at a time.

@@ -159,10 +159,6 @@ class Absorption:
     steps: int
 
     @property
-    def subtraction(self) -> WithinTransform:  # SHIM: use within
-        return self.within
-
-    @property
     def converged(self) -> bool:
         """Whether the iteration found the effects accurately enough."""
         return self.error <= ACCEPTABLE
