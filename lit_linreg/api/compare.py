@@ -8,9 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lit_linreg.engine.files import CsvWriter, write_text
-from lit_linreg.engine.report.compare.caveats import comparison_warnings
-from lit_linreg.engine.report.compare.runs import FinishedRun, gather_runs
-from lit_linreg.engine.report.compare.side_by_side import Line, comparison_lines, run_columns
+from lit_linreg.engine.report.comparison import (
+    Line,
+    comparison_lines,
+    comparison_warnings,
+    run_columns,
+    save_gap_curves,
+)
+from lit_linreg.engine.report.finished_runs import FinishedRun, gather_runs
 from lit_linreg.engine.report.folder import is_run_file
 from lit_linreg.engine.report.markup import (
     Grid,
@@ -102,9 +107,6 @@ class Comparison:
 
     def save_figure(self, path: str | os.PathLike[str]) -> None:
         """Plot each run's gap between SGD and the analytic solution, as .png, .pdf or .svg."""
-        # matplotlib is slow to import, and only the figure needs it.
-        from lit_linreg.engine.report.compare.gap_curves import save_gap_curves
-
         save_gap_curves(self._runs, self._checked_output(path))
 
     def _checked_output(self, path: str | os.PathLike[str]) -> Path:

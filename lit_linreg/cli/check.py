@@ -21,10 +21,10 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lit_linreg.callbacks.analytic import AnalyticSolution, our_model
+from lit_linreg.cli.arguments import short_message
 from lit_linreg.cli.exits import FAILED
 from lit_linreg.cli.launch import check_world_size, detect_launch, supervise_ranks
 from lit_linreg.cli.trainer import TrainerOptions, build_trainer
-from lit_linreg.cli.usage_errors import short_message
 from lit_linreg.data.arrays import Arrays
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.engine.config import flags_of

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from lit_linreg.api.compare import Comparison
-from lit_linreg.engine.report.compare.runs import gather_runs
+from lit_linreg.engine.report.finished_runs import gather_runs
 from lit_linreg.engine.report.markup import Paragraph, text_lines
 from lit_linreg.errors import InputError, printable
 

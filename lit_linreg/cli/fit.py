@@ -14,8 +14,7 @@ from lit_linreg.callbacks.report import Report
 from lit_linreg.callbacks.run_folder import RunFolder
 from lit_linreg.callbacks.save_model import SaveModel
 from lit_linreg.cli.launch import check_world_size, detect_launch
-from lit_linreg.cli.lightning_cli import RegressionCLI, allow_local_imports
-from lit_linreg.cli.optimizers import OPTIMIZER_FLAGS
+from lit_linreg.cli.lightning_cli import OPTIMIZER_FLAGS, RegressionCLI, allow_local_imports
 from lit_linreg.cli.saved_options import options_to_save
 from lit_linreg.cli.trainer import TrainerOptions, build_trainer, supervise
 from lit_linreg.engine.config import config_text

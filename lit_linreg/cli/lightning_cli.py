@@ -10,22 +10,23 @@ import pkgutil
 import re
 import sys
 from argparse import ArgumentError
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from jsonargparse import Namespace
 from lightning import LightningDataModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, LRSchedulerTypeTuple
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lit_linreg.callbacks.analytic import AnalyticSolution
-from lit_linreg.cli.optimizers import OPTIMIZER_FLAGS, optimizer_factory, scheduler_factory
-from lit_linreg.cli.quoting import quote_text_values
+from lit_linreg.cli.arguments import quote_text_values, short_message
 from lit_linreg.cli.saved_options import default_config, saved_options
-from lit_linreg.cli.usage_errors import short_message
 from lit_linreg.data import arrays, boston  # noqa: F401  --data searches the imported classes.
 from lit_linreg.data.synthetic import Synthetic
 from lit_linreg.data.table import Table
@@ -43,6 +44,12 @@ TRAINER_DEFAULTS = {
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,
 }
+
+Factory = Callable[..., Any]
+
+# These two arguments of the model are top-level flags, as in any LightningCLI, and not --model.*.
+OPTIMIZER_FLAGS = ("optimizer", "lr_scheduler")
+MAX_TRIAL_EPOCHS = 10_000
 
 
 class RegressionCLI(LightningCLI):
@@ -148,9 +155,9 @@ class RegressionCLI(LightningCLI):
         self.datamodule = built.data
         self.analytic_solution: AnalyticSolution = built.analytic
         if built.optimizer is not None:
-            self.model.optimizer = optimizer_factory(built.optimizer)
+            self.model.optimizer = _optimizer_factory(built.optimizer)
         if built.lr_scheduler is not None:
-            self.model.lr_scheduler = scheduler_factory(
+            self.model.lr_scheduler = _scheduler_factory(
                 built.lr_scheduler, self.model.optimizer, epochs=built.trainer.max_epochs or 0
             )
 
@@ -280,3 +287,54 @@ def _without_requests_to_print(args: list[str]) -> list[str]:
 def _describes_torch_class(description: dict[str, Any]) -> bool:
     """Return whether a saved optimizer or scheduler is from `torch.optim` and has its arguments."""
     return description["class_path"].startswith("torch.optim.") and bool(description["init_args"])
+
+
+def _optimizer_factory(option: Namespace) -> Factory:
+    """Return a function from parameters to the `--optimizer`, after trying one step with it.
+
+    The model's layer does not exist until the data has been read, which can take minutes. The trial
+    uses a dummy layer, so that a bad value is refused at once.
+    """
+    make_optimizer = _partial_constructor(option)
+    with _blame_flag("--optimizer", option):
+        optimizer = make_optimizer(_dummy_parameters())
+        optimizer.step(lambda: torch.zeros(()))
+    return make_optimizer
+
+
+def _scheduler_factory(option: Namespace, make_optimizer: Factory | None, epochs: int) -> Factory:
+    """Return a function from an optimizer to the `--lr_scheduler`, after trying its schedule.
+
+    The trial steps through all `epochs`, because some schedulers fail only when they run out.
+    """
+    make_scheduler = _partial_constructor(option)
+    with _blame_flag("--lr_scheduler", option):
+        optimizer = (make_optimizer or torch.optim.SGD)(_dummy_parameters())
+        scheduler = make_scheduler(optimizer)
+        # ReduceLROnPlateau needs a metric to step, and never runs out.
+        if not isinstance(scheduler, ReduceLROnPlateau):
+            for _ in range(min(epochs, MAX_TRIAL_EPOCHS)):
+                scheduler.step()
+    return make_scheduler
+
+
+def _partial_constructor(option: Namespace) -> Factory:
+    arguments = dict(option.get("init_args") or {}) | dict(option.get("dict_kwargs") or {})
+    return partial(pkgutil.resolve_name(option.class_path), **arguments)
+
+
+def _dummy_parameters() -> list[torch.Tensor]:
+    """Return a 1 x 1 layer's parameters with zero gradients. No random numbers are drawn."""
+    layer = torch.nn.utils.skip_init(torch.nn.Linear, 1, 1).double()
+    parameters = list(layer.parameters())
+    for parameter in parameters:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameters
+
+
+@contextmanager
+def _blame_flag(flag: str, option: Namespace) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, RuntimeError) as error:
+        raise InputError(f"{flag} {option.class_path} cannot be used: {error}") from None

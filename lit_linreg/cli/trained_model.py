@@ -12,8 +12,7 @@ from pathlib import Path
 from lightning import Callback, LightningDataModule, Trainer
 
 from lit_linreg.callbacks.run_folder import direct_profiler
-from lit_linreg.cli.lightning_cli import RegressionCLI
-from lit_linreg.cli.optimizers import OPTIMIZER_FLAGS
+from lit_linreg.cli.lightning_cli import OPTIMIZER_FLAGS, RegressionCLI
 from lit_linreg.cli.trainer import TrainerOptions, build_trainer, supervise
 from lit_linreg.data.table import Table
 from lit_linreg.engine.config import Flags, is_npy

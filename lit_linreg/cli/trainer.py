@@ -15,9 +15,9 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.io import CheckpointIO
 
+from lit_linreg.cli.arguments import short_message
 from lit_linreg.cli.launch import launch_options, supervise_ranks
 from lit_linreg.cli.lightning_cli import RegressionCLI
-from lit_linreg.cli.usage_errors import short_message
 from lit_linreg.engine import progress
 from lit_linreg.engine.config import Flags
 from lit_linreg.errors import InputError, Note, listing

@@ -10,7 +10,7 @@ from matplotlib.image import imread
 
 import lit_linreg
 from lit_linreg import FitWarning, InputError, Table
-from lit_linreg.engine.report.compare.runs import gather_runs
+from lit_linreg.engine.report.finished_runs import gather_runs
 from tests.support import ROOT, close, finish, fitted, houses, saved, start
 
 RELEASED = ROOT / "tests" / "formats" / "1"

@@ -2,5 +2,6 @@
 
 Read summary.py first. It builds the summary from the paragraphs and tables of markup.py, so that
 the terminal, a notebook and report.html (html.py) all show the same content. documents.py writes
-the JSON and CSV files, plots/ draws the figures, and compare/ sets finished runs side by side.
+the JSON and CSV files, and plots/ draws the figures. finished_runs.py reads runs back from their
+folders, and comparison.py sets them side by side.
 """

@@ -18,7 +18,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from lit_linreg.engine.report.plots import predictions, residuals, solution
+from lit_linreg.engine.report.plots import predictions, solution
 from lit_linreg.engine.report.plots.axes import STYLE, scatter, shorten
 from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.metrics import Array
@@ -87,17 +87,17 @@ def _choose_plots(results: Results) -> dict[str, Plot]:
     # A line through the rows in their order makes sense only if they are the end of the table.
     if traces.held_out is not None and traces.held_out.row.min() > traces.train.row.max():
         plots["predictions"] = predictions.by_row
-        plots["predicted_vs_actual"] = predictions.against_actual
+        plots["predicted_vs_actual"] = predictions.predicted_vs_actual
     else:
-        plots["predictions"] = predictions.against_actual
+        plots["predictions"] = predictions.predicted_vs_actual
     if ran_sgd:
         plots["gap"] = solution.gap_by_epoch
     plots["coefficients"] = solution.coefficients
-    plots["residuals"] = residuals.against_fitted
-    plots["qq"] = residuals.normal_qq
+    plots["residuals"] = predictions.residuals_vs_fitted
+    plots["qq"] = predictions.normal_qq
     influential = results.analytic.influential
     if influential and influential[0]:
-        plots["influence"] = residuals.against_leverage
+        plots["influence"] = predictions.residuals_vs_leverage
     if traces.penalty is not None:
         plots["lasso_path" if results.lasso.any() else "ridge_path"] = solution.penalty_path
     is_quadratic = LOSSES[results.loss].is_quadratic and not results.lasso.any()

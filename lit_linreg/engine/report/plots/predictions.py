@@ -1,4 +1,7 @@
-"""Plots of the true values beside the model's predictions."""
+"""Plots of the rows: their true values beside their predictions, and their residuals.
+
+The residual plots are the usual diagnostics, and show the analytic solution on the training rows.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator
+from scipy import special
 
 from lit_linreg.engine.report.plots.axes import describe_rows, scatter, set_labels, shorten
+from lit_linreg.engine.stats.metrics import Array
+from lit_linreg.engine.stats.plot_data import EXTREMES, Sample
 
 if TYPE_CHECKING:
     from lit_linreg.engine.results import Results
@@ -21,6 +27,12 @@ MAX_LINE_POINTS = 150
 LINE_EXTREMES = 3
 # matplotlib can label dates in this range of days since 1970, about the years 50 to 9900.
 DRAWABLE_DAYS = (-700_000, 2_900_000)
+
+# The Cook's distances that get a contour, and the line style of each.
+COOKS_CONTOURS = {0.5: "--", 1.0: ":"}
+# The room that a label such as "row 1235" needs, in pixels.
+LABEL_WIDTH = 70
+LABEL_HEIGHT = 13
 
 
 def fitted_line(axes: Axes, results: Results) -> None:
@@ -86,7 +98,7 @@ def by_row(axes: Axes, results: Results) -> None:
     axes.legend(loc="upper right", ncols=2)
 
 
-def against_actual(axes: Axes, results: Results) -> None:
+def predicted_vs_actual(axes: Axes, results: Results) -> None:
     """Plot the predictions against the true values, for the held-out rows if there are any."""
     sample = results.traces.held_out or results.traces.train
     target = shorten(results.targets[0])
@@ -97,3 +109,102 @@ def against_actual(axes: Axes, results: Results) -> None:
     x_label = f"actual {target} ({describe_rows(results, sample)})"
     set_labels(axes, results, title="Predicted vs Actual", x=x_label, y=f"predicted {target}")
     axes.legend(loc="upper left")
+
+
+def residuals_vs_fitted(axes: Axes, results: Results) -> None:
+    """Plot the residuals against the fitted values, which reveals curvature or uneven noise."""
+    sample = results.traces.train
+    scatter(axes, sample.analytic[:, 0], _weighted_residuals(sample))
+    axes.axhline(0, color="k", lw=1)
+    x_label = f"fitted {shorten(results.targets[0])} ({describe_rows(results, sample)})"
+    set_labels(axes, results, title="Residuals vs Fitted Values", x=x_label, y="residual")
+
+
+def normal_qq(axes: Axes, results: Results) -> None:
+    """Plot the sorted residuals, divided by the RMSE, against a normal distribution's quantiles."""
+    sample = results.traces.train
+    rows = results.rows["train"]
+    residuals = _weighted_residuals(sample)
+    order = residuals.argsort()
+    ranks = np.arange(len(order), dtype=float)
+    if len(order) < rows:
+        # The sample holds both tails in full, so their ranks are exact. Between the tails only the
+        # evenly spaced rows are representative, and they are spread over the remaining ranks.
+        middle = order[EXTREMES:-EXTREMES]
+        middle = middle[sample.even[middle]]
+        order = np.r_[order[:EXTREMES], middle, order[-EXTREMES:]]
+        offsets = (np.arange(len(middle)) + 0.5) / len(middle) * (rows - 2 * EXTREMES)
+        ranks = np.r_[:EXTREMES, EXTREMES + offsets - 0.5, rows - EXTREMES : rows]
+    normal_quantiles = special.ndtri((ranks + 0.5) / rows)
+    rmse = results.analytic.train.rmse[0] or 1
+    scatter(axes, normal_quantiles, residuals[order] / rmse)
+    axes.axline((0, 0), slope=1, color="k", lw=1)
+    x_label = f"normal quantile ({describe_rows(results, sample, len(order))})"
+    set_labels(axes, results, title="Normal Q-Q Plot", x=x_label, y="standardised residual")
+
+
+def residuals_vs_leverage(axes: Axes, results: Results) -> None:
+    """Plot standardised residuals against leverage, and label the most influential rows."""
+    sample = results.traces.train
+    fit = results.analytic
+    assert fit.influential is not None
+    rows = results.rows["train"]
+    parameters = len(results.terms) - len(results.aliased) + results.has_bias
+    sd = fit.train.rmse[0] * np.sqrt(rows / (rows - parameters))
+    # A row of leverage 1 has a residual of 0, and the floor avoids dividing 0 by 0.
+    residual_sd = sd * np.sqrt(np.maximum(1 - sample.leverage, 1e-10))
+    scatter(axes, sample.leverage, _weighted_residuals(sample) / residual_sd)
+    influential = fit.influential[0]
+    points = [(row.leverage, row.standardized_residual) for row in influential]
+    axes.plot(*np.transpose(points), "o", color="crimson", label="largest Cook's distance")
+    axes.axhline(0, color="k", lw=1)
+    axes.margins(0.08)
+    axes.set_xlim(0, axes.get_xlim()[1])
+    axes.set_ylim(*axes.get_ylim())  # Freeze the view, because the contours go off to infinity.
+    _draw_cooks_contours(axes, parameters)
+    _label_points(axes, points, labels=[f"row {row.row}" for row in influential])
+    x_label = f"leverage ({describe_rows(results, sample)})"
+    set_labels(axes, results, title="Influential Rows", x=x_label, y="standardised residual")
+    axes.legend(fontsize=9)
+
+
+def _draw_cooks_contours(axes: Axes, parameters: int) -> None:
+    """Draw the contours in view. Cook's distance is r^2 h / (parameters (1 - h)) at leverage h."""
+    leverage = np.linspace(0, min(1, axes.get_xlim()[1]), 200)[1:]
+    for distance, style in COOKS_CONTOURS.items():
+        residual = np.sqrt(distance * parameters * (1 - leverage) / leverage)
+        if residual[-1] < np.abs(axes.get_ylim()).max():
+            # The NaN separates the upper branch from the lower one.
+            x = np.r_[leverage, np.nan, leverage]
+            y = np.r_[residual, np.nan, -residual]
+            axes.plot(x, y, style, color="0.5", lw=1, label=f"distance {distance:g}")
+
+
+def _label_points(axes: Axes, points: list[tuple[float, float]], labels: list[str]) -> None:
+    """Label points from the top down, moving each label below any that it would overlap."""
+    pixels = axes.transData.transform(points)
+    placed: list[tuple[float, float]] = []
+    for index in np.argsort(-pixels[:, 1]):
+        x, y = pixels[index]
+        label_y = y
+        for other_x, other_y in placed:
+            if abs(other_x - x) < LABEL_WIDTH:
+                label_y = min(label_y, other_y - LABEL_HEIGHT)
+        placed.append((x, label_y))
+        near_right_edge = x > axes.bbox.x1 - 80
+        axes.annotate(
+            labels[index],
+            points[index],
+            xytext=(-7 if near_right_edge else 7, label_y - y),
+            textcoords="offset pixels",
+            horizontalalignment="right" if near_right_edge else "left",
+            verticalalignment="center",
+            fontsize=8,
+        )
+
+
+def _weighted_residuals(sample: Sample) -> Array:
+    """Return the first target's residuals, each rescaled as if its row had the mean weight."""
+    residuals: Array = sample.y[:, 0] - sample.analytic[:, 0]
+    residuals *= np.sqrt(sample.weight / sample.mean_weight)
+    return residuals

@@ -1,4 +1,7 @@
-"""Finding and loading the runs to compare, from their folders or from fitted models."""
+"""Finding and loading the runs to compare, from their folders or from fitted models.
+
+Nothing here imports torch, so that `lit-linreg compare` starts at once.
+"""
 
 import json
 import os

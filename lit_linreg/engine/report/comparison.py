@@ -1,14 +1,25 @@
-"""The table of a comparison: the runs' coefficients and scores, and the options that differ.
+"""The content of a comparison of runs: its table, its warnings and its figure.
 
-A run from an older version may lack any of the newer keys of results.json, and gets an empty cell.
+`comparison_lines` builds the table of coefficients, scores and differing options.
+`comparison_warnings` says when the scores are not comparable, and `save_gap_curves` plots how SGD
+converged in each run. A run from an older version may lack the newer keys of results.json, and
+then gets empty cells. Nothing here imports torch.
 """
 
+import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
-from typing import Any, Literal
+from itertools import cycle, product
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
-from lit_linreg.engine.report.compare.runs import SPLITS, FinishedRun
+from lit_linreg.engine.files import replacing
+from lit_linreg.engine.report.finished_runs import SPLITS, FinishedRun
+from lit_linreg.errors import InputError, listing, printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # These repeat names from engine/stats, which cannot be imported without torch.
 BIAS = "(bias)"
@@ -23,6 +34,10 @@ METRIC_TITLES = {
 _NEUTRAL_VALUES = (None, 0, "auto", "mse")
 
 Part = Literal["target", "coefficient", "se", "rows", "score", "fit", "option"]
+
+FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
+LINE_STYLES = ("-", "--", ":")  # They alternate, so that a curve cannot hide an identical one.
+SMALLEST_GAP = 1e-20  # A log scale cannot show zero.
 
 
 @dataclass(frozen=True)
@@ -172,3 +187,128 @@ def _option_text(options: dict[str, Any], flag: str) -> str | None:
     if isinstance(value, list):
         return ",".join(map(str, value))
     return str(value).lower() if isinstance(value, bool | None) else str(value)
+
+
+def comparison_warnings(runs: Sequence[FinishedRun]) -> list[str]:
+    """Return a warning for each of: different targets, rows or quantiles, and unconverged SGD."""
+    messages = []
+    if len({frozenset(run.results["targets"]) for run in runs}) > 1:
+        targets = listing(f"{run.name} has {listing(run.results['targets'], 3)}" for run in runs)
+        messages.append(f"The targets are different, so the scores do not compare: {targets}.")
+
+    pairs = []
+    for position, later in enumerate(runs):
+        for earlier in runs[:position]:
+            reason = _why_scored_rows_differ(earlier, later)
+            if reason is not None:
+                pairs.append(f"{earlier.name} and {later.name} ({reason})")
+    if pairs:
+        messages.append(
+            f"Scored on different rows, so the scores do not compare: {listing(pairs, 3)}."
+        )
+
+    if len({run.results.get("quantile") for run in runs}) > 1:
+        names = listing(run.name for run in runs if run.results.get("quantile"))
+        messages.append(
+            f"A quantile ({names}) does not aim at the mean, so RMSE and R2 do not judge it, "
+            "and its pinball loss compares only with that of the same quantile."
+        )
+
+    names = listing(run.name for run in runs if run.sgd_failed_to_converge)
+    if names:
+        messages.append(f"SGD has not converged in {names}. Its own weights and scores are shown.")
+    return messages
+
+
+def _why_scored_rows_differ(first: FinishedRun, second: FinishedRun) -> str | None:
+    """Return the evidence that two runs were scored on different rows, or None if there is none.
+
+    The rows themselves are not stored. The evidence is their number, the options that chose them,
+    and the variance of the targets in them.
+    """
+    split = _scored_split(first)
+    second_split = _scored_split(second)
+    rows = first.results["rows"][split]
+    second_rows = second.results["rows"][second_split]
+    if split != second_split or rows != second_rows:
+        return f"{rows:,} {split} rows against {second_rows:,} {second_split} rows"
+
+    if split != "train":
+        is_shuffled = first.options.get("--data.split") not in ("ordered", "time")
+        flags = ["--data.split", "--data.split_by"]
+        if is_shuffled:
+            flags.append("--data.seed")
+        for flag in flags:
+            both_have_it = flag in first.options and flag in second.options
+            if both_have_it and first.options[flag] != second.options[flag]:
+                return f"{flag} differs"
+        if is_shuffled and _total_rows(first) != _total_rows(second):
+            return "they were drawn from different numbers of rows"
+
+    variances = _target_variances(first, split)
+    second_variances = _target_variances(second, split)
+    for target in variances.keys() & second_variances.keys():
+        if not math.isclose(variances[target], second_variances[target], rel_tol=1e-8):
+            return "the target's values or the rows' weights differ"
+    return None
+
+
+def _scored_split(run: FinishedRun) -> str:
+    """Return the split that a run is judged by: "test" if it has rows, else "val", else "train"."""
+    return next(split for split in reversed(SPLITS) if run.results["rows"][split])
+
+
+def _total_rows(run: FinishedRun) -> int:
+    return sum(run.results["rows"][split] for split in SPLITS)
+
+
+def _target_variances(run: FinishedRun, split: str) -> dict[str, float]:
+    """Return each target's variance in a split, recovered from R2 = 1 - MSE / variance."""
+    scores = run.results["baseline"][split]
+    return {
+        target: mse / (1 - r2)
+        for target, mse, r2 in zip(run.results["targets"], scores["mse"], scores["r2"], strict=True)
+        if mse and r2 is not None
+    }
+
+
+def save_gap_curves(runs: Sequence[FinishedRun], path: Path) -> None:
+    """Plot each run's gap between SGD and the analytic solution by epoch, as PNG, PDF or SVG."""
+    # matplotlib is slow to import, and only the figure needs it.
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    suffix = path.suffix.lower()
+    if suffix not in FIGURE_SUFFIXES:
+        allowed = ", ".join(FIGURE_SUFFIXES)
+        raise InputError(f"--figure has to end in {allowed}, and {path} does not.")
+    curves = {run.name: run.read_gaps() for run in runs}
+    if not any(curves.values()):
+        raise InputError(
+            "--figure has no gap curve to draw: no run has used SGD and kept a TensorBoard log."
+        )
+    # A run's name may hold dollar signs, or characters that the font lacks and warns about.
+    plain_text = matplotlib.rc_context({"text.parse_math": False, "text.usetex": False})
+    with plain_text, warnings.catch_warnings(action="ignore"):
+        figure = Figure((8, 4.8), dpi=100, layout="constrained")
+        _plot_gap_curves(figure.add_subplot(yscale="log", xlabel="epoch", ylabel="gap"), curves)
+        with replacing(path) as partial:
+            figure.savefig(partial, format=suffix.removeprefix("."))
+
+
+def _plot_gap_curves(axes: "Axes", curves: dict[str, dict[int, float]]) -> None:
+    from matplotlib.ticker import MaxNLocator, NullLocator
+
+    lines = []
+    labels = []
+    for (name, gaps), style in zip(curves.items(), cycle(LINE_STYLES)):
+        epochs = sorted(gaps)
+        heights = [max(gaps[epoch], SMALLEST_GAP) for epoch in epochs]
+        lines += axes.plot(epochs, heights, linestyle=style, marker="." if len(epochs) < 50 else "")
+        labels.append(printable(name) if gaps else f"{printable(name)} (no curve)")
+    axes.set_title("How far SGD is from the analytic solution")
+    axes.legend(lines, labels)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter("{x:.0e}")
+    axes.yaxis.set_minor_locator(NullLocator())
