@@ -19,9 +19,8 @@ from lit_linreg.data.base import RowData
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.engine.files import room_in
 from lit_linreg.engine.linalg.ranks import Ranks, collect_shares, raise_on_all_ranks
-from lit_linreg.engine.store.batches import BatchSize, Query
+from lit_linreg.engine.store.batches import BatchSize, Query, table_queries
 from lit_linreg.engine.store.cache import Cache
-from lit_linreg.engine.store.queries import table_queries
 from lit_linreg.engine.store.storage import Storage, Stream
 from lit_linreg.engine.store.table_storage import StoragePolicy
 from lit_linreg.engine.tables.describe import describe_table, leakage_notes

@@ -12,8 +12,7 @@ from lit_linreg.engine.tables.readers.header import Header, Names, name_key
 from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Role
 from lit_linreg.engine.terms.language.compile_formula import parse_formula, parse_where
-from lit_linreg.engine.terms.language.formula_parser import COMPARISONS
-from lit_linreg.engine.terms.language.syntax import Node
+from lit_linreg.engine.terms.language.formula_parser import COMPARISONS, Node
 from lit_linreg.engine.terms.schema import Kind, Schema, check_size
 from lit_linreg.errors import InputError, listing
 

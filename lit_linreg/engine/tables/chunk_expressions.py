@@ -21,7 +21,7 @@ from lit_linreg.engine.tables.cells.profile import Profile
 from lit_linreg.engine.tables.readers.chunk import Chunk
 from lit_linreg.engine.terms.formula import MISSING_LEVEL
 from lit_linreg.engine.terms.language.compile_expression import compile_condition
-from lit_linreg.engine.terms.language.syntax import Node
+from lit_linreg.engine.terms.language.formula_parser import Node
 from lit_linreg.engine.terms.learn_factors import canonical_label, level_hint
 from lit_linreg.engine.terms.schema import MAX_TERMS
 from lit_linreg.engine.terms.tensor_expressions import Expression, columns_in, evaluate, walk
