@@ -28,10 +28,9 @@ from lit_linreg.engine.tables.infer_types import Locale, NaValues
 from lit_linreg.engine.tables.learn_schema import check_against_schema, learn_schema
 from lit_linreg.engine.tables.plan import layout_for_model, plan_for_fit, plan_for_model
 from lit_linreg.engine.tables.readers.arrow import ArrowFrame
+from lit_linreg.engine.tables.readers.chunk import Layout
 from lit_linreg.engine.tables.readers.header import Names
-from lit_linreg.engine.tables.readers.location import TableLocation
-from lit_linreg.engine.tables.readers.reader import Layout
-from lit_linreg.engine.tables.readers.source import Source
+from lit_linreg.engine.tables.readers.source import Source, TableLocation
 from lit_linreg.engine.tables.roles import (
     ColumnSpec,
     Missing,

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_linreg.engine.tables.cells.column_parser import Floats
-from lit_linreg.engine.tables.cells.ids import id_notes
+from lit_linreg.engine.tables.cells.suspects import id_notes
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Indices, Partition

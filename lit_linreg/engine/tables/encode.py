@@ -20,7 +20,7 @@ from lit_linreg.engine.linalg.gram import ShiftedGram, shifted_gram
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser, Floats
-from lit_linreg.engine.tables.cells.labels import LevelCodes
+from lit_linreg.engine.tables.cells.text import LevelCodes
 from lit_linreg.engine.tables.chunk_expressions import ChunkCells
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.readers.chunk import Chunk

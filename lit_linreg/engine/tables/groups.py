@@ -16,8 +16,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
-from lit_linreg.engine.tables.cells.labels import Labels
-from lit_linreg.engine.tables.cells.text import is_text, says_missing
+from lit_linreg.engine.tables.cells.text import Labels, is_text, says_missing
 from lit_linreg.engine.tables.readers.chunk import Chunk
 from lit_linreg.engine.tables.readers.header import tidy
 from lit_linreg.engine.tables.roles import Role

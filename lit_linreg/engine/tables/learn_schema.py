@@ -16,8 +16,7 @@ import pyarrow as pa
 
 from lit_linreg.engine.linalg.ranks import Ranks, collect_shares
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser, Floats
-from lit_linreg.engine.tables.cells.labels import LevelCodes, merged_spellings, sorted_levels
-from lit_linreg.engine.tables.cells.text import is_text
+from lit_linreg.engine.tables.cells.text import LevelCodes, is_text, merged_spellings, sorted_levels
 from lit_linreg.engine.tables.chunk_expressions import ChunkCells, evaluate_or_refuse
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.readers.header import name_key

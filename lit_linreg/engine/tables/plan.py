@@ -11,8 +11,8 @@ from pathlib import Path
 
 from lit_linreg.engine.tables.assign_roles import Assignment, roles_for_fit, roles_for_model
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
-from lit_linreg.engine.tables.cells.ids import is_id_or_free_text
 from lit_linreg.engine.tables.cells.profile import Profile
+from lit_linreg.engine.tables.cells.suspects import is_id_or_free_text
 from lit_linreg.engine.tables.chunk_expressions import Filter, refuse_absent_labels
 from lit_linreg.engine.tables.infer_types import (
     column_parsers,
@@ -22,8 +22,8 @@ from lit_linreg.engine.tables.infer_types import (
     parsing_notes,
     profile_columns,
 )
+from lit_linreg.engine.tables.readers.chunk import Layout
 from lit_linreg.engine.tables.readers.header import Names, is_unnamed
-from lit_linreg.engine.tables.readers.reader import Layout
 from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Missing, Role
 from lit_linreg.engine.terms.formula import Formula

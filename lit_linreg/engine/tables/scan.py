@@ -23,8 +23,7 @@ from numpy.typing import NDArray
 from lit_linreg.engine.linalg.conversion import LARGEST
 from lit_linreg.engine.linalg.ranks import Ranks, collect_shares
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser, Floats
-from lit_linreg.engine.tables.cells.ids import looks_like_id
-from lit_linreg.engine.tables.cells.missing_codes import Extremes
+from lit_linreg.engine.tables.cells.suspects import Extremes, looks_like_id
 from lit_linreg.engine.tables.groups import Groups, read_groups
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.provenance import RowMask
