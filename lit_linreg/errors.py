@@ -81,6 +81,12 @@ def listing(items: Iterable[str], most: int = 8) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
+def alternatives(choices: Iterable[str]) -> str:
+    """Join the values that an option allows for a message: "a, b or c"."""
+    *others, last = choices
+    return f"{', '.join(others)} or {last}" if others else last
+
+
 def counted(number: int, noun: str) -> str:
     """Return a number with its noun, in the plural if needed: "1 row" or "1,200 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

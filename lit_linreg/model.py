@@ -23,7 +23,7 @@ from lit_linreg.engine.results import Results
 from lit_linreg.engine.solvers.losses import LossName
 from lit_linreg.engine.solvers.objective import Standardize, Strength
 from lit_linreg.engine.solvers.problem import Fit
-from lit_linreg.engine.stats.inference.uncertainty import Uncertainty
+from lit_linreg.engine.stats.inference.infer import Uncertainty
 from lit_linreg.engine.terms.fixed_effects import Effects, effects_left_out
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError, warn_of

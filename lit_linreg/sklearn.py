@@ -19,7 +19,7 @@ from lit_linreg.engine.stats.inference.covariance import covariance
 from lit_linreg.engine.stats.inference.estimators import UndefinedError
 from lit_linreg.engine.stats.inference.kinds import KINDS, KindName
 from lit_linreg.engine.store.matrices import Matrices
-from lit_linreg.errors import InputError, python_errors, warn_of
+from lit_linreg.errors import InputError, alternatives, python_errors, warn_of
 
 # SGD's tolerance for least squares and ridge. It is tighter than the model's default, because
 # scikit-learn's users compare predictions to 1e-7.
@@ -142,8 +142,8 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         by_cluster = [name for name, kind in KINDS.items() if kind.needs_clusters]
         if self.standard_errors not in (by_cluster if has_clusters else by_row):
             raise InputError(
-                f"standard_errors must be {_alternatives(by_row)}, or be "
-                f"{_alternatives(by_cluster)} and go with fit(..., cluster=ids); it is "
+                f"standard_errors must be {alternatives(map(repr, by_row))}, or be "
+                f"{alternatives(map(repr, by_cluster))} and go with fit(..., cluster=ids); it is "
                 f"{self.standard_errors!r}."
             )
         # The default, `classical`, is accepted with any loss, and then stands for the sandwich.
@@ -201,9 +201,3 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
                 "SGD has not converged: raise max_epochs.", ConvergenceWarning, stacklevel=4
             )
         return model.current_fit()
-
-
-def _alternatives(names: list[KindName]) -> str:
-    """Return the names in quotes, in the form `'a', 'b' or 'c'`."""
-    *others, last = map(repr, names)
-    return f"{', '.join(others)} or {last}" if others else last

@@ -13,7 +13,7 @@ from lit_linreg.data.base import RowData
 from lit_linreg.engine.progress import Bar
 from lit_linreg.engine.report.documents import write_json
 from lit_linreg.engine.report.summary import note_lines, scores_table
-from lit_linreg.engine.stats.metrics import metrics_record
+from lit_linreg.engine.stats.records import metrics_record
 from lit_linreg.errors import Note, printable
 
 

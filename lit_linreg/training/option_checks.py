@@ -14,7 +14,7 @@ from lit_linreg.data.base import RowData
 from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.inference.kinds import KINDS, KindOption
 from lit_linreg.engine.store.dataset import Dataset
-from lit_linreg.errors import InputError, listing
+from lit_linreg.errors import InputError, alternatives, listing
 from lit_linreg.training import lightning_internals
 from lit_linreg.training.options import Options
 from lit_linreg.training.overrides import Overrides
@@ -119,10 +119,10 @@ def check_analytic_options(
         other = f"--model.{penalty}" if penalty else f"--model.loss {loss}"
         raise InputError(f"--analytic.influence is for plain least squares, not for {other}.")
     if kind is not None and kind.needs_least_squares and is_robust:
-        *others, last = [name for name, other in KINDS.items() if not other.needs_least_squares]
+        sandwiches = [name for name, other in KINDS.items() if not other.needs_least_squares]
         raise InputError(
             f"--analytic.standard_errors {standard_errors} is for least squares. With "
-            f"--model.loss {loss} they are a sandwich: auto, {', '.join(others)} or {last}."
+            f"--model.loss {loss} they are a sandwich: {alternatives(['auto', *sandwiches])}."
         )
     if not _absorbs(trainer):
         return

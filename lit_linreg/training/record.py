@@ -9,7 +9,7 @@ from lit_linreg.engine.config import Flags
 from lit_linreg.engine.results import Results
 from lit_linreg.engine.solvers.problem import Fit, Problem
 from lit_linreg.engine.stats.diagnostics.extrapolation import Support
-from lit_linreg.engine.stats.inference.uncertainty import Uncertainty
+from lit_linreg.engine.stats.inference.infer import Uncertainty
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.errors import Note

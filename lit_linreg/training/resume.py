@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from lit_linreg.engine.store.identity import same_rows, same_split
+from lit_linreg.engine.store.dataset import same_rows, same_split
 from lit_linreg.errors import InputError
 from lit_linreg.training.checkpoint import (
     ENTRY,

@@ -17,7 +17,7 @@ from lit_linreg.engine.linalg import moments
 from lit_linreg.engine.store import cache, storage
 from lit_linreg.engine.tables.encode import EarlySums
 from lit_linreg.engine.tables.readers import chunk, csv, source
-from lit_linreg.engine.tables.readers.reader import Layout
+from lit_linreg.engine.tables.readers.chunk import Layout
 from lit_linreg.engine.tables.readers.source import Source
 from tests.support import agree, analytic, close, finish, fitted, houses, saved, start
 

@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 
 from lit_linreg.engine.report.markup import Grid, Paragraph, Section, number, p_value
 from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD
-from lit_linreg.engine.stats.metrics import Array, HuberMetrics, Scored
-from lit_linreg.engine.stats.records import BIAS, STATISTICS, FTest
+from lit_linreg.engine.stats.records import BIAS, STATISTICS, Array, FTest, HuberMetrics, Scored
 from lit_linreg.errors import counted
 
 if TYPE_CHECKING:

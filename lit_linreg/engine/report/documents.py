@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from lit_linreg.engine.files import CsvWriter, replacing, write_text
-from lit_linreg.engine.stats.metrics import Scored
-from lit_linreg.engine.stats.records import plain
+from lit_linreg.engine.stats.records import Scored, plain
 from lit_linreg.engine.terms.schema import Column, Schema
 
 if TYPE_CHECKING:

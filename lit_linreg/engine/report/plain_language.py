@@ -11,7 +11,7 @@ import numpy as np
 from lit_linreg.engine.report.coefficients import standardised_weights
 from lit_linreg.engine.report.markup import number
 from lit_linreg.engine.solvers.losses import LOSSES
-from lit_linreg.engine.stats.metrics import Metrics, QuantileMetrics
+from lit_linreg.engine.stats.records import Metrics, QuantileMetrics
 from lit_linreg.engine.terms.formula import Levels, Number
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.engine.terms.tensor_expressions import columns_in

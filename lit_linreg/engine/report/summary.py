@@ -15,8 +15,7 @@ import numpy as np
 from lit_linreg.engine.report.coefficients import coefficient_section
 from lit_linreg.engine.report.markup import Grid, Paragraph, Section, as_text, number, text_lines
 from lit_linreg.engine.solvers.losses import LOSSES
-from lit_linreg.engine.stats.metrics import Array, CrossValidation, Metrics
-from lit_linreg.engine.stats.records import RanOn
+from lit_linreg.engine.stats.records import Array, CrossValidation, Metrics, RanOn
 from lit_linreg.errors import Note, counted, listing
 
 if TYPE_CHECKING:

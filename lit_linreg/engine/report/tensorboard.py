@@ -17,7 +17,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData  # type: ignore[import-untyped]
 from torch.utils.tensorboard import summary
 
-from lit_linreg.engine.stats.metrics import Metrics
+from lit_linreg.engine.stats.records import Metrics
 from lit_linreg.errors import printable
 
 if TYPE_CHECKING:

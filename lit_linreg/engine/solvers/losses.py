@@ -42,8 +42,6 @@ class Loss(ABC):
     metric_names: ClassVar[tuple[str, ...]]
     converged_gap: ClassVar[float]
 
-    quantile: float = 0.5  # SHIM: use isinstance(loss, QuantileLoss) before loss.quantile
-
     @abstractmethod
     def value(self, residual: Tensor, scale: Tensor) -> Tensor:
         """Return the differentiable form of the loss, which is what the optimizers minimise."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from lit_linreg.engine.solvers.losses import LOSSES, Loss, LossName, QuantileLoss, make_loss
-from lit_linreg.errors import InputError
+from lit_linreg.errors import InputError, alternatives
 
 Strength = float | Literal["auto"]
 Standardize = bool | Literal["auto"]
@@ -45,10 +45,7 @@ class Objective:
         if self.standardize_penalty not in ("auto", True, False):
             raise InputError("--model.standardize_penalty must be auto, true or false.")
         if self.loss not in get_args(LossName):
-            *others, last = LOSSES
-            raise InputError(
-                f"--model.loss must be {', '.join(others)} or {last}, not {self.loss!r}."
-            )
+            raise InputError(f"--model.loss must be {alternatives(LOSSES)}, not {self.loss!r}.")
         if isinstance(self.quantile, str) or not 0 < self.quantile < 1:
             raise InputError(f"--model.quantile must be between 0 and 1, not {self.quantile!r}.")
         loss = self.make_loss()

@@ -10,8 +10,8 @@ from matplotlib.axis import Axis
 from matplotlib.ticker import NullLocator
 from numpy.typing import NDArray
 
-from lit_linreg.engine.stats.metrics import Array
 from lit_linreg.engine.stats.plot_data import Sample
+from lit_linreg.engine.stats.records import Array
 from lit_linreg.errors import printable
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from lit_linreg.engine.report.plots import predictions, solution
 from lit_linreg.engine.report.plots.axes import STYLE, scatter, shorten
 from lit_linreg.engine.solvers.losses import LOSSES
-from lit_linreg.engine.stats.metrics import Array
+from lit_linreg.engine.stats.records import Array
 
 if TYPE_CHECKING:
     from lit_linreg.engine.results import Results

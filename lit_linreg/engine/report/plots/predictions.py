@@ -15,8 +15,8 @@ from matplotlib.ticker import MaxNLocator
 from scipy import special
 
 from lit_linreg.engine.report.plots.axes import describe_rows, scatter, set_labels, shorten
-from lit_linreg.engine.stats.metrics import Array
 from lit_linreg.engine.stats.plot_data import EXTREMES, Sample
+from lit_linreg.engine.stats.records import Array
 
 if TYPE_CHECKING:
     from lit_linreg.engine.results import Results

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.decompositions import norms
 from lit_linreg.engine.linalg.rows import Batch, Rows
-from lit_linreg.engine.solvers.orthonormal import Orthonormal
-from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
+from lit_linreg.engine.solvers.problem import Fit, Orthonormal, Problem, ReferenceSolution
 from lit_linreg.engine.stats.diagnostics.influence import InfluenceTracker
 from lit_linreg.engine.stats.inference.aliased import unidentified
 from lit_linreg.engine.stats.inference.covariance import Covariance, covariance

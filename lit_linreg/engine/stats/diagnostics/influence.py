@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import Batch, Rows, zeros
-from lit_linreg.engine.solvers.orthonormal import Orthonormal
-from lit_linreg.engine.solvers.problem import Problem
+from lit_linreg.engine.solvers.problem import Orthonormal, Problem
 from lit_linreg.engine.stats.inference.aliased import unidentified
 from lit_linreg.engine.stats.inference.covariance import Covariance
 from lit_linreg.engine.stats.inference.sandwich import FULL_LEVERAGE_TOLERANCE

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.effects.demean import Absorption
 from lit_linreg.engine.linalg.rows import Rows
-from lit_linreg.engine.solvers.orthonormal import Orthonormal
-from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
+from lit_linreg.engine.solvers.problem import Fit, Orthonormal, Problem, ReferenceSolution
 from lit_linreg.engine.stats.inference.estimators import (
     ROBUST_ESTIMATORS,
     Estimator,

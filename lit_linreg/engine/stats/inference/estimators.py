@@ -21,8 +21,7 @@ from lit_linreg.engine.linalg.decompositions import condition_number, norms
 from lit_linreg.engine.linalg.rows import EPSILON, Batch, Rows
 from lit_linreg.engine.solvers.least_squares import MAX_UNREFINED_CONDITION
 from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD, HuberLoss, Loss, QuantileLoss
-from lit_linreg.engine.solvers.orthonormal import Orthonormal
-from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
+from lit_linreg.engine.solvers.problem import Fit, Orthonormal, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.robust.passes import newton_solve, spaced_sample
 from lit_linreg.engine.solvers.robust.solve import negligible_residual
 

@@ -1,2 +1,0 @@
-# SHIM: use lit_linreg.engine.stats.inference.infer
-from lit_linreg.engine.stats.inference.infer import Uncertainty as Uncertainty
