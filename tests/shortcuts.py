@@ -1,6 +1,6 @@
 """Two patches that remove repeated work from the thousand or so commands that the tests run.
 
-conftest.py applies them in pytest's process, and warm_python/server.py in the processes that it
+fixtures.py applies them in pytest's process, and warm_python/server.py in the processes that it
 forks. A process that is started with `fresh=True` has neither.
 """
 
