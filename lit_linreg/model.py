@@ -1,7 +1,19 @@
 """The LightningModule: an `nn.Linear`, the mean squared error, and SGD.
 
-The first section of the class is the textbook model, and is all that a first reading needs. The
-later sections use a fitted model, and pass Lightning's other hooks on to `training/`.
+The textbook model is two lines, with `torch.optim.SGD` as its optimizer:
+
+    prediction = self.linear(x)
+    loss = (prediction - y).square().mean()
+
+On real data that needs a tuned learning rate, and it never quite settles. So three things are added
+by default, and each can be turned off:
+
+- Whitening (`training/whitening.py`) makes the loss equally steep in every direction.
+- Variance reduction (`training/sgd/svrg.py`) cancels the noise of the minibatches.
+- `Descent` (`training/sgd/descent.py`) works out the learning rate, and decides when to stop.
+
+Start with the first section of the class. The later sections use a fitted model, and pass
+Lightning's other hooks on to `training/`.
 
 A *term* is one input of the layer: a numeric column, or one level of a column of labels.
 """
@@ -38,7 +50,7 @@ from lit_linreg.training.options import DEFAULT_TOLERANCE, LearningRate, Options
 from lit_linreg.training.overrides import find_overrides, set_up_averaging_again
 from lit_linreg.training.prepare_fit import load_dataset, problem_for
 from lit_linreg.training.record import Record
-from lit_linreg.training.run import Run, optimised_for_large_batches
+from lit_linreg.training.run import Run
 from lit_linreg.training.spawn import SpawnResult
 from lit_linreg.training.user_module import eval_mode
 from lit_linreg.training.user_optimizer import with_scheduler
@@ -50,6 +62,7 @@ class LinearRegression(LightningModule, FittedWeights):
 
     After a fit, `model.weight` (targets, terms) and `model.bias` (targets,) are the coefficients in
     the data's units: 2 and 1 for y = 2x + 1. `model.bias` is None if no intercept was fitted.
+    Both come from the base class `FittedWeights`.
 
     Args:
         solver: `sgd`, or `analytic` to skip SGD and store the analytic weights.
@@ -57,10 +70,11 @@ class LinearRegression(LightningModule, FittedWeights):
         momentum: SGD's momentum factor, as in `torch.optim.SGD`.
         scaling: `whiten` makes the loss equally steep in every direction, `standardize` only
             along each term, and `none` leaves the data as it is.
-        variance_reduction: Whether to cancel minibatch noise by SVRG. False is textbook SGD.
-        tolerance: SGD stops once its scaled gradient is this small; the gap is its square. At 3e-6
-            or less, the weights must also be within a hundredth of a standard error. 0 runs every
-            epoch.
+        variance_reduction: Whether to cancel minibatch noise by stochastic variance-reduced
+            gradients (SVRG). False is textbook SGD.
+        tolerance: SGD stops once its scaled gradient is this small. Its training R2 is then within
+            about tolerance^2 of the best. At 3e-6 or less, the weights must also be within a
+            hundredth of a standard error. 0 runs every epoch.
         bias: Whether to fit an intercept.
         ridge: The `alpha` of scikit-learn's Ridge; the bias is not penalised. `auto` picks one for
             each target.
@@ -79,7 +93,8 @@ class LinearRegression(LightningModule, FittedWeights):
     units. Read `model.weight` and `model.bias` for those, or call `to_linear()`."""
 
     scaling: Scaling
-    """The fixed conversion from the layer's weights to the data's units."""
+    """The fixed conversion from the layer's weights to the data's units. The constructor's
+    argument `scaling` chooses the method by which it is made."""
 
     def __init__(
         self,
@@ -137,11 +152,12 @@ class LinearRegression(LightningModule, FittedWeights):
             return (prediction - y).square()
         return self._robust_loss(y - prediction)
 
-    @optimised_for_large_batches
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         """Return the batch's mean loss. Lightning then differentiates it and takes an SGD step."""
         batch = as_batch(batch)
         descent = self.run.descent
+        if descent.has_fast_path:  # A large batch gets the loss below by a quicker formula.
+            return descent.fast_step_loss(batch)
         prediction = self(batch.x)
         loss = descent.mean(self.loss(prediction, batch.y), batch)
         if descent.penalised:  # There is a ridge or a lasso.

@@ -6,11 +6,14 @@ weights w that minimise |X w - y|^2 satisfy the normal equation:
     X'X w = X'y
 
 X'X and X'y are sums over the rows, so one pass gathers them, for any number of rows and on any
-number of ranks. `solve_reference` solves the equation by a Cholesky or QR factorisation, and never
-inverts X'X, which would lose digits. Under a lasso or a robust loss there is no closed form, so it
-uses an exact iterative method instead.
+number of ranks. The model's `setup` makes that pass, and keeps X'X as a triangular factor.
+`solve_reference` then solves the equation without inverting X'X, which would lose digits. The steps
+are in `engine/solvers/least_squares.py`. Under a lasso or a robust loss there is no closed form, so
+it uses an exact iterative method instead.
 
-SGD minimises the same objective and never sees this solution. The *gap* between the two is
+SGD minimises the same objective. It uses the same factor to whiten the terms, which affects only
+how fast it converges: its gradients come from the rows, and it never sees this solution. The *gap*
+between the two is
 
     (SGD's objective - the analytic objective) / the objective of predicting a constant
 

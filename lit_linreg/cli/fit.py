@@ -38,7 +38,8 @@ def fit(args: Sequence[str]) -> None:
     _refuse_ignored_flags(cli)
     options = TrainerOptions.from_cli(cli)
 
-    # 2. Callbacks do everything except train. Lightning calls them in this order.
+    # 2. Callbacks do everything except train. Lightning calls them in this order, except that it
+    #    moves checkpoint callbacks, such as `SaveModel`, to the end.
     callbacks: list[Callback] = [analytic_solution, EpochBar()]
     run_folder = None
     logger: Logger | bool = False

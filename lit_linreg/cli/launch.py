@@ -100,7 +100,7 @@ def launch_options(command: str, arguments: dict[str, Any], given: Flags) -> dic
 
 
 def check_world_size(trainer: Trainer) -> None:
-    """Raise `InputError` if the Trainer expects another number of processes than were launched.
+    """If several processes were launched, raise `InputError` unless the Trainer expects as many.
 
     Processes that do not know of one another would each train alone, without any warning.
     """

@@ -196,7 +196,8 @@ class Table(RowData):
         """Open, plan, scan, split, learn the schema, and then encode and store the rows."""
         ranks = policy.scan_ranks
 
-        # Open the table, and plan which columns to use and how to parse them.
+        # Open the table, and plan which columns to use and how to parse them. Planning reads all of
+        # a text file, and keeps the parsed chunks in a spool for the later passes.
         with raise_on_all_ranks(ranks), room_in(self._cache_dir):
             source = self._location.open(self._layout)
             plan = plan_for_fit(source, self._spec_with_targets(source), self._cache_dir)

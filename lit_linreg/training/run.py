@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from functools import cached_property, wraps
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from lit_linreg.data.base import RowData
-from lit_linreg.data.user_loader import as_batch
 from lit_linreg.engine.solvers.losses import HuberLoss, Loss, QuantileLoss, SquaredLoss
 from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.solve import solve_reference
@@ -34,8 +31,6 @@ from lit_linreg.training.whitening import Coordinates, make_coordinates
 
 if TYPE_CHECKING:
     from lit_linreg.model import LinearRegression
-
-Step = TypeVar("Step", bound=Callable[..., Tensor])
 
 # The class that controls SGD under each loss. A lasso has `LassoDescent` instead.
 DESCENTS: dict[type[Loss], type[Descent]] = {
@@ -334,21 +329,3 @@ class Run:
         loss = float(ranks.sum(outputs["loss"])) / ranks.size * trainer.accumulate_grad_batches
         for logger in trainer.loggers:
             logger.log_metrics({"train/loss_by_step": loss}, step=trainer.global_step)
-
-
-def optimised_for_large_batches(training_step: Step) -> Step:
-    """Decorate `training_step` so that a large batch gets the same loss by a quicker formula.
-
-    As written, the step multiplies the batch by a matrix twice: once for the prediction, and once
-    for SVRG's correction. Under the squared loss one product is enough, as `Snapshot.corrected_mse`
-    explains. That is used only for large batches, and only if the user has not changed the loss.
-    """
-
-    @wraps(training_step)
-    def step(self: LinearRegression, batch: Any, batch_idx: int) -> Tensor:
-        descent = self.run.descent
-        if descent.has_fast_path:
-            return descent.fast_step_loss(as_batch(batch))
-        return training_step(self, batch, batch_idx)
-
-    return cast(Step, step)

@@ -1,6 +1,6 @@
 """From a table in files or in a frame to checked, split and encoded rows.
 
-Read `Table.load` in `lit_linreg/data/table.py` first. It runs these steps in order:
+Read `Table._read` in `lit_linreg/data/table.py` first. It runs these steps in order:
 
 1. Open: `readers/` turns any format into chunks of raw columns.
 2. Plan: `plan.py` gives each column a role (`roles.py`) and a parser (`cells/`).

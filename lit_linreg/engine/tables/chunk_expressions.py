@@ -62,7 +62,7 @@ class ChunkCells:
         return evaluate(expression, self).expand(len(self.positions)).numpy()
 
     def numbers(self, column: str) -> Tensor:
-        """Return a column of numbers or dates, shaped (rows,). A gap with no fill is NaN."""
+        """Return a column of numbers or dates, shaped (rows,). An unfilled missing value is NaN."""
         if column not in self._parsed:
             values = self._parsers[column].values(self.chunk)
             if not self._has_every_row:

@@ -96,7 +96,7 @@ def cluster_notes(
 
 
 def _row_notes(table: ScannedTable) -> list[Note]:
-    """Return notes on the rows that were left out, and on the gaps that were filled."""
+    """Return notes on the rows that were left out, and on the missing values that were filled."""
     plan = table.plan
     counts = table.counts
     notes = []
@@ -110,11 +110,11 @@ def _row_notes(table: ScannedTable) -> list[Note]:
     required = plan.required
     if table.dropped:
         rows = f"{counted(table.dropped, 'row')} with missing values"
-        gaps = table.list_missing(required)
+        columns = table.list_missing(required)
         if plan.targets:
-            notes.append(Note("rows_dropped", f"Dropped {rows}: {gaps}."))
+            notes.append(Note("rows_dropped", f"Dropped {rows}: {columns}."))
         else:
-            notes.append(Note("rows_not_predicted", f"No prediction for {rows}: {gaps}."))
+            notes.append(Note("rows_not_predicted", f"No prediction for {rows}: {columns}."))
 
     required_names = {parser.name for parser in required}
     filled = table.list_missing(each for each in plan.features if each.name not in required_names)

@@ -1,8 +1,9 @@
 """Learning a table's schema from its training rows, or checking a table against a model's schema.
 
-The schema holds the levels of the labels, their shares, and the means that fill gaps. A formula's
-factors, such as `poly(x, 3)`, `ns(x, 4)` or `C(x)`, also learn a basis, knots or levels. All of
-this comes from the training rows alone, so that nothing about the held-out rows leaks into the fit.
+The schema holds the levels of the labels, their shares, and the means that fill in missing values.
+A formula's factors, such as `poly(x, 3)`, `ns(x, 4)` or `C(x)`, also learn a basis, knots or
+levels. All of this comes from the training rows alone, so that nothing about the held-out rows
+leaks into the fit.
 """
 
 import re
@@ -264,7 +265,7 @@ class _FormulaPasses:
                 learner.see(values, np.ones_like(values))
 
     def _read(self, names: list[str], description: str) -> Iterator[tuple[ChunkCells, Indices]]:
-        """Yield the used rows of each chunk with their gaps filled, and their row numbers."""
+        """Yield the used rows of each chunk with missing values filled, and their row numbers."""
         parsers = self._table.plan.value_parsers
         fills = {each.name: each.fill for each in self._schema.columns if each.fill is not None}
         for chunk, positions, row in self._table.read(names, description):

@@ -84,7 +84,7 @@ class Plan:
 
     @property
     def value_parsers(self) -> list[ColumnParser]:
-        """One parser for each column whose values the model depends on, with the targets first."""
+        """One parser for each column that encoding reads, other than as ids. Targets come first."""
         return self._parsers_of(VALUE_ROLES)
 
     @property
@@ -122,8 +122,8 @@ def plan_for_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
     """Plan how to read a table for a new fit, from the user's options and the table's cells.
 
     Columns that cannot be features are left out with a note: lists and binary data, and columns
-    that look like ids or free text, unless an option names them. Large text files are spooled to
-    the folder `scratch`.
+    that look like ids or free text, unless an option names them. A text file is parsed here, into a
+    spool. What does not fit in memory goes to the folder `scratch`.
     """
     roles = roles_for_fit(source, spec)
     candidates = roles.columns[Role.FEATURE]

@@ -2,8 +2,8 @@
 
 The scan first checks the cells, column by column, and then counts the rows. The count cannot be
 made in the same pass, because it depends on which features turn out to be empty. It reads only the
-labels, the weights, the filter's columns and the columns with gaps, so for many tables it reads
-nothing.
+labels, the weights, the filter's columns and the columns with missing values, so for many tables it
+reads nothing.
 
 A row is *selected* if it passes the filter and its weight is not zero. Other rows are treated as if
 they were not in the table. A selected row is *used* if no required value is missing from it.
@@ -160,7 +160,7 @@ class ScannedTable:
             yield UsedRows(chunk, positions, row=self._used_before[key] + np.arange(len(positions)))
 
     def list_missing(self, parsers: Iterable[ColumnParser]) -> str:
-        """List those of the columns that have gaps, the worst first: `area (3), price (2)`."""
+        """List the columns that have missing values, the worst first: `area (3), price (2)`."""
         names = {parser.name for parser in parsers}
         missing = Counter({name: column.missing for name, column in self.columns.items()})
         return listing(
@@ -290,7 +290,7 @@ def _check_column(
 def _check_numbers(
     name: str, values: Floats, chunk: Chunk, selected: Mask, summary: ColumnSummary
 ) -> None:
-    """Refuse infinite and huge values in the selected rows, and record their gaps and extremes."""
+    """Refuse infinite and huge values in the selected rows, and update the column's `summary`."""
     if not selected.all():
         values = np.where(selected, values, np.nan)
     least = float(values.min())
@@ -301,9 +301,9 @@ def _check_numbers(
             what = "infinite" if np.isinf(values[huge[0]]) else f"beyond {LARGEST:g} in size"
             why = f"is {what}. Correct the cell, or declare it missing with --data.na_values."
             raise chunk.cell_error(name, huge[0], why)
-        gaps = np.isnan(values)
-        summary.missing += int((gaps & selected).sum())
-        values = values[~gaps]
+        is_missing = np.isnan(values)
+        summary.missing += int((is_missing & selected).sum())
+        values = values[~is_missing]
         if not len(values):
             return
         least = float(values.min())
@@ -382,9 +382,9 @@ def _count_own_rows(
     """Do one rank's share of `_count_rows`, reading only the columns that affect the counts."""
     masks: dict[ChunkKey, RowMask] = {}
     counts = RowCounts()
-    with_gaps = [parser for parser in plan.required if columns[parser.name].missing]
+    incomplete = [parser for parser in plan.required if columns[parser.name].missing]
     label_features = [parser for parser in plan.features if parser.kind == "label"]
-    needed = [*with_gaps, *label_features, *plan.selectors]
+    needed = [*incomplete, *label_features, *plan.selectors]
     if not needed:
         return masks, counts
     names = list(dict.fromkeys(parser.name for parser in needed))
@@ -396,7 +396,7 @@ def _count_own_rows(
             counts.excluded += int((~passes_filter).sum())
             counts.undecided += int(np.isnan(condition).sum())
         selected = passes_filter & _has_weight(plan, chunk)
-        has_target, used = _complete_rows(plan, chunk, with_gaps, selected)
+        has_target, used = _complete_rows(plan, chunk, incomplete, selected)
         counts.zero_weight += int((passes_filter & ~selected).sum())
         counts.incomplete += int((has_target & ~used).sum())
         for parser in label_features:
@@ -410,24 +410,24 @@ def _count_own_rows(
 
 
 def _complete_rows(
-    plan: Plan, chunk: Chunk, with_gaps: list[ColumnParser], selected: Mask
+    plan: Plan, chunk: Chunk, incomplete: list[ColumnParser], selected: Mask
 ) -> tuple[Mask, Mask]:
     """Return the selected rows that have their targets and weight, and those that have everything.
 
-    In `with_gaps`, the targets and the weight must come before the features.
+    In `incomplete`, the targets and the weight must come before the features.
     """
     has_target = selected
     complete = selected
-    for parser in with_gaps:
-        gaps = _is_missing(parser, chunk)
+    for parser in incomplete:
+        is_missing = _is_missing(parser, chunk)
         if parser in plan.targets or parser is plan.weight:
-            has_target = has_target & ~gaps
+            has_target = has_target & ~is_missing
             complete = has_target
-        elif plan.missing == "error" and (gaps & has_target).any():
+        elif plan.missing == "error" and (is_missing & has_target).any():
             why = "is missing. Fill it in, or use --data.missing drop or --data.missing mean."
-            raise chunk.cell_error(parser.name, int((gaps & has_target).argmax()), why)
+            raise chunk.cell_error(parser.name, int((is_missing & has_target).argmax()), why)
         else:
-            complete = complete & ~gaps
+            complete = complete & ~is_missing
     return has_target, complete
 
 
@@ -454,7 +454,7 @@ def _read_id_columns(plan: Plan, masks: dict[ChunkKey, RowMask]) -> dict[str, Gr
 
 
 def _refuse_too_few_rows(table: ScannedTable) -> None:
-    """Refuse a table with no usable rows, and a fit that would lose most of its rows to gaps."""
+    """Refuse a table with no usable rows, and a fit in which most rows have missing values."""
     plan = table.plan
     counts = table.counts
     name = plan.source.name
@@ -464,19 +464,19 @@ def _refuse_too_few_rows(table: ScannedTable) -> None:
         raise InputError(f"--data.where leaves no row of {name}: none has {plan.where.text}.")
 
     filtered_rows = table.rows - counts.excluded
-    gaps = table.list_missing(plan.required)
+    columns = table.list_missing(plan.required)
     if plan.for_fit and counts.incomplete > table.used:
         raise InputError(
             f"{name}: {table.dropped:,} of {filtered_rows:,} rows would be dropped for missing "
-            f"values, in {gaps}. Fill them in with --data.missing mean, or leave columns out with "
-            "--data.drop."
+            f"values, in {columns}. Fill them in with --data.missing mean, or leave columns out "
+            "with --data.drop."
         )
     if plan.targets and not table.used:
         reason = ""
         if counts.zero_weight == filtered_rows > 0:
             reason = ": every weight is zero"
-        elif gaps:
-            reason = f": values are missing in {gaps}"
+        elif columns:
+            reason = f": values are missing in {columns}"
         raise InputError(f"{name} has no usable data rows{reason}.")
 
 

@@ -152,10 +152,10 @@ def _partition_table_by_time(
     def read_times() -> Iterator[Floats]:
         for chunk, positions, _ in table.read([key.name], "Splitting"):
             times = key.values(chunk)[positions]
-            gaps = np.flatnonzero(~np.isfinite(times))
-            if len(gaps):
+            undated = np.flatnonzero(~np.isfinite(times))
+            if len(undated):
                 why = "is no time, but every row needs one (--data.split_by)."
-                raise chunk.cell_error(key.name, positions[gaps[0]], why)
+                raise chunk.cell_error(key.name, positions[undated[0]], why)
             yield times
 
     return partition_by_time(split, table.used, read_times, scratch)

@@ -145,7 +145,11 @@ class Descent:
         return is_large and self.reduces_variance and self.problem.loss.is_quadratic
 
     def fast_step_loss(self, batch: Batch) -> Tensor:
-        """Return the same loss as the model's `training_step`, with one matrix product fewer."""
+        """Return the same loss as the model's `training_step`, with one matrix product fewer.
+
+        `training_step` multiplies the batch by a matrix twice: once for the prediction, and once
+        for SVRG's correction. Under the squared loss once is enough, as `corrected_mse` explains.
+        """
         assert self.snapshot is not None
         loss = self.snapshot.corrected_mse(batch, mean_factor=self._mean_factor)
         return loss + self.penalty() if self.penalised else loss

@@ -69,7 +69,11 @@ class LevelSums:
     in_one_cluster: Tensor
 
     def between(self, one: int, other: int) -> sparse.csr_array:
-        """Return the weight of each pair of levels, (levels of `one`, levels of `other`)."""
+        """Cross-tabulate the absorbed columns at the positions `one` and `other`.
+
+        The result is (levels of `one`, levels of `other`). Each entry is the total sample weight of
+        the rows that have both levels, which is their number if the rows are not weighted.
+        """
         return self.pairs[one, other] if one < other else self.pairs[other, one].T.tocsr()
 
 

@@ -147,9 +147,10 @@ class Extremes:
         return {}
 
     def _are_codes(self, candidates: list[float], others: list[float]) -> bool:
-        """Return whether the `candidates` look like codes and lie far from the sorted `others`.
+        """Return whether the `candidates` look like codes for a missing value, such as -999.
 
-        Together they must occur at least twice. An empty list of candidates passes.
+        They must lie far from the column's other values, `others`, which are sorted. Together they
+        must occur at least twice. An empty list of candidates passes.
         """
         if not candidates:
             return True
@@ -159,13 +160,13 @@ class Extremes:
         least = others[0]
         most = others[-1]
         spread = most - least
-        gap = min(max(least - value, value - most) for value in candidates)
+        distance = min(max(least - value, value - most) for value in candidates)
         if self.dates:
-            return gap > 3 * spread
+            return distance > 3 * spread
         has_wrong_sign = max(candidates) < 0 <= least
         if all(_USUAL_CODE.fullmatch(self._as_code(value)) for value in candidates):
-            return has_wrong_sign or gap > 2 * spread
-        return has_wrong_sign and gap > spread
+            return has_wrong_sign or distance > 2 * spread
+        return has_wrong_sign and distance > spread
 
     def _as_code(self, value: float) -> str:
         """Return a value as text if it could be a code, or else "". Any negative integer could."""

@@ -101,7 +101,10 @@ def _grid_rows(sheet: CalamineSheet, cells: Cells) -> list[GridRow]:
 
 
 def _fill_merged_cells(file: str, sheet: CalamineSheet, cells: Cells, first_row: int) -> list[str]:
-    """Copy the value of each merged cell from `first_row` down into every cell that it covers.
+    """Copy the value of each merged cell into the cells that it covers.
+
+    Merges that start above `first_row` are left alone, and so are rows with nothing else in them.
+    A number that is merged across columns is refused.
 
     `cells` is changed in place. Returns the addresses, such as "B7", of the merged cells whose
     copies changed anything.
