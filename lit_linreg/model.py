@@ -40,8 +40,8 @@ from lit_linreg.engine.terms.fixed_effects import Effects, effects_left_out
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError, warn_of
 from lit_linreg.serving import export, predict, run_files
-from lit_linreg.serving.export import FittedWeights
 from lit_linreg.serving.predict import as_features
+from lit_linreg.serving.weights import FittedWeights
 from lit_linreg.training import saving
 from lit_linreg.training.checkpoint import checked_source, pack_extra_state, unpack_extra_state
 from lit_linreg.training.evaluation import Evaluation
@@ -234,7 +234,7 @@ class LinearRegression(LightningModule, FittedWeights):
 
         Scoring and `predict` add them. `forward` cannot, because it sees only the terms.
         """
-        if self.is_fitting:
+        if self._is_fitting:
             return self.run.effects()
         if self.fitted_schema.absorbed and self.record.effects is None:
             raise InputError(
@@ -284,7 +284,7 @@ class LinearRegression(LightningModule, FittedWeights):
         return self._run
 
     @property
-    def is_fitting(self) -> bool:
+    def _is_fitting(self) -> bool:
         """Whether a Trainer is fitting the model at this moment."""
         return self._run is not None and self._run.is_live()
 
@@ -315,7 +315,7 @@ class LinearRegression(LightningModule, FittedWeights):
 
     def _robust_loss(self, residual: Tensor) -> Tensor:
         """Return Huber's loss or the pinball loss, whose corner is smoothed only during a fit."""
-        if self.is_fitting:
+        if self._is_fitting:
             return self.run.problem.loss.value(residual, self.run.descent.loss_scale)
         scale = self.record.loss_scale
         if scale is None:
@@ -353,10 +353,10 @@ class LinearRegression(LightningModule, FittedWeights):
     # ---- The hooks of saving and loading
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saving.add_to_checkpoint(self, checkpoint)
+        saving.add_to_checkpoint(self, checkpoint, is_fitting=self._is_fitting)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saving.restore_from_checkpoint(self, checkpoint)
+        saving.restore_from_checkpoint(self, checkpoint, is_fitting=self._is_fitting)
 
     def get_extra_state(self) -> Tensor:
         return pack_extra_state(self.schema, self.trained_on)
@@ -366,7 +366,7 @@ class LinearRegression(LightningModule, FittedWeights):
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         """Load weights as torch does, after giving the layer their shape."""
-        saving.prepare_for_state_dict(self, state_dict)
+        saving.prepare_for_state_dict(self, state_dict, is_fitting=self._is_fitting)
         # After `ddp_spawn`, Lightning returns the weights this way, and we fetch their record.
         self.record = self._spawn_result.receive() or self.record
         return super().load_state_dict(state_dict, strict, assign)

@@ -190,7 +190,7 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         from lit_linreg.training.quiet import bare_trainer, quiet
 
         options = vars(objective).copy()
-        if self.loss == "mse" and not self.lasso:
+        if objective.make_loss().is_quadratic and not self.lasso:
             options["tolerance"] = SGD_TOLERANCE
         model = LinearRegression(**options)
         with quiet(), torch.random.fork_rng([]):

@@ -2,6 +2,8 @@
 
 import pytest
 
+from lit_linreg.engine.solvers.losses import LOSSES
+from lit_linreg.engine.stats.inference.kinds import KINDS
 from lit_linreg.errors import in_python
 
 
@@ -19,3 +21,8 @@ from lit_linreg.errors import in_python
 )
 def test_flags_become_keywords(flags, keywords):
     assert in_python(flags) == keywords
+
+
+@pytest.mark.parametrize("name", [*KINDS, *LOSSES])
+def test_every_kind_of_error_and_every_loss_is_quoted_as_a_value(name):
+    assert in_python(f"--model.option {name} is refused") == f'option="{name}" is refused'

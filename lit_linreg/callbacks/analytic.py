@@ -31,6 +31,7 @@ from lit_linreg.engine.report.tensorboard import log10_gap
 from lit_linreg.engine.results import Results
 from lit_linreg.engine.solvers.problem import Fit, ReferenceSolution
 from lit_linreg.engine.solvers.solve import excess, solve_reference
+from lit_linreg.engine.stats.convergence import HistoryEntry
 from lit_linreg.engine.stats.diagnostics.checks import InfluenceOption
 from lit_linreg.engine.stats.inference.hypotheses import Hypothesis, parse_hypotheses
 from lit_linreg.engine.stats.inference.kinds import KindOption, resolve_kind
@@ -75,8 +76,7 @@ class AnalyticSolution(Callback):
         self._solution: ReferenceSolution | None = None
         self._results: Results | None = None
         self._hypotheses: list[Hypothesis] = []
-        # Each entry has the gap, the first weight and the bias: at the start, then by epoch.
-        self._history: list[list[float]] = []
+        self._history: list[HistoryEntry] = []
         self._further_notes: list[Note] = []
         self._start_time = 0.0
         self._resumed_epochs = 0
@@ -117,8 +117,9 @@ class AnalyticSolution(Callback):
         """Return the gap of `fit` for its worst target, and add it to the history."""
         assert self._solution is not None
         above_minimum = excess(self.run.problem, self.run.data.train, self._solution, fit)
-        gap = float((above_minimum / self._solution.baseline).max())
-        self._history.append([gap, float(fit.weight[0, 0]), float(fit.bias[0])])
+        gap = self._solution.gap(above_minimum)
+        entry = HistoryEntry(gap=gap, weight=float(fit.weight[0, 0]), bias=float(fit.bias[0]))
+        self._history.append(entry)
         return gap
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -192,10 +193,10 @@ class AnalyticSolution(Callback):
         self._run = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": self._history}
+        return {"history": [list(entry) for entry in self._history]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._history = state_dict["history"]
+        self._history = [HistoryEntry(*entry) for entry in state_dict["history"]]
 
     def _watch(self, trainer: Trainer, module: LightningModule) -> Run | UserModuleRun:
         """Start following the module's fit, and check our options against its data."""

@@ -34,9 +34,9 @@ class MovingLine(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         fits = self._fits
         self._fits = {}
-        solution = analytic_solution(trainer, self)
-        results = solution.results
-        schema = solution.run.data.schema
+        analytic = analytic_solution(trainer, self)
+        results = analytic.results
+        schema = analytic.run.data.schema
         loggers = tensorboard_loggers(trainer)
         if not (fits and loggers and trainer.is_global_zero) or results.traces.curve is None:
             return

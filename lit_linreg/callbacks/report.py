@@ -56,16 +56,16 @@ class Report(Callback):
             logger.experiment.add_custom_scalars(tensorboard.OVERLAY)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        solution = analytic_solution(trainer, self)
-        results = solution.results
+        analytic = analytic_solution(trainer, self)
+        results = analytic.results
         # Reading `log_dir` is a broadcast, so every rank must do it.
         folder = Path(self.folder or trainer.log_dir or ".")
         step = 0 if results.sgd is None else max(0, results.sgd.epochs - 1)
         if trainer.is_global_zero:
-            data = solution.run.data
+            data = analytic.run.data
             effects = None
             if data.absorption is not None:
-                effects = data.effects(solution.run.current_fit().weight)
+                effects = data.effects(analytic.run.current_fit().weight)
             images = write_results(folder, results, data.schema, effects)
             for logger in tensorboard_loggers(trainer):
                 _log_summary_and_figures(logger, results, images, step)

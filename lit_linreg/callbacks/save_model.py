@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lit_linreg.callbacks.analytic import our_model
 from lit_linreg.engine.config import Flags
 from lit_linreg.engine.files import replacing
-from lit_linreg.engine.report.folder import CHECKPOINT
+from lit_linreg.engine.report.folder import CHECKPOINT, RESULTS
 from lit_linreg.errors import DivergedError
 
 # After a save we wait this many times as long as it took, so saving costs under a tenth of the run.
@@ -42,7 +42,7 @@ class SaveModel(Checkpoint):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         our_model(pl_module).record.options = self._options
-        finished = self.path.is_file() and self.path.with_name("results.json").is_file()
+        finished = self.path.is_file() and self.path.with_name(RESULTS).is_file()
         if finished and trainer.is_global_zero:
             self._earlier = self.path.read_bytes()
 

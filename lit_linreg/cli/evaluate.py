@@ -7,6 +7,7 @@ from lit_linreg.callbacks.printing import PrintScores
 from lit_linreg.cli.launch import check_world_size
 from lit_linreg.cli.lightning_cli import RegressionCLI, allow_local_imports
 from lit_linreg.cli.trained_model import caveats, inference_trainer, load_trained_model
+from lit_linreg.cli.trainer import TrainerOptions
 from lit_linreg.training.quiet import quiet
 
 
@@ -26,8 +27,10 @@ def _evaluate(command: str, args: Sequence[str]) -> None:
     cli = RegressionCLI(command, args)
     output = None if cli.config.output is None else Path(cli.config.output).expanduser()
     load_trained_model(cli, output)
-    notes = caveats(cli)
-    with inference_trainer(cli, PrintScores(output, notes), notes) as trainer:
+    options = TrainerOptions.from_cli(cli)
+    accelerator, device_notes = options.choose_accelerator()
+    print_scores = PrintScores(output, notes=[*caveats(cli), *device_notes])
+    with inference_trainer(cli, options, accelerator, callback=print_scores) as trainer:
         check_world_size(trainer)
         if command == "test":
             trainer.test(cli.model, datamodule=cli.datamodule, verbose=False)

@@ -52,7 +52,8 @@ def fit(args: Sequence[str]) -> None:
         # so that bad input leaves no folder behind. At that point `run_folder` replaces this
         # placeholder with `tensorboard_logger(folder)`.
         logger = DummyLogger() if options.uses_default_logger else options["logger"]
-        _log_by_epoch_if_possible(model, options)
+        if not _may_log_by_step(model, options):
+            options.arguments["log_every_n_steps"] = 0  # Each log makes the host wait for the GPU.
     callbacks.append(PrintSummary(run_folder))
 
     # 3. The Trainer. Its accelerator is "auto" by default: a usable CUDA GPU, or else the CPU.
@@ -93,14 +94,13 @@ def _data_name(cli: RegressionCLI) -> str:
     return re.sub(r"[^\w.-]+", "_", stem).strip("_-") or "table"
 
 
-def _log_by_epoch_if_possible(model: LinearRegression, options: TrainerOptions) -> None:
-    """Turn off logging by step, which makes the host wait for the GPU, unless it may be wanted.
+def _may_log_by_step(model: LinearRegression, options: TrainerOptions) -> bool:
+    """Return whether the user may want values logged by step.
 
     The package itself logs once an epoch, but a user's callback or subclass may log by step.
     """
     runs_user_code = bool(options["callbacks"]) or type(model) is not LinearRegression
-    if options["log_every_n_steps"] is None and not runs_user_code:
-        options["log_every_n_steps"] = 0
+    return runs_user_code or options["log_every_n_steps"] is not None
 
 
 def _refuse_ignored_flags(cli: RegressionCLI) -> None:

@@ -10,7 +10,7 @@ import pkgutil
 import re
 import sys
 from argparse import ArgumentError
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -35,6 +35,7 @@ from lit_linreg.engine.tables.readers.header import Names
 from lit_linreg.errors import InputError
 from lit_linreg.model import LinearRegression
 from lit_linreg.training.checkpoint import ENTRY, Checkpoint, checkpoint_file, read_checkpoint
+from lit_linreg.training.user_optimizer import Factory
 
 TRAINER_DEFAULTS = {
     "accelerator": "auto",
@@ -45,7 +46,6 @@ TRAINER_DEFAULTS = {
     "enable_model_summary": False,
 }
 
-Factory = Callable[..., Any]
 
 # These two arguments of the model are top-level flags, as in any LightningCLI, and not --model.*.
 OPTIMIZER_FLAGS = ("optimizer", "lr_scheduler")

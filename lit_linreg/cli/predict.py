@@ -8,6 +8,7 @@ from lit_linreg.cli.exits import process_rank
 from lit_linreg.cli.launch import detect_launch
 from lit_linreg.cli.lightning_cli import RegressionCLI, allow_local_imports
 from lit_linreg.cli.trained_model import caveats, inference_trainer, load_trained_model
+from lit_linreg.cli.trainer import TrainerOptions
 from lit_linreg.data.table import Table
 from lit_linreg.engine.report.summary import note_lines
 from lit_linreg.engine.tables.write import table_file
@@ -28,17 +29,18 @@ def predict(args: Sequence[str]) -> None:
     output = Path(cli.config.output or "predictions.csv").expanduser()
     load_trained_model(cli, output)
 
-    loss = model.hparams.get("loss", "mse")
-    columns = PredictionColumns(model.fitted_schema, model.record, cli.config.interval, loss)
+    columns = PredictionColumns(model, level=cli.config.interval)
     if isinstance(datamodule, Table):
         datamodule.keep = cli.config.keep
     elif cli.config.keep is not None:
         raise InputError("--keep copies columns of a table; name one with --data.path.")
 
-    notes = [*columns.notes, *caveats(cli)]
+    options = TrainerOptions.from_cli(cli)
+    accelerator, device_notes = options.choose_accelerator()
+    notes = [*columns.notes, *caveats(cli), *device_notes]
     with table_file(output) as sink:
         writer = PredictionWriter(sink, columns)
-        with inference_trainer(cli, writer, notes) as trainer:
+        with inference_trainer(cli, options, accelerator, callback=writer) as trainer:
             trainer.predict(model, datamodule=datamodule, return_predictions=False)
     done = f"Wrote {counted(writer.rows, 'row')} to {printable(str(output))}."
     print(*note_lines([*model.evaluation.notes, *notes]), done, sep="\n", flush=True)

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lightning import Callback, LightningDataModule, Trainer
+from lightning.pytorch.accelerators import Accelerator
 
 from lit_linreg.callbacks.run_folder import direct_profiler
 from lit_linreg.cli.lightning_cli import OPTIMIZER_FLAGS, RegressionCLI
@@ -49,15 +50,15 @@ def load_trained_model(cli: RegressionCLI, output: Path | None) -> None:
     _require_dataloader(cli)
     if output is not None:
         _refuse_overwriting(output, cli)
+    if cli.flags[_limit_flag(cli)] == 0:
+        raise InputError(f"--{_limit_flag(cli)} 0 leaves {cli.command} nothing to do.")
 
 
 def caveats(cli: RegressionCLI) -> list[Note]:
     """Return the notes to print with the result: the fit's warnings, and any limit on batches."""
     notes = cli.model.record.cautions()
-    flag = f"trainer.limit_{_STAGES[cli.command]}_batches"
+    flag = _limit_flag(cli)
     limit = cli.flags[flag]
-    if limit == 0:
-        raise InputError(f"--{flag} 0 leaves {cli.command} nothing to do.")
     if limit is not None:
         notes.append(
             Note("batches_limited", f"Rows may have been left out, as --{flag} is {limit}.")
@@ -67,21 +68,19 @@ def caveats(cli: RegressionCLI) -> list[Note]:
 
 @contextmanager
 def inference_trainer(
-    cli: RegressionCLI, callback: Callback, notes: list[Note]
+    cli: RegressionCLI, options: TrainerOptions, accelerator: str | Accelerator, callback: Callback
 ) -> Iterator[Trainer]:
-    """Yield a Trainer that runs `callback`, and has no logger unless the user asked for one.
-
-    If a GPU is present but cannot be used, a note that says why is appended to `notes`.
-    """
-    options = TrainerOptions.from_cli(cli)
-    accelerator, device_notes = options.choose_accelerator()
-    notes.extend(device_notes)
+    """Yield a Trainer that runs `callback`, and has no logger unless the user asked for one."""
     logger = options.arguments.get("logger") or False
     trainer = build_trainer(options, accelerator=accelerator, logger=logger, callbacks=[callback])
     assert cli.checkpoint_path is not None
     direct_profiler(trainer, cli.checkpoint_path.parent)
     with supervise(trainer, options):
         yield trainer
+
+
+def _limit_flag(cli: RegressionCLI) -> str:
+    return f"trainer.limit_{_STAGES[cli.command]}_batches"
 
 
 def _refuse_changed_fit_options(cli: RegressionCLI) -> None:

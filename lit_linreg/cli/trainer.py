@@ -104,9 +104,6 @@ class TrainerOptions:
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
 
-    def __setitem__(self, name: str, value: Any) -> None:
-        self.arguments[name] = value
-
     @property
     def uses_default_logger(self) -> bool:
         """Whether the user has neither turned logging off nor named a logger."""

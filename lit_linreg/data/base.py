@@ -13,7 +13,7 @@ A subclass only says where the rows come from, in `load`, `load_for` and `querie
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from lightning import LightningDataModule
@@ -82,7 +82,7 @@ class RowData(LightningDataModule):
         self._needs = Needs()
         self._storage: Storage | None = None
         self._dataset: Dataset | None = None
-        self._prepared_for: tuple[Ranks, Needs, BatchSize] | None = None
+        self._prepared_for: _Request | None = None
         self._user_dtype: torch.dtype | None = None
 
     # Lightning's hooks
@@ -163,7 +163,7 @@ class RowData(LightningDataModule):
             self._needs = needs
         needs = self._needs
         ranks = ranks_of(self.trainer)
-        request = (ranks, needs, self.batch_size)
+        request = _Request(ranks=ranks, needs=needs, batch_size=self.batch_size)
         if self._dataset is not None and self._prepared_for == request:
             return self._dataset
         with raise_on_all_ranks(ranks):
@@ -292,6 +292,14 @@ class Needs:
     streamed: bool = False
     bias: bool = True
     penalised: bool = False
+
+
+class _Request(NamedTuple):
+    """Everything that a prepared `Dataset` depends on, apart from the rows."""
+
+    ranks: Ranks
+    needs: Needs
+    batch_size: BatchSize
 
 
 @runtime_checkable

@@ -12,16 +12,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lit_linreg.data.arrays import Arrays
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.store.batches import BatchSize
 from lit_linreg.engine.store.storage import Storage, checksum_of
 from lit_linreg.engine.tables.split import Order
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError
-
-Floats = NDArray[np.float64]
 
 
 def make_rows(

@@ -10,4 +10,5 @@
 
 `linalg/` has the numerical base that the others share: passes over `Rows`, and their `Moments`.
 `config.py`, `files.py` and `progress.py` convert options, write files safely and show progress.
+`array_types.py` has the names that annotations use for NumPy arrays.
 """

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.report.markup import as_html
 from lit_linreg.engine.report.summary import summary, summary_sections
 from lit_linreg.engine.stats.plot_data import Traces
@@ -14,7 +15,6 @@ from lit_linreg.engine.stats.records import (
     BIAS,
     STATISTICS,
     AnalyticResult,
-    Array,
     CrossValidation,
     RanOn,
     Scored,
@@ -77,7 +77,7 @@ class Results:
     reference_levels: dict[str, str]
     aliased: list[str]
     has_bias: bool
-    ridge: Array
+    ridge: Floats
     rows: dict[str, int]
     analytic: AnalyticResult
     sgd: SgdResult | None
@@ -93,7 +93,7 @@ class Results:
     where: str | None = None
     loss: str = "mse"
     quantile: float | None = None
-    lasso: Array = field(default_factory=lambda: np.zeros(0))
+    lasso: Floats = field(default_factory=lambda: np.zeros(0))
     cv: CrossValidation | None = None
     absorbed: dict[str, int] = field(default_factory=dict)
 
@@ -109,7 +109,7 @@ class Results:
         """
         shape = (len(self.targets), 1 + len(self.terms))
 
-        def bias_and_weights(record: Scored | None, suffix: str = "") -> Array:
+        def bias_and_weights(record: Scored | None, suffix: str = "") -> Floats:
             weights = getattr(record, f"weight{suffix}", None)
             if weights is None:
                 return np.full(shape, np.nan)

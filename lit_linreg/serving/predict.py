@@ -91,15 +91,15 @@ class PredictionColumns:
     `lower_y` and `upper_y`. A target that is log(y) has those columns for y itself as well.
 
     Args:
-        schema: The model's schema.
-        record: The model's record.
+        model: The fitted model.
         level: The coverage of the intervals, such as 0.95, or None for no intervals.
-        loss: The name of the model's loss.
     """
 
-    def __init__(self, schema: Schema, record: Record, level: float | None, loss: str) -> None:
+    def __init__(self, model: LinearRegression, level: float | None) -> None:
+        schema = model.fitted_schema
+        record = model.record
         if level is not None:
-            _check_interval(schema, record, level, loss)
+            _check_interval(schema, record, level, loss=model.options.loss)
         self._schema = schema
         self._uncertainty = record.uncertainty
         self._level = level
@@ -169,7 +169,7 @@ def predict_frame(
 ) -> pd.DataFrame:
     """Predict a frame, a path or an array, and return a DataFrame. This is `model.predict`."""
     with python_errors(), torch.no_grad():
-        columns = PredictionColumns(model.fitted_schema, model.record, level, model.options.loss)
+        columns = PredictionColumns(model, level=level)
         queries, notes = _queries(model, data, options)
         check = make_support_check(model)
         tables = [columns.table(query, predict_query(model, query, check)) for query in queries]

@@ -1,8 +1,12 @@
 """The combinations of model, data, Trainer and callback options that a fit refuses.
 
 An option is either honoured or refused by name. Each check runs as early as it can, and most run
-before any row is read. Two kinds of check live in the engine, because they need no Trainer: those
-among the options of an `Objective`, and those among the column options of a table.
+before any row is read. These checks are elsewhere, beside the only code that has their facts:
+
+- those among the options of an `Objective`, and among the column options of a table, in the engine;
+- those of an option that one entry point alone has, in `cli/`, `api/fit.py` and `sklearn.py`;
+- that of a prediction's `interval`, in `serving/predict.py`;
+- that of `absorb` with a user's own module, in `data/base.py`.
 """
 
 from collections.abc import Mapping

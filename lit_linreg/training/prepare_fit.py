@@ -54,15 +54,15 @@ def describe_training_rows(trainer: Trainer, data: Dataset) -> dict[str, Any]:
     """Return what a model stores about its training rows, as `trained_on`.
 
     The means can later fill in missing values. The rest, which only our own DataModules provide,
-    is a fingerprint that recognises the same rows and the same split.
+    is the `Identity` that recognises the same rows and the same split.
     """
     source = lightning_internals.training_source(trainer)
-    fingerprint = source.identity(data.provenance) if isinstance(source, RowData) else {}
+    identity = source.identity(data.provenance) if isinstance(source, RowData) else {}
     return {
         "name": data.provenance.name,
         "means": data.moments.x_mean.tolist(),
         "target_means": data.moments.y_mean.tolist(),
-        **fingerprint,
+        **identity,
     }
 
 

@@ -61,6 +61,10 @@ class Record:
         """Each target's scale under a robust loss, if one has been learned."""
         return self.descent_state["progress"].get("scale")
 
+    @loss_scale.setter
+    def loss_scale(self, scale: Tensor) -> None:
+        self.descent_state["progress"]["scale"] = scale
+
     def add_results(self, results: Results, uncertainty: Uncertainty | None) -> None:
         """Keep what `AnalyticSolution` worked out at the end of the fit."""
         self.results = results

@@ -12,7 +12,7 @@ from lit_linreg.data.base import RowData
 from lit_linreg.engine.solvers.losses import HuberLoss, Loss, QuantileLoss, SquaredLoss
 from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.solve import solve_reference
-from lit_linreg.engine.stats.convergence import Training
+from lit_linreg.engine.stats.convergence import HistoryEntry, Training
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.errors import InputError, Note, warn_of
@@ -80,7 +80,7 @@ class Run:
             data, problem, epochs=model.epochs if continues else 0, uses_sgd=self.uses_sgd
         )
         if self.solution is not None and self.solution.scale is not None:
-            self.record.descent_state["progress"] = {"scale": self.solution.scale}
+            self.record.loss_scale = self.solution.scale
         model.record = self.record
         model.schema = data.schema
         model.trained_on = trained_on
@@ -249,13 +249,13 @@ class Run:
 
     def current_fit(self) -> Fit:
         """Return a copy of the layer's weights in the data's units."""
-        return self._model.scaling.fit_of(self._model.linear)
+        return self._model.current_fit()
 
     def effects(self) -> Effects | None:
         """Return the absorbed effects that go with the current weights, if the fit has any."""
         return self.data.effects(self.current_fit().weight)
 
-    def training(self, history: list[list[float]]) -> Training | None:
+    def training(self, history: list[HistoryEntry]) -> Training | None:
         """Return the outcome of SGD for `AnalyticSolution` to judge, or None if SGD was skipped."""
         if not self.uses_sgd:
             return None

@@ -31,9 +31,9 @@ if TYPE_CHECKING:
 StateDict = Mapping[str, Tensor]
 
 
-def add_to_checkpoint(model: LinearRegression, checkpoint: Checkpoint) -> None:
+def add_to_checkpoint(model: LinearRegression, checkpoint: Checkpoint, is_fitting: bool) -> None:
     """Add our entry to the checkpoint that Lightning is about to write."""
-    if model.is_fitting:
+    if is_fitting:
         model.record.effects = model.run.effects()
     # A subclass may have hyperparameters of any type, but only plain values can be loaded safely.
     hparams = checkpoint.get("hyper_parameters", {})
@@ -49,12 +49,14 @@ def add_to_checkpoint(model: LinearRegression, checkpoint: Checkpoint) -> None:
     }
 
 
-def restore_from_checkpoint(model: LinearRegression, checkpoint: Checkpoint) -> None:
+def restore_from_checkpoint(
+    model: LinearRegression, checkpoint: Checkpoint, is_fitting: bool
+) -> None:
     """Resume the model's fit from a checkpoint or, outside a fit, load the model from it."""
     entry = migrate(checkpoint)[ENTRY]
     optimizer = model.optimizer or restore_factory(entry, "optimizer")
     scheduler = model.lr_scheduler or restore_factory(entry, "lr_scheduler")
-    if model.is_fitting:
+    if is_fitting:
         resume(model, checkpoint, make_optimizer=optimizer, make_scheduler=scheduler)
     else:
         # The weights go first, because loading different ones clears the record.
@@ -64,7 +66,9 @@ def restore_from_checkpoint(model: LinearRegression, checkpoint: Checkpoint) -> 
     model.lr_scheduler = scheduler
 
 
-def prepare_for_state_dict(model: LinearRegression, state_dict: StateDict) -> None:
+def prepare_for_state_dict(
+    model: LinearRegression, state_dict: StateDict, is_fitting: bool
+) -> None:
     """Give the model a layer of the right shape for `state_dict`, before torch loads it.
 
     If the weights will change outside a fit, the model's record no longer describes them, and is
@@ -75,7 +79,7 @@ def prepare_for_state_dict(model: LinearRegression, state_dict: StateDict) -> No
     has_same_weights = all(
         name in current and current[name].cpu().equal(value.cpu()) for name, value in given.items()
     )
-    if not has_same_weights and not model.is_fitting:
+    if not has_same_weights and not is_fitting:
         model.record = Record()
     is_whole_model = "scaling.gain" in given
     if is_whole_model and _shapes(given) != _shapes(current):

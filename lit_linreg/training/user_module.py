@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lit_linreg.engine.linalg.ranks import raise_on_all_ranks
 from lit_linreg.engine.solvers.problem import Fit
-from lit_linreg.engine.stats.convergence import Training
+from lit_linreg.engine.stats.convergence import HistoryEntry, Training
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.errors import DivergedError, InputError
 from lit_linreg.training.options import Options
@@ -52,7 +52,7 @@ class UserModuleRun:
         """Return the weight and the bias that the module computes at present."""
         return self._reader.read()
 
-    def training(self, history: list[list[float]]) -> Training:
+    def training(self, history: list[HistoryEntry]) -> Training:
         """Return the outcome of the user's training, for `AnalyticSolution` to judge."""
         optimizers = self._trainer.optimizers
         return Training(

@@ -125,49 +125,49 @@ class FoldMoments:
         return [([part for part in parts if part != held_out], held_out) for held_out in parts]
 
 
-def measure_folds(rows: Rows, folding: FoldAssignment, careful: bool) -> FoldMoments:
+def measure_folds(rows: Rows, assignment: FoldAssignment, careful: bool) -> FoldMoments:
     """Compute the moments of every part and of every fold's training rows.
 
     One pass sums a Gram matrix for each part. If that would cost any fold too many digits, a
     second pass uses QR. With `careful`, QR is used from the start. Every rank must call this.
     """
-    by_grams = None if careful else _folds_by_grams(rows, folding)
-    return by_grams or _folds_by_qr(rows, folding)
+    by_grams = None if careful else _folds_by_grams(rows, assignment)
+    return by_grams or _folds_by_qr(rows, assignment)
 
 
-def _folds_by_grams(rows: Rows, folding: FoldAssignment) -> FoldMoments | None:
+def _folds_by_grams(rows: Rows, assignment: FoldAssignment) -> FoldMoments | None:
     """Return None if the Gram matrix of any fold's training rows would lose too many digits."""
-    parts = _merge_across_ranks(_sum_grams(rows, folding), folding.parts, rows.ranks)
+    parts = _merge_across_ranks(_sum_grams(rows, assignment), assignment.parts, rows.ranks)
     training = []
-    for sums in _training_sums(parts, folding.forward):
+    for sums in _training_sums(parts, assignment.forward):
         moments = sums.accurate_moments(rows.terms)
         if moments is None:
             return None
         training.append(moments)
     return FoldMoments(
         parts=[part.moments(rows.terms) for part in parts],
-        forward=folding.forward,
+        forward=assignment.forward,
         training=training,
         whole=reduce(_merge, parts).accurate_moments(rows.terms),
     )
 
 
-def _folds_by_qr(rows: Rows, folding: FoldAssignment) -> FoldMoments:
-    parts = _merge_across_ranks(_sum_factors(rows, folding), folding.parts, rows.ranks)
+def _folds_by_qr(rows: Rows, assignment: FoldAssignment) -> FoldMoments:
+    parts = _merge_across_ranks(_sum_factors(rows, assignment), assignment.parts, rows.ranks)
     return FoldMoments(
         parts=[part.moments(rows.terms) for part in parts],
-        forward=folding.forward,
-        training=[sums.moments(rows.terms) for sums in _training_sums(parts, folding.forward)],
+        forward=assignment.forward,
+        training=[sums.moments(rows.terms) for sums in _training_sums(parts, assignment.forward)],
     )
 
 
-def _sum_grams(rows: Rows, folding: FoldAssignment) -> dict[int, GramSums]:
+def _sum_grams(rows: Rows, assignment: FoldAssignment) -> dict[int, GramSums]:
     """Sum this rank's rows of each part, about a shift taken from the part's first block."""
     shifts: dict[int, Tensor] = {}
     parts_in_progress: deque[int] = deque()  # `block_grams` takes blocks ahead of its results.
 
     def shifted_blocks() -> Iterator[tuple[Batch, Tensor]]:
-        for part, block in _join_short_blocks(folding.blocks_by_part(rows)):
+        for part, block in _join_short_blocks(assignment.blocks_by_part(rows)):
             if part not in shifts:
                 shifts[part] = rough_mean(block)
             parts_in_progress.append(part)
@@ -205,10 +205,10 @@ def _join_short_blocks(blocks: Iterator[tuple[int, Batch]]) -> Iterator[tuple[in
         yield part, join(left_over)
 
 
-def _sum_factors(rows: Rows, folding: FoldAssignment) -> dict[int, FactorSums]:
+def _sum_factors(rows: Rows, assignment: FoldAssignment) -> dict[int, FactorSums]:
     """Factor this rank's rows of each part by QR."""
     totals: dict[int, FactorSums] = {}
-    for part, block in folding.blocks_by_part(rows):
+    for part, block in assignment.blocks_by_part(rows):
         for start in range(0, len(block.x), QR_ROWS):
             sums = FactorSums.of(block.take(slice(start, start + QR_ROWS)))
             totals[part] = totals[part].merge(sums) if part in totals else sums

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.report.markup import Grid, Paragraph, Section, number, p_value
 from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD
-from lit_linreg.engine.stats.records import BIAS, STATISTICS, Array, FTest, HuberMetrics, Scored
+from lit_linreg.engine.stats.records import BIAS, STATISTICS, FTest, HuberMetrics, Scored
 from lit_linreg.errors import counted
 
 if TYPE_CHECKING:
@@ -69,9 +70,9 @@ def ranked_terms(results: Results, target: int, collapsed: dict[str, range]) -> 
     return np.lexsort((-np.abs(standardised_weights(results, target)), is_collapsed))
 
 
-def standardised_weights(results: Results, target: int) -> Array:
+def standardised_weights(results: Results, target: int) -> Floats:
     """Return each analytic weight times its term's standard deviation, so that sizes compare."""
-    weights: Array = results.analytic.weight[target] * results.traces.x_spread
+    weights: Floats = results.analytic.weight[target] * results.traces.x_spread
     return weights
 
 

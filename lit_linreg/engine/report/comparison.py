@@ -37,7 +37,7 @@ Part = Literal["target", "coefficient", "se", "rows", "score", "fit", "option"]
 
 FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
 LINE_STYLES = ("-", "--", ":")  # They alternate, so that a curve cannot hide an identical one.
-SMALLEST_GAP = 1e-20  # A log scale cannot show zero.
+SMALLEST_DRAWN_GAP = 1e-20  # A log scale cannot show zero.
 
 
 @dataclass(frozen=True)
@@ -303,7 +303,7 @@ def _plot_gap_curves(axes: "Axes", curves: dict[str, dict[int, float]]) -> None:
     labels = []
     for (name, gaps), style in zip(curves.items(), cycle(LINE_STYLES)):
         epochs = sorted(gaps)
-        heights = [max(gaps[epoch], SMALLEST_GAP) for epoch in epochs]
+        heights = [max(gaps[epoch], SMALLEST_DRAWN_GAP) for epoch in epochs]
         lines += axes.plot(epochs, heights, linestyle=style, marker="." if len(epochs) < 50 else "")
         labels.append(printable(name) if gaps else f"{printable(name)} (no curve)")
     axes.set_title("How far SGD is from the analytic solution")

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from lit_linreg.engine.files import CsvWriter, replacing, write_text
+from lit_linreg.engine.report.folder import RESULTS
 from lit_linreg.engine.stats.records import Scored, plain
 from lit_linreg.engine.terms.schema import Column, Schema
 
@@ -27,7 +28,7 @@ INFLUENCE = "influence.csv"
 
 def write_documents(folder: Path, results: Results, schema: Schema) -> None:
     """Write results.json, coefficients.csv and model.json into `folder`."""
-    write_json(folder / "results.json", results.to_dict())
+    write_json(folder / RESULTS, results.to_dict())
     with _csv_file(folder / "coefficients.csv") as writer:
         writer.write_frame(results.to_frame())
     write_json(folder / "model.json", _model_document(results, schema))

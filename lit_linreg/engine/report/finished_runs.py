@@ -16,7 +16,7 @@ from typing import Any
 import yaml
 
 from lit_linreg.engine.config import flags_of
-from lit_linreg.engine.report.folder import CONFIG
+from lit_linreg.engine.report.folder import CONFIG, RESULTS
 from lit_linreg.errors import InputError
 
 SPLITS = ("train", "val", "test")
@@ -138,7 +138,7 @@ def _run_folders(path: str | os.PathLike[str]) -> list[Path]:
     """Return the run that `path` is or belongs to, or else the runs directly inside `path`."""
     given = Path(path).expanduser()
     folder = given.parent if given.is_file() else given
-    if (folder / "results.json").is_file():
+    if (folder / RESULTS).is_file():
         return [folder]
     inside = [file.parent for file in given.glob("*/results.json")]
     if not inside:
@@ -176,7 +176,7 @@ def _from_model(model: Any, name: str) -> FinishedRun:
 
 
 def _from_folder(folder: Path, name: str) -> FinishedRun:
-    results = _read_mapping(folder / "results.json", json.loads)
+    results = _read_mapping(folder / RESULTS, json.loads)
     if isinstance(results.get("format"), int) and results["format"] > NEWEST_RESULTS_FORMAT:
         raise InputError(f"{folder} is from a newer lit-linreg than this one. Upgrade lit-linreg.")
     if not all(key in results for key in _REQUIRED_KEYS):

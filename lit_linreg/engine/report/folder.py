@@ -13,13 +13,14 @@ from lit_linreg.errors import InputError
 
 CHECKPOINT = "model.ckpt"
 CONFIG = "config.yaml"
+RESULTS = "results.json"
 LOCK = ".lock"
 # A run that stops before its first checkpoint leaves only these files, none of them worth keeping.
 _LEFTOVERS = (CONFIG, LOCK, "hparams.yaml", "events.out.tfevents.*", ".*.partial")
 _RUN_FILES = (
     *_LEFTOVERS,
     CHECKPOINT,
-    "results.json",
+    RESULTS,
     "model.json",
     "report.html",
     "coefficients.csv",
@@ -30,7 +31,7 @@ _RUN_FILES = (
 
 def is_run_file(path: Path) -> bool:
     """Return whether `path` is in a run's folder and has the name of a file that runs write."""
-    in_run = any((path.parent / name).is_file() for name in (CHECKPOINT, "results.json"))
+    in_run = any((path.parent / name).is_file() for name in (CHECKPOINT, RESULTS))
     return in_run and any(fnmatch(path.name.lower(), pattern) for pattern in _RUN_FILES)
 
 
@@ -91,9 +92,6 @@ def locked(folder: Path) -> Iterator[None]:
         with suppress(OSError):  # Windows cannot delete an open file, but `release` does so there.
             (folder / LOCK).unlink()
         lock.release()
-
-
-held = locked  # SHIM: use locked
 
 
 def _has_only_leftovers(folder: Path) -> bool:

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.report.coefficients import coefficient_section
 from lit_linreg.engine.report.markup import Grid, Paragraph, Section, as_text, number, text_lines
 from lit_linreg.engine.solvers.losses import LOSSES
-from lit_linreg.engine.stats.records import Array, CrossValidation, Metrics, RanOn
+from lit_linreg.engine.stats.records import CrossValidation, Metrics, RanOn
 from lit_linreg.errors import Note, counted, listing
 
 if TYPE_CHECKING:
@@ -232,7 +233,7 @@ def _folds_paragraph(cv: CrossValidation, target: int | None) -> Paragraph:
     return Paragraph(text)
 
 
-def _range_and_sd(values: Array) -> str:
+def _range_and_sd(values: Floats) -> str:
     extent = f"{number(values.min(), 3)} to {number(values.max(), 3)}"
     return f"{extent}, sd {number(values.std(ddof=1), 2)}"
 

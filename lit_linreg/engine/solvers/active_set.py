@@ -14,8 +14,7 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
-Indices = NDArray[np.intp]
+from lit_linreg.engine.array_types import Floats, Indices
 
 # This is added to the diagonal for a dependent term, so that it can be active with the others.
 JITTER = 1e-13
@@ -46,7 +45,7 @@ class ActiveSet:
         correlation: The vector c, shaped (p,).
     """
 
-    def __init__(self, gram: Array, correlation: Array) -> None:
+    def __init__(self, gram: Floats, correlation: Floats) -> None:
         self.weight = np.zeros(len(gram))
         self._gram = gram
         self._correlation = correlation
@@ -54,7 +53,7 @@ class ActiveSet:
         self._sign = np.zeros(len(gram))  # It is zero for a term that is not active.
         self._inverse = _ActiveInverse(gram)
 
-    def solve(self, threshold: Array, tolerance: float) -> Array:
+    def solve(self, threshold: Floats, tolerance: float) -> Floats:
         """Return the best weights (p,) for the given thresholds (p,).
 
         `tolerance` is the error allowed in the optimality conditions, for weights and a target of
@@ -78,13 +77,13 @@ class ActiveSet:
                 break
         return self.weight.copy()
 
-    def _optimality_error(self, threshold: Array) -> Array:
+    def _optimality_error(self, threshold: Floats) -> Floats:
         """Return minus half the gradient in the active weights, which is zero at the minimum."""
         active = self._inverse.active
-        error: Array = self._residual_correlation[active] - threshold[active] * self._sign[active]
+        error: Floats = self._residual_correlation[active] - threshold[active] * self._sign[active]
         return error
 
-    def _admit_terms(self, threshold: Array, slack: float) -> bool:
+    def _admit_terms(self, threshold: Floats, slack: float) -> bool:
         """Activate the terms whose correlation with the residual most exceeds their threshold.
 
         Return whether any term was activated.
@@ -101,7 +100,7 @@ class ActiveSet:
         self._sign[admitted] = np.sign(self._residual_correlation[admitted])
         return len(admitted) > 0
 
-    def _newton_step(self, threshold: Array) -> _Step:
+    def _newton_step(self, threshold: Floats) -> _Step:
         """Move the active weights towards their minimum, without letting any change its sign."""
         had_new_terms = bool((self.weight[self._inverse.active] == 0).any())
         # A new term that the step would move against its sign is removed, and the step redone.
@@ -129,8 +128,8 @@ class ActiveSet:
         return _Step.CUT_SHORT if crossing.any() else _Step.AT_MINIMUM
 
     def _best_stop(
-        self, active: Indices, error: Array, step: Array, crossing: NDArray[np.bool_]
-    ) -> Array:
+        self, active: Indices, error: Floats, step: Floats, crossing: NDArray[np.bool_]
+    ) -> Floats:
         """Return the active weights at the best of several points along the step.
 
         The points are those at which a weight reaches zero, and the end. A weight that has reached
@@ -140,11 +139,11 @@ class ActiveSet:
         share_at_zero = np.full(len(active), np.inf)
         share_at_zero[crossing] = np.minimum(-weight[crossing] / step[crossing], 1)
         shares = np.append(np.sort(share_at_zero[crossing])[:BREAKPOINTS], 1)[:, None]
-        stops: Array = np.where(shares >= share_at_zero, 0, weight + shares * step)
+        stops: Floats = np.where(shares >= share_at_zero, 0, weight + shares * step)
         moves = np.zeros((len(stops), len(self.weight)))
         moves[:, active] = stops - weight
         objective_change = ((moves @ self._gram) * moves).sum(1) - 2 * moves[:, active] @ error
-        best: Array = stops[objective_change.argmin()]
+        best: Floats = stops[objective_change.argmin()]
         return best
 
     def _deactivate(self, terms: Indices) -> None:
@@ -159,12 +158,12 @@ class _ActiveInverse:
     It is held as a square root M, with M'M equal to the inverse. The columns of M follow `active`.
     """
 
-    def __init__(self, gram: Array) -> None:
+    def __init__(self, gram: Floats) -> None:
         self.active: Indices = np.zeros(0, dtype=np.intp)
         self._gram = gram
         self._buffer = np.zeros_like(gram)  # M is its top left corner.
 
-    def times(self, vector: Array) -> Array:
+    def times(self, vector: Floats) -> Floats:
         """Return the inverse times `vector`."""
         root = self._buffer[: len(self.active), : len(self.active)]
         return (root @ vector) @ root
@@ -210,10 +209,10 @@ class _ActiveInverse:
         self.active = np.append(self.active[:place], np.roll(self.active[place + 1 :], 1))
 
 
-def _independent_cholesky(matrix: Array) -> tuple[Array, list[int]]:
+def _independent_cholesky(matrix: Floats) -> tuple[Floats, list[int]]:
     """Return the lower Cholesky factor and indices of the columns independent of earlier ones."""
     try:
-        lower: Array = np.linalg.cholesky(matrix).astype(np.float64)
+        lower: Floats = np.linalg.cholesky(matrix).astype(np.float64)
         if (lower.diagonal() ** 2 > DEPENDENT).all():
             return lower, list(range(len(matrix)))
     except np.linalg.LinAlgError:

@@ -15,11 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.linalg.decompositions import norms
 from lit_linreg.engine.linalg.folds import FoldMoments
 from lit_linreg.engine.linalg.moments import CONSTANT_SPREAD, Moments
 from lit_linreg.engine.linalg.threads import blas_threads
-from lit_linreg.engine.solvers.active_set import ActiveSet, Array
+from lit_linreg.engine.solvers.active_set import ActiveSet
 from lit_linreg.engine.solvers.error_bounds import term_digits
 from lit_linreg.engine.solvers.problem import Fit, PenaltyPath, Problem, ReferenceSolution
 
@@ -121,7 +122,7 @@ class LassoSolver:
             usable=problem.kept,
         )
 
-    def weights(self, alpha: float, tolerance: float = TOLERANCE) -> Array:
+    def weights(self, alpha: float, tolerance: float = TOLERANCE) -> Floats:
         """Return the best weights (p,) at the lasso strength `alpha`, in the data's units."""
         for _ in range(MAX_WARM_STARTS):
             self._alpha *= WARM_START_RATIO

@@ -1,8 +1,8 @@
 """The losses that a model can be fitted under: squared error, Huber's loss and the pinball loss.
 
-A `Loss` holds everything that the rest of the package needs to know about a loss, so that other
-code asks for a property, such as `is_quadratic`, and does not compare names. The reference solver
-of each loss is listed in `solve.SOLVERS`.
+Code that works with any loss asks the `Loss` for a property, such as `is_quadratic`. Only what is
+peculiar to one loss, such as the rounding at the pinball loss's corner, tests for its class. The
+reference solver of each loss is listed in `solve.SOLVERS`.
 """
 
 from abc import ABC, abstractmethod
@@ -91,8 +91,23 @@ class SquaredLoss(Loss):
         return self.curvature(residual, scale)
 
 
+class RobustLoss(Loss):
+    """A loss that gives outliers less influence, and is reported with a count of certain rows.
+
+    Attributes:
+        count_is_share: Whether that count is reported as a share of the rows' total weight.
+    """
+
+    is_quadratic = False
+    count_is_share: ClassVar[bool]
+
+    @abstractmethod
+    def count(self, residual: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
+        """Return the count (k,) for residuals (n, k) whose rows have the sample `weight` (n,)."""
+
+
 @dataclass(frozen=True)
-class HuberLoss(Loss):
+class HuberLoss(RobustLoss):
     """Huber's loss, which is quadratic for small residuals and linear for outliers.
 
     With s the scale and T the `HUBER_THRESHOLD`, the loss is
@@ -104,9 +119,9 @@ class HuberLoss(Loss):
 
     name = "huber"
     description = "Huber regression"
-    is_quadratic = False
     has_scale = True
     metric_names = ("huber", "outliers")
+    count_is_share = False
     converged_gap = 1e-9
 
     def value(self, residual: Tensor, scale: Tensor) -> Tensor:
@@ -122,9 +137,13 @@ class HuberLoss(Loss):
     def majorising_curvature(self, residual: Tensor, scale: Tensor) -> Tensor:
         return 2 * HUBER_THRESHOLD / residual.abs().maximum(HUBER_THRESHOLD * scale)
 
+    def count(self, residual: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
+        """Count the outliers, whatever their weights."""
+        return (residual.abs() > HUBER_THRESHOLD * scale).double().sum(0)
+
 
 @dataclass(frozen=True)
-class QuantileLoss(Loss):
+class QuantileLoss(RobustLoss):
     """The pinball loss, whose minimum predicts the given quantile of the target.
 
     `exact` is the pinball loss itself: `quantile * residual` for a positive residual, and
@@ -135,9 +154,9 @@ class QuantileLoss(Loss):
 
     name = "quantile"
     description = "quantile regression"
-    is_quadratic = False
     has_scale = False
     metric_names = ("pinball", "below")
+    count_is_share = True
     converged_gap = 1e-6
 
     quantile: float = 0.5
@@ -159,6 +178,10 @@ class QuantileLoss(Loss):
 
     def majorising_curvature(self, residual: Tensor, scale: Tensor) -> Tensor:
         return 1 / (2 * (scale + residual.hypot(scale)))
+
+    def count(self, residual: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
+        """Sum the weights of the rows that lie more than `scale` below the fit."""
+        return weight @ (residual < -scale).double()
 
 
 # The class of each loss by its name. Code that has only a name can read the class's attributes.

@@ -249,10 +249,6 @@ class Problem:
         )
         return excess + 2 * (self.threshold * fit.weight.abs() - correlation * fit.weight).sum(1)
 
-    def gap(self, fit: Fit, best: Fit) -> float:
-        """Return the largest `excess` of any target, relative to the MSE of predicting the mean."""
-        return float((self.excess(fit, best) / self.baseline).max())
-
     def coefficient_gap(self, fit: Fit, best: Fit) -> float:
         """Return the largest difference between the standardised weights of two fits.
 
@@ -302,6 +298,10 @@ class ReferenceSolution:
     scale: Tensor | None = None
     unit: Tensor | None = None
     passes: int | None = None
+
+    def gap(self, excess: Tensor) -> float:
+        """Return the worst target's gap, for a fit whose objective is `excess` (k,) above ours."""
+        return float((excess / self.baseline).max())
 
 
 @dataclass(frozen=True)

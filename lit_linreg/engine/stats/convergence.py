@@ -10,6 +10,7 @@ that are many standard errors off.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -32,6 +33,14 @@ ROBUST_ROUNDINGS = 10
 QUANTILE_SHARE = 1e-4
 
 
+class HistoryEntry(NamedTuple):
+    """Where SGD stood at one moment: its gap, and the first target's first weight and its bias."""
+
+    gap: float
+    weight: float
+    bias: float
+
+
 @dataclass(frozen=True)
 class Training:
     """The outcome of training by SGD or by a user's optimizer, as the final report needs it.
@@ -40,8 +49,7 @@ class Training:
         fit: The trained weights, in the data's units.
         epochs: The number of epochs that were trained.
         lr: The learning rate of the last epoch.
-        history: The gap, and the first target's first weight and bias, at the start and after each
-            epoch.
+        history: An entry for the starting weights, and one for each epoch.
         advice: A function that returns a sentence on why training fell short. If one rank calls it,
             every rank must.
         epsilon: The machine epsilon of the type that the weights were trained in.
@@ -51,7 +59,7 @@ class Training:
     fit: Fit
     epochs: int
     lr: float
-    history: list[list[float]]
+    history: list[HistoryEntry]
     advice: Callable[[], str]
     epsilon: float = EPSILON
     own: str | None = None
@@ -84,7 +92,7 @@ def judge_convergence(
         allowed = allowed_excess(problem, analytic.fit, minimum, training.epsilon)
     else:
         allowed = allowed_robust_excess(problem, analytic.fit, minimum, noise)
-    gap = float((excess / analytic.baseline).max())
+    gap = analytic.gap(excess)
     has_small_gap = gap <= converged_gap(problem)
     converged = has_small_gap and bool((excess <= allowed).all())
 

@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.linalg.rows import Batch, Rows, zeros
 from lit_linreg.engine.solvers.problem import Fit, Problem
 from lit_linreg.engine.solvers.ridge_path import search_ridge
 from lit_linreg.engine.stats.convergence import Training, converged_gap
-from lit_linreg.engine.stats.records import Array
 from lit_linreg.engine.terms.design_matrix import terms_along
 from lit_linreg.engine.terms.schema import Schema
 
@@ -46,15 +46,15 @@ class Sample:
     """
 
     split: str
-    x: Array
-    y: Array
-    weight: Array
-    analytic: Array
-    model: Array
-    row: Array
-    leverage: Array
+    x: Floats
+    y: Floats
+    weight: Floats
+    analytic: Floats
+    model: Floats
+    row: Floats
+    leverage: Floats
     even: NDArray[np.bool_]
-    y_mean: Array
+    y_mean: Floats
     mean_weight: float
 
 
@@ -70,9 +70,9 @@ class Curve:
     """
 
     column: str
-    x: Array
-    analytic: Array
-    model: Array
+    x: Floats
+    analytic: Floats
+    model: Floats
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,9 @@ class PenaltyTrace:
         criterion: The name of the method that estimated those errors.
     """
 
-    alphas: Array
-    weights: Array
-    scores: Array
+    alphas: Floats
+    weights: Floats
+    scores: Floats
     criterion: str
 
 
@@ -104,9 +104,9 @@ class InfluenceTable:
     """
 
     row: NDArray[np.int64]
-    residual: Array
-    leverage: Array
-    cooks_distance: Array
+    residual: Floats
+    leverage: Floats
+    cooks_distance: Floats
 
 
 @dataclass(frozen=True)
@@ -132,11 +132,11 @@ class Traces:
 
     train: Sample
     held_out: Sample | None
-    gaps: Array
+    gaps: Floats
     converged_gap: float
-    path: Array
-    x_mean: Array
-    x_spread: Array
+    path: Floats
+    x_mean: Floats
+    x_spread: Floats
     curvature: float
     penalty: PenaltyTrace | None
     groups: dict[str, range]

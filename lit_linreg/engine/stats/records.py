@@ -8,10 +8,9 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
-Array = NDArray[np.float64]
+from lit_linreg.engine.array_types import Floats
 
 # The name of the bias wherever it is listed among the terms.
 BIAS = "(bias)"
@@ -34,10 +33,10 @@ class Metrics:
             NaN for a constant target.
     """
 
-    mse: Array
-    rmse: Array
-    mae: Array
-    r2: Array
+    mse: Floats
+    rmse: Floats
+    mae: Floats
+    r2: Floats
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,8 @@ class QuantileMetrics(Metrics):
         below: (targets,) The weighted share of the rows whose target is below its prediction.
     """
 
-    pinball: Array
-    below: Array
+    pinball: Floats
+    below: Floats
 
 
 @dataclass(frozen=True)
@@ -62,11 +61,11 @@ class HuberMetrics(Metrics):
         outliers: (targets,) The number of rows whose residual is beyond Huber's threshold.
     """
 
-    huber: Array
-    outliers: Array
+    huber: Floats
+    outliers: Floats
 
 
-def metrics_record(scores: dict[str, Array]) -> Metrics:
+def metrics_record(scores: dict[str, Floats]) -> Metrics:
     """Return scores that are given by name as the `Metrics` class that has those fields."""
     if "pinball" in scores:
         return QuantileMetrics(**scores)
@@ -98,13 +97,13 @@ class Scored:
         original_units: The scores of each split in the units of y, with NaN and None likewise.
     """
 
-    weight: Array
-    bias: Array
+    weight: Floats
+    bias: Floats
     train: Metrics
     val: Metrics | None
     test: Metrics | None
-    objective: Array | None = field(default=None, kw_only=True)
-    smearing: Array | None = field(default=None, kw_only=True)
+    objective: Floats | None = field(default=None, kw_only=True)
+    smearing: Floats | None = field(default=None, kw_only=True)
     original_units: dict[str, Metrics] | None = field(default=None, kw_only=True)
 
 
@@ -201,29 +200,29 @@ class AnalyticResult(Scored):
     standard_errors: str | None = None
     degrees_of_freedom: int | None = None
     clusters: int | None = None
-    weight_se: Array | None = None
-    weight_t: Array | None = None
-    weight_p: Array | None = None
-    weight_lower: Array | None = None
-    weight_upper: Array | None = None
-    bias_se: Array | None = None
-    bias_t: Array | None = None
-    bias_p: Array | None = None
-    bias_lower: Array | None = None
-    bias_upper: Array | None = None
-    residual_sd: Array | None = None
-    adjusted_r2: Array | None = None
-    f_statistic: Array | None = None
-    f_p: Array | None = None
-    duality_gap: Array | None = None
+    weight_se: Floats | None = None
+    weight_t: Floats | None = None
+    weight_p: Floats | None = None
+    weight_lower: Floats | None = None
+    weight_upper: Floats | None = None
+    bias_se: Floats | None = None
+    bias_t: Floats | None = None
+    bias_p: Floats | None = None
+    bias_lower: Floats | None = None
+    bias_upper: Floats | None = None
+    residual_sd: Floats | None = None
+    adjusted_r2: Floats | None = None
+    f_statistic: Floats | None = None
+    f_p: Floats | None = None
+    duality_gap: Floats | None = None
     passes: int | None = None
-    scale: Array | None = None
+    scale: Floats | None = None
     tests: list["FTest"] = field(default_factory=list)
-    vif: Array | None = None
+    vif: Floats | None = None
     breusch_pagan: "ResidualTest | None" = None
     reset: "ResidualTest | None" = None
     influential: list[list["InfluentialRow"]] | None = None
-    within_r2: Array | None = None
+    within_r2: Floats | None = None
     singletons: int | None = None
 
 
@@ -255,9 +254,9 @@ class FTest:
     """
 
     hypothesis: str
-    f: Array
+    f: Floats
     df: int
-    p: Array
+    p: Floats
     factor: str | None = None
 
 
@@ -265,9 +264,9 @@ class FTest:
 class ResidualTest:
     """A test of the residuals: its statistic, degrees of freedom and p-value for each target."""
 
-    statistic: Array
-    df: Array
-    p: Array
+    statistic: Floats
+    df: Floats
+    p: Floats
 
 
 @dataclass(frozen=True)

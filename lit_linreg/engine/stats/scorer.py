@@ -16,8 +16,8 @@ from torchmetrics import Metric
 from lit_linreg.engine.linalg.moments import CONSTANT_SPREAD
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import Batch, zeros
-from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD, HuberLoss, Loss, SquaredLoss
-from lit_linreg.engine.terms.formula import in_own_units
+from lit_linreg.engine.solvers.losses import Loss, RobustLoss, SquaredLoss
+from lit_linreg.engine.terms.formula import in_original_units
 from lit_linreg.engine.terms.schema import Schema
 
 # A divisor that stands in for a total weight of zero, so that empty sums stay finite.
@@ -73,7 +73,7 @@ class Scorer:
 
         is_distributed = ranks.size > 1
         lacks_scale = loss.has_scale and scale is None
-        if loss.metric_names and not lacks_scale:
+        if isinstance(loss, RobustLoss) and not lacks_scale:
             scale = zeros(targets) if scale is None else scale
             self._sums: RegressionMetrics = RobustMetrics(loss, scale.repeat(fits), is_distributed)
         else:
@@ -93,8 +93,8 @@ class Scorer:
         if self._units is not None:
             originals = self._units.schema.originals
             by_fit = predicted.unflatten(1, self._units.smearing.shape)  # (n, fits, k)
-            predicted = in_own_units(originals, by_fit, self._units.smearing).flatten(1)
-            y = in_own_units(originals, y)
+            predicted = in_original_units(originals, by_fit, self._units.smearing).flatten(1)
+            y = in_original_units(originals, y)
         if self._fits > 1:
             y = column_major(y, copies=self._fits)
         self._sums.update(predicted, y, batch.weight)
@@ -212,7 +212,7 @@ class RobustMetrics(RegressionMetrics):
     scale: Tensor
     robust_sums: Tensor  # (3, k): the weight, the loss, and the outliers or the weight below
 
-    def __init__(self, loss: Loss, scale: Tensor, sync_on_compute: bool = True) -> None:
+    def __init__(self, loss: RobustLoss, scale: Tensor, sync_on_compute: bool = True) -> None:
         super().__init__(len(scale), sync_on_compute)
         self._loss = loss
         self.register_buffer("scale", scale, persistent=False)
@@ -223,10 +223,7 @@ class RobustMetrics(RegressionMetrics):
         residual = y - predicted
         weight = torch.ones_like(y[:, 0]) if weight is None else weight
         loss = weight @ self._loss.exact(residual, self.scale)
-        if isinstance(self._loss, HuberLoss):
-            count = (residual.abs() > HUBER_THRESHOLD * self.scale).double().sum(0)
-        else:
-            count = weight @ (residual < -self.scale).double()
+        count = self._loss.count(residual, self.scale, weight)
         batch_sums = torch.stack([weight.sum().expand_as(loss), loss, count])
         self.robust_sums = self.robust_sums + batch_sums
 
@@ -238,5 +235,5 @@ class RobustMetrics(RegressionMetrics):
     def compute(self) -> dict[str, Tensor]:
         weight, loss, count = self.robust_sums
         loss_name, count_name = self._loss.metric_names
-        reported_count = count if isinstance(self._loss, HuberLoss) else count / weight
+        reported_count = count / weight if self._loss.count_is_share else count
         return super().compute() | {loss_name: loss / weight, count_name: reported_count}

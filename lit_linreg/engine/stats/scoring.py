@@ -242,8 +242,8 @@ def cross_validate(
     The folds keep the alphas of `problem`, and `scale` is the result of `scoring_scale`. The scores
     are None unless the user asked for folds.
     """
-    folding = data.folding
-    if folding is None or not folding.asked:
+    fold_assignment = data.fold_assignment
+    if fold_assignment is None or not fold_assignment.asked:
         return None, []
     folds = data.folds()
 
@@ -251,13 +251,13 @@ def cross_validate(
     undetermined = torch.zeros_like(problem.kept)  # (p,) terms that some fold cannot estimate
     for moments, (training_parts, held_out) in zip(folds.training, folds.splits(), strict=True):
         fold_problem = rebuild_problem(problem, moments)
-        fit = _solve_fold(fold_problem, folding.rows_in(data.train, training_parts))
+        fit = _solve_fold(fold_problem, fold_assignment.rows_in(data.train, training_parts))
         fits[held_out] = fit.to(data.train.ranks.device)
         undetermined |= (moments.x_spread == 0) & (problem.moments.x_spread > 0)
         if not problem.penalised:
             undetermined |= problem.kept & ~fold_problem.kept
 
-    scorers = _score_held_out_rows(data.train, folding, fits, problem.loss, scale)
+    scorers = _score_held_out_rows(data.train, fold_assignment, fits, problem.loss, scale)
     pooled = Scorer(data.train.targets, data.train.ranks, loss=problem.loss, scale=scale)
     for scorer in scorers.values():
         pooled.merge(scorer)
@@ -269,7 +269,7 @@ def cross_validate(
         metrics_of_fit(pooled.compute()),
         rows=sum(fold.rows for fold in per_fold),
         folds=len(per_fold),
-        split=folding.order,
+        split=fold_assignment.order,
         optimistic=problem.path is not None,
         per_fold=per_fold,
     )
@@ -287,11 +287,15 @@ def _solve_fold(problem: Problem, rows: Rows) -> Fit:
 
 
 def _score_held_out_rows(
-    rows: Rows, folding: FoldAssignment, fits: dict[int, Fit], loss: Loss, scale: Tensor | None
+    rows: Rows,
+    fold_assignment: FoldAssignment,
+    fits: dict[int, Fit],
+    loss: Loss,
+    scale: Tensor | None,
 ) -> dict[int, Scorer]:
     """Score each part of the rows with the fit that held it out, all in one pass."""
     scorers = {part: Scorer(rows.targets, rows.ranks, loss=loss, scale=scale) for part in fits}
-    for part, block in folding.blocks_by_part(rows):
+    for part, block in fold_assignment.blocks_by_part(rows):
         if part in fits:
             predicted = torch.cat([fits[part](piece.x) for piece in block.pieces()])
             # The targets are laid out as in the scoring pass, since the layout affects rounding.

@@ -66,7 +66,7 @@ class Dataset:
             the splits, and not in one for each.
         train_gram: The Gram matrix of the training rows, if it was summed while they were checked.
             It saves `moments` a pass.
-        folding: How the training rows are divided into folds, or None for a user's own loader.
+        fold_assignment: How the training rows are divided into folds. A user's loader has none.
         absorbed: The absorbed fixed effects, if any. They are already subtracted from all rows.
         has_row_numbers: Whether each row's position in the input is known. A user's sampler may
             hide it.
@@ -86,7 +86,7 @@ class Dataset:
     loaders: dict[SplitName, Iterable[Batch]] = field(default_factory=dict)
     is_streamed: bool = False
     train_gram: ShiftedGram | None = None
-    folding: FoldAssignment | None = None
+    fold_assignment: FoldAssignment | None = None
     absorbed: Absorbed | None = None
     has_row_numbers: bool = True
     gives_vectors: bool = False
@@ -106,7 +106,7 @@ class Dataset:
     @property
     def has_folds(self) -> bool:
         """Whether the user asked for cross-validation."""
-        return self.folding is not None and self.folding.asked
+        return self.fold_assignment is not None and self.fold_assignment.asked
 
     def folds(self) -> FoldMoments:
         """Return the moments of the folds of the training rows. Every rank must call this.
@@ -133,15 +133,15 @@ class Dataset:
 
     @cached_property
     def _folds(self) -> FoldMoments:
-        if self.folding is None:
+        if self.fold_assignment is None:
             return FoldMoments.interleaved(self.train, DEFAULT_FOLDS)
-        parts = self.folding.parts
+        parts = self.fold_assignment.parts
         if parts * (self.train.terms + self.train.targets) ** 2 > MAX_ENTRIES:
             raise InputError(
                 f"The sums of {parts:,} folds of {self.train.terms:,} terms would take over 2 GB. "
                 "Lower --data.folds."
             )
-        return measure_folds(self.train, self.folding, careful=self._is_small)
+        return measure_folds(self.train, self.fold_assignment, careful=self._is_small)
 
     @property
     def _is_small(self) -> bool:

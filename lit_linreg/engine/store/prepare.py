@@ -98,7 +98,7 @@ def prepare_dataset(
         loaders=loaders,
         is_streamed=is_streamed,
         train_gram=train_gram,
-        folding=_folding(storage.partition),
+        fold_assignment=_assign_folds(storage.partition),
         absorbed=absorbed,
     )
 
@@ -159,7 +159,7 @@ def _with_progress(batches: Iterable[Batch], rows: int) -> Iterable[Batch]:
     return batches
 
 
-def _folding(partition: Partition) -> FoldAssignment:
+def _assign_folds(partition: Partition) -> FoldAssignment:
     return FoldAssignment(
         parts=partition.parts,
         part_of=lambda row: torch.from_numpy(partition.part_of(row.numpy())),

@@ -19,6 +19,7 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
+from lit_linreg.engine.array_types import Indices
 from lit_linreg.engine.linalg.conversion import LARGEST, Matrix, as_tensor
 from lit_linreg.engine.linalg.gram import ShiftedGram
 from lit_linreg.engine.linalg.rows import Batch, block_rows
@@ -29,7 +30,7 @@ from lit_linreg.engine.tables.describe import cluster_notes
 from lit_linreg.engine.tables.encode import EncodedRows, encode_spans
 from lit_linreg.engine.tables.provenance import Provenance, RowMask
 from lit_linreg.engine.tables.scan import ScannedTable
-from lit_linreg.engine.tables.split import Indices, Partition, Split, SplitName
+from lit_linreg.engine.tables.split import Partition, Split, SplitName
 from lit_linreg.engine.tables.split_by import partition_arrays
 from lit_linreg.engine.terms.ids import Ids
 from lit_linreg.engine.terms.schema import Schema
@@ -227,7 +228,7 @@ def store_arrays(data: Matrices, split: Split, split_keys: Indices | None, name:
         clusters=[] if data.cluster is None else [data.cluster_count],
         checksum=xxhash.xxh3_64_hexdigest(b"".join(digests)),
         notes=notes,
-        stretches=[] if data.weight is None else [RowMask.of("x", 0, data.weight.numpy() > 0)],
+        masks=[] if data.weight is None else [RowMask.of("x", 0, data.weight.numpy() > 0)],
         held_out=partition.checksum,
     )
     return Store(

@@ -13,7 +13,7 @@ from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Role
 from lit_linreg.engine.terms.language.compile_formula import parse_formula, parse_where
 from lit_linreg.engine.terms.language.formula_parser import COMPARISONS, Node
-from lit_linreg.engine.terms.schema import Kind, Schema, check_size
+from lit_linreg.engine.terms.schema import ColumnKind, Schema, check_size
 from lit_linreg.errors import InputError, listing
 
 ColumnsByRole = dict[Role, list[str]]
@@ -43,7 +43,7 @@ class Assignment:
     formula: Node | None = None
     named_features: Sequence[str] = ()
     dot_features: Sequence[str] = ()
-    known_kinds: Mapping[str, Kind] = field(default_factory=dict)
+    known_kinds: Mapping[str, ColumnKind] = field(default_factory=dict)
     keep: Sequence[str] = ()
 
     @property
@@ -144,7 +144,7 @@ def roles_for_model(
         columns[Role.WEIGHT] = [schema.sample_weight]
 
     trained = {column.name: column.kind for column in (*schema.other_columns, *schema.columns)}
-    kinds: dict[str, Kind] = {}
+    kinds: dict[str, ColumnKind] = {}
     for role in (Role.FEATURE, Role.TARGET, Role.WEIGHT):
         kinds |= {name: trained.get(name, "number") for name in columns[role]}
     known_names = [*trained, *kinds]

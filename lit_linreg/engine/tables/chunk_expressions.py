@@ -15,8 +15,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.linalg.conversion import LARGEST, as_tensor
-from lit_linreg.engine.tables.cells.column_parser import ColumnParser, Floats
+from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.cells.profile import Profile
 from lit_linreg.engine.tables.readers.chunk import Chunk
 from lit_linreg.engine.terms.formula import MISSING_LEVEL

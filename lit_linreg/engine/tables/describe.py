@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_linreg.engine.tables.cells.column_parser import Floats
+from lit_linreg.engine.array_types import Floats, Indices
 from lit_linreg.engine.tables.cells.suspects import id_notes
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.scan import ScannedTable
-from lit_linreg.engine.tables.split import Indices, Partition
+from lit_linreg.engine.tables.split import Partition
 from lit_linreg.errors import Note, counted, listing
 
 # Dates run backwards if the correlation of their ranks with the row numbers is below this.
@@ -41,7 +41,7 @@ def describe_table(
             *_suspicious_value_notes(table),
             *later_notes,
         ],
-        stretches=list(table.masks.values()),
+        masks=list(table.masks.values()),
         held_out=partition.checksum,
     )
 

@@ -15,17 +15,18 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lit_linreg.engine.array_types import Floats, Indices
 from lit_linreg.engine.linalg.conversion import as_tensor
 from lit_linreg.engine.linalg.gram import ShiftedGram, shifted_gram
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import Batch, Rows
-from lit_linreg.engine.tables.cells.column_parser import ColumnParser, Floats
+from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.cells.text import LevelCodes
 from lit_linreg.engine.tables.chunk_expressions import ChunkCells
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.readers.chunk import Chunk
 from lit_linreg.engine.tables.scan import ScannedTable
-from lit_linreg.engine.tables.split import Indices, Partition, PositionalPartition, Split
+from lit_linreg.engine.tables.split import Partition, PositionalPartition, Split
 from lit_linreg.engine.terms.schema import Schema
 
 Array = TypeVar("Array", NDArray[Any], Tensor)

@@ -15,14 +15,14 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
+from lit_linreg.engine.array_types import Indices, Integers
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.cells.text import Labels, is_text, says_missing
 from lit_linreg.engine.tables.readers.chunk import Chunk
 from lit_linreg.engine.tables.readers.header import tidy
 from lit_linreg.engine.tables.roles import Role
-from lit_linreg.engine.tables.split import Indices
 from lit_linreg.engine.terms.formula import level_name
-from lit_linreg.engine.terms.ids import Ids, Integers, Texts
+from lit_linreg.engine.terms.ids import Ids, Texts
 from lit_linreg.errors import InputError, Note, listing
 
 T = TypeVar("T", bound=np.generic)

@@ -27,7 +27,7 @@ from lit_linreg.engine.tables.cells.text import is_text, mask_na_values
 from lit_linreg.engine.tables.readers.chunk import Chunk, cell_text
 from lit_linreg.engine.tables.readers.header import Header, name_list
 from lit_linreg.engine.tables.readers.source import Source
-from lit_linreg.engine.terms.schema import Kind, Mark, Notation, Schema
+from lit_linreg.engine.terms.schema import ColumnKind, Mark, Notation, Schema
 from lit_linreg.errors import Note, listing
 
 # The value of --data.na_values.
@@ -196,7 +196,7 @@ def _needs_text(profile: Profile, has_decimal_commas: bool) -> bool:
 def column_parsers(
     source: Source,
     profiles: Mapping[str, Profile],
-    kinds: Mapping[str, Kind],
+    kinds: Mapping[str, ColumnKind],
     na_values: Mapping[str, tuple[str, ...]],
     locale: Locale,
     *,

@@ -15,15 +15,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
+from lit_linreg.engine.array_types import Floats, Indices
 from lit_linreg.engine.linalg.ranks import Ranks, collect_shares
-from lit_linreg.engine.tables.cells.column_parser import ColumnParser, Floats
+from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.cells.text import LevelCodes, is_text, merged_spellings, sorted_levels
 from lit_linreg.engine.tables.chunk_expressions import ChunkCells, evaluate_or_refuse
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.readers.header import name_key
 from lit_linreg.engine.tables.roles import Role
 from lit_linreg.engine.tables.scan import ScannedTable
-from lit_linreg.engine.tables.split import Indices, Partition
+from lit_linreg.engine.tables.split import Partition
 from lit_linreg.engine.terms.fixed_effects import unseen_levels
 from lit_linreg.engine.terms.formula import MISSING_LEVEL, Factor, Formula, Levels, level_name
 from lit_linreg.engine.terms.ids import UNSEEN

@@ -28,7 +28,7 @@ from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Missing, Role
 from lit_linreg.engine.terms.formula import Formula
 from lit_linreg.engine.terms.language.compile_formula import draft_formula
-from lit_linreg.engine.terms.schema import Kind, Notation, Schema, check_size
+from lit_linreg.engine.terms.schema import ColumnKind, Notation, Schema, check_size
 from lit_linreg.errors import InputError, Note, listing
 
 
@@ -257,7 +257,9 @@ class _Planner:
         )
         return self._profiles
 
-    def plan(self, roles: Assignment, kinds: Mapping[str, Kind], formula: Formula | None) -> Plan:
+    def plan(
+        self, roles: Assignment, kinds: Mapping[str, ColumnKind], formula: Formula | None
+    ) -> Plan:
         """Return a plan without notes, given the kind of each column that is read as values."""
         value_parsers = column_parsers(
             self._source,
@@ -313,14 +315,14 @@ def _features_flag(roles: Assignment) -> str:
     return "--data.features" if roles.formula is None else "--data.formula"
 
 
-def _count_terms(kind: Kind, profile: Profile) -> int:
+def _count_terms(kind: ColumnKind, profile: Profile) -> int:
     """Return how many terms a feature makes at least: for labels, one fewer than the levels."""
     return max(1, len(profile.labels) - 1) if kind == "label" else 1
 
 
 def _infer_kinds(
     source: Source, roles: Assignment, profiles: dict[str, Profile]
-) -> dict[str, Kind]:
+) -> dict[str, ColumnKind]:
     """Return the kind of each profiled column of a new fit.
 
     The cells decide, unless the role demands numbers. A target does so if there is no formula.

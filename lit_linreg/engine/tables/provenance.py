@@ -57,7 +57,7 @@ class Provenance:
         checksum: A checksum of the values.
         notes: What to tell the user about the data.
         excluded: The number of rows that fail `--data.where`. They do not count as dropped.
-        stretches: The masks of the whole input, in order. If there are none, every row is used.
+        masks: The masks of the whole input, in order. If there are none, every row is used.
         held_out: Under a split by group or time, a checksum of which rows are held out.
         recipe: For synthetic rows, a checksum of the generator's inputs. It identifies the rows in
             place of `checksum`, because different CPUs round them differently.
@@ -70,7 +70,7 @@ class Provenance:
     checksum: str = ""
     notes: list[Note] = field(default_factory=list)
     excluded: int = 0
-    stretches: list[RowMask] = field(default_factory=list)
+    masks: list[RowMask] = field(default_factory=list)
     held_out: str = ""
     recipe: str = ""
 
@@ -78,39 +78,39 @@ class Provenance:
     def from_dict(cls, saved: dict[str, Any]) -> Self:
         """Rebuild a provenance from the result of `dataclasses.asdict`."""
         notes = [Note(**note) for note in saved["notes"]]
-        stretches = [RowMask(**mask) for mask in saved["stretches"]]
-        return cls(**{**saved, "notes": notes, "stretches": stretches})
+        masks = [RowMask(**mask) for mask in saved["masks"]]
+        return cls(**{**saved, "notes": notes, "masks": masks})
 
     def input_rows(self, row: NDArray[np.int64]) -> NDArray[np.int64]:
         """Convert numbers among the used rows, from 0, to numbers among the input's rows, from 1.
 
         If the input has several files, the count runs on from one file to the next.
         """
-        if not self.stretches:
+        if not self.masks:
             return row + 1
         mask_of_row = np.searchsorted(self._used_before, row, side="right") - 1
         numbers = np.empty_like(row)
         for index in np.unique(mask_of_row):
             in_mask = mask_of_row == index
-            positions = self.stretches[index].positions()[row[in_mask] - self._used_before[index]]
+            positions = self.masks[index].positions()[row[in_mask] - self._used_before[index]]
             numbers[in_mask] = self._rows_before[index] + positions + 1
         return numbers
 
     def describe_row(self, row: int) -> str:
         """Name a used row for a message: `row 17`, or with several files, `b.csv, row 3`."""
         number = int(self.input_rows(np.array([row]))[0])
-        if len({mask.file for mask in self.stretches}) < 2:
+        if len({mask.file for mask in self.masks}) < 2:
             return f"row {number}"
         index = int(np.searchsorted(self._rows_before, number)) - 1
-        mask = self.stretches[index]
+        mask = self.masks[index]
         return f"{mask.file}, row {mask.first + number - self._rows_before[index]}"
 
     @cached_property
     def _rows_before(self) -> NDArray[np.int64]:
         """The number of input rows that precede each mask."""
-        return np.cumsum([0, *(mask.size for mask in self.stretches)])
+        return np.cumsum([0, *(mask.size for mask in self.masks)])
 
     @cached_property
     def _used_before(self) -> NDArray[np.int64]:
         """The number of used rows that precede each mask."""
-        return np.cumsum([0, *(mask.used for mask in self.stretches)])
+        return np.cumsum([0, *(mask.used for mask in self.masks)])

@@ -18,11 +18,11 @@ from typing import NamedTuple
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
+from lit_linreg.engine.array_types import Floats, Indices, Mask
 from lit_linreg.engine.linalg.conversion import LARGEST
 from lit_linreg.engine.linalg.ranks import Ranks, collect_shares
-from lit_linreg.engine.tables.cells.column_parser import ColumnParser, Floats
+from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.cells.suspects import Extremes, looks_like_id
 from lit_linreg.engine.tables.groups import Groups, read_groups
 from lit_linreg.engine.tables.plan import Plan
@@ -30,13 +30,11 @@ from lit_linreg.engine.tables.provenance import RowMask
 from lit_linreg.engine.tables.readers.chunk import CellError, Chunk
 from lit_linreg.engine.tables.readers.header import name_key
 from lit_linreg.engine.tables.roles import ID_ROLES, Role
-from lit_linreg.engine.tables.split import Indices
 from lit_linreg.engine.terms.formula import MISSING_LEVEL
 from lit_linreg.engine.terms.ids import Ids
 from lit_linreg.engine.terms.schema import MAX_TERMS
 from lit_linreg.errors import InputError, Note, listing
 
-Mask = NDArray[np.bool_]
 ChunkConsumer = Callable[[Iterable[Chunk]], None]
 # A chunk is identified by its file and by the number of the file's data rows that precede it.
 ChunkKey = tuple[str, int]

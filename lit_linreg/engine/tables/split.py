@@ -20,12 +20,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from lit_linreg.engine.array_types import Indices
 from lit_linreg.engine.linalg.folds import DEFAULT_FOLDS
 from lit_linreg.errors import InputError, Note, counted
 
 Order = Literal["random", "ordered", "group", "time"]
 SplitName = Literal["train", "val", "test"]
-Indices = NDArray[np.int64]
 
 MAX_FOLDS = 10_000
 SHUFFLE_ROUNDS = 4

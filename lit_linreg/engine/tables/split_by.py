@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.linalg.folds import DEFAULT_FOLDS
-from lit_linreg.engine.tables.cells.column_parser import ColumnParser, Floats
+from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.groups import read_groups
 from lit_linreg.engine.tables.roles import Role
 from lit_linreg.engine.tables.scan import ScannedTable

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from scipy.interpolate import BSpline
 from scipy.linalg import eigh_tridiagonal
 
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
+from lit_linreg.engine.array_types import Floats, Integers
 
 # Values are taken this many at a time, so that the Lanczos vectors stay in the cache.
 PIECE = 2**14

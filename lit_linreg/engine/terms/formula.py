@@ -346,7 +346,7 @@ class Original:
         return logged.exp() * smearing - self.shift
 
 
-def in_own_units(
+def in_original_units(
     originals: Sequence[Original | None], logs: Tensor, smearing: Tensor | None = None
 ) -> Tensor:
     """Convert each logarithmic target in `logs` (..., targets) back to its original units.

@@ -15,7 +15,8 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-Integers = NDArray[np.int64]
+from lit_linreg.engine.array_types import Integers
+
 Texts = NDArray[np.object_]
 
 UNSEEN = -1  # The code of a level or an id that is not known.

@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.terms.bases import (
     Quadrature,
     Quantiles,
@@ -24,8 +24,6 @@ from lit_linreg.engine.terms.formula import Factor, Levels, Polynomial, Spline, 
 from lit_linreg.engine.terms.schema import MAX_TERMS, Column
 from lit_linreg.engine.terms.tensor_expressions import Expression, lists_to_tuples
 from lit_linreg.errors import InputError, counted, listing
-
-Floats = NDArray[np.float64]
 
 
 class Learner(Protocol):

@@ -21,7 +21,7 @@ from lit_linreg.engine.terms.formula import (
 from lit_linreg.engine.terms.tensor_expressions import columns_in
 from lit_linreg.errors import InputError, listing
 
-Kind = Literal["number", "date", "label"]
+ColumnKind = Literal["number", "date", "label"]
 Mark = Literal[".", ","]  # the decimal mark
 
 # A dense solve holds several (terms, terms) matrices, which take 200 MB each at this size.
@@ -60,7 +60,7 @@ class Column:
     """
 
     name: str
-    kind: Kind = "number"
+    kind: ColumnKind = "number"
     fill: float | None = None
     day_first: bool | None = None
     levels: tuple[str, ...] = ()

@@ -14,7 +14,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from lit_linreg.engine.linalg.effects.level_sums import Integers, LevelSums
+from lit_linreg.engine.array_types import Integers
+from lit_linreg.engine.linalg.effects.level_sums import LevelSums
 
 # For absorbed columns (i, j): the connected set of each level of i, and of each level of j.
 Sets = dict[tuple[int, int], tuple[Integers, Integers]]

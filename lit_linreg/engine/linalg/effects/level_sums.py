@@ -11,15 +11,12 @@ from itertools import combinations
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
 
+from lit_linreg.engine.array_types import Floats, Integers
 from lit_linreg.engine.linalg.rows import Batch, Rows, zeros
 from lit_linreg.engine.linalg.single_group import SingleGroupTerms
-
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
 
 PENDING_ROWS = 2**22  # This many rows' pairs of levels are held before repeated pairs are merged.
 

@@ -25,8 +25,9 @@ import torch
 from scipy import linalg, sparse
 from scipy.sparse.csgraph import connected_components
 
+from lit_linreg.engine.array_types import Floats, Integers
 from lit_linreg.engine.linalg.effects.degrees_of_freedom import Sets
-from lit_linreg.engine.linalg.effects.level_sums import Floats, Integers, LevelSums
+from lit_linreg.engine.linalg.effects.level_sums import LevelSums
 
 # The iteration aims for this error in the effects, as a share of each variable's spread.
 TOLERANCE = 1e-13

@@ -10,8 +10,8 @@ from matplotlib.axis import Axis
 from matplotlib.ticker import NullLocator
 from numpy.typing import NDArray
 
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.stats.plot_data import Sample
-from lit_linreg.engine.stats.records import Array
 from lit_linreg.errors import printable
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def format_log_axis(axis: Axis) -> None:
     axis.set_minor_locator(NullLocator())
 
 
-def scatter(axes: Axes, x: Array, y: Array, color: str = "C0", label: str | None = None) -> None:
+def scatter(axes: Axes, x: Floats, y: Floats, color: str = "C0", label: str | None = None) -> None:
     """Draw a dot for each point.
 
     With 100 points or more the dots are small and translucent. Isolated points are then drawn
@@ -78,7 +78,7 @@ def scatter(axes: Axes, x: Array, y: Array, color: str = "C0", label: str | None
         axes.scatter(x[isolated], y[isolated], s=30, color=color)
 
 
-def _is_isolated(values: Array) -> NDArray[np.bool_]:
+def _is_isolated(values: Floats) -> NDArray[np.bool_]:
     order = values.argsort()
     gaps = np.diff(values[order].astype(float))
     is_wide = np.r_[True, gaps > ISOLATED_DISTANCE * gaps.sum(), True]

@@ -18,10 +18,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.report.plots import predictions, solution
 from lit_linreg.engine.report.plots.axes import STYLE, scatter, shorten
 from lit_linreg.engine.solvers.losses import LOSSES
-from lit_linreg.engine.stats.records import Array
 
 if TYPE_CHECKING:
     from lit_linreg.engine.results import Results
@@ -44,7 +44,7 @@ def draw_figures(results: Results) -> dict[str, RgbImage]:
     return images
 
 
-def draw_frames(results: Results, lines: dict[int, Array]) -> dict[int, RgbImage]:
+def draw_frames(results: Results, lines: dict[int, Floats]) -> dict[int, RgbImage]:
     """Draw an animation of SGD's fitted line for a model of one column, and return it by epoch.
 
     Args:

@@ -14,9 +14,9 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator
 from scipy import special
 
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.report.plots.axes import describe_rows, scatter, set_labels, shorten
 from lit_linreg.engine.stats.plot_data import EXTREMES, Sample
-from lit_linreg.engine.stats.records import Array
 
 if TYPE_CHECKING:
     from lit_linreg.engine.results import Results
@@ -203,8 +203,8 @@ def _label_points(axes: Axes, points: list[tuple[float, float]], labels: list[st
         )
 
 
-def _weighted_residuals(sample: Sample) -> Array:
+def _weighted_residuals(sample: Sample) -> Floats:
     """Return the first target's residuals, each rescaled as if its row had the mean weight."""
-    residuals: Array = sample.y[:, 0] - sample.analytic[:, 0]
+    residuals: Floats = sample.y[:, 0] - sample.analytic[:, 0]
     residuals *= np.sqrt(sample.weight / sample.mean_weight)
     return residuals

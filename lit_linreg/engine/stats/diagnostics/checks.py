@@ -11,6 +11,7 @@ import torch
 from scipy import special
 from torch import Tensor
 
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.linalg.decompositions import norms
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.solvers.problem import Fit, Orthonormal, Problem, ReferenceSolution
@@ -20,7 +21,7 @@ from lit_linreg.engine.stats.inference.covariance import Covariance, covariance
 from lit_linreg.engine.stats.inference.estimators import UndefinedError
 from lit_linreg.engine.stats.inference.kinds import KindName
 from lit_linreg.engine.stats.plot_data import InfluenceTable
-from lit_linreg.engine.stats.records import Array, InfluentialRow, ResidualTest
+from lit_linreg.engine.stats.records import InfluentialRow, ResidualTest
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import Note, listing
@@ -44,7 +45,7 @@ class Diagnostics:
         notes: A note for each fault that is large enough to matter.
     """
 
-    vif: Array | None = None
+    vif: Floats | None = None
     breusch_pagan: ResidualTest | None = None
     reset: ResidualTest | None = None
     influential: list[list[InfluentialRow]] | None = None
@@ -179,7 +180,7 @@ def _is_plain_column(term: str, schema: Schema) -> bool:
 SPAN_TOLERANCE = 1e-9
 
 # In a large table every test rejects, so a note needs both a small p-value and a large effect.
-SIGNIFICANCE_LEVEL = 1e-3
+WARNING_LEVEL = 1e-3
 # Breusch-Pagan's effect is the standard deviation of the rows' fitted variances, over their mean.
 MIN_UNEVENNESS = 0.5
 # RESET's effect is the fraction of the squared error that powers of the fitted value remove.
@@ -350,7 +351,7 @@ def _describe_evidence(test: ResidualTest, is_large: Tensor, schema: Schema) -> 
 
     The text is the p-value for a single target, and otherwise the names of the targets at fault.
     """
-    at_fault = ((test.p < SIGNIFICANCE_LEVEL) & is_large.numpy()).nonzero()[0]
+    at_fault = ((test.p < WARNING_LEVEL) & is_large.numpy()).nonzero()[0]
     if not len(at_fault):
         return ""
     if len(schema.targets) > 1:

@@ -21,7 +21,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.stats.records import BIAS, Array
+from lit_linreg.engine.array_types import Floats
+from lit_linreg.engine.stats.records import BIAS
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError, listing
 
@@ -72,7 +73,7 @@ class _Token(NamedTuple):
     start: int
     stop: int
     symbol: str  # an operator, "operand", or "end" after the last token
-    form: Array | None = None
+    form: Floats | None = None
 
 
 class _Parser:
@@ -107,7 +108,7 @@ class _Parser:
         table = torch.from_numpy(_independent_forms(forms, text))
         return Hypothesis(text, contrasts=table[:, :-1], values=-table[:, -1])
 
-    def _equation(self) -> list[Array]:
+    def _equation(self) -> list[Floats]:
         """Parse a chain such as `a = b = 0`, and return the forms that it sets to zero."""
         sides = [self._sum(depth=0)]
         while self._accept("="):
@@ -117,13 +118,13 @@ class _Parser:
             return sides
         return [left - right for left, right in pairwise(sides)]
 
-    def _sum(self, depth: int) -> Array:
+    def _sum(self, depth: int) -> Floats:
         total = self._product(depth)
         while self._token.symbol in ("+", "-"):  # The next factor reads the sign as its own.
             total = total + self._product(depth)
         return total
 
-    def _product(self, depth: int) -> Array:
+    def _product(self, depth: int) -> Floats:
         left = self._factor(depth)
         while (operator := self._accept("*", "/")) is not None:
             right = self._factor(depth)
@@ -135,7 +136,7 @@ class _Parser:
                 self._fail("a hypothesis must be linear in the coefficients", operator.start)
         return left
 
-    def _factor(self, depth: int) -> Array:
+    def _factor(self, depth: int) -> Floats:
         sign = 1
         while (token := self._accept("+", "-")) is not None:
             sign = -sign if token.symbol == "-" else sign
@@ -210,7 +211,7 @@ class _Parser:
         raise InputError(f"--analytic.test, {where}: {complaint}.")
 
 
-def _is_constant(form: Array) -> bool:
+def _is_constant(form: Floats) -> bool:
     return not form[:-1].any()
 
 
@@ -239,7 +240,7 @@ def _longest_name(text: str, names: list[str]) -> tuple[int, str]:
     return length, name
 
 
-def _independent_forms(forms: list[Array], text: str) -> Array:
+def _independent_forms(forms: list[Floats], text: str) -> Floats:
     """Return the forms that do not follow from earlier ones, as the rows of a table.
 
     Gaussian elimination finds them. It raises an `InputError`, which quotes `text`, if the forms

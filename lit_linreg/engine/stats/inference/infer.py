@@ -12,6 +12,7 @@ import torch
 from scipy import special
 from torch import Tensor
 
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.solvers.problem import Fit, Problem
 from lit_linreg.engine.stats.inference.aliased import name_coefficients, unidentified
@@ -19,7 +20,7 @@ from lit_linreg.engine.stats.inference.covariance import Covariance
 from lit_linreg.engine.stats.inference.hypotheses import Hypothesis
 from lit_linreg.engine.stats.inference.kinds import KindName
 from lit_linreg.engine.stats.inference.wald import f_tests, overall_f_test
-from lit_linreg.engine.stats.records import Array, FTest
+from lit_linreg.engine.stats.records import FTest
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import Note, listing
 
@@ -38,11 +39,11 @@ class CoefficientTable:
         upper: The upper ends of those intervals.
     """
 
-    se: Array
-    t: Array
-    p: Array
-    lower: Array
-    upper: Array
+    se: Floats
+    t: Floats
+    p: Floats
+    lower: Floats
+    upper: Floats
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,11 @@ class Inference:
     degrees_of_freedom: int | None = None
     clusters: int | None = None
     coefficients: CoefficientTable | None = None
-    f_statistic: Array | None = None
-    f_p: Array | None = None
+    f_statistic: Floats | None = None
+    f_p: Floats | None = None
     tests: list[FTest] = field(default_factory=list)
-    residual_sd: Array | None = None
-    adjusted_r2: Array | None = None
+    residual_sd: Floats | None = None
+    adjusted_r2: Floats | None = None
     uncertainty: "Uncertainty | None" = None
 
 

@@ -1,7 +1,8 @@
 """The kinds of standard error that `--analytic.standard_errors` chooses from.
 
 To add a kind, add its name to `KindName` and an entry to `KINDS`. The option's choices, the checks
-of which options go together, and `covariance` all read this table.
+of which options go together, and `covariance` all read this table. `errors._CHOICES` needs the
+name too, so that messages in Python quote it; a test checks that.
 """
 
 from collections.abc import Callable

@@ -4,15 +4,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.tables.cells.dates import has_unclear_century, is_date, parse_dates, to_days
 from lit_linreg.engine.tables.cells.numbers import PERCENT, parse_numbers
 from lit_linreg.engine.tables.cells.text import Labels, is_text, mask_na_values, numeric_na_values
 from lit_linreg.engine.tables.readers.chunk import CellError, Chunk
-from lit_linreg.engine.terms.schema import Kind, Notation
+from lit_linreg.engine.terms.schema import ColumnKind, Notation
 
-Floats = NDArray[np.float64]
 _FLOAT64 = pa.float64()
 
 
@@ -30,7 +29,7 @@ class ColumnParser:
     """
 
     name: str
-    kind: Kind
+    kind: ColumnKind
     notation: Notation = field(default_factory=Notation)
     day_first: bool | None = None
     is_optional: bool = False

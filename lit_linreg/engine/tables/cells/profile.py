@@ -25,7 +25,7 @@ from lit_linreg.engine.tables.cells.text import (
 )
 from lit_linreg.engine.tables.readers.chunk import Chunk
 from lit_linreg.engine.terms.formula import MISSING_LEVEL
-from lit_linreg.engine.terms.schema import MAX_TERMS, Kind
+from lit_linreg.engine.terms.schema import MAX_TERMS, ColumnKind
 from lit_linreg.errors import InputError
 
 # A few values with a unit, such as "36 months" and "60 months", are labels. More distinct values
@@ -115,7 +115,7 @@ class Profile:
     order_ambiguity: InputError | None = None
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> ColumnKind:
         """Whether the column holds numbers, dates or labels, judged by the majority of its cells.
 
         A few bad cells therefore do not turn a column of numbers into labels. They are reported

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_linreg.engine.tables.cells.column_parser import Floats
+from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.tables.cells.profile import Profile
 from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.terms.schema import MAX_TERMS

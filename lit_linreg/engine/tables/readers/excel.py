@@ -20,7 +20,7 @@ from lit_linreg.engine.tables.readers.paths import File
 from lit_linreg.errors import InputError, Note, listing
 
 # The cells of a sheet as a list of rows, starting at A1. An empty cell is "".
-Cells = list[list[Any]]
+SheetCells = list[list[Any]]
 
 
 class ExcelReader(Reader):
@@ -94,13 +94,15 @@ def _guess_sheet_header(sheet: CalamineSheet, layout: Layout) -> HeaderGuess | N
     return guess_header(_grid_rows(sheet, cells)[skipped:], layout)
 
 
-def _grid_rows(sheet: CalamineSheet, cells: Cells) -> list[GridRow]:
+def _grid_rows(sheet: CalamineSheet, cells: SheetCells) -> list[GridRow]:
     """Number the rows from 1, and drop the empty columns to the left of the sheet's content."""
     margin = sheet.start[1] if sheet.start else 0
     return [GridRow(line, row[margin:]) for line, row in enumerate(cells, start=1)]
 
 
-def _fill_merged_cells(file: str, sheet: CalamineSheet, cells: Cells, first_row: int) -> list[str]:
+def _fill_merged_cells(
+    file: str, sheet: CalamineSheet, cells: SheetCells, first_row: int
+) -> list[str]:
     """Copy the value of each merged cell into the cells that it covers.
 
     Merges that start above `first_row` are left alone, and so are rows with nothing else in them.
