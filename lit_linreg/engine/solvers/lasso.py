@@ -226,7 +226,11 @@ class _Fold:
 
     @classmethod
     def of(cls, training: Sequence[Moments], held_out: Moments, bias: bool) -> "_Fold":
-        """Pool the `training` parts: the covariance between their means plus that within each."""
+        """Pool the `training` parts: the covariance between their means plus that within each.
+
+        The path needs only a covariance, so this is quicker than merging the parts' factors, as
+        `measure_folds` does. The two ways also differ in their last bits.
+        """
         weights = torch.tensor([part.total_weight for part in training], dtype=torch.float64)
         total_weight = weights.sum()
         shares = weights / total_weight
