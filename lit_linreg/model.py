@@ -140,7 +140,8 @@ class LinearRegression(LightningModule, FittedWeights):
         """Return the predictions (rows, targets) for x (rows, terms), both in the data's units.
 
         With `scaling="none"`, this is just `self.linear(x)`. Otherwise the layer works on centred
-        and whitened terms, which is what lets SGD converge with no tuning.
+        and whitened terms, which is what lets SGD converge with no tuning. Whitening x would
+        cost a matrix product for every row, so the equivalent change is made to the weights.
         """
         x = as_features(x, self.fitted_schema, self.linear) - self.scaling.centre
         weight = self.scaling(self.linear.weight)  # (targets, terms), in the data's units
@@ -188,7 +189,8 @@ class LinearRegression(LightningModule, FittedWeights):
         check_overrides(self, self.options, overrides)
         data = load_dataset(self.trainer, self.options)
         problem = problem_for(data, self.options)
-        self._run = Run(self, data, problem, overrides)  # This calls `build`.
+        # The new run calls `build`, and fills in `schema`, `trained_on` and `record`.
+        self._run = Run(self, data, problem, overrides)
         set_up_averaging_again(self)
 
     # ---- Using a fitted model

@@ -108,7 +108,8 @@ class RowData(LightningDataModule):
         """Return the training batches, which come in a new random order in every epoch.
 
         The result takes the place of a DataLoader. The rows were shuffled once, when they were
-        loaded, so each batch is just a slice of the stored rows.
+        loaded, so each batch is just a slice of the stored rows. A batch keeps the same rows in
+        every epoch, and only the order of the batches changes.
         """
         batches = self.prepare().loaders["train"]
         if isinstance(batches, Batches):

@@ -8,6 +8,16 @@
     build_results.py   gathers all of those into one `Results` (`results.py`)
     report/            shows the results as text, files and figures
 
+The rows of a file take these forms on the way:
+
+    Source        the opened table, which yields
+    Chunk         some of its rows as raw columns, which are parsed into
+    EncodedRows   arrays of numbers and level codes, which are kept in a
+    Store         (or made again on each pass by a `Stream`), which is served as
+    Batch         tensors x and y. `Batches` yields them for SGD, and `Rows` for a whole pass.
+
+A `Dataset` holds the `Rows` and the `Batches` of one fit. It is not torch's class of that name.
+
 `linalg/` has the numerical base that the others share: passes over `Rows`, and their `Moments`.
 `config.py`, `files.py` and `progress.py` convert options, write files safely and show progress.
 `array_types.py` has the names that annotations use for NumPy arrays.

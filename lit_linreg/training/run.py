@@ -164,7 +164,7 @@ class Run:
         if isinstance(source, RowData):
             self.descent.use_batches(source.prepare())  # A Tuner may have changed the batch size.
         # This cannot wait for the first epoch, because a resumed run may have no epochs left.
-        self._measure_weights()
+        self._take_snapshot()
 
     def stop_if_converged(self) -> None:
         """Ask the Trainer to stop if SGD has reached its tolerance."""
@@ -227,7 +227,7 @@ class Run:
         notes = self.data.provenance.notes if results is None else results.notes
         if self.uses_sgd and results is None:
             # There is no AnalyticSolution to judge the weights, so SGD goes by its own gradient.
-            self._measure_weights()
+            self._take_snapshot()
             if not self.descent.converged:
                 notes = [*notes, Note("not_converged", f"SGD has not converged. {self._advice()}")]
         self.record.effects = self.effects()
@@ -259,7 +259,7 @@ class Run:
         """Return the outcome of SGD for `AnalyticSolution` to judge, or None if SGD was skipped."""
         if not self.uses_sgd:
             return None
-        self._measure_weights()  # An averaging callback changes the weights after the last epoch.
+        self._take_snapshot()  # An averaging callback changes the weights after the last epoch.
         return Training(
             fit=self.current_fit(),
             epochs=self.record.epochs,
@@ -271,7 +271,7 @@ class Run:
 
     # ---- Helpers
 
-    def _measure_weights(self, after_full_epoch: bool = False) -> None:
+    def _take_snapshot(self, after_full_epoch: bool = False) -> None:
         """Take a new snapshot if the weights have moved, and update the record from it."""
         self.descent.take_snapshot(self.record.epochs, after_full_epoch=after_full_epoch)
         self.record.descent_state = self.descent.state_dict()
@@ -308,7 +308,7 @@ class Run:
     def _close_epoch(self, is_full: bool) -> None:
         assert self._epoch_start_time is not None
         self.record.epochs += 1
-        self._measure_weights(after_full_epoch=is_full)
+        self._take_snapshot(after_full_epoch=is_full)
         rows = self._epoch_steps * self.data.batch_rows
         self._rows_per_second = rows / (time.perf_counter() - self._epoch_start_time)
         self._epoch_start_time = None

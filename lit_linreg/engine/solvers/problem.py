@@ -94,8 +94,8 @@ class Problem:
         (|factor w - projected|^2 + residual_ss) / W  +  ridge * |penalty * w|^2 / W
                                                       +  2 * lasso * |penalty * w|_1
 
-    where W is the sum of the row weights. The methods `objective`, `excess` and `gap` are for that
-    loss only. The other losses have to read the rows, as `solve.excess` does.
+    where W is the sum of the row weights. The methods `objective` and `excess` are for that loss
+    only. The other losses have to read the rows, as `solve.excess` does.
 
     Attributes:
         moments: The summary of the training rows.

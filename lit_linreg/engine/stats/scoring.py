@@ -68,8 +68,10 @@ class Scores:
 def scoring_scale(loss: Loss, analytic: ReferenceSolution) -> Tensor | None:
     """Return the `scale` (k,) with which a `Scorer` should score fits of this loss.
 
-    A quantile fit passes through some training rows. Their residuals are zero but for rounding,
-    which must not decide whether they count as below the fit.
+    Under Huber's loss it is the fitted scale of the residuals, and under the squared loss None.
+    For a quantile it is the size of residual that counts as zero. A quantile fit passes through
+    some training rows. Their residuals are zero but for rounding, which must not decide whether
+    they count as below the fit.
     """
     if isinstance(loss, QuantileLoss):
         return negligible_residual(analytic)

@@ -118,7 +118,7 @@ class Stream(Storage):
         activity: str,
         gram: ShiftedGram | None = None,
     ) -> "Stream":
-        """Return a stream of `table`, taking the ids of the absorbed columns from the table."""
+        """Return a stream of `table`. The levels of any absorbed columns come from its scan."""
         return cls(
             schema=schema,
             provenance=provenance,

@@ -216,7 +216,11 @@ def _check_cells(
 def _check_columns(
     plan: Plan, parsers: Sequence[ColumnParser], consumer: ChunkConsumer | None
 ) -> tuple[dict[str, ColumnSummary], list[Chunk]]:
-    """Do one rank's share of `_check_cells`, in one pass over the columns of `parsers`."""
+    """Do one rank's share of `_check_cells`, in one pass over the columns of `parsers`.
+
+    Returns a summary of each column, and the table's chunks with their cells removed. A `consumer`
+    is given the checked chunks, up to the first one that has a missing value.
+    """
     if not parsers:
         return {}, []
     columns = {each.name: ColumnSummary(Extremes(dates=each.kind == "date")) for each in parsers}
@@ -244,12 +248,12 @@ def _check_columns(
             empty_chunks.append(replace(chunk, columns={}))
             yield chunk
 
-    def no_gap_so_far(_: Chunk) -> bool:
+    def is_complete_so_far(_: Chunk) -> bool:
         return not any(column.missing for column in columns.values())
 
     chunks = checked_chunks()
     if consumer is not None:
-        consumer(takewhile(no_gap_so_far, chunks))
+        consumer(takewhile(is_complete_so_far, chunks))
     for _ in chunks:  # Check the chunks that no consumer has taken.
         pass
     for name, digest in digests.items():
