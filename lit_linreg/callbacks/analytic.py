@@ -50,9 +50,9 @@ MAX_LOGGED_WEIGHTS = 20
 class AnalyticSolution(Callback):
     """Solves least squares, compares SGD with it each epoch, and leaves `results` at the end.
 
-    It judges `LinearRegression`, or any other module whose `forward` is affine. It never changes the
-    weights, so they are the same without it. At the end it gives a `LinearRegression` the results,
-    which the model needs for prediction intervals, and to turn a predicted log(y) back into y.
+    It judges `LinearRegression`, or any other module whose `forward` is affine. It never changes
+    the weights, so they are the same without it. At the end it gives a `LinearRegression` the
+    results, which the model needs for prediction intervals, and to turn a predicted log(y) into y.
 
     Args:
         standard_errors: The kind of standard errors. `auto` is `cluster` where the data has

@@ -157,9 +157,9 @@ class DecimalMarks:
         """Return a column's decimal mark, or None if nothing shows it and no cell depends on it.
 
         The column's own cells decide first, then the table's other columns, and then `trained`,
-        which is the column's mark in the training file. If those leave a cell such as 1.234 open,
-        the file's separator may settle it, as `_mark_in_file` explains. Raises an `InputError` if
-        it does not, or if the table's files need different marks.
+        which is the column's mark in the training file. If those leave it open, 1.234 has a
+        decimal point, unless the file's separator suggests decimal commas. Raises an `InputError`
+        if a cell is still ambiguous, or if the table's files need different marks.
         """
         files = self.evidence[name]
         mark = majority_mark(files.values())
