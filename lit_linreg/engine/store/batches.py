@@ -27,9 +27,9 @@ from lit_linreg.engine.terms.schema import Schema
 T = TypeVar("T")
 BatchSize = int | Literal["auto"]
 
-# A rank keeps its rows on the GPU if they take less than this share of the GPU's free memory.
+# A rank keeps its rows on the GPU if they take less than this fraction of the GPU's free memory.
 MAX_DEVICE_SHARE = 0.5
-# The automatic batch size aims at this many steps in an epoch, but not at fewer rows than this.
+# The automatic batch size aims at `AUTO_STEPS` steps in an epoch, and is at least `AUTO_MIN_ROWS`.
 AUTO_STEPS = 64
 AUTO_MIN_ROWS = 32
 
@@ -37,8 +37,8 @@ AUTO_MIN_ROWS = 32
 class Collator:
     """Turns encoded rows into a `Batch`, as the `collate_fn` of a DataLoader does.
 
-    A label is stored as one integer code. It becomes dummy terms only here, one batch at a time,
-    and so do a formula's terms.
+    A label is stored as the index of its level. Its dummy terms are made only here, one batch at a
+    time, and so are a formula's terms.
 
     Args:
         schema: Says which terms to make.
@@ -94,7 +94,10 @@ class Batches:
     def of(
         cls, tensors: EncodedRows[Tensor], span: range, size: int, collate: Collator
     ) -> "Batches":
-        """Return batches in the store's order, which stay on the GPU if the store fits there."""
+        """Return batches in the store's order.
+
+        They stay on the GPU if this rank's rows of the whole store fit in half of its free memory.
+        """
         return cls(
             tensors=tensors,
             span=span,
@@ -156,8 +159,8 @@ class Query(NamedTuple):
         weight: The sample weights, shaped (rows,), if the input has them.
         kept: The input columns to copy to the output, by name.
         offset: The absorbed effects to add to the predictions, shaped (rows, targets).
-        levels: The model's code for each row's level of each absorbed column, or `UNSEEN`, shaped
-            (rows, absorbed columns).
+        levels: The index of each row's level among the model's levels of each absorbed column, or
+            `UNSEEN`, shaped (rows, absorbed columns).
     """
 
     x: Tensor
@@ -171,7 +174,7 @@ def automatic_batch_size(rows: int, terms: int) -> int:
     """Return the batch size that `batch_size="auto"` stands for, given the training rows' shape.
 
     Whitened SGD needs a few dozen steps in an epoch, and more steps only cost time. A batch is
-    never larger than a block of a pass over the rows.
+    never larger than `block_rows(terms)`, the number of rows that the solvers sum at a time.
     """
     return min(max(AUTO_MIN_ROWS, math.ceil(rows / AUTO_STEPS)), block_rows(terms))
 
@@ -240,7 +243,7 @@ def _fits_on_gpu(store: EncodedRows[Tensor], ranks: Ranks) -> bool:
 
 
 def _equal_part(span: range, index: int, parts: int) -> range:
-    """Cut `span` into `parts` ranges whose lengths differ by at most one, and return one."""
+    """Cut `span` into `parts` ranges of nearly equal length, and return the one at `index`."""
     return span[index * len(span) // parts : (index + 1) * len(span) // parts]
 
 

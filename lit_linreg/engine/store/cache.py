@@ -79,7 +79,10 @@ class Cache:
         self._damaged: set[Path] = set()
 
     def load(self) -> CacheEntry | None:
-        """Return the table's store, or None if the cache has none that is current and undamaged."""
+        """Return the table's store, or None if the cache has none that is current and undamaged.
+
+        Every byte of the store is read, to verify its checksum. It stays leased while it is mapped.
+        """
         for folder in sorted(set(self.root.glob(f"{self._prefix}*")) - self._damaged):
             with suppress(OSError, ValueError, EOFError, KeyError, TypeError):
                 if _read_manifest(folder)["key"] != self._key:
@@ -93,6 +96,8 @@ class Cache:
         self, fill: Callable[[Allocate], NamedArrays], metadata: dict[str, Any]
     ) -> NamedArrays:
         """Write the table's store, unless another process just has, and return its arrays.
+
+        To make room, this first deletes outdated stores, including those of other tables.
 
         Args:
             fill: Makes the arrays with the function that it is given, fills them and returns them.
@@ -157,7 +162,7 @@ class Cache:
         return CacheEntry(arrays=arrays, metadata=manifest["table"])
 
     def _evict(self) -> None:
-        """Make room for a new store by deleting others, except those that are leased.
+        """Make room for a new store by deleting others, unless another process leases them.
 
         This deletes the table's own earlier stores, half-written stores, those whose input files
         are gone, those long unused, and the least recently used ones beyond `MAX_TABLES`.

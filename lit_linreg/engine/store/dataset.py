@@ -1,7 +1,7 @@
 """`Dataset`: the data of one fit, as the model, the solvers and the statistics see it.
 
-A checkpoint keeps only the data's identity, which recognises the same rows and the same split when
-the run is resumed or scored.
+A checkpoint keeps only the data's `Identity`: its path, checksums and split options. With that, a
+run that is resumed or scored can tell whether it has the same rows and the same split.
 """
 
 from collections.abc import Iterable, Iterator
@@ -38,7 +38,7 @@ class Absorbed:
 
     Attributes:
         absorption: The effects, and the training rows after they are subtracted.
-        ids: For each absorbed column, the ids that occur in the training rows.
+        ids: For each absorbed column, its distinct values in the training rows.
     """
 
     absorption: Absorption
@@ -59,11 +59,11 @@ class Dataset:
         sizes: The number of rows in each split, over all ranks.
         batch_size: The most rows in a training batch, over all ranks.
         steps: The number of training batches in an epoch.
-        batch_rows: The number of rows in a typical training batch. The loss is divided by it.
+        batch_rows: The number of rows in a typical training batch, over all ranks.
         loaders: The batches of each split, for our DataModules to hand to the Trainer. This is
             empty for a user's own loader.
-        is_streamed: Whether `blocks` reads a streamed table, which it then does in one pass for all
-            the splits, and not in one for each.
+        is_streamed: Whether `blocks` reads the table again. It then yields the splits mixed, in one
+            pass, and not one split after another.
         train_gram: The Gram matrix of the training rows, if it was summed while they were checked.
             It saves `moments` a pass.
         fold_assignment: How the training rows are divided into folds. A user's loader has none.
@@ -111,8 +111,8 @@ class Dataset:
     def folds(self) -> FoldMoments:
         """Return the moments of the folds of the training rows. Every rank must call this.
 
-        If the user asked for no folds, a default number of them is made by the same kind of split,
-        which serves to choose an alpha.
+        If the user asked for no folds, a default number of them is made, to choose the penalty's
+        alpha. The first call may take a pass over the rows.
         """
         return self._folds
 
@@ -122,7 +122,7 @@ class Dataset:
         return None if self.absorbed is None else self.absorbed.absorption
 
     def effects(self, weight: Tensor) -> Effects | None:
-        """Return the fixed effects that fit best given `weight`, shaped (targets, terms).
+        """Return the fixed effects that fit best given the slopes `weight` (targets, terms).
 
         The result is None if no column is absorbed.
         """
@@ -187,7 +187,10 @@ def same_rows(one: Identity, other: Identity) -> bool:
 
 
 def same_split(one: Identity, other: Identity) -> bool:
-    """Return whether two identities hold out the same rows for validation and testing."""
+    """Return whether two identities have equal split options, row counts and held-out checksums.
+
+    If `same_rows` is true as well, they hold out the same rows for validation and testing.
+    """
     return (
         _split_of(one) == _split_of(other)
         and one.get("rows") == other.get("rows")

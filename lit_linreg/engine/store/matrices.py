@@ -41,7 +41,7 @@ class Matrices:
         x: The features, shaped (rows, features).
         y: The targets, shaped (rows, targets).
         weight: The sample weights in float64 on the CPU, shaped (rows,), if any were given.
-        cluster: The code of each row's cluster, from 0, shaped (rows,), if any were given.
+        cluster: The index of each row's cluster, from 0, shaped (rows,), if any were given.
         schema: Names the features after a DataFrame's columns, or else numbers them.
     """
 
@@ -55,7 +55,10 @@ class Matrices:
     def of(
         cls, x: Values, y: Values, sample_weight: Values | None, cluster: Values | None = None
     ) -> "Matrices":
-        """Check the arrays' types and shapes, and the weights' values. A vector is one column."""
+        """Check the arrays' types and shapes, the sample weights, and that no cluster is missing.
+
+        An `x` or a `y` of one dimension is taken as one column.
+        """
         names = column_names(x)
         x = as_matrix(x, "x")
         y = as_matrix(y, "y")
@@ -77,7 +80,7 @@ class Matrices:
         return 0 if self.cluster is None else int(self.cluster.max()) + 1
 
     def rows(self) -> Rows:
-        """Return the rows of positive weight, for passes on the device that holds `x`.
+        """Return the rows of positive sample weight, on the device of `x`, or the CPU for MPS.
 
         Each pass converts one block at a time to float64, so the arrays are never copied whole.
         """
@@ -94,7 +97,8 @@ class Matrices:
     def first_bad_value(self) -> InputError:
         """Return an error that names the first value that is not finite or is too large.
 
-        The search takes a pass, so call this only once a quicker check has failed.
+        Rows of sample weight zero are ignored. If there is no such value, the error blames
+        overflow. The search takes a pass, so call this only once a quicker check has failed.
         """
         for name, matrix in {"x": self.x, "y": self.y}.items():
             step = block_rows(matrix.shape[1])
@@ -126,16 +130,16 @@ class Matrices:
 
 
 def group_codes(ids: Values, name: str) -> NDArray[np.int64]:
-    """Return a code for each row's id, counting from 0 in the sorted order of the ids.
+    """Return the index of each row's group among the sorted, distinct groups, shaped (rows,).
 
-    A missing id is refused, in a message that calls the array `name`.
+    `ids` names each row's group. A missing id is refused, in a message that calls the array `name`.
     """
     _, codes = np.unique(_without_missing(ids, name), return_inverse=True)
     return codes.ravel()
 
 
 def time_codes(times: Values, name: str) -> NDArray[np.int64]:
-    """Return a code for each row's time, counting from 0 for the earliest.
+    """Return the index of each row's time among the distinct times, from 0 for the earliest.
 
     A missing time is refused, in a message that calls the array `name`. So is text, whose
     alphabetical order need not be the order in time.

@@ -131,7 +131,7 @@ def _absorb_columns(
 
 def _can_hold_demeaned_rows(provenance: Provenance, train: Rows) -> bool:
     """Return whether the rows are few enough to keep in memory with their effects subtracted."""
-    # A row has its terms, its targets and their offsets, and a weight, a cluster and a number.
+    # A row has terms, targets and their offsets, a sample weight, a cluster and a row number.
     entries_per_row = train.terms + 2 * train.targets + 3
     return provenance.rows * entries_per_row <= MAX_HELD_ENTRIES
 
@@ -143,7 +143,7 @@ def _check_ranks_have_same_rows(storage: Storage, ranks: Ranks) -> None:
 
 
 def _as_rows(batches: Iterable[Batch], span: range, collate: Collator) -> Rows:
-    """Wrap the batches of `span` as `Rows`, the form in which the solvers make their passes."""
+    """Wrap a split's batches as `Rows` for the solvers. `span` is its range of positions."""
     return Rows(
         read=partial(_with_progress, batches, len(span) // collate.ranks.size),
         terms=collate.terms,

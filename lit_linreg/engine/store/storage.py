@@ -42,8 +42,8 @@ Allocate = Callable[[str, tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
 # A bucket is a range of the store that is small enough to sort in memory.
 BUCKET_BYTES = 2**26
-# Until its bucket is sorted, a row's number has the row's position within the bucket in the bits
-# above these. That saves an array as long as the table.
+# A row's number takes this many low bits of its int64. Until its bucket is sorted, the high bits
+# hold the row's position within the bucket, which saves an array as long as the table.
 ROW_BITS = 40
 
 # A thread copies or hashes this many entries at a time. The checksums in checkpoints depend on it.
@@ -58,7 +58,7 @@ class Storage(ABC):
         schema: The columns, as the rows are encoded.
         provenance: Where the rows came from, and which rows of the input were left out.
         partition: Which split and which fold each row is in.
-        absorbed_ids: For each absorbed column, the ids that its codes stand for.
+        absorbed_ids: For each absorbed column, the distinct values that the rows' levels index.
     """
 
     schema: Schema
@@ -195,16 +195,16 @@ def store_arrays(data: Matrices, split: Split, split_keys: Indices | None, name:
     """Return a store with a shuffled float64 copy of `data`, without the rows of weight zero.
 
     Args:
-        data: The user's arrays. A value that is not finite, or too large, is refused here.
+        data: The user's arrays. A value in a kept row is refused if it is NaN, infinite or huge.
         split: How to divide the rows into training, validation and test rows.
-        split_keys: The code of each row's group or time, if the split is by group or time.
+        split_keys: Each row's `group_codes` or `time_codes`, if the split is by group or time.
         name: What messages and reports call the data.
     """
     used = np.arange(len(data.x)) if data.weight is None else data.weight.numpy().nonzero()[0]
     keys = None if split_keys is None else split_keys[used]
     partition = partition_arrays(split, len(used), keys)
 
-    # Position i of the store holds row `row[i]` of the used rows, and row `order[i]` of the input.
+    # Position i of the store holds row `row[i]` of the kept rows, and row `order[i]` of the input.
     row = np.empty(len(used), dtype=np.int64)
     row[partition.placer()(np.arange(len(used)))] = np.arange(len(used))
     order = used[row]
@@ -258,7 +258,7 @@ def _append_to_buckets(
 
 
 def _sort_bucket(store: NamedArrays, bucket: slice) -> None:
-    """Move each row of a bucket to the position in its row number's high bits, and clear them."""
+    """Sort a bucket by the positions in its row numbers' high bits, and clear those bits."""
     offsets = store["row"][bucket] >> ROW_BITS
     store["row"][bucket] &= 2**ROW_BITS - 1
     order = np.empty(len(offsets), dtype=np.int64)
@@ -276,7 +276,10 @@ def _as_numpy(matrix: Matrix) -> NDArray[Any]:
 
 
 def _take_checked_rows(values: NDArray[Any], order: Indices, data: Matrices) -> NDArray[np.float64]:
-    """Return `values[order]` as float64, using all cores. `data` names a bad value, if any."""
+    """Return `values[order]` as float64, using all cores.
+
+    If a value is not finite or is too large, this raises `data.first_bad_value()`.
+    """
     taken = np.empty((len(order), *values.shape[1:]))
     step = _rows_per_block(values)
 

@@ -33,16 +33,16 @@ class StoragePolicy:
     """Chooses how to keep a table's rows for one fit.
 
     A table is streamed if the model allows that, its cells are quick to read again, and it is
-    large or has absorbed columns. Any other table is shuffled into a store, which is in the cache
-    if the table is large, and otherwise in memory.
+    large or has absorbed columns. So is a table that several ranks have checked. Any other table is
+    shuffled into a store, which is in the cache if the table is large, and otherwise in memory.
 
     Attributes:
         split: How to divide the rows into training, validation and test rows.
         streamed: Whether a stream will do, because the model needs no shuffled batches.
         ranks: The processes that share the fit.
         scan_ranks: The processes that share the checking of the table: either all the ranks, or
-            this process alone. A table that several ranks have checked is always streamed.
-        memory_bytes: A table is large if its encoded rows take more bytes than this.
+            this process alone.
+        memory_bytes: A table that has a `cache` is large if its encoded rows take more than this.
         cache: Where a large table's store is kept. It is None for a DataFrame, and when several
             ranks share the checking.
     """
@@ -69,9 +69,9 @@ class StoragePolicy:
             return self._from_cache(self.cache) or read_table()
 
     def early_sums(self, plan: Plan) -> EarlySums | None:
-        """Return an accumulator that sums the training rows during the scan, if that may pay.
+        """Return an accumulator that sums the training rows during the scan, or None.
 
-        It saves one pass over a large table that a single CPU process is going to stream.
+        It saves one pass, and is made only for a large table that a single CPU process may stream.
         """
         sums = EarlySums(plan, self.split)
         on_one_cpu = self.ranks.size == 1 and self.ranks.device.type == "cpu"

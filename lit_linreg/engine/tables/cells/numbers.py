@@ -26,7 +26,7 @@ SYMBOL = "[$€£¥₹%]"
 BOOLEAN = "true|false"
 WITH_UNIT = r"^[-+]?\d[\d., ]*?\s?(?P<unit>[%°\pL][^\d\s]{0,7}[23]?)$"  # 12 kg, 80 m2
 
-# The spellings of a missing cell that the fast path knows. The rest take the general path.
+# The spellings of a missing cell that `_plain_floats` knows. Others make it give up.
 _USUAL_MISSING = pa.array(["", "NA", "N/A", "NaN", "nan", "null", "NULL", "None", "?", "."])
 
 # The end of the error message about an ambiguous cell.
@@ -44,11 +44,12 @@ def parse_numbers(cells: pa.Array, decimal: Mark, unit: str) -> tuple[pa.Array, 
     Args:
         cells: The text.
         decimal: The decimal mark. The other mark is taken to group thousands.
-        unit: A currency symbol or % to remove, or "". Percentages are not divided by 100 here.
+        unit: A currency symbol or % to remove, or "". If it is %, a cell without one is not a
+            number. Percentages are not divided by 100 here.
 
     Returns:
         The values, with null for a missing cell, and the index of the first cell that is not a
-        number. If that index is not None, the values must not be used.
+        number, or None if there is none. If there is such a cell, the values must not be used.
     """
     if not unit and (decimal == "." or not pc.match_substring(cells, ".").true_count):
         with_points = cells if decimal == "." else pc.replace_substring(cells, ",", ".")
@@ -58,7 +59,7 @@ def parse_numbers(cells: pa.Array, decimal: Mark, unit: str) -> tuple[pa.Array, 
 
     cells = cleaned(cells)
     if unit == PERCENT:
-        # Among percentages, a bare 5 could mean 5% or 500%. A word in its place gets it refused.
+        # Among percentages, a bare 5 could mean 5% or 500%. It is replaced by a word, to fail.
         cells = pc.if_else(pc.match_substring(cells, PERCENT), cells, "bare")
     cells = without_unit(cells, re.escape(unit))
     cells = pc.if_else(pc.equal(cells, "true"), "1", cells)
@@ -76,7 +77,7 @@ def lossless_numbers(cells: pa.Array) -> pa.Array | None:
     The result replaces the text, so None is also returned if that would lose something that may
     matter later: the leading zeros of integers, or a value that overflows to infinity.
     """
-    # A point in the first cell rules out integers, which spares most columns of floats the probe.
+    # A point in the first cell rules out integers, so most columns of floats skip the next test.
     has_point = "." in (cells[0].as_py() or "").strip(".")
     if not has_point and _are_integers(cells[:PROBE_CELLS]):
         digits = _mask_usual_missing(cells)
@@ -184,7 +185,8 @@ class DecimalMarks:
     ) -> Mark | None:
         """Return the mark of a column's ambiguous cells in one file, or None if it is unknown.
 
-        `likely` is the mark that the rest of the table suggests.
+        `likely` is the mark that the rest of the table suggests, and `trained` is the column's mark
+        in the training file.
         """
         evidence = self.evidence[name][file]
         if own_mark := majority_mark([evidence]):
@@ -216,13 +218,13 @@ class DecimalMarks:
 
     @cached_property
     def _marks_in_table(self) -> set[Mark]:
-        """The marks that the columns show, each column taken over all of the files."""
+        """The majority decimal mark of each column over all of the files, leaving out ties."""
         marks = (majority_mark(files.values()) for files in self.evidence.values())
         return {mark for mark in marks if mark is not None}
 
     @cached_property
     def _marks_by_file(self) -> dict[str, set[Mark]]:
-        """The marks that the columns of each file show."""
+        """For each file, the majority decimal mark of each of its columns, leaving out ties."""
         marks: dict[str, set[Mark]] = defaultdict(set)
         for files in self.evidence.values():
             for file, evidence in files.items():

@@ -31,7 +31,7 @@ from lit_linreg.errors import InputError
 # A few values with a unit, such as "36 months" and "60 months", are labels. More distinct values
 # than this, such as "12 kg", "13 kg" and so on, are numbers.
 MAX_LABELS_WITH_A_UNIT = 20
-# Beside a word or two, more distinct numbers than this are measurements and not labels.
+# A column with a few words and more distinct numbers than this is measurements and not labels.
 MAX_NUMBERED_LABELS = 20
 
 _NUMBER = r"[-+]?\d[\d.,]*"
@@ -49,7 +49,7 @@ class CellCounts:
         rows: The cells that went through `Profile.add_chunk`, including missing ones.
         converted: The cells that went through `Profile.add_converted`, including missing ones.
         present: The cells that are not missing.
-        text: The cells that are not missing, and that are still text.
+        text: The cells that are not missing, and that reached `Profile.add_chunk` as text.
         placeholders: Missing cells such as *** or #DIV/0!.
         point_numbers: Valid numbers if the decimal mark is a point.
         comma_numbers: Valid numbers if the decimal mark is a comma.
@@ -95,7 +95,8 @@ class Profile:
         units: How many cells are a number followed by each unit, such as kg.
         digit_widths: How many of the text cells that are all digits have each length.
         padded_width: The length of the longest such cell that has a leading zero.
-        labels: The distinct cells. Collecting stops once there are more than `MAX_TERMS`.
+        labels: The distinct cells that `add_chunk` has seen, as labels. Collecting stops once
+            there are more than `MAX_TERMS`.
         order_ambiguity: The error about the first date such as 01/02/2024, to raise if nothing
             shows whether the day comes first.
     """
@@ -145,13 +146,16 @@ class Profile:
     def has_numbers(self) -> bool:
         """Whether any cell is a number or a boolean, or the column's `kind` is "number".
 
-        The last case takes in an empty column and numbers with units, which get their own errors.
+        The `kind` is also "number" for an empty column, and for numbers with a unit such as 12 kg.
         """
         return self.kind == "number" or self.counts.numbers > 0 or self.counts.booleans > 0
 
     @property
     def has_stray_zeros(self) -> bool:
-        """Whether the cells are integers of which only a few have a leading zero: 7, 8, 07, 12."""
+        """Whether the cells are integers whose leading zeros seem accidental, as in 7, 8, 07, 12.
+
+        That is so if the cells with a leading zero are outnumbered by shorter, unpadded cells.
+        """
         shorter = sum(
             cells for width, cells in self.digit_widths.items() if width < self.padded_width
         )
@@ -173,8 +177,8 @@ class Profile:
     def day_first(self, elsewhere: set[bool]) -> bool | None:
         """Return whether dates are read with the day first, or None if no date depends on that.
 
-        If the column's own dates do not show the order, it follows `elsewhere`, which holds the
-        orders of the other columns or of the training file. Raises unless that has exactly one.
+        If the column's dates are ambiguous, it follows `elsewhere`, which holds this answer for the
+        other columns or for the training file. If that is empty or mixed, it raises `InputError`.
         """
         if self.shown_day_first is not None or self.order_ambiguity is None:
             return self.shown_day_first
@@ -298,7 +302,7 @@ class Profile:
 
     @property
     def _is_zero_padded_code(self) -> bool:
-        """Whether the cells are codes with leading zeros, such as the postal code 01109."""
+        """Whether the cells are digits whose leading zeros matter, as in the postal code 01109."""
         return self._is_all_digits and self.counts.zero_padded > 0 and not self.has_stray_zeros
 
     @property

@@ -1,7 +1,8 @@
 """Spotting data that the user probably does not want to fit: ids, and undeclared missing values.
 
-A column that is almost certainly ids is left out, and one that only may be is fitted with a note.
-A value that looks like a code for missing, such as -200 or 9999, is fitted with a warning.
+An id identifies a row, as a customer number does. A column that is almost certainly ids is left
+out, and one that only may be is fitted with a note. In this module a "code" is a value that stands
+for a missing one, such as -200 or 9999. What looks like a code is fitted with a warning.
 """
 
 import datetime
@@ -33,7 +34,7 @@ _SEQUENCE_NAME = re.compile(
 )
 
 # This many distinct values are remembered at each end of a column's range. That leaves room for a
-# few codes, such as 97, 98 and 99, and for real values next to them.
+# few codes for a missing value, such as 97, 98 and 99, and for real values next to them.
 KEPT_PER_END = 6
 MAX_CODES_PER_END = KEPT_PER_END // 2
 
@@ -105,11 +106,11 @@ def id_notes(names: Sequence[str]) -> list[Note]:
 
 @dataclass
 class Extremes:
-    """The smallest and the largest values of a column, among which codes for missing are sought.
+    """A column's smallest and largest values, kept to find codes for a missing value, such as -999.
 
     Attributes:
         dates: Whether the values are dates, as days since 1970.
-        counts: How often each value was seen. Only the counts of possible codes are meaningful.
+        counts: How many rows have each value. For a value that cannot be a code, it may be too low.
     """
 
     dates: bool
@@ -131,10 +132,10 @@ class Extremes:
                 del self.counts[value]
 
     def suspects(self) -> dict[str, int]:
-        """Return the values that seem to be codes for missing, as text, with their row counts.
+        """Return the values that seem to stand for a missing value, as text, with their row counts.
 
-        A suspect looks like a code, and lies far outside the range of the other values. The largest
-        set of suspects is tried first.
+        Such a value looks like -999 or 9999. It lies far outside the range of the other values, or
+        is negative where none of them is. Larger sets of suspects are tried first.
         """
         ordered = sorted(self.counts)
         for low in range(MAX_CODES_PER_END, -1, -1):
@@ -149,8 +150,9 @@ class Extremes:
     def _are_codes(self, candidates: list[float], others: list[float]) -> bool:
         """Return whether the `candidates` look like codes for a missing value, such as -999.
 
-        They must lie far from the column's other values, `others`, which are sorted. Together they
-        must occur at least twice. An empty list of candidates passes.
+        They must lie far from the column's other values, `others`, which are sorted, or be common
+        negative codes where no other value is negative. Together they must occur at least twice.
+        An empty list of candidates passes.
         """
         if not candidates:
             return True
@@ -169,7 +171,10 @@ class Extremes:
         return has_wrong_sign and distance > spread
 
     def _as_code(self, value: float) -> str:
-        """Return a value as text if it could be a code, or else "". Any negative integer could."""
+        """Return a value as text if it could be a code for a missing value, or else "".
+
+        Any negative integer could, and so could numbers such as 9999 and dates such as 1900-01-01.
+        """
         if self.dates:
             return _PLACEHOLDER_DATE_BY_DAY.get(int(value // 1), "")
         text = f"{value:.0f}" if value.is_integer() else f"{value:.7g}"

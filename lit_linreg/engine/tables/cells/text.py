@@ -88,7 +88,7 @@ class LevelCodes:
         return UNSEEN if value is None else self._by_value.get(value, UNSEEN)
 
     def encode(self, labels: Labels) -> NDArray[np.int32]:
-        """Return the code of each row's label, shaped (rows,)."""
+        """Return the index of each row's level, or `UNSEEN`, shaped (rows,)."""
         return np.array([self[name] for name in labels.names], dtype=np.int32)[labels.indices]
 
 
@@ -107,7 +107,10 @@ def sorted_levels(labels: Iterable[str]) -> tuple[str, ...]:
 
 
 def merged_spellings(weights: Counter[str]) -> Counter[str]:
-    """Return the labels' weights, with labels such as 1 and 1.0 added up under the shorter one."""
+    """Merge labels such as 1 and 1.0 under the shorter spelling, and add up their `weights`.
+
+    Both `weights` and the result map a label to the total sample weight of its rows.
+    """
     shortest: dict[str, str] = {}
     merged: Counter[str] = Counter()
     for label in sorted(weights, key=len):

@@ -1,7 +1,7 @@
 """Reading the formats whose columns arrive as typed Arrow arrays.
 
-Parquet is read in bounded memory, a part of a row group at a time. The others are held whole in
-memory: users' DataFrames, Feather, JSON lines, Stata, SPSS and SAS.
+Parquet is read in bounded memory, one chunk at a time, unless it is inside a zip. The others are
+held whole in memory: users' DataFrames, Feather, JSON lines, Stata, SPSS and SAS.
 """
 
 from collections import Counter
@@ -35,7 +35,7 @@ _IPC_STREAM_MAGIC = b"\xff\xff\xff\xff"
 
 
 class ParquetReader(Reader):
-    """Reads a Parquet file. Ranks that share a pass take its row groups in turn."""
+    """Reads a Parquet file. If several ranks divide the reading, they take row groups in turn."""
 
     def __init__(self, file: File) -> None:
         if not file.path.stat().st_size:
@@ -121,7 +121,11 @@ def as_frame(frame: object) -> pd.DataFrame | pa.Table:
 
 
 def frame_reader(frame: pd.DataFrame | pa.Table) -> ArrowReader:
-    """Return a reader of a frame. A named pandas index becomes a column that is used on request."""
+    """Return a reader of a pandas DataFrame or an Arrow table.
+
+    A named pandas index becomes a column, unless a column has that name already. It is used only
+    if the user names it.
+    """
     if not isinstance(frame, pd.DataFrame):
         return ArrowReader(FRAME_NAME, frame)
     names = [tidy(str(name)) for name in frame.columns]
@@ -210,10 +214,10 @@ def _cells_per_row(group: pq.RowGroupMetaData) -> int:
 
 
 def _distinct_labels(codes: Iterable[Any], labels: dict[Any, str]) -> dict[Any, str]:
-    """Return a label for each code. A code that has no label stands for itself.
+    """Return a label for each of the `codes`, which are the values that a column stores.
 
-    If codes share a label, as two counties called Lincoln do, the code is appended to the label so
-    that they stay separate levels.
+    `labels` has the file's label for each code. A code that has none is written as text. If codes
+    share a label, as two counties called Lincoln do, the code is appended to keep them apart.
     """
     uses = Counter(labels.values())
     named = {code: labels.get(code, cell_text(code)) for code in codes}

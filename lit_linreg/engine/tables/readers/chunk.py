@@ -13,10 +13,11 @@ import pyarrow as pa
 from lit_linreg.engine.tables.readers.header import Header, Names
 from lit_linreg.errors import InputError, Note
 
-# Called once before each piece of a file, this returns whether the piece is this rank's to read.
+# Called once before each piece of a file, this returns whether this rank should read it.
+# A piece is a Parquet row group, or else one chunk.
 IsMyTurn = Callable[[], bool]
 
-# The number of cells that a chunk of a typed file aims for.
+# The number of cells that a chunk aims for, in formats other than CSV and Excel.
 CHUNK_CELLS = 2**21
 
 
@@ -103,8 +104,8 @@ class Layout:
         sheet: The sheet of a workbook. If it is None, the one with the expected names is read.
         skip_rows: The number of lines above the header. If it is None, the header is searched for.
         escape: The character that escapes a quote or a separator in a text file.
-        numbers: Columns to read as codes, where a Stata, SPSS or SAS file also has their labels.
-        labels: Columns to read as labels in such a file, even if some codes have no label.
+        numbers: Columns to read as numbers, though a Stata, SPSS or SAS file labels their values.
+        labels: Columns to read as labels in such a file, even if some values have no label.
         for_model: Whether the table is read for a fitted model. Only the `expected` columns are
             needed then, and `columns` and `skip_rows` may describe the training file instead.
         keep_empty_rows: Whether a row of empty cells counts as a row, so that predictions line up

@@ -131,12 +131,14 @@ class Dialect:
     ) -> tuple[list[GridRow], GridRow | None]:
         """Split lines of text into rows with Python's `csv` module. A quoted cell may span lines.
 
+        This raises that module's limit on the size of a cell, for the whole process.
+
         Args:
             texts: The lines, with their line endings.
             first_line: The line number of `texts[0]` in the file.
 
         Returns:
-            The complete rows, and the unfinished last row if the text ends inside a quote.
+            The complete rows, and the unfinished last row if the text ends inside a quote, or None.
         """
         csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_ROW))
         # The extra line is a sentinel: only a row whose quote is still open reads on into it.
@@ -166,8 +168,9 @@ class Dialect:
     def split_regular(self, block: bytes, width: int, named_width: int) -> list[pa.Array] | None:
         """Split a block of whole lines into `width` columns of text with Arrow's parser.
 
-        Returns None if the block needs `split_lines`. That is so unless every line is one row of
-        `width` cells, no row is blank, and all cells after the first `named_width` are blank.
+        Returns None if the block needs `split_lines`. Every line must be one row of `width` cells,
+        no row may be blank, and all cells after the first `named_width` must be blank. None is also
+        returned for text that Arrow would split differently, such as a space before a quote.
         """
         if not f"{self.separator}{self.escape}".isascii():
             return None
@@ -232,7 +235,10 @@ def _candidate_dialects(layout: Layout) -> list[Dialect]:
 def _guess_headers(
     file: File, layout: Layout, dialects: list[Dialect]
 ) -> dict[Dialect, HeaderGuess | None]:
-    """Return the header that each dialect would give the file, or None if it shows no cells."""
+    """Return each dialect's guess at the header, which is None if it finds only blank rows.
+
+    The tab dialect is left out if the file separates its cells with both tabs and spaces.
+    """
     skipped = layout.skip_rows or 0
     with _explaining_encoding(file, layout):
         texts = _first_lines(file, layout, skipped)
@@ -333,7 +339,7 @@ def _utf8_blocks(file: File, layout: Layout, size: int) -> Iterator[bytes]:
 
 @contextmanager
 def _explaining_encoding(file: File, layout: Layout) -> Iterator[None]:
-    """Raise an `InputError` if the encoding is unknown, or if decoding fails inside the block."""
+    """Raise an `InputError` if the encoding is unknown, or if the `with` body fails to decode."""
     try:
         "".encode(layout.encoding)
     except LookupError:

@@ -106,7 +106,7 @@ def _fill_merged_cells(
     """Copy the value of each merged cell into the cells that it covers.
 
     Merges that start above `first_row` are left alone, and so are rows with nothing else in them.
-    A number that is merged across columns is refused.
+    A value other than text that is merged across columns raises an `InputError`.
 
     `cells` is changed in place. Returns the addresses, such as "B7", of the merged cells whose
     copies changed anything.

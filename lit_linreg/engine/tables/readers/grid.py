@@ -78,8 +78,8 @@ class HeaderGuess:
         names_found: How many of the expected names the header has. It is 1 for --data.columns.
         problem: Why the file cannot be read this way, as the rest of a sentence that starts with
             the file's name. It is empty if there is no problem.
-        rows_skipped: The number of titles and headers above the data that were ignored because
-            --data.columns gives the names. The user is told if there are any.
+        rows_skipped: The number of rows above the data that were ignored, if --data.columns gives
+            the names and the user did not ask to skip them. The user is told if there are any.
     """
 
     names: list[str]
@@ -92,7 +92,7 @@ class HeaderGuess:
 
     @property
     def agreement(self) -> float:
-        """The share of the first data rows that have as many cells as the header."""
+        """The fraction of the first data rows that have as many cells as the header."""
         agreeing = sum(len(row.cells) == len(self.names) for row in self.rows)
         return agreeing / len(self.rows) if self.rows else 1
 
@@ -202,7 +202,10 @@ class DataRows:
             self.check_quotes(guess.header, is_header=True)
 
     def chunks(self, grid: Iterable[GridRow]) -> Iterator[Chunk]:
-        """Check the next rows of the file, skip blank rows and comments, and yield the rest."""
+        """Check the next rows of the file, and yield them as chunks.
+
+        Comments and blank rows are skipped, but `layout.keep_empty_rows` keeps rows of empty cells.
+        """
         rows = self._checked_rows(grid)
         while batch := list(islice(rows, max(64, GRID_CHUNK_CELLS // self.width))):
             columns = list(zip(*(row.cells for row in batch), strict=False))
@@ -267,7 +270,10 @@ class DataRows:
             yield row
 
     def _check_width(self, row: GridRow) -> None:
-        """Raise if a row lacks a cell for a named column, or has data beyond the named columns."""
+        """Raise if a row lacks a cell for a named column, or has data beyond the header's cells.
+
+        Under empty cells at the end of the header, data are refused only if they seem shifted.
+        """
         cells = row.cells
         if len(cells) < self.named_width or not is_blank(cells[self.width :]):
             found = len(cells)
@@ -416,7 +422,8 @@ def _has_row_names(rows: list[GridRow], header_width: int, separator: str | None
 def _header_from_option(rows: list[GridRow], names: list[str], layout: Layout) -> HeaderGuess:
     """Use the `names` of --data.columns, and guess where the data start.
 
-    They start at the first row that fits the names and is neither a title nor a header.
+    They start at the first row that has a cell for each name and is neither a title nor a header.
+    With --data.skip_rows, they start at the first of `rows`.
     """
 
     def fits(row: GridRow) -> bool:

@@ -168,7 +168,9 @@ class File:
 def find_files(path: str, flag: str = "--data.path") -> list[Path]:
     """Return the files that a file name, a folder or a glob stands for, sorted and each once.
 
-    Hidden and bookkeeping files are skipped. If nothing is found, the error names `flag`.
+    In a folder or a glob, hidden files and markers such as _SUCCESS are skipped. Raises an
+    `InputError` that names `flag` if nothing is found. A Delta Lake, Hudi or Iceberg table found in
+    a folder or by a glob is refused too.
     """
     given = Path(path).expanduser()
     if given.is_file():
@@ -244,7 +246,10 @@ def _files_matching(pattern: Path) -> list[Path]:
 
 
 def _tables_among(names: list[PurePath], container: str) -> list[PurePath]:
-    """Return the files that make up the table of a folder or a zip, by `FOLDER_PRIORITY`."""
+    """Return the files that make up the table of a folder or a zip, by `FOLDER_PRIORITY`.
+
+    If their suffixes differ, this raises an `InputError` that calls the folder or zip `container`.
+    """
     for suffixes in FOLDER_PRIORITY:
         tables = [name for name in names if format_suffix(name) in suffixes]
         kinds = sorted({name.suffix.lower() for name in tables})

@@ -126,7 +126,10 @@ class TableLocation:
         return str(Path(self.path).expanduser().absolute())
 
     def files(self) -> list[Path]:
-        """Return every file that the table is read from. For a pipe, that is its copy on disk."""
+        """Return every file that the table is read from. A frame has none.
+
+        A pipe is read to its end on the first call, and its copy on disk is returned.
+        """
         if self.path is None:
             return []
         if self.is_pipe:
@@ -196,7 +199,7 @@ class Source:
         targets: The path of the .npy targets that go with .npy features.
 
     Attributes:
-        readers: One reader for each file, or a single one for a frame.
+        readers: One reader for each file, except for empty files, or a single one for a frame.
         header: The header of the first file.
         name: What messages call the table.
         typed: Whether every file declares its columns' types, as Parquet does and CSV does not.
@@ -253,7 +256,9 @@ class Source:
         """Store `chunks` and serve all later passes from them, so that text is parsed only once.
 
         An earlier spool is dropped first, so a generator that makes `chunks` from this source reads
-        the files themselves. What does not fit in memory goes to a temporary file in `folder`.
+        the files themselves. This also sets `rows`.
+
+        What does not fit in memory goes to a temporary file in `folder`.
         """
         self._spool = None
         spool = Spool(folder, memory_bytes=MEMORY_BYTES)
@@ -267,8 +272,8 @@ class Source:
     def default_columns(self) -> list[str]:
         """Return the columns that can be features without the user naming them.
 
-        These are the columns of all the files, so that one is not lost because only a later file
-        has it. Unnamed columns and a DataFrame's index are left out.
+        A column counts if any of the files has it, so that one is not lost because the first file
+        lacks it. Unnamed columns and a DataFrame's index are left out.
         """
         names = list(self.header.names)
         later = (name for reader in self.readers[1:] for name in reader.header.names)
@@ -278,7 +283,7 @@ class Source:
         ]
 
     def types(self, name: str) -> set[pa.DataType]:
-        """Return the Arrow types that the files give a column. Untyped files count as strings."""
+        """Return the Arrow types that the files give a column. CSV and Excel count as strings."""
         types = set()
         for reader in self.readers:
             if reader.types is None:

@@ -18,8 +18,8 @@ from lit_linreg.engine.tables.readers.chunk import Chunk, IsMyTurn, Reader
 from lit_linreg.engine.tables.readers.header import Header, tidy
 from lit_linreg.errors import InputError
 
-# If this share of a column's lists have one length, the column holds vectors, and a list of another
-# length is an error. Below this share, the column is taken to be ragged and is not expanded.
+# If this fraction of a column's lists in the first chunk have one length, the column holds vectors,
+# and a list of another length is an error. Otherwise the column is ragged, and is not expanded.
 MIN_SAME_LENGTH = 0.75
 # A matrix is transposed this many rows at a time, so that the work stays in the CPU's cache.
 STRIP_ROWS = 256
@@ -28,7 +28,7 @@ _LIST_TESTS = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_
 
 
 def with_folder_columns(reader: Reader, folders: PurePath) -> Reader:
-    """Add a constant column for each folder named like `year=2024`, as in Hive partitioning.
+    """Return a reader with a constant column for each folder named like `year=2024`, as in Hive.
 
     `folders` is the path from the table's root to the file. A column of the file takes precedence
     over a folder with the same name.
@@ -43,7 +43,11 @@ def with_folder_columns(reader: Reader, folders: PurePath) -> Reader:
 
 
 def with_list_columns(reader: Reader) -> Reader:
-    """Expand each column `e` of equally long vectors, such as embeddings, to `e[0]`, `e[1]`, ..."""
+    """Return a reader that expands each column `e` of vectors to the columns `e[0]`, `e[1]`, ...
+
+    Vectors are equally long lists of floats or of 8-bit integers, such as embeddings. The first
+    chunk of such a column is read here, to find their length.
+    """
     lengths = _vector_lengths(reader)
     return _ListColumns(reader, lengths) if lengths else reader
 
