@@ -79,8 +79,8 @@ def standardised_weights(results: Results, target: int) -> Floats:
 def _one_hot_factors(results: Results) -> dict[str, range]:
     """Find factors that were one-hot encoded before the table was read.
 
-    Such a factor is a run of adjacent 0/1 columns whose names share a prefix, and whose means add
-    up to at most 1.
+    Such a factor is a run of at least `MIN_ONE_HOT_COLUMNS` adjacent 0/1 columns whose names share
+    a prefix, and whose means add up to at most 1.
     """
     mean = results.traces.x_mean
     variance = results.traces.x_spread**2

@@ -190,7 +190,10 @@ def _option_text(options: dict[str, Any], flag: str) -> str | None:
 
 
 def comparison_warnings(runs: Sequence[FinishedRun]) -> list[str]:
-    """Return a warning for each of: different targets, rows or quantiles, and unconverged SGD."""
+    """Return the warnings to show with a comparison.
+
+    They say if the runs differ in targets, scored rows or quantile, or if SGD has not converged.
+    """
     messages = []
     if len({frozenset(run.results["targets"]) for run in runs}) > 1:
         targets = listing(f"{run.name} has {listing(run.results['targets'], 3)}" for run in runs)
@@ -263,7 +266,7 @@ def _total_rows(run: FinishedRun) -> int:
 
 
 def _target_variances(run: FinishedRun, split: str) -> dict[str, float]:
-    """Return each target's variance in a split, recovered from R2 = 1 - MSE / variance."""
+    """Return each varying target's variance in a split, recovered from R2 = 1 - MSE / variance."""
     scores = run.results["baseline"][split]
     return {
         target: mse / (1 - r2)
@@ -273,7 +276,10 @@ def _target_variances(run: FinishedRun, split: str) -> dict[str, float]:
 
 
 def save_gap_curves(runs: Sequence[FinishedRun], path: Path) -> None:
-    """Plot each run's gap between SGD and the analytic solution by epoch, as PNG, PDF or SVG."""
+    """Plot each run's gap between SGD and the analytic solution by epoch, and save it at `path`.
+
+    Raises `InputError` if `path` does not end in .png, .pdf or .svg, or if no run has a curve.
+    """
     # matplotlib is slow to import, and only the figure needs it.
     import matplotlib
     from matplotlib.figure import Figure

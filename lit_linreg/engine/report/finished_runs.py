@@ -135,7 +135,10 @@ def _expand_folders(sources: Sequence[Any]) -> list[Any]:
 
 
 def _run_folders(path: str | os.PathLike[str]) -> list[Path]:
-    """Return the run that `path` is or belongs to, or else the runs directly inside `path`."""
+    """Return the folders of the runs that `path` names, or raise `InputError` if there are none.
+
+    `path` may be a run's folder, a file directly in it, or a folder of runs.
+    """
     given = Path(path).expanduser()
     folder = given.parent if given.is_file() else given
     if (folder / RESULTS).is_file():

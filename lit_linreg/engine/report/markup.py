@@ -57,7 +57,7 @@ def number(value: float, digits: int) -> str:
 
 
 def p_value(value: float) -> str:
-    """Format a p-value to two digits. One that underflows float64 is shown as a bound, not as 0."""
+    """Format a p-value to two digits. One below 1e-300 is shown as "<1e-300", and never as 0."""
     return "<1e-300" if value < 1e-300 else number(value, 2)
 
 

@@ -29,8 +29,8 @@ class Accuracy:
     """How well the saved model predicts one target, on held-out rows if there are any.
 
     Attributes:
-        target: The target's name. For a target log(y) it is y, and the mean absolute error and R2
-            are in the units of y.
+        target: The target's name. For a target log(y) it is y, and `error` and `r2` are those of y
+            too, except in a quantile regression.
         rows: The number of rows that were scored.
         held_out: Whether those were test or validation rows, and not training rows.
         error: The mean absolute error or, for quantile regression, the mean pinball loss.
@@ -118,9 +118,9 @@ def describe_accuracy(results: Results, accuracy: Accuracy) -> str:
 
 
 def describe_largest_effects(results: Results, schema: Schema) -> list[str]:
-    """Return a sentence for each of the three terms with the largest effect on the first target.
+    """Return a sentence for each of up to three terms with the largest effect on the first target.
 
-    Terms are ranked by standardised weight, and those that are not significant at 5% are skipped.
+    Terms are ranked by standardised weight. If there are p-values, a term needs one below 0.05.
     The list is empty if SGD has not converged, or if a weight cannot be read as the effect of
     changing one column while the others stay the same.
     """
@@ -177,7 +177,7 @@ def _compare_with_guessing(accuracy: Accuracy, guess: str) -> str:
 
 
 def _terms_can_vary_alone(schema: Schema) -> bool:
-    """Return False if the formula has an interaction or a basis, or uses a column twice.
+    """Return False if the formula has an interaction, polynomial or spline, or repeats a column.
 
     A term such as x^2 or x*z cannot change while all the other terms stay the same.
     """

@@ -174,7 +174,7 @@ def _score_grid(results: Results, target: int) -> Grid:
 
 
 def _many_targets_section(results: Results) -> Section:
-    """Return a row of scores for each target, as suits a linear probe, and no coefficients.
+    """Return a row of scores for each of the first `MAX_TARGET_ROWS` targets, and no coefficients.
 
     The scores are those of the saved weights, on the test, validation or training rows, whichever
     is the first of these to exist.
@@ -239,7 +239,10 @@ def _range_and_sd(values: Floats) -> str:
 
 
 def _metric_names(metrics: Metrics) -> list[str]:
-    """Return the scores to show. A robust loss replaces the MSE, whose root is shown anyway."""
+    """Return the names of the scores to show.
+
+    The scores of a Huber or quantile loss replace the MSE, since the RMSE is shown anyway.
+    """
     of_loss = [name for name in _LOSS_HEADINGS if hasattr(metrics, name)]
     return [*(of_loss or ["mse"]), *_COMMON_METRICS]
 

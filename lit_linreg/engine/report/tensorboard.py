@@ -47,7 +47,10 @@ PNG_COMPRESSION = 3  # The scale goes to 9. Pillow's default is slower, and save
 
 
 def final_metrics(results: Results) -> dict[str, float]:
-    """Return the saved model's scores by tag, averaged over the targets, and SGD's final gap."""
+    """Return a fit's final scores by tag, averaged over the targets, with SGD's gap and epochs.
+
+    The scores are those of the saved model, except that cross-validation's are analytic.
+    """
     saved = results.sgd or results.analytic
     metrics = {"final/train_mse": float(saved.train.mse.mean())}
     cv = None if results.cv is None else results.cv.metrics
@@ -72,7 +75,7 @@ def _mean_scores(scores: Metrics, group: str) -> dict[str, float]:
 
 
 def log10_gap(gap: float) -> float:
-    """Return the base-10 logarithm of SGD's gap to the analytic solution, and at least -32.
+    """Return the base-10 logarithm of SGD's gap to the analytic solution, with a floor of -32.
 
     Gaps span thirty orders of magnitude, so on a linear axis all but the first look like zero.
     """

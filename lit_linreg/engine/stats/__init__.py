@@ -1,6 +1,6 @@
 """The statistics of a finished fit: scores, standard errors, diagnostics and convergence.
 
-`engine/build_results.py` calls these modules in order, and is the best place to start.
+`engine/build_results.py` puts these modules to work, and is the best place to start.
 
     scorer.py       running sums for MSE, MAE, R2 and the robust scores
     scoring.py      the pass that scores the fits on every split, and cross-validation

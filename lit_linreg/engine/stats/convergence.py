@@ -22,11 +22,13 @@ from lit_linreg.errors import Note, counted
 # The largest gap of a converged fit: for least squares and ridge, and for a lasso.
 CONVERGED_GAP = SquaredLoss.converged_gap
 LASSO_CONVERGED_GAP = 1e-9
-# A converged fit's weights are within this many standard errors of the analytic ones.
+# A converged fit's weights are within this many standard errors of the analytic ones. A quantile
+# fit is judged by `QUANTILE_SHARE` instead.
 STANDARD_ERRORS = 0.01
-# If the noise is too small for that, each prediction may be off by this many rounding errors.
+# If the data has almost no noise, each prediction may be off by this many rounding errors.
 ROUNDINGS = 100
-# A robust loss is allowed this many times more, because its scale also stops short of rounding.
+# A robust loss is allowed this many times that rounding error, because its scale is not solved to
+# full precision either.
 ROBUST_ROUNDINGS = 10
 # A quantile's excess may be this fraction of the least pinball loss, which can be far below the
 # loss of the best constant.
@@ -136,7 +138,7 @@ def converged_gap(problem: Problem) -> float:
 
 
 def allowed_excess(problem: Problem, fit: Fit, least: Tensor, epsilon: float = EPSILON) -> Tensor:
-    """Return how far (k,) a converged fit's squared loss may be above its minimum, `least` (k,).
+    """Return how far (k,) a converged fit's objective may be above its minimum, `least` (k,).
 
     An excess of least / rows moves no combination of the weights by more than one classical
     standard error, and the allowance is what moves them by a hundredth of one. Data without noise
@@ -152,7 +154,8 @@ def allowed_robust_excess(problem: Problem, fit: Fit, least: Tensor, scale: Tens
     """Return how far (k,) a converged Huber or quantile fit's loss may be above `least` (k,).
 
     Huber's allowance is a hundredth of a standard error, with `scale` (k,) as the size of the
-    noise, because outliers do not inflate it. A quantile's is a small fraction of `least`.
+    noise, because outliers do not inflate it. A quantile's is a small fraction of `least`. The
+    rounding error of `fit` sets a floor under both.
     """
     floor = ROBUST_ROUNDINGS * robust_rounding(problem, fit)
     if problem.loss.has_scale:
@@ -169,7 +172,10 @@ def robust_rounding(problem: Problem, fit: Fit) -> Tensor:
 
 
 def _prediction_rounding(problem: Problem, fit: Fit, mean_square: Tensor, epsilon: float) -> Tensor:
-    """Return the rounding error (k,) of adding the weighted terms to a value of `mean_square`."""
+    """Return the error (k,) that rounding at precision `epsilon` can explain in a prediction.
+
+    A prediction adds each term times its weight to a value whose mean square is `mean_square` (k,).
+    """
     moments = problem.moments
     term_sizes = moments.x_spread.hypot(moments.x_mean - problem.centre)  # (p,)
     squares = (fit.weight * term_sizes).square().sum(1) + mean_square

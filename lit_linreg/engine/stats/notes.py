@@ -44,7 +44,7 @@ def _dropped_term_notes(problem: Problem, schema: Schema) -> list[Note]:
     elif names:
         message = f"Constant in the training rows, so given weight 0: {names}."
         notes.append(Note("constant", message))
-    # A lasso is expected to leave out one of two identical terms, so that needs no note.
+    # A penalty is there to cope with collinear terms, so with one they need no note.
     if not problem.penalised:
         notes += collinear_notes(problem, schema, aliased=~problem.kept & ~is_constant)
     return notes

@@ -35,14 +35,14 @@ class Sample:
         split: The name of the split.
         x: (rows,) The model's only column if it has just one, and otherwise its first term.
         y: (rows, targets) The targets.
-        weight: (rows,) The rows' weights, which are 1 if the data has none.
+        weight: (rows,) The sample weights, which are 1 if the data has none.
         analytic: (rows, targets) The predictions of the analytic solution.
-        model: (rows, targets) The predictions of the model's own weights.
-        row: (rows,) Each row's index among all the rows that were used.
+        model: (rows, targets) SGD's predictions, or the analytic ones if SGD did not run.
+        row: (rows,) Each row's index among the input rows that were not dropped or excluded.
         leverage: (rows,) The rows' leverages, or zeros where they were not computed.
         even: (rows,) False for a row that is in the sample only because it is extreme.
         y_mean: (targets,) The weighted mean of each target over the whole split.
-        mean_weight: The mean weight over the whole split.
+        mean_weight: The mean sample weight over the whole split.
     """
 
     split: str
@@ -66,7 +66,7 @@ class Curve:
         column: The name of the column.
         x: (points,) Values of the column, in rising order.
         analytic: (points,) The predictions of the analytic solution.
-        model: (points,) The predictions of the model's own weights.
+        model: (points,) SGD's predictions, or the analytic ones if SGD did not run.
     """
 
     column: str
@@ -125,7 +125,8 @@ class Traces:
         penalty: The path over the penalty's strengths, if there is one to show.
         groups: The indices of the terms that belong to each column, or to each product of columns.
         originals: For each target, the column that it is the logarithm of, or None.
-        curve: The fitted curve, if the model has only one column.
+        curve: The fitted curve, if the model has one term or is a formula of one numeric or date
+            column. A model with absorbed effects has none.
         influence: The influence of every training row, if the user asked for it. Only rank 0 has
             it.
     """
@@ -174,7 +175,10 @@ def make_traces(
 
 
 def _penalty_trace(problem: Problem) -> PenaltyTrace | None:
-    """Return the search for an alpha. Ridge's is cheap, so it is run for a given alpha too."""
+    """Return the weights and errors at each alpha that was tried, or None if there was no search.
+
+    Ridge's search is cheap, so it is run here if the user gave a ridge alpha and no lasso.
+    """
     path = problem.path
     if path is None and problem.ridge.any() and not problem.lasso.any():
         _, path = search_ridge(problem)

@@ -23,7 +23,7 @@ STATISTICS = ("se", "t", "p", "lower", "upper")
 
 @dataclass(frozen=True)
 class Metrics:
-    """The scores of one fit on one set of rows, weighted by the rows' weights.
+    """The scores of one fit on one set of rows. The means are weighted by the sample weights.
 
     Attributes:
         mse: (targets,) The mean squared error.
@@ -66,7 +66,7 @@ class HuberMetrics(Metrics):
 
 
 def metrics_record(scores: dict[str, Floats]) -> Metrics:
-    """Return scores that are given by name as the `Metrics` class that has those fields."""
+    """Put named scores into a `Metrics`, or into its subclass for a quantile or Huber fit."""
     if "pinball" in scores:
         return QuantileMetrics(**scores)
     if "huber" in scores:
@@ -93,8 +93,10 @@ class Scored:
         test: The scores on the test rows, or None if there are no such rows.
         objective: (targets,) The mean training loss plus the penalty. The baseline has None.
         smearing: (targets,) Duan's factor, which corrects exp(prediction) to a mean, for each
-            target of the form log(y). It is NaN for other targets, and None if there is no log.
-        original_units: The scores of each split in the units of y, with NaN and None likewise.
+            target of the form log(y). It is 1 in a quantile regression, NaN for a target that is
+            not a logarithm, and None if no target is one.
+        original_units: Each split's scores in the units of y, for the targets of the form log(y).
+            Other targets score NaN. It is None if no target is a logarithm.
     """
 
     weight: Floats
@@ -184,7 +186,7 @@ class AnalyticResult(Scored):
         duality_gap: (targets,) For an iterative solver, a proven bound on how far its objective is
             above the minimum, as a fraction of the baseline's objective.
         passes: How many times the solver of a robust loss read the rows, for the slowest target.
-        scale: (targets,) The fitted scale of Huber's loss.
+        scale: (targets,) The scale of the residuals, which Huber's loss fits with the weights.
         tests: The F tests of the user's hypotheses, and then of each factor with several terms.
         vif: (terms,) The variance inflation factors.
         breusch_pagan: The test for noise whose variance depends on the terms.

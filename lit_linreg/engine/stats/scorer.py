@@ -146,7 +146,7 @@ class RegressionMetrics(Metric):
         self.add_state("sums", zeros(len(_Sums._fields), targets), dist_reduce_fx=None)
 
     def update(self, predicted: Tensor, y: Tensor, weight: Tensor | None = None) -> None:
-        """Add rows, given their predictions and targets (n, k) and perhaps their weights (n,)."""
+        """Add rows, given their predictions and targets (n, k) and any sample weights (n,)."""
         if not len(y):
             return
         weight = torch.ones_like(y[:, 0]) if weight is None else weight

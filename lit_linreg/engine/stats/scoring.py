@@ -2,7 +2,8 @@
 
 The scoring pass reads the data once and scores three fits: the analytic solution, the model's own
 weights, and the best constant as a baseline. The same pass collects the rows that the figures draw
-and feeds the diagnostics, because reading a large table costs more than any of these sums.
+and feeds the diagnostics, because reading a large table costs more than any of these sums. A target
+of the form log(y) takes a second pass, to be scored in the units of y.
 
 Cross-validation solves each fold analytically, and scores it on the rows that it did not train on.
 """
@@ -46,7 +47,7 @@ class Fits(NamedTuple):
 
     Attributes:
         analytic: The analytic solution.
-        model: The model's own weights, which are the analytic ones if SGD did not run.
+        model: The weights that training reached, which are the analytic ones if SGD did not run.
         baseline: The best constant prediction under the same loss.
     """
 
@@ -208,7 +209,10 @@ def _predictions(data: Dataset, fits: Fits) -> Iterator[tuple[str, Batch, Tensor
 
 
 def negative_r2_notes(problem: Problem, targets: tuple[str, ...], scores: Scores) -> list[Note]:
-    """Return a note that explains a negative test R2 of the analytic fit, for the worst target."""
+    """Return a note on the worst target if the analytic fit has a negative test R2.
+
+    Huber and quantile fits get no such note.
+    """
     analytic = scores.analytic.test
     baseline = scores.baseline.test
     if analytic is None or baseline is None or not (analytic.r2 < 0).any():
@@ -241,8 +245,9 @@ def cross_validate(
 ) -> tuple[CrossValidation | None, list[Note]]:
     """Fit and score each fold of the training rows. Every rank must call this.
 
-    The folds keep the alphas of `problem`, and `scale` is the result of `scoring_scale`. The scores
-    are None unless the user asked for folds.
+    The folds keep the penalty strengths of `problem`, and `scale` is the result of `scoring_scale`.
+    Returns the scores, which are None unless the user asked for folds, and a note on any terms that
+    some fold could not estimate.
     """
     fold_assignment = data.fold_assignment
     if fold_assignment is None or not fold_assignment.asked:
@@ -295,7 +300,10 @@ def _score_held_out_rows(
     loss: Loss,
     scale: Tensor | None,
 ) -> dict[int, Scorer]:
-    """Score each part of the rows with the fit that held it out, all in one pass."""
+    """Score each fold's held-out rows with that fold's fit, all in one pass.
+
+    `fits` and the result are keyed by the number that `fold_assignment` gives those rows.
+    """
     scorers = {part: Scorer(rows.targets, rows.ranks, loss=loss, scale=scale) for part in fits}
     for part, block in fold_assignment.blocks_by_part(rows):
         if part in fits:

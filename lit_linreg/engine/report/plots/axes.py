@@ -31,7 +31,10 @@ ISOLATED_DISTANCE = 0.04
 
 
 def set_labels(axes: Axes, results: Results, *, title: str, x: str, y: str) -> None:
-    """Set the axis labels and the title. The title names the data, and a target among several."""
+    """Set the axis labels and the title.
+
+    The title also names the data and, if there are several targets, the first one.
+    """
     file_name = results.data.replace("\\", "/").rsplit("/", 1)[-1]
     target = f" ({shorten(results.targets[0], 20)})" if len(results.targets) > 1 else ""
     axes.set(title=f"{shorten(file_name, 30)}: {title}{target}", xlabel=x, ylabel=y)

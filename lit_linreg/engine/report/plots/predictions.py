@@ -74,7 +74,10 @@ def fitted_line(axes: Axes, results: Results) -> None:
 
 
 def by_row(axes: Axes, results: Results) -> None:
-    """Plot the true values and the predictions as two lines, in the order of the held-out rows."""
+    """Plot the true values and the predictions as two lines, in the order of the rows.
+
+    The rows are the held-out ones if there are any. With many, only a selection is drawn.
+    """
     sample = results.traces.held_out or results.traces.train
     y = sample.y[:, 0]
     predicted = sample.model[:, 0]
@@ -204,7 +207,7 @@ def _label_points(axes: Axes, points: list[tuple[float, float]], labels: list[st
 
 
 def _weighted_residuals(sample: Sample) -> Floats:
-    """Return the first target's residuals, each rescaled as if its row had the mean weight."""
+    """Return the first target's residuals, each rescaled as if its sample weight were the mean."""
     residuals: Floats = sample.y[:, 0] - sample.analytic[:, 0]
     residuals *= np.sqrt(sample.weight / sample.mean_weight)
     return residuals

@@ -63,7 +63,10 @@ def coefficients(axes: Axes, results: Results) -> None:
 
 
 def _terms_to_plot(results: Results) -> NDArray[np.intp]:
-    """Return the indices of the terms to plot, largest first. A long factor's levels give way."""
+    """Return the indices of the terms to plot, with the largest standardised weight first.
+
+    If there are too many, the levels of the longest factors are the first to be left out.
+    """
     weights = standardised_weights(results, target=0)
     terms = ranked_terms(results, target=0, collapsed=collapsed_factors(results, MAX_PLOTTED_TERMS))
     if results.lasso.any() and weights.any():
@@ -104,7 +107,7 @@ def penalty_path(axes: Axes, results: Results) -> None:
 
 
 def gap_by_epoch(axes: Axes, results: Results) -> None:
-    """Plot SGD's gap to the analytic solution on a log scale, with the level of convergence."""
+    """Plot SGD's gap to the analytic solution on a log scale, and the threshold of convergence."""
     gaps = results.traces.gaps.clip(min=1e-32)  # A log scale cannot show zero.
     axes.semilogy(gaps, "b.-" if len(gaps) < 60 else "b-", label="gap")
     axes.axhline(results.traces.converged_gap, color="0.5", linestyle=":", label="converged")

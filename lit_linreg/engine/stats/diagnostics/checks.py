@@ -38,7 +38,7 @@ HIGH_VIF = 25
 class Diagnostics:
     """The findings of a `FitChecker`. A check that was not made is None.
 
-    `AnalyticResult` describes the fields that it has too.
+    See `AnalyticResult` for the fields that are not listed here.
 
     Attributes:
         influence_table: The influence of every training row, if the user asked for it.
@@ -297,8 +297,9 @@ def _breusch_pagan(
 ) -> tuple[ResidualTest, Tensor]:
     """Return Koenker's form of the Breusch-Pagan test, and the size (k,) of the unevenness.
 
-    The statistic is the number of rows times the R2 of u on the weighted terms and a constant.
-    `projected_ones` (m,) and `projected_u` (k, m) are projections on the weighted terms.
+    The statistic is the number of rows times the R2 of u, the weighted squared residual, on the
+    weighted terms and a constant. `projected_ones` (m,) and `projected_u` (k, m) are the
+    projections of a column of ones and of u on the weighted terms.
     """
     mean_u = sums.u / row_count
     centred_u = projected_u - mean_u.outer(projected_ones)
@@ -323,8 +324,9 @@ def _breusch_pagan(
 def _reset(
     projected_powers: Tensor, sums: _RowSums, degrees_of_freedom: int
 ) -> tuple[ResidualTest, Tensor]:
-    """Return Ramsey's F test for adding f^2 and f^3, and the share (k,) of the error they remove.
+    """Return Ramsey's F test for adding the square and cube of the fitted values to the terms.
 
+    The second value (k,) is the fraction of the squared error that those two powers remove.
     `projected_powers` (k, 2, m) holds the projections of the two powers on the weighted terms. By
     the Frisch-Waugh-Lovell theorem, only the parts of the powers outside the terms' span matter.
     """

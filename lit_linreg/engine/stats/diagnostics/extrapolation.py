@@ -124,9 +124,10 @@ class Support:
 
 
 def _reach(size: Tensor, rows: int) -> Tensor:
-    """Return the distance (p,) at which a term of each `size` is far out, or infinity for size 0.
+    """Return the distance (p,) from the centre beyond which each term counts as far out.
 
-    With equal weights, no training row lies more than sqrt(rows) standard deviations from the mean.
+    `size` is each term's root mean square distance from the centre, and a size of 0 gives infinity.
+    With equal sample weights, no training row lies more than sqrt(rows) such sizes from the centre.
     The reach is at least twice that.
     """
     standard_deviations = max(FAR_STANDARD_DEVIATIONS, 2 * math.sqrt(rows))
@@ -157,8 +158,8 @@ class SupportCheck:
     def add(self, x: Tensor, levels: Tensor | None = None) -> Tensor:
         """Check rows of terms (n, p), and return a mask (n,) of those outside the support.
 
-        `levels` (n, absorbed columns) has the rows' level codes. A row with a missing value gets no
-        prediction, and so it is not flagged.
+        `levels` (n, absorbed columns) has the index of each row's level in each absorbed column. A
+        row with a missing value gets no prediction, and so it is not flagged.
         """
         is_complete = ~x.sum(1, keepdim=True).isnan()
         broken = self._support.broken_relations(x) & is_complete
@@ -224,15 +225,16 @@ class LevelSupport:
     relation takes a number for every level, which would be too much to store. So only one random
     combination of the relations is kept, and a row that breaks any of them breaks the combination:
 
-        (x - centre) @ direction = the sum of the shares of the row's levels
+        (x - centre) @ direction = the sum of `shares` at the row's levels
 
-    Levels are indexed by the model's own codes. Checkpoints store the fields by name.
+    Levels are numbered as in the fitted model. Checkpoints store the fields by name.
 
     Attributes:
         tied: The indices of the tied terms.
         centre: (p,) The centre of the terms.
         direction: (p,) The multiple of each term in the combination.
-        shares: Each absorbed column's shares, (levels,). The list is empty if no term is tied.
+        shares: For each absorbed column, what each of its levels adds to the combination,
+            (levels,). The list is empty if no term is tied.
         slack: By how much a row may miss the combination.
         sets: An entry for each pair of absorbed columns whose levels fall into several connected
             sets. It maps the index of either column to the set that each of its levels is in.
@@ -292,10 +294,10 @@ class LevelCheck:
         )
 
     def add(self, x: Tensor, levels: Tensor, is_complete: Tensor) -> Tensor:
-        """Check rows of terms (n, p) with their level codes, and return a mask (n,) of the faulty.
+        """Check rows of terms (n, p) against their levels, and return a mask (n,) of those flagged.
 
-        Only the rows in the mask `is_complete` are checked. A row with an unseen level is skipped
-        too, because it gets a warning of its own.
+        `levels` is as for `SupportCheck.add`. Only the rows in the mask `is_complete` are checked.
+        A row with an unseen level is skipped too, because it gets a warning of its own.
         """
         is_checked = (levels != UNSEEN).all(1) & is_complete
         faults = [self._breaks_a_tie(x, levels)]

@@ -56,12 +56,13 @@ class Candidate(NamedTuple):
         priority: What the table is sorted by. It is Cook's distance times a factor that all rows
             share, or -1 where that is undefined. In the table of rows of leverage 1, it is the
             sensitivity.
-        row: The row's index among the rows that were used.
+        row: The row's index among the input rows that were not dropped or excluded.
         residual: The target less its fitted value.
-        weight: The row's weight.
+        weight: The row's sample weight.
         leverage: The row's leverage.
-        term: The index of the weight that the row moves most, in classical standard errors.
-        sensitivity: How many standard errors that weight moves if the row is left out, for a
+        term: The index of the term whose coefficient the row moves most, in classical standard
+            errors. Terms that are aliased, not identified or in a long factor are ignored.
+        sensitivity: How many standard errors that coefficient moves if the row is left out, for a
             leave-one-out residual of one standard deviation.
     """
 

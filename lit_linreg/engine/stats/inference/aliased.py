@@ -92,7 +92,10 @@ def collinear_notes(problem: Problem, schema: Schema, aliased: Tensor) -> list[N
 
 
 def _example(problem: Problem, schema: Schema, involved: Tensor) -> str:
-    """Return a clause on what the first unidentified weight estimates, or "" if it is too long."""
+    """Return a clause on what the first unidentified weight estimates.
+
+    It is "" if the clause would be too long, or if only the bias is unidentified.
+    """
     if not involved[1:].any():
         return ""
     dependencies = problem.dependencies

@@ -43,7 +43,8 @@ class Covariance:
         residual_sd: (k,) The standard deviation of the noise in a row of weight 1. It is 0 where
             the residuals are only rounding error.
         errors: (k, 1 + p) The standard errors. They are NaN for a coefficient that was not
-            estimated, and where a sandwich gives nothing but rounding error.
+            estimated, and where a sandwich's variance is negative or only rounding error. They are
+            0 for a target that is fitted exactly.
         understated: (1 + p,) True for a coefficient that rests on a single row or cluster, whose
             noise a sandwich leaves out.
         rounding_floor: (k,) A sandwich's error is only rounding error if it is below this multiple
@@ -91,8 +92,8 @@ class Covariance:
     def invalid(self) -> Tensor:
         """A mask (1 + p,) of the coefficients whose errors are too small to base a test on.
 
-        It holds all the `understated` coefficients if any of their errors is under a tenth of the
-        classical one, and otherwise none.
+        It holds all the `understated` coefficients if any of their errors is NaN or under a tenth
+        of the classical one, and otherwise none.
         """
         classical = self.residual_sd.outer(self.coordinates.unit_errors)
         vanishing = ~(self.errors >= MIN_SHARE_OF_CLASSICAL * classical)
@@ -126,12 +127,13 @@ def covariance(
 
     Args:
         problem: The problem that was solved.
-        rows: The training rows. They are not read for classical errors if `mse` is given.
+        rows: The training rows. Least squares with classical errors skips them if `mse` is given.
         analytic: The solution of the problem.
         kind: The kind of standard error. Huber and quantile fits get `hc1` in place of a kind that
             needs least squares.
         mse: (k,) A least-squares fit's mean squared error on `rows`, if it is known already.
-        cluster_counts: The number of cluster codes in each cluster column.
+        cluster_counts: The number of clusters in each cluster column, counting any that have no
+            training rows.
         absorption: The fixed effects that were taken out of `rows`. The bias is then only their
             average, and has no standard error.
 

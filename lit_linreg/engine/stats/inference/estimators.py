@@ -50,8 +50,8 @@ class FittedRows:
         rows: This rank's share of the training rows.
         fit: The analytic fit.
         coordinates: The coordinates in which the training rows are orthonormal.
-        cluster_counts: The number of cluster codes in each cluster column, of which there may be
-            none, one or two.
+        cluster_counts: The number of clusters in each cluster column, counting any that have no
+            training rows. There may be no such column, or one, or two.
     """
 
     rows: Rows
@@ -143,7 +143,8 @@ def _residual_rounding(problem: Problem, fit: Fit) -> Tensor:
 class RobustEstimator(Estimator):
     """The part that Huber and quantile regression share: a Hessian that is summed from the rows.
 
-    Making one takes a pass over the rows, so every rank must do it.
+    Making one takes a pass over the rows, so every rank must do it. It raises `UndefinedError` if
+    so many rows lie exactly on the fit that `width` is negligible.
 
     Args:
         problem: The problem that was solved.
@@ -188,7 +189,10 @@ class RobustEstimator(Estimator):
         """Return a vector v and a curvature c for each row, whose own Hessian is then c v v'."""
 
     def _inverse_hessians(self, size: int) -> list[Tensor]:
-        """Return each target's inverse Hessian, (size, m): only the coefficients' columns."""
+        """Return the coefficients' m columns of each target's inverse Hessian, (size, m).
+
+        `size` is the number of coefficients and extra parameters together.
+        """
         rows = self.data.rows
         hessians = rows.zeros(rows.targets, size, size)
         for block, q, residual in self.data:
@@ -263,7 +267,8 @@ def _kernel_widths(data: FittedRows, quantile: float, row_count: int) -> tuple[T
     """Return the kernel's widths below and above zero (2, k), and the residuals' robust sd (k,).
 
     The two widths differ so that each side holds as many rows as the other. A symmetric kernel at
-    a high quantile would reach into the dense middle of the residuals.
+    a high quantile would reach into the dense middle of the residuals. This raises `UndefinedError`
+    if too few rows are expected beyond the quantile.
     """
     tail = min(quantile, 1 - quantile)
     if row_count * tail < MIN_ROWS_IN_TAIL:

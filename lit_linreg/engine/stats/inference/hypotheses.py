@@ -68,7 +68,7 @@ def parse_hypotheses(text: str, schema: Schema, bias: bool) -> list[Hypothesis]:
 
 
 class _Token(NamedTuple):
-    """A token and its span in the text. Only an operand has a linear form."""
+    """A token, and where it starts and stops in the text. Only an operand has a linear form."""
 
     start: int
     stop: int
@@ -216,7 +216,7 @@ def _is_constant(form: Floats) -> bool:
 
 
 def _longest_name(text: str, names: list[str]) -> tuple[int, str]:
-    """Return the longest of `names` that `text` starts with, after its length in `text`.
+    """Return (length in `text`, name) for the longest of `names` that `text` starts with.
 
     Spaces are ignored, but an exact spelling wins a tie. With no match the result is (0, "").
     """

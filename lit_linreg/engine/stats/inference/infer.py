@@ -50,7 +50,7 @@ class CoefficientTable:
 class Inference:
     """The statistics that follow from a fit's covariance. Any that do not exist are None.
 
-    `AnalyticResult` describes the fields that it has too.
+    See `AnalyticResult` for the fields that are not listed here.
 
     Attributes:
         notes: The reasons why statistics are missing or should be distrusted.

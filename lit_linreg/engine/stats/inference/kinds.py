@@ -72,7 +72,10 @@ def _degrees_of_freedom_correction(size: SampleSize) -> float:
 
 
 def _cluster_correction(size: SampleSize) -> float:
-    """Return the factor that Stata, statsmodels and fixest use for clustered errors."""
+    """Return the factor that Stata, statsmodels and fixest use for clustered errors.
+
+    With fewer than two clusters there is none, and this raises `UndefinedError`.
+    """
     if size.clusters is None or size.clusters < 2:
         raise UndefinedError("the training rows all belong to a single cluster")
     return size.clusters / (size.clusters - 1) * (size.rows - 1) / size.degrees_of_freedom

@@ -56,7 +56,7 @@ class Sandwich:
 
 
 def can_hold_meat(data: FittedRows) -> bool:
-    """Return whether a matrix of parameters x parameters for each target is small enough."""
+    """Return whether the meat, an (m, m) matrix for each target, is small enough to keep."""
     return data.rows.targets * data.coordinates.parameters**2 <= MAX_MEAT_ENTRIES
 
 
@@ -244,7 +244,10 @@ def _plan_passes(targets: int, clusters: int, parameters: int) -> Iterator[tuple
 
 
 def _recoded(data: FittedRows, code_of: Callable[[Tensor], Tensor], count: int) -> FittedRows:
-    """Return the same rows with one cluster column of `count` codes, made from their two."""
+    """Return the same rows with a single cluster column in place of their two.
+
+    `code_of` maps the two columns (n, 2) to each row's new cluster number, which is below `count`.
+    """
 
     def recode(block: Batch) -> Batch:
         assert block.cluster is not None
