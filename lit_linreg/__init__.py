@@ -8,7 +8,7 @@ The project is five pieces, which are best read in this order:
     callbacks/analytic.py   the callback that solves the normal equation and compares
     cli/fit.py              the command that joins them with LightningCLI and a Trainer
 
-Everything that needs no Lightning is under `engine/`.
+The solvers, the statistics and the table readers are under `engine/`, which needs no Lightning.
 """
 
 from importlib import import_module

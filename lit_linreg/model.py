@@ -139,9 +139,10 @@ class LinearRegression(LightningModule, FittedWeights):
     def forward(self, x: Tensor) -> Tensor:
         """Return the predictions (rows, targets) for x (rows, terms), both in the data's units.
 
-        With `scaling="none"`, this is just `self.linear(x)`. Otherwise the layer works on centred
-        and whitened terms, which is what lets SGD converge with no tuning. Whitening x would
-        cost a matrix product for every row, so the equivalent change is made to the weights.
+        With `scaling="none"`, this is just `self.linear(x)`, except that constant and collinear
+        terms are left out. By default the layer works on centred and whitened terms, which is what
+        lets SGD converge with no tuning. Whitening x would cost a matrix product for every row, so
+        the equivalent change is made to the weights.
         """
         x = as_features(x, self.fitted_schema, self.linear) - self.scaling.centre
         weight = self.scaling(self.linear.weight)  # (targets, terms), in the data's units
@@ -211,7 +212,10 @@ class LinearRegression(LightningModule, FittedWeights):
         return predict.terms_frame(self, data, options=options)
 
     def to_linear(self) -> nn.Linear:
-        """Return a plain float64 `nn.Linear` in the data's units, with the same predictions."""
+        """Return a plain float64 `nn.Linear` in the data's units, which predicts as `forward` does.
+
+        It lacks any absorbed effects, and a warning says so.
+        """
         warn_of(effects_left_out(self.fitted_schema.absorbed), stacklevel=2)
         return export.plain_layer(self.current_fit(), bias=self.linear.bias is not None)
 
@@ -223,7 +227,7 @@ class LinearRegression(LightningModule, FittedWeights):
             return super().to_onnx(file_path, sample, **arguments)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a run's folder, which the command line can use. A used folder is refused."""
+        """Write a run's folder for the command line. A folder with other content is refused."""
         run_files.save_model(self, Path(folder).expanduser())
 
     def current_fit(self) -> Fit:

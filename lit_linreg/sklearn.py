@@ -44,8 +44,8 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         quantile: The quantile to fit under the `quantile` loss.
 
     Attributes:
-        coef_: The weights: (features,), or (targets, features) for a 2-D y. An aliased feature
-            has 0.
+        coef_: The weights: (features,), or (targets, features) for a 2-D y. The features in
+            `aliased_` have the weight 0.
         intercept_: The intercept: a number, or (targets,) for a 2-D y.
         coef_se_: The standard errors of the analytic solution's weights, NaN where undefined.
         intercept_se_: The standard error of its intercept, NaN where undefined.
@@ -183,7 +183,10 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         return Fit.about(fits[0].centre, values_at_centre, weights)
 
     def _train(self, data: Matrices, objective: Objective) -> Fit:
-        """Train by SGD on the CPU, silently and without changing torch's random state."""
+        """Return the weights that SGD reaches on the CPU, and warn if it has not converged.
+
+        torch's random state is left as it was.
+        """
         # These modules import Lightning, which is slow to import and is needed only here.
         from lit_linreg.data.arrays import Arrays
         from lit_linreg.model import LinearRegression

@@ -118,7 +118,10 @@ class Comparison:
         return file
 
     def _sections(self, max_terms: int | None = None) -> list[Section]:
-        """Return the formatted table, with a blank row between its parts, and the remarks."""
+        """Return two sections: the formatted table, and the remarks that go below it.
+
+        With `max_terms`, only that many terms have their coefficients shown.
+        """
         terms = [line.name for line in self._lines if line.part == "coefficient"]
         hidden = set(terms[max_terms:] if max_terms else [])
         header = ["", *self._headings]

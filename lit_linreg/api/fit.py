@@ -46,13 +46,13 @@ def fit(
     devices: int | list[int] | str = 1,
     **options: Any,
 ) -> LinearRegression:
-    """Fit a model, and return it with its `results`. Nothing is printed or written.
+    """Fit a model, and return it with its `results`. Nothing is printed, and no run is saved.
 
-    It solves analytically on every row, unless `solver="sgd"` or a `test_fraction` says otherwise.
-    A doubtful result is raised as a `FitWarning`.
+    By default it solves analytically and holds out no rows; `solver="sgd"` and `test_fraction`
+    change that. A doubtful result issues a `FitWarning`. A large table may be cached on disk.
 
     Args:
-        data: A DataFrame, any frame that speaks Arrow, a path, or an array of features.
+        data: A DataFrame, any frame with Arrow's interface, a path, or an array of features.
         target: A column's name, several names or a formula; with an array, the targets.
         max_epochs: The most epochs that SGD may take.
         accelerator: `auto`, `cpu` or `cuda`.

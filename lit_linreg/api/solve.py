@@ -64,9 +64,9 @@ def solve(
     """Regress `y` (rows, or rows x targets) on `x` (rows x features), in float64.
 
     Both may be NumPy arrays or tensors of any real type. The rows are summed on the device of `x`,
-    and a large `x` is never copied. The options are those of `LinearRegression`. Aliased features
-    are listed in the result. Anything else that makes the answer doubtful is also raised as a
-    `FitWarning`.
+    and a large `x` is never copied. The options are those of `LinearRegression`. Constant and
+    collinear features are listed in the result's `aliased`. Anything else that makes the answer
+    doubtful issues a `FitWarning`.
     """
     with python_errors():
         objective = Objective(
@@ -93,7 +93,10 @@ def solve(
 
 @dataclass(frozen=True)
 class SolvedArrays:
-    """A problem on arrays, its analytic solution, and notes that name options as keywords."""
+    """The result of `solve_arrays`: the problem, its analytic solution, and notes about them.
+
+    The notes name options as Python's keyword arguments, and not as command-line flags.
+    """
 
     problem: Problem
     analytic: ReferenceSolution

@@ -90,7 +90,10 @@ class PrintSummary(Callback):
 
 
 class PrintScores(Callback):
-    """Prints the scores of `validate` or `test`, after the `notes`, and writes them to `output`."""
+    """Prints the `notes` and then the scores of `validate` or `test`.
+
+    Unless `output` is None, the scores are also written to that file as JSON.
+    """
 
     def __init__(self, output: Path | None, notes: list[Note]) -> None:
         self._output = output

@@ -15,9 +15,10 @@ from lit_linreg.serving.run_files import Images, write_results
 
 
 class Report(Callback):
-    """Writes results.json, model.json, coefficients.csv and figures/, and the final logs.
+    """Writes a fit's files, such as results.json, report.html and figures/, and its final logs.
 
-    List it after `AnalyticSolution`, whose results it writes.
+    List it after `AnalyticSolution`, whose results it writes. It also makes the Trainer log the
+    hyperparameters at the end of the fit, and not at the start.
 
     Args:
         folder: Where to write. By default, the Trainer's `log_dir`.

@@ -50,7 +50,10 @@ class RunFolder(Callback):
         self._checkpoints_without_dirpath: list[ModelCheckpoint] = []
 
     def check(self) -> None:
-        """Refuse a folder that is already used, unless it is that of the run being resumed."""
+        """Refuse a folder that holds another run or other files. A resumed run may keep its own.
+
+        A `numbered` folder is always new, so it needs no check.
+        """
         if not self._numbered and not self._resumes_in_place:
             folder.check_unused(self.path, flag="--run_dir")
 

@@ -18,10 +18,12 @@ PAUSE = 10
 
 
 class SaveModel(Checkpoint):
-    """Saves the model at the start of a fit, at the ends of epochs, and when the fit is over.
+    """Saves the model at the start of a new fit, at the ends of epochs, and when the fit is over.
 
+    An epoch is skipped if the last save was too recent, or the weights are worse than at the start.
     Nothing is saved on an exception: one rank cannot do that alone, and the middle of an epoch
-    cannot be resumed exactly.
+    cannot be resumed exactly. If SGD diverges, a checkpoint of untrained weights is deleted, and a
+    finished run that was resumed gets its earlier checkpoint back.
 
     Args:
         options: The flags that later commands take from the checkpoint.

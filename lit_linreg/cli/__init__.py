@@ -43,7 +43,10 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 def _import_command(name: str, owns_process: bool) -> Command:
-    """Return the function that runs a command. All but `compare` take seconds to import."""
+    """Return the function that runs a command. All but `compare` take seconds to import.
+
+    With `owns_process`, the garbage collector that `run` paused is restarted after those imports.
+    """
     if name not in COMMANDS:
         raise InputError(
             f"The first word must be a command ({', '.join(COMMANDS)}), not '{name}'. "

@@ -40,7 +40,7 @@ from lit_linreg.training.devices import device_name
 from lit_linreg.training.quiet import quiet
 
 PLANTED = np.arange(1.0, 18.0)  # The first value is the bias, and the others are the weights.
-ROW_PAIRS = 10_007  # A prime makes the ranks' shares of the rows uneven.
+ROW_PAIRS = 10_007  # With a prime, three or more ranks get unequal numbers of rows.
 MAX_COEFFICIENT_ERROR = 1e-6
 MAX_DIFFERENCE_BETWEEN_RANKS = 1e-12
 # A rank is slow if its step exceeds the others' median both by this factor and by this margin.

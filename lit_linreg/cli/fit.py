@@ -62,7 +62,7 @@ def fit(args: Sequence[str]) -> None:
     trainer = build_trainer(options, accelerator=accelerator, logger=logger, callbacks=callbacks)
     check_world_size(trainer)
     if run_folder is not None and detect_launch() is None and trainer.is_global_zero:
-        run_folder.check()  # No other rank is waiting yet, so a used folder can be refused early.
+        run_folder.check()  # No other rank is waiting yet, so an occupied folder is refused early.
 
     # 4. Train, or resume training if --ckpt_path was given.
     with supervise(trainer, options):
@@ -97,7 +97,7 @@ def _data_name(cli: RegressionCLI) -> str:
 def _may_log_by_step(model: LinearRegression, options: TrainerOptions) -> bool:
     """Return whether the user may want values logged by step.
 
-    The package itself logs once an epoch, but a user's callback or subclass may log by step.
+    That is so with `--trainer.log_every_n_steps`, or with a user's own callback or model class.
     """
     runs_user_code = bool(options["callbacks"]) or type(model) is not LinearRegression
     return runs_user_code or options["log_every_n_steps"] is not None

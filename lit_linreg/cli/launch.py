@@ -61,6 +61,8 @@ def detect_launch() -> Launch | None:
 def launch_options(command: str, arguments: dict[str, Any], given: Flags) -> dict[str, Any]:
     """Return the Trainer arguments to override, so that they fit how this process was started.
 
+    Under srun, this also sets the SLURM_* variables that Lightning reads to this step's values.
+
     Args:
         command: The name of the command. `predict` always runs on one device.
         arguments: The Trainer's keyword arguments so far.
@@ -174,7 +176,10 @@ def _add_environment(arguments: dict[str, Any], environment: ClusterEnvironment)
 
 
 def _match_launch(launch: Launch, arguments: dict[str, Any], given: Flags) -> dict[str, Any]:
-    """Return the overrides that take the counts of devices and nodes from the launcher."""
+    """Return the overrides that take the counts of devices and nodes from the launcher.
+
+    Under srun, the counts are also written to the environment, where Lightning reads them.
+    """
     per_node, remainder = divmod(launch.processes, launch.nodes)
     if remainder or "," in os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""):
         raise InputError(

@@ -63,7 +63,7 @@ class RegressionCLI(LightningCLI):
         flags: Every option's final value, defaults included, under names such as "model.ridge".
         config_tree: The same options, nested as in config.yaml.
         given: The options that the user set, on the command line or in a `--config` file.
-        typed: The options that the user set on the command line itself.
+        typed: The options on the command line itself, except any that repeat a `--config` file.
         saved: The options stored in the checkpoint, if there is one.
         config_files: The files named by `--config`.
         checkpoint_path: The file that `--ckpt_path` leads to, if that flag was given.
@@ -186,7 +186,7 @@ class RegressionCLI(LightningCLI):
             }
 
     def _parse_without_defaults(self, args: list[str]) -> Namespace:
-        """Return only the options that `args` set.
+        """Return the options that `args` set, with no defaults except a placeholder for a class.
 
         The parser accepts `--data.*` only once it has a class for `--data`, and the user may not
         have named one. So each placeholder class is tried in turn.

@@ -33,7 +33,10 @@ _STAGES = {"validate": "val", "test": "test", "predict": "predict"}
 
 
 def load_trained_model(cli: RegressionCLI, output: Path | None) -> None:
-    """Load the checkpoint into `cli.model`, and check the flags and the output file against it."""
+    """Load the checkpoint into `cli.model`, and check the flags and the output file against it.
+
+    If the user gave `--data.path`, this also tells the table to score all of its rows.
+    """
     model = cli.model
     assert cli.checkpoint is not None
     model.on_load_checkpoint(cli.checkpoint)

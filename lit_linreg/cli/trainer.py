@@ -1,6 +1,7 @@
 """Building a Lightning Trainer from the `--trainer.*` flags.
 
-No flag is silently ignored: each one either takes effect or is refused with a message naming it.
+A flag on the command line either takes effect or is refused with a message that names it. A flag
+that only another command uses is skipped if it comes from a config file, or is false.
 """
 
 from collections.abc import Iterator, Sequence

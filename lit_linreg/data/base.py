@@ -219,7 +219,11 @@ class RowData(LightningDataModule):
         return storage.batches(span, Collator(schema, ranks, subtract_effects=offsets))
 
     def _choose_rows_to_score(self, storage: Storage, split: SplitName) -> range:
-        """Return the span of the held-out `split` or of all rows, and describe it in `scored`."""
+        """Return the positions in `storage` of the rows to score, and describe them in `scored`.
+
+        They are the held-out rows of `split` if the model was fitted on this data and `all_rows` is
+        not set. Otherwise they are all the rows.
+        """
         if not self.all_rows and self._model_was_fitted_on(storage.provenance):
             span = storage.partition.spans[split]
             self.scored = counted(len(span), "held-out row")
@@ -236,7 +240,8 @@ class RowData(LightningDataModule):
     def _model_was_fitted_on(self, provenance: Provenance) -> bool:
         """Return whether these are the rows of the fit, and add a note if their split differs.
 
-        A user's own module keeps no record of its data, and is assumed to have been fitted on ours.
+        It raises `InputError` if the fit's file has changed since. A user's own module keeps no
+        record of its data, and is assumed to have been fitted on ours.
         """
         current = self.identity(provenance)
         fitted = current if self._model is None else self._model.trained_on
@@ -283,7 +288,8 @@ class Needs:
     """What a model tells a DataModule about itself, so that the rows are read to suit it.
 
     Attributes:
-        streamed: Whether passes over the rows are enough, with no shuffled batches.
+        streamed: Whether the model only passes over the rows in order, as the analytic solver does.
+            Otherwise it needs shuffled batches.
         bias: Whether the model has a bias. Without one, the first column of labels gets a term
             for every level.
         penalised: Whether the model has a ridge or lasso penalty. With one, every column of labels

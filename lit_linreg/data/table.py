@@ -241,7 +241,8 @@ class Table(RowData):
     def _read_for(self, schema: Schema, *, scored: bool, ranks: Ranks) -> Stream:
         """Take the steps of `_read` for a fitted model, whose schema is checked and not learned.
 
-        Rows that are not to be `scored` need no targets. `ranks` share the scan.
+        `scored` is false for rows to predict, which need no targets. `ranks` are the processes that
+        divide the scan among them.
         """
         layout = layout_for_model(self._layout, self._spec, schema, scored=scored)
         with raise_on_all_ranks(ranks), room_in(self._cache_dir):
@@ -285,7 +286,7 @@ class Table(RowData):
         return self._location.targets is not None
 
     def _spec_with_targets(self, source: Source) -> ColumnSpec:
-        """Return the options, with the columns that were read from .npy files of targets named."""
+        """Return the column options. If `target` names .npy files, their columns are the target."""
         if not self._has_target_files:
             return self._spec
         targets = [name for name in source.header.names if name.startswith("y")]
@@ -302,7 +303,7 @@ class Table(RowData):
         """Return the ranks that share the scan: all of them, or this process alone.
 
         They share it only for large Parquet or .npy files that will be streamed, and only if every
-        rank sees the same files.
+        rank sees the same files. A pipe is refused if there are several ranks.
         """
         ranks = ranks_of(self.trainer)
         alone = Ranks()

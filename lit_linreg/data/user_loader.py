@@ -95,10 +95,11 @@ def _first_batch(loader: Iterable[Any]) -> Any:
 
 
 def _each_row_once(loader: Any, schema: Schema, ranks: Ranks) -> Rows:
-    """Return this rank's share of the loader's rows.
+    """Return the loader's rows as `Rows`, for this rank to sum over.
 
-    Where the loader's dataset can be read by index, a new loader reads it in order. Each row then
-    occurs once, even if the user's loader shuffles, pads its shards or drops its last batch.
+    Where the loader's dataset can be read by index, a new loader deals its rows out to the ranks in
+    order. Each row then occurs once, even if the user's loader shuffles, pads its shards or drops
+    its last batch. Any other loader is read as it is.
     """
     if _can_read_by_index(loader):
         loader = DataLoader(
@@ -119,9 +120,9 @@ def _each_row_once(loader: Any, schema: Schema, ranks: Ranks) -> Rows:
 
 
 def _can_read_by_index(loader: Any) -> bool:
-    """Return whether `loader` is known to serve every row of a dataset that can be indexed.
+    """Return whether `loader` batches an indexable dataset with one of torch's plain samplers.
 
-    That is not so with a user's own sampler, which also hides which row is which.
+    A user's own sampler may choose only some of the rows, and hides which row is which.
     """
     return (
         isinstance(loader, DataLoader)
@@ -139,7 +140,7 @@ def _is_not_sharded_yet(loader: Any) -> bool:
 
 
 def _read_blocks(loader: Iterable[Any], ranks: Ranks) -> Iterator[Batch]:
-    """Yield the loader's batches on this rank's device, numbered, without rows of weight zero."""
+    """Yield the batches on this rank's device, with row numbers, less rows of sample weight 0."""
     seen = 0
     with torch.random.fork_rng(devices=[]):  # Our passes must not change the training's shuffle.
         for batch in loader:

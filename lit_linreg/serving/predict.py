@@ -48,7 +48,7 @@ def predict_query(model: LinearRegression, query: Query, check: SupportCheck | N
 
 
 def make_support_check(model: LinearRegression) -> SupportCheck | None:
-    """Return a new check for extrapolation, or None if the model has no record of its rows."""
+    """Return a new check for extrapolation, or None if the training rows' range is not known."""
     schema = model.fitted_schema
     if model.record.support is None:
         return None
@@ -88,7 +88,8 @@ class PredictionColumns:
     """Lays out predictions as a table, and adds prediction intervals if they are asked for.
 
     The input columns to keep come first. Then each target y has `predicted_y` and, with intervals,
-    `lower_y` and `upper_y`. A target that is log(y) has those columns for y itself as well.
+    `lower_y` and `upper_y`. A target that is log(y) has those columns for y itself as well, if the
+    fit finished with an `AnalyticSolution`. Otherwise `notes` says why they are absent.
 
     Args:
         model: The fitted model.
@@ -216,8 +217,8 @@ def _queries(
 def _is_matched_by_position(data: Any, schema: Schema) -> bool:
     """Return whether the columns of `data` are matched to the terms by position, not by name.
 
-    That holds for an array. It also holds for a frame if the model was fitted on arrays, and so has
-    only made-up names, which the frame lacks.
+    That holds for an array. It also holds for a frame if the model was fitted on arrays, so that
+    its terms are just numbered, and the frame has no columns of those names.
     """
     if isinstance(data, np.ndarray | Tensor | list | tuple | pd.Series):
         return True

@@ -31,8 +31,8 @@ def write_results(
 ) -> Images:
     """Write a fit's documents, figures and report into `folder`, and return the figures by title.
 
-    The files are first written to a temporary folder, so those of an earlier fit are replaced only
-    once all the new ones are whole.
+    Absorbed `effects` are written to effects.csv. The files are first written to a temporary
+    folder, so those of an earlier fit are replaced only once all the new ones are whole.
     """
     # These are imported late, because matplotlib is slow to import.
     from lit_linreg.engine.report.html import write_report

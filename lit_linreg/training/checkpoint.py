@@ -1,7 +1,8 @@
 """The checkpoint file: its format, and how it is read, written and migrated.
 
 A checkpoint is Lightning's usual dictionary with one entry of ours, `checkpoint[ENTRY]`. It holds
-only tensors and plain values, so loading one never runs code. It is written whole or not at all.
+only tensors and plain values, so loading one never runs code. `write_checkpoint`, which the command
+line and `model.save` use, writes it whole or not at all.
 """
 
 import io
@@ -113,7 +114,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 def pack_extra_state(schema: Schema | None, trained_on: dict[str, Any]) -> Tensor:
     """Encode the schema and the description of the training rows as a tensor of JSON bytes.
 
-    This makes the state dict a whole model, while it still holds nothing but tensors.
+    A state dict then says how columns become terms, while it still holds nothing but tensors.
     """
     tree = None if schema is None else {**schema.to_dict(), "trained_on": trained_on}
     return torch.frombuffer(bytearray(json.dumps(tree).encode()), dtype=torch.uint8)
@@ -132,7 +133,8 @@ def is_plain(value: object) -> bool:
     """Return whether a value is plain data that cannot make Lightning import anything.
 
     Plain data is None, text, numbers and booleans, alone or in lists and dicts. A dict may not have
-    the key `class_path` or one such as `_instantiator`, because Lightning imports what those name.
+    the key `class_path`, or a key that starts with an underscore, because Lightning imports what
+    `class_path` and `_instantiator` name.
     """
     if isinstance(value, dict):
         names_code = any(str(key).startswith("_") or key == "class_path" for key in value)

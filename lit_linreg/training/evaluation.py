@@ -67,7 +67,8 @@ class Evaluation:
     def end_scoring(self, model: LinearRegression, split: str) -> None:
         """Compute the scores over all ranks, and log their means over the targets.
 
-        During a fit only `val/loss` is logged, which is the mean of the model's own loss.
+        `split` is "val" or "test". During a fit only `val/loss` is logged, which is the mean of the
+        loss that `--model.loss` names. Outside a fit, this also warns of any doubtful rows.
         """
         assert self._scorer is not None
         self.scores = self._scorer.compute()

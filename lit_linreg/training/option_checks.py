@@ -70,9 +70,9 @@ def check_data_options(trainer: Trainer, options: Options) -> None:
 
 
 def check_problem_size(data: Dataset, options: Options) -> None:
-    """Refuse SGD under a lasso or a robust loss if its preconditioners would not fit in memory.
+    """Refuse SGD on several targets if its preconditioners would take over a gigabyte.
 
-    Those objectives need a terms x terms matrix for each target.
+    A lasso or a robust loss needs a terms x terms matrix for each target. Other objectives do not.
     """
     targets = data.train.targets
     terms = data.train.terms
@@ -140,7 +140,7 @@ def check_analytic_options(
 
 
 def check_analytic_data(data: Dataset, standard_errors: KindOption, influence: str | bool) -> None:
-    """Refuse statistics that need something that the rows, once read, turn out to lack."""
+    """Refuse clustered errors for data with no group ids, and influence for unnumbered rows."""
     needs_clusters = standard_errors != "auto" and KINDS[standard_errors].needs_clusters
     if needs_clusters and not data.provenance.clusters:
         raise InputError(

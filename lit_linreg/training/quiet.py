@@ -42,7 +42,7 @@ def bare_trainer(**options: Any) -> Trainer:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Silence the libraries' banners, tips and warnings. Our own warnings stay in the results."""
+    """Silence all warnings, and log messages below errors. Ours remain as notes in the results."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

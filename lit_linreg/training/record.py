@@ -58,7 +58,7 @@ class Record:
 
     @property
     def loss_scale(self) -> Tensor | None:
-        """Each target's scale under a robust loss, if one has been learned."""
+        """Each target's Huber scale, or the width of its quantile's smoothing, or else None."""
         return self.descent_state["progress"].get("scale")
 
     @loss_scale.setter

@@ -1,7 +1,7 @@
 """Resuming a fit from a checkpoint: what must stay the same, and what may change.
 
-The rows, the objective and the classes of the optimizer and scheduler must stay. The learning rate
-and the optimizer's other settings may change.
+The rows, the objective and the classes of the optimizer and scheduler must stay. So must the
+scheduler's settings. The optimizer's settings may change, except a rate that a scheduler has set.
 """
 
 from __future__ import annotations

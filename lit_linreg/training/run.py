@@ -113,7 +113,7 @@ class Run:
         return make_coordinates(self.problem, method)
 
     def _can_keep_layer(self, data: Dataset, coordinates: Coordinates) -> bool:
-        """Return whether the model already has weights that mean the same on these rows."""
+        """Return whether SGD can go on from the current layer: same terms, bias and coordinates."""
         model = self._model
         if not self.uses_sgd or model.schema != data.schema:
             return False
@@ -136,7 +136,10 @@ class Run:
     # ---- The hooks, in the order in which Lightning calls them
 
     def resume(self, saved: Record, has_optimizer: bool) -> None:
-        """Continue from a checkpoint's record. `has_optimizer` is whether it had a user's own."""
+        """Continue from the record that a checkpoint has saved.
+
+        `has_optimizer` says whether the run has an optimizer or a scheduler of the user's.
+        """
         self.record.epochs = saved.epochs
         self.record.lr = saved.lr
         self.record.descent_state["halvings"] = saved.descent_state["halvings"]
@@ -149,7 +152,10 @@ class Run:
         return self.descent.lr(epoch=0) if self.uses_sgd else 0.0
 
     def start(self, options: Options) -> None:
-        """Begin the fit, with the model's current `options`, which a Tuner may have changed."""
+        """Begin the fit, with the model's current `options`, which a Tuner may have changed.
+
+        With the analytic solver, this asks the Trainer to stop before the first epoch.
+        """
         if self._model.linear.weight.dtype != torch.float64:
             raise InputError("The arithmetic is float64: leave --trainer.precision at its default.")
         self._started = True
@@ -221,7 +227,7 @@ class Run:
         )
 
     def end(self) -> None:
-        """Complete the record and any checkpoints, and raise the fit's notes as warnings."""
+        """Complete the record and any checkpoints, and warn of the fit's serious notes."""
         self._set_minimum_training(epochs=self._users_min_epochs, steps=self._users_min_steps)
         results = self.record.results
         notes = self.data.provenance.notes if results is None else results.notes
@@ -272,7 +278,7 @@ class Run:
     # ---- Helpers
 
     def _take_snapshot(self, after_full_epoch: bool = False) -> None:
-        """Take a new snapshot if the weights have moved, and update the record from it."""
+        """Call `Descent.take_snapshot`, and copy SGD's state and convergence into the record."""
         self.descent.take_snapshot(self.record.epochs, after_full_epoch=after_full_epoch)
         self.record.descent_state = self.descent.state_dict()
         is_our_objective = self.descent.overrides.objective is None

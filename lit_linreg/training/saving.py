@@ -105,10 +105,11 @@ def _shapes(state_dict: StateDict) -> dict[str, tuple[int, ...]]:
 
 
 def complete_checkpoints(trainer: Trainer, record: Record, uses_sgd: bool) -> None:
-    """At the end of a fit, give each `ModelCheckpoint` a whole model. Every rank must call this.
+    """At the end of a fit, complete the files of each `ModelCheckpoint`. Every rank must call this.
 
-    That callback saves only at the ends of epochs. Its files would lack the standard errors, which
-    are worked out after the last epoch. With the analytic solver it would save nothing at all.
+    That callback saves only during training. After SGD, its files are rewritten to add what
+    prediction intervals need, which is worked out after the last epoch. With the analytic solver it
+    has saved nothing, so its files are written here.
     """
     if trainer.fast_dev_run:  # type: ignore[attr-defined]
         return

@@ -1,6 +1,6 @@
 """Lets `AnalyticSolution` judge a user's own LightningModule, whatever layers it is made of.
 
-We never look inside the module. We find its weight and bias by calling it.
+We assume nothing about the module's layers. We find its weight and bias by calling it.
 """
 
 from collections.abc import Iterator
@@ -22,8 +22,8 @@ from lit_linreg.training.sgd.advice import what_stopped
 # The module is checked to be affine on this many training rows.
 SAMPLE_ROWS = 256
 
-# A weight is read at this many times its term's size. There the bias is so small a part of the
-# output that subtracting it loses no digits.
+# To find a weight, the module is called with its term at this many times the term's usual size.
+# The bias is then so small a part of the output that subtracting it loses no digits.
 PROBE_DISTANCE = 2.0**20
 
 # The module must agree with an affine function in this fraction of its dtype's digits.
@@ -108,7 +108,10 @@ class AffineReader:
 
     @torch.no_grad()
     def read(self) -> Fit:
-        """Return the module's current weight and bias. Every rank must call this."""
+        """Return the module's current weight and bias. Every rank must call this.
+
+        It raises `InputError` if the module is not affine, and `DivergedError` if it overflows.
+        """
         name = type(self._module).__name__
         if not all(bool(parameter.isfinite().all()) for parameter in self._module.parameters()):
             raise DivergedError(

@@ -66,7 +66,8 @@ def restore_factory(entry: dict[str, Any], kind: FactoryKind) -> Factory | None:
     """Rebuild the factory that our entry in a checkpoint describes, or return None if it has none.
 
     Only torch's own classes are rebuilt, because we never import a name from a checkpoint. For any
-    other class, the result raises an error that asks the user to give it again.
+    other class, or if its arguments could not be stored, calling the result raises an error that
+    asks the user to give it again.
     """
     description = entry.get(kind)
     if description is None:
@@ -79,7 +80,7 @@ def restore_factory(entry: dict[str, Any], kind: FactoryKind) -> Factory | None:
 
 
 def class_name(class_path: str) -> str:
-    """Return a class's name without its module, which is `__main__` in some runs only."""
+    """Return a class's name without its module, which may be `__main__` in another run."""
     return class_path.rpartition(".")[2]
 
 
@@ -95,7 +96,7 @@ def _class_in_torch(name: str, kind: FactoryKind) -> type | None:
 
 @dataclass(frozen=True)
 class _UnavailableFactory:
-    """Stands in for a factory that cannot be rebuilt. The model can predict, but not train on."""
+    """Stands in for a factory that cannot be rebuilt. The model can predict, but not resume."""
 
     description: FactoryDescription
     kind: FactoryKind

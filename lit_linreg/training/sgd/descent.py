@@ -61,7 +61,8 @@ class Descent:
         excess: How far each target's objective (k,) is above its minimum there, as estimated from
             that gradient.
         halvings: How often the automatic learning rate was halved because an epoch did harm.
-        loss_state: What a robust loss adapts between epochs, such as its `scale`, by name.
+        loss_state: What a robust loss adapts between epochs, by name. Its `scale` is the size of
+            residual that sets where the loss turns from curved to straight.
         loss_scale: That scale (k,), on the training device. The squared loss does not use it.
         preconditioner: The transformation of this epoch's gradients, if the objective needs one.
     """
@@ -123,7 +124,10 @@ class Descent:
     # ---- The loss of one step
 
     def mean(self, losses: Tensor, batch: Batch) -> Tensor:
-        """Return the mean of `losses` (n, k), allowing for sample weights and for other ranks."""
+        """Return the mean of `losses` (n, k), allowing for sample weights and for other ranks.
+
+        The weighted sum is divided by the total sample weight of an average batch, not this one's.
+        """
         return self._mean_factor * batch.weighted(losses).sum()
 
     @property
@@ -172,7 +176,7 @@ class Descent:
 
     @cached_property
     def curvature_range(self) -> tuple[float, float]:
-        """The least and the greatest curvature of half the objective, as SGD's weights see it."""
+        """The least and the greatest curvature of half the objective, in the layer's weights."""
         return curvature_range(self.problem, self._coordinates)
 
     @cached_property
@@ -225,8 +229,8 @@ class Descent:
     def take_snapshot(self, epochs: int, after_full_epoch: bool = False) -> None:
         """Measure the gradient over all the rows, and prepare the next epoch from it.
 
-        If a full epoch at the automatic learning rate made things worse, it is undone instead, and
-        the rate is halved.
+        If a full epoch made things worse, it is undone instead, and the rate is halved. That needs
+        the automatic learning rate, variance reduction and no momentum.
 
         Args:
             epochs: The number of epochs that have been run.
@@ -316,7 +320,7 @@ class Descent:
 
     @property
     def gap(self) -> float:
-        """SGD's own estimate of the gap: the worst target's `excess` over its `baseline`."""
+        """SGD's estimate of its gap to the minimum: the worst target's `excess / baseline`."""
         return float((self.excess / self.baseline).max())
 
     @property
@@ -334,7 +338,7 @@ class Descent:
         tolerance = self.options.tolerance
         if tolerance == 0 or self.overrides.objective is not None or self.overrides.averaging:
             return False
-        # An objective that may converge with a larger gap has its tolerance relaxed as much.
+        # Where a larger gap counts as converged, as for a lasso, the limit grows in proportion.
         if self.gap > tolerance**2 * converged_gap(self.problem) / CONVERGED_GAP:
             return False
         if tolerance > DEFAULT_TOLERANCE:

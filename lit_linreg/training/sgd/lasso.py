@@ -20,7 +20,8 @@ from lit_linreg.training.sgd.learning_rate import Preconditioner, largest_square
 from lit_linreg.training.sgd.svrg import Gradient, half_smooth_gradient
 from lit_linreg.training.whitening import Coordinates
 
-# An epoch may free half as many zeros as there are nonzero weights, but always this many.
+# The number of zero weights that may start to move in an epoch is half the number of nonzero
+# weights, or this many if that is more.
 MIN_ENTERING = 10
 
 # At most this many of the points where weights cross zero are tried as the end of an epoch.
@@ -232,7 +233,8 @@ def stop_at_zero(quadratic: Quadratic, signs: Tensor, reached: Tensor) -> Tensor
     """Return the weights to keep after an epoch, with none on the wrong side of zero.
 
     We follow the line from the epoch's start to the weights that it `reached`, holding each weight
-    at zero once it gets there. Of those crossing points and the line's end, the lowest one wins.
+    at zero once it gets there. Of the first few crossing points and the line's end, we return the
+    one with the lowest objective.
     """
     crossed = reached * signs < 0
     if not crossed.any():

@@ -66,7 +66,9 @@ def curvature_range(problem: Problem, coordinates: Coordinates) -> tuple[float, 
 
 
 def largest_squared_norm(problem: Problem, rows: Rows, coordinates: Coordinates) -> float:
-    """Return the largest squared norm of any row in these coordinates, times its relative weight.
+    """Return the largest squared norm of any row in these coordinates, with the bias as a term.
+
+    Each squared norm is multiplied by its row's sample weight over the mean sample weight.
 
     Whitening every row would cost more than summing the moments did, so wide rows are projected on
     a few random directions instead. That estimate is usually too high. For a lone outlier it may be

@@ -2,7 +2,8 @@
 
 These losses are not quadratic, so each epoch acts as one damped Newton step. Its gradients are
 whitened by the Hessian at its start, and it ends with a line search along the move that it made.
-Each loss also has a scale for each target, which is adapted between epochs.
+Each loss also has a scale for each target, which sets the size of residual at which the loss turns
+from curved to straight. The scale is adapted between epochs.
 
 In the shapes of tensors, m = 1 + p counts the bias and then the whitened terms.
 """
@@ -185,7 +186,7 @@ class QuantileDescent(RobustDescent):
         state = self.loss_state
         state["objectives"] = torch.cat([state["objectives"][1:], gradient.objective[None]])
 
-        # SGD counts as near the minimum when the decrease that is left is this part of the scale.
+        # SGD is near the minimum when twice the remaining decrease is below `near` times the scale.
         assert isinstance(self.problem.loss, QuantileLoss)
         quantile = self.problem.loss.quantile
         parameters_per_row = (1 + self.data.train.terms) / self.problem.moments.rows
@@ -206,8 +207,8 @@ class QuantileDescent(RobustDescent):
         """Prepare the epoch, and return a cautious estimate of the excess.
 
         The pinball loss has no derivative at zero, so its gradient cannot bound the distance to the
-        minimum. We therefore add what the last few epochs gained. We also add a part of the scale,
-        because epochs that gain nothing prove nothing while the corner is still widely rounded.
+        minimum. We therefore add what the last few epochs gained. We also add a thousandth of the
+        scale, because epochs that gain nothing prove nothing while the corner is widely rounded.
         """
         objectives = self.loss_state["objectives"]
         recent_gain = (objectives.amax(0) - objectives.amin(0)).nan_to_num(torch.inf)

@@ -84,8 +84,8 @@ def half_smooth_gradient(problem: Problem, gradient: Gradient) -> Tensor:
 def quadratic_excess(problem: Problem, gradient: Gradient, whitened: Coordinates) -> Tensor:
     """Return how far each target's objective is above its minimum, (k,), from the gradient alone.
 
-    In whitened coordinates, least squares and ridge are the minimum plus the squared distance to
-    it, and that distance is the norm of half the gradient.
+    In whitened coordinates, the objective of least squares or ridge is its minimum plus the squared
+    distance to the best weights, and that distance is the norm of half the gradient.
     """
     assert whitened.matrix is not None
     slopes = half_smooth_gradient(problem, gradient) @ whitened.matrix * whitened.gain
