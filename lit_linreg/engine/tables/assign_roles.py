@@ -63,8 +63,9 @@ class Assignment:
 def roles_for_fit(source: Source, spec: ColumnSpec) -> Assignment:
     """Assign the roles that the user's options ask for, and refuse those that clash.
 
-    Names are returned as the file spells them. Unless the user lists the features, they are the
-    columns that no other role takes.
+    Names are returned as the file spells them. Unless the user lists the features or gives a
+    formula, they are the columns that are not dropped and have no other role. A column that the
+    filter or a split by time reads stays a feature.
     """
     header = source.header
     labels = _find_columns(header, spec.categorical, "--data.categorical")
@@ -118,9 +119,10 @@ def roles_for_fit(source: Source, spec: ColumnSpec) -> Assignment:
 def roles_for_model(
     source: Source, spec: ColumnSpec, schema: Schema, *, scored: bool, held_out: bool, keep: Names
 ) -> Assignment:
-    """Assign the roles that the columns had in a model's fit, and refuse a table that lacks one.
+    """Assign the roles that the columns had in a model's fit, except that of a cluster column.
 
-    Columns that the model knows are returned in the model's spelling.
+    A table that lacks a needed column is refused, but the sample weights may be absent. Columns
+    that the model knows are returned in the model's spelling.
 
     Args:
         source: The table to score or predict.

@@ -106,7 +106,8 @@ class Filter:
         """Return the condition's value in each row of the chunk.
 
         Zero means false, and NaN means that a missing value leaves the condition undecided. Any
-        other value means true.
+        other value means true. A column that stands alone as a condition is refused if it holds a
+        number other than 0 or 1.
         """
         cells = ChunkCells(self.parsers, chunk)
         for name in self._boolean_columns:
@@ -133,7 +134,8 @@ def refuse_absent_labels(
     """Refuse an expression that compares a column with a label which the column never holds.
 
     A misspelt label would otherwise go unnoticed: `sex != 'Male'` is true of every row if the file
-    says `male`. `flag` is the option that the expression came from.
+    says `male`. A column with more than `MAX_TERMS` labels is not checked. `flag` is the option
+    that the expression came from.
     """
     for operation, *operands in walk(expression):
         if operation != "is":
@@ -152,13 +154,14 @@ def refuse_absent_labels(
 def evaluate_or_refuse(
     name: str, expression: Expression, cells: ChunkCells, *, can_filter: bool
 ) -> Floats:
-    """Evaluate a part of a formula, and refuse the first row in which it is undefined or huge.
+    """Return the values of a formula's target or factor in these rows, shaped (rows,).
 
-    The error names the cell and the operation at fault, such as the logarithm of zero.
+    The first row whose value is undefined, or beyond `LARGEST` in size, is refused. The error names
+    the cell and the operation at fault, such as the logarithm of zero.
 
     Args:
-        name: The part of the formula, as the message should call it.
-        expression: The compiled part.
+        name: The target or factor, as the message should call it.
+        expression: Its compiled expression.
         cells: The rows, in which no value may be missing.
         can_filter: Whether the command applies `--data.where`, so that the message can suggest it.
     """

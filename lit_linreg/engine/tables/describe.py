@@ -51,7 +51,8 @@ def leakage_notes(table: ScannedTable, partition: Partition) -> list[Note]:
 
     A split leaks if the training rows carry information about the held-out rows, which flatters the
     scores. Two cases are detected: a random split that separates the rows of a cluster, and an
-    ordered split of a table that is sorted from the latest date to the earliest.
+    ordered split of a table that is sorted from the latest date to the earliest. Only the first
+    cluster column is checked, and not if it is absorbed.
     """
     plan = table.plan
     notes = []
@@ -75,8 +76,8 @@ def cluster_notes(
     Args:
         partition: The partition of the rows.
         clusters: The number of clusters.
-        pieces: Pairs of row numbers and those rows' cluster codes. They are read only until one
-            divided cluster is found.
+        pieces: Pairs of row numbers and those rows' clusters, numbered from 0. They are read only
+            until one divided cluster is found.
     """
     split = partition.split
     if split.order != "random" or not split.holds_out or clusters in (0, partition.rows):
@@ -127,7 +128,7 @@ def _row_notes(table: ScannedTable) -> list[Note]:
 
 
 def _suspicious_value_notes(table: ScannedTable) -> list[Note]:
-    """Return notes on doubtful group ids, undeclared missing codes and ids among the features."""
+    """Return notes on doubtful group ids, values such as -999, and features that look like ids."""
     group_notes = [note for groups in table.groups.values() for note in groups.notes]
     id_like = [name for name, column in table.columns.items() if column.looks_like_id]
     return [*group_notes, *_missing_code_notes(table), *id_notes(id_like)]

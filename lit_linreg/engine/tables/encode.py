@@ -38,16 +38,16 @@ class EncodedRows(Generic[Array]):
     """Rows whose cells have been turned into numbers, as NumPy arrays or as tensors.
 
     Labels stay integer codes until a batch is made, because dummy variables would take far more
-    room. A field is None if the data has no such column. The fields' names are also the names of
-    the files in the cache.
+    room. If the data has no such column, an optional field is None, though `codes` may have zero
+    columns instead. The fields' names are also the names of the files in the cache.
 
     Attributes:
         numbers: The features that are numbers or dates, as float64 (rows, such features).
         y: The targets, as float64 (rows, targets).
-        codes: The level of each feature that is a label, as int32 (rows, such features).
+        codes: The level's index in each feature that is a label, as int32 (rows, such features).
         weight: The sample weights, as float64 (rows,).
-        levels: The level of each absorbed column, as int32 (rows, absorbed columns).
-        cluster: The cluster codes, shaped (rows,), or (rows, 2) for two-way clustering.
+        levels: The level's index in each absorbed column, as int32 (rows, absorbed columns).
+        cluster: The index of each row's cluster, (rows,), or (rows, 2) for two-way clustering.
         row: The number of each row among the used rows of the input, as int64 (rows,). Rows that
             are only to be predicted have none.
     """
@@ -86,7 +86,7 @@ def encode_spans(
 ) -> Iterator[EncodedRows[NDArray[Any]]]:
     """Make one pass over the table, and yield the encoded rows of some splits.
 
-    Each block holds the rows of one span from one chunk, in the order of the input. No block is
+    Each block holds the rows of one split from one chunk, in the order of the input. No block is
     empty.
 
     Args:
@@ -94,7 +94,8 @@ def encode_spans(
         schema: The levels and the means to encode with.
         partition: The split of the table's used rows.
         description: The label of the progress bar.
-        spans: Some of the partition's spans, or the one span of all the used rows.
+        spans: The splits to encode, as values of `partition.spans`. One range as long as all the
+            used rows selects them all, as if they were one split.
         ranks: If given, only this rank's share of the chunks is read.
     """
     encoder = _ChunkEncoder(table, schema)
@@ -143,14 +144,18 @@ class EarlySums:
 
     @property
     def possible(self) -> bool:
-        """Whether the terms are the columns as they are, and the split needs only the row count."""
+        """Whether the Gram matrix can be summed during the scan.
+
+        The terms must be the columns as they are, there must be no weights, filter or absorbed
+        columns, and the split must need only the number of rows.
+        """
         plan = self._plan
         has_labels = any(parser.kind == "label" for parser in plan.features)
         terms_are_columns = plan.formula is None and not has_labels and not plan.absorbed
         return terms_are_columns and not plan.selectors and not self._split.is_keyed
 
     def take(self, chunks: Iterable[Chunk]) -> None:
-        """Sum the chunks that `scan_table` passes on. They end early if a value is missing."""
+        """Sum the chunks that `scan_table` passes on, and set `gram` if they hold every row."""
         self._rows_seen = 0
         rows = Rows(
             read=partial(self._training_batches, chunks),

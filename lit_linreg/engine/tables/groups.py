@@ -158,7 +158,7 @@ class _IdCells:
 
 
 def _as_whole_numbers(array: pa.Array) -> Integers | None:
-    """Return a numeric array as int64 if all its values are whole and not huge, or else None."""
+    """Return integers or float64s as int64 if they are all whole and not huge, or else None."""
     is_integer = pa.types.is_integer(array.type)
     if not is_integer and array.type != pa.float64():
         return None
@@ -184,8 +184,8 @@ def _check_missing_ids(
 ) -> list[Note]:
     """Refuse the ids that seem to mean "missing", or return a note on how they are taken.
 
-    Where the role needs an id in every row, `NA` and `None` are still accepted as names, unless
-    most of the other ids contain digits.
+    An absorbed column keeps each of them as a level. Other roles refuse them, except that `NA` and
+    `None` are accepted as names unless most of the other ids contain digits.
     """
     if not missing_ids:
         return []
@@ -205,7 +205,7 @@ def _check_missing_ids(
 
 
 def _leading_zero_notes(column: str, ids: Ids) -> list[Note]:
-    """Return a note if two ids differ only in leading zeros, as 007 and 7 do."""
+    """Return a note if a whole number is an id both with and without leading zeros: 007 and 7."""
     padded = [
         text
         for text in ids.texts

@@ -1,9 +1,9 @@
 """Inferring how each column of a table is to be parsed.
 
 There are three steps. `na_values_by_column` reads what the user has declared missing.
-`profile_columns` makes one pass over the table and counts the forms that the cells take.
-`column_parsers` then chooses each column's decimal mark, unit and date order. Two more functions
-write the notes that tell the user what was assumed.
+`profile_columns` reads the table and counts the forms that the cells take. `column_parsers` then
+chooses each column's decimal mark, unit and date order. `parsing_notes` and `difference_notes`
+tell the user what was assumed.
 """
 
 import re
@@ -86,8 +86,9 @@ def profile_columns(
 ) -> dict[str, Profile]:
     """Return a profile of each column in `na_values`.
 
-    If the source is not typed, this pass also converts its plain numbers and spools the result, so
-    that later passes need not parse the files again. They can read only the spooled columns.
+    For a source without column types, such as a CSV file, this also converts the plain numbers and
+    keeps the result in `source` as a temporary copy, the spool. Later passes then need not parse
+    the files again, but they can read only the spooled columns.
 
     Args:
         source: The table.
@@ -130,7 +131,7 @@ def _empty_profiles(
 
 
 def _profile_typed(source: Source, profiles: dict[str, Profile]) -> None:
-    """Fill in the profiles. Only columns of text or labels are read, as types settle the others."""
+    """Fill in the profiles, from the cells for text and labels, and else from the column's type."""
     to_read = []
     for name, profile in profiles.items():
         types = source.types(name)
@@ -215,7 +216,7 @@ def column_parsers(
         na_values: The cells that are declared missing in each column.
         locale: The decimal mark and the date order, if the user has set them.
         trained: The schema of the fitted model that the table is read for, if there is one.
-        optional: The features of a new fit, whose parsers get `is_optional`.
+        optional: The features of a new fit. An error about their cells suggests dropping them.
     """
     marks = DecimalMarks(
         evidence={name: profiles[name].mark_evidence for name in kinds if kinds[name] == "number"},

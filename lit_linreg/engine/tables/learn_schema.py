@@ -1,9 +1,9 @@
 """Learning a table's schema from its training rows, or checking a table against a model's schema.
 
-The schema holds the levels of the labels, their shares, and the means that fill in missing values.
-A formula's factors, such as `poly(x, 3)`, `ns(x, 4)` or `C(x)`, also learn a basis, knots or
-levels. All of this comes from the training rows alone, so that nothing about the held-out rows
-leaks into the fit.
+The schema holds the levels of the labels, each level's fraction of the rows, and the means that
+fill in missing values. A formula's factors, such as `poly(x, 3)`, `ns(x, 4)` or `C(x)`, also learn
+a basis, knots or levels. All of this comes from the training rows alone, so that nothing about the
+held-out rows leaks into the fit.
 """
 
 import re
@@ -63,7 +63,7 @@ def learn_schema(
 def check_against_schema(table: ScannedTable, schema: Schema) -> list[Note]:
     """Check a table against a fitted model's schema, and return notes such as on unseen levels.
 
-    A row in which the model's formula has no value is refused.
+    A row that has all its inputs is refused if the model's formula is undefined or huge in it.
     """
     if schema.formula is None:
         return _level_notes(table, schema, unseen_in_formula={})
@@ -77,9 +77,9 @@ class _FeatureSums:
     """Weighted sums of one feature over some training rows.
 
     Attributes:
-        label_weights: For labels, the total weight of the rows with each label.
+        label_weights: For labels, the total sample weight of the rows with each label.
         total: For numbers or dates, the weighted sum of the values that are present.
-        weight: The total weight of those values.
+        weight: The total sample weight of those values.
     """
 
     label_weights: Counter[str] = field(default_factory=Counter)
@@ -90,7 +90,10 @@ class _FeatureSums:
 def _sum_training_rows(
     table: ScannedTable, partition: Partition, ranks: Ranks
 ) -> dict[str, _FeatureSums]:
-    """Sum this rank's share of the training rows, for the features that need levels or a mean."""
+    """Return each feature's sums over the training rows in this rank's chunks.
+
+    The sums of a feature that needs neither levels nor a mean are left at zero.
+    """
     plan = table.plan
     sums = {parser.name: _FeatureSums() for parser in plan.features}
     summed = [each for each in plan.features if each.kind == "label" or plan.missing == "mean"]
@@ -114,7 +117,10 @@ def _sum_training_rows(
 
 
 def _learn_column(parser: ColumnParser, shares: Sequence[_FeatureSums], fills_gaps: bool) -> Column:
-    """Return a feature's entry in the schema, from the sums of every rank."""
+    """Return a feature's entry in the schema, from `shares`, the sums of each rank.
+
+    If `fills_gaps` is true, a column of numbers or dates gets its mean, to fill in missing values.
+    """
     sums = _FeatureSums()
     for share in shares:
         sums.label_weights.update(share.label_weights)
@@ -158,8 +164,8 @@ class _FormulaPasses:
     """Evaluates a formula on a table's used rows, and collects what the user should be told.
 
     Call `learn` for a new fit or `check` for a fitted model, and then `unseen_levels` and `notes`.
-    Both refuse a row in which the formula has no value. Every rank makes these passes over all the
-    rows, so that all learn exactly the same.
+    `learn` and `check` refuse a row in which the formula is undefined or huge. Every rank makes
+    these passes over all the rows, so that all learn exactly the same.
     """
 
     def __init__(self, table: ScannedTable, schema: Schema, formula: Formula) -> None:
@@ -240,7 +246,10 @@ class _FormulaPasses:
         return [factor for factor in self._formula.levels.values() if factor.holds != "label"]
 
     def _first_pass(self, partition: Partition, learners: dict[str, Learner]) -> dict[str, float]:
-        """Check every row, show the training rows to the learners, and return the column means."""
+        """Check every used row, and show the training rows to the learners.
+
+        Returns the weighted training mean of each feature that holds numbers or dates.
+        """
         sums = {column.name: 0.0 for column in self._schema.columns if column.kind != "label"}
         total_weight = 0.0
         for cells, row in self._read(self._table.plan.names, "Learning the formula"):

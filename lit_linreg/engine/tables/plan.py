@@ -94,7 +94,7 @@ class Plan:
 
     @property
     def selectors(self) -> list[ColumnParser]:
-        """The columns that can deselect a row: the weight, and those that the filter reads."""
+        """The columns whose values can leave a row out: the sample weight, and the filter's."""
         return [*self.parsers[Role.WEIGHT], *self.parsers[Role.FILTER]]
 
     @property
@@ -121,9 +121,9 @@ class Plan:
 def plan_for_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
     """Plan how to read a table for a new fit, from the user's options and the table's cells.
 
-    Columns that cannot be features are left out with a note: lists and binary data, and columns
-    that look like ids or free text, unless an option names them. A text file is parsed here, into a
-    spool. What does not fit in memory goes to the folder `scratch`.
+    Columns of lists or binary data are left out of the features, with a note. So are columns that
+    look like ids or free text, unless an option names them. A text file is parsed here, into a
+    temporary copy that `source` keeps. What does not fit in memory goes to the folder `scratch`.
     """
     roles = roles_for_fit(source, spec)
     candidates = roles.columns[Role.FEATURE]
@@ -175,8 +175,9 @@ def plan_for_model(
 ) -> Plan:
     """Plan how to read a table that a fitted model is to score or predict.
 
-    Each column keeps the role and the kind that it had in the fit. `roles_for_model` describes the
-    keyword arguments. Large text files are spooled to the folder `scratch`.
+    Each column keeps the kind that it had in the fit. `roles_for_model` assigns the roles, and
+    describes the keyword arguments. If the schema has means to fill in, they are used whatever
+    `spec.missing` says. A large text file is parsed into a temporary copy in the folder `scratch`.
     """
     roles = roles_for_model(source, spec, schema, scored=scored, held_out=held_out, keep=keep)
     planner = _Planner(source, spec, trained=schema)
@@ -201,8 +202,8 @@ def layout_for_model(layout: Layout, spec: ColumnSpec, schema: Schema, *, scored
     """Return the layout with which to open a table that a fitted model is to score or predict.
 
     The model's columns help the reader to find the header. Their kinds tell it whether to take the
-    codes or the labels of a Stata or SPSS column. Empty rows are kept for prediction, so that each
-    row of the input gets a row in the output.
+    stored numbers or the value labels of a Stata or SPSS column. Empty rows are kept unless the
+    rows are to be `scored`, so that each row of the input gets a row in the predictions.
     """
     targets = schema.target_columns if scored else []
     known = (*schema.columns, *schema.other_columns)
@@ -316,7 +317,7 @@ def _features_flag(roles: Assignment) -> str:
 
 
 def _count_terms(kind: ColumnKind, profile: Profile) -> int:
-    """Return how many terms a feature makes at least: for labels, one fewer than the levels."""
+    """Estimate how many terms a feature makes: one, or for labels, one fewer than the levels."""
     return max(1, len(profile.labels) - 1) if kind == "label" else 1
 
 
@@ -325,7 +326,8 @@ def _infer_kinds(
 ) -> dict[str, ColumnKind]:
     """Return the kind of each profiled column of a new fit.
 
-    The cells decide, unless the role demands numbers. A target does so if there is no formula.
+    The cells decide, except that the sample weight is read as numbers. Without a formula so is
+    each target, and one whose cells hold only labels or dates is refused.
     """
     kinds = {name: profile.kind for name, profile in profiles.items()}
     if roles.formula is None:

@@ -1,7 +1,7 @@
 """The record of where a data set's rows came from, and of which of them are used.
 
 It lets a checkpoint recognise its data, and lets a message name a row as the user would find it.
-The cache stores both classes by field name.
+The cache stores `RowMask` and `Provenance` by the names of their fields.
 """
 
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from lit_linreg.errors import Note
 
 @dataclass(frozen=True)
 class RowMask:
-    """A run of consecutive rows of the input, and which of them are used.
+    """A run of consecutive rows of the input, and which of them are used, that is, not left out.
 
     Attributes:
         file: The name of the file that holds the rows.

@@ -175,7 +175,7 @@ class ColumnSpec:
 
     @property
     def numeric_columns(self) -> list[str]:
-        """The columns that take the codes, where a Stata or SPSS file has both codes and labels."""
+        """The columns to read as numbers where a Stata or SPSS file also has value labels."""
         if self.formula is None:
             names = name_list(self.names[Role.TARGET])
         else:

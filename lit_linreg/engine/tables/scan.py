@@ -45,8 +45,10 @@ class ColumnSummary:
     """What checking the cells has found out about one column.
 
     Attributes:
-        extremes: The smallest and largest values, among which may be an undeclared missing code.
-        missing: The number of selected rows in which the value is missing.
+        extremes: The smallest and largest values, among which may be a code for a missing value,
+            such as -999.
+        missing: The number of selected rows in which the value is missing. Missing labels are
+            counted only in a target.
         has_values: Whether any selected row has a number or a date.
         digest: A checksum of the parsed values, so it does not depend on how they are written.
         looks_like_id: Whether a numeric feature that no option names seems to hold ids.
@@ -72,7 +74,8 @@ class RowCounts:
         undecided: Those of the excluded rows for which the filter is neither true nor false.
         zero_weight: The rows that pass the filter, but have weight zero.
         incomplete: The selected rows that have their targets and weight, but lack a feature.
-        labels: The number of used rows, by feature and label.
+        labels: The number of used rows, by feature and label. Once a rank has seen 2 * `MAX_TERMS`
+            labels of a feature, it counts new ones under "...".
     """
 
     excluded: int = 0
@@ -139,7 +142,10 @@ class ScannedTable:
 
     @property
     def checksum(self) -> str:
-        """A checksum of the values, which ignores their notation and the order of the columns."""
+        """A checksum of the values, which ignores their notation and the order of the columns.
+
+        It does not cover a column that serves only to cluster or to split the rows.
+        """
         digests = sorted((name_key(name), column.digest) for name, column in self.columns.items())
         for parser in self.plan.absorbed:
             digests.append((name_key(parser.name), self.groups[parser.name].digest))
@@ -216,7 +222,7 @@ def _check_cells(
 def _check_columns(
     plan: Plan, parsers: Sequence[ColumnParser], consumer: ChunkConsumer | None
 ) -> tuple[dict[str, ColumnSummary], list[Chunk]]:
-    """Do one rank's share of `_check_cells`, in one pass over the columns of `parsers`.
+    """Check the cells in the columns of `parsers`, in one pass over all the rows.
 
     Returns a summary of each column, and the table's chunks with their cells removed. A `consumer`
     is given the checked chunks, up to the first one that has a missing value.
@@ -381,7 +387,10 @@ def _count_rows(
 def _count_own_rows(
     plan: Plan, columns: dict[str, ColumnSummary], ranks: Ranks
 ) -> tuple[dict[ChunkKey, RowMask], RowCounts]:
-    """Do one rank's share of `_count_rows`, reading only the columns that affect the counts."""
+    """Return the used rows of each of this rank's chunks, and the counts over those chunks.
+
+    Only the columns that affect the counts are read. If there are none, both results are empty.
+    """
     masks: dict[ChunkKey, RowMask] = {}
     counts = RowCounts()
     incomplete = [parser for parser in plan.required if columns[parser.name].missing]
@@ -414,9 +423,10 @@ def _count_own_rows(
 def _complete_rows(
     plan: Plan, chunk: Chunk, incomplete: list[ColumnParser], selected: Mask
 ) -> tuple[Mask, Mask]:
-    """Return the selected rows that have their targets and weight, and those that have everything.
+    """Return masks of the selected rows that have their targets and weight, and of the used rows.
 
-    In `incomplete`, the targets and the weight must come before the features.
+    `incomplete` lists the required columns that have missing values, with the features last. Under
+    `--data.missing error`, a row of the first mask that lacks a feature is refused.
     """
     has_target = selected
     complete = selected
@@ -456,7 +466,10 @@ def _read_id_columns(plan: Plan, masks: dict[ChunkKey, RowMask]) -> dict[str, Gr
 
 
 def _refuse_too_few_rows(table: ScannedTable) -> None:
-    """Refuse a table with no usable rows, and a fit in which most rows have missing values."""
+    """Refuse an empty table, and one to fit or score that has no used rows.
+
+    A new fit is also refused if missing features drop more rows than remain.
+    """
     plan = table.plan
     counts = table.counts
     name = plan.source.name
@@ -483,7 +496,7 @@ def _refuse_too_few_rows(table: ScannedTable) -> None:
 
 
 def _has_weight(plan: Plan, chunk: Chunk) -> Mask:
-    """Return which rows have a weight other than zero. A prediction needs no weight."""
+    """Return which rows have a sample weight that is not zero. In a prediction, all rows pass."""
     if plan.weight is None or not plan.targets:
         return np.ones(chunk.size, dtype=bool)
     return np.asarray(plan.weight.values(chunk) != 0)

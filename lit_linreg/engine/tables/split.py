@@ -32,7 +32,8 @@ SHUFFLE_ROUNDS = 4
 # Long arrays are processed this many entries at a time, to keep the temporaries small.
 BLOCK_LENGTH = 2**20
 
-# The codes of a `KeyedPartition`. A training row has TRAIN plus the number of its part.
+# The values in `KeyedPartition.codes`. A training row has TRAIN plus the number of its
+# cross-validation part.
 TEST = 0
 VAL = 1
 TRAIN = 2
@@ -83,9 +84,10 @@ class Split:
         return bool(self.test_fraction or self.val_fraction or self.folds)
 
     def spans(self, rows: int) -> dict[SplitName, range]:
-        """Return the spans that the fractions ask for, with the held-out counts rounded up.
+        """Divide `range(rows)` into training, validation and test ranges, by the fractions.
 
-        A split by group or time only comes near these, because it keeps equal keys together.
+        The held-out counts are rounded up, and `InputError` is raised if no training row is left. A
+        split by group or time only comes near these sizes, because it keeps equal keys together.
         """
         # Rounding to six decimals first keeps a product like 7.000000000000001 from becoming 8.
         test = math.ceil(round(rows * self.test_fraction, 6))
@@ -127,7 +129,10 @@ class Partition(ABC):
     @property
     @abstractmethod
     def parts(self) -> int:
-        """The number of parts. Without `--data.folds` there are still some, to choose an alpha."""
+        """The number of parts into which cross-validation divides the training rows.
+
+        Without `--data.folds` there are still parts, with which a penalty's alpha can be chosen.
+        """
 
     @property
     @abstractmethod
@@ -136,11 +141,14 @@ class Partition(ABC):
 
     @abstractmethod
     def members(self, row: Indices) -> dict[SplitName, Indices]:
-        """Return the indices into `row` of each split's rows. A split of size zero is omitted."""
+        """Return the indices into `row` of each split's rows.
+
+        A split is omitted only if it has no rows in the whole partition.
+        """
 
     @abstractmethod
     def part_of(self, row: Indices) -> Indices:
-        """Return the part, from 0, of each of these training rows."""
+        """Return the cross-validation part, from 0, of each of these training rows."""
 
     @abstractmethod
     def placer(self) -> Callable[[Indices], Indices]:
@@ -156,7 +164,7 @@ class Partition(ABC):
     def within(self, row: Indices, spans: Sequence[range]) -> list[Indices]:
         """Return the indices into `row` of the rows of each span.
 
-        `spans` are either some of this partition's own spans, or the one span of all the rows.
+        `spans` holds either some of the ranges in `self.spans`, or one range of all the rows.
         """
         if len(spans[0]) == self.rows:
             return [np.arange(len(row))]
@@ -166,7 +174,7 @@ class Partition(ABC):
 
 @dataclass(frozen=True)
 class PositionalPartition(Partition):
-    """A random or ordered split. It stores nothing, as a row's number determines everything."""
+    """A random or ordered split. It stores no arrays, as a row's number determines its split."""
 
     @cached_property
     def spans(self) -> dict[SplitName, range]:
@@ -227,7 +235,7 @@ class KeyedPartition(Partition):
     """A split by group or by time, which stores one small integer for each row.
 
     Attributes:
-        codes: For each row, `TEST`, `VAL`, or `TRAIN` plus the number of its part.
+        codes: For each row, `TEST`, `VAL`, or `TRAIN` plus its cross-validation part.
     """
 
     codes: NDArray[Any]

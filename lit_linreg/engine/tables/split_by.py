@@ -69,7 +69,8 @@ def partition_arrays(split: Split, rows: int, keys: NDArray[Any] | None) -> Part
 def partition_by_group(split: Split, rows: int, groups: int, read_codes: ReadKeys) -> Partition:
     """Hold out whole groups, in a seeded random order, until each split has its share of the rows.
 
-    The training groups are then dealt into parts as by scikit-learn's GroupKFold. `read_codes`
+    A split gets fewer rows if it would otherwise leave another split without a group. The training
+    groups are then dealt into cross-validation parts as by scikit-learn's GroupKFold. `read_codes`
     gives each row's group, as a number below `groups` that follows the sorted order of the ids.
     """
     sizes = np.zeros(groups, dtype=np.int64)
@@ -109,7 +110,8 @@ def partition_by_time(
     """Hold out the latest rows, and cut the training rows as scikit-learn's TimeSeriesSplit does.
 
     Rows with equal times are never separated: where a cut falls among them, they all go to its
-    later side. Without a `scratch` folder, the times are sorted in memory however many they are.
+    later side. If the test rows would then leave nothing to train on, they go to the earlier side.
+    Without a `scratch` folder, the times are sorted in memory however many they are.
     """
     spans = split.spans(rows)
     first_times: dict[int, float] = {}  # By code, from the latest rows back to the earliest.
@@ -163,7 +165,10 @@ def _partition_table_by_time(
 
 
 def _balanced_parts(sizes: NDArray[np.int64], parts: int) -> NDArray[np.int64]:
-    """Return a part for each group. From the largest down, each joins the smallest part so far."""
+    """Return the cross-validation part of each group, given the number of rows in each group.
+
+    From the largest group down, each joins the part that has the fewest rows so far.
+    """
     part_of_group = np.empty_like(sizes)
     heap = [(0, part) for part in range(parts)]  # (rows so far, part)
     largest_first = np.argsort(sizes, kind="stable")[::-1]
@@ -196,9 +201,10 @@ def _cut_between_times(times: Floats, index: int, name: SplitName) -> int:
 
 
 def _part_starts(times: Floats, asked_folds: int) -> list[float]:
-    """Return the first time of each part but the earliest, given the sorted training times.
+    """Return the first time of each cross-validation part but the earliest.
 
-    If no folds were asked for, there are as many as the ties allow, up to `DEFAULT_FOLDS`.
+    `times` are those of the training rows, sorted. If `asked_folds` is 0, there are as many folds
+    as the ties allow, up to `DEFAULT_FOLDS`.
     """
     folds = asked_folds or DEFAULT_FOLDS
     size = len(times) // (folds + 1)

@@ -69,6 +69,7 @@ class Quadrature:
 def _lanczos(points: Floats, weights: Floats, size: int) -> tuple[Floats, Floats]:
     """Return the centres and scales of the recurrence of the first `size` orthonormal polynomials.
 
+    They are the diagonal of the Jacobi matrix and, after `scales[0]`, its off-diagonal.
     The sums are made by NumPy and not by BLAS, whose last digits depend on the number of threads.
     A resumed run has to learn exactly the same basis, or it would not end with the same weights.
     """

@@ -69,7 +69,8 @@ class DesignMatrixBuilder:
         """Return the batch of these encoded rows.
 
         `encoded` holds "numbers" (rows, numeric and date columns), "y" (rows, targets) and, if
-        there are labels, "codes" (rows, columns of labels). Its other entries are passed on.
+        there are labels, "codes" (rows, columns of labels), the index of each label's level. Any
+        "weight", "cluster", "row" and "levels" are passed on to the batch.
         """
         return Batch(
             x=self.design_matrix(encoded),
@@ -82,7 +83,7 @@ class DesignMatrixBuilder:
         )
 
     def design_matrix(self, encoded: dict[str, Tensor]) -> Tensor:
-        """Return the terms, (rows, terms). Plain numeric columns are returned without a copy."""
+        """Return the terms, (rows, terms). With no formula and no labels, nothing is copied."""
         numbers = encoded["numbers"]
         if self._needs_no_copy:
             return numbers

@@ -58,7 +58,7 @@ class Effects:
         """Match the effects to the levels of another table, such as one to predict.
 
         `table_ids` has that table's ids for each absorbed column. An id that the model has not seen
-        gets an effect of zero, and is named in the result's notes.
+        gets an effect of zero, and is counted in the result's notes.
         """
         tables = []
         model_codes = []
@@ -106,7 +106,10 @@ class Offsets:
     notes: list[Note]
 
     def __call__(self, block: Batch) -> Batch:
-        """Return the block with each row's total effect in `offset`, and subtracted from `y`."""
+        """Return the block with each row's total effect in `offset`, and subtracted from `y`.
+
+        The result has no `levels`.
+        """
         assert block.levels is not None
         pairs = zip(self.tables, block.levels.T, strict=True)
         offset = torch.stack([table.index_select(0, codes) for table, codes in pairs]).sum(0)

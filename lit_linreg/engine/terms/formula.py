@@ -44,10 +44,10 @@ class Formula:
         text: The formula as the user typed it.
         targets: The quantities on the left side.
         factors: Each distinct factor on the right side.
-        products: For each product, the names of its factors, in the order of the terms.
+        products: The names of each product's factors. The products are in the order of the terms.
         bias: Whether the model has a bias (an intercept).
         every_level: Whether every level has a term, with no reference level, as under a penalty.
-        means: The mean of each numeric or date column in the training rows, by name.
+        means: The weighted training mean of each numeric or date column on the right side, by name.
     """
 
     text: str
@@ -107,7 +107,7 @@ class Formula:
         This is R's rule for treatment contrasts. A categorical factor drops its reference level if
         the rest of the product is empty or is part of an earlier product, because the bias or that
         product then stands for the level. With no bias, the first categorical factor of the formula
-        keeps every level in any case.
+        keeps every level in any case. With `every_level`, no factor drops one.
         """
         factors = {factor.name: factor for factor in self.factors}
         earlier: list[frozenset[str]] = [frozenset()]
@@ -218,8 +218,8 @@ class Levels:
             value: "number", "date" or "weekday".
         reference: The level that the others are compared with. By default it is the first.
         levels: The names of the levels in the training rows.
-        shares: Each level's share of the training weight. A level that the training rows lack is
-            encoded as these shares, so it is predicted at the average effect.
+        shares: Each level's fraction of the training rows, by sample weight. A level that those
+            rows lack is encoded as these fractions, so it is predicted at the average effect.
         numbers: The value of each level, ascending. It is empty for a column of labels.
     """
 

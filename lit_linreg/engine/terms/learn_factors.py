@@ -30,7 +30,7 @@ class Learner(Protocol):
     """Learns one factor's levels or basis, in one or more passes over the training rows."""
 
     def see(self, values: Floats, weight: Floats) -> None:
-        """Take the factor's values and the weights of some training rows, both shaped (rows,)."""
+        """Take the factor's values and the sample weights of some training rows, each (rows,)."""
 
     def end_pass(self) -> Factor | None:
         """Return the finished factor, or None if the learner needs to see all the rows again."""
@@ -95,7 +95,7 @@ def level_hint(label: str, levels: Sequence[str]) -> str:
 
 
 class _LevelLearner:
-    """Finds the distinct values of a factor such as `C(x)` or `month(t)`, and their shares."""
+    """Finds the levels of a factor such as `C(x)` or `month(t)`, and each one's share of rows."""
 
     def __init__(self, factor: Levels) -> None:
         self._factor = factor

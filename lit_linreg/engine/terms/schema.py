@@ -53,8 +53,8 @@ class Column:
         fill: The value that replaces a missing number or date, or None if nothing replaces it.
         day_first: Whether the training file put the day first in dates such as 03/04/2024.
         levels: The distinct labels, sorted, with the level of empty cells last.
-        shares: Each level's share of the training weight. A level that the training rows lack is
-            encoded as these shares, so it is predicted at the average effect.
+        shares: Each level's fraction of the training rows, by sample weight. A level that those
+            rows lack is encoded as these fractions, so it is predicted at the average effect.
         reference: Whether the first level is the reference level, which has no term. A formula
             ignores this field and decides for each of its products.
     """
@@ -97,7 +97,8 @@ class Schema:
         formula: The formula that the user gave, or None if they only chose columns. To get at
             terms or levels in both cases, use `effective_formula`.
         where: The filter on the rows that are fitted and scored, as the user typed it.
-        other_columns: The columns that a formula's targets and the filter read, besides `columns`.
+        other_columns: The columns that a formula's targets and the filter read. Some may be in
+            `columns` too.
         absorbed: The columns whose levels have fixed effects in place of terms.
     """
 
@@ -113,7 +114,10 @@ class Schema:
 
     @classmethod
     def numbered(cls, features: int, targets: int) -> "Schema":
-        """Return the schema of arrays without names. Its columns are x0, x1, ... and y0, y1, ..."""
+        """Return the schema of arrays without names: x0, x1, ... and y0, y1, ..., or a lone x or y.
+
+        Raise InputError if there are no features, or more than `MAX_TERMS` features or targets.
+        """
         check_size({"x": features, "y": targets if targets > MAX_TERMS else 0})
         return cls(
             columns=tuple(map(Column, numbered("x", features))),
@@ -199,7 +203,7 @@ class Schema:
 
     @property
     def only_column(self) -> Column | None:
-        """The single numeric or date column that predictions depend on, or None if there is none.
+        """The model's one column, if it holds numbers or dates and none is absorbed, or else None.
 
         A model with such a column can be drawn as a curve.
         """
@@ -237,9 +241,10 @@ class Schema:
             )
 
     def unlearned(self) -> "Schema":
-        """Return a copy without the means, shares and bases that were computed from the rows.
+        """Return a copy without the means, level shares and bases that were computed from the rows.
 
-        Use it to compare two schemas, because those numbers' last digits depend on the processor.
+        A column's `fill` becomes 0 if it has one. Use the copy to compare two schemas, because
+        those numbers' last digits depend on the processor.
         """
         columns = tuple(
             replace(each, shares=(), fill=None if each.fill is None else 0.0)

@@ -6,9 +6,9 @@ An expression is a constant or a nested tuple, so a checkpoint can store it and 
     ("is", name, *levels)     whether a column of labels has one of these levels
     (operation, *operands)    an entry of `_OPERATIONS` or `_ASSOCIATIVE`, applied to expressions
 
-True is 1 and false is 0. A missing or undefined value is NaN, and so is all that depends on it.
-The exceptions are those of three-valued logic, as in R and SQL: `false and NaN` is false, and
-`true or NaN` is true.
+True is 1 and false is 0. A missing or undefined number is NaN, and so is a result that depends on
+it. As in R, `false and NaN` is false, `true or NaN` is true, `NaN ^ 0` is 1, and `1 / 0` is
+infinite. A missing label is a level of its own, so "is" never gives NaN.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -45,9 +45,10 @@ Bits = int
 
 
 def parse_formula(typed: str) -> Node:
-    """Parse a formula, and raise InputError for any mistake that shows without a table.
+    """Parse a formula, and raise InputError for a mistake in its syntax or in how terms combine.
 
-    The parts of the returned tree are the left side, the right side, and each column to absorb.
+    The arguments of its functions are checked later, by `draft_formula`. The parts of the returned
+    tree are the left side, the right side, and each column to absorb.
     """
     tree = parse(Text(typed, "--data.formula"))
     if tree.kind != "~":
@@ -314,7 +315,7 @@ class _Algebra:
         return expanded
 
     def _crossable(self, node: Node) -> list[Bits]:
-        """Expand an operand of `:`, `*` or `^`, which may not be or sum a bare number."""
+        """Expand an operand of `:`, `*` or `^`. A number in it, as in `(a + 1):b`, is refused."""
         for part in _operands(node):
             if part.kind == "number":
                 raise part.mistake("a number cannot be crossed. Arithmetic goes in I(...).")
@@ -330,7 +331,7 @@ class _Algebra:
         return expanded
 
     def _check(self, node: Node, products: int, steps: int) -> None:
-        """Count `steps` of work, and refuse a formula that takes too many or is too large."""
+        """Add `steps` to the work so far, and refuse too much work or too many `products`."""
         self._steps += steps
         if products > MAX_PRODUCTS or self._steps > MAX_STEPS:
             raise node.mistake(
@@ -350,7 +351,7 @@ def _is_bar(node: Node) -> bool:
 
 
 def _is_factor(node: Node) -> bool:
-    """Return whether the node is one factor. As in fixest, `x^2` is: it is the square of x."""
+    """Return whether the node is one factor. As in fixest, `x^2` is one, the square of x."""
     node = node.bare
     return node.kind in ("name", "call") or (node.kind == "^" and _is_factor(node.parts[0]))
 
