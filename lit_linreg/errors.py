@@ -100,7 +100,8 @@ def printable(text: str) -> str:
 def in_python(message: str) -> str:
     """Return `message` with its command-line flags rewritten as Python keyword arguments.
 
-    `--model.ridge auto` becomes `ridge="auto"`, and `--data.drop` becomes `drop=`.
+    `--model.ridge auto` becomes `ridge="auto"`, and `--data.drop` becomes `drop=`. Flags that
+    `_FLAG` does not match, such as `--config`, stay. The advice to see `--help` is removed.
     """
     return _FLAG.sub(_as_keyword, message).replace(" See lit-linreg --help.", "")
 

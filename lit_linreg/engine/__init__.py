@@ -1,4 +1,4 @@
-"""Everything that needs no Lightning, in the order in which the data flows through it.
+"""The engine, which needs no Lightning. It is listed in the order in which the data flows.
 
     tables/            reads files, checks their cells, and splits the rows
     terms/             turns columns into the terms of the model, by a formula or by default

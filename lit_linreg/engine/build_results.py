@@ -55,14 +55,15 @@ def build_results(
         influence: Whether to look for influential rows, as in `AnalyticSolution`.
 
     Returns:
-        The results, and what prediction intervals need, or None if the fit gives no intervals.
+        The results, and the `Uncertainty` that prediction intervals are computed from. The latter
+        is None if the fit gives no intervals.
     """
     schema = data.schema
     loss = problem.loss
     is_plain_least_squares = loss.is_quadratic and not problem.penalised
 
-    # 1. Score the fits on every split. The same pass collects the sums of the diagnostics, which
-    #    are skipped with absorbed effects because the effects' own leverage is not known.
+    # 1. Score the fits on every split. For unpenalised least squares, the same pass collects the
+    #    sums of the diagnostics, unless effects are absorbed, whose leverage is not known.
     checker = None
     if is_plain_least_squares and data.absorption is None:
         checker = FitChecker(data, problem, analytic, influence)

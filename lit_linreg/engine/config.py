@@ -37,8 +37,8 @@ def _flatten(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 def config_tree(flags: Flags) -> dict[str, Any]:
     """Nest flags into a config tree. This undoes `flags_of` for names of at most two parts.
 
-    If a group such as `data` is itself a flag, it names a class, and the group's other options go
-    under `init_args`.
+    If `model` or `data` is itself a flag, it names a class, and that group's other options go under
+    `init_args`.
     """
     tree: dict[str, Any] = {}
     for flag, value in flags.items():

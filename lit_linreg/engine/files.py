@@ -110,8 +110,9 @@ def _escaped(cells: Iterable[object]) -> list[object]:
 def spreadsheet_text(text: str) -> str:
     """Return `text` escaped so that neither a spreadsheet nor a terminal will execute it.
 
-    Text that could start a formula gets a leading apostrophe, which prevents CSV injection.
-    Control characters are replaced with their backslash escapes.
+    Text that could start a formula, and is not a number such as -1, gets a leading apostrophe,
+    which prevents CSV injection. Control characters other than tabs and line endings are replaced
+    with their backslash escapes.
     """
     text = _CONTROL.sub(lambda found: printable(found[0]), text)
     is_formula = _FORMULA_START.match(text) and not _NUMBER.fullmatch(text)

@@ -40,7 +40,7 @@ class Results:
         targets: The names of the targets.
         terms: The names of the terms, which are the columns after encoding, in the weights' order.
         columns: How each input column was read: as `number`, `date` or `label`.
-        reference_levels: For each column of labels, the level that has no term of its own.
+        reference_levels: The level that has no term, for each categorical factor that has one.
         aliased: The terms that were given weight 0 because they are constant or collinear.
         has_bias: Whether an intercept was fitted.
         ridge: (targets,) The ridge alpha that was used, or 0 without that penalty.
@@ -54,7 +54,7 @@ class Results:
             the worst target. This and the next two fields are None if SGD did not run.
         coefficient_gap: The largest difference between a weight of SGD and the analytic one, in
             standard deviations of the target per standard deviation of the term.
-        converged: Whether SGD has reached the analytic solution.
+        converged: Whether SGD has reached the analytic solution, to within a tolerance.
         notes: Warnings and remarks, each with a code for programs and a message for people.
         traces: The data behind the figures. It is left out of results.json.
         ran_on: The hardware that the fit ran on, and its speed.

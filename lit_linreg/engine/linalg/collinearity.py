@@ -1,7 +1,7 @@
 """Finding aliased terms, which are linear combinations of earlier terms up to rounding error.
 
-This is the only place where collinearity is decided. It works on a factor of the Gram matrix (see
-`Moments`), whose columns have the same lengths and angles as the data's, so it reads no rows.
+The test works on a factor of the Gram matrix (see `Moments`), whose columns have the same lengths
+and angles as the data's, so it reads no rows.
 """
 
 from dataclasses import dataclass
@@ -15,9 +15,11 @@ from lit_linreg.engine.linalg.rows import zeros
 # The relative error allowed for in the data. It covers numbers saved with 15 digits, as
 # spreadsheets save them.
 ROUNDING = 1e-13
-# A column is independent without further tests if earlier ones leave this share of its length.
+# A column is independent without further tests if earlier ones leave at least this fraction of
+# its length unexplained.
 CLEARLY_INDEPENDENT = 1e-3
-# A new row may break a dependency of the training rows by this share of the aliased term's spread.
+# In a new row, an aliased term may differ from the combination of terms that it equalled in
+# training by this fraction of its standard deviation.
 HARMLESS = 1e-6
 # For speed, this many columns are orthogonalised against the earlier ones in one matrix product.
 PANEL_COLUMNS = 64
@@ -95,7 +97,8 @@ def find_dependencies(
     aliased = (~kept).nonzero()[:, 0]
     rank = int(kept.sum())
     recipes = zeros(len(kept), len(aliased))
-    unexplained = zeros(len(kept))  # This is the length that the other kept columns leave of each.
+    # This is the length of each kept column's residual on the other kept columns.
+    unexplained = zeros(len(kept))
     if rank and factor[:, aliased].any():
         both = qr_r(torch.cat([factor[:, kept], factor[:, aliased]], dim=1))
         upper = both[:rank, :rank]

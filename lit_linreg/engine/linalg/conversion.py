@@ -19,8 +19,9 @@ LARGEST = 1e150  # No value may be larger in size than this, so that its square 
 def as_matrix(values: Values, name: str) -> Matrix:
     """Return `values` as a 2-D array or tensor, keeping its dtype and avoiding a copy if possible.
 
-    A vector becomes one column, and masked entries become NaN. Anything but dense real numbers in
-    one or two dimensions raises an `InputError` that refers to the values as `name`.
+    A vector becomes one column. Masked arrays and arrays of objects are converted to float64, and
+    masked entries become NaN. Values that are then not dense real numbers in one or two dimensions
+    raise an `InputError` that refers to them as `name`.
     """
     matrix: Matrix
     if isinstance(values, Tensor):

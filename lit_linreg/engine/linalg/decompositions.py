@@ -50,7 +50,7 @@ def condition_number(factor: Tensor) -> float:
     """Estimate the condition number of an upper triangular matrix with columns scaled to length 1.
 
     Power iteration finds the largest singular value and inverse iteration the smallest. That takes
-    O(r^2) time for an (r, r) matrix, and is right to within a factor of 2.
+    O(r^2) time for an (r, r) matrix, and is usually right to within a factor of 2.
     """
     if not len(factor):
         return 1.0

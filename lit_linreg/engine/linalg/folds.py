@@ -93,7 +93,8 @@ class FoldMoments:
         forward: Whether each fold trains only on earlier parts, as a time series requires.
         training: The moments of each fold's training rows, in the order of `splits`. It is empty
             for `interleaved` folds.
-        whole: The moments of all the parts together, if Gram matrices were accurate enough.
+        whole: The moments of all the parts together. It is None for `interleaved` folds, and
+            unless the parts were summed as Gram matrices that keep enough digits.
     """
 
     parts: list[Moments]
@@ -136,7 +137,7 @@ def measure_folds(rows: Rows, assignment: FoldAssignment, careful: bool) -> Fold
 
 
 def _folds_by_grams(rows: Rows, assignment: FoldAssignment) -> FoldMoments | None:
-    """Return None if the Gram matrix of any fold's training rows would lose too many digits."""
+    """Measure the folds by Gram matrices, or return None if any fold would lose too many digits."""
     parts = _merge_across_ranks(_sum_grams(rows, assignment), assignment.parts, rows.ranks)
     training = []
     for sums in _training_sums(parts, assignment.forward):
@@ -162,7 +163,7 @@ def _folds_by_qr(rows: Rows, assignment: FoldAssignment) -> FoldMoments:
 
 
 def _sum_grams(rows: Rows, assignment: FoldAssignment) -> dict[int, GramSums]:
-    """Sum this rank's rows of each part, about a shift taken from the part's first block."""
+    """Return the Gram sums of this rank's rows by part, each shifted by its first block's mean."""
     shifts: dict[int, Tensor] = {}
     parts_in_progress: deque[int] = deque()  # `block_grams` takes blocks ahead of its results.
 
@@ -190,7 +191,10 @@ def _sum_grams(rows: Rows, assignment: FoldAssignment) -> dict[int, GramSums]:
 
 
 def _join_short_blocks(blocks: Iterator[tuple[int, Batch]]) -> Iterator[tuple[int, Batch]]:
-    """Join each part's blocks until they are as tall as wide, and so worth a Gram matrix."""
+    """Join each part's blocks until they are as tall as wide, and so worth a Gram matrix.
+
+    Shorter blocks are yielded at the end, and when more than `MAX_WAITING_ENTRIES` values wait.
+    """
     waiting: dict[int, list[Batch]] = {}
     waiting_entries = 0
     for part, block in blocks:
@@ -216,7 +220,7 @@ def _sum_factors(rows: Rows, assignment: FoldAssignment) -> dict[int, FactorSums
 
 
 def _merge_across_ranks(own: dict[int, Sums], parts: int, ranks: Ranks) -> list[Sums]:
-    """Merge the ranks' sums of each part. `own` is emptied on the way, to save memory."""
+    """Return each part's sums over all ranks. This rank's, `own`, is emptied to save memory."""
     merged = []
     for part in range(parts):
         shares = ranks.collect(own.pop(part, None))
@@ -244,7 +248,10 @@ def _merge(first: Sums, second: Sums) -> Sums:
 
 
 def _interleaved_blocks(rows: Rows, count: int, part: int) -> Iterator[Batch]:
-    """Yield the rows whose number is `part` modulo `count`. Rows without numbers are counted."""
+    """Yield the rows whose number is `part` modulo `count`.
+
+    Rows that have no `Batch.row` are numbered in the order in which this rank reads them.
+    """
     seen = 0
     for block in rows:
         if block.row is None:

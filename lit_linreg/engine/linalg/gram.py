@@ -24,6 +24,8 @@ MAX_ENTRIES_IN_PROGRESS = 2**27  # The threads' blocks and products take at most
 class ShiftedGram:
     """The matrix A'A, where each row of A is sqrt(weight) * [x - shift, y - shift, 1].
 
+    Here `weight` is the row's sample weight, and `rows` is the number of rows in A.
+
     The column of ones makes the last row of the matrix hold the weighted sums of the shifted
     columns, and its last entry the sum of the weights.
     """
@@ -56,7 +58,8 @@ def block_grams(
 ) -> Iterator[tuple[int, Tensor]]:
     """Yield the row count and the shifted Gram matrix of each (block, shift) pair, in order.
 
-    `source` is where the blocks come from. Only its device and its width are used.
+    `source` is where the blocks come from. It gives the device and the number of columns, and is
+    not read.
     """
     if source.ranks.device.type == "cpu":
         return _grams_on_threads(blocks, width=source.terms + source.targets)

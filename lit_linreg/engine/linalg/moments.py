@@ -4,8 +4,8 @@ There are two ways to compute them. Summing the Gram matrix X'X and taking its C
 fast, but squares the condition number and so can lose digits. A QR decomposition of the rows keeps
 those digits, but is slower. `measure_moments` chooses between the two.
 
-Cross-validation needs the moments of many unions of parts. `PartialMoments` summarises one part in
-a form that can be merged with others, by either of the two ways.
+Cross-validation divides the rows into parts, and needs the moments of many unions of them.
+`PartialMoments` summarises one part, in either of the two ways, so that it can be merged.
 """
 
 import math
@@ -28,7 +28,7 @@ MAX_GRAM_LOSS = 1e6
 # QR takes this many rows at a time. On repeated values, such as dummies, its error grows with the
 # number of rows.
 QR_ROWS = 8192
-# A column is constant if its standard deviation is at most this share of its mean.
+# A column is constant if its standard deviation is at most this fraction of its absolute mean.
 CONSTANT_SPREAD = 4 * EPSILON
 
 
@@ -41,8 +41,8 @@ class Moments:
     """The sufficient statistics of least squares: a summary that can stand in for the rows.
 
     Let X (n, p) and Y (n, k) be the rows less their means, each row multiplied by the square root
-    of its weight. `factor` and `projected` form a small problem with the same squared error: for
-    any weights w (p,), and for each target,
+    of its sample weight. `factor` and `projected` form a small problem with the same squared error:
+    for any slopes w (p,), and for each target,
 
         |X w - Y|^2 = |factor w - projected|^2 + residual_ss
 

@@ -68,8 +68,8 @@ def raise_on_all_ranks(ranks: Ranks, *, shared_input: bool = False) -> Iterator[
     A rank that failed raises its own error. The others repeat the message of the first rank that
     failed, and name that rank.
 
-    Set `shared_input` if the ranks work on shares of one input. It then does not matter which rank
-    found the fault, so every rank raises the first rank's error unchanged.
+    Set `shared_input` if each rank works on some rows of the same input. It then does not matter
+    which rank found the fault, so all raise the error of the first rank that failed, unchanged.
     """
     own_error = None
     try:
@@ -85,9 +85,9 @@ def raise_on_all_ranks(ranks: Ranks, *, shared_input: bool = False) -> Iterator[
 
 
 def collect_shares(ranks: Ranks, work_on_share: Callable[[], T]) -> list[T]:
-    """Let each rank work on its share of one input, and return all the results in rank order.
+    """Call `work_on_share` on each rank, and return every rank's result, in rank order.
 
-    Bad input in any share raises the same `InputError` on every rank.
+    If the call raises an `InputError` on any rank, every rank raises the same one.
     """
     with raise_on_all_ranks(ranks, shared_input=True):
         result = work_on_share()

@@ -30,7 +30,7 @@ class Batch(NamedTuple):
         weight: Each row's positive weight in the loss, shaped (n,). None means that all are 1.
         cluster: Each row's group for clustered standard errors, as a code from 0. It is shaped
             (n,), or (n, 2) for two-way clustering.
-        row: Each row's position in the input, counting only the rows that are used, shaped (n,).
+        row: Each row's position in the input, not counting dropped or excluded rows, shaped (n,).
         column: The raw values (n,) of the input column, if a formula reads only one column.
         levels: Each row's level code in each absorbed column, shaped (n, absorbed columns). It is
             present until the fixed effects have been subtracted.
@@ -64,7 +64,7 @@ class Batch(NamedTuple):
         return (self.take(slice(start, start + step)) for start in range(0, len(self.x), step))
 
     def weighted(self, values: Tensor) -> Tensor:
-        """Return `values` (n, any) with each row multiplied by that row's weight."""
+        """Return `values` (n, any) with each row multiplied by that row's sample weight."""
         return values if self.weight is None else values * self.weight[:, None]
 
 

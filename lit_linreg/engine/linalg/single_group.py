@@ -15,8 +15,9 @@ NO_GROUP = 2**62  # This is higher than any group's code.
 class SingleGroupTerms:
     """Finds the terms that are nonzero in only one group, from blocks of rows.
 
-    For each term, it tracks the lowest and the highest code of a group in which the term is not
-    zero. The two are equal if there is just one such group.
+    Groups are identified by integer codes. For each term, it tracks the lowest and the highest code
+    of a group in which the term is not zero. The two are equal if there is just one such group.
+    `like` gives the number of terms and the ranks, and is not read.
     """
 
     def __init__(self, like: Rows) -> None:
@@ -34,7 +35,7 @@ class SingleGroupTerms:
         self._highest = self._highest.maximum(torch.where(active, codes, -1).amax(0))
 
     def only_groups(self) -> Tensor:
-        """Return each term's only group, (terms,), or -1 if it has none or several.
+        """Return the code (terms,) of the one group where each term is nonzero, or else -1.
 
         Every rank must call this.
         """

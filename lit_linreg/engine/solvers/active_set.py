@@ -18,7 +18,7 @@ from lit_linreg.engine.array_types import Floats, Indices
 
 # This is added to the diagonal for a dependent term, so that it can be active with the others.
 JITTER = 1e-13
-# A term is dependent if the active terms leave at most this share of its sum of squares.
+# A term is dependent if the active terms explain all but this fraction of its sum of squares.
 DEPENDENT = 1e-9
 # This many terms may become active at once, or half as many as are active if that is more.
 MIN_ENTERING = 10
@@ -133,7 +133,8 @@ class ActiveSet:
         """Return the active weights at the best of several points along the step.
 
         The points are those at which a weight reaches zero, and the end. A weight that has reached
-        zero stays there.
+        zero stays there. `error` is the result of `_optimality_error`, and `crossing` marks the
+        weights that the whole step would take to zero or past it.
         """
         weight = self.weight[active]
         share_at_zero = np.full(len(active), np.inf)

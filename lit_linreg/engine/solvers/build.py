@@ -119,7 +119,7 @@ def _lasso_terms(problem: Problem) -> Tensor:
     Duplicates are perfectly correlated terms, such as the dummies of a label with two levels. A
     lasso puts all their weight on the one that is penalised less. If they are penalised equally,
     any division is optimal, and the first takes it all. With a ridge penalty as well, the division
-    is unique, so both are kept.
+    is unique, so both are kept. Without a bias, a constant term is dropped only if it is zero.
     """
     size = problem.gram.diagonal().sqrt()
     kept = size > 0

@@ -31,7 +31,8 @@ class RoundingErrors:
     Attributes:
         from_data: The error from rounding the data to float64, which no method can avoid.
         from_solving: The error from computing the factor, which refinement removes.
-        noise: The size of a coefficient that would explain as much of y as the residuals hold.
+        noise: The size at which a coefficient would explain a sum of squares as large as that of
+            the residuals. It is about the standard error times the square root of the row count.
     """
 
     from_data: Tensor
@@ -53,6 +54,8 @@ class RoundingErrors:
         """Return the number of reliable digits in the least accurate of the `coefficients`.
 
         A coefficient that is zero to within rounding has no digits to count, and is skipped.
+        `refined` says whether refinement has removed the error `from_solving`, and `penalised`
+        whether the fit has a ridge penalty.
         """
         error = self.from_data if refined else self.from_data + self.from_solving
         size = coefficients.abs()

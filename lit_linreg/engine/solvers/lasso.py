@@ -34,8 +34,8 @@ MAX_WARM_STARTS = 40
 ROUNDING = 1e-13
 
 POINTS_PER_DECADE = 25
-# The path runs this far below the alpha at which the terms enter the fit. It is one decade shorter
-# if there are at least as many terms as rows.
+# The path runs this many decades (factors of 10) below `LassoSolver.heaviest_alpha`. It is one
+# decade shorter if there are at least as many terms as rows.
 DECADES = 4
 # The path is extended by up to this many decades, for as long as the last decade has brought the
 # score below this share of the best before it.
@@ -263,7 +263,8 @@ class _Fold:
     def solver(self, problem: Problem, target: int) -> LassoSolver:
         """Return the solver of one target's lasso on this fold's training rows.
 
-        The fold scales the penalty by its own spread, so it learns nothing from held-out rows.
+        A standardised penalty is scaled by the standard deviations of those rows alone, so that
+        the held-out rows do not affect the scaling.
         """
         penalty = torch.where((self.spread > 0) & problem.standardized, self.spread, 1)
         return LassoSolver(
@@ -275,7 +276,7 @@ class _Fold:
         )
 
     def squared_error(self, weights: Tensor, target: int) -> Tensor:
-        """Return the weighted sum of squared held-out errors (a,) of each row of `weights`."""
+        """Return the weighted sum of squared held-out errors (a,) for each row of slopes (a, p)."""
         held_out = self.held_out
         misfit = weights @ held_out.factor.T - held_out.projected[:, target]
         about_mean = misfit.square().sum(1) + held_out.residual_ss[target]

@@ -38,7 +38,7 @@ def least_squares(problem: Problem, rows: Rows) -> ReferenceSolution:
     """
     moments = problem.moments
     weight = zeros(rows.targets, rows.terms)
-    errors = []  # It gets the mask of the targets and their rounding errors, for each alpha.
+    errors = []  # For each alpha, this gets a mask of its targets, and their rounding errors.
     for alpha in reversed(problem.ridge.unique(sorted=True).tolist()):
         system = _solve_triangular_system(problem, alpha)
         system.write_into(weight, problem.kept)

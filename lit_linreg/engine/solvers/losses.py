@@ -21,8 +21,9 @@ HUBER_THRESHOLD = 1.35
 class Loss(ABC):
     """The loss of one row as a function of its residual, y - prediction.
 
-    Every method works element by element, and `scale` is broadcast against `residual`. What
-    `scale` means depends on the loss.
+    The methods of this class work element by element, and `scale` is broadcast against `residual`.
+    `scale` is the residuals' fitted scale for Huber's loss, and the width of the rounded corner for
+    the quantile loss. The squared loss ignores it.
 
     Attributes:
         name: The value of `--model.loss` that selects this loss.
@@ -32,7 +33,8 @@ class Loss(ABC):
         has_scale: Whether a scale is fitted together with the weights and reported with them.
         metric_names: The scores that are reported besides MSE, RMSE, MAE and R2. The first of
             them is the mean of this loss.
-        converged_gap: The largest gap to the reference solution at which SGD has converged.
+        converged_gap: The largest gap to the reference solution at which SGD can count as
+            converged, if there is no lasso. `judge_convergence` has a further condition.
     """
 
     name: ClassVar[LossName]
@@ -92,7 +94,10 @@ class SquaredLoss(Loss):
 
 
 class RobustLoss(Loss):
-    """A loss that gives outliers less influence, and is reported with a count of certain rows.
+    """A loss that gives outliers less influence.
+
+    It is reported with a count of rows: the outliers under Huber's loss, and the rows below the fit
+    under the quantile loss.
 
     Attributes:
         count_is_share: Whether that count is reported as a share of the rows' total weight.
@@ -103,7 +108,7 @@ class RobustLoss(Loss):
 
     @abstractmethod
     def count(self, residual: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
-        """Return the count (k,) for residuals (n, k) whose rows have the sample `weight` (n,)."""
+        """Return the reported count (k,) of rows, from residuals (n, k) and sample weights (n,)."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +143,7 @@ class HuberLoss(RobustLoss):
         return 2 * HUBER_THRESHOLD / residual.abs().maximum(HUBER_THRESHOLD * scale)
 
     def count(self, residual: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
-        """Count the outliers, whatever their weights."""
+        """Count the outliers, whatever their sample weights."""
         return (residual.abs() > HUBER_THRESHOLD * scale).double().sum(0)
 
 
@@ -180,7 +185,7 @@ class QuantileLoss(RobustLoss):
         return 1 / (2 * (scale + residual.hypot(scale)))
 
     def count(self, residual: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
-        """Sum the weights of the rows that lie more than `scale` below the fit."""
+        """Sum the sample weights of the rows that lie more than `scale` below the fit."""
         return weight @ (residual < -scale).double()
 
 

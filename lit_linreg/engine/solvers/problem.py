@@ -135,7 +135,10 @@ class Problem:
 
     @property
     def baseline(self) -> Tensor:
-        """The MSE (k,) of predicting the mean, or 1 where that is 0. Gaps are relative to it."""
+        """The MSE (k,) of predicting the mean, or 1 where that is 0.
+
+        Under the squared loss, gaps are relative to it.
+        """
         return torch.where(self.moments.y_variance > 0, self.moments.y_variance, 1)
 
     @property
@@ -269,8 +272,8 @@ class ReferenceSolution:
     Attributes:
         fit: The best coefficients.
         method: The name of the method that found them, such as "qr+refinement".
-        condition_number: The condition number of the centred and scaled terms. It is NaN for a
-            lasso, whose solver copes with any.
+        condition_number: The condition number of the kept terms, scaled, and centred if there is a
+            bias. It includes any ridge penalty. It is NaN for a lasso, whose solver copes with any.
         digits: How many digits of the least accurate coefficient can be relied on. It is NaN for
             an iterative solver, which gives a `duality_gap` instead.
         term_digits: How many digits the collinearity and offsets of the terms leave, whatever the
@@ -283,7 +286,8 @@ class ReferenceSolution:
         scale: Under Huber's loss, the fitted scale of the residuals, shaped (k,).
         unit: Under a robust loss, the typical size (k,) of the target's variation, measured so
             that outliers do not affect it.
-        passes: Under a robust loss, the most passes over the rows that any target took.
+        passes: Under a robust loss, the most passes over the rows that any target's solver took,
+            not counting those that found `constant`.
     """
 
     fit: Fit
@@ -300,7 +304,7 @@ class ReferenceSolution:
     passes: int | None = None
 
     def gap(self, excess: Tensor) -> float:
-        """Return the worst target's gap, for a fit whose objective is `excess` (k,) above ours."""
+        """Return the worst target's gap, for a fit that lies `excess` (k,) above `objective`."""
         return float((excess / self.baseline).max())
 
 

@@ -34,7 +34,8 @@ def refine(problem: Problem, rows: Rows, upper: Tensor, fit: Fit, amplification:
         upper: The factor R (r, r) that `fit` was solved with.
         fit: The solution to improve.
         amplification: The squared condition number. A step leaves about `amplification` * epsilon
-            of the error, so a step this many times smaller than every coefficient is the last.
+            of the error, so a step 10 * `amplification` times smaller than each coefficient is the
+            last. There are at most `MAX_STEPS`.
     """
     moments = problem.moments
     kept = problem.kept
@@ -63,7 +64,10 @@ def refine(problem: Problem, rows: Rows, upper: Tensor, fit: Fit, amplification:
 
 
 def _design_times_residual(rows: Rows, centre: Tensor, scale: Tensor, solution: Pair) -> Tensor:
-    """Return [1, x - centre]' (row weight * residual), shaped (1 + p, k), from one pass."""
+    """Return [1, x - centre]' (row weight * residual), shaped (1 + p, k), from one pass.
+
+    `scale` (1 + p, 1) holds powers of two that bring the columns to a similar size on the way.
+    """
     device = rows.ranks.device
     shift = torch.cat([zeros(1), -centre]).to(device)
     column_scale = scale.T.to(device)

@@ -85,7 +85,9 @@ def count_effects(sums: LevelSums, sets: Sets) -> Counts:
 
 
 def _rank(rows: dict[int, Integers], sets: Sets) -> int:
-    """Return the rank of the dummies of some absorbed columns, given the rows of their levels.
+    """Return the matrix rank of the dummies of some absorbed columns.
+
+    `rows` maps the position of each of those columns to the number of rows in each of its levels.
 
     Each column adds its levels, minus the most connected sets that it forms with a larger column.
     That is exact for two columns. With more it can overcount, which makes standard errors a little
@@ -101,7 +103,10 @@ def _rank(rows: dict[int, Integers], sets: Sets) -> int:
 
 
 def _count_sets(labels: tuple[Integers, Integers], rows: Integers) -> int:
-    """Count the connected sets among those levels of a pair's first column that have rows."""
+    """Count the connected sets of a pair of columns, given the pair's entry in `Sets`.
+
+    `rows` is the number of rows in each level of the first column. Empty levels are ignored.
+    """
     return len(np.unique(labels[0][rows > 0]))
 
 

@@ -31,8 +31,9 @@ SAFETY_FACTOR = 1000
 def absorb(rows: Rows, levels: list[int], clusters: list[int], hold: bool) -> "Absorption":
     """Estimate the fixed effects and remove them from the training rows. Every rank must call this.
 
-    `levels` and `clusters` give the number of codes in each absorbed and each cluster column. With
-    `hold`, the transformed rows are kept in memory. Otherwise each pass transforms them again.
+    `levels` is the number of levels in each absorbed column, and `clusters` the number of clusters
+    in each cluster column. With `hold`, the transformed rows are kept in memory. Otherwise each
+    pass transforms them again.
     """
     sums = sum_levels(rows, levels, clusters)
     sets = connected_sets(sums)
@@ -90,8 +91,8 @@ def absorb(rows: Rows, levels: list[int], clusters: list[int], hold: bool) -> "A
 class WithinTransform:
     """Subtracts the effects of each row's levels from the row's terms and targets.
 
-    The effects average zero, so each variable keeps its mean. A level with no training rows has an
-    effect of zero.
+    The effects average zero, so each variable (a term or a target) keeps its mean. A level with no
+    training rows has an effect of zero.
 
     Attributes:
         tables: For each absorbed column, its effects on each variable, (levels, terms + targets).
@@ -138,11 +139,12 @@ class Absorption:
         trained: For each absorbed column, whether each level has training rows, (levels,).
         sets: An entry for each pair of columns that forms several connected sets. It maps each of
             the two columns to the set of each of its trained levels.
-        variance: Each variable's variance before the transformation, (terms + targets,).
+        variance: The variances of x and y before the transformation, (terms + targets,).
         in_one_row: Whether each term is zero outside a single row, (terms,). It is recorded before
             the transformation, which leaves no zeros.
         in_one_cluster: Whether each term is zero outside a single row or cluster, (terms,).
-        error: The estimated error in the effects, as a share of a variable's spread.
+        error: The largest estimated error in the effects on any term or target, as a fraction of
+            its standard deviation.
         steps: The number of conjugate-gradient steps.
     """
 

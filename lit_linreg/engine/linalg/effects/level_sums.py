@@ -1,9 +1,10 @@
 """One pass over the rows that collects all that the fixed effects depend on.
 
-With D the dummies of the absorbed columns, W the rows' weights and V the terms and targets, the
-effects solve the normal equations D'WD effects = D'WV. The diagonal of D'WD is the weight of each
-level, the rest of it is the weight of each pair of levels, and D'WV is each level's weighted
-totals. These sums grow with the levels and their distinct pairs, and not with the rows.
+With D the dummies of the absorbed columns, W the sample weights and V the terms and targets, the
+effects solve the normal equations D'WD effects = D'WV. The diagonal of D'WD is the total sample
+weight of each level's rows, the rest of it is that of the rows that have both of two levels, and
+D'WV is each level's weighted totals. These sums grow with the levels and their distinct pairs, and
+not with the rows.
 """
 
 from dataclasses import dataclass
@@ -27,9 +28,9 @@ class Membership:
 
     Attributes:
         rows: The number of rows of each level, (levels,).
-        code_sums: For each level, the sum of its rows' codes in every absorbed column and cluster
-            column, (absorbed + cluster columns, levels). For a level of one row these are that
-            row's own codes, so singletons can be removed without another pass.
+        code_sums: For each level, the sums of its rows' level codes and cluster codes, shaped
+            (absorbed + cluster columns, levels). For a level of one row these are that row's
+            codes, so singletons can be removed without another pass.
         nested: Whether some cluster column has each level entirely within one cluster.
     """
 
@@ -45,10 +46,10 @@ class LevelSums:
     Attributes:
         mean: The weighted mean of each variable, (variables,).
         squares: The weighted sum of squares of each centred variable, (variables,).
-        weights: For each absorbed column, the total weight of each level, (levels,).
+        weights: For each absorbed column, the total sample weight of each level's rows, (levels,).
         totals: For each absorbed column, the weighted sums of the centred variables in each level,
             (levels, variables).
-        pairs: For absorbed columns i < j, the total weight of each pair of their levels.
+        pairs: For absorbed columns i < j, their cross-tabulation, as `between` returns it.
         members: For each absorbed column, its `Membership`.
         cluster_rows: For each cluster column, the number of rows in each cluster, (clusters,).
         in_one_row: Whether each term is zero outside a single row, (terms,).
@@ -77,7 +78,8 @@ class LevelSums:
 def sum_levels(rows: Rows, levels: list[int], clusters: list[int]) -> LevelSums:
     """Sum the rows by level in one pass. Every rank must call this.
 
-    `levels` and `clusters` give the number of codes in each absorbed and each cluster column.
+    `levels` is the number of levels in each absorbed column, and `clusters` the number of clusters
+    in each cluster column.
     """
     ranks = rows.ranks
     width = rows.terms + rows.targets
@@ -138,7 +140,7 @@ def sum_levels(rows: Rows, levels: list[int], clusters: list[int]) -> LevelSums:
 
 
 class _CodeSums:
-    """Collects the sums that need only the rows' codes and weights, sparsely and on the CPU."""
+    """Collects, on the CPU, the sums that need only rows' levels, clusters and sample weights."""
 
     def __init__(self, levels: list[int], clusters: list[int]) -> None:
         self._absorbed = len(levels)

@@ -1,7 +1,8 @@
 """Solving the normal equations of the fixed effects, for every term and target at once.
 
-The absorbed column with the most levels is the *major* column, and the others are *minor*. With w
-the weights of the major levels, the equations have this block form:
+The absorbed column with the most levels is the *major* column, and the others are *minor*. A
+level's weight is the total sample weight of its rows. With w the weights of the major levels, the
+equations have this block form:
 
     [ diag(w)  across ] [ major effects ]   [ major totals ]
     [ across'  among  ] [ minor effects ] = [ minor totals ]
@@ -29,7 +30,8 @@ from lit_linreg.engine.array_types import Floats, Integers
 from lit_linreg.engine.linalg.effects.degrees_of_freedom import Sets
 from lit_linreg.engine.linalg.effects.level_sums import LevelSums
 
-# The iteration aims for this error in the effects, as a share of each variable's spread.
+# The iteration aims for this error in the effects, as a fraction of the standard deviation of each
+# variable (a term or a target).
 TOLERANCE = 1e-13
 # Rounding can prevent that. This error is then accepted, after PATIENCE steps without progress.
 ACCEPTABLE = 1e-9
@@ -54,7 +56,7 @@ class SolvedEffects(NamedTuple):
 
     Attributes:
         effects: For each absorbed column, (levels, variables), with a weighted mean of zero.
-        error: The largest estimated error of any variable, as a share of that variable's spread.
+        error: The largest estimated error of any variable, relative to its standard deviation.
         steps: The number of conjugate-gradient steps.
     """
 
@@ -66,8 +68,9 @@ class SolvedEffects(NamedTuple):
 def solve_effects(sums: LevelSums, sets: Sets) -> SolvedEffects:
     """Regress every term and target on the dummies of the absorbed columns.
 
-    With one column, the effects are the levels' means. With more, conjugate gradients start with a
-    diagonal (Jacobi) preconditioner, and add the costlier `_coarse_solver` only if that is slow.
+    With one column, the effects are the levels' means less the overall mean. With more, conjugate
+    gradients start with a diagonal (Jacobi) preconditioner, and add the costlier `_coarse_solver`
+    only if that is slow or stops short of `TOLERANCE`.
     """
     major = int(np.argmax([len(each) for each in sums.weights]))
     minors = [column for column in range(len(sums.weights)) if column != major]
@@ -118,8 +121,9 @@ class _SchurComplement:
     the major column's. `project_onto_range` and `centred` deal with that null space.
 
     Attributes:
-        across: The weight of each pair of a major and a minor level, (major levels, minor levels).
-        among: The weight of each pair of minor levels, (minor levels, minor levels).
+        across: The total sample weight of the rows that have both a given major level and a given
+            minor level, (major levels, minor levels).
+        among: The same for two minor levels, (minor levels, minor levels).
         columns: The absorbed column that each minor level belongs to, (minor levels,).
         to_major: Multiplies a dense matrix by `across`.
         to_minors: Multiplies a dense matrix by the transpose of `across`.
@@ -182,7 +186,7 @@ class _SchurComplement:
         return np.where(self._weights[:, None] > 0, effects - means, 0)
 
     def _set_means(self, totals: Floats) -> Floats:
-        """Give each level the sum of `totals` over its connected set, over the set's weight."""
+        """Return, for each level, its connected set's sum of `totals` per unit of sample weight."""
         by_set = (self._set_dummies.T @ totals) * self._inverse_set_weights[:, None]
         by_level: Floats = self._set_dummies @ by_set
         return by_level
@@ -296,7 +300,7 @@ def _coarse_solver(
 def _links(
     across: sparse.csr_array, inverse_weights: Floats, columns: Integers
 ) -> sparse.csr_array:
-    """Return how strongly the major levels that they share tie two levels of one minor column.
+    """Return how strongly two levels of a minor column are tied by major levels they both meet.
 
     The result is symmetric, (minor levels, minor levels). The levels that share a major level are
     linked in a chain, each only to the next, because all their pairs could be too many.
@@ -314,6 +318,7 @@ def _merge_neighbours(links: sparse.csr_array) -> sparse.csr_array:
     """Merge linked levels into at most `MAX_GROUPS` groups, returned as dummies (levels, groups).
 
     Each round merges every group with its strongest neighbour, which at least halves their number.
+    A group with no links to others is dropped, so some levels may end in no group.
     """
     groups = sparse.eye_array(links.shape[0], format="csr")
     random = np.random.default_rng(0)

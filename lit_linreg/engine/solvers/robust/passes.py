@@ -26,7 +26,7 @@ JITTER = 1e-14
 
 
 class Piece(NamedTuple):
-    """Some transformed rows of one target. `share` is each row's part of the total weight."""
+    """Some transformed rows of one target. `share` is a row's fraction of all sample weight."""
 
     q: Tensor  # (n, m)
     y: Tensor  # (n,)
@@ -213,7 +213,8 @@ def spaced_sample(rows: Rows, count: int, values: Callable[[Tensor, Tensor], Ten
     """Return `values(x, y)`, shaped (n, k), for up to about `SAMPLE_ROWS` evenly spaced rows.
 
     `count` is the number of rows over all ranks. Rows are chosen by their number in the input, so
-    any number of ranks choose the same ones. This takes one pass, and every rank must call it.
+    any number of ranks choose the same ones. Rows without a `Batch.row` are numbered as each rank
+    reads them. This takes one pass, and every rank must call it.
     """
     stride = math.ceil(count / SAMPLE_ROWS)
     seen = 0

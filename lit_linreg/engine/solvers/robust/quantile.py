@@ -130,9 +130,10 @@ def _follow_path(
 ) -> tuple[_Point, bool]:
     """Follow the central path as the smoothing shrinks.
 
-    Return the last point, and whether the path is finished. It is finished at `final_smoothing` or
-    after `MAX_PASSES`. It is only paused if fewer than `pause_below_rows` rows can still change
-    sides. `on_path` says whether `theta` is already near the minimum for `smoothing`.
+    Return the last point, and whether the path is finished. It is finished at `final_smoothing`,
+    where rounding allows no less smoothing, or after `MAX_PASSES`. It stops unfinished once fewer
+    than `pause_below_rows` rows can still change sides of the fit. `on_path` says whether `theta`
+    is already near the minimum for `smoothing`.
     """
     first_theta = theta
     newton_steps = 0
@@ -195,7 +196,7 @@ def _line_search(data: TargetRows, loss: QuantileLoss, point: _Point, zoom: floa
     """Return the multiple of the Newton step that minimises the smoothed objective.
 
     One pass finds the slope at each of `zoom` * `STEP_LENGTHS`, and the minimum is interpolated
-    where the slope changes its sign.
+    where the slope changes its sign. If it never does, the longest of them is returned.
     """
     device = data.ranks.device
     lengths = zoom * torch.tensor([0, *STEP_LENGTHS], dtype=torch.float64)

@@ -108,7 +108,10 @@ class _TargetSolution:
 def _solve_each_target(
     problem: Problem, rows: Rows, minimise: Minimiser, method: str, typical_quantile: float
 ) -> ReferenceSolution:
-    """Run `minimise` on each target, starting from the `typical_quantile` of a sample of it."""
+    """Run `minimise` on each target, and gather the results under the name `method`.
+
+    A target's typical value is the `typical_quantile` of a sample of its rows.
+    """
     coordinates = Orthonormal.of(problem)
     if not coordinates.parameters:
         raise InputError("There is nothing to fit: every term is zero, and there is no bias.")
