@@ -111,11 +111,11 @@ class _IdCells:
         array = chunk.columns[parser.name]
         if len(positions) < chunk.size or (positions[1:] < positions[:-1]).any():
             array = array.take(positions)
-        has_no_gaps = not array.null_count and not parser.notation.na_values
-        numbers = _as_whole_numbers(array) if has_no_gaps else None
+        has_no_missing = not array.null_count and not parser.notation.na_values
+        numbers = _as_whole_numbers(array) if has_no_missing else None
         if numbers is not None:
             return cls(numbers=numbers, texts=np.empty(0, object))
-        if has_no_gaps and is_text(array.type):
+        if has_no_missing and is_text(array.type):
             coded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
             names = _tidy_all(coded.dictionary.cast(pa.string()))
             return cls._from_dictionary(names, coded.indices.to_numpy())
