@@ -116,10 +116,10 @@ def _sum_training_rows(
     return sums
 
 
-def _learn_column(parser: ColumnParser, shares: Sequence[_FeatureSums], fills_missing: bool) -> Column:
+def _learn_column(parser: ColumnParser, shares: Sequence[_FeatureSums], fill: bool) -> Column:
     """Return a feature's entry in the schema, from `shares`, the sums of each rank.
 
-    If `fills_missing` is true, a column of numbers or dates gets its mean, to fill in missing values.
+    If `fill` is true, a column of numbers or dates gets its mean, to fill in missing values.
     """
     sums = _FeatureSums()
     for share in shares:
@@ -132,7 +132,7 @@ def _learn_column(parser: ColumnParser, shares: Sequence[_FeatureSums], fills_mi
         total_weight = weights.total()
         fractions = tuple(weights[level] / total_weight for level in levels)
         return Column(parser.name, "label", levels=levels, shares=fractions)
-    mean = sums.total / (sums.weight or 1) if fills_missing else None
+    mean = sums.total / (sums.weight or 1) if fill else None
     return Column(parser.name, parser.kind, fill=mean, day_first=parser.day_first)
 
 
