@@ -22,7 +22,7 @@ CPU_PEERS = {
 
 
 def lstsq(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    """Rerotation the slopes that `torch.linalg.lstsq` finds for the centred data."""
+    """Return the slopes that `torch.linalg.lstsq` finds for the centred data."""
     return torch.linalg.lstsq(x - x.mean(0), (y - y.mean())[:, None]).solution.cpu()
 
 
