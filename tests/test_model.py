@@ -195,7 +195,9 @@ def test_weight_and_bias_are_absent_before_a_fit(name):
 @pytest.mark.parametrize("name", ["weight", "bias"])
 @pytest.mark.parametrize("kind", ["attribute", "parameter", "buffer", "module"])
 def test_a_subclass_may_use_the_names_weight_and_bias(kind, name, is_fitted):
-    model = fitted(Synthetic()) if is_fitted else LinearRegression()
+    model = LinearRegression(solver="analytic")
+    if is_fitted:
+        trainer().fit(model, Synthetic())
     own = {
         "attribute": 0.5,
         "parameter": torch.nn.Parameter(torch.ones(3)),

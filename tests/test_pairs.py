@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -45,8 +46,13 @@ NOT_BUILT = [
 ALPHAS = {"ridge": 40.0, "lasso": 0.3}
 QUANTILE = 0.71
 ROWS = 150
-SCRIPT = """
-import json
+# Rank 1 restarts as a new interpreter, which hashes strings differently from the forked ranks. So
+# the ranks disagree if anything relies on the order of a set.
+SCRIPT = f"""
+import json, os, sys
+if os.environ["RANK"] == "1" and "torch" in sys.modules:
+    os.execl({sys.executable!r}, {sys.executable!r}, "commands.py")
+
 from lit_linreg.cli import main
 from tests.process_group import process_group
 
@@ -234,8 +240,7 @@ def test_on_three_ranks(lit):
     Path("commands.json").write_text(json.dumps(every))
     Path("commands.py").write_text(SCRIPT)
     group = f"--master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node 3"
-    # New interpreters hash strings differently, so ranks that rely on a set's order disagree.
-    finish(start(f"{group} commands.py", TORCHRUN, fresh=True))
+    finish(start(f"{group} commands.py", TORCHRUN))
     for run, case in cases.items():
         assert len(saved(run)["ran_on"]["ranks"]) == 3
         check(lit, case, run)

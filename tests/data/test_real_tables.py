@@ -12,9 +12,8 @@ from tests.support import analytic, close, public_table, saved, with_bias
 
 def training_rows(path, target):
     """Return the default split's training rows, numbered among the complete rows of the file."""
-    return sorted(
-        row for block in Table(path, target).prepare().train for row in block.row.tolist()
-    )
+    store = Table(path, target).load(streamed=False)
+    return np.sort(store.arrays.row[store.partition.spans["train"]])
 
 
 @pytest.mark.slow
@@ -42,7 +41,9 @@ def test_both_solvers_reach_statsmodels(lit, package, name, target, left_out, da
     x = x[:, x.min(0) < x.max(0)]
     x = (x - x.mean(0)) / x.std(0)
     # One QR decomposition reduces the rows to a small triangle with the same least-squares fit.
-    triangle = np.linalg.qr(np.column_stack([np.ones(len(x)), x, y]), mode="r")
+    # Taking it in blocks of rows, and then of their stacked triangles, is several times quicker.
+    blocks = np.array_split(np.column_stack([np.ones(len(x)), x, y]), 1 + len(x) // 8000)
+    triangle = np.linalg.qr(np.vstack([np.linalg.qr(each, mode="r") for each in blocks]), mode="r")
     _, upper, order = scipy.linalg.qr(triangle[:, 1:-1], mode="raw", pivoting=True)
     independent = 1 + order[abs(upper.diagonal()) > 1e-8 * abs(upper[0, 0])]  # OLS needs full rank.
     mse = sm.OLS(triangle[:, -1], triangle[:, [0, *independent]]).fit(method="qr").ssr / len(y)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
 from lit_linreg.sklearn import LitRegressor
@@ -32,7 +33,8 @@ def test_coverage(loss, level, design):
     x, noise, keywords = table(design, np.random.default_rng(0))
     kind = "cluster" if design == "clustered" else "hc1"
     model = LitRegressor(loss=loss, quantile=level, standard_errors=kind)
-    model.fit(x, (x @ [2, 3] + 1)[:, None] + noise, **keywords)
+    with torch.inference_mode():  # This makes the many small operations quicker.
+        model.fit(x, (x @ [2, 3] + 1)[:, None] + noise, **keywords)
     shift = stats.t(2).ppf(level) if design == "heavy tails" else stats.norm.ppf(level)
     truth = [1 + shift / 2, 2 + shift, 3] if design == "uneven" else [1 + shift, 2, 3]
     found = np.column_stack([model.intercept_, model.coef_])

@@ -9,7 +9,7 @@ so Lightning's launcher and torchrun start their ranks in the same way, with no 
 A fork differs from a new interpreter in these ways: its modules are already imported and are not
 freed at exit, it shares the server's hash seed, and its parent is not the process that started it.
 A test that depends on any of these passes `fresh=True` to `tests.support.start`. Lightning's
-launcher, torchrun, spawning and the installed command each have one test in new interpreters.
+launcher, a rank of torchrun, spawning and the installed command each have one such test.
 """
 
 import atexit
