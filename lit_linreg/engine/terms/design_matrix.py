@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import Batch
-from lit_linreg.engine.terms.formula import CodedFactor, Number, Polynomial, Spline
+from lit_linreg.engine.terms.formula import CodedFactor, Levels, Number, Polynomial, Spline
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.engine.terms.tensor_expressions import evaluate
 
@@ -43,26 +43,30 @@ class DesignMatrixBuilder:
         self._width = len(schema.terms)
 
         numeric_terms: list[int] = []
-        self._products: list[tuple[slice, list[FactorKey]]] = []
+        # Without a formula, each label column has its terms, its place in the codes, and a table.
+        self._dummies: list[tuple[slice, int, Tensor]] = []
+        self._products: list[list[FactorKey]] = []
         factors: dict[FactorKey, CodedFactor] = {}
         start = 0
         for product in schema.effective_formula.coded_products:
             end = start + math.prod(len(each.column_indices) for each in product)
-            if not self._column_major and isinstance(product[0].factor, Number):
+            first = product[0]
+            if self._column_major:
+                by_key = {(each.factor.name, each.drops_reference): each for each in product}
+                self._products.append(list(by_key))
+                factors.update(by_key)
+            elif isinstance(first.factor, Number):
                 # Writing a row-major matrix one column at a time is slow. Its numeric terms are the
                 # numeric columns in their order, so they are all copied in one step.
                 numeric_terms.append(start)
             else:
-                by_key = {(each.factor.name, each.drops_reference): each for each in product}
-                self._products.append((slice(start, end), list(by_key)))
-                factors.update(by_key)
+                place = self._index.in_codes[first.factor.name]
+                by_level = _dummy_table(first, device).T.contiguous()
+                self._dummies.append((slice(start, end), place, by_level))
             start = end
         self._numeric_terms = torch.tensor(numeric_terms, dtype=torch.long, device=device)
-        self._factor_columns = {
-            key: _compile_factor(factor, device, self._column_major)
-            for key, factor in factors.items()
-        }
-        uses = Counter(key for _, keys in self._products for key in keys)
+        self._factor_columns = {key: _compile_factor(each, device) for key, each in factors.items()}
+        uses = Counter(key for keys in self._products for key in keys)
         self._shared = [key for key, count in uses.items() if count > 1]
 
     def __call__(self, encoded: dict[str, Tensor]) -> Batch:
@@ -87,24 +91,24 @@ class DesignMatrixBuilder:
         numbers = encoded["numbers"]
         if self._needs_no_copy:
             return numbers
-        products = self._multiply(_EncodedCells(encoded, self._index))
         if self._column_major:
-            return torch.cat([columns for _, columns in products]).T
+            return torch.cat(list(self._multiply(_EncodedCells(encoded, self._index)))).T
         x = numbers.new_empty(len(numbers), self._width)
         x.index_copy_(1, self._numeric_terms, numbers)
-        for terms, columns in products:
-            x[:, terms] = columns.T
+        codes = encoded["codes"].unbind(1)
+        for terms, place, by_level in self._dummies:
+            x[:, terms] = by_level[codes[place]]
         return x
 
-    def _multiply(self, cells: "_EncodedCells") -> Iterator[tuple[slice, Tensor]]:
-        """Yield each product's place among the terms, and its columns, shaped (columns, rows)."""
+    def _multiply(self, cells: "_EncodedCells") -> Iterator[Tensor]:
+        """Yield each product's columns, shaped (columns, rows)."""
         # Only a factor that several products use is kept, so the others' memory can be freed.
         shared = {key: self._factor_columns[key](cells) for key in self._shared}
-        for terms, keys in self._products:
+        for keys in self._products:
             factors = [
                 shared[key] if key in shared else self._factor_columns[key](cells) for key in keys
             ]
-            yield terms, reduce(_interact, factors)
+            yield reduce(_interact, factors)
 
 
 def terms_along(schema: Schema, values: Tensor) -> Tensor:
@@ -164,7 +168,7 @@ def _interact(left: Tensor, right: Tensor) -> Tensor:
     return (right[:, None] * left[None]).flatten(0, 1)
 
 
-def _compile_factor(coded: CodedFactor, device: torch.device, column_major: bool) -> FactorColumns:
+def _compile_factor(coded: CodedFactor, device: torch.device) -> FactorColumns:
     """Return the function that computes a factor's columns, with its constants on the device."""
     factor = coded.factor
     on_device = partial(torch.tensor, dtype=torch.float64, device=device)
@@ -179,18 +183,24 @@ def _compile_factor(coded: CodedFactor, device: torch.device, column_major: bool
         pieces = on_device(factor.pieces).permute(1, 2, 0).contiguous()  # (4, df, knots + 1)
         return lambda cells: _spline_columns(knots, pieces, value(cells))
 
-    # Dummies are looked up by code in a table shaped (dummies, levels + 1). Its last entry holds
-    # the levels' shares, and serves an unseen level, whose code is -1.
-    identity = torch.eye(len(factor.levels), dtype=torch.float64, device=device)
-    table = torch.cat([identity, on_device(factor.shares)[:, None]], dim=1)[coded.column_indices]
+    table = _dummy_table(coded, device)
     if factor.holds != "label":
         level_values = on_device(factor.numbers)
         return lambda cells: table[:, _codes_of_values(level_values, value(cells))]
     column = factor.column
-    if column_major:
-        return lambda cells: table[:, cells.codes(column)]
-    by_level = table.T.contiguous()  # This look-up gives the layout of a row-major design matrix.
-    return lambda cells: by_level[cells.codes(column)].T
+    return lambda cells: table[:, cells.codes(column)]
+
+
+def _dummy_table(coded: CodedFactor, device: torch.device) -> Tensor:
+    """Return the table (dummies, levels + 1) in which a level's code looks up its dummies.
+
+    Its last entry holds the levels' shares, and serves an unseen level, whose code is -1.
+    """
+    factor = coded.factor
+    assert isinstance(factor, Levels)
+    identity = torch.eye(len(factor.levels), dtype=torch.float64, device=device)
+    shares = torch.tensor(factor.shares, dtype=torch.float64, device=device)
+    return torch.cat([identity, shares[:, None]], dim=1)[coded.column_indices]
 
 
 def _raw_powers(factor: Polynomial, values: Tensor) -> Tensor:
