@@ -5,7 +5,6 @@ So the terms are computed one batch at a time, on the batch's device. Plain colu
 take the same path, through `Schema.effective_formula`.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -42,29 +41,43 @@ class DesignMatrixBuilder:
         self._index = _ColumnIndex.of(schema)
         self._width = len(schema.terms)
 
+        products = schema.effective_formula.coded_products
+        if self._column_major:
+            self._prepare_formula(products, device)
+        else:
+            self._prepare_plain_columns(products, device)
+
+    def _prepare_plain_columns(
+        self, products: Sequence[Sequence[CodedFactor]], device: torch.device
+    ) -> None:
+        """Find each column's terms. Without a formula, each product is a single column."""
         numeric_terms: list[int] = []
-        # Without a formula, each label column has its terms, its place in the codes, and a table.
+        # Each label column has its terms, its place in the codes, and a table of its dummies.
         self._dummies: list[tuple[slice, int, Tensor]] = []
-        self._products: list[list[FactorKey]] = []
-        factors: dict[FactorKey, CodedFactor] = {}
         start = 0
-        for product in schema.effective_formula.coded_products:
-            end = start + math.prod(len(each.column_indices) for each in product)
-            first = product[0]
-            if self._column_major:
-                by_key = {(each.factor.name, each.drops_reference): each for each in product}
-                self._products.append(list(by_key))
-                factors.update(by_key)
-            elif isinstance(first.factor, Number):
+        for (coded,) in products:
+            end = start + len(coded.column_indices)
+            if isinstance(coded.factor, Number):
                 # Writing a row-major matrix one column at a time is slow. Its numeric terms are the
                 # numeric columns in their order, so they are all copied in one step.
                 numeric_terms.append(start)
             else:
-                place = self._index.in_codes[first.factor.name]
-                by_level = _dummy_table(first, device).T.contiguous()
+                place = self._index.in_codes[coded.factor.name]
+                by_level = _dummy_table(coded, device).T.contiguous()
                 self._dummies.append((slice(start, end), place, by_level))
             start = end
         self._numeric_terms = torch.tensor(numeric_terms, dtype=torch.long, device=device)
+
+    def _prepare_formula(
+        self, products: Sequence[Sequence[CodedFactor]], device: torch.device
+    ) -> None:
+        """Compile each factor of a user's formula once, however many products use it."""
+        self._products: list[list[FactorKey]] = []
+        factors: dict[FactorKey, CodedFactor] = {}
+        for product in products:
+            by_key = {(each.factor.name, each.drops_reference): each for each in product}
+            self._products.append(list(by_key))
+            factors.update(by_key)
         self._factor_columns = {key: _compile_factor(each, device) for key, each in factors.items()}
         uses = Counter(key for keys in self._products for key in keys)
         self._shared = [key for key, count in uses.items() if count > 1]

@@ -164,8 +164,7 @@ class Formula:
         if total == 0:
             raise InputError("--data.formula makes no terms: its labels have only one level each.")
         if total > max_terms:
-            widest_first = sorted(widths, key=lambda name: -widths[name])
-            widest = listing((f"{name} ({widths[name]:,})" for name in widest_first), 5)
+            widest = list_widest(widths)
             raise InputError(
                 f"--data.formula makes {total:,} terms, and a dense solve takes at most "
                 f"{max_terms:,}. The widest: {widest}. Labels of many levels can be absorbed: "
@@ -379,3 +378,9 @@ def _factor_from_dict(saved: dict[str, Any]) -> Factor:
 def _target_from_dict(saved: dict[str, Any]) -> Target:
     original = Original(**saved["original"]) if saved["original"] else None
     return Target(saved["name"], lists_to_tuples(saved["value"]), original)
+
+
+def list_widest(widths: dict[str, int]) -> str:
+    """List the names that make the most terms, with their counts: `town (900), month (11)`."""
+    widest_first = sorted(widths, key=lambda name: -widths[name])
+    return listing((f"{name} ({widths[name]:,})" for name in widest_first), 5)

@@ -16,6 +16,7 @@ from lit_linreg.engine.terms.formula import (
     Number,
     Original,
     Target,
+    list_widest,
     without_learned_numbers,
 )
 from lit_linreg.engine.terms.tensor_expressions import columns_in
@@ -322,8 +323,7 @@ def check_size(terms: dict[str, int]) -> None:
     if total == 0:
         raise InputError("There are no features to fit on; see --data.features and --data.drop.")
     if total > MAX_TERMS:
-        widest_first = sorted(terms, key=lambda name: -terms[name])
-        widest = listing((f"{name} ({terms[name]:,})" for name in widest_first), 5)
+        widest = list_widest(terms)
         raise InputError(
             f"The columns make at least {total:,} terms, and a dense solve takes at most "
             f"{MAX_TERMS:,}. The widest: {widest}. "
