@@ -43,6 +43,7 @@ class Note:
 
 _SERIOUS_CODES = frozenset(
     {
+        "batch_hooks",
         "batches_limited",
         "beyond_training",
         "calendar_in_utc",
