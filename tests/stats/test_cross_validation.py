@@ -5,15 +5,18 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn import linear_model, metrics
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lit_linreg import Arrays, Table, fit
+from lit_linreg import Arrays, InputError, Table, fit
 from lit_linreg.engine.linalg import moments
-from lit_linreg.engine.tables.split import shuffled
+from lit_linreg.engine.tables.split import Split, shuffled
+from lit_linreg.engine.tables.split_by import partition_arrays
 from tests.support import analytic, close, finish, houses, notes, saved, start
 
 RANDOM = np.random.default_rng(0)
@@ -142,6 +145,34 @@ def test_equal_times_stay_in_one_fold():
         for start, stop in pairwise(edges)
     ]
     check(cv, linear_model.LinearRegression(), folds)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [[6, 8, 10, 14, 20, 30, 45, 70], [70, 45, 30, 20, 14, 10, 8, 6], [6, 6, 6, 161, 6, 6, 6, 6]],
+)
+def test_years_of_unequal_size_get_a_fold_each(sizes):
+    years = np.repeat(np.arange(8), sizes)[KEYS["time"]]
+    cv = analytic(Arrays(X, Y, test_fraction=0, split="time", split_by=years, folds=7)).cv
+    folds = [(np.flatnonzero(years < year), np.flatnonzero(years == year)) for year in range(1, 8)]
+    check(cv, linear_model.LinearRegression(), folds)
+    with pytest.raises(
+        InputError, match=r"needs 9 different times.* has 8 there. Use --data.folds 7"
+    ):
+        analytic(Arrays(X, Y, test_fraction=0, split="time", split_by=years, folds=8))
+
+
+@given(st.lists(st.integers(1, 30), min_size=3, max_size=12), st.data())
+def test_time_folds_need_only_enough_times(sizes, data):
+    times = np.repeat(np.arange(len(sizes), dtype=float), sizes)
+    folds = data.draw(st.integers(2, len(sizes) - 1))
+    partition = partition_arrays(Split(0, 0, "time", seed=0, folds=folds), len(times), times)
+    parts = partition.part_of(np.arange(len(times)))
+    assert list(parts[np.diff(parts, prepend=-1) != 0]) == list(range(folds + 1))
+    assert not np.diff(parts)[np.diff(times) == 0].any()
+    theirs = [times[held[0]] for _, held in TimeSeriesSplit(folds).split(times)]
+    if len({0, *theirs}) == folds + 1:
+        assert list(times[1:][np.diff(parts) > 0]) == theirs
 
 
 @pytest.mark.parametrize("split", ["ordered", "time"])

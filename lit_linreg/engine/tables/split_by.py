@@ -203,19 +203,55 @@ def _cut_between_times(times: Floats, index: int, name: SplitName) -> int:
 def _part_starts(times: Floats, asked_folds: int) -> list[float]:
     """Return the first time of each cross-validation part but the earliest.
 
-    `times` are those of the training rows, sorted. If `asked_folds` is 0, there are as many folds
-    as the ties allow, up to `DEFAULT_FOLDS`.
+    `times` are those of the training rows, sorted. The cuts are those of scikit-learn's
+    TimeSeriesSplit, and several may fall on one time. They are then moved apart to give the folds
+    that were asked for. If `asked_folds` is 0, they are merged, so there may be fewer folds than
+    `DEFAULT_FOLDS`.
     """
     folds = asked_folds or DEFAULT_FOLDS
     size = len(times) // (folds + 1)
     cuts = [len(times) - size * later for later in range(folds, 0, -1)] if size else []
-    starts = sorted({float(times[cut]) for cut in cuts} - {float(times[0])})
-    if len(starts) < asked_folds:
+    starts = [float(times[cut]) for cut in cuts]
+    if not asked_folds:
+        return sorted(set(starts) - {float(times[0])})
+
+    earliest = _first_distinct(times, folds + 1)
+    if len(earliest) <= folds:
+        most_folds = len(earliest) - 1
+        remedy = f"Use --data.folds {most_folds}." if most_folds >= 2 else "Leave out the folds."
         raise InputError(
-            f"--data.split_by has too few different times, or too many rows at one time, for "
-            f"--data.folds {asked_folds}. Ask for fewer."
+            f"--data.folds {folds} needs {folds + 1:,} different times among the training rows, as "
+            f"the earliest only trains, and --data.split_by has {len(earliest):,} there. {remedy}"
         )
-    return starts
+    return _moved_apart(starts, times)
+
+
+def _first_distinct(times: Floats, count: int) -> list[float]:
+    """Return the first `count` distinct values of the sorted `times`, or all if there are fewer."""
+    distinct: list[float] = []
+    index = 0
+    while index < len(times) and len(distinct) < count:
+        distinct.append(float(times[index]))
+        index = int(np.searchsorted(times, times[index], side="right"))
+    return distinct
+
+
+def _moved_apart(starts: list[float], times: Floats) -> list[float]:
+    """Return the parts' first times, moved as far as it takes to give each part a time of its own.
+
+    A start first moves to a later time, until it is past the start before it. It then moves back if
+    too few times are left for the parts after it. The sorted `times` must have enough of them.
+    """
+    moved = []
+    previous = float(times[0])
+    for start in starts:
+        next_index = min(int(np.searchsorted(times, previous, side="right")), len(times) - 1)
+        previous = max(start, float(times[next_index]))
+        moved.append(previous)
+    for part in reversed(range(len(moved) - 1)):
+        time_before = float(times[np.searchsorted(times, moved[part + 1]) - 1])
+        moved[part] = min(moved[part], time_before)
+    return moved
 
 
 @contextmanager
