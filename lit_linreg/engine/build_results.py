@@ -80,7 +80,9 @@ def build_results(
     inference = _inference(data, problem, analytic, mse, kind, hypotheses)
 
     # 4. Finish the diagnostics.
-    diagnostics = Diagnostics() if checker is None else checker.result(mse, kind)
+    diagnostics = Diagnostics()
+    if checker is not None:
+        diagnostics = checker.result(mse, kind, reported=inference.coefficients)
 
     # 5. Compare SGD with the analytic solution.
     sgd_result = None
@@ -92,19 +94,19 @@ def build_results(
 
     # 6. Put it all together.
     analytic_result = _analytic_result(scores.analytic, minimum, analytic, inference, diagnostics)
+    absorbed_levels = [] if data.absorption is None else data.absorption.counts.levels
     notes = [
         *data.provenance.notes,
-        *problem_notes(problem, analytic, schema),
+        *problem_notes(problem, analytic, schema, absorbed_levels=sum(absorbed_levels)),
         *inference.notes,
         *diagnostics.notes,
-        *negative_r2_notes(problem, schema.targets, scores),
+        *negative_r2_notes(problem, schema, scores, absorbed_levels=sum(absorbed_levels)),
         *cv_notes,
         *verdict.notes,
     ]
     traces = make_traces(
         problem, schema, scores.samples, analytic.fit, training, diagnostics.influence_table
     )
-    absorbed_levels = [] if data.absorption is None else data.absorption.counts.levels
     results = Results(
         data=data.provenance.name,
         solver="analytic" if training is None else "sgd",
@@ -132,6 +134,7 @@ def build_results(
         lasso=problem.lasso.numpy(),
         cv=cv,
         absorbed=dict(zip(schema.absorbed, absorbed_levels, strict=True)),
+        understated=list(compress([BIAS, *schema.terms], inference.understated)),
     )
     return results, inference.uncertainty
 

@@ -67,6 +67,8 @@ class Results:
         lasso: (targets,) The lasso alpha that was used, or 0 without that penalty.
         cv: The scores of cross-validation, if the user asked for folds.
         absorbed: For each absorbed column, its number of levels in the training rows.
+        understated: The terms, and perhaps the bias, whose robust standard errors may be far too
+            small. A note says why.
     """
 
     data: str
@@ -96,6 +98,7 @@ class Results:
     lasso: Floats = field(default_factory=lambda: np.zeros(0))
     cv: CrossValidation | None = None
     absorbed: dict[str, int] = field(default_factory=dict)
+    understated: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the contents of results.json as plain values, with None for NaN and infinity."""
@@ -104,10 +107,13 @@ class Results:
     def to_frame(self) -> pd.DataFrame:
         """Return the coefficients as a table, with one row for each target and term.
 
-        The columns are `target`, `term`, `sgd`, `analytic`, `se`, `t`, `p`, `lower` and `upper`.
-        The bias, if there is one, is each target's first row. A value that does not exist is NaN.
+        The columns are `target`, `term`, `sgd`, `analytic`, `se`, `t`, `p`, `lower`, `upper`,
+        `aliased` and `unidentified`. The last two say whether the term is in the list of that name:
+        the 0 of an aliased term is not an estimate. The bias, if there is one, is each target's
+        first row. A value that does not exist is NaN.
         """
         shape = (len(self.targets), 1 + len(self.terms))
+        names = pd.Index([BIAS, *self.terms], dtype=object)
 
         def bias_and_weights(record: Scored | None, suffix: str = "") -> Floats:
             weights = getattr(record, f"weight{suffix}", None)
@@ -117,10 +123,12 @@ class Results:
 
         columns: dict[str, NDArray[Any]] = {
             "target": np.broadcast_to(np.array(self.targets, dtype=object)[:, None], shape),
-            "term": np.broadcast_to(np.array([BIAS, *self.terms], dtype=object), shape),
+            "term": np.broadcast_to(names.to_numpy(), shape),
             "sgd": bias_and_weights(self.sgd),
             "analytic": bias_and_weights(self.analytic),
             **{name: bias_and_weights(self.analytic, f"_{name}") for name in STATISTICS},
+            "aliased": np.broadcast_to(names.isin(self.aliased), shape),
+            "unidentified": np.broadcast_to(names.isin(self.unidentified), shape),
         }
         first = 0 if self.has_bias else 1
         return pd.DataFrame({name: values[:, first:].ravel() for name, values in columns.items()})

@@ -46,7 +46,11 @@ def problem_for(data: Dataset, options: Options) -> Problem:
     """
     objective = replace(options.objective, bias=options.bias and data.schema.allows_bias)
     return build_problem(
-        data.moments, objective, val=data.val, folds=data.folds, prefer_folds=data.has_folds
+        data.moments,
+        objective,
+        val=data.val,
+        folds=data.folds_for_penalty,
+        prefer_folds=data.has_folds,
     )
 
 

@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import mean_pinball_loss
 
 from lit_linreg import Table
 from lit_linreg.engine.report.html import write_report
-from tests.support import fitted, houses
+from tests.support import close, fitted, houses
 
 
 class Page(HTMLParser):
@@ -83,6 +84,20 @@ def test_a_quantile_is_not_judged_as_an_average():
     assert "a level that price stays below in 90% of the rows" in page.first_screen
     assert "that level of price is higher" in page.first_screen
     assert "average" not in page.first_screen
+
+
+def test_a_quantile_of_a_logarithm_is_judged_in_its_own_units():
+    frame = houses(401).assign(price=lambda f: np.exp(f.price / 4e4))
+    data = Table(frame, formula="log(price) ~ area", test_fraction=0)
+    model = fitted(data, solver="analytic", loss="quantile", quantile=0.9)
+    write_report(Path(), model.results, model.schema)
+    fit = model.results.analytic
+    level = np.exp(fit.bias[0] + fit.weight[0, 0] * frame.area)
+    loss = mean_pinball_loss(frame.price, level, alpha=0.9)
+    constant = mean_pinball_loss(frame.price, [frame.price.quantile(0.9)] * 401, alpha=0.9)
+    close(fit.original_units["train"].pinball, loss)
+    close(fit.original_units["train"].below, fit.train.below, 0)
+    assert f"Its loss is {int(100 * (1 - loss / constant))}% less" in Page().first_screen
 
 
 def test_every_term_of_every_target_is_listed():

@@ -114,6 +114,63 @@ def test_nearly_repeated_columns_are_named():
     assert "rooms" not in notes(results)["high_vif"]
 
 
+def test_a_column_whose_name_is_part_of_another_is_named():
+    random = np.random.default_rng(0)
+    age = random.normal(size=100)
+    frame = pd.DataFrame({"age": age, "wage": age + random.normal(0, 0.01, 100)})
+    frame["y"] = age + random.normal(size=100)
+    vif = 1 / (1 - frame.age.corr(frame.wage) ** 2)
+    message = notes(lit_linreg.fit(frame, "y ~ age + wage").results)["high_vif"]
+    assert f": age ({vif:,.0f}), wage ({vif:,.0f})." in message
+    message = notes(lit_linreg.fit(frame, "y ~ age + I(age^2) + wage").results)["high_vif"]
+    assert ": wage (" in message
+
+
+def with_an_outlier():
+    """Return 60 rows of `y` on `x` in groups `g`, the 8th of which is far from the line."""
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.normal(size=60), "g": np.arange(60) % 12})
+    frame["y"] = frame.x + random.normal(size=60)
+    frame.loc[7, ["x", "y"]] = [8, -12]
+    return frame
+
+
+@pytest.mark.parametrize("kind", ["hc1", "hc3", "cluster"])
+def test_a_row_moves_a_weight_by_the_errors_that_are_printed(kind):
+    frame = with_an_outlier()
+    options = {"cluster": "g"} if kind == "cluster" else {}
+    results = lit_linreg.fit(frame, "y ~ x", standard_errors=kind, **options).results
+    x = sm.add_constant(frame.x)
+    groups = {"cov_kwds": {"groups": frame.g}} if kind == "cluster" else {}
+    theirs = sm.OLS(frame.y, x).fit(cov_type=kind, **groups)
+    change = abs(theirs.params.x - sm.OLS(frame.y.drop(7), x.drop(7)).fit().params.x)
+    assert notes(results)["influential_row"] == (
+        f"Row 8 alone moves x by {change / theirs.bse.x:.2f} standard errors, or {change:.3g} in "
+        "its own units: check that it is right."
+    )
+
+
+def test_without_errors_a_move_is_given_in_the_units_of_the_weight():
+    frame = with_an_outlier().assign(g=1)
+    change = np.polyfit(frame.x.drop(7), frame.y.drop(7), 1) - np.polyfit(frame.x, frame.y, 1)
+    results = lit_linreg.fit(frame, "y ~ x", cluster="g").results
+    assert notes(results)["influential_row"].startswith(f"Row 8 alone moves x by {change[0]:.3g}:")
+
+
+@pytest.mark.parametrize(
+    ("rare_rows", "influence", "kind"), [(1, "auto", "hc1"), (1, False, "hc1"), (9, "auto", "hc3")]
+)
+def test_the_advice_on_uneven_noise_works(rare_rows, influence, kind):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.uniform(0, 3, 400), "rare": np.arange(400) < rare_rows})
+    frame["y"] = frame.x + frame.x**2 * random.normal(size=400)
+    results = lit_linreg.fit(frame, "y", influence=influence).results
+    assert notes(results)["uneven_noise"].endswith(f'try standard_errors="{kind}".')
+    advised = lit_linreg.fit(frame, "y", standard_errors=kind).results.analytic
+    theirs = sm.OLS(frame.y, sm.add_constant(frame[["x", "rare"]].astype(float))).fit(cov_type=kind)
+    close(advised.weight_t[0, 0], theirs.tvalues.x, 1e-8)
+
+
 def test_group_means_have_no_reset():
     fit = lit_linreg.fit(houses(), "price", features="district").results.analytic
     assert fit.reset.df[0] == 0

@@ -95,12 +95,15 @@ class FoldMoments:
             for `interleaved` folds.
         whole: The moments of all the parts together. It is None for `interleaved` folds, and
             unless the parts were summed as Gram matrices that keep enough digits.
+        recoded: The moments to score a part on in place of its own, by the part's number. A part
+            has them if it holds a level that its fold's training rows lack.
     """
 
     parts: list[Moments]
     forward: bool = False
     training: list[Moments] = field(default_factory=list)
     whole: Moments | None = None
+    recoded: dict[int, Moments] = field(default_factory=dict)
 
     @classmethod
     def interleaved(cls, rows: Rows, count: int) -> "FoldMoments":
@@ -117,6 +120,10 @@ class FoldMoments:
             except UnusableRowsError:
                 continue
         return cls(parts)
+
+    def held_out(self, part: int) -> Moments:
+        """Return the moments on which the fold that holds out `part` is scored."""
+        return self.recoded.get(part, self.parts[part])
 
     def splits(self) -> list[tuple[list[int], int]]:
         """Return, for each fold, the parts that it trains on and the part that it is scored on."""

@@ -29,8 +29,7 @@ class Accuracy:
     """How well the saved model predicts one target, on held-out rows if there are any.
 
     Attributes:
-        target: The target's name. For a target log(y) it is y, and `error` and `r2` are those of y
-            too, except in a quantile regression.
+        target: The target's name. For a target log(y) it is y, and the scores are those of y too.
         rows: The number of rows that were scored.
         held_out: Whether those were test or validation rows, and not training rows.
         error: The mean absolute error or, for quantile regression, the mean pinball loss.
@@ -64,14 +63,14 @@ def accuracy_of(results: Results, target: int) -> Accuracy:
     split = next(name for name in ("test", "val", "train") if results.rows[name])
     scores: Metrics = getattr(saved, split)
     baseline: Metrics = getattr(results.baseline, split)
+    if original is not None and saved.original_units and results.baseline.original_units:
+        scores = saved.original_units[split]
+        baseline = results.baseline.original_units[split]
     if isinstance(scores, QuantileMetrics) and isinstance(baseline, QuantileMetrics):
         error = scores.pinball
         baseline_error = baseline.pinball
         share_below = float(scores.below[target])
     else:
-        if original is not None and saved.original_units and results.baseline.original_units:
-            scores = saved.original_units[split]
-            baseline = results.baseline.original_units[split]
         error = scores.mae
         baseline_error = baseline.mae
         share_below = None

@@ -4,6 +4,7 @@ They need no scores and no pass over the rows, so `solve` and `LitRegressor` giv
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from lit_linreg.engine.solvers.problem import Problem, ReferenceSolution
 from lit_linreg.engine.solvers.robust.solve import negligible_residual
 from lit_linreg.engine.stats.inference.aliased import collinear_notes
-from lit_linreg.engine.terms.schema import Schema
+from lit_linreg.engine.terms.schema import MAX_TERMS, Schema
 from lit_linreg.errors import Note, counted, listing
 
 # The user is warned if the data support fewer digits of the weights than this.
@@ -20,17 +21,37 @@ FEW_DIGITS = 8
 MAX_DUALITY_GAP = 1e-9
 
 
-def problem_notes(problem: Problem, analytic: ReferenceSolution, schema: Schema) -> list[Note]:
-    """Return what a user should know about the terms, the targets and the solution's accuracy."""
+def problem_notes(
+    problem: Problem, analytic: ReferenceSolution, schema: Schema, absorbed_levels: int = 0
+) -> list[Note]:
+    """Return what a user should know about the terms, the targets and the solution's accuracy.
+
+    `absorbed_levels` is the number of levels in all the absorbed columns together.
+    """
     return [
         *_dropped_term_notes(problem, schema),
         *_constant_target_notes(problem, schema),
-        *_too_many_terms_notes(problem, schema),
+        *_too_many_terms_notes(problem, schema, absorbed_levels),
         *_few_digits_notes(problem, analytic),
         *_alpha_at_edge_notes(problem, schema),
         *_duality_gap_notes(analytic, schema),
         *_collapsed_scale_notes(analytic, schema),
     ]
+
+
+def remedy_for_many_effects(schema: Schema, absorbed_levels: int) -> str:
+    """Return the words that follow "Try" if the absorbed effects are too many for the rows.
+
+    A penalty never reaches absorbed effects. It does reach terms, so the levels should become
+    terms, if a dense solve can take that many.
+    """
+    penalised = replace(schema.effective_formula, every_level=True)
+    if sum(penalised.widths.values()) + absorbed_levels > MAX_TERMS:
+        return "absorbing only columns that have many rows for each level"
+    columns = listing(schema.absorbed)
+    if schema.formula is None:
+        return f"--model.ridge auto, with {columns} in --data.categorical instead of --data.absorb"
+    return f"--model.ridge auto, with {columns} not absorbed but added to the formula, each in C()"
 
 
 def _dropped_term_notes(problem: Problem, schema: Schema) -> list[Note]:
@@ -61,12 +82,14 @@ def _constant_target_notes(problem: Problem, schema: Schema) -> list[Note]:
     return [Note("constant_target", message)]
 
 
-def _too_many_terms_notes(problem: Problem, schema: Schema) -> list[Note]:
+def _too_many_terms_notes(problem: Problem, schema: Schema, absorbed_levels: int) -> list[Note]:
     moments = problem.moments
     parameters = len(schema.terms) + problem.bias + moments.absorbed
     if parameters <= moments.rows or problem.penalised:
         return []
     remedy = "--model.ridge auto" if problem.loss.is_quadratic else "fewer terms"
+    if moments.absorbed > len(schema.terms):
+        remedy = remedy_for_many_effects(schema, absorbed_levels)
     message = (
         f"There are more parameters ({parameters:,}) than training rows "
         f"({moments.rows:,}), so many fits are equally good and this one may predict badly. "

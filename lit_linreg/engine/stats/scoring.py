@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.folds import FoldAssignment
+from lit_linreg.engine.linalg.moments import Moments
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.linalg.threads import half_the_threads, prefetch
 from lit_linreg.engine.solvers.build import rebuild_problem
@@ -27,16 +28,20 @@ from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.robust.solve import negligible_residual
 from lit_linreg.engine.solvers.solve import solve_reference
 from lit_linreg.engine.stats.diagnostics.checks import FitChecker
+from lit_linreg.engine.stats.notes import remedy_for_many_effects
 from lit_linreg.engine.stats.plot_data import Sample, Sampler
 from lit_linreg.engine.stats.records import (
     CrossValidation,
     FoldScores,
     Metrics,
+    QuantileMetrics,
     Scored,
     metrics_of_fit,
 )
 from lit_linreg.engine.stats.scorer import OriginalUnits, Scorer, column_major
 from lit_linreg.engine.store.dataset import Dataset
+from lit_linreg.engine.terms.absent_levels import AbsentLevels
+from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import Note, listing
 
 SPLITS = ("train", "val", "test")
@@ -129,32 +134,41 @@ def score_fits(
         smearing = rows.ranks.sum(exp_residual_sums).reshape(len(fits), targets) / total_weight
         if isinstance(loss, QuantileLoss):  # A quantile of log(y) is the log of that quantile of y.
             smearing = torch.ones_like(smearing)
-        scored = _with_original_units(data, fits, scored, smearing)
+        scored = _with_original_units(data, fits, scored, loss, smearing)
     analytic, model, baseline = scored
     return Scores(analytic=analytic, model=model, baseline=baseline, samples=samples)
 
 
 def _with_original_units(
-    data: Dataset, fits: Fits, scored: list[Scored], smearing: Tensor
+    data: Dataset, fits: Fits, scored: list[Scored], loss: Loss, smearing: Tensor
 ) -> list[Scored]:
     """Return `scored` with the scores of each target log(y) in the units of y.
 
     This takes a second pass, because no row can be scored until `smearing` (fits, k) is known.
+    Huber's own scores are left out, because its scale belongs to the logarithm.
     """
     is_log = torch.tensor([original is not None for original in data.schema.originals])
     smearing = smearing.where(is_log, torch.nan)
     units = OriginalUnits(data.schema, smearing)
+    rows = data.train
     scorers = {
-        split: Scorer(data.train.targets, data.train.ranks, fits=len(fits), original_units=units)
+        split: Scorer(rows.targets, rows.ranks, loss=loss, fits=len(fits), original_units=units)
         for split in _nonempty_splits(data)
     }
     for split, block, predicted in _prefetched_predictions(data, fits):
         scorers[split].add(predicted, block)
-    metrics = _metrics_by_fit(scorers, len(fits))
-    return [
-        replace(scored[fit], smearing=smearing[fit].numpy(), original_units=metrics[fit])
-        for fit in range(len(fits))
-    ]
+    unlogged = []
+    for in_logs, factors, by_split in zip(
+        scored, smearing, _metrics_by_fit(scorers, len(fits)), strict=True
+    ):
+        for name, metrics in by_split.items():
+            if isinstance(metrics, QuantileMetrics):
+                # The same rows are below the fit in both units, but for rounding, and only the
+                # count in logarithms allows for that.
+                below = np.where(is_log.numpy(), getattr(in_logs, name).below, np.nan)
+                by_split[name] = replace(metrics, below=below)
+        unlogged.append(replace(in_logs, smearing=factors.numpy(), original_units=by_split))
+    return unlogged
 
 
 def _nonempty_splits(data: Dataset) -> dict[str, int]:
@@ -208,10 +222,12 @@ def _predictions(data: Dataset, fits: Fits) -> Iterator[tuple[str, Batch, Tensor
         yield split, block, predicted
 
 
-def negative_r2_notes(problem: Problem, targets: tuple[str, ...], scores: Scores) -> list[Note]:
+def negative_r2_notes(
+    problem: Problem, schema: Schema, scores: Scores, absorbed_levels: int
+) -> list[Note]:
     """Return a note on the worst target if the analytic fit has a negative test R2.
 
-    Huber and quantile fits get no such note.
+    Huber and quantile fits get no such note. `absorbed_levels` is as for `problem_notes`.
     """
     analytic = scores.analytic.test
     baseline = scores.baseline.test
@@ -222,6 +238,13 @@ def negative_r2_notes(problem: Problem, targets: tuple[str, ...], scores: Scores
     worst = int(np.nanargmin(analytic.r2))
     if analytic.mse[worst] < baseline.mse[worst]:
         ending = "which the fit still beats"
+    elif _effects_overfit(problem, scores, worst):
+        moments = problem.moments
+        ending = (
+            "and the fit does not beat that either. The absorbed effects overfit: there are "
+            f"{moments.absorbed:,} for {moments.rows:,} training rows, and they are never "
+            f"penalised. Try {remedy_for_many_effects(schema, absorbed_levels)}"
+        )
     elif problem.path is None:
         penalty = "lasso" if problem.lasso.any() else "ridge"
         ending = f"and the fit does not beat that either: try --model.{penalty} auto"
@@ -231,10 +254,31 @@ def negative_r2_notes(problem: Problem, targets: tuple[str, ...], scores: Scores
     train_mean = float(problem.moments.y_mean[worst])
     message = (
         "Test R2 is negative: it compares the fit with the test rows' own mean of "
-        f"{targets[worst]} ({test_mean:.3g}), which no model knows. Predicting the training "
+        f"{schema.targets[worst]} ({test_mean:.3g}), which no model knows. Predicting the training "
         f"mean ({train_mean:.3g}) scores {baseline.r2[worst]:z.2f}, {ending}."
     )
     return [Note("negative_test_r2", message)]
+
+
+def _effects_overfit(problem: Problem, scores: Scores, target: int) -> bool:
+    """Return whether noise in the absorbed effects is the likely cause of a poor test score.
+
+    Each estimated effect adds about 1 / df of the noise's variance to the MSE on new rows, where df
+    is the residual degrees of freedom. The effects are blamed if they outnumber the terms, and add
+    at least half of the MSE by which the fit is worse than the baseline.
+    """
+    assert scores.analytic.test is not None
+    assert scores.baseline.test is not None
+    moments = problem.moments
+    terms = int(problem.kept.sum())
+    if moments.absorbed <= terms:
+        return False
+    freedom = moments.rows - moments.absorbed - terms - 1
+    if freedom <= 0:
+        return True
+    noise_variance = scores.analytic.train.mse[target] * moments.rows / freedom
+    shortfall = scores.analytic.test.mse[target] - scores.baseline.test.mse[target]
+    return bool(noise_variance * moments.absorbed / freedom >= shortfall / 2)
 
 
 # ---- Cross-validation
@@ -246,8 +290,8 @@ def cross_validate(
     """Fit and score each fold of the training rows. Every rank must call this.
 
     The folds keep the penalty strengths of `problem`, and `scale` is the result of `scoring_scale`.
-    Returns the scores, which are None unless the user asked for folds, and a note on any terms that
-    some fold could not estimate.
+    Returns the scores, which are None unless the user asked for folds, and notes on any levels and
+    terms that some fold could not estimate.
     """
     fold_assignment = data.fold_assignment
     if fold_assignment is None or not fold_assignment.asked:
@@ -257,12 +301,10 @@ def cross_validate(
     fits: dict[int, Fit] = {}  # by the number of the part that the fold holds out
     undetermined = torch.zeros_like(problem.kept)  # (p,) terms that some fold cannot estimate
     for moments, (training_parts, held_out) in zip(folds.training, folds.splits(), strict=True):
-        fold_problem = rebuild_problem(problem, moments)
-        fit = _solve_fold(fold_problem, fold_assignment.rows_in(data.train, training_parts))
+        rows = fold_assignment.rows_in(data.train, training_parts)
+        fit, lacking = _fit_fold(problem, moments, rows, data.absent_levels.get(held_out))
         fits[held_out] = fit.to(data.train.ranks.device)
-        undetermined |= (moments.x_spread == 0) & (problem.moments.x_spread > 0)
-        if not problem.penalised:
-            undetermined |= problem.kept & ~fold_problem.kept
+        undetermined |= lacking
 
     scorers = _score_held_out_rows(data.train, fold_assignment, fits, problem.loss, scale)
     pooled = Scorer(data.train.targets, data.train.ranks, loss=problem.loss, scale=scale)
@@ -280,7 +322,31 @@ def cross_validate(
         optimistic=problem.path is not None,
         per_fold=per_fold,
     )
-    return scores, _undetermined_notes(list(compress(data.schema.terms, undetermined.tolist())))
+    levels = {name for each in data.absent_levels.values() for name in each.names}
+    terms = compress(data.schema.terms, undetermined.tolist())
+    return scores, _absent_from_folds_notes(sorted(levels), list(terms))
+
+
+def _fit_fold(
+    problem: Problem, moments: Moments, rows: Rows, absent: AbsentLevels | None
+) -> tuple[Fit, Tensor]:
+    """Return the fit of a fold's training `rows`, and a mask (p,) of terms that they leave at 0.
+
+    The fit predicts as a model of those rows alone would. An `absent` level thus takes the average
+    effect, and its terms are not in the mask.
+    """
+    if absent is not None:
+        moments = absent.training_moments(moments)
+    fold_problem = rebuild_problem(problem, moments)
+    fit = _solve_fold(fold_problem, rows)
+    undetermined = (moments.x_spread == 0) & (problem.moments.x_spread > 0)
+    if not problem.penalised:
+        undetermined |= problem.kept & ~fold_problem.kept
+    if absent is None:
+        return fit, undetermined
+    weight, bias_change = absent.averaged(fit.weight)
+    value_at_centre = fit.value_at_centre + bias_change + (weight - fit.weight) @ fit.centre
+    return Fit.about(fit.centre, value_at_centre, weight), undetermined & ~absent.unused_terms
 
 
 def _solve_fold(problem: Problem, rows: Rows) -> Fit:
@@ -313,11 +379,16 @@ def _score_held_out_rows(
     return scorers
 
 
-def _undetermined_notes(terms: list[str]) -> list[Note]:
-    if not terms:
-        return []
-    message = (
-        f"In some folds, the training rows say nothing about {listing(terms, 4)}, which then get "
-        "weight 0."
-    )
-    return [Note("absent_from_folds", message)]
+def _absent_from_folds_notes(levels: list[str], terms: list[str]) -> list[Note]:
+    sentences = []
+    if levels:
+        sentences.append(
+            f"In some folds, the training rows lack {listing(levels, 4)}. Such a level is "
+            "predicted at its column's average effect."
+        )
+    if terms:
+        sentences.append(
+            f"In some folds, the training rows say nothing about {listing(terms, 4)}, which then "
+            "get weight 0."
+        )
+    return [Note("absent_from_folds", " ".join(sentences))] if sentences else []

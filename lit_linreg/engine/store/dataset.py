@@ -5,7 +5,7 @@ run that is resumed or scored can tell whether it has the same rows and the same
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,7 @@ from lit_linreg.engine.linalg.moments import Moments, UnusableRowsError, is_smal
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.split import Split, SplitName
+from lit_linreg.engine.terms.absent_levels import AbsentLevels, find_absent_levels
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.ids import Ids
 from lit_linreg.engine.terms.schema import Schema
@@ -67,6 +68,8 @@ class Dataset:
         train_gram: The Gram matrix of the training rows, if it was summed while they were checked.
             It saves `moments` a pass.
         fold_assignment: How the training rows are divided into folds. A user's loader has none.
+        level_rows: The training rows with a 0/1 term for each level of each categorical factor. It
+            is None if there is no such factor, or if effects are absorbed.
         absorbed: The absorbed fixed effects, if any. They are already subtracted from all rows.
         has_row_numbers: Whether each row's position in the input is known. A user's sampler may
             hide it.
@@ -87,6 +90,7 @@ class Dataset:
     is_streamed: bool = False
     train_gram: ShiftedGram | None = None
     fold_assignment: FoldAssignment | None = None
+    level_rows: Rows | None = None
     absorbed: Absorbed | None = None
     has_row_numbers: bool = True
     gives_vectors: bool = False
@@ -115,6 +119,23 @@ class Dataset:
         alpha. The first call may take a pass over the rows.
         """
         return self._folds
+
+    def folds_for_penalty(self) -> FoldMoments:
+        """Return `folds`, scored so that a level which a fold lacks takes the average effect."""
+        folds = self._folds
+        recoded = {
+            part: absent.held_out_moments(folds.parts[part])
+            for part, absent in self.absent_levels.items()
+        }
+        return replace(folds, recoded=recoded)
+
+    @cached_property
+    def absent_levels(self) -> dict[int, AbsentLevels]:
+        """The levels that folds lack, by the part that each holds out. Every rank must ask."""
+        if self.level_rows is None or self.fold_assignment is None:
+            return {}
+        formula = self.schema.effective_formula
+        return find_absent_levels(formula, self.level_rows, self.fold_assignment, self._folds)
 
     @property
     def absorption(self) -> Absorption | None:

@@ -27,6 +27,7 @@ from lit_linreg.engine.store.dataset import Absorbed, Dataset, SplitBlocks
 from lit_linreg.engine.store.storage import Storage, Stream
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.split import Partition, SplitName
+from lit_linreg.engine.terms.absent_levels import indicator_schema
 from lit_linreg.engine.terms.fixed_effects import unseen_notes
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError, Note, counted, listing
@@ -99,6 +100,7 @@ def prepare_dataset(
         is_streamed=is_streamed,
         train_gram=train_gram,
         fold_assignment=_assign_folds(storage.partition),
+        level_rows=None if schema.absorbed else _level_rows(storage, schema, ranks),
         absorbed=absorbed,
     )
 
@@ -157,6 +159,18 @@ def _with_progress(batches: Iterable[Batch], rows: int) -> Iterable[Batch]:
     if isinstance(batches, Batches) and rows >= MIN_ROWS_FOR_PROGRESS:
         return track(batches, "Summing over the rows", rows, lambda batch: len(batch.x))
     return batches
+
+
+def _level_rows(storage: Storage, schema: Schema, ranks: Ranks) -> Rows | None:
+    """Return `Dataset.level_rows`. Nothing is built for them until they are read."""
+    indicators = indicator_schema(schema)
+    if indicators is None:
+        return None
+
+    def read() -> Iterable[Batch]:
+        return storage.batches(storage.partition.spans["train"], Collator(indicators, ranks))
+
+    return Rows(read=read, terms=len(indicators.terms), targets=len(schema.targets), ranks=ranks)
 
 
 def _assign_folds(partition: Partition) -> FoldAssignment:

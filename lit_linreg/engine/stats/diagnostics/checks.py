@@ -4,6 +4,7 @@
 of their own. The search for influential rows is in `influence.py`.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -19,11 +20,13 @@ from lit_linreg.engine.stats.diagnostics.influence import InfluenceTracker
 from lit_linreg.engine.stats.inference.aliased import unidentified
 from lit_linreg.engine.stats.inference.covariance import Covariance, covariance
 from lit_linreg.engine.stats.inference.estimators import UndefinedError
+from lit_linreg.engine.stats.inference.infer import CoefficientTable
 from lit_linreg.engine.stats.inference.kinds import KindName
 from lit_linreg.engine.stats.plot_data import InfluenceTable
 from lit_linreg.engine.stats.records import InfluentialRow, ResidualTest
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.engine.terms.schema import Schema
+from lit_linreg.engine.terms.tensor_expressions import columns_in
 from lit_linreg.errors import Note, listing
 
 InfluenceOption = bool | Literal["auto"]
@@ -90,11 +93,16 @@ class FitChecker:
         self._residuals.add(block, fitted)
         return None if self._influence is None else self._influence.add(block, fitted)
 
-    def result(self, mse: Tensor, kind: KindName) -> Diagnostics:
-        """Finish the checks, given the fit's training MSE (k,). Every rank must call this.
+    def result(self, mse: Tensor, kind: KindName, reported: CoefficientTable | None) -> Diagnostics:
+        """Finish the checks. Every rank must call this.
 
-        The statistics always use classical errors. The `kind` of errors that the user chose only
-        decides whether uneven noise deserves a note.
+        The statistics always use classical errors. A note that speaks of standard errors uses those
+        that the user sees.
+
+        Args:
+            mse: (k,) The fit's MSE on the training rows.
+            kind: The kind of standard error that the user chose.
+            reported: The coefficients' statistics under that kind, or None if it gave none.
         """
         data = self._data
         problem = self._problem
@@ -105,26 +113,40 @@ class FitChecker:
         if classical.coordinates.parameters == 0:  # There is no bias, and every term is zero.
             return Diagnostics()
 
+        shown_errors = _shown_errors(reported, classical)
+        influence = None
+        if self._influence is not None:
+            influence = self._influence.result(classical, shown_errors, data.provenance)
+        # HC3 is undefined if a row has leverage 1, so it is advised only if that is ruled out.
+        allows_hc3 = influence is not None and not influence.has_full_leverage
+        robust_kind: KindName = "hc3" if allows_hc3 else "hc1"
         tests = self._residuals.result(
-            classical, data.schema, has_robust_errors=kind != "classical"
+            classical, data.schema, advised_kind=robust_kind if kind == "classical" else None
         )
         vif = _variance_inflation(problem, classical.coordinates)
-        vif_notes = _vif_notes(vif, classical, data.schema) if problem.bias else []
+        vif_notes = _vif_notes(vif, classical, shown_errors, data.schema) if problem.bias else []
         diagnostics = Diagnostics(
             vif=vif.numpy(),
             breusch_pagan=tests.breusch_pagan,
             reset=tests.reset,
             notes=tests.notes + vif_notes,
         )
-        if self._influence is None:
+        if influence is None:
             return diagnostics
-        influence = self._influence.result(classical, data.provenance)
         return replace(
             diagnostics,
             influential=influence.influential,
             influence_table=influence.table,
             notes=diagnostics.notes + influence.notes,
         )
+
+
+def _shown_errors(reported: CoefficientTable | None, classical: Covariance) -> Tensor:
+    """Return the weights' standard errors (k, p) that the summary shows, and NaN for others."""
+    if reported is None:
+        return torch.full_like(classical.fit.weight, torch.nan)
+    is_withheld = torch.from_numpy(reported.t).isnan()
+    return torch.from_numpy(reported.se).masked_fill(is_withheld, torch.nan)[:, 1:]
 
 
 def _variance_inflation(problem: Problem, coordinates: Orthonormal) -> Tensor:
@@ -136,17 +158,22 @@ def _variance_inflation(problem: Problem, coordinates: Orthonormal) -> Tensor:
     return vif.where(problem.kept & ~unidentified(problem)[1:], torch.nan)
 
 
-def _vif_notes(vif: Tensor, classical: Covariance, schema: Schema) -> list[Note]:
+def _vif_notes(
+    vif: Tensor, classical: Covariance, shown_errors: Tensor, schema: Schema
+) -> list[Note]:
     """Return a note on the terms whose VIF is high enough to leave their weight in doubt.
 
-    A weight is in doubt if it is within two standard errors of zero for some target.
+    A weight is in doubt if it is within two standard errors of zero for some target. The
+    classical error stands in for one that is not shown.
     """
-    in_doubt = (classical.fit.weight.abs() < 2 * classical.errors[:, 1:]).any(0)
+    errors = torch.where(shown_errors.isnan(), classical.errors[:, 1:], shown_errors)
+    in_doubt = (classical.fit.weight.abs() < 2 * errors).any(0)
     terms = schema.terms
+    plain_columns = _plain_columns(schema)
     names = [
         f"{terms[index]} ({float(vif[index]):,.0f})"
         for index in ((vif > HIGH_VIF) & in_doubt).nonzero()[:, 0].tolist()
-        if _is_plain_column(terms[index], schema)
+        if terms[index] in plain_columns
     ]
     if not names:
         return []
@@ -157,14 +184,18 @@ def _vif_notes(vif: Tensor, classical: Covariance, schema: Schema) -> list[Note]
     return [Note("high_vif", message)]
 
 
-def _is_plain_column(term: str, schema: Schema) -> bool:
-    """Return whether a term is an untransformed column that no other term is made from.
+def _plain_columns(schema: Schema) -> set[str]:
+    """Return the names of the columns that only a single product of the formula reads.
 
-    The levels of a factor, and the powers and products of a column, are collinear by design.
+    A term with such a name is an untransformed column that no other term is made from. The levels
+    of a factor, and the powers and products of a column, are collinear by design.
     """
-    if all(column.name != term for column in schema.columns):
-        return False
-    return schema.formula is None or sum(term in name for name in schema.groups) == 1
+    formula = schema.effective_formula
+    columns_of = {factor.name: columns_in(factor.value) for factor in formula.factors}
+    uses = Counter(
+        column for product in formula.products for name in product for column in columns_of[name]
+    )
+    return {column for column, count in uses.items() if count == 1}
 
 
 # ---- Tests of the residuals
@@ -265,11 +296,12 @@ class ResidualSums:
             start = stop
 
     def result(
-        self, classical: Covariance, schema: Schema, has_robust_errors: bool
+        self, classical: Covariance, schema: Schema, advised_kind: KindName | None
     ) -> ResidualTests:
         """Return both tests, given the fit's classical covariance. Every rank must call this.
 
-        Robust standard errors already allow for uneven noise, so with them it draws no note.
+        The note on uneven noise recommends `advised_kind`. That is None if the fit has robust
+        standard errors, which already allow for uneven noise, so that it draws no note.
         """
         products = self._ranks.sum(self._products)
         sums = _RowSums(*self._ranks.sum(self._sums).where(~classical.is_exact_fit, torch.nan))
@@ -281,8 +313,9 @@ class ResidualSums:
 
         notes = []
         evidence = _describe_evidence(breusch_pagan, unevenness > MIN_UNEVENNESS, schema)
-        if evidence and not has_robust_errors:
-            message = f"Uneven noise (Breusch-Pagan{evidence}): try --analytic.standard_errors hc3."
+        if evidence and advised_kind is not None:
+            remedy = f"try --analytic.standard_errors {advised_kind}"
+            message = f"Uneven noise (Breusch-Pagan{evidence}): {remedy}."
             notes.append(Note("uneven_noise", message))
         evidence = _describe_evidence(reset, curvature > MIN_CURVATURE, schema)
         if evidence:

@@ -4,6 +4,7 @@ The rows arrive a block at a time, so only a short list of the most influential 
 each target, unless the user asks for a table of every row.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,11 +41,13 @@ class Influence:
         influential: For each target, the rows of greatest Cook's distance, the greatest first.
         table: The influence of every row. It is None unless it was asked for and this is rank 0.
         notes: A note on the one row that moves a weight most, if it moves it far.
+        has_full_leverage: Whether any training row has leverage 1.
     """
 
     influential: list[list[InfluentialRow]]
     table: InfluenceTable | None
     notes: list[Note]
+    has_full_leverage: bool
 
 
 class Candidate(NamedTuple):
@@ -62,8 +65,8 @@ class Candidate(NamedTuple):
         leverage: The row's leverage.
         term: The index of the term whose coefficient the row moves most, in classical standard
             errors. Terms that are aliased, not identified or in a long factor are ignored.
-        sensitivity: How many standard errors that coefficient moves if the row is left out, for a
-            leave-one-out residual of one standard deviation.
+        sensitivity: How many classical standard errors that coefficient moves if the row is left
+            out, for a leave-one-out residual of one standard deviation.
     """
 
     priority: float
@@ -79,7 +82,7 @@ class Candidate(NamedTuple):
         return float(self.residual * self.weight**0.5 / residual_sd / (1 - self.leverage) ** 0.5)
 
     def standard_errors_moved(self, residual_sd: float) -> float:
-        """Return how many standard errors the weight of `term` moves if this row is left out."""
+        """Return how many classical errors the weight of `term` moves if this row is left out."""
         leave_one_out = self.residual * self.weight**0.5 / residual_sd / (1 - self.leverage)
         return float(self.sensitivity * abs(leave_one_out))
 
@@ -132,8 +135,13 @@ class InfluenceTracker:
             self._every_row.append(torch.column_stack(columns).cpu())
         return leverage[:, 0]
 
-    def result(self, classical: Covariance, provenance: Provenance) -> Influence:
-        """Return the influential rows of all ranks. Every rank must call this."""
+    def result(
+        self, classical: Covariance, shown_errors: Tensor, provenance: Provenance
+    ) -> Influence:
+        """Return the influential rows of all ranks. Every rank must call this.
+
+        `shown_errors` (k, p) has the weights' standard errors as the user sees them, or else NaN.
+        """
         top = _top_candidates(torch.cat(self._ranks.collect(self._top)), CANDIDATES)
         full_leverage = _top_candidates(torch.cat(self._ranks.collect(self._top_full_leverage)), 1)
         residual_sd = classical.residual_sd.where(~classical.is_exact_fit, torch.nan)
@@ -155,9 +163,12 @@ class InfluenceTracker:
         notes = []
         if not classical.is_exact_fit.all():
             deciding = [Candidate(*values) for values in full_leverage[:, 0].tolist()]
-            notes = self._notes(by_target, deciding, residual_sd.tolist(), provenance)
+            notes = self._notes(by_target, deciding, classical, shown_errors, provenance)
         return Influence(
-            influential=influential, table=self._table(cook_divisor, provenance), notes=notes
+            influential=influential,
+            table=self._table(cook_divisor, provenance),
+            notes=notes,
+            has_full_leverage=len(full_leverage) > 0,
         )
 
     def _update_top(self, block: Batch, residual: Tensor, leverage: Tensor) -> None:
@@ -198,10 +209,16 @@ class InfluenceTracker:
         self,
         by_target: list[list[Candidate]],
         full_leverage: list[Candidate],
-        residual_sd: list[float],
+        classical: Covariance,
+        shown_errors: Tensor,
         provenance: Provenance,
     ) -> list[Note]:
-        """Return a note on a row that decides a weight, or moves one by over a standard error."""
+        """Return a note on a row that decides a weight, or moves one by over a classical error.
+
+        Robust errors cannot choose the row, because it widens them itself: no row moves a weight by
+        more than its HC3 error.
+        """
+        residual_sd = classical.residual_sd.tolist()
         terms = self._schema.terms
         targets = self._schema.targets
         moves = [
@@ -215,12 +232,18 @@ class InfluenceTracker:
             effect = f"decides the weight of {terms[int(row.term)]} (leverage 1)"
         elif row is not None and move > 1:
             for_target = f" for {targets[target]}" if len(targets) > 1 else ""
-            effect = f"moves {terms[int(row.term)]}{for_target} by {move:,.1f} standard errors"
+            term = int(row.term)
+            distance = _describe_move(
+                move,
+                classical_error=float(classical.errors[target, 1 + term]),
+                shown_error=float(shown_errors[target, term]),
+            )
+            effect = f"moves {terms[term]}{for_target} by {distance}"
         else:
             return []
         location = provenance.describe_row(int(row.row))
         location = location.capitalize() if location.startswith("row ") else f"In {location}"
-        message = f"{location} alone {effect}: check it, or omit it with --data.where."
+        message = f"{location} alone {effect}: check that it is right."
         return [Note("influential_row", message)]
 
     def _table(self, cook_divisor: Tensor, provenance: Provenance) -> InfluenceTable | None:
@@ -241,6 +264,19 @@ class InfluenceTracker:
             leverage=leverage[:, 0].clamp(max=1).numpy(),
             cooks_distance=cooks_distance.numpy(),
         )
+
+
+def _describe_move(move: float, classical_error: float, shown_error: float) -> str:
+    """Describe a weight's move of `move` classical errors, in the errors that the user sees.
+
+    A robust error grows with the move, which can then look harmless, so its own size is given too.
+    """
+    if shown_error == classical_error:
+        return f"{move:,.1f} standard errors"
+    change = move * classical_error
+    if math.isnan(shown_error):
+        return f"{change:.3g}"
+    return f"{change / shown_error:,.2f} standard errors, or {change:.3g} in its own units"
 
 
 def _unscaled_cooks_distance(residual: Tensor, weight: Tensor | None, leverage: Tensor) -> Tensor:

@@ -55,6 +55,8 @@ class Inference:
     Attributes:
         notes: The reasons why statistics are missing or should be distrusted.
         coefficients: The statistics of each coefficient.
+        understated: Whether the error of each of [bias, weight] may be far too small. It is empty
+            if there are no errors.
         uncertainty: What prediction intervals need. Only least squares has it.
     """
 
@@ -68,6 +70,7 @@ class Inference:
     tests: list[FTest] = field(default_factory=list)
     residual_sd: Floats | None = None
     adjusted_r2: Floats | None = None
+    understated: list[bool] = field(default_factory=list)
     uncertainty: "Uncertainty | None" = None
 
 
@@ -94,6 +97,7 @@ def infer(
         standard_errors = "sandwich"
 
     withheld = unidentified(problem) | covariance.invalid
+    understated = covariance.estimated if covariance.is_indefinite else covariance.understated
     return Inference(
         notes=notes + test_notes,
         standard_errors=standard_errors,
@@ -105,6 +109,7 @@ def infer(
         tests=tests,
         residual_sd=residual_sd,
         adjusted_r2=adjusted_r2,
+        understated=understated.tolist(),
         uncertainty=uncertainty,
     )
 
