@@ -11,6 +11,7 @@ from lit_linreg.engine.files import CsvWriter, write_text
 from lit_linreg.engine.report.comparison import (
     Line,
     comparison_lines,
+    comparison_notes,
     comparison_warnings,
     run_columns,
     save_gap_curves,
@@ -26,6 +27,7 @@ from lit_linreg.engine.report.markup import (
     as_markdown,
     as_text,
     html_page,
+    note_paragraphs,
     number,
 )
 from lit_linreg.errors import FitWarning, InputError, counted
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAX_PRINTED_TERMS = 60
+UNDERSTATED_MARK = "!"
 
 
 def compare(*runs: Any) -> "Comparison":
@@ -57,6 +60,8 @@ class Comparison:
 
     Attributes:
         warnings: The reasons, if any, why the runs' scores are not comparable.
+        notes: What to know before reading the coefficients, each with a `code` and a `message`.
+            They include the runs' own warnings, and their notes on standard errors.
     """
 
     def __init__(self, runs: Sequence[FinishedRun]) -> None:
@@ -65,6 +70,7 @@ class Comparison:
         self._headings = [column.heading for column in columns]
         self._lines = comparison_lines(columns)
         self.warnings = comparison_warnings(runs)
+        self.notes = comparison_notes(runs)
 
     def __repr__(self) -> str:
         return as_text(self._sections(MAX_PRINTED_TERMS))
@@ -109,9 +115,14 @@ class Comparison:
         """Plot each run's gap between SGD and the analytic solution, as .png, .pdf or .svg."""
         save_gap_curves(self._runs, self._checked_output(path))
 
+    def caveats(self) -> Section:
+        """Return the warnings and the notes as the paragraphs that are shown under the table."""
+        paragraphs = [Paragraph(f"Warning: {message}", warning=True) for message in self.warnings]
+        return [*paragraphs, *note_paragraphs(self.notes)]
+
     def _checked_output(self, path: str | os.PathLike[str]) -> Path:
         file = Path(path).expanduser()
-        if is_run_file(file.resolve()) or any(run.depends_on(file) for run in self._runs):
+        if is_run_file(file.resolve()) or any(run.depends_on(file.resolve()) for run in self._runs):
             raise InputError(
                 f"{path} would overwrite a run's own file or its data. Choose another name."
             )
@@ -135,15 +146,16 @@ class Comparison:
                 rows.append([""] * len(header))
             previous_part = part
             name = "" if line.part == "se" else line.name
-            rows.append([name, *(_format_cell(cell, line) for cell in line.cells)])
+            rows.append([name, *_format_cells(line)])
 
         remarks: Section = []
         if any(line.part == "se" for line in self._lines):
             remarks.append(Paragraph("Standard errors are in brackets."))
+        if any(line.understated for line in self._lines):
+            remarks.append(Paragraph(f"An error marked {UNDERSTATED_MARK} may be far too small."))
         if hidden:
             remarks.append(Paragraph(f"{counted(len(hidden), 'more term')} only in a saved table."))
-        remarks += [Paragraph(f"Warning: {message}", warning=True) for message in self.warnings]
-        return [[Grid(header, rows)], remarks]
+        return [[Grid(header, rows)], remarks + self.caveats()]
 
     def _csv_text(self) -> str:
         text = io.StringIO()
@@ -152,7 +164,15 @@ class Comparison:
         writer.write_rows([["part", "name", *self._headings]])
         writer.write_rows([line.part, line.name, *line.cells] for line in self._lines)
         writer.write_rows(["warning", message, *no_cells] for message in self.warnings)
+        writer.write_rows(["note", note.message, *no_cells] for note in self.notes)
         return text.getvalue()
+
+
+def _format_cells(line: Line) -> list[str]:
+    cells = [_format_cell(cell, line) for cell in line.cells]
+    for index in line.understated:
+        cells[index] = f"{UNDERSTATED_MARK} {cells[index]}"
+    return cells
 
 
 def _format_cell(cell: Any, line: Line) -> str:

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from lit_linreg.api.compare import Comparison
 from lit_linreg.engine.report.finished_runs import gather_runs
-from lit_linreg.engine.report.markup import Paragraph, text_lines
+from lit_linreg.engine.report.markup import text_lines
 from lit_linreg.errors import InputError, printable
 
 
@@ -26,7 +26,7 @@ def compare(args: Sequence[str]) -> None:
         print(comparison)
     else:
         comparison.save(options.output)
-        for line in text_lines([Paragraph(f"Warning: {each}") for each in comparison.warnings]):
+        for line in text_lines(comparison.caveats()):
             print(line)
         print(f"Wrote {printable(options.output)}.")
     if options.figure is not None:

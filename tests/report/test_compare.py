@@ -1,17 +1,21 @@
 """`compare`, from Python and from the command line: its table, warnings, files and figure."""
 
 import html
+import json
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.image import imread
+from scipy import special
 
 import lit_linreg
 from lit_linreg import FitWarning, InputError, Table
 from lit_linreg.engine.report.finished_runs import gather_runs
-from tests.support import ROOT, close, finish, fitted, houses, saved, start
+from tests.support import ROOT, close, finish, fitted, houses, notes, saved, start
 
 RELEASED = ROOT / "tests" / "formats" / "1"
 FIT = "fit --data.path t.csv --data.target price"
@@ -126,6 +130,101 @@ def test_a_logarithm_compares_in_its_own_units():
 def test_an_unidentified_term_has_no_error():
     frame = lit_linreg.compare(solved(houses().eval("twice = 2 * area"))).to_frame()["model 1"]
     assert (frame["se", "area"], frame["coefficient", "twice"]) == ("not identified", "aliased")
+
+
+def prose(comparison):
+    return " ".join(str(comparison).split())
+
+
+def test_an_error_that_the_summary_withholds_is_withheld(lit):
+    model = lit_linreg.fit(houses(), "price ~ C(street)", cluster="street")
+    single = houses().assign(rare=lambda f: f.index == 4)
+    lit_linreg.fit(single, "price ~ rare", standard_errors="hc1").save("run")
+    comparison = lit_linreg.compare({"streets": model, "rare": "run"})
+    assert comparison.to_frame().loc[("se", "street[3]"), "streets"] == "withheld"
+    assert f"Note: In streets: {notes(model.results)['errors_withheld']}" in prose(comparison)
+    assert "Note: In run: " in lit("compare run --output table.csv").prose
+    assert pd.read_csv("table.csv").part.iloc[-1] == "note"
+
+    exact = lit_linreg.compare(lit_linreg.fit(houses().eval("price = 2 * area"), "price ~ area"))
+    assert exact.to_frame().loc["se"].to_numpy().tolist() == [["withheld"], ["withheld"]]
+    assert [note.code for note in exact.notes] == ["exact_fit"]
+
+
+def test_an_error_that_is_too_small_is_marked():
+    frame = houses().assign(treated=lambda f: f.street == 4)
+    model = lit_linreg.fit(frame, "price ~ area + treated", cluster="street")
+    comparison = lit_linreg.compare(model, lit_linreg.fit(frame, "price ~ area + treated"))
+    assert model.results.understated == ["treated"]
+    error = model.results.analytic.weight_se[0, 1]
+    assert comparison.to_frame().loc[("se", "treated"), "model 1"] == error
+    assert re.findall(r"! \((.*?)\)", str(comparison)) == [f"{error:.0f}"]
+    assert f"In model 1: {notes(model.results)['errors_too_small']}" in prose(comparison)
+
+
+def test_levels_that_are_measured_from_different_baselines_draw_a_note():
+    frame = houses().assign(sub_district=lambda f: np.where(f.rooms > 3, "a", "b"))
+    models = {
+        "plain": lit_linreg.fit(frame, "price ~ area + district"),
+        "lasso": lit_linreg.fit(frame, "price ~ area + district", lasso=10.0),
+        "south": lit_linreg.fit(frame, "price ~ area + C(district, 'South')"),
+        "other": lit_linreg.fit(frame, "price ~ 0 + area + sub_district"),
+    }
+    assert (
+        "different baselines: against North in plain; with no reference level in lasso; against "
+        "South in south. Compare"
+    ) in prose(lit_linreg.compare(models))
+    assert lit_linreg.compare(models["plain"], models["plain"], models["other"]).notes == []
+
+
+def test_huber_has_its_loss_and_its_scale():
+    frame = houses()
+    model = lit_linreg.fit(frame, "price ~ area", loss="huber")
+    table = lit_linreg.compare(lit_linreg.fit(frame, "price ~ area"), model).to_frame()
+    (scale,) = model.results.analytic.scale
+    residuals = frame.price - np.ravel(model.predict(frame))
+    assert table.loc[("fit", "Huber scale")].tolist() == [None, scale]
+    loss = scale * (1 + 2 * special.huber(1.35, residuals / scale).mean())
+    close(table.loc[("score", "train Huber loss"), "model 2"], loss)
+
+
+def test_the_data_is_not_overwritten_by_way_of_a_missing_folder():
+    houses().to_csv("t.csv", index=False)
+    comparison = lit_linreg.compare(lit_linreg.fit("t.csv", "price"))
+    with pytest.raises(InputError, match="overwrite"):
+        comparison.save("missing/../t.csv")
+
+
+def damaged_copies(value):
+    """Yield copies of a JSON value with one field, at any depth, missing or of each wrong type."""
+    yield from (None, True, -1, 1.0, 10**400, "a", [], [1], [[None]], {}, {"a": "b"})
+    if isinstance(value, dict):
+        for key, entry in value.items():
+            yield {name: each for name, each in value.items() if name != key}
+            yield from (value | {key: each} for each in damaged_copies(entry))
+    elif isinstance(value, list) and value:
+        yield value[:-1]
+        yield from ([each, *value[1:]] for each in damaged_copies(value[0]))
+
+
+@pytest.mark.filterwarnings("ignore::lit_linreg.FitWarning")
+def test_a_damaged_field_is_refused_or_harmless():
+    frame = houses().eval("twice = 2 * area")
+    options = {"loss": "quantile", "folds": 2, "test_fraction": 0.2}
+    model = lit_linreg.fit(frame, "log(price) ~ area + twice + district", **options)
+    results = model.results.to_dict()
+    results["sgd"] = saved(RELEASED)["sgd"] | {"weight": results["analytic"]["weight"]}
+    Path("run").mkdir()
+    refusals = []
+    for damaged in damaged_copies(results | {"converged": True}):
+        Path("run/results.json").write_text(json.dumps(damaged))
+        try:
+            str(lit_linreg.compare("run", model))
+        except InputError as error:
+            refusals.append(str(error))
+    assert all(refusal.startswith("run") for refusal in refusals)
+    for fault in ("rows.test is not a count.", "analytic.weight[0] has length 3, and not 4."):
+        assert any(refusal.endswith(fault) for refusal in refusals)
 
 
 def test_what_is_no_run_is_refused(tmp_path):

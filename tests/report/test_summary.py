@@ -1,5 +1,6 @@
 """The summary stays short for large models, and never interprets users' names as markup."""
 
+import re
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -28,10 +29,27 @@ def test_markup_formulas_and_control_characters(lit):
 def test_a_wide_table_gets_a_short_summary():
     results = analytic(Synthetic(rows=400, inputs=200, noise=1))
     out = str(results)
-    assert "170 more, in coefficients.csv" in out
+    assert "170 more, in results.to_frame()" in out
     sizes = abs(results.analytic.weight[0] * results.traces.x_spread)
     assert f"\n{results.terms[sizes.argmax()]} " in out
     assert f"\n{results.terms[sizes.argmin()]} " not in out
+
+
+def test_a_fit_that_wrote_no_file_points_to_none():
+    many_levels = houses(400).assign(district=[f"d{n % 50}" for n in range(400)])
+    factor = analytic(Table(many_levels, "price"))
+    assert "Every term is in results.to_frame()." in str(factor)
+    targets = analytic(Synthetic(rows=100, outputs=45, noise=1))
+    assert "5 more targets, in results.to_dict()." in str(targets)
+    for results in (factor, targets):
+        assert not re.search(r"\.csv|\.json", str(results) + results._repr_html_())
+
+
+def test_the_command_points_to_the_files_that_it_wrote(lit):
+    houses(400).assign(district=[f"d{n % 50}" for n in range(400)]).to_csv("t.csv", index=False)
+    out = lit("fit --data.path t.csv --data.target price --model.solver analytic --run_dir run").out
+    assert "Every term is in coefficients.csv." in out
+    assert pd.read_csv("run/coefficients.csv").term.str.startswith("district").sum() == 49
 
 
 def test_a_probe_gets_a_row_for_each_target():

@@ -30,12 +30,15 @@ MIN_ONE_HOT_COLUMNS = 5
 INFERENCE_HEADINGS = ["std error", "t", "p", "95% from", "to"]
 
 
-def coefficient_section(results: Results, target: int, max_lines: int = MAX_LINES) -> Section:
+def coefficient_section(
+    results: Results, target: int, full_table: str, max_lines: int = MAX_LINES
+) -> Section:
     """Return one target's table of coefficients, its fit statistics and the user's F tests.
 
-    The terms take at most `max_lines` rows of the table.
+    The terms take at most `max_lines` rows of the table. If that hides some, the reader is sent to
+    `full_table`, which names a place that has them all.
     """
-    section: Section = [_coefficient_grid(results, target, max_lines)]
+    section: Section = [_coefficient_grid(results, target, full_table, max_lines)]
     sentences = _objective_sentences(results, target) + _inference_sentences(results, target)
     if sentences:
         section.append(Paragraph(" ".join(sentences)))
@@ -100,7 +103,7 @@ def _one_hot_factors(results: Results) -> dict[str, range]:
     return factors
 
 
-def _coefficient_grid(results: Results, target: int, max_lines: int) -> Grid:
+def _coefficient_grid(results: Results, target: int, full_table: str, max_lines: int) -> Grid:
     fit = results.analytic
     is_exact_fit = fit.residual_sd is not None and fit.residual_sd[target] == 0
     with_inference = fit.weight_se is not None and not is_exact_fit
@@ -128,9 +131,9 @@ def _coefficient_grid(results: Results, target: int, max_lines: int) -> Grid:
     rows = [_term_row(results, target, None, with_inference)] if results.has_bias else []
     rows += [row_at[term] for term in sorted(row_at)]
     if hidden:
-        rows.append([f"... and {hidden:,} more, in coefficients.csv. The largest are shown."])
+        rows.append([f"... and {hidden:,} more, in {full_table}. The largest are shown."])
     elif collapsed:
-        rows.append(["Every term is in coefficients.csv."])
+        rows.append([f"Every term is in {full_table}."])
     return Grid(header, rows)
 
 

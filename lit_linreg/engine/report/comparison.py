@@ -1,13 +1,16 @@
-"""The content of a comparison of runs: its table, its warnings and its figure.
+"""The content of a comparison of runs: its table, its warnings and notes, and its figure.
 
 `comparison_lines` builds the table of coefficients, scores and differing options.
-`comparison_warnings` says when the scores are not comparable, and `save_gap_curves` plots how SGD
-converged in each run. A run from an older version may lack the newer keys of results.json, and
-then gets empty cells. Nothing here imports torch.
+`comparison_warnings` says when the scores are not comparable, and `comparison_notes` what to know
+before reading the coefficients. `save_gap_curves` plots how SGD converged in each run. A run from
+an older version may lack the newer keys of results.json, and then gets empty cells. Nothing here
+imports torch.
 """
 
 import math
+import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, product
@@ -15,8 +18,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from lit_linreg.engine.files import replacing
-from lit_linreg.engine.report.finished_runs import SPLITS, FinishedRun
-from lit_linreg.errors import InputError, listing, printable
+from lit_linreg.engine.report.finished_runs import FinishedRun
+from lit_linreg.engine.report.results_fields import SPLITS
+from lit_linreg.errors import InputError, Note, listing, printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,11 +31,18 @@ METRIC_TITLES = {
     "rmse": "RMSE",
     "mae": "MAE",
     "r2": "R2",
+    "huber": "Huber loss",
     "pinball": "pinball loss",
     "below": "share below",
 }
 # An option that an older run lacks is not a difference while it has one of these values.
 _NEUTRAL_VALUES = (None, 0, "auto", "mse")
+# A run's warnings are repeated under the table, and so are its notes with these codes.
+_REPEATED_NOTES = frozenset(
+    {"collinear", "errors_too_small", "errors_withheld", "exact_fit", "no_standard_errors"}
+)
+# These warnings are not repeated. The first has a warning of its own, and the rest are about speed.
+_UNREPEATED_WARNINGS = frozenset({"not_converged", "gpu_unusable", "slow_rank"})
 
 Part = Literal["target", "coefficient", "se", "rows", "score", "fit", "option"]
 
@@ -48,11 +59,13 @@ class Line:
         part: The kind of row. Each "se" row holds the standard errors of the row above it.
         name: The name of the term, the score or the flag.
         cells: A number or a text for each column, or None where that run has no such value.
+        understated: The indices of the cells that hold a standard error which may be too small.
     """
 
     part: Part
     name: str
     cells: list[Any]
+    understated: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -82,8 +95,10 @@ class RunColumn:
 
     def unlogged_score(self, split: str, metric: str) -> Any:
         """Return a score in the units of y, whether this run's target is y or log(y)."""
-        score = self.from_fit("original_units", split, metric)
-        return self.from_fit(split, metric) if score is None else score
+        is_logarithm = self.from_fit("smearing") is not None
+        if is_logarithm:
+            return self.from_fit("original_units", split, metric)
+        return self.from_fit(split, metric)
 
     def weights(self) -> dict[str, Any]:
         """Return the coefficients by term, with the word "aliased" for a term that was dropped."""
@@ -91,9 +106,19 @@ class RunColumn:
         return self._by_term(bias_key="bias", weight_key="weight") | aliased
 
     def standard_errors(self) -> dict[str, Any]:
-        """Return the standard errors by term, with "not identified" where that applies."""
-        unidentified = dict.fromkeys(self.run.results.get("unidentified", []), "not identified")
-        return self._by_term(bias_key="bias_se", weight_key="weight_se") | unidentified
+        """Return the standard errors by term, with the reason in place of one that is not valid.
+
+        results.json may keep such an error, but it then has no t, and the summary does not show it.
+        """
+        errors = self._by_term(bias_key="bias_se", weight_key="weight_se")
+        if self.from_fit("weight_se") is not None:
+            never_estimated = set(self.run.results.get("aliased", []))
+            if self.run.results.get("absorbed"):
+                never_estimated.add(BIAS)
+            for term, t in self._by_term(bias_key="bias_t", weight_key="weight_t").items():
+                if t is None and term not in never_estimated:
+                    errors[term] = "withheld"
+        return errors | dict.fromkeys(self.run.results.get("unidentified", []), "not identified")
 
     def _by_term(self, bias_key: str, weight_key: str) -> dict[str, Any]:
         bias = {BIAS: self.from_fit(bias_key)} if self.run.results["has_bias"] else {}
@@ -129,9 +154,16 @@ def comparison_lines(columns: list[RunColumn]) -> list[Line]:
 def _coefficient_lines(columns: list[RunColumn]) -> Iterator[Line]:
     weights = [column.weights() for column in columns]
     errors = [column.standard_errors() for column in columns]
+    understated = [set(column.run.results.get("understated", [])) for column in columns]
     for term in dict.fromkeys([BIAS, *(term for each in weights for term in each)]):
         yield Line("coefficient", term, [each.get(term) for each in weights])
-        yield Line("se", term, [each.get(term) for each in errors])
+        cells = [each.get(term) for each in errors]
+        marked = frozenset(
+            index
+            for index, cell in enumerate(cells)
+            if isinstance(cell, float) and term in understated[index]
+        )
+        yield Line("se", term, cells, understated=marked)
 
 
 def _row_count_lines(columns: list[RunColumn]) -> Iterator[Line]:
@@ -148,7 +180,7 @@ def _score_lines(columns: list[RunColumn]) -> Iterator[Line]:
         scores = [column.from_results("cv", metric) for column in columns]
         yield Line("score", f"cv {title}", scores)
     if any(column.run.fit.get("original_units") for column in columns):
-        for split, metric in product(SPLITS, ("rmse", "mae", "r2")):
+        for split, metric in product(SPLITS, ("rmse", "mae", "r2", "pinball")):
             scores = [column.unlogged_score(split, metric) for column in columns]
             yield Line("score", f"unlogged {split} {METRIC_TITLES[metric]}", scores)
     yield Line("score", "adjusted R2", [column.from_fit("adjusted_r2") for column in columns])
@@ -162,6 +194,9 @@ def _fit_lines(columns: list[RunColumn]) -> Iterator[Line]:
     yield Line("fit", "standard errors", [run.fit.get("standard_errors") for run in runs])
     for penalty in ("ridge", "lasso"):
         yield Line("fit", penalty, [column.from_results(penalty) or None for column in columns])
+    yield Line(
+        "fit", "Huber scale", [column.from_results("analytic", "scale") for column in columns]
+    )
     yield Line("fit", "epochs", [(run.results["sgd"] or {}).get("epochs") for run in runs])
     yield Line("fit", "gap", [run.results.get("gap") for run in runs])
 
@@ -271,8 +306,53 @@ def _target_variances(run: FinishedRun, split: str) -> dict[str, float]:
     return {
         target: mse / (1 - r2)
         for target, mse, r2 in zip(run.results["targets"], scores["mse"], scores["r2"], strict=True)
-        if mse and r2 is not None
+        if mse and r2 not in (None, 1)
     }
+
+
+def comparison_notes(runs: Sequence[FinishedRun]) -> list[Note]:
+    """Return what a reader has to know about the coefficients and their standard errors."""
+    return [*_baseline_notes(runs), *_repeated_notes(runs)]
+
+
+def _baseline_notes(runs: Sequence[FinishedRun]) -> Iterator[Note]:
+    """Yield a note for each factor whose levels the runs measure from different baselines."""
+    references = [run.results.get("reference_levels", {}) for run in runs]
+    for factor in dict.fromkeys(name for each in references for name in each):
+        names_by_baseline = defaultdict(list)
+        for run, reference in zip(runs, references, strict=True):
+            if factor in reference:
+                names_by_baseline[f"against {reference[factor]}"].append(run.name)
+            elif _has_levels_of(run, factor):
+                names_by_baseline["with no reference level"].append(run.name)
+        if len(names_by_baseline) > 1:
+            baselines = "; ".join(
+                f"{baseline} in {listing(names)}" for baseline, names in names_by_baseline.items()
+            )
+            message = (
+                f"The coefficients of {factor} and the bias do not compare, as the levels are "
+                f"measured from different baselines: {baselines}. Compare the differences between "
+                "levels instead."
+            )
+            yield Note("baselines_differ", message)
+
+
+def _has_levels_of(run: FinishedRun, factor: str) -> bool:
+    """Return whether a run has a term such as `factor[North]` or `area:factor[North]`."""
+    level = re.compile(rf"(?:^|:){re.escape(factor)}\[")
+    return any(map(level.search, run.results["terms"]))
+
+
+def _repeated_notes(runs: Sequence[FinishedRun]) -> Iterator[Note]:
+    """Yield each note of the runs' summaries that bears on the table, once, naming its runs."""
+    names_by_note = defaultdict(list)
+    for run in runs:
+        for note in run.notes:
+            is_warning = note.serious and note.code not in _UNREPEATED_WARNINGS
+            if is_warning or note.code in _REPEATED_NOTES:
+                names_by_note[note].append(run.name)
+    for note, names in names_by_note.items():
+        yield Note(note.code, f"In {listing(names)}: {note.message}")
 
 
 def save_gap_curves(runs: Sequence[FinishedRun], path: Path) -> None:

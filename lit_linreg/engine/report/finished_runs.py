@@ -17,20 +17,10 @@ import yaml
 
 from lit_linreg.engine.config import flags_of
 from lit_linreg.engine.report.folder import CONFIG, RESULTS
-from lit_linreg.errors import InputError
+from lit_linreg.engine.report.results_fields import first_fault
+from lit_linreg.errors import InputError, Note
 
-SPLITS = ("train", "val", "test")
 NEWEST_RESULTS_FORMAT = 1
-_REQUIRED_KEYS = (
-    "targets",
-    "terms",
-    "rows",
-    "has_bias",
-    "analytic",
-    "sgd",
-    "baseline",
-    "converged",
-)
 
 
 @dataclass(frozen=True)
@@ -66,6 +56,11 @@ class FinishedRun:
         """
         fit: dict[str, Any] = self.results["sgd" if self.sgd_failed_to_converge else "analytic"]
         return fit
+
+    @property
+    def notes(self) -> list[Note]:
+        """The notes of the run's own summary."""
+        return [Note(each["code"], each["message"]) for each in self.results.get("notes", [])]
 
     def depends_on(self, file: Path) -> bool:
         """Return whether `file` is part of this run's training data, or one of its figures."""
@@ -182,8 +177,11 @@ def _from_folder(folder: Path, name: str) -> FinishedRun:
     results = _read_mapping(folder / RESULTS, json.loads)
     if isinstance(results.get("format"), int) and results["format"] > NEWEST_RESULTS_FORMAT:
         raise InputError(f"{folder} is from a newer lit-linreg than this one. Upgrade lit-linreg.")
-    if not all(key in results for key in _REQUIRED_KEYS):
-        raise InputError(f"{folder / 'results.json'} is not the results of a lit-linreg fit.")
+    fault = first_fault(results)
+    if fault is not None:
+        raise InputError(
+            f"{folder / RESULTS} is damaged, or is not the results of a lit-linreg fit: {fault}."
+        )
     # A run that was made with the user's own Trainer has no config.yaml.
     config = _read_mapping(folder / CONFIG, yaml.safe_load) if (folder / CONFIG).is_file() else {}
     flags = flags_of(_with_bare_class_names(config))
@@ -199,7 +197,9 @@ def _from_folder(folder: Path, name: str) -> FinishedRun:
 def _read_mapping(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
     try:
         content = parse(file.read_bytes())
-    except (OSError, ValueError, yaml.YAMLError):
+        # This fails on a YAML value that contains itself, and on text that is not valid Unicode.
+        json.dumps(content, ensure_ascii=False, skipkeys=True, default=str).encode()
+    except (OSError, ValueError, RecursionError, yaml.YAMLError):
         content = None
     if not isinstance(content, dict):
         raise InputError(f"{file} cannot be read; is it damaged or cut short?")

@@ -22,6 +22,7 @@ from lit_linreg.engine.report.markup import (
     as_html,
     escape_html,
     html_page,
+    note_paragraphs,
 )
 from lit_linreg.engine.report.plain_language import (
     Accuracy,
@@ -31,10 +32,10 @@ from lit_linreg.engine.report.plain_language import (
     rounded,
 )
 from lit_linreg.engine.report.summary import (
+    IN_FILES,
     convergence_sentence,
     data_section,
     hardware_sentence,
-    note_paragraphs,
     score_section,
 )
 from lit_linreg.engine.terms.schema import MAX_TERMS, Schema
@@ -73,7 +74,10 @@ def write_report(folder: Path, results: Results, schema: Schema) -> None:
     title = f"A linear model of {listing(target_names, 3)}"
     targets = _shown_targets(results)
     scores = [score_section(results, target) for target in targets]
-    coefficients = [coefficient_section(results, target, max_lines=MAX_TERMS) for target in targets]
+    coefficients = [
+        coefficient_section(results, target, full_table=IN_FILES.coefficients, max_lines=MAX_TERMS)
+        for target in targets
+    ]
     body = [
         f"<h1>{escape_html(title)}</h1>",
         f'<p class="quiet">{escape_html(_subtitle(source, results, schema))}</p>',

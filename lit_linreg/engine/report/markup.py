@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from rich.cells import cell_len
 
-from lit_linreg.errors import printable
+from lit_linreg.errors import Note, printable
 
 TEXT_WIDTH = 100
 
@@ -59,6 +59,14 @@ def number(value: float, digits: int) -> str:
 def p_value(value: float) -> str:
     """Format a p-value to two digits. One below 1e-300 is shown as "<1e-300", and never as 0."""
     return "<1e-300" if value < 1e-300 else number(value, 2)
+
+
+def note_paragraphs(notes: Iterable[Note]) -> Section:
+    """Return a paragraph for each note, starting with "Warning:" or "Note:"."""
+    return [
+        Paragraph(f"{'Warning' if note.serious else 'Note'}: {note.message}", warning=note.serious)
+        for note in notes
+    ]
 
 
 def _render(

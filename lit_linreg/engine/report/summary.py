@@ -8,13 +8,21 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.report.coefficients import coefficient_section
-from lit_linreg.engine.report.markup import Grid, Paragraph, Section, as_text, number, text_lines
+from lit_linreg.engine.report.markup import (
+    Grid,
+    Paragraph,
+    Section,
+    as_text,
+    note_paragraphs,
+    number,
+    text_lines,
+)
 from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.records import CrossValidation, Metrics, RanOn
 from lit_linreg.errors import Note, counted, listing
@@ -40,19 +48,31 @@ _FOLD_KINDS = {
 }
 
 
-def summary(results: Results) -> str:
-    """Return the summary of a fit as plain text."""
-    return as_text(summary_sections(results))
+class FullResults(NamedTuple):
+    """The names of the places in which a reader finds what the summary has no room for."""
+
+    coefficients: str
+    everything: str
 
 
-def summary_sections(results: Results) -> list[Section]:
+IN_FILES = FullResults(coefficients="coefficients.csv", everything="results.json")
+IN_MEMORY = FullResults(coefficients="results.to_frame()", everything="results.to_dict()")
+
+
+def summary(results: Results, saved: bool = False) -> str:
+    """Return the summary of a fit as plain text. It refers to a run's files only if `saved`."""
+    return as_text(summary_sections(results, IN_FILES if saved else IN_MEMORY))
+
+
+def summary_sections(results: Results, full: FullResults = IN_MEMORY) -> list[Section]:
     """Return the summary's sections: the data, the coefficients, the scores and the notes."""
     sections = [data_section(results)]
     if len(results.targets) > MAX_DETAILED_TARGETS:
-        sections.append(_many_targets_section(results))
+        sections.append(_many_targets_section(results, full))
     else:
         for target in range(len(results.targets)):
-            sections += [coefficient_section(results, target), score_section(results, target)]
+            sections.append(coefficient_section(results, target, full_table=full.coefficients))
+            sections.append(score_section(results, target))
     # The note that SGD has not converged is held back for the last line.
     closing = note_paragraphs(note for note in results.notes if note.code != "not_converged")
     if results.ran_on is not None:
@@ -105,14 +125,6 @@ def scores_table(heading: str, targets: Sequence[str], metrics: Metrics) -> str:
     header = [heading, *(_HEADINGS[name] for name in names)]
     rows = [[name, *_cells(metrics, names, target)] for target, name in enumerate(targets)]
     return as_text([[Grid(header, rows)]])
-
-
-def note_paragraphs(notes: Iterable[Note]) -> Section:
-    """Return a paragraph for each note, starting with "Warning:" or "Note:"."""
-    return [
-        Paragraph(f"{'Warning' if note.serious else 'Note'}: {note.message}", warning=note.serious)
-        for note in notes
-    ]
 
 
 def note_lines(notes: Iterable[Note]) -> list[str]:
@@ -173,7 +185,7 @@ def _score_grid(results: Results, target: int) -> Grid:
     return Grid(header, rows, text_columns=2)
 
 
-def _many_targets_section(results: Results) -> Section:
+def _many_targets_section(results: Results, full: FullResults) -> Section:
     """Return a row of scores for each of the first `MAX_TARGET_ROWS` targets, and no coefficients.
 
     The scores are those of the saved weights, on the test, validation or training rows, whichever
@@ -203,16 +215,16 @@ def _many_targets_section(results: Results) -> Section:
     rows = [list(row) for row in zip(*columns.values(), strict=True)]
     omitted = len(results.targets) - len(targets)
     if omitted:
-        rows.append([f"... and {counted(omitted, 'more target')}, in results.json."])
+        rows.append([f"... and {counted(omitted, 'more target')}, in {full.everything}."])
 
     sentences = []
     r2 = metrics.r2[~np.isnan(metrics.r2)]
     if len(r2):
         spread = f"median {np.median(r2):z.4f}, from {r2.min():z.4f} to {r2.max():z.4f}"
         sentences.append(f"R2 on the {split} rows: {spread}.")
-    sentences.append("The coefficients are in coefficients.csv.")
+    sentences.append(f"The coefficients are in {full.coefficients}.")
     if any(test.factor is None for test in results.analytic.tests):
-        sentences.append("The tests are in results.json.")
+        sentences.append(f"The tests are in {full.everything}.")
     section: Section = [Grid(list(columns), rows), Paragraph(" ".join(sentences))]
     if results.cv is not None:
         section.append(_folds_paragraph(results.cv, target=None))
