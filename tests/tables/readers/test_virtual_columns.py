@@ -4,7 +4,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lit_linreg import InputError
+from lit_linreg import InputError, fit
+from tests.support import close, saved
 from tests.tables.reading import (
     HALVES,
     PLAIN,
@@ -22,6 +23,28 @@ def test_folders_are_columns_of_text_files_too():
     written(text_of(HALVES[0]), "d/g=east/t.csv")
     written(text_of(HALVES[1]), "d/g=west/t.csv")
     same(read("d"), WITH_DUMMY)
+
+
+@pytest.mark.parametrize("inside", ["", "/part.parquet", "/*.parquet", "/../day=2024-01-03"])
+def test_a_model_predicts_one_partition_of_its_table(inside):
+    days = ["2024-01-01", "2024-01-03", "2024-01-09"]
+    frame = PLAIN.assign(g=["east"] * 12 + ["west"] * 12, day=days * 8)
+    for (side, day), part in frame.groupby(["g", "day"]):
+        written(part[["a", "b", "y"]].to_parquet(), f"d/g={side}/day={day}/part.parquet")
+    model = fit("d", "y")
+    partition = f"d/g=west/day=2024-01-03{inside}"
+    found = model.predict(partition, keep="g")
+    wanted = model.predict(frame.query("g == 'west' and day == '2024-01-03'"))
+    close(found.predicted_y, wanted.predicted_y)
+    assert set(found.g) == {"west"}
+    assert read(partition).schema.terms == ["a", "b"]
+
+
+def test_a_model_of_one_partition_scores_its_held_out_rows(lit):
+    written(text_of(PLAIN), "g=east/t.csv")
+    lit("fit --data.path g=east --data.target y --model.solver analytic --run_dir run")
+    assert "Warning" not in lit("test --ckpt_path run --output scores.json").out
+    close(saved(".", "scores.json")["mse"], saved()["analytic"]["test"]["mse"])
 
 
 def embeddings(vectors, kind=None):

@@ -47,7 +47,11 @@ from lit_linreg.engine.tables.readers.paths import (
     format_suffix,
     tables_in,
 )
-from lit_linreg.engine.tables.readers.virtual_columns import with_folder_columns, with_list_columns
+from lit_linreg.engine.tables.readers.virtual_columns import (
+    enclosing_partitions,
+    with_folder_columns,
+    with_list_columns,
+)
 from lit_linreg.errors import InputError, Note, listing
 
 STANDARD_INPUT = ("-", "/dev/stdin")
@@ -306,12 +310,15 @@ class Source:
             raise InputError(f"A .npy target goes with .npy features, which {table} is not.")
 
         root = common_folder(table, files) if isinstance(table, str) else table.full_path.parent
+        # A model of a whole partitioned table needs the partition's column to predict one part.
+        above = enclosing_partitions(root) if layout.for_model else Path()
         empty = []
         for file in files:
             try:
                 with _explaining_errors(file):
                     reader = with_list_columns(open_reader(file, layout))
-                    reader = with_folder_columns(reader, file.full_path.parent.relative_to(root))
+                    folders = above / file.full_path.parent.relative_to(root)
+                    reader = with_folder_columns(reader, folders)
             except EmptyFileError:
                 empty.append(str(file))
                 if len(empty) == len(files):

@@ -3,9 +3,11 @@
 Each kind is a `Reader` that wraps the reader of the file's format.
 """
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import PurePath
+from itertools import takewhile
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -40,6 +42,19 @@ def with_folder_columns(reader: Reader, folders: PurePath) -> Reader:
         if not reader.header.matches(key)
     }
     return _FolderColumns(reader, values) if values else reader
+
+
+def enclosing_partitions(root: PurePath) -> PurePath:
+    """Return the folders named like `year=2024` that end the path of a table's root folder.
+
+    There are some if the table is one partition of a larger one. For sales/year=2024/month=1 they
+    are year=2024/month=1. If `root` is a zip, they are the folders that it lies in.
+    """
+    folder = Path(os.path.abspath(root))  # noqa: PTH100  Unlike `resolve`, this keeps links' names.
+    if folder.is_file():
+        folder = folder.parent
+    innermost_first = list(takewhile(lambda name: "=" in name, reversed(folder.parts)))
+    return PurePath(*reversed(innermost_first))
 
 
 def with_list_columns(reader: Reader) -> Reader:
