@@ -219,9 +219,12 @@ def common_folder(path: str, files: list[File]) -> PurePath:
 
 def format_suffix(path: PurePath) -> str:
     """Return the lower-case suffix that names a file's format, such as ".csv" for t.csv.gz."""
-    if path.suffix.lower() in (*DECOMPRESSORS, ".zip", ".snappy"):
-        path = path.with_suffix("")
-    return path.suffix.lower()
+    return _uncompressed_name(path).suffix.lower()
+
+
+def _uncompressed_name(path: PurePath) -> PurePath:
+    is_compressed = path.suffix.lower() in (*DECOMPRESSORS, ".zip", ".snappy")
+    return path.with_suffix("") if is_compressed else path
 
 
 def _files_in_folder(folder: Path) -> list[Path]:
@@ -248,19 +251,33 @@ def _files_matching(pattern: Path) -> list[Path]:
 def _tables_among(names: list[PurePath], container: str) -> list[PurePath]:
     """Return the files that make up the table of a folder or a zip, by `FOLDER_PRIORITY`.
 
-    If their suffixes differ, this raises an `InputError` that calls the folder or zip `container`.
+    The files may differ in their compression. If their formats differ, or one seems to be a copy of
+    another, this raises an `InputError` that calls the folder or zip `container`.
     """
     for suffixes in FOLDER_PRIORITY:
         tables = [name for name in names if format_suffix(name) in suffixes]
-        kinds = sorted({name.suffix.lower() for name in tables})
+        kinds = sorted({format_suffix(name) for name in tables})
         if len(kinds) > 1:
             raise InputError(
                 f"{container} holds files of several kinds ({listing(kinds)}). "
                 "Give --data.path a file or a glob."
             )
         if tables:
+            _refuse_compressed_copies(tables, container)
             return tables
     return []
+
+
+def _refuse_compressed_copies(tables: list[PurePath], container: str) -> None:
+    """Refuse t.csv beside t.csv.gz, because reading both would probably count each row twice."""
+    seen: dict[PurePath, PurePath] = {}
+    for name in tables:
+        earlier = seen.setdefault(_uncompressed_name(name), name)
+        if earlier != name:
+            raise InputError(
+                f"{container} holds both {earlier} and {name}, which may have the same rows. "
+                "Give --data.path a file or a glob."
+            )
 
 
 def _is_hidden(relative: PurePath) -> bool:
