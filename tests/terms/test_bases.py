@@ -2,8 +2,10 @@ from fractions import Fraction
 from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 import pytest
 
+from lit_linreg import InputError, fit
 from lit_linreg.engine.terms import bases
 from lit_linreg.engine.terms.bases import Quadrature, Quantiles, knot_probabilities
 from tests.support import close
@@ -67,3 +69,37 @@ def test_too_few_different_values_are_counted():
     for _ in range(5):
         rule.update(np.array([0.1, 0.7, 0.1, 1e6]))
     assert rule.distinct == 3
+
+
+X = RANDOM.uniform(1, 3, 60)
+Y = np.sin(3 * X) + RANDOM.normal(0, 0.1, 60)
+
+
+def fitted_values(x, formula):
+    frame = pd.DataFrame({"x": x, "y": Y})
+    return fit(frame, formula).predict(frame).predicted_y
+
+
+@pytest.mark.parametrize("unit", [1e-300, 1e-170, 1e-160, 1e149])
+def test_a_polynomial_is_the_same_in_any_unit(unit):
+    cubic = np.polynomial.Polynomial.fit(X, Y, deg=3)
+    close(fitted_values(X * unit, "y ~ poly(x, 3)"), cubic(X), 0, 1e-12)
+
+
+@pytest.mark.parametrize("small", [1e-20, 1e-170])
+def test_values_that_vanish_beside_the_largest_count_as_one(small):
+    with pytest.raises(InputError, match="Lower the degree"):
+        fitted_values(np.append(X[1:] * small, 1), "y ~ poly(x, 3)")
+
+
+@pytest.mark.parametrize("unit", [1e-170, 1e-105, 1e110])
+def test_a_spline_beyond_float64_is_refused_with_a_remedy_that_works(unit):
+    with pytest.raises(InputError, match=r"ns\(x,4\) has knots .* brings them near 1"):
+        fitted_values(X * unit, "y ~ ns(x, 4)")
+    rescaled = fitted_values(X * unit, f"y ~ ns(x * {1 / unit}, 4)")
+    close(rescaled, fitted_values(X, "y ~ ns(x, 4)"), 0, 1e-12)
+
+
+@pytest.mark.parametrize("unit", [1e-100, 4e99])
+def test_a_spline_keeps_its_digits_up_to_the_limits(unit):
+    close(fitted_values(X * unit, "y ~ ns(x, 4)"), fitted_values(X, "y ~ ns(x, 4)"), 0, 1e-12)

@@ -20,6 +20,12 @@ from lit_linreg.engine.array_types import Floats, Integers
 # Values are taken this many at a time, so that the Lanczos vectors stay in the cache.
 PIECE = 2**14
 
+# Values that differ by less than this fraction of their range are the same to a polynomial basis,
+# because evaluating its recurrence rounds the difference away.
+RESOLUTION = 1e-15
+# Over a longer distance, a spline's cubic coefficients would underflow.
+MAX_SPLINE_RANGE = 1e100
+
 MAX_BINS = 2**17
 _MAGNITUDE = np.int64(2**63 - 1)  # This mask selects all of a float's bits except the sign.
 
@@ -40,12 +46,13 @@ class Quadrature:
 
     @property
     def distinct(self) -> int:
-        """The number of distinct values seen so far, or degree + 1 if there are more."""
-        return len(self._points)
+        """The number of values so far that can be told apart, or degree + 1 if there are more."""
+        centres, _ = _lanczos(self._points, self._weights, len(self._points))
+        return len(centres)
 
     def update(self, values: Floats) -> None:
         """Add these values, and compress the rule back to at most degree + 1 points."""
-        if len(values) and not self.distinct:
+        if len(values) and not len(self._points):
             self._origin = float(values[0])
         for start in range(0, len(values), PIECE):
             piece = values[start : start + PIECE] - self._origin
@@ -69,10 +76,15 @@ class Quadrature:
 def _lanczos(points: Floats, weights: Floats, size: int) -> tuple[Floats, Floats]:
     """Return the centres and scales of the recurrence of the first `size` orthonormal polynomials.
 
-    They are the diagonal of the Jacobi matrix and, after `scales[0]`, its off-diagonal.
+    They are the diagonal of the Jacobi matrix and, after `scales[0]`, its off-diagonal. Fewer are
+    returned if fewer than `size` of the points can be told apart.
+
     The sums are made by NumPy and not by BLAS, whose last digits depend on the number of threads.
     A resumed run has to learn exactly the same basis, or it would not end with the same weights.
     """
+    # Scaling by a power of two changes no digit, and keeps the squares below from underflowing.
+    _, exponent = np.frexp(np.abs(points).max(initial=0))
+    points = np.ldexp(points, -exponent)
     centres = np.empty(size)
     scales = np.empty(size)
     # Each row holds one polynomial's values at the points, times the square roots of the weights.
@@ -83,10 +95,15 @@ def _lanczos(points: Floats, weights: Floats, size: int) -> tuple[Floats, Floats
         for _ in range(2):  # A second Gram-Schmidt step removes the rounding error of the first.
             vector = vector - np.einsum("k,kn->n", np.einsum("kn,n->k", lower, vector), lower)
         scales[degree] = np.sqrt(np.square(vector).sum())
+        if degree > 0 and scales[degree] < RESOLUTION:
+            centres = centres[:degree]
+            scales = scales[:degree]
+            break
         vectors[degree] = vector / scales[degree]
         centres[degree] = (points * np.square(vectors[degree])).sum()
         vector = (points - centres[degree]) * vectors[degree]
-    return centres, scales
+    scales[1:] = np.ldexp(scales[1:], exponent)  # The first scale depends only on the weights.
+    return np.ldexp(centres, exponent), scales
 
 
 def knot_probabilities(df: int) -> list[float]:
@@ -115,12 +132,16 @@ def spline_knots(quantiles: Floats) -> Floats | None:
     return np.concatenate([[low], inner, [high]])
 
 
-def spline_pieces(knots: Floats) -> Floats:
+def spline_pieces(knots: Floats) -> Floats | None:
     """Return the `pieces` of a `Spline`: each interval's cubic coefficients, (knots + 1, 4, df).
 
     As in R, the basis starts from the cubic B-splines without the first one. A QR decomposition
     then gives the combinations of them whose second derivative is zero at both outer knots.
+
+    Returns None if the knots are so close or so far apart that float64 cannot hold the result.
     """
+    if knots[-1] - knots[0] > MAX_SPLINE_RANGE:
+        return None
     padded = np.pad(knots, 3, mode="edge")
     b_splines = BSpline(padded, np.eye(len(padded) - 4)[:, 1:], k=3)
     end_curvature = b_splines(knots[[0, -1]], nu=2)  # (2, df + 2)
@@ -131,7 +152,7 @@ def spline_pieces(knots: Floats) -> Floats:
     ]
     pieces: Floats = np.einsum("kib,bj->ikj", np.stack(taylor), null_space)
     pieces[[0, -1], 2:] = 0  # Beyond the outer knots the basis is linear.
-    return pieces
+    return pieces if np.isfinite(pieces).all() else None
 
 
 class Quantiles:

@@ -162,8 +162,17 @@ class _SplineLearner:
                 "has no place for its knots, as most training rows have the smallest or the "
                 "largest value. Use poly(...) or C(...).",
             )
-        pieces = lists_to_tuples(spline_pieces(knots).tolist())
-        return replace(self._factor, knots=tuple(knots.tolist()), pieces=pieces)
+        pieces = spline_pieces(knots)
+        if pieces is None:
+            raise _factor_error(
+                self._factor,
+                f"has knots from {knots[0]:.3g} to {knots[-1]:.3g}, and their distances are too "
+                "small or too large to cube. Multiply the values by a number that brings them near "
+                "1, or take their log.",
+            )
+        return replace(
+            self._factor, knots=tuple(knots.tolist()), pieces=lists_to_tuples(pieces.tolist())
+        )
 
 
 def _with_levels(factor: Levels, levels: tuple[str, ...], shares: tuple[float, ...]) -> Levels:
