@@ -7,6 +7,8 @@ import errno
 import os
 import re
 import secrets
+import shlex
+import subprocess
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,7 +26,7 @@ FRAME_BATCH_ROWS = 2**14
 
 # Every control character except the tab and the line endings.
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
-_FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@]")
+_FORMULA_START = re.compile(r"'*(?:[\t\r]|\s*[=+\-@])")
 _NUMBER = re.compile(r"\s*[+-]?[\d.,]*([eE][+-]?\d+)?\s*")
 
 
@@ -56,6 +58,11 @@ def write_text(path: Path, text: str) -> None:
     """Write `text` to `path` atomically, as UTF-8 and without translating its line endings."""
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8", newline="")
+
+
+def shell_word(path: Path) -> str:
+    """Return `path` with the quotes, if any, that it needs in a command for the user to copy."""
+    return subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(str(path))
 
 
 @contextmanager
@@ -111,8 +118,9 @@ def spreadsheet_text(text: str) -> str:
     """Return `text` escaped so that neither a spreadsheet nor a terminal will execute it.
 
     Text that could start a formula, and is not a number such as -1, gets a leading apostrophe,
-    which prevents CSV injection. Control characters other than tabs and line endings are replaced
-    with their backslash escapes.
+    which prevents CSV injection. Such text gets one more if it has leading apostrophes already, so
+    that `=a` and `'=a` stay different. Control characters other than tabs and line endings are
+    replaced with their backslash escapes.
     """
     text = _CONTROL.sub(lambda found: printable(found[0]), text)
     is_formula = _FORMULA_START.match(text) and not _NUMBER.fullmatch(text)

@@ -1,6 +1,7 @@
 """Writing tables as CSV and .npy."""
 
 import io
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from lit_linreg import fit
 from lit_linreg.engine import files
 from lit_linreg.engine.tables.write import table_file
 from tests.support import close
@@ -52,3 +54,26 @@ def test_formulas_are_escaped_in_csv_but_numbers_are_not():
     text = io.StringIO()
     files.CsvWriter(text).write_rows([["=1+1", "-2.5", -2.5, None]])
     assert text.getvalue() == "'=1+1,-2.5,-2.5,\r\n"
+
+
+def test_escaping_keeps_different_texts_different():
+    texts = ["".join(each) for size in range(5) for each in product("'=-1a \t", repeat=size)]
+    escaped = pd.Series(map(files.spreadsheet_text, texts))
+    undone = escaped.str.replace(r"^'(?='*(?:\s*[-+=@]|[\t\r]))", "", regex=True)
+    assert undone.tolist() == texts
+    assert files.spreadsheet_text("'tis") == "'tis"
+
+
+def test_effects_csv_tells_a_formula_from_its_escaped_form():
+    frame = pd.DataFrame({"g": ["=a", "'=a"] * 3, "x": [1, 2, 4, 3, 5, 9], "y": [1, 7, 2, 9, 4, 8]})
+    fit(frame, "y ~ x | g").save("run")
+    assert set(pd.read_csv("run/effects.csv").level) == {"'=a", "''=a"}
+
+
+@pytest.mark.parametrize(
+    ("name", "separator"), [("a.tsv.csv", ","), ("a.csv.TSV", "\t"), ("a.tsv.gz", "\t")]
+)
+def test_the_formats_own_suffix_sets_the_separator(name, separator):
+    with table_file(Path(name)) as write:
+        write(pa.table({"a": [1], "b": [2]}))
+    assert pd.read_csv(name, sep=separator).to_dict("list") == {"a": [1], "b": [2]}

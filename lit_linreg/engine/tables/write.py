@@ -42,8 +42,9 @@ def table_file(path: Path) -> Iterator[Sink]:
 @contextmanager
 def _csv_sink(path: Path, final_name: str) -> Iterator[Sink]:
     has_header = False
+    delimiter = "\t" if format_suffix(Path(final_name)) == ".tsv" else ","
     with _open_text(path, final_name) as file:
-        writer = CsvWriter(file, delimiter="\t" if ".tsv" in final_name.lower() else ",")
+        writer = CsvWriter(file, delimiter=delimiter)
 
         def write(table: pa.Table) -> None:
             nonlocal has_header
