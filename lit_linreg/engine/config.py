@@ -37,13 +37,14 @@ def _flatten(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 def config_tree(flags: Flags) -> dict[str, Any]:
     """Nest flags into a config tree. This undoes `flags_of` for names of at most two parts.
 
-    If `model` or `data` is itself a flag, it names a class, and that group's other options go under
-    `init_args`.
+    A flag names a class if it is `model` or `data`, or if it has options of its own, as `optimizer`
+    has `optimizer.lr`. Those options go under `init_args`.
     """
+    classes = {"model", "data", *(flag.partition(".")[0] for flag in flags if "." in flag)}
     tree: dict[str, Any] = {}
     for flag, value in flags.items():
         group, _, name = flag.partition(".")
-        if not name and group in ("model", "data"):
+        if not name and group in classes:
             tree.setdefault(group, {})["class_path"] = value
         elif not name:
             tree[group] = value
