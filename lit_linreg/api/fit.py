@@ -1,6 +1,5 @@
 """`lit_linreg.fit`, which makes the DataModule, the model and the Trainer in one call."""
 
-import difflib
 import inspect
 import os
 from collections.abc import Callable
@@ -15,10 +14,11 @@ from lit_linreg.callbacks.analytic import AnalyticSolution
 from lit_linreg.data.arrays import Arrays
 from lit_linreg.data.base import RowData
 from lit_linreg.data.table import Table
-from lit_linreg.engine.config import Flags, absolute_if_path
+from lit_linreg.engine.config import Flags, absolute_if_path, is_npy
 from lit_linreg.engine.tables.readers.arrow import as_frame
 from lit_linreg.errors import InputError, python_errors, python_notes, warn_of
 from lit_linreg.model import LinearRegression
+from lit_linreg.serving.keywords import check_table_types, unknown_option_error
 from lit_linreg.training.checkpoint import is_plain
 from lit_linreg.training.devices import choose_accelerator
 from lit_linreg.training.quiet import bare_trainer, quiet
@@ -61,6 +61,7 @@ def fit(
             `AnalyticSolution`.
     """
     with python_errors():
+        _check_order(data, target)
         data_class = Table if _names_columns(target) else Arrays
         model_options: Keywords = {"solver": "analytic"} | _taken_by(LinearRegression, options)
         analytic_options = _taken_by(AnalyticSolution, options)
@@ -72,6 +73,8 @@ def fit(
             data_options |= _target_or_formula(data, target, options)
             rows: RowData = Table(data, **data_options)
         else:
+            if isinstance(data, str | os.PathLike):
+                raise InputError('With a path, name the column to predict: fit(path, "price").')
             _check_indexes(data, target, options)
             rows = Arrays(data, target, **data_options)
         model = LinearRegression(**model_options)
@@ -99,6 +102,21 @@ def fit(
     return model
 
 
+def _check_order(data: Any, target: Any) -> None:
+    """Refuse a formula or a column's name that comes before the table, as it does in R's `lm`."""
+    if not isinstance(data, str) or _exists(data):
+        return
+    is_frame = hasattr(target, "columns")
+    is_formula = "~" in data[1:]  # A leading ~ is the home folder.
+    if is_frame or (is_formula and _exists(target) and not is_npy(target)):
+        raise InputError(f"fit takes the table first, and then the target: fit(data, {data!r}).")
+
+
+def _exists(path: Any) -> bool:
+    # Unlike os.path.exists, Path.exists raises an error for a formula too long to be a file's name.
+    return isinstance(path, str | os.PathLike) and os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111
+
+
 def _names_columns(target: Any) -> bool:
     """Return whether `target` refers to columns of a table, instead of being the values of y."""
     if isinstance(target, list | tuple | pd.Index):
@@ -120,10 +138,9 @@ def _check_options(options: Keywords, data_class: Callable[..., Any]) -> None:
     for name in sorted(options.keys() - known):
         if name in _keywords(Table):
             raise InputError(f"{name}= is for a table: give fit a frame and its target's name.")
-        near = difflib.get_close_matches(name, known, n=1)
-        raise InputError(
-            f"fit has no option {name}=." + (f" Did you mean {near[0]}=?" if near else "")
-        )
+        raise unknown_option_error("fit", name, known)
+    if data_class is Table:
+        check_table_types(options)
     holds_out = any(options.get(name) for name in ("test_fraction", "val_fraction", "folds"))
     if "split" in options and not holds_out:
         raise InputError(

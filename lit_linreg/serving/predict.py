@@ -6,8 +6,10 @@ the command line and `model.predict` both lay out their output with `PredictionC
 
 from __future__ import annotations
 
+import inspect
+import reprlib
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import numpy as np
 import pandas as pd
@@ -24,6 +26,7 @@ from lit_linreg.engine.store.batches import Query
 from lit_linreg.engine.tables.cells.text import decoded
 from lit_linreg.engine.terms.schema import Schema, numbered, with_fills, without_fills
 from lit_linreg.errors import InputError, Note, listing, python_errors, python_notes, warn_of
+from lit_linreg.serving.keywords import check_table_types, unknown_option_error
 from lit_linreg.training.record import Record
 
 if TYPE_CHECKING:
@@ -72,6 +75,8 @@ def as_features(x: Any, schema: Schema, layer: nn.Linear) -> Tensor:
     if not isinstance(x, Tensor):
         schema.check_order(column_names(x))
         x = torch.as_tensor(np.array(x))
+    if x.is_complex():
+        raise InputError("The model takes real numbers, not complex ones.")
     terms = layer.in_features
     if x.ndim == 1 and terms == 1:
         x = x[:, None]
@@ -103,7 +108,7 @@ class PredictionColumns:
             _check_interval(schema, record, level, loss=model.options.loss)
         self._schema = schema
         self._uncertainty = record.uncertainty
-        self._level = level
+        self._level = None if level is None else float(level)
         self._smearing = record.smearing
         self.notes: list[Note] = []
         logged = [original.name for original in schema.originals if original is not None]
@@ -143,6 +148,11 @@ class PredictionColumns:
 
 
 def _check_interval(schema: Schema, record: Record, level: float, loss: str) -> None:
+    if isinstance(level, bool) or not isinstance(level, SupportsFloat) or np.ndim(level) > 0:
+        raise InputError(
+            f"--interval is a level between 0 and 1, such as 0.95, not {reprlib.repr(level)}. The "
+            "intervals are always prediction intervals, for single new rows."
+        )
     if not 0 < level < 1:
         raise InputError(f"--interval is a level between 0 and 1, such as 0.95, not {level:g}.")
     if not LOSSES[loss].is_quadratic:
@@ -170,6 +180,7 @@ def predict_frame(
 ) -> pd.DataFrame:
     """Predict a frame, a path or an array, and return a DataFrame. This is `model.predict`."""
     with python_errors(), torch.no_grad():
+        _check_options("predict", options)
         columns = PredictionColumns(model, level=level)
         queries, notes = _queries(model, data, options)
         check = make_support_check(model)
@@ -183,10 +194,19 @@ def predict_frame(
 def terms_frame(model: LinearRegression, data: Any, options: dict[str, Any]) -> pd.DataFrame:
     """Encode a frame or a path as the model's terms, in a DataFrame. This is `model.to_terms`."""
     with python_errors():
+        _check_options("to_terms", options)
         queries, notes = _queries(model, data, options)
         terms = torch.cat([query.x for query in queries]).cpu().numpy()
     warn_of(python_notes(notes), stacklevel=3)
     return _indexed_like(data, pd.DataFrame(terms, columns=model.fitted_schema.terms))
+
+
+def _check_options(function: str, options: dict[str, Any]) -> None:
+    known = {*inspect.signature(Table).parameters, "keep"} - {"path"}
+    if unknown := options.keys() - known:
+        suggested = known | {"interval"} if function == "predict" else known
+        raise unknown_option_error(function, min(unknown), suggested)
+    check_table_types(options)
 
 
 def _queries(
@@ -195,7 +215,7 @@ def _queries(
     """Return the rows of `data` as batches to predict, and the notes from reading them."""
     schema = model.fitted_schema
     if isinstance(data, dict):
-        data = pd.DataFrame({name: np.atleast_1d(column) for name, column in data.items()})
+        data = _frame_of_columns(data)
     if isinstance(data, pd.DataFrame) and len(data) == 0:
         return [as_query(zeros(0, len(schema.terms)))], []
     if _is_matched_by_position(data, schema):
@@ -212,6 +232,15 @@ def _queries(
         fills_means = table.missing == "mean"
         schema = with_fills(schema, model.trained_on) if fills_means else without_fills(schema)
     return table.queries(schema, model.absorbed_effects()), list(table.notes)
+
+
+def _frame_of_columns(columns: dict[Any, Any]) -> pd.DataFrame:
+    try:
+        return pd.DataFrame({name: np.atleast_1d(cells) for name, cells in columns.items()})
+    except ValueError:
+        raise InputError(
+            "In a dict to predict, every column must be a flat list of the same length."
+        ) from None
 
 
 def _is_matched_by_position(data: Any, schema: Schema) -> bool:
@@ -242,9 +271,13 @@ def _array_of_terms(model: LinearRegression, data: Any) -> Tensor:
         x = as_features(data, schema, model.linear).detach()
     except TypeError:
         raise InputError("An array to predict must hold only numbers.") from None
+    except InputError:
+        raise
+    except ValueError:
+        raise InputError("The rows of an array to predict must have the same length.") from None
     if x.ndim != 2:
         raise InputError(f"An array to predict is rows x features, not shape {tuple(x.shape)}.")
-    return x
+    return x.to_dense()
 
 
 def _indexed_like(data: Any, frame: pd.DataFrame) -> pd.DataFrame:

@@ -1,0 +1,53 @@
+"""Checks of the keyword arguments that `fit` and `predict` pass on to `Table`.
+
+The command line's parser checks names and types. In Python nothing else does, and a wrong type
+would fail deep inside a reader.
+"""
+
+import difflib
+import os
+import reprlib
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, SupportsFloat
+
+from lit_linreg.errors import InputError
+
+_NAMES = (Collection | int | None, "a column's name, or a list of names")
+_NUMBER = (SupportsFloat, "a number")
+# Each option's types, and the words for them in a message. `Table` checks its other options itself.
+_TYPES: dict[str, tuple[Any, str]] = {
+    "absorb": _NAMES,
+    "cache_dir": (str | os.PathLike | None, "a folder's path"),
+    "categorical": _NAMES,
+    "cluster": _NAMES,
+    "columns": _NAMES,
+    "drop": _NAMES,
+    "encoding": (str, 'the name of an encoding, such as "latin-1"'),
+    "escape": (str | None, "one character"),
+    "features": _NAMES,
+    "keep": _NAMES,
+    "memory_mb": _NUMBER,
+    "na_values": (Iterable | SupportsFloat | None, "a cell's value, or a list of values"),
+    "sample_weight": _NAMES,
+    "seed": _NUMBER,
+    "separator": (str | None, 'one character, "tab" or "space"'),
+    "skip_rows": (SupportsFloat | None, "a number of lines"),
+    "split_by": _NAMES,
+    "test_fraction": _NUMBER,
+    "val_fraction": _NUMBER,
+}
+
+
+def check_table_types(options: Mapping[str, Any]) -> None:
+    """Raise `InputError` if an option for a table has a type that cannot be used."""
+    for name in sorted(options.keys() & _TYPES.keys()):
+        types, wanted = _TYPES[name]
+        if not isinstance(options[name], types):
+            raise InputError(f"{name}= takes {wanted}, not {reprlib.repr(options[name])}.")
+
+
+def unknown_option_error(function: str, name: str, known: Iterable[str]) -> InputError:
+    """Return the error for a keyword that `function` lacks, which suggests a similar one."""
+    near = difflib.get_close_matches(name, known, n=1)
+    hint = f" Did you mean {near[0]}=?" if near else ""
+    return InputError(f"{function} has no option {name}=.{hint}")
