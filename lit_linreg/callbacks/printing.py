@@ -10,6 +10,7 @@ from lit_linreg.callbacks.analytic import our_model
 from lit_linreg.callbacks.report import tensorboard_loggers
 from lit_linreg.callbacks.run_folder import RunFolder
 from lit_linreg.data.base import RowData
+from lit_linreg.engine.files import shell_word
 from lit_linreg.engine.progress import Bar
 from lit_linreg.engine.report.documents import write_json
 from lit_linreg.engine.report.summary import note_lines, scores_table
@@ -85,7 +86,7 @@ class PrintSummary(Callback):
         line = f"Saved in {self._folder.path}."
         loggers = tensorboard_loggers(trainer)
         if loggers:
-            line += f" Curves: tensorboard --logdir {Path(loggers[0].log_dir)}"
+            line += f" Curves: tensorboard --logdir {shell_word(Path(loggers[0].log_dir))}"
         return printable(line)
 
 

@@ -60,7 +60,7 @@ class Report(Callback):
         analytic = analytic_solution(trainer, self)
         results = analytic.results
         # Reading `log_dir` is a broadcast, so every rank must do it.
-        folder = Path(self.folder or trainer.log_dir or ".")
+        folder = Path(self.folder or trainer.log_dir or ".").expanduser()
         step = 0 if results.sgd is None else max(0, results.sgd.epochs - 1)
         if trainer.is_global_zero:
             data = analytic.run.data

@@ -85,6 +85,9 @@ class RunFolder(Callback):
             write_text(self.path / folder.CONFIG, self._config)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Lightning calls this hook only after a fit that has succeeded.
+        if trainer.is_global_zero:
+            folder.finish_run(self.path)
         self._unlock()
 
     def on_exception(
@@ -107,10 +110,7 @@ class RunFolder(Callback):
             self._lock = ExitStack()
             self._lock.enter_context(folder.locked(self.path))
             if not self._resumes_in_place:
-                # Another run may have taken the folder between the first check and the lock.
-                self.check()
-                folder.clear_leftovers(self.path)
-                write_text(self.path / folder.CONFIG, self._config)
+                folder.start_run(self.path, config=self._config, flag="--run_dir")
         except OSError as error:
             if error.errno in NO_ROOM:
                 raise

@@ -50,7 +50,7 @@ def fit(args: Sequence[str]) -> None:
             callbacks.append(SaveModel(options_to_save(cli.flags)))
         # TensorBoard logs into the run's folder, which is made only after the data has been read,
         # so that bad input leaves no folder behind. At that point `run_folder` replaces this
-        # placeholder with `tensorboard_logger(folder)`.
+        # placeholder with `FolderLogger(folder)`.
         logger = DummyLogger() if options.uses_default_logger else options["logger"]
         if not _may_log_by_step(model, options):
             options.arguments["log_every_n_steps"] = 0  # Each log makes the host wait for the GPU.
@@ -69,9 +69,16 @@ def fit(args: Sequence[str]) -> None:
         trainer.fit(model, datamodule=datamodule, ckpt_path=cli.checkpoint_path)
 
 
-def tensorboard_logger(folder: Path) -> TensorBoardLogger:
-    """Return the default logger, which writes TensorBoard's event file directly into `folder`."""
-    return TensorBoardLogger(save_dir=folder, name="", version="", default_hp_metric=False)
+class FolderLogger(TensorBoardLogger):
+    """The default logger, which writes TensorBoard's event file directly into `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(save_dir=folder, name="", version="", default_hp_metric=False)
+
+    @property
+    def log_dir(self) -> str:
+        """The folder as it was named. Lightning would expand a `$NAME` in it as a variable."""
+        return self.save_dir
 
 
 def _run_folder(cli: RegressionCLI, options: TrainerOptions) -> RunFolder:
@@ -83,7 +90,7 @@ def _run_folder(cli: RegressionCLI, options: TrainerOptions) -> RunFolder:
         numbered=not cli.config.run_dir,
         resumed=cli.checkpoint_path,
         config=config_text(cli.config_tree),
-        make_logger=tensorboard_logger if options.uses_default_logger else None,
+        make_logger=FolderLogger if options.uses_default_logger else None,
     )
 
 

@@ -137,20 +137,21 @@ def _require_dataloader(cli: RegressionCLI) -> None:
 
 
 def _refuse_overwriting(output: Path, cli: RegressionCLI) -> None:
-    if output.is_dir():
+    resolved = output.resolve()  # The path new/../t.csv leads to t.csv as soon as new is created.
+    if resolved.is_dir():
         raise InputError(f"--output {output} is a folder. Name a file.")
     protected = {"an input": _input_files(cli), "the training data": _training_files(cli)}
     for what, files in protected.items():
-        if output.exists() and any(file.exists() and output.samefile(file) for file in files):
+        if resolved.exists() and any(file.exists() and resolved.samefile(file) for file in files):
             raise InputError(f"--output {output} would overwrite {what}. Choose another name.")
-    if is_run_file(output) or is_run_file(output.resolve()):
+    if is_run_file(output):
         raise InputError(
             f"--output {output} would overwrite a run's own file. Choose another name."
         )
 
 
 def _input_files(cli: RegressionCLI) -> list[Path]:
-    files = list(cli.config_files)
+    files = [file.expanduser() for file in cli.config_files]
     if cli.checkpoint_path is not None:
         files.append(cli.checkpoint_path)
     if isinstance(cli.datamodule, Table):
@@ -172,6 +173,7 @@ def _training_files(cli: RegressionCLI) -> list[Path]:
 def _files_in_data_flags(flags: Flags) -> list[Path]:
     """Return every file that a `--data.*` value names, since a user's DataModule may read it."""
     values = [value for flag, value in flags.items() if flag.startswith("data.")]
-    texts = [value for value in values if isinstance(value, str)]
+    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    texts = [os.path.expanduser(item) for item in items if isinstance(item, str)]  # noqa: PTH111
     # Unlike os.path.isfile, Path.is_file raises an error for text that is too long to be a path.
     return [Path(text) for text in texts if os.path.isfile(text)]  # noqa: PTH113

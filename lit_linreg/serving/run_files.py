@@ -10,9 +10,18 @@ import lightning
 import torch.distributed as dist
 
 from lit_linreg.engine.config import config_text, config_tree
-from lit_linreg.engine.files import write_text
-from lit_linreg.engine.report.documents import INFLUENCE, write_documents, write_influence
-from lit_linreg.engine.report.folder import CHECKPOINT, CONFIG, check_unused, locked
+from lit_linreg.engine.report.documents import write_documents, write_influence
+from lit_linreg.engine.report.folder import (
+    CHECKPOINT,
+    EFFECTS,
+    FIGURES,
+    OPTIONAL_FILES,
+    RESULTS,
+    check_unused,
+    finish_run,
+    locked,
+    start_run,
+)
 from lit_linreg.engine.report.tensorboard import Png
 from lit_linreg.engine.results import Results
 from lit_linreg.engine.tables.write import table_file
@@ -32,27 +41,30 @@ def write_results(
     """Write a fit's documents, figures and report into `folder`, and return the figures by title.
 
     Absorbed `effects` are written to effects.csv. The files are first written to a temporary
-    folder, so those of an earlier fit are replaced only once all the new ones are whole.
+    folder, so those of an earlier fit are replaced only once all the new ones are whole. Those that
+    the earlier fit had and this one lacks are deleted.
     """
     # These are imported late, because matplotlib is slow to import.
     from lit_linreg.engine.report.html import write_report
     from lit_linreg.engine.report.plots.figures import draw_figures
 
     images = {title: Png.of(rgb) for title, rgb in draw_figures(results).items()}
-    (folder / "figures").mkdir(parents=True, exist_ok=True)
+    (folder / FIGURES).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".", suffix=".partial") as name:
         staged = Path(name)
         write_documents(staged, results, schema)
         write_influence(staged, results)
         if effects is not None:
-            with table_file(staged / "effects.csv") as write:
+            with table_file(staged / EFFECTS) as write:
                 for table in effects.tables(schema.targets):
                     write(table)
-        (staged / "figures").mkdir()
+        (staged / FIGURES).mkdir()
         for title, image in images.items():
-            (staged / "figures" / f"{title}.png").write_bytes(image.content)
+            (staged / FIGURES / f"{title}.png").write_bytes(image.content)
         write_report(staged, results, schema)
-        (folder / INFLUENCE).unlink(missing_ok=True)  # An earlier fit may have left one.
+        if (folder / RESULTS).is_file():  # Otherwise a file of such a name is the user's own.
+            for optional in OPTIONAL_FILES:
+                (folder / optional).unlink(missing_ok=True)
         for file in sorted(path for path in staged.rglob("*") if path.is_file()):
             file.replace(folder / file.relative_to(staged))
     return images
@@ -79,9 +91,9 @@ def save_model(model: LinearRegression, folder: Path) -> None:
     flags = {f"model.{name}": value for name, value in checkpoint["hyper_parameters"].items()}
     check_unused(folder, flag="The folder")
     with locked(folder):
-        # Another run may have taken the folder between the first check and the lock.
-        check_unused(folder, flag="The folder")
-        write_text(folder / CONFIG, config_text(config_tree(flags | record.options)))
+        config = config_text(config_tree(flags | record.options))
+        start_run(folder, config=config, flag="The folder")
         if record.results is not None:
             write_results(folder, record.results, schema, record.effects)
         write_checkpoint(checkpoint, folder / CHECKPOINT)
+        finish_run(folder)

@@ -1,7 +1,8 @@
 """A run's folder: the names of its files, whether it is free to use, and its lock."""
 
 import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
@@ -9,30 +10,53 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from lit_linreg.engine.config import CONFIG_HEADER
+from lit_linreg.engine.files import shell_word, write_text
 from lit_linreg.errors import InputError
 
 CHECKPOINT = "model.ckpt"
 CONFIG = "config.yaml"
 RESULTS = "results.json"
+EFFECTS = "effects.csv"
+FIGURES = "figures"
 LOCK = ".lock"
-# A run that stops before its first checkpoint leaves only these files, none of them worth keeping.
-_LEFTOVERS = (CONFIG, LOCK, "hparams.yaml", "events.out.tfevents.*", ".*.partial")
-_RUN_FILES = (
-    *_LEFTOVERS,
-    CHECKPOINT,
-    RESULTS,
-    "model.json",
-    "report.html",
-    "coefficients.csv",
-    "influence.csv",
-    "effects.csv",
+# A new run creates this empty file first, and deletes it once all its other files are in place.
+UNFINISHED = ".lit-linreg-unfinished"
+
+# These are the names of the figures that `draw_figures` can draw.
+FIGURE_NAMES = (
+    "coefficients",
+    "fit",
+    "gap",
+    "influence",
+    "lasso_path",
+    "loss_contours",
+    "predicted_vs_actual",
+    "predictions",
+    "qq",
+    "residuals",
+    "ridge_path",
 )
+# Only some fits write these files.
+OPTIONAL_FILES = (EFFECTS, "influence.csv", *(f"{FIGURES}/{name}.png" for name in FIGURE_NAMES))
+_RESULT_FILES = (RESULTS, "model.json", "report.html", "coefficients.csv", *OPTIONAL_FILES)
+_TEMPORARY = ".*.partial"
+# A run writes these files before it has results, and none of them is worth keeping by itself.
+_EARLY_FILES = (CONFIG, LOCK, UNFINISHED, "hparams.yaml", "events.out.tfevents.*", _TEMPORARY)
+_RUN_FILES = (*_EARLY_FILES, *_RESULT_FILES, CHECKPOINT)
 
 
 def is_run_file(path: Path) -> bool:
-    """Return whether `path` is in a run's folder and has the name of a file that runs write."""
-    in_run = any((path.parent / name).is_file() for name in (CHECKPOINT, RESULTS))
-    return in_run and any(fnmatch(path.name.lower(), pattern) for pattern in _RUN_FILES)
+    """Return whether `path` leads into a run's folder, to the name of a file that runs write.
+
+    The path may have `~`, `..` and links in it. If it is a link, both it and its target count.
+    """
+    path = path.expanduser()
+    return any(
+        _is_among(file.relative_to(folder).as_posix().lower(), _RUN_FILES)
+        for file in (path.parent.resolve() / path.name, path.resolve())
+        for folder in file.parents[:2]  # A figure is two levels down.
+        if (folder / CHECKPOINT).is_file() or (folder / RESULTS).is_file()
+    )
 
 
 def check_unused(folder: Path, flag: str) -> None:
@@ -41,22 +65,37 @@ def check_unused(folder: Path, flag: str) -> None:
     The folder may be absent or empty, or hold only the leftovers of a run that stopped before its
     first checkpoint. `flag` is how the message refers to the folder, such as "--run_dir".
     """
-    if not folder.exists():
+    resolved = folder.resolve()  # The path new/../old leads to old as soon as new is created.
+    if not resolved.exists():
         return
-    if (folder / CHECKPOINT).is_file():
+    if (resolved / CHECKPOINT).is_file():
         raise InputError(
             f"{flag} {folder} is already used. Choose another, or resume that run with "
-            f"--ckpt_path {folder / CHECKPOINT}."
+            f"--ckpt_path {shell_word(folder / CHECKPOINT)}."
         )
-    if not folder.is_dir() or not _has_only_leftovers(folder):
+    if not resolved.is_dir() or not _has_only_leftovers(resolved):
         raise InputError(f"{flag} {folder} is already used. Choose another.")
 
 
-def clear_leftovers(folder: Path) -> None:
-    """Delete every file in `folder` except the lock and config.yaml. Call `check_unused` first."""
+def start_run(folder: Path, config: str, flag: str) -> None:
+    """Make a `locked` folder ready for a new run: clear it of leftovers, and write config.yaml.
+
+    Until `finish_run`, the folder is marked as unfinished. If the process is killed before it has
+    saved a checkpoint, the mark tells the next run that it may delete what it finds.
+    """
+    check_unused(folder, flag)  # Another run may have taken the folder just before it was locked.
+    (folder / UNFINISHED).touch()
     for path in folder.iterdir():
-        if path.is_file() and path.name not in (LOCK, CONFIG):
+        if path.is_dir():
+            shutil.rmtree(path)
+        elif path.name not in (LOCK, UNFINISHED, CONFIG):
             path.unlink()
+    write_text(folder / CONFIG, config)
+
+
+def finish_run(folder: Path) -> None:
+    """Mark the run as finished, so that no new run replaces it even if it has no checkpoint."""
+    (folder / UNFINISHED).unlink(missing_ok=True)
 
 
 def next_version(parent: Path) -> Path:
@@ -95,8 +134,29 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _has_only_leftovers(folder: Path) -> bool:
-    names = {path.name for path in folder.iterdir()} - {LOCK}
-    if not names:
+    """Return whether a run that never finished wrote everything that is in `folder`."""
+    entries = [path for path in folder.iterdir() if path.name != LOCK]
+    if not entries:
         return True
-    is_run = CONFIG in names and (folder / CONFIG).read_bytes().startswith(CONFIG_HEADER.encode())
-    return is_run and all(any(fnmatch(name, each) for each in _LEFTOVERS) for name in names)
+    is_unfinished = folder / UNFINISHED in entries
+    config = folder / CONFIG
+    is_ours = _has_our_header(config) if config in entries else is_unfinished
+    if not is_ours or any(path.is_symlink() and path != config for path in entries):
+        return False
+    if is_unfinished and (folder / FIGURES).is_dir():
+        entries.remove(folder / FIGURES)
+        entries += (folder / FIGURES).iterdir()
+    expected = _RUN_FILES if is_unfinished else _EARLY_FILES
+    # The only other folder that a run makes is the temporary one in which it writes its results.
+    return all(
+        _is_among(path.relative_to(folder).as_posix(), [_TEMPORARY] if path.is_dir() else expected)
+        for path in entries
+    )
+
+
+def _has_our_header(config: Path) -> bool:
+    return config.is_file() and config.read_bytes().startswith(CONFIG_HEADER.encode())
+
+
+def _is_among(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
