@@ -74,9 +74,9 @@ class FinishedRun:
         # `--data.path` may be a pattern, and Path.glob accepts no absolute patterns.
         paths += [Path(match) for path in paths for match in glob(str(path), recursive=True)]  # noqa: PTH207
         file_and_parents = [file, *file.resolve().parents]  # A table may be a folder of files.
-        return any(
-            path.exists() and path.samefile(each) for path in paths for each in file_and_parents
-        )
+        # Unlike Path.exists, this is also false for a name that is too long for the file system.
+        existing = filter(os.path.exists, paths)
+        return any(path.samefile(each) for path in existing for each in file_and_parents)
 
 
 def gather_runs(arguments: Sequence[Any]) -> list[FinishedRun]:
