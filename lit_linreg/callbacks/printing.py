@@ -13,7 +13,7 @@ from lit_linreg.data.base import RowData
 from lit_linreg.engine.files import shell_word
 from lit_linreg.engine.progress import Bar
 from lit_linreg.engine.report.documents import write_json
-from lit_linreg.engine.report.summary import note_lines, scores_table
+from lit_linreg.engine.report.summary import note_lines, scores_table, summary
 from lit_linreg.engine.stats.records import metrics_record
 from lit_linreg.errors import Note, printable
 
@@ -78,7 +78,10 @@ class PrintSummary(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.is_global_zero:
-            print(our_model(pl_module).results, self._where_saved(trainer), sep="\n", flush=True)
+            results = our_model(pl_module).results
+            assert results is not None
+            text = summary(results, saved=self._folder is not None)
+            print(text, self._where_saved(trainer), sep="\n", flush=True)
 
     def _where_saved(self, trainer: Trainer) -> str:
         if self._folder is None:

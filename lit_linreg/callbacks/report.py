@@ -9,6 +9,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_linreg.callbacks.analytic import analytic_solution
 from lit_linreg.engine.report import tensorboard
+from lit_linreg.engine.report.summary import summary
 from lit_linreg.engine.results import Results
 from lit_linreg.errors import DivergedError
 from lit_linreg.serving.run_files import Images, write_results
@@ -116,9 +117,10 @@ def tensorboard_loggers(trainer: Trainer) -> list[TensorBoardLogger]:
 def _log_summary_and_figures(
     logger: TensorBoardLogger, results: Results, images: Images, step: int
 ) -> None:
-    logger.experiment.add_text("summary", tensorboard.as_code_block(str(results)), step)
+    text = tensorboard.as_code_block(summary(results, saved=True))
+    logger.experiment.add_text("summary", text, step)
     for fold, metrics in enumerate(tensorboard.fold_metrics(results), start=1):
         logger.log_metrics(metrics, fold)
     for name, image in images.items():
-        summary = tensorboard.image_summary(f"figures/{name}", image)
-        logger.experiment.file_writer.add_summary(summary, step)
+        image_summary = tensorboard.image_summary(f"figures/{name}", image)
+        logger.experiment.file_writer.add_summary(image_summary, step)
