@@ -25,12 +25,14 @@ def as_matrix(values: Values, name: str) -> Matrix:
     """
     matrix: Matrix
     if isinstance(values, Tensor):
+        if values.layout != torch.strided:
+            raise InputError(f"{name} must hold dense real numbers, but is sparse. Use to_dense().")
         matrix = values.detach()
-        is_numeric = not values.is_complex() and not values.is_sparse
+        is_numeric = not values.is_complex()
     else:
-        if isinstance(values, np.ma.MaskedArray):
-            values = np.ma.filled(values.astype(np.float64), np.nan)
         try:
+            if isinstance(values, np.ma.MaskedArray):
+                values = _fill_masked(values)
             matrix = np.asarray(values)
             if matrix.dtype == object:
                 matrix = matrix.astype(np.float64)
@@ -42,6 +44,14 @@ def as_matrix(values: Values, name: str) -> Matrix:
     if matrix.ndim not in (1, 2):
         raise InputError(f"{name} must be rows by columns, but has shape {tuple(matrix.shape)}.")
     return matrix[:, None] if matrix.ndim == 1 else matrix
+
+
+def _fill_masked(values: np.ma.MaskedArray[Any, Any]) -> NDArray[Any]:
+    """Return the array with NaN for masked entries, or as it is if its type is not a real one."""
+    data = np.asarray(values)
+    if data.dtype.kind not in "biufO":
+        return data
+    return np.where(np.ma.getmaskarray(values), np.nan, data).astype(np.float64)
 
 
 def column_names(values: object) -> list[str]:
