@@ -107,9 +107,9 @@ def _shapes(state_dict: StateDict) -> dict[str, tuple[int, ...]]:
 def complete_checkpoints(trainer: Trainer, record: Record, uses_sgd: bool) -> None:
     """At the end of a fit, complete the files of each `ModelCheckpoint`. Every rank must call this.
 
-    That callback saves only during training. After SGD, its files are rewritten to add what
-    prediction intervals need, which is worked out after the last epoch. With the analytic solver it
-    has saved nothing, so its files are written here.
+    That callback saves only during training. After SGD, its files are rewritten to add what is
+    worked out after the last epoch: what prediction intervals need, and what turns a predicted
+    log(y) into y. With the analytic solver it has saved nothing, so its files are written here.
     """
     if trainer.fast_dev_run:  # type: ignore[attr-defined]
         return
@@ -118,8 +118,8 @@ def complete_checkpoints(trainer: Trainer, record: Record, uses_sgd: bool) -> No
             continue
         if not uses_sgd:
             _save_once(trainer, callback)
-        elif trainer.is_global_zero and record.uncertainty is not None:
-            _add_uncertainty(callback, record)
+        elif trainer.is_global_zero and record.results is not None:
+            _add_results(callback, record)
 
 
 def _save_once(trainer: Trainer, callback: ModelCheckpoint) -> None:
@@ -135,14 +135,19 @@ def _save_once(trainer: Trainer, callback: ModelCheckpoint) -> None:
         trainer.save_checkpoint(last, weights_only=callback.save_weights_only)
 
 
-def _add_uncertainty(callback: ModelCheckpoint, record: Record) -> None:
-    """Add the uncertainty to the callback's files.
+def _add_results(callback: ModelCheckpoint, record: Record) -> None:
+    """Add the uncertainty and Duan's smearing factors to the callback's files.
 
-    It belongs to the analytic solution, so it is the same for the checkpoint of any epoch.
+    The uncertainty belongs to the analytic solution, so it is the same for the checkpoint of any
+    epoch. The factors are those of the last weights, the only ones whose residuals were summed.
     """
+    entry = record.to_entry()
+    additions = {"uncertainty": entry["uncertainty"], "smearing": entry["smearing"]}
+    if all(value is None for value in additions.values()):
+        return
     names = {*callback.best_k_models, callback.best_model_path, callback.last_model_path}
     for path in {Path(name).resolve() for name in names}:
         if path.is_file():
             checkpoint = read_checkpoint(path)
-            checkpoint[ENTRY]["uncertainty"] = record.to_entry()["uncertainty"]
+            checkpoint[ENTRY].update(additions)
             write_checkpoint(checkpoint, path)
