@@ -30,6 +30,7 @@ from lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_linreg.data.batch_hooks import eval_mode
 from lit_linreg.data.user_loader import as_batch
 from lit_linreg.engine.results import Results
 from lit_linreg.engine.solvers.losses import LossName
@@ -45,6 +46,8 @@ from lit_linreg.serving.weights import FittedWeights
 from lit_linreg.training import saving
 from lit_linreg.training.checkpoint import checked_source, pack_extra_state, unpack_extra_state
 from lit_linreg.training.evaluation import Evaluation
+from lit_linreg.training.hooked_model import FittedHooks, WithoutHooks
+from lit_linreg.training.layer import prepare_layer
 from lit_linreg.training.option_checks import check_overrides
 from lit_linreg.training.options import DEFAULT_TOLERANCE, LearningRate, Options, Solver
 from lit_linreg.training.overrides import find_overrides, set_up_averaging_again
@@ -52,7 +55,6 @@ from lit_linreg.training.prepare_fit import load_dataset, problem_for
 from lit_linreg.training.record import Record
 from lit_linreg.training.run import Run
 from lit_linreg.training.spawn import SpawnResult
-from lit_linreg.training.user_module import eval_mode
 from lit_linreg.training.user_optimizer import with_scheduler
 from lit_linreg.training.whitening import Coordinates, Scaling, ScalingMethod
 
@@ -144,7 +146,9 @@ class LinearRegression(LightningModule, FittedWeights):
         lets SGD converge with no tuning. Whitening x would cost a matrix product for every row, so
         the equivalent change is made to the weights.
         """
-        x = as_features(x, self.fitted_schema, self.linear) - self.scaling.centre
+        x = as_features(x, self.fitted_schema, self.linear)
+        _check_float64(self.linear)
+        x = x - self.scaling.centre
         weight = self.scaling(self.linear.weight)  # (targets, terms), in the data's units
         return nn.functional.linear(x, weight, self.linear.bias) + self.scaling.offset
 
@@ -190,8 +194,11 @@ class LinearRegression(LightningModule, FittedWeights):
         check_overrides(self, self.options, overrides)
         data = load_dataset(self.trainer, self.options)
         problem = problem_for(data, self.options)
-        # The new run calls `build`, and fills in `schema`, `trained_on` and `record`.
-        self._run = Run(self, data, problem, overrides)
+        layer = prepare_layer(self, data, problem)  # This calls `build`.
+        self._run = Run(self, data, problem, layer, overrides)
+        self.schema = data.schema
+        self.trained_on = self._run.trained_on
+        self.record = self._run.record
         set_up_averaging_again(self)
 
     # ---- Using a fitted model
@@ -205,26 +212,34 @@ class LinearRegression(LightningModule, FittedWeights):
             options: Options of `Table`, such as `missing="mean"`. `keep` names columns of `data` to
                 copy into the result.
         """
+        self.fitted_hooks.check_rows_to_predict(data)
         return predict.predict_frame(self, data, level=interval, options=options)
 
     def to_terms(self, data: Any, **options: Any) -> pd.DataFrame:
         """Convert a frame or a file to the terms that `model(x)`, `to_linear()` and ONNX take."""
+        self.fitted_hooks.check_table()
         return predict.terms_frame(self, data, options=options)
 
     def to_linear(self) -> nn.Linear:
         """Return a plain float64 `nn.Linear` in the data's units, which predicts as `forward` does.
 
-        It lacks any absorbed effects, and a warning says so.
+        It lacks any absorbed effects and batch hooks, and a warning says so.
         """
-        warn_of(effects_left_out(self.fitted_schema.absorbed), stacklevel=2)
+        self._warn_of_what_exports_lack()
         return export.plain_layer(self.current_fit(), bias=self.linear.bias is not None)
 
     def to_onnx(self, file_path: Any = None, input_sample: Any = None, **kwargs: Any) -> Any:
         """Export to ONNX, by default with an input `x` and an output `y` of any number of rows."""
-        warn_of(effects_left_out(self.fitted_schema.absorbed), stacklevel=2)
+        self._warn_of_what_exports_lack()
         sample, arguments = export.onnx_arguments(self.current_fit(), input_sample, kwargs)
         with eval_mode(self):
+            if self.fitted_hooks.name:
+                return WithoutHooks(self).eval().to_onnx(file_path, sample, **arguments)
             return super().to_onnx(file_path, sample, **arguments)
+
+    def _warn_of_what_exports_lack(self) -> None:
+        effects = effects_left_out(self.fitted_schema.absorbed)
+        warn_of([*effects, *self.fitted_hooks.notes_on_terms()], stacklevel=3)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a run's folder for the command line. A folder with other content is refused."""
@@ -280,6 +295,15 @@ class LinearRegression(LightningModule, FittedWeights):
             raise InputError("The model has no weights yet: fit it, or load a checkpoint.")
         return self.schema
 
+    @property
+    def fitted_hooks(self) -> FittedHooks:
+        """What is known about the user's batch hooks in the last fit, if it had any."""
+        return FittedHooks.of(self.trained_on)
+
+    def input_schema(self) -> Schema:
+        """Return the schema by which rows are read: `schema`, unless batch hooks change them."""
+        return self.fitted_hooks.input_schema() or self.fitted_schema
+
     # ---- The other hooks of a fit, which `Run` handles
 
     @property
@@ -333,7 +357,7 @@ class LinearRegression(LightningModule, FittedWeights):
     def on_validation_epoch_start(self) -> None:
         self.evaluation.start_scoring(self)
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         batch = as_batch(batch)
         self.evaluation.score(self(batch.x), batch)
 
@@ -347,9 +371,9 @@ class LinearRegression(LightningModule, FittedWeights):
         self.evaluation.end_scoring(self, split="test")
 
     def on_predict_start(self) -> None:
-        self.evaluation.support_check = predict.make_support_check(self)
+        self.evaluation.start_predicting(self, predict.make_support_check(self))
 
-    def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         query = predict.as_query(batch)
         return predict.predict_query(self, query, check=self.evaluation.support_check)
 
@@ -389,3 +413,12 @@ class LinearRegression(LightningModule, FittedWeights):
     def __getstate__(self) -> dict[str, Any]:
         # A copy or a pickle leaves out the run, which holds all the training rows.
         return {**super().__getstate__(), "_run": None}
+
+
+def _check_float64(layer: nn.Linear) -> None:
+    """Refuse a model after `model.float()`, which can leave whitened weights no correct digit."""
+    if layer.weight.dtype != torch.float64:
+        raise InputError(
+            f"The model works in float64, but has been converted to {layer.weight.dtype}. Fit or "
+            "load it again, and convert its plain layer instead: `model.to_linear().float()`."
+        )

@@ -13,11 +13,12 @@ A subclass only says where the rows come from, in `load`, `load_for` and `querie
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
 from lightning import LightningDataModule
 
+from lit_linreg.data.batch_hooks import Copies, is_users_hook, name_hooks
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.engine.linalg.ranks import Ranks, raise_on_all_ranks
 from lit_linreg.engine.linalg.rows import Batch
@@ -31,6 +32,8 @@ from lit_linreg.engine.tables.split import Order, Split, SplitName
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Schema, with_fills
 from lit_linreg.errors import InputError, Note, counted
+
+T = TypeVar("T")
 
 
 class RowData(LightningDataModule):
@@ -112,9 +115,9 @@ class RowData(LightningDataModule):
         every epoch, and only the order of the batches changes.
         """
         batches = self.prepare().loaders["train"]
-        if isinstance(batches, Batches):
-            return batches.shuffled(self._epoch_seed)
-        return batches  # The analytic solver takes no steps, so its stream needs no shuffling.
+        if isinstance(batches, Batches):  # Only the analytic solver, with no steps, has a stream.
+            batches = batches.shuffled(self._epoch_seed)
+        return self._safe_from_hooks(batches)
 
     def val_dataloader(self) -> Iterable[Batch]:
         """Return the validation batches, of which there are none if `val_fraction` is 0.
@@ -125,7 +128,7 @@ class RowData(LightningDataModule):
             return self._batches_to_score("val")
         dataset = self.prepare()
         if dataset.val is not None:
-            return dataset.loaders["val"]
+            return self._safe_from_hooks(dataset.loaders["val"])
         # Our model turns validation off, but a Tuner asks for this loader before that, and warns
         # if its length is 0. So our model gets an empty loader that has no length.
         return [] if self._model is None else Reiterable(list)
@@ -140,17 +143,35 @@ class RowData(LightningDataModule):
 
     def predict_dataloader(self) -> Iterable[Query]:
         """Return every row, in the order of the input, as batches for `trainer.predict`."""
-        return self.queries(self._fitted_schema(), self._fitted_effects())
+        return self._safe_from_hooks(self.queries(self._fitted_schema(), self._fitted_effects()))
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
-        """Return the batch in the form that the module expects. It is on its device already."""
+        """Return the batch in the form that the module expects. It is on its device already.
+
+        Lightning calls this hook in place of the module's, so it calls a module's own one in turn.
+        """
+        batch = self._in_modules_form(batch)
+        module = None if self.trainer is None else self.trainer.lightning_module
+        if module is not None and is_users_hook(module, "transfer_batch_to_device"):
+            return module.transfer_batch_to_device(batch, device, dataloader_idx)
+        return batch
+
+    def _in_modules_form(self, batch: Any) -> Any:
         dtype = self._user_dtype
         if dtype is None:
             return batch
         if isinstance(batch, Query):
             return batch.x.to(dtype)
-        tensors = [batch.x, batch.y] if batch.weight is None else [batch.x, batch.y, batch.weight]
-        return tuple(tensor.to(dtype) for tensor in tensors)
+        if isinstance(batch, Batch):
+            batch = [batch.x, batch.y] if batch.weight is None else batch[:3]
+        elif not isinstance(batch, tuple | list):  # A hook has made another form of it.
+            return batch
+        return tuple(tensor.to(dtype) for tensor in batch)
+
+    def _safe_from_hooks(self, batches: Iterable[T]) -> Iterable[T]:
+        """Return copies of the batches if a user's hook will see them, and may write to them."""
+        has_hooks = self.trainer is not None and name_hooks(self.trainer, self)
+        return Copies(batches) if has_hooks else batches
 
     # Reading the rows
 
@@ -216,7 +237,8 @@ class RowData(LightningDataModule):
         if effects is not None:
             offsets = effects.offsets(storage.absorbed_ids, ranks.device)
             self.notes += offsets.notes
-        return storage.batches(span, Collator(schema, ranks, subtract_effects=offsets))
+        collate = Collator(schema, ranks, subtract_effects=offsets)
+        return self._safe_from_hooks(storage.batches(span, collate))
 
     def _choose_rows_to_score(self, storage: Storage, split: SplitName) -> range:
         """Return the positions in `storage` of the rows to score, and describe them in `scored`.
@@ -272,8 +294,8 @@ class RowData(LightningDataModule):
         if model is None or model.schema is None:
             return self.prepare().schema
         if self.missing == "mean":
-            return with_fills(model.schema, model.trained_on)
-        return model.schema
+            return with_fills(model.input_schema(), model.trained_on)
+        return model.input_schema()
 
     def _fitted_effects(self) -> Effects | None:
         return None if self._model is None else self._model.absorbed_effects()
@@ -318,6 +340,9 @@ class FittedModel(Protocol):
 
     schema: Schema | None
     trained_on: Identity
+
+    def input_schema(self) -> Schema:
+        """Return the schema by which rows are read for the model."""
 
     def absorbed_effects(self) -> Effects | None:
         """Return the fixed effects that the model has learned, if it absorbs any column."""

@@ -5,8 +5,7 @@ see each row exactly once, so they make their own passes over the loader's data.
 """
 
 import math
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from lit_linreg.data.batch_hooks import same_random_state
 from lit_linreg.engine.linalg.ranks import Ranks, raise_on_all_ranks
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.store.dataset import Dataset, SplitBlocks
@@ -27,21 +27,36 @@ from lit_linreg.engine.tables.split import SplitName
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError
 
+# Makes one pass over a split's loader, and yields its batches as the steps get them.
+Reading = Callable[[Iterable[Any], SplitName], Iterable[Any]]
 
-def dataset_from_loaders(name: str, train_loader: Any, val_loader: Any, ranks: Ranks) -> Dataset:
+
+def _as_it_is(loader: Iterable[Any], split: SplitName) -> Iterable[Any]:
+    return loader
+
+
+def dataset_from_loaders(
+    name: str, train_loader: Any, val_loader: Any, ranks: Ranks, through: Reading = _as_it_is
+) -> Dataset:
     """Return the rows of a user's loaders as a `Dataset`. Every rank must call this.
 
-    `name` is what reports call the data, and `val_loader` may be None. The first batch gives the
-    number of features and targets, and one pass over each loader counts its rows.
+    `name` is what reports call the data, and `val_loader` may be None. Every pass goes `through`
+    any batch hooks. The first batch gives the number of features and targets, and one pass over
+    each loader counts its rows.
     """
     with raise_on_all_ranks(ranks):
-        raw_batch = _first_batch(train_loader)
+        check_rereadable(train_loader)
+        raw_batch = _first_batch(through(train_loader, "train"))
         first = as_batch(raw_batch)
         schema = Schema.numbered(first.x.shape[1], first.y.shape[1])
-    splits: dict[SplitName, Rows] = {"train": _each_row_once(train_loader, schema, ranks)}
+    loaders: dict[SplitName, Any] = {"train": train_loader}
     if val_loader is not None and val_loader != []:
-        splits["val"] = _each_row_once(val_loader, schema, ranks)
-    sizes: dict[str, int] = {split: _count_rows(rows) for split, rows in splits.items()}
+        loaders["val"] = val_loader
+    splits = {
+        split: _each_row_once(loader, split, schema, ranks, through)
+        for split, loader in loaders.items()
+    }
+    sizes: dict[str, int] = {split: count_all_rows(rows) for split, rows in splits.items()}
     batch_size = sum(ranks.collect(len(first.x)))
     return Dataset(
         schema=schema,
@@ -59,13 +74,34 @@ def dataset_from_loaders(name: str, train_loader: Any, val_loader: Any, ranks: R
     )
 
 
+def check_one_loader(loaders: Any) -> None:
+    """Refuse a list or a dict of DataLoaders, whose batches Lightning would combine."""
+    members = list(loaders.values()) if isinstance(loaders, dict) else loaders
+    if isinstance(members, list | tuple) and any(isinstance(each, DataLoader) for each in members):
+        raise InputError(
+            "A fit takes one loader for training and one for validation, not a collection of "
+            "them. Join their data with torch's ConcatDataset, or call `trainer.validate` on each "
+            "after the fit."
+        )
+
+
+def check_rereadable(loader: Any) -> None:
+    """Refuse a training loader that one pass would use up."""
+    if isinstance(loader, Iterator):
+        raise InputError("The training data is read several times, so it cannot be an iterator.")
+
+
 def as_batch(batch: Any) -> Batch:
-    """Return a user's (x, y) or (x, y, weight) as a float64 `Batch`, and a `Batch` unchanged.
+    """Return a user's (x, y) or (x, y, weight), or a `Batch`, as a `Batch` of float64 matrices.
 
     An x or y of shape (rows,) becomes one column, of shape (rows, 1).
     """
     if isinstance(batch, Batch):
-        return batch
+        if _is_matrix(batch.x) and _is_matrix(batch.y):
+            return batch
+        # A batch hook has changed a shape or a dtype.
+        converted = as_batch((batch.x, batch.y))
+        return batch._replace(x=converted.x, y=converted.y)
     is_sequence = isinstance(batch, tuple | list) and len(batch) in (2, 3)
     if not is_sequence or not all(isinstance(part, Tensor) and part.ndim for part in batch):
         raise InputError("A batch must be tensors (x, y) or (x, y, weight), with rows first.")
@@ -79,22 +115,42 @@ def as_batch(batch: Any) -> Batch:
     return Batch(x=x, y=y, weight=weight)
 
 
+def without_weightless_rows(block: Batch) -> Batch:
+    """Return `block` less its rows of sample weight 0, after checking a user's weights."""
+    if block.weight is None:
+        return block
+    if not (block.weight >= 0).all():
+        raise InputError("A batch has a weight that is negative or missing.")
+    return block.take(block.weight > 0)
+
+
+def count_all_rows(rows: Rows) -> int:
+    """Count the rows of all the ranks, in one pass. Every rank must call this."""
+    with raise_on_all_ranks(rows.ranks):
+        own_rows = sum(len(block.x) for block in rows)
+    return sum(rows.ranks.collect(own_rows))
+
+
+def _is_matrix(values: Tensor) -> bool:
+    return values.ndim == 2 and values.dtype == torch.float64
+
+
 def _as_columns(values: Tensor) -> Tensor:
     values = values.double()
     return values[:, None] if values.ndim == 1 else values
 
 
 def _first_batch(loader: Iterable[Any]) -> Any:
-    if isinstance(loader, Iterator):
-        raise InputError("The training data is read several times, so it cannot be an iterator.")
-    with torch.random.fork_rng(devices=[]):  # Looking must not change the training's shuffle.
+    with same_random_state():
         first = next(iter(loader), None)
     if first is None:
         raise InputError("The training loader has no batches.")
     return first
 
 
-def _each_row_once(loader: Any, schema: Schema, ranks: Ranks) -> Rows:
+def _each_row_once(
+    loader: Any, split: SplitName, schema: Schema, ranks: Ranks, through: Reading
+) -> Rows:
     """Return the loader's rows as `Rows`, for this rank to sum over.
 
     Where the loader's dataset can be read by index, a new loader deals its rows out to the ranks in
@@ -112,7 +168,7 @@ def _each_row_once(loader: Any, schema: Schema, ranks: Ranks) -> Rows:
     elif _is_not_sharded_yet(loader):
         ranks = Ranks(device=ranks.device)  # Every rank has all the rows, and sums them alone.
     return Rows(
-        read=partial(_read_blocks, loader, ranks),
+        read=lambda: _read_blocks(through(loader, split), ranks),
         terms=len(schema.terms),
         targets=len(schema.targets),
         ranks=ranks,
@@ -142,18 +198,11 @@ def _is_not_sharded_yet(loader: Any) -> bool:
 def _read_blocks(loader: Iterable[Any], ranks: Ranks) -> Iterator[Batch]:
     """Yield the batches on this rank's device, with row numbers, less rows of sample weight 0."""
     seen = 0
-    with torch.random.fork_rng(devices=[]):  # Our passes must not change the training's shuffle.
+    with same_random_state():
         for batch in loader:
             block = as_batch(batch).apply(lambda tensor: tensor.detach().to(ranks.device))
             # The ranks take turns, so this rank's i-th row is row i * size + rank of the whole.
             positions = torch.arange(seen, seen + len(block.x), device=ranks.device)
             block = block._replace(row=positions * ranks.size + ranks.rank)
             seen += len(positions)
-            if block.weight is not None and not (block.weight >= 0).all():
-                raise InputError("A batch has a weight that is negative or missing.")
-            yield block if block.weight is None else block.take(block.weight > 0)
-
-
-def _count_rows(rows: Rows) -> int:
-    own_rows = sum(len(block.x) for block in rows)
-    return sum(rows.ranks.collect(own_rows))
+            yield without_weightless_rows(block)

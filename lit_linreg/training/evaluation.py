@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
+from lightning import Trainer
 from torch import Tensor
 
 from lit_linreg.data.base import RowData
@@ -13,7 +14,7 @@ from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.stats.diagnostics.extrapolation import SupportCheck
 from lit_linreg.engine.stats.scorer import OriginalUnits, Scorer
 from lit_linreg.engine.terms.fixed_effects import effects_left_out
-from lit_linreg.errors import Note, warn_of
+from lit_linreg.errors import InputError, Note, warn_of
 from lit_linreg.training import lightning_internals
 from lit_linreg.training.epoch_log import log_epoch, log_float64
 
@@ -40,14 +41,19 @@ class Evaluation:
         self.original_scores: dict[str, Tensor] = {}
         self.notes: list[Note] = []
         self.support_check: SupportCheck | None = None
+        self._hook_notes: list[Note] = []
         self._scorer: Scorer | None = None
         self._original_scorer: Scorer | None = None
 
     def start_scoring(self, model: LinearRegression) -> None:
         """Start the sums for one pass over validation or test rows."""
         schema = model.fitted_schema
+        trainer = model.trainer
+        if trainer.state.fn != "fit":
+            _check_one_loader(trainer)
+            self._hook_notes = model.fitted_hooks.check_evaluation(trainer)
         targets = len(schema.targets)
-        ranks = ranks_of(model.trainer)
+        ranks = ranks_of(trainer)
         loss = model.options.objective.make_loss()
         scale = model.record.loss_scale if loss.has_scale else None
         self._scorer = Scorer(targets, ranks, loss=loss, scale=scale)
@@ -90,6 +96,11 @@ class Evaluation:
         elif not model.trainer.sanity_checking:
             log_epoch(model, monitored)
 
+    def start_predicting(self, model: LinearRegression, support_check: SupportCheck | None) -> None:
+        """Check that the rows to predict suit the model, and start counting the doubtful ones."""
+        self._hook_notes = model.fitted_hooks.check_evaluation(model.trainer)
+        self.support_check = support_check
+
     def end_predicting(self, model: LinearRegression) -> None:
         """Warn of whatever was doubtful about the rows that were predicted."""
         notes = [] if self.support_check is None else self.support_check.notes()
@@ -103,5 +114,16 @@ class Evaluation:
         else:
             # A user's loader has no columns from which to look up absorbed effects.
             self.notes = [*effects_left_out(model.fitted_schema.absorbed), *further_notes]
+        self.notes += self._hook_notes
         if model.trainer.is_global_zero:
             warn_of(self.notes)
+
+
+def _check_one_loader(trainer: Trainer) -> None:
+    """Refuse several loaders, because the model keeps one set of `scores`."""
+    batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+    if len(batches) > 1:
+        call = "trainer.test" if trainer.testing else "trainer.validate"
+        raise InputError(
+            f"The model scores one loader at a time, not {len(batches)}. Call `{call}` on each."
+        )

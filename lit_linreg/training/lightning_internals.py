@@ -56,5 +56,10 @@ def leave_signals_alone(trainer: Trainer) -> None:
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = _nothing  # type: ignore[method-assign]
 
 
+def is_compiled(function: object) -> bool:
+    """Return whether `function` is a wrapper from `torch.compile`, as Lightning gives each step."""
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
 def _nothing() -> None:
     """Do nothing. A lambda would not do, because spawned ranks get the Trainer by pickle."""

@@ -4,21 +4,17 @@ We leave those parts alone: we do not set the learning rate of a user's optimize
 apply variance reduction to a user's loss.
 """
 
+import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
+from lit_linreg.training.lightning_internals import is_compiled
+
 # If a subclass overrides any of these, it may be minimising something other than our objective.
-OBJECTIVE_METHODS = (
-    "loss",
-    "forward",
-    "training_step",
-    "backward",
-    "on_before_batch_transfer",
-    "on_after_batch_transfer",
-)
+OBJECTIVE_METHODS = ("loss", "forward", "training_step", "backward")
 OPTIMIZER_METHODS = ("configure_optimizers", "optimizer_step")
 
 
@@ -28,7 +24,7 @@ class Overrides:
 
     Attributes:
         objective: The overridden method that may change what is minimised, such as `MyModel.loss`.
-            It is None if the objective is ours.
+            A batch hook counts only if it augments the steps. It is None if the objective is ours.
         optimizer: Whether the optimizer, its learning rate or its schedule is the user's. This can
             become true during the fit, for example when a callback changes the rate.
         averaging: Whether a callback replaces the weights by their average after the last epoch.
@@ -59,10 +55,12 @@ def find_overrides(model: LightningModule, base: type[LightningModule]) -> Overr
 def overridden(instance: object, base: type, names: Iterable[str]) -> str | None:
     """Return the first of the named methods that differs from `base`'s, as `Class.method`, or None.
 
-    A method counts whether a subclass replaced it or it was assigned to the instance.
+    A method counts whether a subclass replaced it or it was assigned to the instance. The wrapper
+    that `torch.compile` assigns does not count, because it computes the same.
     """
     for name in names:
-        if getattr(getattr(instance, name), "__func__", None) is not getattr(base, name):
+        method = inspect.unwrap(getattr(instance, name), stop=lambda each: not is_compiled(each))
+        if getattr(method, "__func__", None) is not getattr(base, name):
             return f"{type(instance).__name__}.{name}"
     return None
 

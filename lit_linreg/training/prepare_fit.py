@@ -6,27 +6,48 @@ from typing import Any
 from lightning import Trainer
 
 from lit_linreg.data.base import Needs, RowData
+from lit_linreg.data.batch_hooks import name_hooks
+from lit_linreg.data.hooked_rows import hook_our_dataset, hook_users_loaders
 from lit_linreg.data.ranks import ranks_of
-from lit_linreg.data.user_loader import dataset_from_loaders
+from lit_linreg.data.user_loader import check_one_loader, dataset_from_loaders
 from lit_linreg.engine.solvers.build import build_problem
 from lit_linreg.engine.solvers.problem import Problem
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.training import lightning_internals
-from lit_linreg.training.option_checks import check_data_options, check_problem_size
+from lit_linreg.training.hooked_model import FittedHooks
+from lit_linreg.training.option_checks import (
+    check_augmentation,
+    check_data_options,
+    check_problem_size,
+)
 from lit_linreg.training.options import Options
 
 
 def load_dataset(trainer: Trainer, options: Options) -> Dataset:
     """Read the rows that `trainer.fit` was given, from one of our DataModules or a user's loader.
 
-    Every rank must call this.
+    If the user has overridden a batch hook, the rows are what it makes of them. Every rank must
+    call this.
     """
     source = lightning_internals.training_source(trainer)
-    if not isinstance(source, RowData):
-        train_loader, val_loader = lightning_internals.fit_loaders(trainer)
-        return dataset_from_loaders(
-            type(source).__name__, train_loader, val_loader, ranks_of(trainer)
-        )
+    if isinstance(source, RowData):
+        data = _load_our_rows(trainer, source, options)
+    else:
+        data = _load_users_rows(trainer, source)
+    check_augmentation(data, options)
+    return data
+
+
+def _load_users_rows(trainer: Trainer, source: object) -> Dataset:
+    train_loader, val_loader = lightning_internals.fit_loaders(trainer)
+    check_one_loader(train_loader)
+    check_one_loader(val_loader)
+    if name_hooks(trainer, source):
+        return hook_users_loaders(trainer, source, train_loader, val_loader)
+    return dataset_from_loaders(type(source).__name__, train_loader, val_loader, ranks_of(trainer))
+
+
+def _load_our_rows(trainer: Trainer, source: RowData, options: Options) -> Dataset:
     check_data_options(trainer, options)
     needs = Needs(
         streamed=options.solver == "analytic",
@@ -34,6 +55,8 @@ def load_dataset(trainer: Trainer, options: Options) -> Dataset:
         penalised=options.objective.penalised,
     )
     data = source.prepare(needs)
+    if name_hooks(trainer, source):
+        data = hook_our_dataset(trainer, source, data)
     check_problem_size(data, options)
     return data
 
@@ -57,16 +80,22 @@ def problem_for(data: Dataset, options: Options) -> Problem:
 def describe_training_rows(trainer: Trainer, data: Dataset) -> dict[str, Any]:
     """Return what a model stores about its training rows, as `trained_on`.
 
-    The means can later fill in missing values. The rest, which only our own DataModules provide,
-    is the `Identity` that recognises the same rows and the same split.
+    The means can later fill in missing values. Our own DataModules add the `Identity` that
+    recognises the same rows and the same split, and any batch hooks add their description.
     """
     source = lightning_internals.training_source(trainer)
     identity = source.identity(data.provenance) if isinstance(source, RowData) else {}
+    hooks = {}
+    as_read = data  # Missing values are filled in before any hook sees them.
+    if data.hooked is not None:
+        hooks = FittedHooks.describe(data.hooked)
+        as_read = data.hooked.original or data
     return {
         "name": data.provenance.name,
-        "means": data.moments.x_mean.tolist(),
-        "target_means": data.moments.y_mean.tolist(),
+        "means": as_read.moments.x_mean.tolist(),
+        "target_means": as_read.moments.y_mean.tolist(),
         **identity,
+        **hooks,
     }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,24 +11,27 @@ import torch
 
 from lit_linreg.data.base import RowData
 from lit_linreg.engine.solvers.losses import HuberLoss, Loss, QuantileLoss, SquaredLoss
-from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
-from lit_linreg.engine.solvers.solve import solve_reference
+from lit_linreg.engine.solvers.problem import Fit, Problem
 from lit_linreg.engine.stats.convergence import HistoryEntry, Training
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.errors import InputError, Note, warn_of
 from lit_linreg.training import lightning_internals
 from lit_linreg.training.epoch_log import log_epoch
+from lit_linreg.training.layer import PreparedLayer
 from lit_linreg.training.options import Options
 from lit_linreg.training.overrides import Overrides
-from lit_linreg.training.prepare_fit import describe_training_rows, skip_absent_validation
+from lit_linreg.training.prepare_fit import (
+    describe_training_rows,
+    load_dataset,
+    skip_absent_validation,
+)
 from lit_linreg.training.record import Record
 from lit_linreg.training.saving import complete_checkpoints
 from lit_linreg.training.sgd.advice import advice
 from lit_linreg.training.sgd.descent import Descent
 from lit_linreg.training.sgd.lasso import LassoDescent
 from lit_linreg.training.sgd.robust import HuberDescent, QuantileDescent
-from lit_linreg.training.whitening import Coordinates, make_coordinates
 
 if TYPE_CHECKING:
     from lit_linreg.model import LinearRegression
@@ -44,8 +48,8 @@ class Run:
     """One call of `trainer.fit` on a `LinearRegression`, whose hooks each call a method here.
 
     A run deals with the Trainer: it counts epochs, logs, and asks it to stop. The mathematics of
-    SGD is in its `descent`. What must outlive the fit goes into the model's `record`. Making a run
-    also gives the model its layer. Every rank must make the same calls.
+    SGD is in its `descent`. What must outlive the fit goes into the model's `record`. Every rank
+    must make the same calls.
 
     Attributes:
         problem: The objective on the training rows.
@@ -53,37 +57,34 @@ class Run:
         descent: The control of SGD.
         solution: The analytic solution if `solver="analytic"`, where it becomes the layer's
             weights. It is None under SGD, which must never see it.
-        record: The model's `Record`, which this run keeps up to date.
+        record: The `Record` for the model, which this run keeps up to date.
+        trained_on: The description of the training rows for the model to keep.
     """
 
     def __init__(
-        self, model: LinearRegression, data: Dataset, problem: Problem, overrides: Overrides
+        self,
+        model: LinearRegression,
+        data: Dataset,
+        problem: Problem,
+        layer: PreparedLayer,
+        overrides: Overrides,
     ) -> None:
         self._model = model
         self._trainer = model.trainer
         self.problem = problem
         self.options = model.options
         self.uses_sgd = self.options.solver == "sgd"
-        self.solution: ReferenceSolution | None = None
-        if not self.uses_sgd:
-            self.solution = solve_reference(problem, data.train)
+        self.solution = layer.solution
 
-        coordinates = self._choose_coordinates()
-        keeps_layer = self._can_keep_layer(data, coordinates)
-        if not keeps_layer:
-            model.build(coordinates, bias=problem.bias)
-            self._initialise_layer()
-
-        trained_on = describe_training_rows(self._trainer, data)
-        continues = keeps_layer and model.trained_on == trained_on
+        self.trained_on = describe_training_rows(self._trainer, data)
+        continues = not layer.is_new and model.trained_on == self.trained_on
         self.record = Record.for_new_fit(
             data, problem, epochs=model.epochs if continues else 0, uses_sgd=self.uses_sgd
         )
         if self.solution is not None and self.solution.scale is not None:
             self.record.loss_scale = self.solution.scale
-        model.record = self.record
-        model.schema = data.schema
-        model.trained_on = trained_on
+        if data.hooked is not None and data.hooked.augments:
+            overrides = replace(overrides, objective=overrides.objective or data.hooked.name)
 
         descent_class = LassoDescent if problem.lasso.any() else DESCENTS[type(problem.loss)]
         self.descent = descent_class(
@@ -93,7 +94,7 @@ class Run:
             overrides=overrides,
             layer=model.linear,
             scaling=model.scaling,
-            coordinates=coordinates,
+            coordinates=layer.coordinates,
         )
         # Lightning's Tuner calls the hooks of its trial steps before the fit has started.
         self._started = False
@@ -103,35 +104,6 @@ class Run:
         self._rows_per_second = 0.0
         self._users_min_epochs = self._trainer.min_epochs
         self._users_min_steps = self._trainer.min_steps
-
-    def _choose_coordinates(self) -> Coordinates:
-        """Return the coordinates in which the layer will hold its weights."""
-        method = self.options.scaling if self.uses_sgd else "none"
-        if method == "whiten" and self.problem.lasso.any():
-            # A lasso needs exact zeros, and a whitened zero is not zero in the data's units.
-            method = "standardize"
-        return make_coordinates(self.problem, method)
-
-    def _can_keep_layer(self, data: Dataset, coordinates: Coordinates) -> bool:
-        """Return whether SGD can go on from the current layer: same terms, bias and coordinates."""
-        model = self._model
-        if not self.uses_sgd or model.schema != data.schema:
-            return False
-        same_bias = (model.linear.bias is not None) == self.problem.bias
-        return same_bias and model.scaling.holds(coordinates)
-
-    @torch.no_grad()
-    def _initialise_layer(self) -> None:
-        """Set the starting weights. Unscaled SGD keeps `nn.Linear`'s random ones, as is usual."""
-        layer = self._model.linear
-        if self.solution is not None:
-            layer.weight.copy_(self.solution.fit.weight)
-            if layer.bias is not None:
-                layer.bias.copy_(self.solution.fit.bias)
-        elif self.options.scaling != "none":
-            # In centred coordinates, all zeros predict the mean of the target.
-            for parameter in layer.parameters():
-                parameter.zero_()
 
     # ---- The hooks, in the order in which Lightning calls them
 
@@ -167,8 +139,8 @@ class Run:
             return
         self.descent.options = options
         source = lightning_internals.training_source(self._trainer)
-        if isinstance(source, RowData):
-            self.descent.use_batches(source.prepare())  # A Tuner may have changed the batch size.
+        if isinstance(source, RowData) and source.prepare().batch_size != self.data.batch_size:
+            self.descent.use_batches(load_dataset(self._trainer, options))  # A Tuner changed it.
         # This cannot wait for the first epoch, because a resumed run may have no epochs left.
         self._take_snapshot()
 

@@ -3,13 +3,11 @@
 We assume nothing about the module's layers. We find its weight and bias by calling it.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from lightning import LightningModule, Trainer
-from torch import Tensor, nn
+from torch import Tensor
 
+from lit_linreg.data.batch_hooks import eval_mode
 from lit_linreg.engine.linalg.ranks import raise_on_all_ranks
 from lit_linreg.engine.solvers.problem import Fit
 from lit_linreg.engine.stats.convergence import HistoryEntry, Training
@@ -149,15 +147,3 @@ class AffineReader:
         if not isinstance(output, Tensor) or output.numel() != rows * self._targets:
             raise InputError(f"{wanted}.")
         return output.reshape(rows, self._targets).double().cpu()
-
-
-@contextmanager
-def eval_mode(module: nn.Module) -> Iterator[None]:
-    """Put a module in eval mode, and afterwards give each submodule back the mode that it had."""
-    modes = {submodule: submodule.training for submodule in module.modules()}
-    module.eval()
-    try:
-        yield
-    finally:
-        for submodule, training in modes.items():
-            submodule.training = training

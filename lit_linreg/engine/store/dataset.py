@@ -46,6 +46,25 @@ class Absorbed:
     ids: list[Ids]
 
 
+@dataclass(frozen=True)
+class Hooked:
+    """What a user's batch hooks have done to the rows of a `Dataset`.
+
+    Attributes:
+        name: The hooks, as `Class.method`.
+        changes_terms: Whether they change the terms of any training row.
+        changes_targets: Whether they change its targets.
+        augments: Whether the training steps get further changes, such as noise, that the rows lack.
+        original: The data before the hooks, or None if it comes from a user's loader.
+    """
+
+    name: str
+    changes_terms: bool
+    changes_targets: bool
+    augments: bool
+    original: "Dataset | None"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
     """The training, validation and test rows of one fit, and what is known about them.
@@ -74,6 +93,7 @@ class Dataset:
         has_row_numbers: Whether each row's position in the input is known. A user's sampler may
             hide it.
         gives_vectors: Whether a user's loader gives its single feature the shape (rows,).
+        hooked: What the user's batch hooks have done to the rows, or None if there are none.
     """
 
     schema: Schema
@@ -94,6 +114,7 @@ class Dataset:
     absorbed: Absorbed | None = None
     has_row_numbers: bool = True
     gives_vectors: bool = False
+    hooked: Hooked | None = None
 
     @cached_property
     def moments(self) -> Moments:

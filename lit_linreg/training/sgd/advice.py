@@ -12,16 +12,17 @@ from lit_linreg.training.sgd.descent import Descent
 
 # If the learning rate was halved more often than this, we suspect the user's loader.
 MAX_HALVINGS = 5
+# Weights with a larger gap than this are nearer to a constant prediction than to the best fit.
+LITTLE_LEARNED = 0.5
+# Below this gap, the learning rate has evidently suited a user's loss.
+NEARLY_THE_SAME = 1e-3
 
 
 def advice(descent: Descent, trainer: Trainer, last_lr: float) -> str:
     """Return a few sentences that say why SGD stopped short, and which flags would help."""
     options = descent.options
     if descent.overrides.objective is not None:
-        return (
-            f"That is to be expected if {descent.overrides.objective} sets another loss than "
-            f"{descent.problem.loss.description}, which it is being compared with."
-        )
+        return _own_objective(descent, last_lr)
     if descent.should_stop and options.tolerance > DEFAULT_TOLERANCE:
         return f"It stopped at --model.tolerance {options.tolerance:g}; try {DEFAULT_TOLERANCE:g}."
     if descent.should_stop:
@@ -73,6 +74,36 @@ def what_stopped(trainer: Trainer) -> str:
     if any(isinstance(each, EarlyStopping) for each in callbacks):
         return "EarlyStopping ended it: to go on for longer, raise its patience or leave it out."
     return "A callback ended it."
+
+
+def _own_objective(descent: Descent, last_lr: float) -> str:
+    """Return the advice for a user's objective, whose minimum and best rate we do not know."""
+    name = descent.overrides.objective
+    ours = descent.problem.loss.description
+    hooked = descent.data.hooked
+    if hooked is not None and hooked.name == name:
+        return (
+            f"Some gap is to be expected, because {name} augments the rows in training, and it is "
+            f"being compared with {ours} on the rows as validation sees them."
+        )
+    if descent.gap > LITTLE_LEARNED:
+        opening = f"It has learned little of what {ours} finds, which it is being compared with."
+    else:
+        opening = (
+            f"Some gap is to be expected if {name} sets another loss than {ours}, which it is "
+            "being compared with."
+        )
+    unchecked = f"{opening} Whether it has reached the minimum of its own loss is not checked"
+    if descent.gap < NEARLY_THE_SAME:
+        return f"{unchecked}."
+    if not descent.owns_lr or descent.options.lr != "auto":
+        return f"{unchecked}, so try other rates than {last_lr:.2g}."
+    residual = float(descent.problem.moments.y_variance.max().sqrt())
+    return (
+        f"{unchecked}. The automatic rate is for {descent.rate_is_for}, and may be far too low or "
+        f"too high for {name}. Scale your loss to be about as large as that one for a residual of "
+        f"{residual:.2g}, or set --model.lr."
+    )
 
 
 def _has_run_out(timer: Timer) -> bool:

@@ -293,6 +293,8 @@ class Descent:
         loss = float(gradient.objective.mean())
         outcome = f"grew to {loss:.3g}" if math.isfinite(loss) else "is no longer finite"
         opening = f"SGD diverged in epoch {epochs}: the loss {outcome}"
+        if self.overrides.objective is not None:
+            return f"{opening}. {self._own_objective_remedy()}"
         stable = f"{0.95 * self.stable_lr * 0.5**self.halvings:.2g}"
         if not self.owns_lr:
             return f"{opening}. Lower the optimizer's rate: plain SGD is stable here at {stable}."
@@ -301,6 +303,26 @@ class Descent:
             f"--model.lr {stable}. The defaults, --model.scaling whiten --model.lr auto, need no "
             "tuning."
         )
+
+    def _own_objective_remedy(self) -> str:
+        """Return what to try when a user's objective diverges, whose stable rate is not known."""
+        residual = float(self.problem.moments.y_variance.max().sqrt())
+        overflow = (
+            f"Check that {self.overrides.objective} and its gradient stay finite for residuals of "
+            f"{residual:.2g} and more."
+        )
+        if not self.owns_lr or self._last_lr_set is None:
+            return f"{overflow} If they do, lower the optimizer's rate."
+        lower = f"{overflow} If they do, try --model.lr {self._last_lr_set / 10:.1g} or less"
+        if self.options.lr != "auto":
+            return f"{lower}."
+        return f"{lower}: the automatic rate, {self._last_lr_set:.2g}, is for {self.rate_is_for}."
+
+    @property
+    def rate_is_for(self) -> str:
+        """The loss that the automatic learning rate suits, in words."""
+        loss = self.problem.loss
+        return "the squared error" if loss.is_quadratic else loss.description
 
     # ---- How far SGD has come, as of the last snapshot
 
