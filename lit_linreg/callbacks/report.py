@@ -100,8 +100,8 @@ class Report(Callback):
                 logger.log_hyperparams(hparams)
             elif trainer.is_global_zero:
                 # The logger's own method would also log a value for each metric that is absent.
-                for summary in tensorboard.hparams_summaries(hparams):
-                    logger.experiment.file_writer.add_summary(summary)
+                for entry in tensorboard.hparams_summaries(hparams):
+                    logger.experiment.file_writer.add_summary(entry)
                 logger.hparams.update(hparams)
                 Path(logger.log_dir, logger.NAME_HPARAMS_FILE).unlink(missing_ok=True)
             logger.save()
