@@ -42,8 +42,8 @@ def is_users_hook(owner: object, hook: str) -> bool:
     """Return whether `owner` has a version of `hook` that neither Lightning nor we wrote."""
     if owner is None:
         return False
-    package, _, _ = getattr(getattr(owner, hook), "__module__", "").partition(".")
-    return package not in ("lightning", "lit_linreg")
+    defined_in = getattr(getattr(owner, hook), "__module__", None) or ""
+    return not defined_in.startswith(("lightning.", "lit_linreg."))
 
 
 def name_hooks(trainer: Trainer, source: object) -> str:
@@ -81,7 +81,7 @@ class BatchHooks:
         )
         self._first_owner: Any = source if is_first_hook_of_data else self._module
         self.name = name_hooks(trainer, source)
-        # A hook may use the module's buffers, which Lightning converts and moves only after `setup`.
+        # A hook may use the module's buffers, which Lightning converts and moves after `setup`.
         trainer.precision_plugin.convert_module(self._module).to(self._ranks.device)
 
         self.augments = not self._are_row_wise(batches, stage="train")

@@ -71,6 +71,7 @@ def hook_our_dataset(trainer: Trainer, source: object, data: Dataset) -> Dataset
         batch_rows=sizes["train"] / data.steps,
         is_streamed=False,  # A stream is scored in another thread, where hooks must not run.
         train_gram=None,
+        level_rows=None if changes.terms.any else data.level_rows,
     )
     return _describe_hooks(hooked, hooks, batches, changes, original=data)
 

@@ -80,7 +80,7 @@ def test_the_analytic_solver_on_parquet_needs_no_cache(errors, ridge):
     streamed = analytic(large("t.parquet"), errors, ridge=ridge)
     held = analytic(in_memory(), errors, ridge=ridge)
     assert not Path("kept").exists()
-    close(streamed.to_frame().iloc[:, 2:], held.to_frame().iloc[:, 2:], 1e-8)
+    close(streamed.to_frame().loc[:, "sgd":"upper"], held.to_frame().loc[:, "sgd":"upper"], 1e-8)
     close(streamed.analytic.test.mae, held.analytic.test.mae)
 
 
@@ -130,7 +130,7 @@ def test_plain_numbers_in_text_need_no_cache(monkeypatch):
     streamed = analytic(large(drop="sold"))
     held = analytic(in_memory(drop="sold"))
     assert not list(Path("kept").iterdir())
-    close(streamed.to_frame().iloc[:, 2:], held.to_frame().iloc[:, 2:], 1e-8)
+    close(streamed.to_frame().loc[:, "sgd":"upper"], held.to_frame().loc[:, "sgd":"upper"], 1e-8)
     close(streamed.analytic.test.mae, held.analytic.test.mae)
 
 
@@ -247,7 +247,7 @@ def test_a_whole_table_is_summed_as_it_is_checked(path, gap_in_row, monkeypatch)
     monkeypatch.setattr(Source, "chunks", counted_chunks)
     monkeypatch.setattr(moments, "SMALL_ENTRIES", 0)  # Small tables would be solved by QR.
     streamed = analytic(Table(path, "price", memory_mb=0.01, **options))
-    close(streamed.to_frame().iloc[:, 2:], held.to_frame().iloc[:, 2:], 1e-8)
+    close(streamed.to_frame().loc[:, "sgd":"upper"], held.to_frame().loc[:, "sgd":"upper"], 1e-8)
     passes = len(made)
     made.clear()
     monkeypatch.setattr(EarlySums, "possible", False)
