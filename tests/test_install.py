@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from scripts import lowest_versions
 from scripts import start as starter
 from tests.support import ROOT, close, finish, saved, start
 
@@ -56,3 +57,11 @@ def test_start_falls_back_where_the_pins_have_no_wheels(monkeypatch, has_wheel, 
     if message is None:
         assert installed[-1][-2:] == ("--editable", ".")
         assert ("--constraint" in installed[-1]) == has_wheel(["--constraint"])
+
+
+def test_the_check_of_lowest_versions_replaces_only_a_virtual_environment():
+    Path("mine").mkdir()
+    Path("mine/notes.txt").write_text("mine")
+    with pytest.raises(SystemExit, match="not a virtual environment"):
+        lowest_versions.make_environment(Path("mine"))
+    assert Path("mine/notes.txt").exists()
