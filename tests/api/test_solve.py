@@ -57,7 +57,7 @@ def test_polynomials_keep_every_digit(degree, noise):
 
 
 def test_a_large_ill_conditioned_problem_keeps_every_digit():
-    x = np.tile(np.arange(21.0)[:, None] ** np.arange(1, 6), (3000, 1))
+    x = np.tile(np.arange(21)[:, None] ** np.arange(1, 6), (3000, 1)).astype(float)
     y = 1 + x.sum(1) + 1e6 * np.repeat([1, -1], len(x) // 2)  # the residuals cancel exactly
     close(answer(solve(x, y)), np.ones(6), 3e-15)
 

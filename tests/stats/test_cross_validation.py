@@ -1,6 +1,8 @@
 """Cross-validation, against a plain loop over scikit-learn's folds."""
 
+from functools import partial
 from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -35,7 +37,9 @@ def either_method(request, monkeypatch):
 def their_folds(split, count=5, rows=None):
     rows = np.arange(ROWS) if rows is None else rows
     if split == "group":
-        folds = GroupKFold(count).split(rows, groups=KEYS["group"][rows])
+        # Older versions of scikit-learn leave the order of equally large groups to the CPU.
+        with mock.patch.object(np, "argsort", partial(np.argsort, kind="stable")):
+            folds = list(GroupKFold(count).split(rows, groups=KEYS["group"][rows]))
     elif split == "time":
         rows = rows[np.argsort(KEYS["time"][rows])]
         folds = TimeSeriesSplit(count).split(rows)

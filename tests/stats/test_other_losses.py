@@ -33,9 +33,8 @@ def test_a_quantiles_scores():
     scores = results.analytic.test
     close([*scores.pinball, *scores.below], [pinball, np.average(residual < 0, weights=test.w)])
     close(results.analytic.objective, results.analytic.train.pinball)
-    close(
-        results.baseline.bias, np.quantile(train.price, 0.8, weights=train.w, method="inverted_cdf")
-    )
+    repeated = train.price.repeat(train.w.astype(int))  # The weights are whole numbers.
+    close(results.baseline.bias, np.quantile(repeated, 0.8, method="inverted_cdf"))
     assert "best constant" in str(results)
 
 

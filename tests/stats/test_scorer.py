@@ -42,8 +42,9 @@ def test_fits_side_by_side_are_scored_with_their_absorbed_effects():
     y, offset, first, second = torch.from_numpy(np.random.default_rng(0).normal(size=(4, 30, 2)))
     scorer = Scorer(2, Ranks(), fits=2)
     scorer.add(torch.cat([first, second], dim=1), Batch(x=y, y=y, offset=offset))
+    actual = (y + offset).numpy()
     wanted = [
-        metrics.r2_score(y + offset, predicted + offset, multioutput="raw_values")
+        metrics.r2_score(actual, (predicted + offset).numpy(), multioutput="raw_values")
         for predicted in (first, second)
     ]
     close(scorer.compute()["r2"], np.concatenate(wanted))
