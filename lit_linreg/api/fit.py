@@ -106,7 +106,7 @@ def _check_order(data: Any, target: Any) -> None:
     """Refuse a formula or a column's name that comes before the table, as it does in R's `lm`."""
     if not isinstance(data, str) or _exists(data):
         return
-    is_frame = hasattr(target, "columns")
+    is_frame = isinstance(target, dict) or hasattr(target, "columns")
     is_formula = "~" in data[1:]  # A leading ~ is the home folder.
     if is_frame or (is_formula and _exists(target) and not is_npy(target)):
         raise InputError(f"fit takes the table first, and then the target: fit(data, {data!r}).")

@@ -73,7 +73,11 @@ class FolderLogger(TensorBoardLogger):
     """The default logger, which writes TensorBoard's event file directly into `folder`."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__(save_dir=folder, name="", version="", default_hp_metric=False)
+        # A signal can interrupt the call that wakes TensorBoard's writer thread. The process then
+        # cannot exit until that thread's next flush, which by default is up to two minutes away.
+        super().__init__(
+            save_dir=folder, name="", version="", default_hp_metric=False, flush_secs=1
+        )
 
     @property
     def log_dir(self) -> str:

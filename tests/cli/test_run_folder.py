@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import lit_linreg
 from lit_linreg import AnalyticSolution, InputError, LinearRegression, Table
 from lit_linreg.callbacks import Report
+from lit_linreg.cli.fit import FolderLogger
 from lit_linreg.engine.report import folder
 from lit_linreg.engine.report.plots import figures
 from tests.support import ROOT, houses, saved, trainer
@@ -116,6 +118,18 @@ def test_a_dollar_sign_in_the_folders_name_is_no_variable(lit, refused, monkeypa
     assert len(list(Path("in_$USD").glob("events.*"))) == 1
     assert "tensorboard --logdir 'in_$USD'" in out
     assert "--ckpt_path 'in_$USD/model.ckpt'" in refused(f"{FIT} --run_dir in_$USD")
+
+
+@pytest.mark.slow
+def test_the_log_closes_soon_although_a_signal_has_lost_the_writers_wake_up(monkeypatch):
+    logger = FolderLogger(Path("run"))
+    events = logger.experiment.file_writer.event_writer._async_writer._byte_queue
+    while not events.not_empty._waiters:  # Wait until the writer thread sleeps.
+        time.sleep(0.001)
+    monkeypatch.setattr(events.not_empty, "notify", lambda: None)
+    start = time.monotonic()
+    logger.finalize("failed")
+    assert time.monotonic() - start < 30  # By default it would take 120 seconds.
 
 
 @pytest.fixture
