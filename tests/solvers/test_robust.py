@@ -73,6 +73,28 @@ def test_a_quantile_is_the_linear_programs(rows, level, bias):
     close(ours.baseline, pinball(y - best_constant, w, level))
 
 
+@pytest.mark.parametrize(
+    ("seed", "rows", "terms", "level"),
+    [
+        (138, 200, 1, 0.95),
+        (683, 200, 1, 0.95),
+        (93, 200, 3, 0.95),
+        (28, 200, 3, 0.5),
+        (26, 6000, 3, 0.95),
+    ],
+)
+def test_a_row_of_great_leverage_does_not_make_the_steps_cycle(seed, rows, terms, level):
+    random = np.random.default_rng(seed)
+    x = random.lognormal(0, 3, (rows, terms))
+    y = x.sum(1) * random.lognormal(0, 1, rows) * (random.random(rows) >= 0.6)
+    ours = reference(x, y, loss="quantile", quantile=level)
+    ones = np.ones(rows)
+    residual = y - x @ ours.fit.weight[0].numpy() - float(ours.fit.bias)
+    close(pinball(residual, ones, level), least_pinball(np.column_stack([ones, x]), y, ones, level))
+    assert ours.duality_gap < 1e-11
+    assert ours.passes < 100
+
+
 def awkward(name):
     random = np.random.default_rng(0)
     x = random.normal(size=(5000, 3))

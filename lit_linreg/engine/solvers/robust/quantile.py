@@ -10,8 +10,8 @@ The dual bound is always computed on all the rows.
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +39,10 @@ SLOW_SHRINKING = 0.2
 FAST_SHRINKING = 0.03
 # A line search tries these multiples of the Newton step, all in one pass.
 STEP_LENGTHS = (0.001, 0.01, 0.05, 0.15, 0.3, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0)
+# It accepts a length once any overshoot can undo at most this share of the objective's fall.
+MAX_UNDONE_SHARE = 0.5
+# It narrows the interval around the minimum at most this often.
+MAX_NARROWINGS = 12
 # A residual within this many times the smoothing may still change its sign.
 BAND = 30
 # For the dual point, a residual beyond this many times the smoothing gets the exact slope.
@@ -192,15 +196,45 @@ def _measure(data: TargetRows, loss: QuantileLoss, theta: Tensor, smoothing: flo
     )
 
 
-def _line_search(data: TargetRows, loss: QuantileLoss, point: _Point, zoom: float = 1.0) -> float:
-    """Return the multiple of the Newton step that minimises the smoothed objective.
+def _line_search(data: TargetRows, loss: QuantileLoss, point: _Point) -> float:
+    """Return a multiple of the Newton step that nearly minimises the smoothed objective.
 
-    One pass finds the slope at each of `zoom` * `STEP_LENGTHS`, and the minimum is interpolated
-    where the slope changes its sign. If it never does, the longest of them is returned.
+    One pass finds the slope at each of `STEP_LENGTHS`, and the minimum is interpolated where the
+    slope changes its sign. If it never does, the longest of them is returned.
+
+    The slope jumps where an influential row changes sides, so the interpolated length can overshoot
+    and raise the objective, and such steps can cycle for ever. Further passes therefore narrow the
+    interval around the minimum, until convexity proves that the objective falls.
     """
+    lengths = [0.0, *STEP_LENGTHS]
+    descents = [point.decrement, *_descents(data, loss, point, lengths[1:])]
+    sure_fall = 0.0  # The least that the objective falls by, up to the start of the interval.
+    for _ in range(MAX_NARROWINGS):
+        end = next((at for at in range(1, len(lengths)) if descents[at] < 0), None)
+        if end is None:
+            return lengths[-1]
+        start = end - 1
+        sure_fall += sum(descents[at + 1] * (lengths[at + 1] - lengths[at]) for at in range(start))
+        share = descents[start] / (descents[start] - descents[end])
+        beyond_start = share * (lengths[end] - lengths[start])
+        possible_rise = -descents[end] * beyond_start
+        if possible_rise <= MAX_UNDONE_SHARE * sure_fall:
+            return lengths[start] + beyond_start
+        if lengths[start] == 0:  # Even the shortest length is too long, perhaps by far.
+            inner = [lengths[end] * length / (2 * STEP_LENGTHS[-1]) for length in STEP_LENGTHS]
+        else:
+            inner = np.linspace(lengths[start], lengths[end], len(STEP_LENGTHS) + 2)[1:-1].tolist()
+        lengths = [lengths[start], *inner, lengths[end]]
+        descents = [descents[start], *_descents(data, loss, point, inner), descents[end]]
+    return lengths[0]
+
+
+def _descents(
+    data: TargetRows, loss: QuantileLoss, point: _Point, lengths: list[float]
+) -> list[float]:
+    """Return how fast the smoothed objective falls at each multiple of the step, in one pass."""
     device = data.ranks.device
-    lengths = zoom * torch.tensor([0, *STEP_LENGTHS], dtype=torch.float64)
-    tried = lengths[1:, None].to(device)
+    tried = torch.tensor(lengths, dtype=torch.float64)[:, None].to(device)
     step = point.step.to(device)
     scale = zeros(device=device) + point.smoothing
 
@@ -209,13 +243,8 @@ def _line_search(data: TargetRows, loss: QuantileLoss, point: _Point, zoom: floa
         residuals = piece.residual(point.theta) - tried * change  # (lengths, n)
         return loss.slope(residuals, scale) @ (change * piece.share)
 
-    descents = [point.decrement, *data.sum(summand, shape=(len(STEP_LENGTHS),)).tolist()]
-    if descents[1] < 0 and zoom > 1e-30:  # Even the shortest length is too long.
-        return _line_search(data, loss, point, zoom=zoom * STEP_LENGTHS[0])
-    for place, (before, after) in enumerate(pairwise(descents)):
-        if after < 0:
-            return float(torch.lerp(lengths[place], lengths[place + 1], before / (before - after)))
-    return float(lengths[-1])
+    descents: list[float] = data.sum(summand, shape=(len(lengths),)).tolist()
+    return descents
 
 
 def _gather_near_rows(data: TargetRows, point: _Point, count: int) -> TargetRows:
