@@ -69,7 +69,8 @@ def test_a_quantile_is_the_linear_programs(rows, level, bias):
     residual = y - x @ ours.fit.weight[0].numpy() - float(ours.fit.bias)
     close([pinball(residual, w, level), *ours.objective], least_pinball(design, y, w, level))
     assert ours.duality_gap < 1e-11
-    best_constant = np.quantile(y, level, weights=w, method="inverted_cdf")
+    order = np.argsort(y)
+    best_constant = y[order][np.searchsorted(np.cumsum(w[order]), level * w.sum())]
     close(ours.baseline, pinball(y - best_constant, w, level))
 
 
