@@ -121,7 +121,7 @@ class FoldMoments:
                 continue
         return cls(parts)
 
-    def held_out(self, part: int) -> Moments:
+    def moments_to_score(self, part: int) -> Moments:
         """Return the moments on which the fold that holds out `part` is scored."""
         return self.recoded.get(part, self.parts[part])
 

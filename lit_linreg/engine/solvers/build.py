@@ -136,7 +136,7 @@ def _lasso_terms(problem: Problem) -> Tensor:
 def _ridge_folds(folds: FoldMoments, objective: Objective) -> list[tuple[Problem, Moments]]:
     """Return each fold's training problem, and the moments of the rows that it is scored on."""
     return [
-        (_initial_problem(training, objective), folds.held_out(held_out))
+        (_initial_problem(training, objective), folds.moments_to_score(held_out))
         for training, (_, held_out) in zip(folds.training, folds.splits(), strict=True)
     ]
 

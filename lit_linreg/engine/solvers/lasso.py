@@ -176,7 +176,9 @@ def search_lasso(problem: Problem, held_out: Moments | FoldMoments) -> tuple[Ten
     if isinstance(held_out, FoldMoments):
         parts = held_out.parts
         folds = [
-            _Fold.of([parts[part] for part in training], held_out.held_out(scored), problem.bias)
+            _Fold.of(
+                [parts[part] for part in training], held_out.moments_to_score(scored), problem.bias
+            )
             for training, scored in held_out.splits()
         ]
         criterion = f"MSE over {len(folds)} folds"
