@@ -38,7 +38,7 @@ from lit_linreg.engine.solvers.objective import Standardize, Strength
 from lit_linreg.engine.solvers.problem import Fit
 from lit_linreg.engine.stats.inference.infer import Uncertainty
 from lit_linreg.engine.terms.fixed_effects import Effects, effects_left_out
-from lit_linreg.engine.terms.schema import Schema
+from lit_linreg.engine.terms.schema import Schema, without_fills
 from lit_linreg.errors import InputError, warn_of
 from lit_linreg.serving import export, predict, run_files
 from lit_linreg.serving.predict import as_features
@@ -304,6 +304,11 @@ class LinearRegression(LightningModule, FittedWeights):
         """Return the schema by which rows are read: `schema`, unless batch hooks change them."""
         return self.fitted_hooks.input_schema() or self.fitted_schema
 
+    def forget_fills(self) -> None:
+        """Leave missing values missing from now on, even if the fit filled them in."""
+        self.schema = without_fills(self.fitted_schema)
+        self.trained_on = self.fitted_hooks.without_fills(self.trained_on)
+
     # ---- The other hooks of a fit, which `Run` handles
 
     @property
@@ -374,6 +379,7 @@ class LinearRegression(LightningModule, FittedWeights):
         self.evaluation.start_predicting(self, predict.make_support_check(self))
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        self.evaluation.check_query(self, batch)
         query = predict.as_query(batch)
         return predict.predict_query(self, query, check=self.evaluation.support_check)
 

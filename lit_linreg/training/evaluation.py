@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning import Trainer
@@ -17,6 +17,7 @@ from lit_linreg.engine.terms.fixed_effects import effects_left_out
 from lit_linreg.errors import InputError, Note, warn_of
 from lit_linreg.training import lightning_internals
 from lit_linreg.training.epoch_log import log_epoch, log_float64
+from lit_linreg.training.hooked_model import check_hooked_query
 
 if TYPE_CHECKING:
     from lit_linreg.model import LinearRegression
@@ -42,6 +43,7 @@ class Evaluation:
         self.notes: list[Note] = []
         self.support_check: SupportCheck | None = None
         self._hook_notes: list[Note] = []
+        self._is_predicting = False
         self._scorer: Scorer | None = None
         self._original_scorer: Scorer | None = None
 
@@ -100,11 +102,18 @@ class Evaluation:
         """Check that the rows to predict suit the model, and start counting the doubtful ones."""
         self._hook_notes = model.fitted_hooks.check_evaluation(model.trainer)
         self.support_check = support_check
+        self._is_predicting = True
+
+    def check_query(self, model: LinearRegression, batch: Any) -> None:
+        """Check a batch to predict, unless `predict_step` is being called without a Trainer."""
+        if self._is_predicting:
+            check_hooked_query(batch, model.trainer, model.fitted_schema)
 
     def end_predicting(self, model: LinearRegression) -> None:
         """Warn of whatever was doubtful about the rows that were predicted."""
         notes = [] if self.support_check is None else self.support_check.notes()
         self.support_check = None
+        self._is_predicting = False
         self._warn(model, further_notes=notes)
 
     def _warn(self, model: LinearRegression, further_notes: list[Note]) -> None:

@@ -4,7 +4,7 @@ Such a model takes the terms that the hooks return. A checkpoint cannot hold the
 model's `trained_on` only names them, and `model.predict` and the exports cannot run them.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from lit_linreg.data.base import RowData
 from lit_linreg.data.batch_hooks import name_hooks
+from lit_linreg.engine.store.batches import Query
 from lit_linreg.engine.store.dataset import Hooked
-from lit_linreg.engine.terms.schema import Schema
-from lit_linreg.errors import InputError, Note, warn_of
+from lit_linreg.engine.terms.schema import Schema, without_fills
+from lit_linreg.errors import InputError, Note, listing, warn_of
 from lit_linreg.training import lightning_internals
 
 
@@ -57,6 +58,13 @@ class FittedHooks:
             return None
         return Schema.from_dict(self.schema)
 
+    def without_fills(self, trained_on: dict[str, Any]) -> dict[str, Any]:
+        """Return `trained_on` with an input schema that leaves missing values missing."""
+        if self.schema is None:
+            return trained_on
+        unfilled = without_fills(Schema.from_dict(self.schema)).to_dict()
+        return {**trained_on, "hooks": asdict(replace(self, schema=unfilled))}
+
     def check_table(self) -> None:
         """Refuse to make terms from named columns with no Trainer, if the hooks change them."""
         if self.changes_terms:
@@ -96,6 +104,24 @@ class FittedHooks:
                 "fit, for the data and for the model."
             )
         return [Note("batch_hooks", f"{cause}. These rows must have been changed in the same way.")]
+
+
+def check_hooked_query(batch: Any, trainer: Trainer, schema: Schema) -> None:
+    """Refuse a batch to predict if a hook has left out a field of our `Query` that is needed."""
+    source = lightning_internals.evaluation_source(trainer)
+    if isinstance(batch, Query) or not isinstance(source, RowData):
+        return
+    needs = {
+        "the columns of --keep": getattr(source, "keep", None),
+        "the sample weights": schema.sample_weight,
+        "the absorbed effects": schema.absorbed,
+    }
+    lost = [name for name, is_needed in needs.items() if is_needed]
+    if lost:
+        raise InputError(
+            f"The predictions would lack {listing(lost)}, which {name_hooks(trainer, source)} "
+            "leaves out of the batch. Make it return `batch._replace(x=...)`."
+        )
 
 
 class WithoutHooks(LightningModule):

@@ -15,7 +15,17 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lit_linreg import AnalyticSolution, Arrays, FitWarning, InputError, LinearRegression, Table
 from lit_linreg.data.batch_hooks import HOOKS
-from tests.support import close, finish, houses, notes, saved, start, trainer, with_bias
+from tests.support import (
+    close,
+    finish,
+    houses,
+    notes,
+    predictions,
+    saved,
+    start,
+    trainer,
+    with_bias,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 RANDOM = np.random.default_rng(0)
@@ -144,6 +154,25 @@ def test_a_missing_value_is_filled_before_the_hook():
     new = pd.DataFrame({"area": [np.nan, 1000], "other": [1, 2]})
     predicted = torch.cat(trainer().predict(model, own(new, missing="mean")))
     close(predicted[0], HOUSES.price.mean(), 1e-6)
+
+
+def test_a_model_that_forgets_its_fills_leaves_a_row_unpredicted():
+    own = with_hook(Table, double_area)
+    model = fit(own(HOUSES, target="price", features="area", missing="mean"))
+    new = own(pd.DataFrame({"area": [np.nan, 1000], "other": [1, 2]}))
+    assert np.isfinite(predictions(model, new)).all()
+    model.forget_fills()
+    assert np.isnan(predictions(model, new)[:, 0]).tolist() == [True, False]
+
+
+def test_a_tuple_that_loses_the_columns_to_keep_is_refused():
+    data = with_hook(Table, lambda self, batch, _: (2 * batch[0], batch[1]))(
+        HOUSES, target="price", features="area"
+    )
+    model = fit(data)
+    data.keep = "rooms"
+    with pytest.raises(InputError, match="would lack the columns of --keep"):
+        trainer().predict(model, data)
 
 
 def test_a_hook_that_works_in_place_leaves_the_rows_alone():
