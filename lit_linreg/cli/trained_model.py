@@ -21,7 +21,6 @@ from lit_linreg.engine.report.folder import is_run_file
 from lit_linreg.engine.tables.readers.header import name_key, name_list
 from lit_linreg.engine.tables.readers.paths import find_files
 from lit_linreg.engine.tables.roles import OPTIONS_SETTLED_BY_FIT
-from lit_linreg.engine.terms.schema import without_fills
 from lit_linreg.errors import InputError, Note
 from lit_linreg.training.overrides import overridden
 
@@ -46,7 +45,7 @@ def load_trained_model(cli: RegressionCLI, output: Path | None) -> None:
         raise InputError("predict writes a row for every row, so it takes no --data.where.")
     # An explicit `--data.missing drop` or `error` overrides the means that the fit filled in.
     if cli.given.get("data.missing", "mean") != "mean":
-        model.schema = without_fills(model.fitted_schema)
+        model.forget_fills()
     if isinstance(cli.datamodule, Table):
         cli.datamodule.all_rows = "data.path" in cli.given
         _require_files(cli.datamodule)
@@ -110,7 +109,7 @@ def _is_fixed_by_fit(flag: str) -> bool:
 
 
 def _names_other_targets(cli: RegressionCLI) -> bool:
-    fitted = cli.model.fitted_schema.targets
+    fitted = cli.model.input_schema().targets
     given = cli.given.get("data.target")
     if given is None or is_npy(given):
         return False
