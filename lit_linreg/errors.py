@@ -43,6 +43,7 @@ class Note:
 
 _SERIOUS_CODES = frozenset(
     {
+        "absorbed_numbers",
         "batch_hooks",
         "batches_limited",
         "beyond_training",
@@ -63,6 +64,7 @@ _SERIOUS_CODES = frozenset(
         "slow_rank",
         "split_changed",
         "suspect_code",
+        "target_named_missing",
         "unseen_levels",
     }
 )

@@ -26,6 +26,7 @@ from lit_linreg.engine.store.batches import Batches, BatchSize, Collator, Query,
 from lit_linreg.engine.store.dataset import Dataset, Identity, identity_of, same_rows, same_split
 from lit_linreg.engine.store.prepare import prepare_dataset
 from lit_linreg.engine.store.storage import Storage, Stream
+from lit_linreg.engine.tables.groups import match_effects
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.roles import Missing
 from lit_linreg.engine.tables.split import Order, Split, SplitName
@@ -235,7 +236,7 @@ class RowData(LightningDataModule):
         effects = self._fitted_effects()
         offsets = None
         if effects is not None:
-            offsets = effects.offsets(storage.absorbed_ids, ranks.device)
+            offsets = match_effects(effects, storage.absorbed_ids, ranks.device)
             self.notes += offsets.notes
         collate = Collator(schema, ranks, subtract_effects=offsets)
         return self._safe_from_hooks(storage.batches(span, collate))

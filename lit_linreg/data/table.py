@@ -24,6 +24,7 @@ from lit_linreg.engine.store.cache import Cache
 from lit_linreg.engine.store.storage import Storage, Stream
 from lit_linreg.engine.store.table_storage import StoragePolicy
 from lit_linreg.engine.tables.describe import describe_table, leakage_notes
+from lit_linreg.engine.tables.groups import match_effects
 from lit_linreg.engine.tables.infer_types import Locale, NaValues
 from lit_linreg.engine.tables.learn_schema import check_against_schema, learn_schema
 from lit_linreg.engine.tables.plan import layout_for_model, plan_for_fit, plan_for_model
@@ -165,7 +166,6 @@ class Table(RowData):
             sheet=sheet,
             skip_rows=skip_rows,
             escape=escape,
-            numbers=self._spec.numeric_columns,
             labels=categorical,
         )
         self.path = self._location.table
@@ -234,7 +234,7 @@ class Table(RowData):
         ranks = ranks_of(self.trainer)
         offsets = None
         if effects is not None:
-            offsets = effects.offsets(stream.table.absorbed_ids, ranks.device)
+            offsets = match_effects(effects, stream.table.absorbed_ids, ranks.device)
             self.notes += offsets.notes
         return table_queries(stream.table, schema, offsets, ranks)
 
@@ -244,7 +244,7 @@ class Table(RowData):
         `scored` is false for rows to predict, which need no targets. `ranks` are the processes that
         divide the scan among them.
         """
-        layout = layout_for_model(self._layout, self._spec, schema, scored=scored)
+        layout = layout_for_model(self._layout, schema, scored=scored)
         with raise_on_all_ranks(ranks), room_in(self._cache_dir):
             source = self._location.open(layout, with_targets=scored)
             if scored and source.is_numpy and not self._has_target_files:

@@ -23,7 +23,7 @@ from lit_linreg.errors import InputError
 
 Checkpoint = dict[str, Any]
 
-FORMAT = 2
+FORMAT = 3  # This is the newest format. A model that format 2 can hold is written in that.
 ENTRY = "lit_linreg"
 # torch keeps the result of a module's `get_extra_state` under this key of its state dict.
 EXTRA_STATE = "_extra_state"
@@ -111,12 +111,21 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 # ---- The format
 
 
+def format_for(schema: Schema | None) -> int:
+    """Return the lowest format that can hold a model with this schema."""
+    return 3 if schema is not None and schema.needs_format_3 else 2
+
+
 def pack_extra_state(schema: Schema | None, trained_on: dict[str, Any]) -> Tensor:
     """Encode the schema and the description of the training rows as a tensor of JSON bytes.
 
     A state dict then says how columns become terms, while it still holds nothing but tensors.
     """
-    tree = None if schema is None else {**schema.to_dict(), "trained_on": trained_on}
+    tree = None
+    if schema is not None:
+        tree = schema.to_dict()
+        # Format 2 allows no further fields in the schema, but any in `trained_on`.
+        tree["trained_on"] = {**trained_on, "separator": tree.pop("separator")}
     return torch.frombuffer(bytearray(json.dumps(tree).encode()), dtype=torch.uint8)
 
 
@@ -126,6 +135,7 @@ def unpack_extra_state(packed: Tensor) -> tuple[Schema | None, dict[str, Any]]:
     if tree is None:
         return None, {}
     trained_on = tree.pop("trained_on", {})
+    tree["separator"] = trained_on.pop("separator", None)
     return Schema.from_dict(tree), trained_on
 
 
@@ -145,7 +155,7 @@ def is_plain(value: object) -> bool:
 
 
 def migrate(checkpoint: Any, name: str = "The file") -> Checkpoint:
-    """Check a checkpoint of any released format, and convert it to the current one in place.
+    """Check a checkpoint of any released format, and bring it up to date in place.
 
     `name` is what an error message calls the checkpoint.
     """
@@ -161,7 +171,7 @@ def migrate(checkpoint: Any, name: str = "The file") -> Checkpoint:
         raise InputError(f"{name} names code to run, which no lit-linreg checkpoint does.")
     if entry["format"] == 1:
         _migrate_format_1(entry, checkpoint["state_dict"])
-    entry["format"] = FORMAT
+        entry["format"] = 2
     migrated: Checkpoint = checkpoint
     return migrated
 

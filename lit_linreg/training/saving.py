@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lit_linreg.training.checkpoint import (
     ENTRY,
-    FORMAT,
     Checkpoint,
+    format_for,
     is_plain,
     migrate,
     read_checkpoint,
@@ -41,7 +41,7 @@ def add_to_checkpoint(model: LinearRegression, checkpoint: Checkpoint, is_fittin
         name: value for name, value in hparams.items() if is_plain(value)
     }
     checkpoint[ENTRY] = {
-        "format": FORMAT,
+        "format": format_for(model.schema),
         "model": f"{type(model).__module__}.{type(model).__qualname__}",
         "optimizer": describe_factory(model.optimizer, "optimizer"),
         "lr_scheduler": describe_factory(model.lr_scheduler, "lr_scheduler"),

@@ -4,32 +4,39 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-import torch
 
+from lit_linreg.engine.terms.decisions import Evaluator
 from lit_linreg.engine.terms.language.compile_expression import compile_condition
 from lit_linreg.engine.terms.language.compile_formula import (
     draft_formula,
     parse_formula,
     parse_where,
 )
-from lit_linreg.engine.terms.tensor_expressions import evaluate
 
 KINDS = dict.fromkeys("xyzuvw", "number") | dict.fromkeys("abc", "label") | {"t": "date"}
 
 
 @dataclass
-class FrameCells:
+class FrameColumns:
     frame: pd.DataFrame
-    device = torch.device("cpu")
 
-    def numbers(self, column):
+    @property
+    def size(self):
+        return len(self.frame)
+
+    def values(self, column):
         values = self.frame[column]
         if values.dtype.kind == "M":
             values = (values - pd.Timestamp("1970-01-01")) / pd.Timedelta(days=1)
-        return torch.tensor(values.to_numpy(np.float64))
+        return values.to_numpy(np.float64)
+
+    exact_values = values
+
+    def is_missing(self, column):
+        return self.frame[column].isna().to_numpy()
 
     def among(self, column, levels):
-        return torch.tensor(self.frame[column].isin(levels).to_numpy())
+        return self.frame[column].isin(levels).to_numpy()
 
 
 def drafted(text, others=()):
@@ -38,9 +45,9 @@ def drafted(text, others=()):
 
 
 def filtered(text, frame):
-    return evaluate(compile_condition(parse_where(text), KINDS), FrameCells(frame)).numpy()
+    return Evaluator(FrameColumns(frame)).evaluate(compile_condition(parse_where(text), KINDS))
 
 
 def computed(text, frame):
     (factor,) = drafted(f"target ~ {text}").factors
-    return evaluate(factor.value, FrameCells(frame)).numpy()
+    return Evaluator(FrameColumns(frame)).evaluate(factor.value)

@@ -90,7 +90,9 @@ def _model_document(results: Results, schema: Schema) -> dict[str, Any]:
 
 
 def _model_format(schema: Schema) -> int:
-    """Return 1 if a program written for format 1 would predict correctly, and otherwise 2."""
+    """Return the lowest format whose recipe would predict correctly."""
+    if schema.formula is not None and schema.formula.needs_format_3:
+        return 3
     has_na_values = any(notation.na_values for notation in schema.notations.values())
     return 2 if has_na_values or schema.formula is not None or schema.absorbed else 1
 
@@ -112,6 +114,8 @@ def _column_entry(column: Column, schema: Schema) -> dict[str, Any]:
         entry["unit"] = notation.unit
     if notation.na_values:
         entry["na_values"] = notation.na_values
+    if schema.formula is not None and column.name in schema.formula.optional_columns:
+        entry["optional"] = True
     if column.kind != "label":
         return entry | {"fill": column.fill}
     if schema.formula is not None:  # The levels are listed under the formula's "factors".

@@ -12,8 +12,9 @@ from lit_linreg.engine.tables.readers.header import Header, Names, name_key
 from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Role
 from lit_linreg.engine.terms.language.compile_formula import parse_formula, parse_where
-from lit_linreg.engine.terms.language.formula_parser import COMPARISONS, Node
+from lit_linreg.engine.terms.language.formula_parser import Node
 from lit_linreg.engine.terms.schema import ColumnKind, Schema, check_size
+from lit_linreg.engine.terms.tensor_expressions import COMPARISONS
 from lit_linreg.errors import InputError, listing
 
 ColumnsByRole = dict[Role, list[str]]
@@ -304,12 +305,33 @@ def _with_file_spelling(tree: Node, source: Source) -> Node:
         try:
             name = source.header.spelling(node.value, purpose="named here")
         except InputError as error:
+            if advice := _stata_advice(node.value, source.header):
+                raise node.mistake(advice) from None
             raise node.mistake(f"{error}{_quoting_hint(node, tree, source.header)}") from None
         if not all(map(is_readable, source.types(name))):
             raise node.mistake("this column holds lists or binary data.")
         return name
 
     return tree.respelled(spelling)
+
+
+def _stata_advice(unknown: str, header: Header) -> str:
+    """Return advice for a column's name after one of Stata's operators, as in `L.x`, or else ""."""
+    match = re.fullmatch(
+        r"(?:(?P<time>(?:[LFDS]\d*)+)|(?P<levels>i|i?b\d+)|c)\.(?P<column>.+)",
+        unknown,
+        re.IGNORECASE,
+    )
+    if match is None or not header.matches(match["column"]):
+        return ""
+    column = match["column"]
+    if match["time"]:
+        return (
+            f"Stata's lags, leads and differences are not built in, and {column} itself would be "
+            "another model. Add the shifted values to the table as a column."
+        )
+    written = f"C({column})" if match["levels"] else column
+    return f"this is Stata's notation. Here, write {written}."
 
 
 def _quoting_hint(unknown: Node, tree: Node, header: Header) -> str:

@@ -12,11 +12,16 @@ from lit_linreg.engine.tables.cells.suspects import id_notes
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition
+from lit_linreg.engine.terms.formula import MISSING_WORDS
+from lit_linreg.engine.terms.language.formula_parser import quoted_name
+from lit_linreg.engine.terms.tensor_expressions import columns_in
 from lit_linreg.errors import Note, counted, listing
 
 # Dates run backwards if the correlation of their ranks with the row numbers is below this.
 BACKWARDS_CORRELATION = -0.7
 SAMPLED_DATES = 10_000
+# The other words are common as real labels: no garage, a negative test, or the name Nat.
+_MISSING_LABELS = set(MISSING_WORDS) - {"", "none", "-", "nat"}
 
 
 def describe_table(
@@ -117,8 +122,7 @@ def _row_notes(table: ScannedTable) -> list[Note]:
         else:
             notes.append(Note("rows_not_predicted", f"No prediction for {rows}: {columns}."))
 
-    required_names = {parser.name for parser in required}
-    filled = table.list_missing(each for each in plan.features if each.name not in required_names)
+    filled = table.list_missing(each for each in plan.needed_numbers if each not in required)
     if filled:
         notes.append(Note("values_filled", f"Filled with the training mean: {filled}."))
     if counts.zero_weight:
@@ -128,10 +132,95 @@ def _row_notes(table: ScannedTable) -> list[Note]:
 
 
 def _suspicious_value_notes(table: ScannedTable) -> list[Note]:
-    """Return notes on doubtful group ids, values such as -999, and features that look like ids."""
+    """Return notes on cells and columns that may not mean what they are taken to mean."""
     group_notes = [note for groups in table.groups.values() for note in groups.notes]
     id_like = [name for name, column in table.columns.items() if column.looks_like_id]
-    return [*group_notes, *_missing_code_notes(table), *id_notes(id_like)]
+    return [
+        *group_notes,
+        *_absorbed_number_notes(table),
+        *_missing_code_notes(table),
+        *_missing_label_notes(table),
+        *_time_zone_notes(table),
+        *id_notes(id_like),
+    ]
+
+
+def _absorbed_number_notes(table: ScannedTable) -> list[Note]:
+    """Return a warning for each absorbed column of a new fit that seems not to hold groups.
+
+    In R's ivreg, instruments come after the |, and the exogenous terms are named there again.
+    """
+    plan = table.plan
+    if not plan.for_fit:
+        return []
+    in_terms = {parser.name for parser in plan.features}
+    if plan.formula is not None:
+        # A column that is crossed with another is there for the product, as in treat * C(year).
+        columns = {factor.name: columns_in(factor.value) for factor in plan.formula.factors}
+        for product in plan.formula.products:
+            crossed = {name for factor in product for name in columns[factor]}
+            if len(crossed) > 1:
+                in_terms -= crossed
+    notes = []
+    for parser in plan.absorbed:
+        groups = table.groups[parser.name]
+        if fractions := groups.fractions:
+            doubt = f"it holds fractions, such as {fractions[0]}"
+        elif parser.name in in_terms:
+            doubt = "it is also a term, which those effects leave nothing to explain"
+        else:
+            continue
+        message = (
+            f"{parser.name} is absorbed, with an effect for each of its "
+            f"{counted(len(groups.ids), 'value')}, but {doubt}. Absorb only columns of groups. "
+            "Unlike in R's ivreg, what follows | in a formula is not a list of instruments."
+        )
+        notes.append(Note("absorbed_numbers", message))
+    return notes
+
+
+def _missing_label_notes(table: ScannedTable) -> list[Note]:
+    """Return notes on labels such as NA, which are used as levels but probably mean "missing"."""
+    target_names = {parser.name for parser in table.plan.targets}
+    in_targets: dict[tuple[str, str], str] = {}
+    elsewhere: dict[tuple[str, str], str] = {}
+    for name, label_rows in table.counts.labels.items():
+        found = in_targets if name in target_names else elsewhere
+        for label, rows in label_rows.items():
+            if label.lower() in _MISSING_LABELS:
+                found[name, label] = f"{label} in {name} ({counted(rows, 'row')})"
+
+    notes = []
+    if in_targets:
+        name, label = next(iter(in_targets))
+        message = (
+            f"The target's condition takes {listing(in_targets.values(), 4)} for a label like any "
+            f"other. If it stands for missing, drop those rows with --data.na_values "
+            f'"{name}={label}".'
+        )
+        notes.append(Note("target_named_missing", message))
+    if elsewhere and table.plan.for_fit:
+        name, label = next(iter(elsewhere))
+        condition = f"{quoted_name(name)} != '{label}'"
+        message = (
+            f"Taken as a label like any other: {listing(elsewhere.values(), 4)}. If it stands for "
+            f'missing, leave its rows out with --data.where "{condition}", or declare it with '
+            "--data.na_values."
+        )
+        notes.append(Note("label_named_missing", message))
+    return notes
+
+
+def _time_zone_notes(table: ScannedTable) -> list[Note]:
+    """Return a warning if the filter or the formula reads local times by the clock of UTC."""
+    names = sorted(name for name, column in table.columns.items() if column.has_utc_offset)
+    if not names:
+        return []
+    message = (
+        f"The times in {listing(names)} have an offset, so their calendar and hours are those of "
+        "UTC. For local ones, write the times without an offset."
+    )
+    return [Note("calendar_in_utc", message)]
 
 
 def _missing_code_notes(table: ScannedTable) -> list[Note]:

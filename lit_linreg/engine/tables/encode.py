@@ -21,12 +21,12 @@ from lit_linreg.engine.linalg.gram import ShiftedGram, shifted_gram
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
-from lit_linreg.engine.tables.cells.text import LevelCodes
 from lit_linreg.engine.tables.chunk_expressions import ChunkCells
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.readers.chunk import Chunk
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition, PositionalPartition, Split
+from lit_linreg.engine.terms.decisions import Evaluator
 from lit_linreg.engine.terms.schema import Schema
 
 Array = TypeVar("Array", NDArray[Any], Tensor)
@@ -44,7 +44,8 @@ class EncodedRows(Generic[Array]):
     Attributes:
         numbers: The features that are numbers or dates, as float64 (rows, such features).
         y: The targets, as float64 (rows, targets).
-        codes: The level's index in each feature that is a label, as int32 (rows, such features).
+        codes: As int32 (rows, codes), the level's index in each feature that is a label. After
+            them come a formula's computed levels and tests, as `Evaluator.codes` gives them.
         weight: The sample weights, as float64 (rows,).
         levels: The level's index in each absorbed column, as int32 (rows, absorbed columns).
         cluster: The index of each row's cluster, (rows,), or (rows, 2) for two-way clustering.
@@ -184,23 +185,21 @@ class _ChunkEncoder:
         self._table = table
         self._plan = table.plan
         self._formula = schema.formula
-        self._numeric: list[ColumnParser] = []
-        self._fills: list[float | None] = []
-        self._labels: list[tuple[ColumnParser, LevelCodes]] = []
-        for parser, column in zip(table.plan.features, schema.columns, strict=True):
-            if column.kind == "label":
-                self._labels.append((parser, LevelCodes(column.levels)))
-            else:
-                self._numeric.append(parser)
-                self._fills.append(column.fill if table.columns[parser.name].missing else None)
+        self._levels = table.level_codes(schema)
+        self._labels = [parser for parser in table.plan.features if parser.kind == "label"]
+        self._numeric = [parser for parser in table.plan.features if parser.kind != "label"]
+        self._fills: dict[str, float] = {}
+        for column in schema.columns:
+            # No term uses an optional column's value, but NaN would mark the row as unusable.
+            fill = 0.0 if column.name in table.plan.optional_columns else column.fill
+            if fill is not None and table.columns[column.name].missing:
+                self._fills[column.name] = fill
 
     def encode(self, chunk: Chunk, positions: Indices) -> EncodedRows[NDArray[Any]]:
         """Encode the rows at these positions in the chunk. The result has no row numbers."""
         plan = self._plan
         numbers, y = self._numbers_and_targets(chunk, positions)
-        codes = np.empty((len(positions), len(self._labels)), dtype=np.int32)
-        for index, (parser, level_codes) in enumerate(self._labels):
-            codes[:, index] = level_codes.encode(parser.labels(chunk))[positions]
+        codes = self._codes(chunk, positions)
         weight = None
         if plan.weight is not None:
             weight = plan.weight.values(chunk)[positions]
@@ -219,6 +218,20 @@ class _ChunkEncoder:
             numbers=numbers, y=y, codes=codes, weight=weight, levels=levels, cluster=cluster
         )
 
+    def _codes(self, chunk: Chunk, positions: Indices) -> NDArray[np.int32]:
+        """Return the `codes` of `EncodedRows`, shaped (rows, codes)."""
+        columns: list[NDArray[Any]] = [
+            self._levels[parser.name].encode(parser.labels(chunk))[positions]
+            for parser in self._labels
+        ]
+        if self._formula is not None:
+            cells = ChunkCells(self._plan.features, self._levels, chunk, positions)
+            columns += Evaluator(cells, self._fills).codes(self._formula)
+        codes = np.empty((len(positions), len(columns)), dtype=np.int32)
+        for index, column in enumerate(columns):
+            codes[:, index] = column
+        return codes
+
     def _numbers_and_targets(self, chunk: Chunk, positions: Indices) -> tuple[Floats, Floats]:
         """Return the numeric features (rows, such features) and the targets (rows, targets)."""
         targets = self._plan.targets
@@ -226,12 +239,12 @@ class _ChunkEncoder:
         stacked = _stack_columns([*self._numeric, *plain_targets], chunk, positions)
         numbers = stacked[: len(self._numeric)]
         y = stacked[len(self._numeric) :]
-        for values, fill in zip(numbers, self._fills, strict=True):
-            if fill is not None:
-                values[np.isnan(values)] = fill
+        for values, parser in zip(numbers, self._numeric, strict=True):
+            if parser.name in self._fills:
+                values[np.isnan(values)] = self._fills[parser.name]
         if self._formula is not None and targets:
-            cells = ChunkCells(targets, chunk, positions)
-            y = np.stack([cells.evaluate(target.value) for target in self._formula.targets])
+            evaluator = Evaluator(ChunkCells(targets, self._plan.target_levels, chunk, positions))
+            y = np.stack([evaluator.evaluate(target.value) for target in self._formula.targets])
         return numbers.T, y.T
 
 

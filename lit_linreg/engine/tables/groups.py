@@ -2,35 +2,46 @@
 
 Such a column may have millions of different ids, far more than a feature has labels. So ids that
 are whole numbers stay in integer arrays, and only ids that are text are ever handled one at a time
-in Python.
+in Python. Which spellings are one id is decided as for any labels, by `cells/labels.py`.
 """
 
-from collections.abc import Iterable, Iterator
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 import xxhash
 from numpy.typing import NDArray
 
 from lit_linreg.engine.array_types import Indices, Integers
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
-from lit_linreg.engine.tables.cells.text import Labels, is_text, says_missing
+from lit_linreg.engine.tables.cells.labels import (
+    Labels,
+    LevelCodes,
+    Spelling,
+    as_checksummed,
+    level_of_each,
+    may_be_respelled,
+)
+from lit_linreg.engine.tables.cells.text import says_missing
 from lit_linreg.engine.tables.readers.chunk import Chunk
-from lit_linreg.engine.tables.readers.header import tidy
 from lit_linreg.engine.tables.roles import Role
-from lit_linreg.engine.terms.formula import level_name
+from lit_linreg.engine.terms.fixed_effects import Effects, Offsets
+from lit_linreg.engine.terms.formula import UNSEEN, level_name
 from lit_linreg.engine.terms.ids import Ids, Texts
+from lit_linreg.engine.terms.language.formula_parser import quoted_name
 from lit_linreg.errors import InputError, Note, listing
 
 T = TypeVar("T", bound=np.generic)
 
 # An id with a leading zero is text. One that ends in ".0" is a number, as pandas writes 1 that way.
 _WHOLE_NUMBER = r"^(0|-?[1-9]\d{0,17})(\.0+)?$"
-# `tidy` can change only text that has outer spaces or characters other than printable ASCII.
-_MAY_BE_UNTIDY = r"^[^!-~]|[^!-~]$|[^ -~]"
+_FRACTION = re.compile(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?|[-+]?\de-\d+", re.IGNORECASE)
 # These usually mean "missing", but can be real names: Namibia, or the group with no treatment.
 _MISSING_OR_NAME = ("na", "none")
 # A longer id is never taken to mean "missing", which spares most text ids the test.
@@ -44,19 +55,42 @@ class Groups:
     Attributes:
         parser: The column's parser.
         ids: The distinct ids. A group's code is the index of its id among them.
+        spellings: The ids as the cells spell them. They are more than `ids` if one has several.
+        code_of_spelling: The group of each of the `spellings`, or None if they are just `ids`.
         digest: A checksum of the rows' ids, in the order of the rows.
         notes: What to tell the user about ids that look missing or look alike.
     """
 
     parser: ColumnParser
     ids: Ids
+    spellings: Ids
+    code_of_spelling: NDArray[np.int32] | None
     digest: str
     notes: list[Note]
 
     def encode(self, chunk: Chunk, positions: Indices) -> NDArray[np.int32]:
         """Return the group code of the rows at these positions in the chunk."""
-        cells = _IdCells.parse(self.parser, chunk, positions)
-        return cells.by_row(self.ids.find(cells.numbers, cells.texts))
+        cells = _IdCells.parse(self.parser, chunk.columns[self.parser.name], positions)
+        codes = self.spellings.find(cells.numbers, cells.texts)
+        if self.code_of_spelling is not None:
+            codes = self.code_of_spelling[codes]
+        return cells.by_row(codes)
+
+    @property
+    def are_dates(self) -> bool:
+        """Whether the ids are dates."""
+        return Spelling.of(self.ids.texts.tolist()).has_dates
+
+    @property
+    def fractions(self) -> list[str]:
+        """The ids that are numbers with a fraction, such as 2.5, if every id is a number."""
+        fractions = []
+        for text in self.ids.texts:
+            if _FRACTION.fullmatch(text):
+                fractions.append(text)
+            elif not all(says_missing([text])):
+                return []
+        return fractions
 
 
 def read_groups(parser: ColumnParser, rows: Iterable[tuple[Chunk, Indices]], role: Role) -> Groups:
@@ -73,8 +107,13 @@ def read_groups(parser: ColumnParser, rows: Iterable[tuple[Chunk, Indices]], rol
 
     def ids_of_chunks() -> Iterator[tuple[Integers, Texts]]:
         for chunk, positions in rows:
-            cells = _IdCells.parse(parser, chunk, positions)
-            digest.update(cells.hashes().data)
+            array = chunk.columns[parser.name]
+            cells = _IdCells.parse(parser, array, positions)
+            checksummed = as_checksummed(array)
+            hashed = (
+                cells if checksummed is array else _IdCells.parse(parser, checksummed, positions)
+            )
+            digest.update(hashed.hashes().data)
             for text, index in cells.missing_texts().items():
                 why = f"is missing, but every row needs a group id ({role.flag})."
                 missing_ids.setdefault(
@@ -82,12 +121,26 @@ def read_groups(parser: ColumnParser, rows: Iterable[tuple[Chunk, Indices]], rol
                 )
             yield cells.numbers, cells.texts
 
-    ids = Ids.of(ids_of_chunks())
+    spellings = Ids.of(ids_of_chunks())
+    ids, code_of_spelling = _merge_spellings(spellings)
     notes = [
         *_check_missing_ids(parser.name, ids, missing_ids, role),
         *_leading_zero_notes(parser.name, ids),
     ]
-    return Groups(parser=parser, ids=ids, digest=digest.hexdigest(), notes=notes)
+    return Groups(
+        parser=parser,
+        ids=ids,
+        spellings=spellings,
+        code_of_spelling=code_of_spelling,
+        digest=digest.hexdigest(),
+        notes=notes,
+    )
+
+
+def match_effects(effects: Effects, table_ids: Sequence[Ids], device: torch.device) -> Offsets:
+    """Return a model's effects for a table that has these ids in each absorbed column."""
+    found = [_model_codes(*pair) for pair in zip(effects.ids, table_ids, strict=True)]
+    return effects.offsets(table_ids, found, device)
 
 
 @dataclass(frozen=True)
@@ -106,21 +159,18 @@ class _IdCells:
     indices: NDArray[np.integer[Any]] | None = None
 
     @classmethod
-    def parse(cls, parser: ColumnParser, chunk: Chunk, positions: Indices) -> Self:
-        """Read the ids of the rows at these positions in the chunk."""
-        array = chunk.columns[parser.name]
-        if len(positions) < chunk.size or (positions[1:] < positions[:-1]).any():
+    def parse(cls, parser: ColumnParser, array: pa.Array, positions: Indices) -> Self:
+        """Read the ids at these positions in a chunk's `array` of the parser's column."""
+        if array.type == pa.string_view():  # Arrow cannot take rows from this type.
+            array = array.cast(pa.string())
+        if len(positions) < len(array) or (positions[1:] < positions[:-1]).any():
             array = array.take(positions)
         has_no_missing = not array.null_count and not parser.notation.na_values
         numbers = _as_whole_numbers(array) if has_no_missing else None
         if numbers is not None:
             return cls(numbers=numbers, texts=np.empty(0, object))
-        if has_no_missing and is_text(array.type):
-            coded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
-            names = _tidy_all(coded.dictionary.cast(pa.string()))
-            return cls._from_dictionary(names, coded.indices.to_numpy())
         labels = Labels.of(array, parser.notation.na_values)
-        return cls._from_dictionary(pa.array(labels.names, pa.string()), labels.indices)
+        return cls._from_dictionary(labels.dictionary, labels.indices)
 
     @classmethod
     def _from_dictionary(cls, names: pa.Array, indices: NDArray[np.integer[Any]]) -> Self:
@@ -170,13 +220,35 @@ def _as_whole_numbers(array: pa.Array) -> Integers | None:
     return numbers if is_integer or (numbers == values).all() else None
 
 
-def _tidy_all(names: pa.Array) -> pa.Array:
-    """Apply `tidy` to an array of text, calling it only for the names that it might change."""
-    may_change = pc.match_substring_regex(names, _MAY_BE_UNTIDY)
-    if not may_change.true_count:
-        return names
-    tidied = pa.array(map(tidy, names.filter(may_change).to_pylist()), pa.string())
-    return pc.replace_with_mask(names, may_change, tidied)
+def _merge_spellings(spellings: Ids) -> tuple[Ids, NDArray[np.int32] | None]:
+    """Return the ids that remain once each has one spelling, and the code of each spelling.
+
+    The codes are None if no id has several spellings.
+    """
+    texts = spellings.texts
+    spelling = Spelling.of(texts.tolist())
+    # Whole numbers have one spelling already. Apart from dates, that leaves only true and false.
+    may_merge = np.array([spelling.has_dates or len(text) <= len("false") for text in texts], bool)
+    levels = texts.copy()
+    levels[may_merge] = level_of_each(texts[may_merge].tolist(), spelling)
+    is_level = levels == texts
+    if is_level.all():
+        return spellings, None
+    ids = Ids(spellings.numbers, texts[is_level])
+    return ids, ids.find(spellings.numbers, levels)
+
+
+def _model_codes(known: Ids, wanted: Ids) -> NDArray[np.int32]:
+    """Return the code among the `known` ids of each of the `wanted` ids, or `UNSEEN`."""
+    codes = known.find(wanted.numbers, wanted.texts)
+    is_unseen = codes == UNSEEN
+    if not is_unseen.any() or not (len(known.texts) or len(wanted.texts)):
+        return codes
+    unseen = wanted.only(is_unseen).names().to_pylist()
+    if any(map(may_be_respelled, unseen)):
+        levels = LevelCodes(known.names().to_pylist(), labels=wanted.texts.tolist())
+        codes[is_unseen] = levels.find(unseen)
+    return codes
 
 
 def _check_missing_ids(
@@ -190,9 +262,13 @@ def _check_missing_ids(
     if not missing_ids:
         return []
     if role.rules.allows_missing_id:
+        condition = f"{quoted_name(column)} not in ({', '.join(map(repr, missing_ids))})"
+        if set(missing_ids) == {""} or len(ids.texts) == len(missing_ids):
+            condition = f"not is.na({quoted_name(column)})"
         message = (
             f"In {column}, the rows with no id are a level of their own: "
-            f"{listing(map(level_name, missing_ids))}. --data.where can leave them out."
+            f"{listing(map(level_name, missing_ids))}. To leave them out, use --data.where "
+            f'"{condition}".'
         )
         return [Note("level_named_missing", message)]
     with_digits = len(ids.numbers) + sum(any(map(str.isdigit, text)) for text in ids.texts)
@@ -205,14 +281,18 @@ def _check_missing_ids(
 
 
 def _leading_zero_notes(column: str, ids: Ids) -> list[Note]:
-    """Return a note if a whole number is an id both with and without leading zeros: 007 and 7."""
+    """Return a note if two ids differ only in their leading zeros, as 007 and 7 or 07 do."""
     padded = [
         text
         for text in ids.texts
         if text[:1] == "0" and text.isascii() and text.isdigit() and len(text) < 19
     ]
-    values = np.array([int(text) for text in padded], np.int64)
-    pairs = [f"{padded[i]} / {values[i]}" for i in np.flatnonzero(np.isin(values, ids.numbers))]
+    by_value = defaultdict(list)
+    for text in padded:
+        by_value[int(text)].append(text)
+    for number in np.intersect1d(np.array(list(by_value), np.int64), ids.numbers).tolist():
+        by_value[number].append(str(number))
+    pairs = [" / ".join(spellings) for spellings in by_value.values() if len(spellings) > 1]
     if not pairs:
         return []
     message = (

@@ -23,7 +23,7 @@ from lit_linreg.engine.tables.cells.numbers import (
     majority_mark,
 )
 from lit_linreg.engine.tables.cells.profile import Profile
-from lit_linreg.engine.tables.cells.text import is_text, mask_na_values
+from lit_linreg.engine.tables.cells.text import is_text, mask_na_values, value_type
 from lit_linreg.engine.tables.readers.chunk import Chunk, cell_text
 from lit_linreg.engine.tables.readers.header import Header, name_list
 from lit_linreg.engine.tables.readers.source import Source
@@ -71,7 +71,14 @@ def na_values_by_column(
 
 def is_readable(dtype: pa.DataType) -> bool:
     """Return whether an Arrow type can be read. Nested, binary and extension types cannot."""
-    tests = (pa.types.is_nested, pa.types.is_binary, pa.types.is_large_binary)
+    dtype = value_type(dtype)
+    tests = (
+        pa.types.is_nested,
+        pa.types.is_binary,
+        pa.types.is_large_binary,
+        pa.types.is_fixed_size_binary,
+        pa.types.is_binary_view,
+    )
     return not any(test(dtype) for test in tests) and not isinstance(dtype, pa.BaseExtensionType)
 
 
@@ -221,6 +228,7 @@ def column_parsers(
     marks = DecimalMarks(
         evidence={name: profiles[name].mark_evidence for name in kinds if kinds[name] == "number"},
         separators={reader.header.file: reader.separator for reader in source.readers},
+        trained_separator=trained.separator if trained else None,
     )
     shown = (profiles[name].shown_day_first for name in kinds if kinds[name] == "date")
     table_orders = {order for order in shown if order is not None}

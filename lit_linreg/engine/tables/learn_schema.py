@@ -6,37 +6,44 @@ a basis, knots or levels. All of this comes from the training rows alone, so tha
 held-out rows leaks into the fit.
 """
 
-import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import compress
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
+from numpy.typing import NDArray
 
 from lit_linreg.engine.array_types import Floats, Indices
 from lit_linreg.engine.linalg.ranks import Ranks, collect_shares
+from lit_linreg.engine.tables.absorbed_margins import Margin, MarginSearch
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
-from lit_linreg.engine.tables.cells.text import LevelCodes, is_text, merged_spellings, sorted_levels
+from lit_linreg.engine.tables.cells.labels import merged_spellings, sorted_levels
 from lit_linreg.engine.tables.chunk_expressions import ChunkCells, evaluate_or_refuse
-from lit_linreg.engine.tables.plan import Plan
+from lit_linreg.engine.tables.learn_factors import Learner, learner_of, with_column_levels
 from lit_linreg.engine.tables.readers.header import name_key
 from lit_linreg.engine.tables.roles import Role
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition
+from lit_linreg.engine.terms.decisions import Evaluator
 from lit_linreg.engine.terms.fixed_effects import unseen_levels
-from lit_linreg.engine.terms.formula import MISSING_LEVEL, Factor, Formula, Levels, level_name
-from lit_linreg.engine.terms.ids import UNSEEN
-from lit_linreg.engine.terms.learn_factors import Learner, learner_of, with_column_levels
+from lit_linreg.engine.terms.formula import (
+    MISSING_LEVEL,
+    UNSEEN,
+    Factor,
+    Formula,
+    Levels,
+    level_name,
+)
 from lit_linreg.engine.terms.schema import MAX_TERMS, Column, Schema
-from lit_linreg.engine.terms.tensor_expressions import CALENDAR, columns_in, walk
+from lit_linreg.engine.terms.tensor_expressions import columns_in
 from lit_linreg.errors import Note, counted, listing
 
 # The number of rows with each level that the training rows lack, by factor and level.
 UnseenLevels = dict[str, dict[str, int]]
-
-_NONZERO_UTC_OFFSET = re.compile(r":\d\d[\d:.]* ?[-+](?!00:?00)\d\d")
 
 
 def learn_schema(
@@ -52,7 +59,7 @@ def learn_schema(
         _learn_column(parser, [share[parser.name] for share in shares], plan.missing == "mean")
         for parser in plan.features
     ]
-    schema = _make_schema(plan, columns)
+    schema = _make_schema(table, columns)
     if schema.formula is None:
         return schema, _level_notes(table, schema, unseen_in_formula={})
     passes = _FormulaPasses(table, schema, schema.formula)
@@ -136,13 +143,11 @@ def _learn_column(parser: ColumnParser, shares: Sequence[_FeatureSums], fill: bo
     return Column(parser.name, parser.kind, fill=mean, day_first=parser.day_first)
 
 
-def _make_schema(plan: Plan, columns: list[Column]) -> Schema:
+def _make_schema(table: ScannedTable, columns: list[Column]) -> Schema:
     """Return the schema with these features. Its formula, if any, has yet to be learned."""
-    # The schema also records the kinds of the columns that only an expression reads.
-    in_expressions = plan.parsers[Role.FILTER]
+    plan = table.plan
     target_names = [parser.name for parser in plan.targets]
     if plan.formula is not None:
-        in_expressions = [*plan.targets, *in_expressions]
         target_names = [target.name for target in plan.formula.targets]
     return Schema(
         columns=tuple(columns),
@@ -153,11 +158,26 @@ def _make_schema(plan: Plan, columns: list[Column]) -> Schema:
         absorbed=tuple(parser.name for parser in plan.absorbed),
         formula=plan.formula,
         where=None if plan.where is None else plan.where.text,
-        other_columns=tuple(
-            Column(parser.name, parser.kind, day_first=parser.day_first)
-            for parser in in_expressions
-        ),
+        other_columns=tuple(_other_columns(table)),
+        separator=plan.source.separator,
     )
+
+
+def _other_columns(table: ScannedTable) -> Iterator[Column]:
+    """Yield the schema's `other_columns`. A later entry for a column overrides an earlier one."""
+    plan = table.plan
+    for parser in plan.absorbed:
+        if table.groups[parser.name].are_dates:
+            yield Column(parser.name, "date")
+    compared = [plan.target_levels, {} if plan.where is None else plan.where.levels]
+    computed_targets = [] if plan.formula is None else plan.targets
+    for parser in [*computed_targets, *plan.parsers[Role.FILTER]]:
+        levels = {
+            level for each in compared if parser.name in each for level in each[parser.name].levels
+        }
+        yield Column(
+            parser.name, parser.kind, day_first=parser.day_first, levels=tuple(sorted(levels))
+        )
 
 
 class _FormulaPasses:
@@ -173,7 +193,7 @@ class _FormulaPasses:
         self._schema = schema
         self._formula = formula
         self._rows_by_value: dict[str, Counter[float]] = defaultdict(Counter)
-        self._columns_with_offset: set[str] = set()
+        self._unused_references: list[str] = []
         self._single_level_factors: list[str] = []
 
     def learn(self, partition: Partition) -> Formula:
@@ -181,6 +201,8 @@ class _FormulaPasses:
 
         One pass is enough, except for the quantiles at which a spline places its knots.
         """
+        levels = self._formula.levels
+        named = {name for name, factor in levels.items() if factor.reference is not None}
         factors = {
             factor.name: with_column_levels(factor, self._schema.columns)
             for factor in self._formula.factors
@@ -203,6 +225,8 @@ class _FormulaPasses:
             self._quantile_pass(partition, learners, factors)
 
         self._formula = replace(self._formula, factors=tuple(factors.values()), means=means)
+        self._formula = replace(self._formula, absorbed_margins=self._margins(partition, named))
+        self._unused_references = sorted(named - self._formula.reference_levels.keys())
         self._single_level_factors = [
             name for name, factor in self._formula.levels.items() if len(factor.levels) == 1
         ]
@@ -210,56 +234,52 @@ class _FormulaPasses:
 
     def check(self) -> None:
         """Evaluate a formula that has already been learned, in every used row."""
-        for cells, _ in self._read(self._table.plan.names, "Checking the formula"):
-            self._evaluate_factors(cells)
+        for cells, evaluator, _ in self._read(self._table.plan.names, "Checking the formula"):
+            self._evaluate_factors(cells, evaluator)
 
     def unseen_levels(self) -> UnseenLevels:
         """Count the rows whose level no training row has, in factors computed from numbers."""
         unseen = {}
-        for factor in self._computed_levels:
+        for factor in self._formula.computed_levels:
             rows = self._rows_by_value[factor.name]
             values = sorted(rows.keys() - set(factor.numbers))
             unseen[factor.name] = {factor.level_of(value): rows[value] for value in values}
         return unseen
 
     def notes(self) -> list[Note]:
-        """Return notes on calendar functions applied in UTC, and on factors with only one level."""
+        """Return notes on factors with only one level, and on references that change nothing."""
         notes = []
-        if self._columns_with_offset:
-            message = (
-                f"The times in {listing(sorted(self._columns_with_offset))} have an offset, so "
-                "their calendar and hours are those of UTC. For local ones, write the times "
-                "without an offset."
-            )
-            notes.append(Note("calendar_in_utc", message))
         if self._single_level_factors:
             message = (
                 "Only one level in the training rows, so no effect: "
                 f"{listing(self._single_level_factors)}."
             )
             notes.append(Note("constant", message))
+        if self._unused_references:
+            message = (
+                f"The reference level named for {listing(self._unused_references)} is not used: as "
+                "in R, every level has a term where no other term stands for the reference. To "
+                "compare with it, write a * C(b, reference) in place of a:C(b, reference)."
+            )
+            notes.append(Note("reference_unused", message))
         return notes
-
-    @property
-    def _computed_levels(self) -> list[Levels]:
-        """The factors whose levels are computed from numbers or dates, such as `C(year)`."""
-        return [factor for factor in self._formula.levels.values() if factor.holds != "label"]
 
     def _first_pass(self, partition: Partition, learners: dict[str, Learner]) -> dict[str, float]:
         """Check every used row, and show the training rows to the learners.
 
-        Returns the weighted training mean of each feature that holds numbers or dates.
+        Returns the weighted training mean of each feature that holds numbers or dates. That of a
+        column which only `is.na` reads is never used, and is given as 0.
         """
         sums = {column.name: 0.0 for column in self._schema.columns if column.kind != "label"}
         total_weight = 0.0
-        for cells, row in self._read(self._table.plan.names, "Learning the formula"):
-            values = self._evaluate_factors(cells)
+        for cells, evaluator, row in self._read(self._table.plan.names, "Learning the formula"):
+            values = self._evaluate_factors(cells, evaluator)
             train = partition.members(row)["train"]
             weight = self._weights(cells)[train]
             for name, learner in learners.items():
                 learner.see(values[name][train], weight)
-            for name in sums:
-                sums[name] += float((weight * cells.evaluate(("column", name))[train]).sum())
+            for name in sums.keys() - self._formula.optional_columns:
+                sums[name] += float((weight * evaluator.evaluate(("column", name))[train]).sum())
             total_weight += float(weight.sum())
         return {name: total / total_weight for name, total in sums.items()}
 
@@ -268,63 +288,62 @@ class _FormulaPasses:
     ) -> None:
         """Show the training rows again, unweighted, to the learners that seek quantiles."""
         columns = [column for name in learners for column in columns_in(factors[name].value)]
-        for cells, row in self._read(list(dict.fromkeys(columns)), "Placing the knots"):
+        for _, evaluator, row in self._read(list(dict.fromkeys(columns)), "Placing the knots"):
             train = partition.members(row)["train"]
             for name, learner in learners.items():
-                values = cells.evaluate(factors[name].value)[train]
+                values = evaluator.evaluate(factors[name].value)[train]
                 learner.see(values, np.ones_like(values))
 
-    def _read(self, names: list[str], description: str) -> Iterator[tuple[ChunkCells, Indices]]:
-        """Yield the used rows of each chunk with missing values filled, and their row numbers."""
-        parsers = self._table.plan.value_parsers
+    def _margins(self, partition: Partition, named: set[str]) -> tuple[Margin, ...]:
+        """Return the formula's `absorbed_margins`, which takes a pass if there may be any."""
+        groups = [self._table.groups[parser.name] for parser in self._table.plan.absorbed]
+        search = MarginSearch(self._formula, named, groups)
+        if search.is_needed:
+            for cells, evaluator, row in self._read(self._table.plan.names, "Learning the formula"):
+                search.see(cells, evaluator, train=partition.members(row)["train"])
+        return search.absorbed_margins()
+
+    def _read(
+        self, names: list[str], description: str
+    ) -> Iterator[tuple[ChunkCells, Evaluator, Indices]]:
+        """Yield each chunk's used rows, an evaluator that fills in means, and the row numbers."""
+        plan = self._table.plan
+        levels = self._table.level_codes(self._schema) | dict(plan.target_levels)
         fills = {each.name: each.fill for each in self._schema.columns if each.fill is not None}
         for chunk, positions, row in self._table.read(names, description):
-            yield ChunkCells(parsers, chunk, positions, fills), row
+            cells = ChunkCells(plan.value_parsers, levels, chunk, positions)
+            yield cells, Evaluator(cells, fills), row
 
     def _weights(self, cells: ChunkCells) -> Floats:
         weight = self._table.plan.weight
-        if weight is None:
-            return np.ones(len(cells.positions))
-        return cells.evaluate(("column", weight.name))
+        return np.ones(cells.size) if weight is None else cells.values(weight.name)
 
-    def _evaluate_factors(self, cells: ChunkCells) -> dict[str, Floats]:
+    def _evaluate_factors(self, cells: ChunkCells, evaluator: Evaluator) -> dict[str, NDArray[Any]]:
         """Check the targets, and return the checked values of each factor that is not a label.
 
-        This also records the columns whose times have a UTC offset, and counts the computed levels.
+        This also counts the rows of each computed level that may be unseen.
         """
         has_targets = bool(self._table.plan.targets)
+        checked = partial(
+            evaluate_or_refuse, evaluator=evaluator, cells=cells, can_filter=has_targets
+        )
         if has_targets:
             for target in self._formula.targets:
-                evaluate_or_refuse(target.name, target.value, cells, can_filter=True)
+                checked(target.name, target.value)
         values = {}
         for factor in self._formula.factors:
-            if isinstance(factor, Levels) and factor.holds == "label":
-                continue
-            values[factor.name] = evaluate_or_refuse(
-                factor.name, factor.value, cells, can_filter=has_targets
-            )
-            for name in _calendar_columns(factor):
-                if _has_utc_offset(cells.chunk.columns[name]):
-                    self._columns_with_offset.add(name)
-        for factor in self._computed_levels:
+            if not (isinstance(factor, Levels) and factor.holds == "label"):
+                values[factor.name] = checked(factor.name, factor.value)
+        for factor in self._formula.computed_levels:
+            values[factor.name] = evaluator.level_values(factor)
+            counted_values = values[factor.name]
+            if factor.levels:
+                counted_values = counted_values[evaluator.level_codes(factor) == UNSEEN]
             rows = self._rows_by_value[factor.name]
             if len(rows) < 2 * MAX_TERMS:  # The cap bounds the memory, even for a column of ids.
-                distinct, counts = np.unique(values[factor.name], return_counts=True)
+                distinct, counts = np.unique(counted_values, return_counts=True)
                 rows.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
         return values
-
-
-def _calendar_columns(factor: Factor) -> list[str]:
-    """Return the columns to which a factor applies a calendar function, such as `weekday`."""
-    calls = [part for part in walk(factor.value) if part[0] in CALENDAR]
-    return [name for call in calls for name in columns_in(call)]
-
-
-def _has_utc_offset(times: pa.Array) -> bool:
-    """Return whether the times are in a zone other than UTC. Text is judged by its first cells."""
-    if is_text(times.type):
-        return any(_NONZERO_UTC_OFFSET.search(cell or "") for cell in times[:100].to_pylist())
-    return pa.types.is_timestamp(times.type) and times.type.tz not in (None, "UTC", "+00:00")
 
 
 def _level_notes(
@@ -359,11 +378,11 @@ def _level_notes(
 
     unseen = dict(unseen_in_formula)
     formula_levels = schema.effective_formula.levels
-    for column in schema.labels:
-        if column.name in formula_levels:
-            codes = LevelCodes(column.levels)
-            counts = label_rows[column.name].items()
-            unseen[column.name] = {label: rows for label, rows in counts if codes[label] == UNSEEN}
+    for name, levels in table.level_codes(schema).items():
+        if name in formula_levels:
+            labels = list(label_rows[name])
+            is_unseen = levels.find(labels) == UNSEEN
+            unseen[name] = {label: label_rows[name][label] for label in compress(labels, is_unseen)}
     descriptions = [
         f"{name} ({counted(sum(rows.values()), 'row')}: {listing(map(level_name, rows), 3)})"
         for name, rows in unseen.items()

@@ -5,15 +5,19 @@ are written, and builds the parsers. `_Planner` does this for a new fit and for 
 alike. A new fit also chooses its features from the profiles.
 """
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from lit_linreg.engine.tables.assign_roles import Assignment, roles_for_fit, roles_for_model
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
+from lit_linreg.engine.tables.cells.labels import LevelCodes, label_value
 from lit_linreg.engine.tables.cells.profile import Profile
 from lit_linreg.engine.tables.cells.suspects import is_id_or_free_text
-from lit_linreg.engine.tables.chunk_expressions import Filter, refuse_absent_labels
+from lit_linreg.engine.tables.chunk_expressions import Filter
+from lit_linreg.engine.tables.compile_for_table import TableCompiler, draft_for_table
 from lit_linreg.engine.tables.infer_types import (
     column_parsers,
     difference_notes,
@@ -27,9 +31,17 @@ from lit_linreg.engine.tables.readers.header import Names, is_unnamed
 from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Missing, Role
 from lit_linreg.engine.terms.formula import Formula
-from lit_linreg.engine.terms.language.compile_formula import draft_formula
 from lit_linreg.engine.terms.schema import ColumnKind, Notation, Schema, check_size
+from lit_linreg.engine.terms.tensor_expressions import (
+    CALENDAR,
+    COMPARISONS,
+    Expression,
+    columns_in,
+    walk,
+)
 from lit_linreg.errors import InputError, Note, listing
+
+_TIME_WITH_OFFSET = re.compile(r"\d:\d\d[\d:.]*(Z|[-+]\d\d)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +56,7 @@ class Plan:
         missing: What to do with a row in which a numeric feature is missing.
         where: The filter of `--data.where`, if there is one.
         formula: The formula, if there is one. That of a new fit has yet to learn from the rows.
+        target_levels: The levels that matter to a target such as `I(sold == 'yes')`, by column.
         default_features: The features of a new fit that no option names.
         keep: The columns to copy into the predictions.
         parses_text: Whether every pass has to parse text into numbers or dates again.
@@ -56,6 +69,7 @@ class Plan:
     missing: Missing
     where: Filter | None
     formula: Formula | None
+    target_levels: Mapping[str, LevelCodes]
     default_features: frozenset[str] = frozenset()
     keep: Sequence[str] = ()
     parses_text: bool = False
@@ -101,12 +115,35 @@ class Plan:
     def required(self) -> list[ColumnParser]:
         """The columns in which a missing value makes a row unusable, with the features last.
 
-        A missing label is a level of its own, so features that are labels are not required.
+        A missing label is a level of its own, so features that are labels are not required. Nor is
+        a column that only `is.na` reads.
         """
-        required = [*self.targets, *self.parsers[Role.WEIGHT]]
-        if self.missing != "mean":
-            required += [parser for parser in self.features if parser.kind != "label"]
-        return required
+        targets = [parser for parser in self.targets if parser.name not in self.optional_columns]
+        features = [] if self.missing == "mean" else self.needed_numbers
+        return [*targets, *self.parsers[Role.WEIGHT], *features]
+
+    @property
+    def needed_numbers(self) -> list[ColumnParser]:
+        """The features of numbers or dates whose missing values drop a row, or are filled in."""
+        numbers = [parser for parser in self.features if parser.kind != "label"]
+        return [parser for parser in numbers if parser.name not in self.optional_columns]
+
+    @property
+    def optional_columns(self) -> set[str]:
+        """The columns that the formula reads only with `is.na`."""
+        return set() if self.formula is None else self.formula.optional_columns
+
+    @cached_property
+    def clock_columns(self) -> list[str]:
+        """The columns of times whose zone would matter to the filter or the formula."""
+        sources: list[tuple[str, Sequence[Expression]]] = []
+        if self.where is not None:
+            sources.append((self.where.text, [self.where.condition]))
+        if self.formula is not None:
+            sources.append((self.formula.text, self.formula.expressions))
+        read = {name for text, expressions in sources for name in _read_by_clock(text, expressions)}
+        dates = [parser.name for parser in self.value_parsers if parser.kind == "date"]
+        return [name for name in dates if name in read]
 
     def _parsers_of(self, roles: Sequence[Role]) -> list[ColumnParser]:
         by_name = {
@@ -146,10 +183,11 @@ def plan_for_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
     formula = None
     if roles.formula is not None:
         dot_features = [name for name in roles.dot_features if name in features]
-        formula = draft_formula(roles.formula, kinds, dot_features)
+        declared = set(roles.labels) - set(roles.columns[Role.TARGET])
+        labels = [name for name, kind in kinds.items() if kind == "label" and name not in declared]
+        coded = [name for name in labels if source.has_codes(name)]
+        formula, kinds = draft_for_table(roles.formula, kinds, dot_features, coded)
         features = formula.columns
-        for target in formula.targets:
-            refuse_absent_labels(target.value, profiles, "--data.formula")
     check_size({name: _count_terms(kinds[name], profiles[name]) for name in features})
 
     roles = _with_features(roles, features)
@@ -185,6 +223,7 @@ def plan_for_model(
     # A filter or a split by time may read a column that the model has never seen.
     new = [name for name in roles.value_columns if name not in roles.known_kinds]
     kinds = {**roles.known_kinds, **{name: profiles[name].kind for name in new}}
+    kinds |= _coded_times(source, roles, {name: kinds[name] for name in new})
     plan = planner.plan(roles, kinds, schema.formula)
 
     notes = list(source.notes)
@@ -198,25 +237,25 @@ def plan_for_model(
     return replace(plan, missing="mean" if has_means else spec.missing, notes=notes)
 
 
-def layout_for_model(layout: Layout, spec: ColumnSpec, schema: Schema, *, scored: bool) -> Layout:
+def layout_for_model(layout: Layout, schema: Schema, *, scored: bool) -> Layout:
     """Return the layout with which to open a table that a fitted model is to score or predict.
 
-    The model's columns help the reader to find the header. Their kinds tell it whether to take the
-    stored numbers or the value labels of a Stata or SPSS column. Empty rows are kept unless the
-    rows are to be `scored`, so that each row of the input gets a row in the predictions.
+    The model's columns help the reader to find the header, and tell it how to show a column of a
+    Stata or SPSS file. Empty rows are kept unless the rows are to be `scored`, so that each row of
+    the input gets a row in the predictions.
     """
     targets = schema.target_columns if scored else []
     known = (*schema.columns, *schema.other_columns)
     labels = [column.name for column in known if column.kind == "label"]
-    numbers = [column.name for column in schema.columns if column.kind != "label"]
-    numbers += [name for name in targets if name not in labels]
-    if schema.sample_weight:
-        numbers.append(schema.sample_weight)
+    # Stata's months stay counts where the model's levels are not dates.
+    dates = [column.name for column in schema.other_columns if column.kind == "date"]
+    undated = [name for name in schema.absorbed if name not in dates]
+    undated += [each.name for each in schema.labels if label_value(each.levels[0]) is not None]
     return replace(
         layout,
         expected=[*(column.name for column in schema.columns), *schema.absorbed, *targets],
-        numbers=[*numbers, *spec.time_columns],
         labels=labels,
+        undated=undated,
         for_model=True,
         keep_empty_rows=not scored,
     )
@@ -243,9 +282,9 @@ class _Planner:
         known = roles.known_kinds
         names = list(dict.fromkeys([*known, *roles.value_columns]))
         self._na_values = self._missing_markers([*names, *roles.id_columns])
-        # A column that is known to hold labels needs a profile only to check a filter's labels.
-        in_new_filter = roles.columns[Role.FILTER] if roles.is_new_filter else []
-        profiled = [name for name in names if known.get(name) != "label" or name in in_new_filter]
+        # A column that is known to hold labels needs a profile only if they are compared.
+        compared = [*roles.columns[Role.FILTER], *roles.columns[Role.TARGET]]
+        profiled = [name for name in names if known.get(name) != "label" or name in compared]
         not_numbers = [name for name, kind in known.items() if kind != "number"]
         trained_marks = [notation.decimal for notation in self._trained_notations.values()]
         self._profiles = profile_columns(
@@ -280,11 +319,14 @@ class _Planner:
             by_name = id_parsers if role in ID_ROLES else value_parsers
             parsers[role] = [by_name[name] for name in names]
 
+        compiler = TableCompiler(self._source, value_parsers, self._profiles, self._trained)
+        targets = formula.targets if formula is not None and roles.columns[Role.TARGET] else ()
+        target_levels = compiler.compared_levels(
+            [target.value for target in targets], "--data.formula", is_new=self._for_fit
+        )
         where = None
         if roles.where is not None:
-            where = Filter.compile(roles.where, value_parsers)
-            if roles.is_new_filter:
-                refuse_absent_labels(where.condition, self._profiles, "--data.where")
+            where = compiler.filter(roles.where, is_new=roles.is_new_filter)
         parsed = [name for name, kind in kinds.items() if kind != "label"]
         return Plan(
             source=self._source,
@@ -293,6 +335,7 @@ class _Planner:
             missing=self._spec.missing,
             where=where,
             formula=formula,
+            target_levels=target_levels,
             keep=roles.keep,
             parses_text=any(self._profiles[name].counts.text for name in parsed),
         )
@@ -332,7 +375,8 @@ def _infer_kinds(
     kinds = {name: profile.kind for name, profile in profiles.items()}
     if roles.formula is None:
         for name in roles.columns[Role.TARGET]:
-            if not profiles[name].as_labels and not profiles[name].has_numbers:
+            profile = profiles[name]
+            if not (profile.as_labels or profile.has_numbers or source.has_codes(name)):
                 raise InputError(
                     f"{source.name}, column '{name}' holds labels or dates, but --data.target "
                     "must be a column of numbers."
@@ -341,7 +385,35 @@ def _infer_kinds(
     for role in Role:
         if role.rules.read_as == "number":
             kinds.update(dict.fromkeys(roles.columns[role], "number"))
-    return kinds
+    return kinds | _coded_times(source, roles, kinds)
+
+
+def _coded_times(
+    source: Source, roles: Assignment, kinds: Mapping[str, ColumnKind]
+) -> dict[str, ColumnKind]:
+    """Return the kind "number" for a column of value labels whose codes order a split by time."""
+    times = roles.columns[Role.SPLIT_TIME]
+    return {
+        name: "number" for name in times if kinds.get(name) == "label" and source.has_codes(name)
+    }
+
+
+def _read_by_clock(text: str, expressions: Sequence[Expression]) -> Iterator[str]:
+    """Yield the columns whose calendar the expressions take, or which they compare with a constant.
+
+    Comparisons do not count if `text`, as the user typed it, has a time with an offset of its own.
+    """
+    has_own_offset = bool(_TIME_WITH_OFFSET.search(text))
+    for expression in expressions:
+        for operation, *operands in walk(expression):
+            columns = [
+                each[1] for each in operands if isinstance(each, tuple) and each[0] == "column"
+            ]
+            has_constant = not all(isinstance(each, tuple) for each in operands)
+            if operation in CALENDAR:
+                yield from columns_in(operands[0])
+            elif operation in (*COMPARISONS, "in") and has_constant and not has_own_offset:
+                yield from columns
 
 
 def _left_out_notes(roles: Assignment, id_like: list[str], nested: list[str]) -> list[Note]:

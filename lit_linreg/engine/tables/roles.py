@@ -168,25 +168,6 @@ class ColumnSpec:
             return self.names[Role.TARGET]
         return parse_formula(self.formula).names()
 
-    @property
-    def time_columns(self) -> list[str]:
-        """The column of a split by time, as a list with one name or none."""
-        return [str(self.names[Role.SPLIT_TIME])] if self.given(Role.SPLIT_TIME) else []
-
-    @property
-    def numeric_columns(self) -> list[str]:
-        """The columns to read as numbers where a Stata or SPSS file also has value labels."""
-        if self.formula is None:
-            names = name_list(self.names[Role.TARGET])
-        else:
-            target = parse_formula(self.formula).parts[0]
-            compares_labels = any(node.kind == "text" for node in target.walk())
-            names = [] if compares_labels else target.names()
-        for role in Role:
-            if role.rules.read_as == "number":
-                names = [*names, *name_list(self.names[role])]
-        return [*names, *self.time_columns]
-
 
 def check_table_options(spec: ColumnSpec, split: Split) -> None:
     """Refuse options of a `Table` that are malformed or contradict each other."""

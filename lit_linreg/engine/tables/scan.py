@@ -23,6 +23,8 @@ from lit_linreg.engine.array_types import Floats, Indices, Mask
 from lit_linreg.engine.linalg.conversion import LARGEST
 from lit_linreg.engine.linalg.ranks import Ranks, collect_shares
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
+from lit_linreg.engine.tables.cells.dates import has_utc_offset
+from lit_linreg.engine.tables.cells.labels import Labels, LevelCodes, as_checksummed
 from lit_linreg.engine.tables.cells.suspects import Extremes, looks_like_id
 from lit_linreg.engine.tables.groups import Groups, read_groups
 from lit_linreg.engine.tables.plan import Plan
@@ -30,9 +32,8 @@ from lit_linreg.engine.tables.provenance import RowMask
 from lit_linreg.engine.tables.readers.chunk import CellError, Chunk
 from lit_linreg.engine.tables.readers.header import name_key
 from lit_linreg.engine.tables.roles import ID_ROLES, Role
-from lit_linreg.engine.terms.formula import MISSING_LEVEL
 from lit_linreg.engine.terms.ids import Ids
-from lit_linreg.engine.terms.schema import MAX_TERMS
+from lit_linreg.engine.terms.schema import MAX_TERMS, Schema
 from lit_linreg.errors import InputError, Note, listing
 
 ChunkConsumer = Callable[[Iterable[Chunk]], None]
@@ -52,6 +53,7 @@ class ColumnSummary:
         has_values: Whether any selected row has a number or a date.
         digest: A checksum of the parsed values, so it does not depend on how they are written.
         looks_like_id: Whether a numeric feature that no option names seems to hold ids.
+        has_utc_offset: Whether one of the plan's `clock_columns` has times in another zone.
         total: The sum of the column. With `last`, it reveals a row of totals in a text file.
         last: The value in the last row, or NaN if it is missing or the row is not selected.
     """
@@ -61,6 +63,7 @@ class ColumnSummary:
     has_values: bool = False
     digest: str = ""
     looks_like_id: bool = False
+    has_utc_offset: bool = False
     total: float = 0.0
     last: float = np.nan
 
@@ -74,8 +77,8 @@ class RowCounts:
         undecided: Those of the excluded rows for which the filter is neither true nor false.
         zero_weight: The rows that pass the filter, but have weight zero.
         incomplete: The selected rows that have their targets and weight, but lack a feature.
-        labels: The number of used rows, by feature and label. Once a rank has seen 2 * `MAX_TERMS`
-            labels of a feature, it counts new ones under "...".
+        labels: The number of used rows, by column and label. Once a rank has seen 2 * `MAX_TERMS`
+            labels of a column, it counts new ones under "...".
     """
 
     excluded: int = 0
@@ -162,6 +165,13 @@ class ScannedTable:
             key = (chunk.file, chunk.first)
             positions = self.masks[key].positions()
             yield UsedRows(chunk, positions, row=self._used_before[key] + np.arange(len(positions)))
+
+    def level_codes(self, schema: Schema) -> dict[str, LevelCodes]:
+        """Return what finds the schema's levels in this table, for each feature of labels."""
+        return {
+            column.name: LevelCodes(column.levels, labels=sorted(self.counts.labels[column.name]))
+            for column in schema.labels
+        }
 
     def list_missing(self, parsers: Iterable[ColumnParser]) -> str:
         """List the columns that have missing values, the worst first: `area (3), price (2)`."""
@@ -272,11 +282,11 @@ def _check_column(
 ) -> memoryview:
     """Check one column of a chunk, update its summary, and return the bytes for its checksum."""
     if parser.kind == "label":
-        labels = parser.labels(chunk)
+        labels = Labels.of(as_checksummed(chunk.columns[parser.name]), parser.notation.na_values)
         if parser in plan.targets:  # A formula cannot compute its target from a missing label.
-            summary.missing += int((_is_missing(parser, chunk) & selected).sum())
+            summary.missing += int((labels.is_missing() & selected).sum())
         hashes = [xxhash.xxh3_64_intdigest(label.encode()) for label in labels.names]
-        return np.array(hashes, dtype=np.uint64)[labels.indices].data
+        return np.array(hashes, dtype=np.uint64).take(labels.indices).data
 
     values = parser.values(chunk)
     if parser is plan.weight:
@@ -286,6 +296,8 @@ def _check_column(
             raise chunk.cell_error(parser.name, negative[0], why)
     if not summary.has_values and parser.name in plan.default_features and parser.kind == "number":
         summary.looks_like_id = looks_like_id(parser.name, values)
+    if parser.kind == "date" and not summary.has_utc_offset and parser.name in plan.clock_columns:
+        summary.has_utc_offset = has_utc_offset(chunk.columns[parser.name])
     _check_numbers(parser.name, values, chunk, selected, summary)
     if not plan.source.typed:
         with np.errstate(all="ignore"):
@@ -359,6 +371,11 @@ def _without_empty_features(plan: Plan, columns: dict[str, ColumnSummary]) -> Pl
         plan = replace(plan, formula=plan.formula.without(empty))
     if not empty:
         return plan
+    if len(empty) == len(names):
+        raise InputError(
+            f"There are no features to fit on: {plan.source.name} has no values in "
+            f"{listing(empty)}. See --data.features and --data.drop."
+        )
     features = [parser for parser in plan.features if parser.name not in empty]
     note = Note("columns_left_out", f"Left out, as they are empty: {listing(empty)}.")
     return replace(
@@ -394,8 +411,8 @@ def _count_own_rows(
     masks: dict[ChunkKey, RowMask] = {}
     counts = RowCounts()
     incomplete = [parser for parser in plan.required if columns[parser.name].missing]
-    label_features = [parser for parser in plan.features if parser.kind == "label"]
-    needed = [*incomplete, *label_features, *plan.selectors]
+    label_parsers = [parser for parser in plan.value_parsers if parser.kind == "label"]
+    needed = [*incomplete, *label_parsers, *plan.selectors]
     if not needed:
         return masks, counts
     names = list(dict.fromkeys(parser.name for parser in needed))
@@ -410,7 +427,7 @@ def _count_own_rows(
         has_target, used = _complete_rows(plan, chunk, incomplete, selected)
         counts.zero_weight += int((passes_filter & ~selected).sum())
         counts.incomplete += int((has_target & ~used).sum())
-        for parser in label_features:
+        for parser in label_parsers:
             seen = counts.labels[parser.name]
             for label, rows in parser.labels(chunk).totals(used).items():
                 # The cap bounds the memory, even if every row has a label of its own.
@@ -431,7 +448,7 @@ def _complete_rows(
     has_target = selected
     complete = selected
     for parser in incomplete:
-        is_missing = _is_missing(parser, chunk)
+        is_missing = parser.is_missing(chunk)
         if parser in plan.targets or parser is plan.weight:
             has_target = has_target & ~is_missing
             complete = has_target
@@ -505,10 +522,3 @@ def _has_weight(plan: Plan, chunk: Chunk) -> Mask:
 def _is_true(condition: Floats) -> Mask:
     """Return where a filter's value is neither zero nor NaN."""
     return np.abs(condition) > 0
-
-
-def _is_missing(parser: ColumnParser, chunk: Chunk) -> Mask:
-    if parser.kind != "label":
-        return np.isnan(parser.values(chunk))
-    labels = parser.labels(chunk)
-    return np.array([name == MISSING_LEVEL for name in labels.names])[labels.indices]

@@ -1,4 +1,4 @@
-"""The model's terms: what they are, how they are learned, and how they are computed from columns.
+"""The model's terms: what they are, and how they are computed from columns.
 
 A *column* is in the user's table. A *term* is one column of the design matrix, and has one
 coefficient. A *level* is one value of a column of labels (a categorical column).
@@ -10,7 +10,7 @@ Read `schema` first, then `formula` and `design_matrix`.
     design_matrix       computes the terms of a batch of rows
     language/           compiles the text of a formula or a filter
     tensor_expressions  evaluates an expression such as log(x) on tensors
-    learn_factors       learns levels, polynomials and knots from the training rows
+    decisions           decides tests such as x <= 0.2, and the levels of C(x), from the cells
     bases               the numerical methods behind poly() and ns()
     fixed_effects       a fitted model's absorbed effects, which take the place of dummy terms
     ids                 the levels of absorbed and cluster columns, which may be millions

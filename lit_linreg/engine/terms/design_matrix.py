@@ -2,21 +2,26 @@
 
 Encoded rows keep each label as one integer code, which takes far less room than its dummy columns.
 So the terms are computed one batch at a time, on the batch's device. Plain columns and formulas
-take the same path, through `Schema.effective_formula`.
+take the same path, through `Schema.effective_formula`. A formula's tests and computed levels have
+been decided already, by `decisions.py`, and are codes too.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import count
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lit_linreg.engine.array_types import Floats, Mask
 from lit_linreg.engine.linalg.rows import Batch
+from lit_linreg.engine.terms.decisions import Evaluator, truth_of
 from lit_linreg.engine.terms.formula import CodedFactor, Levels, Number, Polynomial, Spline
 from lit_linreg.engine.terms.schema import Schema
-from lit_linreg.engine.terms.tensor_expressions import evaluate
+from lit_linreg.engine.terms.tensor_expressions import Test, evaluate
 
 # Computes one factor's columns for some rows, shaped (columns, rows).
 FactorColumns = Callable[["_EncodedCells"], Tensor]
@@ -80,14 +85,14 @@ class DesignMatrixBuilder:
             factors.update(by_key)
         self._factor_columns = {key: _compile_factor(each, device) for key, each in factors.items()}
         uses = Counter(key for keys in self._products for key in keys)
-        self._shared = [key for key, count in uses.items() if count > 1]
+        self._shared = [key for key, times in uses.items() if times > 1]
 
     def __call__(self, encoded: dict[str, Tensor]) -> Batch:
         """Return the batch of these encoded rows.
 
         `encoded` holds "numbers" (rows, numeric and date columns), "y" (rows, targets) and, if
-        there are labels, "codes" (rows, columns of labels), the index of each label's level. Any
-        "weight", "cluster", "row" and "levels" are passed on to the batch.
+        there are any, the "codes" of `EncodedRows`. Any "weight", "cluster", "row" and "levels" are
+        passed on to the batch.
         """
         return Batch(
             x=self.design_matrix(encoded),
@@ -126,27 +131,61 @@ class DesignMatrixBuilder:
 
 def terms_along(schema: Schema, values: Tensor) -> Tensor:
     """Return the terms (values, terms) of a model of one column, at these values of the column."""
-    return DesignMatrixBuilder(schema, values.device).design_matrix({"numbers": values[:, None]})
+    encoded = {"numbers": values[:, None]}
+    codes = Evaluator(_OneColumn(values.cpu().numpy())).codes(schema.effective_formula)
+    if codes:
+        encoded["codes"] = torch.from_numpy(np.column_stack(codes)).to(values.device, torch.int32)
+    return DesignMatrixBuilder(schema, values.device).design_matrix(encoded)
+
+
+@dataclass(frozen=True)
+class _OneColumn:
+    """Some values of a model's only column. It implements the `Columns` protocol."""
+
+    numbers: Floats
+
+    @property
+    def size(self) -> int:
+        return len(self.numbers)
+
+    def values(self, column: str) -> Floats:
+        return self.numbers
+
+    exact_values = values
+
+    def is_missing(self, column: str) -> Mask:
+        return np.isnan(self.numbers)
+
+    def among(self, column: str, labels: Sequence[str]) -> Mask:
+        raise AssertionError("A model of one column has no labels.")
 
 
 @dataclass(frozen=True)
 class _ColumnIndex:
-    """Where encoded rows keep each column, and the code of each level. All are by column name."""
+    """Where encoded rows keep each thing that the terms are made from.
+
+    Attributes:
+        in_numbers: The place in "numbers" of each column of numbers or dates, by its name.
+        in_codes: The place in "codes" of each column of labels, by its name.
+        of_computed_levels: The place in "codes" of each factor such as `C(x)`, by its name.
+        of_tests: The place in "codes" of each test.
+    """
 
     in_numbers: dict[str, int]
     in_codes: dict[str, int]
-    level_codes: dict[str, dict[str, int]]
+    of_computed_levels: dict[str, int]
+    of_tests: dict[Test, int]
 
     @classmethod
     def of(cls, schema: Schema) -> "_ColumnIndex":
         numeric = [column for column in schema.columns if column.kind != "label"]
+        formula = schema.effective_formula
+        places = count()
         return cls(
             in_numbers={column.name: index for index, column in enumerate(numeric)},
-            in_codes={column.name: index for index, column in enumerate(schema.labels)},
-            level_codes={
-                column.name: {level: code for code, level in enumerate(column.levels)}
-                for column in schema.labels
-            },
+            in_codes={column.name: next(places) for column in schema.labels},
+            of_computed_levels={factor.name: next(places) for factor in formula.computed_levels},
+            of_tests={test: next(places) for test in formula.tests},
         )
 
 
@@ -164,13 +203,13 @@ class _EncodedCells:
     def numbers(self, column: str) -> Tensor:
         return self.encoded["numbers"][:, self.index.in_numbers[column]].contiguous()
 
-    def codes(self, column: str) -> Tensor:
-        return self.encoded["codes"][:, self.index.in_codes[column]]
+    def truth(self, test: Test) -> Tensor:
+        return truth_of(self.encoded["codes"][:, self.index.of_tests[test]])
 
-    def among(self, column: str, levels: Sequence[str]) -> Tensor:
-        codes = self.codes(column)
-        code_of = self.index.level_codes[column]
-        return reduce(torch.logical_or, (codes == code_of[level] for level in levels))
+    def level_codes(self, factor: Levels) -> Tensor:
+        if factor.holds == "label":
+            return self.encoded["codes"][:, self.index.in_codes[factor.column]]
+        return self.encoded["codes"][:, self.index.of_computed_levels[factor.name]]
 
 
 def _interact(left: Tensor, right: Tensor) -> Tensor:
@@ -197,11 +236,7 @@ def _compile_factor(coded: CodedFactor, device: torch.device) -> FactorColumns:
         return lambda cells: _spline_columns(knots, pieces, value(cells))
 
     table = _dummy_table(coded, device)
-    if factor.holds != "label":
-        level_values = on_device(factor.numbers)
-        return lambda cells: table[:, _codes_of_values(level_values, value(cells))]
-    column = factor.column
-    return lambda cells: table[:, cells.codes(column)]
+    return lambda cells: table[:, cells.level_codes(factor)]
 
 
 def _dummy_table(coded: CodedFactor, device: torch.device) -> Tensor:
@@ -237,9 +272,3 @@ def _spline_columns(knots: Tensor, pieces: Tensor, values: Tensor) -> Tensor:
     for power in (2, 1, 0):
         columns = torch.addcmul(pieces[power].index_select(1, interval), columns, past_knot)
     return columns
-
-
-def _codes_of_values(level_values: Tensor, values: Tensor) -> Tensor:
-    """Return each value's index in the ascending `level_values`, or -1 if it is not among them."""
-    codes = torch.searchsorted(level_values, values.contiguous()).clamp(max=len(level_values) - 1)
-    return codes.masked_fill(level_values[codes] != values, -1)

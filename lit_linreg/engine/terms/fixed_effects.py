@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import Batch
-from lit_linreg.engine.terms.formula import level_name
-from lit_linreg.engine.terms.ids import UNSEEN, Ids
+from lit_linreg.engine.terms.formula import UNSEEN, level_name
+from lit_linreg.engine.terms.ids import Ids
 from lit_linreg.errors import Note, counted, listing
 
 TABLE_ROWS = 2**16  # effects.csv is written this many rows at a time.
@@ -54,19 +55,20 @@ class Effects:
             for column, ids, values in zip(self.columns, self.ids, self.values, strict=True)
         ]
 
-    def offsets(self, table_ids: Sequence[Ids], device: torch.device) -> "Offsets":
-        """Match the effects to the levels of another table, such as one to predict.
+    def offsets(
+        self, table_ids: Sequence[Ids], found: Sequence[NDArray[np.int32]], device: torch.device
+    ) -> "Offsets":
+        """Arrange the effects by the levels of another table, such as one to predict.
 
-        `table_ids` has that table's ids for each absorbed column. An id that the model has not seen
-        gets an effect of zero, and is counted in the result's notes.
+        For each absorbed column, `table_ids` has that table's ids, and `found` the model's code for
+        each of them. An `UNSEEN` id gets an effect of zero, and is counted in the result's notes.
         """
         tables = []
         model_codes = []
         unseen = {}
-        for column, known, values, wanted in zip(
-            self.columns, self.ids, self.values, table_ids, strict=True
+        for column, values, wanted, codes in zip(
+            self.columns, self.values, table_ids, map(torch.from_numpy, found), strict=True
         ):
-            codes = torch.from_numpy(known.find(wanted.numbers, wanted.texts))
             is_unseen = codes == UNSEEN
             tables.append(values[codes].masked_fill(is_unseen[:, None], 0).to(device))
             model_codes.append(codes.to(device))

@@ -5,8 +5,8 @@ The right side of a formula is a sum of *products*, and a product multiplies one
 `area:district`. A factor is an expression together with a rule that expands its value into one or
 more columns. A product has one term for each combination of its factors' columns.
 
-`language.compile_formula` makes a draft from the user's text. `learn_factors` then fills in the
-fields that depend on the training rows, such as levels and knots, which are empty in the draft.
+`language.compile_formula` makes a draft from the user's text. `tables.learn_factors` then fills in
+the fields that depend on the training rows, such as levels and knots, which are empty in the draft.
 """
 
 import itertools
@@ -22,14 +22,20 @@ from torch import Tensor
 
 from lit_linreg.engine.terms.tensor_expressions import (
     MILLISECONDS_A_DAY,
+    TESTS,
     WEEKDAYS,
     Expression,
+    Test,
     columns_in,
     lists_to_tuples,
+    walk,
 )
 from lit_linreg.errors import InputError, Note, listing
 
 MISSING_LEVEL = ""  # An empty cell in a column of labels is a level of its own.
+UNSEEN = -1  # The code of a level or an id that is not known.
+# These cells are missing in a column of numbers or dates. Among labels, only the empty one is.
+MISSING_WORDS = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", ".")
 
 # Python's datetime covers the years 1 to 9999. These are its limits in days since 1970.
 _FIRST_DAY = -719_162
@@ -48,6 +54,9 @@ class Formula:
         bias: Whether the model has a bias (an intercept).
         every_level: Whether every level has a term, with no reference level, as under a penalty.
         means: The weighted training mean of each numeric or date column on the right side, by name.
+        absorbed_margins: Parts of products that the fixed effects stand for, as the effects of
+            `unit` stand for `treat` in `treat:C(year, 2003) | unit`. Each counts as an earlier
+            product, so the rest of its product drops a reference level.
     """
 
     text: str
@@ -57,6 +66,7 @@ class Formula:
     bias: bool
     every_level: bool = False
     means: dict[str, float] = field(default_factory=dict)
+    absorbed_margins: tuple[tuple[str, ...], ...] = ()
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Formula":
@@ -65,6 +75,7 @@ class Formula:
             "targets": tuple(map(_target_from_dict, saved["targets"])),
             "factors": tuple(map(_factor_from_dict, saved["factors"])),
             "products": lists_to_tuples(saved["products"]),
+            "absorbed_margins": lists_to_tuples(saved.get("absorbed_margins", ())),
         }
         return cls(**saved | parsed)
 
@@ -110,7 +121,7 @@ class Formula:
         keeps every level in any case. With `every_level`, no factor drops one.
         """
         factors = {factor.name: factor for factor in self.factors}
-        earlier: list[frozenset[str]] = [frozenset()]
+        earlier: list[frozenset[str]] = [frozenset(), *map(frozenset, self.absorbed_margins)]
         needs_constant = not self.bias
         coded_products = []
         for product in self.products:
@@ -139,6 +150,39 @@ class Formula:
     def levels(self) -> dict[str, "Levels"]:
         """The categorical factors, by name."""
         return {factor.name: factor for factor in self.factors if isinstance(factor, Levels)}
+
+    @cached_property
+    def computed_levels(self) -> list["Levels"]:
+        """The factors whose levels are computed from numbers or dates, such as `C(year)`."""
+        return [factor for factor in self.levels.values() if factor.holds != "label"]
+
+    @cached_property
+    def tests(self) -> list[Test]:
+        """The outermost tests in the numeric factors, such as the one in `I(x * (age > 40))`."""
+        values = [factor.value for factor in self.factors if not isinstance(factor, Levels)]
+        parts = [part for value in values for part in walk(value, leaves=TESTS)]
+        return list(dict.fromkeys(part for part in parts if part[0] in TESTS))
+
+    @property
+    def expressions(self) -> list[Expression]:
+        """The expression of each target and of each factor."""
+        return [*(each.value for each in self.targets), *(each.value for each in self.factors)]
+
+    @cached_property
+    def optional_columns(self) -> set[str]:
+        """The columns that only `is.na` reads, so that a row can be used without their values."""
+        read = {name for each in self.expressions for name in columns_in(each)}
+        needed = {name for each in self.expressions for name in columns_in(each, leaves=["is.na"])}
+        return read - needed
+
+    @property
+    def needs_format_3(self) -> bool:
+        """Whether the formula has `is.na` or a long whole number, which format 2 does not know."""
+        parts = [part for each in self.expressions for part in walk(each)]
+        numbers = [operand for part in parts for operand in part[1:]]
+        numbers += [number for factor in self.computed_levels for number in factor.numbers]
+        has_long_number = any(isinstance(number, int) for number in numbers)
+        return has_long_number or any(part[0] == "is.na" for part in parts)
 
     @property
     def reference_levels(self) -> dict[str, str]:
@@ -178,7 +222,7 @@ class Formula:
         of a because b is part of `x:b`, although `x:b` holds b only multiplied by a number.
         """
         categorical = frozenset(self.levels)
-        earlier: list[frozenset[str]] = [frozenset()]
+        earlier: list[frozenset[str]] = [frozenset(), *map(frozenset, self.absorbed_margins)]
         missing_margins = {}
         for product, coded in zip(self.products, self.coded_products, strict=True):
             for factor in (each.factor for each in coded if each.drops_reference):
@@ -219,7 +263,8 @@ class Levels:
         levels: The names of the levels in the training rows.
         shares: Each level's fraction of the training rows, by sample weight. A level that those
             rows lack is encoded as these fractions, so it is predicted at the average effect.
-        numbers: The value of each level, ascending. It is empty for a column of labels.
+        numbers: The value of each level, ascending. It is empty for a column of labels. A whole
+            number that a float could not hold exactly is an int.
     """
 
     name: str
@@ -243,7 +288,7 @@ class Levels:
         if self.holds == "date" and _FIRST_DAY <= number < _LAST_DAY:
             since_1970 = timedelta(milliseconds=round(number * MILLISECONDS_A_DAY))
             return str(datetime(1970, 1, 1) + since_1970).removesuffix(" 00:00:00")
-        return repr(number + 0.0).removesuffix(".0")  # Adding 0.0 turns -0.0 into 0.0.
+        return repr(number + 0).removesuffix(".0")  # Adding 0 turns -0.0 into 0.0.
 
 
 @dataclass(frozen=True)
@@ -311,9 +356,14 @@ def level_name(level: str) -> str:
 
 
 def without_learned_numbers(factor: Factor) -> Factor:
-    """Return the factor without its level shares, polynomial recurrence or spline basis."""
+    """Return the factor without its polynomial recurrence or spline basis, or with bare levels.
+
+    Of levels, only their number remains.
+    """
     if isinstance(factor, Levels):
-        return replace(factor, shares=())
+        return replace(
+            factor, levels=("",) * len(factor.levels), shares=(), numbers=(), reference=""
+        )
     if isinstance(factor, Polynomial):
         return replace(factor, centres=(), scales=())
     if isinstance(factor, Spline):

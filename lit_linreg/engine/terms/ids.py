@@ -16,10 +16,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lit_linreg.engine.array_types import Integers
+from lit_linreg.engine.terms.formula import UNSEEN
 
 Texts = NDArray[np.object_]
 
-UNSEEN = -1  # The code of a level or an id that is not known.
 # Whole numbers are looked up by direct indexing if their range is at most this times their count.
 MAX_SPARSENESS = 8
 

@@ -98,9 +98,11 @@ class Schema:
         formula: The formula that the user gave, or None if they only chose columns. To get at
             terms or levels in both cases, use `effective_formula`.
         where: The filter on the rows that are fitted and scored, as the user typed it.
-        other_columns: The columns that a formula's targets and the filter read. Some may be in
-            `columns` too.
+        other_columns: The columns that a formula's targets and the filter read, and the absorbed
+            columns that hold dates. Some may be in `columns` too. Their `levels` are only those
+            that an expression names, and any others of the same value, such as 07 beside 7.
         absorbed: The columns whose levels have fixed effects in place of terms.
+        separator: The separator of the training files, if they are text and all have the same one.
     """
 
     columns: tuple[Column, ...]
@@ -112,6 +114,7 @@ class Schema:
     where: str | None = None
     other_columns: tuple[Column, ...] = ()
     absorbed: tuple[str, ...] = ()
+    separator: str | None = field(default=None, compare=False)
 
     @classmethod
     def numbered(cls, features: int, targets: int) -> "Schema":
@@ -144,7 +147,10 @@ class Schema:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the schema as plain values, for a checkpoint or a cache."""
-        return asdict(self)
+        saved = asdict(self)
+        if self.formula is not None and not self.formula.absorbed_margins:
+            del saved["formula"]["absorbed_margins"]  # Format 2 has no such field.
+        return saved
 
     @cached_property
     def effective_formula(self) -> Formula:
@@ -206,9 +212,11 @@ class Schema:
     def only_column(self) -> Column | None:
         """The model's one column, if it holds numbers or dates and none is absorbed, or else None.
 
-        A model with such a column can be drawn as a curve.
+        A model with such a column can be drawn as a curve, unless only `is.na` reads the column.
         """
-        is_curve = len(self.columns) == 1 and not self.labels and not self.absorbed
+        has_only_numbers = not self.labels and not self.absorbed
+        is_optional = self.formula is not None and bool(self.formula.optional_columns)
+        is_curve = len(self.columns) == 1 and has_only_numbers and not is_optional
         return self.columns[0] if is_curve else None
 
     @property
@@ -218,6 +226,14 @@ class Schema:
         Such a model is drawn against the column, and not against a term.
         """
         return self.formula is not None and self.only_column is not None
+
+    @property
+    def needs_format_3(self) -> bool:
+        """Whether a checkpoint with this schema would be beyond a reader of format 2."""
+        formula = self.formula
+        if formula is not None and (formula.needs_format_3 or formula.absorbed_margins):
+            return True
+        return "is.na" in (self.where or "")
 
     @property
     def allows_bias(self) -> bool:
@@ -242,20 +258,26 @@ class Schema:
             )
 
     def unlearned(self) -> "Schema":
-        """Return a copy without the means, level shares and bases that were computed from the rows.
+        """Return a copy without what was learned from the rows, apart from the number of levels.
 
-        A column's `fill` becomes 0 if it has one. Use the copy to compare two schemas, because
-        those numbers' last digits depend on the processor.
+        A column's `fill` becomes 0 if it has one. Use the copy to compare two schemas of the same
+        rows, because the last digits of means and bases depend on the processor, and the spelling
+        of a level on the format of the file.
         """
         columns = tuple(
-            replace(each, shares=(), fill=None if each.fill is None else 0.0)
+            replace(
+                each,
+                levels=("",) * len(each.levels),
+                shares=(),
+                fill=None if each.fill is None else 0.0,
+            )
             for each in self.columns
         )
         formula = self.formula
         if formula is not None:
             factors = tuple(map(without_learned_numbers, formula.factors))
             formula = replace(formula, factors=factors, means={})
-        return replace(self, columns=columns, formula=formula)
+        return replace(self, columns=columns, formula=formula, other_columns=())
 
     def for_model(self, bias: bool, ridge: bool) -> "Schema":
         """Return a copy whose labels have the reference levels that suit a model.

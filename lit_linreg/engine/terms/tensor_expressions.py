@@ -3,29 +3,41 @@
 An expression is a constant or a nested tuple, so a checkpoint can store it and no code is ever run:
 
     ("column", name)          the values of a numeric or date column
-    ("is", name, *levels)     whether a column of labels has one of these levels
     (operation, *operands)    an entry of `_OPERATIONS` or `_ASSOCIATIVE`, applied to expressions
+    (comparison, *operands)   an entry of `COMPARISONS`, or "in" with a value and its choices
+    ("is", name, *levels)     whether a column of labels has one of these levels
+    ("is.na", operand)        whether a value is missing or undefined
+
+The last three kinds are *tests*. This module does the arithmetic, and `decisions.py` the tests.
 
 True is 1 and false is 0. A missing or undefined number is NaN, and so is a result that depends on
 it. As in R, `false and NaN` is false, `true or NaN` is true, `NaN ^ 0` is 1, and `1 / 0` is
 infinite. A missing label is a level of its own, so "is" never gives NaN.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Collection, Iterator
+from functools import reduce
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+# A constant is a float, or an int if it is a whole number that a float could not hold exactly.
 Expression = float | tuple[Any, ...]
+Test = tuple[Any, ...]
+
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+TESTS = (*COMPARISONS, "in", "is", "is.na")
 CALENDAR = ("year", "month", "weekday", "hour")
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 MILLISECONDS_A_DAY = 86_400_000
+# From here on, float64 cannot hold every whole number, so neighbouring ids can round to one float.
+LONG_INTEGER = 2**53
 
 
 class Cells(Protocol):
-    """Gives `evaluate` the values of the columns that an expression reads, for some rows."""
+    """Gives `evaluate` the columns and the results of the tests in an expression, for some rows."""
 
     @property
     def device(self) -> torch.device: ...
@@ -33,21 +45,21 @@ class Cells(Protocol):
     def numbers(self, column: str) -> Tensor:
         """Return a column's values as float64, shaped (rows,). A date is days since 1970."""
 
-    def among(self, column: str, levels: Sequence[str]) -> Tensor:
-        """Return whether each row's label is one of `levels`, as booleans shaped (rows,)."""
+    def truth(self, test: Test) -> Tensor:
+        """Return the result of a test as 1, 0 or NaN, in float64 and shaped (rows,)."""
 
 
 def evaluate(expression: Expression, cells: Cells) -> Tensor:
     """Return the expression's float64 values, shaped (rows,), or a scalar if it reads no column."""
     if not isinstance(expression, tuple):
-        return torch.full((), expression, dtype=torch.float64, device=cells.device)
+        return torch.full((), float(expression), dtype=torch.float64, device=cells.device)
     operation, *operands = expression
     if operation == "column":
         return cells.numbers(operands[0])
-    if operation == "is":
-        return cells.among(operands[0], operands[1:]).double()
-    if operation == "^" and not isinstance(operands[1], tuple):
-        # Given a Python number as the exponent, torch computes a square as a plain product.
+    if operation in TESTS:
+        return cells.truth(expression)
+    if operation == "^" and operands[1] in (2, 3):
+        # Given a Python number as the exponent, torch computes these as plain products.
         return evaluate(operands[0], cells).pow(operands[1])
     if operation in _ASSOCIATIVE:
         # Operands are evaluated one at a time, so a long sum needs no more memory than a short one.
@@ -55,17 +67,26 @@ def evaluate(expression: Expression, cells: Cells) -> Tensor:
     return _OPERATIONS[operation](*(evaluate(each, cells) for each in operands))
 
 
-def walk(expression: Expression) -> Iterator[tuple[Any, ...]]:
-    """Yield the expression and every tuple inside it, each one after its operands."""
-    if isinstance(expression, tuple):
+def walk(expression: Expression, leaves: Collection[str] = ()) -> Iterator[tuple[Any, ...]]:
+    """Yield the expression and every tuple inside it, each one after its operands.
+
+    The operands of the operations in `leaves` are left out.
+    """
+    if not isinstance(expression, tuple):
+        return
+    if expression[0] not in leaves:
         for operand in expression[1:]:
-            yield from walk(operand)
-        yield expression
+            yield from walk(operand, leaves)
+    yield expression
 
 
-def columns_in(expression: Expression) -> list[str]:
-    """Return the names of the columns that the expression reads, in order and without repeats."""
-    return list(dict.fromkeys(part[1] for part in walk(expression) if part[0] in ("column", "is")))
+def columns_in(expression: Expression, leaves: Collection[str] = ()) -> list[str]:
+    """Return the names of the columns that the expression reads, in order and without repeats.
+
+    Columns that are read only inside the operations in `leaves` are left out.
+    """
+    parts = walk(expression, leaves)
+    return list(dict.fromkeys(part[1] for part in parts if part[0] in ("column", "is")))
 
 
 def lists_to_tuples(saved: Any) -> Any:
@@ -82,13 +103,16 @@ def _log1p(values: Tensor) -> Tensor:
     return values.log1p().nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=torch.nan)
 
 
-def _compare(test: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
-    return test(left, right).double().masked_fill(left.isnan() | right.isnan(), torch.nan)
+def _power(base: Tensor, exponent: Tensor) -> Tensor:
+    """Raise to a power, with a result that does not depend on the row's position in the tensor.
 
-
-def _in(values: Tensor, *choices: Tensor) -> Tensor:
-    found = reduce(torch.logical_or, (values == choice for choice in choices))
-    return found.double().masked_fill(values.isnan(), torch.nan)
+    On a CPU, torch rounds the last few entries of a tensor differently from the rest, and NumPy
+    does not.
+    """
+    if base.device.type != "cpu":
+        return base.pow(exponent)
+    with np.errstate(all="ignore"):
+        return torch.as_tensor(np.power(base.numpy(), exponent.numpy()))
 
 
 def _not(values: Tensor) -> Tensor:
@@ -148,19 +172,12 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "-": torch.neg,
     "*": torch.mul,
     "/": torch.div,
-    "^": torch.pow,
+    "^": _power,
     "log": _log,
     "log1p": _log1p,
     "exp": torch.exp,
     "sqrt": torch.sqrt,
     "abs": torch.abs,
-    "==": partial(_compare, torch.eq),
-    "!=": partial(_compare, torch.ne),
-    "<": partial(_compare, torch.lt),
-    "<=": partial(_compare, torch.le),
-    ">": partial(_compare, torch.gt),
-    ">=": partial(_compare, torch.ge),
-    "in": _in,
     "not": _not,
     "year": lambda days: _floor_divide(_months(days), 12),
     "month": lambda days: _months(days) % 12 + 1,

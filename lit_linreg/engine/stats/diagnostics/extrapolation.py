@@ -21,7 +21,7 @@ from lit_linreg.engine.linalg.effects.demean import Absorption
 from lit_linreg.engine.linalg.moments import CONSTANT_SPREAD
 from lit_linreg.engine.linalg.rows import zeros
 from lit_linreg.engine.solvers.problem import Problem
-from lit_linreg.engine.terms.ids import UNSEEN
+from lit_linreg.engine.terms.formula import UNSEEN
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import Note, counted, listing
 

@@ -1,16 +1,24 @@
-"""Converting one column of a chunk to numbers, days or labels."""
+"""Giving the cells of one column their values: numbers, days or labels.
+
+Nothing else interprets a cell. Features, targets, group ids, `--data.where` and formulas all ask
+the column's `ColumnParser`, so a cell means the same whichever role its column has.
+"""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from lit_linreg.engine.array_types import Floats
+from lit_linreg.engine.array_types import Floats, Mask
 from lit_linreg.engine.tables.cells.dates import has_unclear_century, is_date, parse_dates, to_days
-from lit_linreg.engine.tables.cells.numbers import PERCENT, parse_numbers
-from lit_linreg.engine.tables.cells.text import Labels, is_text, mask_na_values, numeric_na_values
+from lit_linreg.engine.tables.cells.labels import Labels, numeric_na_values
+from lit_linreg.engine.tables.cells.numbers import PERCENT, exact_number, parse_numbers
+from lit_linreg.engine.tables.cells.text import decoded, is_text, mask_na_values, value_type
 from lit_linreg.engine.tables.readers.chunk import CellError, Chunk
 from lit_linreg.engine.terms.schema import ColumnKind, Notation
+from lit_linreg.engine.terms.tensor_expressions import LONG_INTEGER
 
 _FLOAT64 = pa.float64()
 
@@ -41,10 +49,10 @@ class ColumnParser:
     def values(self, chunk: Chunk) -> Floats:
         """Return a column of numbers or dates as float64, shaped (rows,), with NaN where missing.
 
-        Dates are days since 1970 and percentages are fractions. The first cell that cannot be read
-        raises a `CellError`.
+        Dates are days since 1970 and percentages are fractions. Labels give their codes, or else
+        the numbers that they spell. The first cell that cannot be read raises a `CellError`.
         """
-        array = chunk.columns[self.name]
+        array = self._stored(chunk)
         if self.kind == "number" and array.type == _FLOAT64 and not self.notation.na_values:
             values: Floats = array.to_numpy(zero_copy_only=False)
             return values
@@ -55,6 +63,40 @@ class ColumnParser:
         if not is_text(array.type) and not has_right_type:
             raise self._cell_error(chunk, row=array.is_valid().index(True).as_py())
         return self._days(chunk, array) if self.kind == "date" else self._numbers(chunk, array)
+
+    def exact_values(self, chunk: Chunk) -> NDArray[Any]:
+        """Return the column's `values` without the rounding and widening that float64 brings.
+
+        Floats keep their own width. If the cells have whole numbers that float64 would round, the
+        result holds Python numbers, in which those are ints.
+        """
+        values = self.values(chunk)
+        array = self._stored(chunk)
+        dtype = value_type(array.type)
+        if pa.types.is_floating(dtype):
+            return values.astype(dtype.to_pandas_dtype(), copy=False)
+        long = np.flatnonzero(np.abs(values) >= LONG_INTEGER)
+        if not len(long):
+            return values
+        cells = decoded(array).take(long).to_pylist()
+        exact = values.astype(object)
+        exact[long] = [
+            exact_number(cell, rounded=value, decimal=self.notation.decimal or ".")
+            for cell, value in zip(cells, exact[long], strict=True)
+        ]
+        return exact
+
+    def is_missing(self, chunk: Chunk) -> Mask:
+        """Return which of the column's cells in `chunk` are missing, shaped (rows,)."""
+        if self.kind == "label":
+            return self.labels(chunk).is_missing()
+        return np.isnan(self.values(chunk))
+
+    def _stored(self, chunk: Chunk) -> pa.Array:
+        """Return the cells that `values` reads. For numbers, they are the codes if there are any."""
+        if self.kind != "date" and self.name in chunk.codes:
+            return chunk.codes[self.name]
+        return chunk.columns[self.name]
 
     def _days(self, chunk: Chunk, array: pa.Array) -> Floats:
         if is_text(array.type):

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lit_linreg.engine.tables.cells.text import cleaned, fullmatch
+from lit_linreg.engine.tables.cells.text import cleaned, decoded, fullmatch, is_text
 
 # Two-digit years are read as falling in this range. The years 50 to 68 are refused, because
 # spreadsheets put them in the 1900s and POSIX puts them in the 2000s.
@@ -40,6 +40,7 @@ DATE = (
 SHORT_YEAR = rf"(\D*\d\d?\D+(?:\d\d?[-/.])?)(\d\d)({_TIME})"
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4})\b(.*)")
 _MONTH_ABOVE_12 = r"\d{4}[-/.](?:1[3-9]|[2-9]\d)"
+_UTC_OFFSET = r":\d\d[\d:.]* ?[-+](?:0[1-9]|1\d|00:?[1-5])"  # It is not +00:00.
 
 _UNITS_PER_DAY = {"s": 86_400, "ms": 86_400_000, "us": 86_400_000_000, "ns": 86_400_000_000_000}
 
@@ -84,6 +85,14 @@ def to_days(array: pa.Array) -> NDArray[np.float64]:
 def is_date(dtype: pa.DataType) -> bool:
     """Return whether an Arrow type is a date or a timestamp."""
     return bool(pa.types.is_timestamp(dtype) or pa.types.is_date(dtype))
+
+
+def has_utc_offset(times: pa.Array) -> bool:
+    """Return whether any of the times, which may be text, is in a zone other than UTC."""
+    times = decoded(times)
+    if is_text(times.type):
+        return bool(pc.match_substring_regex(times, _UTC_OFFSET).true_count)
+    return pa.types.is_timestamp(times.type) and times.type.tz not in (None, "UTC", "+00:00")
 
 
 def has_unclear_century(cell: str) -> bool:

@@ -9,12 +9,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lit_linreg.engine.tables.cells.text import cleaned, fullmatch
 from lit_linreg.engine.terms.schema import Mark
+from lit_linreg.engine.terms.tensor_expressions import LONG_INTEGER
 from lit_linreg.errors import InputError
 
 PERCENT = "%"
@@ -75,7 +77,8 @@ def lossless_numbers(cells: pa.Array) -> pa.Array | None:
     """Convert text to int64 or float64 if every cell is a plain number or missing, or return None.
 
     The result replaces the text, so None is also returned if that would lose something that may
-    matter later: the leading zeros of integers, or a value that overflows to infinity.
+    matter later: the leading zeros or the last digits of integers, or a value that overflows to
+    infinity.
     """
     # A point in the first cell rules out integers, so most columns of floats skip the next test.
     has_point = "." in (cells[0].as_py() or "").strip(".")
@@ -90,7 +93,24 @@ def lossless_numbers(cells: pa.Array) -> pa.Array | None:
             if integers:
                 return integers
     values = _plain_floats(cells)
-    return None if values is None or pc.is_inf(values).true_count else values
+    if values is None:
+        return None
+    is_huge = pc.greater_equal(pc.abs(values), float(LONG_INTEGER))
+    if not is_huge.true_count:
+        return values
+    has_long_integer = pc.match_substring_regex(cells.filter(is_huge), r"^[^eE]*$").true_count
+    return None if has_long_integer or pc.is_inf(values).true_count else values
+
+
+def exact_number(cell: Any, rounded: float, decimal: Mark) -> float:
+    """Return a cell as an int if it is a whole number, and else `rounded`, its value in float64."""
+    if isinstance(cell, int):
+        return cell
+    mark = re.escape(decimal if isinstance(cell, str) else ".")
+    digits = re.sub(rf"{mark}0*\s*$|[^\w{mark}]", "", str(cell))
+    if not digits.isdecimal() or len(digits) > 308 or float(digits) != abs(rounded):
+        return rounded
+    return int(digits) if rounded > 0 else -int(digits)
 
 
 def number_pattern(decimal: Mark) -> str:
@@ -149,10 +169,12 @@ class DecimalMarks:
     Attributes:
         evidence: The evidence by column, and then by file.
         separators: The separator of each file, or None for a file that has none.
+        trained_separator: The separator of a fitted model's training file, if it is known.
     """
 
     evidence: Mapping[str, Mapping[str, MarkEvidence]]
     separators: Mapping[str, str | None]
+    trained_separator: str | None = None
 
     def of_column(self, name: str, trained: Mark | None) -> Mark | None:
         """Return a column's decimal mark, or None if nothing shows it and no cell depends on it.
@@ -195,9 +217,12 @@ class DecimalMarks:
             return next(iter(other_columns)) if len(other_columns) == 1 else None
         if likely is not None and self._similar_file_shows(likely, name, file):
             return likely
-        usual = _USUAL_MARKS.get(self.separators.get(file))
+        separator = self.separators.get(file)
+        usual = _USUAL_MARKS.get(separator)
         if trained is not None and not self._marks_in_table:
-            return trained if usual in (None, trained) else None
+            # A file with another separator, which suggests another mark, is from another program.
+            is_alike = separator == self.trained_separator or usual in (None, trained)
+            return trained if is_alike else None
         # With no other sign, 1.234 has a decimal point unless the separator is ";".
         return None if evidence.has_ambiguous_comma or usual == "," else "."
 

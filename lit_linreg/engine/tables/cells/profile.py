@@ -13,15 +13,15 @@ import pyarrow.compute as pc
 
 from lit_linreg.engine.tables.cells import dates, numbers
 from lit_linreg.engine.tables.cells.column_parser import is_number
+from lit_linreg.engine.tables.cells.labels import Labels, label_value
 from lit_linreg.engine.tables.cells.numbers import AMBIGUOUS, MarkEvidence, majority_mark
 from lit_linreg.engine.tables.cells.text import (
     PLACEHOLDER,
-    Labels,
     fullmatch,
     is_text,
-    label_value,
     mask_na_values,
     normalised,
+    says_missing,
 )
 from lit_linreg.engine.tables.readers.chunk import Chunk
 from lit_linreg.engine.terms.formula import MISSING_LEVEL
@@ -149,6 +149,12 @@ class Profile:
         The `kind` is also "number" for an empty column, and for numbers with a unit such as 12 kg.
         """
         return self.kind == "number" or self.counts.numbers > 0 or self.counts.booleans > 0
+
+    @property
+    def has_only_numerals(self) -> bool:
+        """Whether every label that is not missing spells a number, as in a category of integers."""
+        words = [label for label in self.labels if not re.fullmatch(_NUMBER, label)]
+        return len(words) < len(self.labels) and all(says_missing(words))
 
     @property
     def has_stray_zeros(self) -> bool:

@@ -1,11 +1,10 @@
 """Reading the formats whose columns arrive as typed Arrow arrays.
 
 Parquet is read in bounded memory, one chunk at a time, unless it is inside a zip. The others are
-held whole in memory: users' DataFrames, Feather, JSON lines, Stata, SPSS and SAS.
+held whole in memory: users' DataFrames, Feather, JSON lines, and the files of `readstat.py`.
 """
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Protocol
 
 import pandas as pd
@@ -14,17 +13,14 @@ import pyarrow.feather
 import pyarrow.json
 import pyarrow.parquet as pq
 
-from lit_linreg.engine.tables.readers import paths
 from lit_linreg.engine.tables.readers.chunk import (
     Chunk,
     EmptyFileError,
     IsMyTurn,
-    Layout,
     Reader,
-    cell_text,
     chunk_rows,
 )
-from lit_linreg.engine.tables.readers.header import Header, name_key, name_list, tidy
+from lit_linreg.engine.tables.readers.header import Header, name_key, tidy
 from lit_linreg.engine.tables.readers.paths import File
 from lit_linreg.errors import InputError
 
@@ -44,7 +40,12 @@ class ParquetReader(Reader):
             schema = parquet.schema_arrow
             rows = parquet.metadata.num_rows
         header = Header(str(file), [tidy(name) for name in schema.names])
-        super().__init__(header, types=schema.types, rows=rows)
+        categories = _pandas_categories(schema)
+        types = [
+            pa.dictionary(pa.int32(), each.type) if each.name in categories else each.type
+            for each in schema
+        ]
+        super().__init__(header, types=types, rows=rows)
         self._file = file
         self._field_names: list[str] = schema.names
 
@@ -76,10 +77,19 @@ class ArrowReader(Reader):
         file: What messages call the table.
         table: The whole table.
         on_request: Columns that are used only if the user names them.
+        codes: The `Chunk.codes` of all the rows, by the position of the column.
     """
 
-    def __init__(self, file: str, table: pa.Table, on_request: Collection[str] = ()) -> None:
-        header = Header(file, [tidy(name) for name in table.column_names], on_request)
+    def __init__(
+        self,
+        file: str,
+        table: pa.Table,
+        on_request: Collection[str] = (),
+        codes: Mapping[int, pa.Array] | None = None,
+    ) -> None:
+        self._codes = codes or {}
+        names = [tidy(name) for name in table.column_names]
+        header = Header(file, names, on_request, coded=[names[at] for at in self._codes])
         super().__init__(header, types=table.schema.types, rows=table.num_rows)
         self._table = table
         # The entries of lists count as cells too. Their number is estimated at four bytes each.
@@ -92,7 +102,14 @@ class ArrowReader(Reader):
             if is_my_turn():
                 piece = self._table.slice(start, self._chunk_rows)
                 columns = {name: _one_array(piece.column(at)) for name, at in positions.items()}
-                yield Chunk(self.header.file, first=start, size=piece.num_rows, columns=columns)
+                codes = {
+                    name: self._codes[at].slice(start, self._chunk_rows)
+                    for name, at in positions.items()
+                    if at in self._codes
+                }
+                yield Chunk(
+                    self.header.file, first=start, size=len(piece), columns=columns, codes=codes
+                )
 
 
 class ArrowFrame(Protocol):
@@ -112,8 +129,10 @@ def as_frame(frame: object) -> pd.DataFrame | pa.Table:
     if hasattr(frame, "__arrow_c_stream__"):
         try:
             return pa.table(frame)
-        except (pa.ArrowException, TypeError):  # A single column has the stream interface too.
-            pass
+        except (pa.ArrowException, TypeError) as error:
+            # A single column has the stream interface too, but it has no columns.
+            if hasattr(frame, "columns"):
+                raise InputError(unsupported_type("The frame", error)) from None
     raise InputError(
         f"A table is a path, or a frame of pandas, polars or Arrow, not {type(frame).__name__}. "
         "Collect a lazy frame first; for arrays, use Arrays."
@@ -129,13 +148,13 @@ def frame_reader(frame: pd.DataFrame | pa.Table) -> ArrowReader:
     if not isinstance(frame, pd.DataFrame):
         return ArrowReader(FRAME_NAME, frame)
     names = [tidy(str(name)) for name in frame.columns]
-    arrays = [_to_arrow(frame.iloc[:, position]) for position in range(len(names))]
+    arrays = [to_arrow(frame.iloc[:, position]) for position in range(len(names))]
     taken = set(map(name_key, names))
     index_names = []
     for level, name in enumerate(frame.index.names):
         if name is not None and name_key(str(name)) not in taken:
             index_names.append(tidy(str(name)))
-            arrays.append(_to_arrow(frame.index.get_level_values(level).to_series()))
+            arrays.append(to_arrow(frame.index.get_level_values(level).to_series()))
     table = pa.table(arrays, names=[*names, *index_names])
     return ArrowReader(FRAME_NAME, table, on_request=index_names)
 
@@ -168,31 +187,14 @@ def json_lines_reader(file: File) -> ArrowReader:
     return ArrowReader(str(file), table)
 
 
-def readstat_reader(file: File, layout: Layout) -> ArrowReader:
-    """Load a Stata, SPSS or SAS file with pyreadstat, which is an optional dependency.
-
-    These formats can attach labels to numeric codes. A column is read as its labels if every code
-    has one or if it is in `layout.labels`, but never if it is in `layout.numbers`.
-    """
-    try:
-        import pyreadstat
-    except ImportError:
-        raise InputError(
-            f"Reading {file} takes pyreadstat: pip install 'lit-linreg[readstat]'."
-        ) from None
-    try:
-        frame, metadata = getattr(pyreadstat, paths.READSTAT[file.suffix])(file.seekable())
-    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
-        raise InputError(f"{file} cannot be read; is it damaged or cut short? {error}") from None
-    as_numbers = set(map(name_key, name_list(layout.numbers, list(frame))))
-    as_labels = set(map(name_key, name_list(layout.labels, list(frame))))
-    for name, labels in metadata.variable_value_labels.items():
-        codes = frame[name].dropna().unique()
-        all_labelled = all(code in labels for code in codes)
-        if name_key(name) not in as_numbers and (all_labelled or name_key(name) in as_labels):
-            frame[name] = frame[name].map(_distinct_labels(codes, labels)).astype("category")
-    arrays = [_to_arrow(frame[name]) for name in frame]
-    return ArrowReader(str(file), pa.table(arrays, names=list(frame)))
+def unsupported_type(table: str, error: Exception) -> str:
+    """Return the message about a table with a column that Arrow cannot hold."""
+    if "_pl" in str(error) or "64 bits" in str(error):
+        return (
+            f"{table} has a column of 128-bit integers (Int128 or UInt128 in polars), which Arrow "
+            "cannot read. Cast it to Int64 or String, or leave it out."
+        )
+    return f"{table} uses a feature that Arrow cannot read: {error}."
 
 
 def _open_parquet(file: File) -> pq.ParquetFile:
@@ -207,27 +209,27 @@ def _open_parquet(file: File) -> pq.ParquetFile:
     )
 
 
+def _pandas_categories(schema: pa.Schema) -> set[str]:
+    """Return the columns that pandas saved from categories, and that Parquet reads as plain ones.
+
+    Parquet gives back a category of text as a dictionary, but not one of numbers or dates.
+    """
+    try:
+        described = (schema.pandas_metadata or {})["columns"]
+        names = {each["field_name"] for each in described if each["pandas_type"] == "categorical"}
+    except (ValueError, KeyError, TypeError):  # There is no description, or it is not pandas'.
+        return set()
+    plain = [each for each in schema if pa.types.is_primitive(each.type)]
+    return {each.name for each in plain if each.name in names}
+
+
 def _cells_per_row(group: pq.RowGroupMetaData) -> int:
     """Return the mean number of values in a row, counting every entry of a list."""
     cells: int = sum(group.column(index).num_values for index in range(group.num_columns))
     return cells // max(int(group.num_rows), 1)
 
 
-def _distinct_labels(codes: Iterable[Any], labels: dict[Any, str]) -> dict[Any, str]:
-    """Return a label for each of the `codes`, which are the values that a column stores.
-
-    `labels` has the file's label for each code. A code that has none is written as text. If codes
-    share a label, as two counties called Lincoln do, the code is appended to keep them apart.
-    """
-    uses = Counter(labels.values())
-    named = {code: labels.get(code, cell_text(code)) for code in codes}
-    return {
-        code: f"{label} ({cell_text(code)})" if uses[label] > 1 else label
-        for code, label in named.items()
-    }
-
-
-def _to_arrow(series: "pd.Series[Any]") -> pa.Array:
+def to_arrow(series: "pd.Series[Any]") -> pa.Array:
     """Convert a pandas column. Objects of mixed types and `pd.cut`'s intervals become text."""
     if isinstance(series.dtype, pd.PeriodDtype):
         series = series.dt.to_timestamp()

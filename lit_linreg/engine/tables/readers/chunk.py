@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -32,6 +32,8 @@ class Chunk:
         columns: The cells of the requested columns, by name.
         lines: The line on which each row starts, counted from 1 as an editor or a spreadsheet does.
             It is None for formats that have no lines.
+        codes: For the columns that a Stata or SPSS file shows as labels or as months, the numbers
+            that it stores for them.
     """
 
     file: str
@@ -39,6 +41,7 @@ class Chunk:
     size: int
     columns: dict[str, pa.Array]
     lines: Sequence[int] | None = None
+    codes: Mapping[str, pa.Array] = field(default_factory=dict)
 
     def describe_row(self, row: int) -> str:
         """Return where a row of this chunk is in its file, such as "data row 7 (line 9)"."""
@@ -104,8 +107,9 @@ class Layout:
         sheet: The sheet of a workbook. If it is None, the one with the expected names is read.
         skip_rows: The number of lines above the header. If it is None, the header is searched for.
         escape: The character that escapes a quote or a separator in a text file.
-        numbers: Columns to read as numbers, though a Stata, SPSS or SAS file labels their values.
-        labels: Columns to read as labels in such a file, even if some values have no label.
+        labels: Columns to read as labels in a Stata or SPSS file, even if some values have none.
+        undated: Columns of months or quarters in a Stata file to read as the counts that it stores,
+            and not as dates.
         for_model: Whether the table is read for a fitted model. Only the `expected` columns are
             needed then, and `columns` and `skip_rows` may describe the training file instead.
         keep_empty_rows: Whether a row of empty cells counts as a row, so that predictions line up
@@ -119,8 +123,8 @@ class Layout:
     sheet: str | None = None
     skip_rows: int | None = None
     escape: str | None = None
-    numbers: Names = None
     labels: Names = None
+    undated: Names = None
     for_model: bool = False
     keep_empty_rows: bool = False
 

@@ -224,7 +224,7 @@ def _candidate_dialects(layout: Layout) -> list[Dialect]:
         separator = _SEPARATOR_NAMES.get(layout.separator, layout.separator)
         if len(separator) != 1 or separator in '"\r\n':
             raise InputError("--data.separator takes one character, 'tab' or 'space'.")
-        if layout.escape == layout.separator:
+        if layout.escape == separator:
             raise InputError("--data.escape and --data.separator cannot be the same character.")
         separators = [separator]
     # A doubled quote is always understood, so a quote needs no handling as an escape character.

@@ -10,6 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -500,10 +501,14 @@ def _mostly_numeric_positions(rows: list[GridRow], width: int) -> list[int]:
 
 
 def _to_array(cells: Sequence[Any]) -> pa.Array:
-    """Return a column as text, or as float64 if it is a sheet's column of nothing but numbers."""
+    """Return a column as text, unless it is a sheet's column of only numbers or only durations."""
     try:
         return pa.array(cells, pa.string())
     except pa.ArrowException:  # Some cells of a sheet are not text.
         if all(type(cell) in (int, float) or cell == "" for cell in cells):
             return pa.array([None if cell == "" else float(cell) for cell in cells], pa.float64())
-        return pa.array([cell_text(cell) for cell in cells], pa.string())
+        if all(isinstance(cell, timedelta) or cell == "" for cell in cells):
+            return pa.array([None if cell == "" else cell for cell in cells], pa.duration("us"))
+        # Among other cells, a duration is written as the number of days that the sheet stores.
+        days = (cell / timedelta(days=1) if isinstance(cell, timedelta) else cell for cell in cells)
+        return pa.array([cell_text(cell) for cell in days], pa.string())

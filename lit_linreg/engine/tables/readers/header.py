@@ -28,6 +28,7 @@ class Header:
         names: The column names in order. A name may be empty or repeated.
         on_request: Columns that are used only if the user names them, such as a DataFrame's index.
         lists: For each column of lists, the columns that it was expanded to: `e[0]`, `e[1]`, ...
+        coded: The columns that have `Chunk.codes`.
     """
 
     def __init__(
@@ -36,11 +37,13 @@ class Header:
         names: Sequence[str],
         on_request: Collection[str] = (),
         lists: Mapping[str, list[str]] | None = None,
+        coded: Collection[str] = (),
     ) -> None:
         self.file = file
         self.names = list(names)
         self.on_request = set(on_request)
         self.lists = dict(lists or {})
+        self.coded = set(coded)
         self._positions_by_key: dict[str, list[int]] = defaultdict(list)
         for position, name in enumerate(names):
             self._positions_by_key[header_key(name)].append(position)

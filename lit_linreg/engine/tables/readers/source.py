@@ -33,7 +33,7 @@ from lit_linreg.engine.files import room_in
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.threads import prefetch
 from lit_linreg.engine.progress import track
-from lit_linreg.engine.tables.readers import arrow, paths
+from lit_linreg.engine.tables.readers import arrow, paths, readstat
 from lit_linreg.engine.tables.readers.chunk import Chunk, EmptyFileError, IsMyTurn, Layout, Reader
 from lit_linreg.engine.tables.readers.csv import CsvReader
 from lit_linreg.engine.tables.readers.excel import ExcelReader
@@ -296,6 +296,17 @@ class Source:
                 types.add(reader.types[reader.header.position(name, _IN_OTHER_FILES)])
         return types
 
+    def has_codes(self, name: str) -> bool:
+        """Return whether any file stores numbers for a column that it shows as labels or months."""
+        headers = [reader.header for reader in self.readers if reader.header.coded]
+        return any(header.spelling(name, _IN_OTHER_FILES) in header.coded for header in headers)
+
+    @property
+    def separator(self) -> str | None:
+        """The separator of the table's files, or None unless they are text with the same one."""
+        separators = {reader.separator for reader in self.readers}
+        return separators.pop() if len(separators) == 1 else None
+
     def _open_files(self, table: str | File, layout: Layout, targets: str | None) -> None:
         files = [table] if isinstance(table, File) else _files_at(table, "--data.path")
         target_files = [] if targets is None else _files_at(targets, "--data.target")
@@ -373,7 +384,7 @@ def open_reader(file: File, layout: Layout) -> Reader:
     if file.suffix in paths.JSON_LINES:
         return arrow.json_lines_reader(file)
     if file.suffix in paths.READSTAT:
-        return arrow.readstat_reader(file, layout)
+        return readstat.readstat_reader(file, layout)
     if file.suffix in paths.WORKBOOKS:
         return _open_grid(ExcelReader, file, layout)
     return _open_grid(CsvReader, file, layout)
@@ -479,6 +490,8 @@ def _explaining_errors(file: File | Path | str) -> Iterator[None]:
         yield
     except PermissionError:
         raise InputError(f"{file} cannot be read: permission is denied.") from None
+    except pa.ArrowNotImplementedError as error:
+        raise InputError(arrow.unsupported_type(str(file), error)) from None
     except _DAMAGE_ERRORS as error:
         raise InputError(f"{file} cannot be read; is it damaged or cut short? {error}") from None
 

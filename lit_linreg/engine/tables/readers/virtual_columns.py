@@ -73,7 +73,13 @@ class _FolderColumns(Reader):
     def __init__(self, inner: Reader, values: dict[str, str]) -> None:
         own = inner.header
         super().__init__(
-            Header(own.file, [*own.names, *values], on_request=own.on_request, lists=own.lists),
+            Header(
+                own.file,
+                [*own.names, *values],
+                on_request=own.on_request,
+                lists=own.lists,
+                coded=own.coded,
+            ),
             types=None if inner.types is None else [*inner.types, *[pa.string()] * len(values)],
             rows=inner.rows,
             separator=inner.separator,

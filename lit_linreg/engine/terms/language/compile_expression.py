@@ -5,15 +5,27 @@ This covers a filter, a formula's targets, and what is inside `I(...)` or any ot
 """
 
 import math
+import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
-from lit_linreg.engine.terms.language.formula_parser import COMPARISONS, Node
-from lit_linreg.engine.terms.tensor_expressions import CALENDAR, WEEKDAYS, Expression, columns_in
+from lit_linreg.engine.terms.formula import MISSING_WORDS
+from lit_linreg.engine.terms.language.formula_parser import Node
+from lit_linreg.engine.terms.tensor_expressions import (
+    CALENDAR,
+    COMPARISONS,
+    LONG_INTEGER,
+    WEEKDAYS,
+    Expression,
+    columns_in,
+)
 
-Holds = Literal["number", "truth", "date", "weekday", "label"]
+# Two kinds of labels have numbers too, which arithmetic uses. "numerals" are labels that spell
+# numbers. "coded" labels are the value labels of a Stata or SPSS file, which stores their codes.
+Holds = Literal["number", "truth", "date", "weekday", "label", "numerals", "coded"]
+LABELS = ("label", "numerals", "coded")
 Kinds = Mapping[str, Holds]  # The type of each column, by name.
 
 
@@ -59,7 +71,8 @@ def compile_value(node: Node, kinds: Kinds) -> Value:
 def compile_condition(node: Node, kinds: Kinds) -> Expression:
     """Compile a node that has to be true or false. A column of 1 and 0 may stand by itself."""
     compiled = compile_value(node, kinds)
-    if compiled.holds == "truth" or (compiled.holds == "number" and node.bare.kind == "name"):
+    is_column = node.bare.kind == "name"
+    if compiled.holds == "truth" or (compiled.holds in ("number", "coded") and is_column):
         return compiled.expression
     raise node.mistake("this is neither true nor false. Compare it, as in age > 40 or sex == 'f'.")
 
@@ -96,6 +109,10 @@ def _call(node: Node, kinds: Kinds) -> Value:
     (argument,) = node.parts
     if function == "I":
         return compile_value(argument, kinds)
+    if function == "is.na":
+        if not argument.names():
+            raise argument.mistake("is.na(...) takes a column, bare or in `backticks`.")
+        return Value((function, compile_value(argument, kinds).expression), "truth")
     if function not in CALENDAR:
         return Value((function, compile_number(argument, kinds).expression), "number")
     date = compile_value(argument, kinds)
@@ -124,13 +141,37 @@ def _comparison(node: Node, kinds: Kinds) -> Expression:
     if not subject.names():
         raise node.mistake("this compares no column. A name goes bare or in `backticks`.")
     tested = compile_value(subject, kinds)
-    if tested.holds == "label":
-        if node.kind not in ("==", "!=", "in"):
-            raise node.mistake(f"{subject} holds labels, which have no order: use ==, != or in.")
-        among = ("is", *columns_in(tested.expression), *map(label_text, others))
-        return ("not", among) if node.kind == "!=" else among
-    operands = [tested.expression, *(_compared(other, tested.holds, kinds) for other in others)]
-    return (node.kind, *(reversed(operands) if flipped else operands))
+    is_equality = node.kind in ("==", "!=", "in")
+    if tested.holds == "label" and not is_equality:
+        raise node.mistake(f"{subject} holds labels, which have no order: use ==, != or in.")
+
+    if is_equality and _compares_labels(tested.holds, others):
+        equal: Expression = ("is", *columns_in(tested.expression), *map(label_text, others))
+    elif is_equality and any(map(_says_missing, others)):
+        equal = ("is.na", tested.expression)
+        choices = [
+            _compared(each, tested.holds, kinds) for each in others if not _says_missing(each)
+        ]
+        if choices:
+            equal = ("or", equal, ("in", tested.expression, *choices))
+    else:
+        operands = [tested.expression, *(_compared(each, tested.holds, kinds) for each in others)]
+        return (node.kind, *(reversed(operands) if flipped else operands))
+    return ("not", equal) if node.kind == "!=" else equal
+
+
+def _compares_labels(holds: Holds, others: Sequence[Node]) -> bool:
+    """Return whether a test for equality with `others` is about labels, and not about numbers."""
+    if holds == "coded":
+        return any(each.bare.kind == "text" for each in others)
+    if holds == "numerals":
+        return not any(each.names() for each in others)
+    return holds == "label"
+
+
+def _says_missing(node: Node) -> bool:
+    """Return whether a node is text such as '' or 'NA', which is missing among numbers or dates."""
+    return node.bare.kind == "text" and node.bare.value.strip().lower() in MISSING_WORDS
 
 
 def _compared(node: Node, holds: Holds, kinds: Kinds) -> Expression:
@@ -155,13 +196,15 @@ def _compared(node: Node, holds: Holds, kinds: Kinds) -> Expression:
 
 
 def _finite(node: Node) -> float:
+    """Return the number that a node spells: a float, or an int if a float would round it."""
     try:
         number = float({"true": "1", "false": "0"}.get(node.value.lower(), node.value))
     except ValueError:
         raise node.mistake("this text is compared with numbers, but it is not one.") from None
     if not math.isfinite(number):
         raise node.mistake("this number is not finite.")
-    return number
+    whole = re.fullmatch(r"\s*([-+]?[0-9]{1,308})(?:\.0*)?\s*", node.value)
+    return int(whole[1]) if whole and abs(number) >= LONG_INTEGER else number
 
 
 def _days(node: Node) -> float:

@@ -2,7 +2,7 @@
 
 There are two steps. `parse_formula` needs only the text, so a syntax error is reported before any
 file is read. `draft_formula` also needs the type of each column. The draft has no levels or bases
-yet: `learn_factors` adds them from the training rows.
+yet: `tables.learn_factors` adds them from the training rows.
 
 The right side is multiplied out by R's Wilkinson-Rogers notation. `a:b` is a product, `a * b` is
 `a + b + a:b`, `(a + b + c)^2` is every product of up to two of them, and `- a` removes a product.
@@ -24,6 +24,7 @@ from lit_linreg.engine.terms.formula import (
     Target,
 )
 from lit_linreg.engine.terms.language.compile_expression import (
+    LABELS,
     Kinds,
     compile_number,
     compile_value,
@@ -122,7 +123,7 @@ def _target(node: Node, kinds: Kinds) -> Target:
     if not node.names():
         raise node.mistake("the target has to be a column, bare or in `backticks`.")
     compiled = compile_value(node, kinds)
-    if compiled.holds not in ("number", "truth"):
+    if compiled.holds not in ("number", "truth", "coded"):
         raise node.mistake(
             f"{node} holds labels or dates, but a target has to be a number. For the chance of one "
             f"label, write I({node} == 'yes')."
@@ -181,7 +182,9 @@ def _factor(node: Node, kinds: Kinds) -> Factor:
     if node.calls("C"):
         return _levels(node, kinds)
     compiled = compile_value(node, kinds)
-    if compiled.holds in ("label", "weekday") or node.calls("month", "hour"):
+    if compiled.holds in LABELS:
+        return Levels(str(node), compiled.expression, "label")
+    if compiled.holds == "weekday" or node.calls("month", "hour"):
         return Levels(str(node), compiled.expression, compiled.holds)
     return Number(str(node), compiled.expression)
 
@@ -200,7 +203,9 @@ def _polynomial(node: Node, kinds: Kinds) -> Polynomial:
 def _levels(node: Node, kinds: Kinds) -> Levels:
     x, (reference,) = _arguments(node, "C(x) or C(x, 'reference')", "reference")
     compiled = compile_value(x, kinds)
-    holds = "number" if compiled.holds == "truth" else compiled.holds
+    holds = "label" if compiled.holds in LABELS else compiled.holds
+    if holds == "truth":
+        holds = "number"
     are_labels = holds in ("label", "weekday") or x.bare.calls("month", "hour")
     name = str(x.bare) if are_labels else f"C({x})"
     reference_level = None if reference is None else label_text(reference)

@@ -14,19 +14,20 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+from lit_linreg.engine.terms.tensor_expressions import COMPARISONS
 from lit_linreg.errors import InputError, printable
 
 MAX_DEPTH = 40
-COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 FUNCTIONS = (
     *("log", "log1p", "exp", "sqrt", "abs", "I", "poly", "ns", "C"),
-    *("year", "month", "weekday", "hour", "cbind"),
+    *("year", "month", "weekday", "hour", "is.na", "cbind"),
 )
 # For functions of other programs, such as R and patsy, an error suggests what to write here.
 _EQUIVALENTS = {
     **dict.fromkeys(("factor", "as.factor", "c"), "C(x)"),
     **dict.fromkeys(("relevel", "Treatment"), "C(x, 'reference')"),
     **dict.fromkeys(("bs", "cr", "s", "rcs"), "ns(x, 4)"),
+    **dict.fromkeys(("isna", "isnull", "isnan", "is.nan", "is.null", "missing"), "is.na(x)"),
     "ln": "log(x)",
     "log10": "I(log(x) / log(10))",
     "log2": "I(log(x) / log(2))",
@@ -49,6 +50,7 @@ _TOKEN = re.compile(
     |(?P<sign>\*\*|[<>=!]=|&&|\|\||[-+*/:^~(),<>=!&|\u2212])""",
     re.VERBOSE,
 )
+_INDEXED_NAME = re.compile(r"\b(?!in\[)([\w.]+)\[+([^\]]*)")  # unit[year], but not x in[1, 2]
 _SYNONYMS = {"**": "^", "\u2212": "-", "&": "and", "&&": "and", "|": "or", "||": "or", "!": "not"}
 _WORD_SIGNS = ("and", "or", "not", "in", ".")
 _TRUTHS = {"true": "1", "false": "0"}
@@ -57,6 +59,13 @@ _TRUTHS = {"true": "1", "false": "0"}
 def parse(text: "Text") -> "Node":
     """Return the text's syntax tree, or raise an InputError that points at a syntax error."""
     return _Parser(text).parse()
+
+
+def quoted_name(column: str) -> str:
+    """Return a column's name as it has to be typed: bare if it can be, and else in backticks."""
+    is_word = bool(re.fullmatch(r"[^\W\d][\w.]*", column))
+    is_reserved = column in _WORD_SIGNS or column.lower() in _TRUTHS
+    return column if is_word and not is_reserved else "`" + column.replace("`", "\\`") + "`"
 
 
 @dataclass(frozen=True)
@@ -196,13 +205,28 @@ class Text:
 
     def _stray_character(self, position: int) -> InputError:
         character = self.typed[position]
+        indexed = _INDEXED_NAME.search(self.typed, max(0, position - SHOWN_CHARACTERS))
         if character in "`'\"\u2018\u201c":
             why = "this quote is never closed."
+        elif indexed is not None and indexed.end(1) == position:
+            why = _why_not_indexed(name=indexed[1], index=indexed[2])
         elif self.typed.startswith("%in%", position) or character == "[":
             why = "a choice of values is written like x in ('a', 'b')."
         else:
             why = f"'{character}' has no meaning here. A name that holds it goes in `backticks`."
         return self.mistake(position, position + 1, why)
+
+
+def _why_not_indexed(name: str, index: str) -> str:
+    """Explain what to write in place of `name[index]`."""
+    if index.isdigit():
+        return f"a name with square brackets goes in backticks: `{name}[{index}]`."
+    if index[:1] in "'\"":
+        return "a column is written by its name alone, or in `backticks` if it has signs."
+    return (
+        f"fixest's varying slopes cannot be absorbed. For a slope of {index} in each {name}, add "
+        f"the term {index}:C({name}). A column with such a name goes in `backticks`."
+    )
 
 
 def _shortened(text: str) -> str:

@@ -13,6 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from lit_linreg.engine.array_types import Floats
+from lit_linreg.engine.tables.cells.labels import LevelCodes
 from lit_linreg.engine.terms.bases import (
     Quadrature,
     Quantiles,
@@ -72,18 +73,6 @@ def with_column_levels(factor: Factor, columns: Sequence[Column]) -> Factor:
         return ("is", name, *(level for levels in matches for level in levels))
 
     return replace(factor, value=resolve_labels(factor.value))
-
-
-def canonical_label(label: str) -> str | float:
-    """Return a key that is equal for two spellings of one label, such as 2 and 2.0, or 1 and true.
-
-    Numbers from 2^53 upwards stay text, because distinct long ids would round to the same float.
-    """
-    try:
-        number = float({"true": "1", "false": "0"}.get(label.lower(), label))
-    except ValueError:
-        return label
-    return number if abs(number) < 2**53 else label
 
 
 def level_hint(label: str, levels: Sequence[str]) -> str:
@@ -188,9 +177,7 @@ def _matching_levels(label: str, levels: Sequence[str], owner: str) -> list[str]
 
     `owner` is the column or factor that the error names if no level matches.
     """
-    if label in levels:
-        return [label]
-    matches = [level for level in levels if canonical_label(level) == canonical_label(label)]
+    matches = LevelCodes(levels).matching(label)
     if matches:
         return matches
     raise InputError(

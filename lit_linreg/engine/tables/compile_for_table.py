@@ -1,0 +1,142 @@
+"""Compiling a formula or a filter for one table, whose columns and labels give it its meaning.
+
+`terms/language/` compiles the text, given what each column holds. This module tells it that, and
+then finds the levels that the typed labels stand for.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from lit_linreg.engine.tables.cells.column_parser import ColumnParser
+from lit_linreg.engine.tables.cells.labels import LevelCodes, Spelling, level_of_each
+from lit_linreg.engine.tables.cells.profile import Profile
+from lit_linreg.engine.tables.chunk_expressions import Filter
+from lit_linreg.engine.tables.learn_factors import level_hint
+from lit_linreg.engine.tables.readers.source import Source
+from lit_linreg.engine.terms.formula import MISSING_LEVEL, Formula, Levels
+from lit_linreg.engine.terms.language.compile_expression import Holds, compile_condition
+from lit_linreg.engine.terms.language.compile_formula import draft_formula
+from lit_linreg.engine.terms.language.formula_parser import Node
+from lit_linreg.engine.terms.schema import MAX_TERMS, ColumnKind, Schema
+from lit_linreg.engine.terms.tensor_expressions import Expression, walk
+from lit_linreg.errors import InputError
+
+
+def draft_for_table(
+    tree: Node, kinds: Mapping[str, ColumnKind], dot_features: Sequence[str], coded: Collection[str]
+) -> tuple[Formula, dict[str, ColumnKind]]:
+    """Return the draft of a new fit's formula, and the kind of each column under that formula.
+
+    `coded` are the columns of value labels whose codes the formula may use. If it does arithmetic
+    on one, that column holds numbers in all of the formula, as in `school + I(school^2)`.
+    """
+    holds: dict[str, Holds] = {**kinds, **dict.fromkeys(coded, "coded")}
+    formula = draft_formula(tree, holds, dot_features)
+    computed = [target.value for target in formula.targets]
+    for factor in formula.factors:
+        if not (isinstance(factor, Levels) and factor.holds == "label"):
+            computed.append(factor.value)
+    parts = [part for expression in computed for part in walk(expression, leaves=["is.na"])]
+    as_numbers = {part[1] for part in parts if part[0] == "column"}.intersection(coded)
+    final: dict[str, ColumnKind] = {**kinds, **dict.fromkeys(as_numbers, "number")}
+    return draft_formula(tree, final, dot_features) if coded else formula, final
+
+
+@dataclass(frozen=True)
+class TableCompiler:
+    """Compiles a filter, and finds the levels that it or a formula's targets compare with.
+
+    Attributes:
+        source: The table.
+        parsers: The parser of each column, by name.
+        profiles: The profile of at least each column that the expressions read.
+        trained: The schema of the fitted model, or None for a new fit.
+    """
+
+    source: Source
+    parsers: Mapping[str, ColumnParser]
+    profiles: Mapping[str, Profile]
+    trained: Schema | None
+
+    def filter(self, tree: Node, *, is_new: bool) -> Filter:
+        """Compile `--data.where`. `is_new` is false for the filter of a fitted model's own fit."""
+        condition = compile_condition(tree, {name: self._holds(name) for name in tree.names()})
+        return Filter(
+            text=tree.text.typed,
+            condition=condition,
+            parsers=[self.parsers[name] for name in tree.names()],
+            levels=self.compared_levels([condition], "--data.where", is_new=is_new),
+        )
+
+    def compared_levels(
+        self, expressions: Iterable[Expression], flag: str, *, is_new: bool
+    ) -> dict[str, LevelCodes]:
+        """Return the levels that matter to the expressions' tests of labels, by column.
+
+        They are the levels that the tests name, and any others of the same value. Whether 7 stands
+        for 07 depends on the whole column, so it is settled here and not chunk by chunk.
+
+        Args:
+            expressions: A filter's condition, or a formula's targets.
+            flag: The option that they came from.
+            is_new: Whether they are used for the first time. A label that the column never holds
+                is then refused, as a likely slip. Otherwise the levels of the fit still hold.
+        """
+        typed: dict[str, list[str]] = defaultdict(list)
+        for expression in expressions:
+            for operation, *operands in walk(expression):
+                if operation == "is":
+                    typed[operands[0]] += operands[1:]
+        stored = {}
+        if self.trained is not None and not is_new:
+            stored = {column.name: column.levels for column in self.trained.other_columns}
+
+        levels = {}
+        for column, labels in typed.items():
+            present = sorted(self.profiles[column].labels)
+            if is_new:
+                _refuse_absent_labels(column, labels, present, flag)
+            relevant = stored.get(column) or self._levels_like(column, labels)
+            levels[column] = LevelCodes(relevant, labels=present)
+        return levels
+
+    def _holds(self, column: str) -> Holds:
+        """Return what a filter may do with a column. How it is fitted makes no difference."""
+        kind = self.parsers[column].kind
+        profile = self.profiles[column]
+        if profile.as_labels and profile.has_only_numerals and kind == "label":
+            return "numerals"
+        if profile.as_labels and self.source.has_codes(column) and kind != "date":
+            return "coded"
+        return kind
+
+    def _levels_like(self, column: str, typed: Sequence[str]) -> tuple[str, ...]:
+        """Return the column's levels that have the value of one of the `typed` labels."""
+        batches: Iterable[Sequence[str]] = [sorted(self.profiles[column].labels)]
+        if len(self.profiles[column].labels) > MAX_TERMS:  # The profile has not kept them all.
+            chunks = self.source.chunks([column], "Looking at the columns")
+            batches = (self.parsers[column].labels(chunk).names for chunk in chunks)
+        found = {MISSING_LEVEL}
+        for labels in batches:
+            codes = LevelCodes(labels)
+            found.update(level for label in typed for level in codes.of_same_value(label))
+        spellings = sorted(found)
+        return tuple(sorted(set(level_of_each(spellings, Spelling.of(spellings)))))
+
+
+def _refuse_absent_labels(
+    column: str, typed: Sequence[str], present: Sequence[str], flag: str
+) -> None:
+    """Refuse a typed label that matches none of those that are `present` in the column.
+
+    A misspelt label would otherwise go unnoticed: `sex != 'Male'` is true of every row if the file
+    says `male`. A column with more than `MAX_TERMS` labels is not checked, as its profile has not
+    kept them all.
+    """
+    if len(present) > MAX_TERMS:
+        return
+    codes = LevelCodes([*present, MISSING_LEVEL])
+    for label in typed:
+        if not codes.matching(label):
+            raise InputError(f"{flag}: {column} is never '{label}'.{level_hint(label, present)}")
