@@ -93,7 +93,7 @@ class ColumnParser:
         return np.isnan(self.values(chunk))
 
     def _stored(self, chunk: Chunk) -> pa.Array:
-        """Return the cells that `values` reads. For numbers, they are the codes if there are any."""
+        """Return the cells that `values` reads, which for numbers are any codes."""
         if self.kind != "date" and self.name in chunk.codes:
             return chunk.codes[self.name]
         return chunk.columns[self.name]

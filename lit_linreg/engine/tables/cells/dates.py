@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from lit_linreg.engine.tables.cells.text import cleaned, decoded, fullmatch, is_text
 
@@ -41,6 +41,13 @@ SHORT_YEAR = rf"(\D*\d\d?\D+(?:\d\d?[-/.])?)(\d\d)({_TIME})"
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4})\b(.*)")
 _MONTH_ABOVE_12 = r"\d{4}[-/.](?:1[3-9]|[2-9]\d)"
 _UTC_OFFSET = r":\d\d[\d:.]* ?[-+](?:0[1-9]|1\d|00:?[1-5])"  # It is not +00:00.
+_FOUR_DIGITS = re.compile(r"\d{4}")
+
+# pandas 2 parses only these years. The calendar repeats every 400 years, so a date of another year
+# is moved into them by whole cycles, and moved back after it has been parsed.
+_PANDAS_YEARS = range(1678, 2262)
+_CYCLE_YEARS = 400
+_CYCLE_DAYS = 146_097
 
 _UNITS_PER_DAY = {"s": 86_400, "ms": 86_400_000, "us": 86_400_000_000, "ns": 86_400_000_000_000}
 
@@ -72,14 +79,17 @@ def parse_dates(cells: pa.Array, day_first: bool) -> tuple[NDArray[np.float64], 
     return days, int(bad_rows[0]) if len(bad_rows) else None
 
 
-def to_days(array: pa.Array) -> NDArray[np.float64]:
-    """Convert Arrow dates or timestamps to days since 1970, or durations to days. Null is NaN."""
+def to_days(array: pa.Array, added_days: ArrayLike = 0) -> NDArray[np.float64]:
+    """Convert Arrow dates or timestamps to days since 1970, or durations to days. Null is NaN.
+
+    The whole number `added_days` is added before the time of day, so that it changes no rounding.
+    """
     if pa.types.is_date(array.type):
         array = array.cast(pa.timestamp("ms"))
     per_day = _UNITS_PER_DAY[array.type.unit]
     whole_days, remainder = np.divmod(array.cast(pa.int64()).fill_null(0).to_numpy(), per_day)
     is_null = array.is_null().to_numpy(zero_copy_only=False)
-    return np.where(is_null, np.nan, whole_days + remainder / per_day)
+    return np.where(is_null, np.nan, whole_days + added_days + remainder / per_day)
 
 
 def is_date(dtype: pa.DataType) -> bool:
@@ -121,7 +131,21 @@ def _year_first(text: str, day_first: bool) -> str:
 
 
 def _parse_with_pandas(texts: "pd.Series[Any]", date_format: str) -> NDArray[np.float64]:
+    added_days = np.zeros(len(texts), dtype=np.int64)
+    if pd.__version__.startswith("2."):
+        moved = [_into_pandas_years(text) for text in texts]
+        texts = pd.Series([text for text, _ in moved], dtype=object)
+        added_days[:] = [days for _, days in moved]
     # pandas' warnings are not needed: a cell that it cannot parse is reported as an error.
     with warnings.catch_warnings(action="ignore"):
         timestamps = pd.to_datetime(texts, format=date_format, utc=True, errors="coerce")
-    return to_days(pa.array(timestamps))
+    return to_days(pa.array(timestamps), added_days)
+
+
+def _into_pandas_years(text: str) -> tuple[str, int]:
+    """Return the same day of a year that pandas 2 can parse, and the days to add to it."""
+    year = _FOUR_DIGITS.search(text)
+    if year is None or int(year[0]) in _PANDAS_YEARS:
+        return text, 0
+    cycles, year_of_cycle = divmod(int(year[0]) - 1800, _CYCLE_YEARS)
+    return text.replace(year[0], str(1800 + year_of_cycle), 1), cycles * _CYCLE_DAYS
