@@ -212,12 +212,10 @@ class LinearRegression(LightningModule, FittedWeights):
             options: Options of `Table`, such as `missing="mean"`. `keep` names columns of `data` to
                 copy into the result.
         """
-        self.fitted_hooks.check_rows_to_predict(data)
         return predict.predict_frame(self, data, level=interval, options=options)
 
     def to_terms(self, data: Any, **options: Any) -> pd.DataFrame:
         """Convert a frame or a file to the terms that `model(x)`, `to_linear()` and ONNX take."""
-        self.fitted_hooks.check_table()
         return predict.terms_frame(self, data, options=options)
 
     def to_linear(self) -> nn.Linear:

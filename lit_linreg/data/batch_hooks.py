@@ -5,8 +5,9 @@ may override them to change it. The moments, the analytic solution, the full gra
 come from passes of our own, which must see the same values as the steps. `BatchHooks.over` gives
 them those values, and `hooked_rows.py` describes the result.
 
-A pass does not cut the rows into the same batches as the steps do. So the hooks must be *row-wise*:
-what they make of a row must depend on that row alone, and not on chance, the epoch or other rows.
+A pass does not cut the rows into the same batches as the steps do. So it can follow only hooks that
+are *row-wise*: what they make of a row depends on that row alone, and not on chance, the epoch or
+other rows.
 """
 
 import copy
@@ -23,7 +24,6 @@ from torch import Tensor, nn
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.engine.linalg.ranks import raise_on_all_ranks
 from lit_linreg.engine.tables.split import SplitName
-from lit_linreg.errors import InputError
 
 T = TypeVar("T")
 
@@ -34,8 +34,9 @@ STAGES = {
     "test": RunningStage.TESTING,
 }
 # Two results of the hooks agree if they differ by at most this share of a column's largest value.
-# A float32 matrix product rounds differently for another number of rows, so they need not be equal.
-ROUNDING = 1e-5
+ROUNDING = 1e-13
+# A float32 matrix product rounds differently for another number of rows, so half a batch gets more.
+FLOAT32_ROUNDING = 1e-5
 
 
 def is_users_hook(owner: object, hook: str) -> bool:
@@ -68,7 +69,9 @@ class BatchHooks:
 
     Attributes:
         name: The user's hooks, as `name_hooks` gives them.
-        augments: Whether the hooks are row-wise only outside training, as with random augmentation.
+        first_result: What they made of this rank's first batch at the start, or None.
+        is_row_wise: Whether the hooks are row-wise, at least outside training.
+        augments: Whether they are row-wise only outside training, as with random augmentation.
             Our passes then see the training rows as validation would.
     """
 
@@ -84,16 +87,13 @@ class BatchHooks:
         # A hook may use the module's buffers, which Lightning converts and moves after `setup`.
         trainer.precision_plugin.convert_module(self._module).to(self._ranks.device)
 
-        self.augments = not self._are_row_wise(batches, stage="train")
-        if self.augments and not self._are_row_wise(batches, stage="val"):
-            raise InputError(
-                f"These rows have no single best fit, because what {self.name} makes of a row is "
-                "random, or depends on the other rows of its batch. Compute any statistics "
-                "beforehand. To augment the rows, do so only `if self.trainer.training`."
-            )
+        in_training = self._are_row_wise(batches, stage="train")
+        self.is_row_wise = in_training or self._are_row_wise(batches, stage="val")
+        self.augments = self.is_row_wise and not in_training
+        self._has_changed = False
         with same_random_state():
             self._probe = _copy(next(iter(batches), None))
-        self._first_result = None if self._probe is None else self.for_pass(self._probe, "train")
+        self.first_result = self._run_probe()
 
     def run(self, batch: Any, stage: SplitName) -> Any:
         """Return what a training, validation or test step would get for `batch`.
@@ -112,20 +112,18 @@ class BatchHooks:
 
     def over(self, batches: Iterable[Any], split: SplitName) -> Iterator[Any]:
         """Make one pass over the batches of `split`, through the hooks."""
-        self.check_unchanged()
-        for batch in batches:
-            yield self.for_pass(batch, split)
+        return (self.for_pass(batch, split) for batch in batches)
 
-    def check_unchanged(self) -> None:
-        """Refuse hooks that no longer make of the first batch what they did at the start."""
-        if self._probe is None:
-            return
-        if not agree(self.for_pass(self._probe, "train"), self._first_result):
-            raise InputError(
-                f"These rows have no single best fit, because what {self.name} makes of a row has "
-                "changed during the fit. It must not depend on the epoch, or on trained weights. "
-                "Make such a change in `training_step` or `forward`."
-            )
+    def has_changed(self) -> bool:
+        """Return whether the hooks' result for this rank's first batch has ever changed."""
+        if not self._has_changed:
+            self._has_changed = not agree(self._run_probe(), self.first_result)
+        return self._has_changed
+
+    def has_changed_on_any_rank(self) -> bool:
+        """Return whether `has_changed` holds for any rank. Every rank must call this."""
+        self._has_changed = any(self._ranks.collect(self.has_changed()))
+        return self._has_changed
 
     def holds_for_all(self, batches: Iterable[Any], condition: Callable[[Any], bool]) -> bool:
         """Return whether every rank's batches all meet `condition`. Every rank must call this."""
@@ -135,9 +133,30 @@ class BatchHooks:
 
     def _are_row_wise(self, batches: Iterable[Any], stage: SplitName) -> bool:
         def is_row_wise(batch: Any) -> bool:
-            return agree(self.run(_first_half(batch), stage), self.run(batch, stage))
+            whole = self._try_run(batch, stage)
+            if whole is None or not agree(self._try_run(batch, stage), whole):
+                return False
+            half = self._try_run(_first_half(batch), stage)
+            return agree(half, whole, rounding=FLOAT32_ROUNDING)
 
         return self.holds_for_all(batches, is_row_wise)
+
+    def _run_probe(self) -> Any:
+        if self._probe is None:
+            return None
+        with same_random_state():
+            return self._try_run(self._probe, stage="val" if self.augments else "train")
+
+    def _try_run(self, batch: Any, stage: SplitName) -> Any:
+        """Return what `run` does, or None if the hooks fail.
+
+        A sound hook may need what only a real step has, such as the layer or the optimizer. A
+        faulty one fails again in the first step, where the user gets its traceback.
+        """
+        try:
+            return self.run(batch, stage)
+        except Exception:
+            return None
 
     @contextmanager
     def _in_stage(self, stage: SplitName) -> Iterator[None]:
@@ -194,11 +213,13 @@ def same_random_state() -> Iterator[None]:
 # ---- Batches of any form: tensors in tuples, lists and dicts
 
 
-def agree(part: Any, whole: Any) -> bool:
+def agree(part: Any, whole: Any, rounding: float = ROUNDING) -> bool:
     """Return whether each tensor of the batch `part` equals the first rows of that of `whole`."""
     ones = [leaf for leaf in _leaves(part) if isinstance(leaf, Tensor) and leaf.ndim]
     others = [leaf for leaf in _leaves(whole) if isinstance(leaf, Tensor) and leaf.ndim]
-    return len(ones) == len(others) and all(map(_starts_with, others, ones))
+    return len(ones) == len(others) and all(
+        _starts_with(other, one, rounding) for one, other in zip(ones, others, strict=True)
+    )
 
 
 def count_rows(batch: Any) -> int | None:
@@ -211,13 +232,13 @@ def count_rows(batch: Any) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def _starts_with(whole: Tensor, part: Tensor) -> bool:
+def _starts_with(whole: Tensor, part: Tensor, rounding: float) -> bool:
     start = whole[: len(part)].double()
     if start.shape != part.shape:
         return False
     if not part.numel():
         return True
-    allowed = ROUNDING * start.nan_to_num(0, posinf=0, neginf=0).abs().amax(0)
+    allowed = rounding * start.nan_to_num(0, posinf=0, neginf=0).abs().amax(0)
     is_same = (start == part) | (start.isnan() & part.isnan())
     return bool((is_same | ((start - part).abs() <= allowed)).all())
 

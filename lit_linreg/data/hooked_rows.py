@@ -2,7 +2,11 @@
 
 The rows are what the hooks make of them, so a term or a target may no longer be what its column's
 name says. One that the hooks leave alone keeps its name, and any other is named after its position,
-such as `hooked_x0` or `hooked_y`. Every rank must call the public functions here.
+such as `hooked_x0` or `hooked_y`.
+
+Where our passes cannot follow the hooks, the steps see other rows than the analytic solution does.
+Such a fit still trains, but it gets a warning, and never counts as converged. Every rank must call
+the public functions here.
 """
 
 from collections.abc import Iterable, Iterator
@@ -26,11 +30,15 @@ from lit_linreg.data.user_loader import (
 from lit_linreg.engine.linalg.ranks import Ranks, collect_shares
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.store.batches import Reiterable
-from lit_linreg.engine.store.dataset import Dataset, Hooked
+from lit_linreg.engine.store.dataset import Dataset, Hooked, SplitBlocks
 from lit_linreg.engine.tables.split import SplitName
 from lit_linreg.engine.terms.formula import Target
 from lit_linreg.engine.terms.schema import Column, Schema, check_size, numbered
 from lit_linreg.errors import InputError, Note
+
+# The rows are copied, in case the hooks change during the fit, if they take at most one gigabyte.
+MAX_COPIED_ENTRIES = 2**27
+NOT_ROW_WISE = "is random, or depends on the other rows of a batch or on the state of training"
 
 
 def hook_users_loaders(trainer: Trainer, source: object, train: Any, val: Any) -> Dataset:
@@ -38,10 +46,13 @@ def hook_users_loaders(trainer: Trainer, source: object, train: Any, val: Any) -
     ranks = ranks_of(trainer)
     check_rereadable(train)
     hooks = BatchHooks(trainer, source, train)
-    data = dataset_from_loaders(type(source).__name__, train, val, ranks, through=hooks.over)
+    name = type(source).__name__
+    if not hooks.is_row_wise:
+        return _without_hooks(dataset_from_loaders(name, train, val, ranks), hooks, NOT_ROW_WISE)
+    data = dataset_from_loaders(name, train, val, ranks, through=hooks.over)
     changes = _find_changes(hooks, train, ranks)
     data = replace(data, has_row_numbers=data.has_row_numbers and changes.keeps_rows)
-    return _describe_hooks(data, hooks, train, changes, original=None)
+    return _describe_hooks(_as_at_start(data, hooks), hooks, train, changes, original=None)
 
 
 def hook_our_dataset(trainer: Trainer, source: object, data: Dataset) -> Dataset:
@@ -51,12 +62,13 @@ def hook_our_dataset(trainer: Trainer, source: object, data: Dataset) -> Dataset
     """
     batches = Reiterable(data.train.read)
     hooks = BatchHooks(trainer, source, batches)
+    obstacle = _find_obstacle(hooks, batches, data.schema)
+    if obstacle is not None:
+        return _without_hooks(data, hooks, obstacle)
     changes = _find_changes(hooks, batches, data.train.ranks)
-    _check_weights_and_effects(hooks, batches, changes, data.schema)
     passes = _Passes(hooks, terms=changes.terms.width, targets=changes.targets.width)
 
-    plain: dict[SplitName, Rows | None] = {"train": data.train, "val": data.val, "test": data.test}
-    splits = {split: passes.rows(rows, split) for split, rows in plain.items() if rows is not None}
+    splits = {split: passes.rows(rows, split) for split, rows in _splits_of(data).items()}
     sizes = data.sizes | {split: count_all_rows(rows) for split, rows in splits.items()}
     dropped = sum(data.sizes.values()) - sum(sizes.values())
     hooked = replace(
@@ -73,6 +85,8 @@ def hook_our_dataset(trainer: Trainer, source: object, data: Dataset) -> Dataset
         train_gram=None,
         level_rows=None if changes.terms.any else data.level_rows,
     )
+    if not data.is_streamed:  # Only the analytic solver, which has no epochs, gets a stream.
+        hooked = _as_at_start(hooked, hooks)
     return _describe_hooks(hooked, hooks, batches, changes, original=data)
 
 
@@ -94,7 +108,6 @@ class _Passes:
 
     def blocks(self, plain: Iterable[tuple[SplitName, Batch]]) -> Iterator[tuple[SplitName, Batch]]:
         """Yield each block as the hooks leave it, with the name of its split."""
-        self.hooks.check_unchanged()
         for split, before in plain:
             if len(before.x):
                 after = as_batch(self.hooks.for_pass(before, split))
@@ -108,14 +121,133 @@ class _Passes:
                 f"{name} must give every batch the same numbers of terms and targets, in training "
                 "and outside it."
             )
-        if after.row is None and len(after.x) == len(before.x):
-            return before._replace(x=after.x, y=after.y, weight=after.weight)
-        if after.row is None or count_rows(after) is None:
+        if not _tells_which_rows(before, after):
             raise InputError(
                 f"{name} changes the number of rows, and does not tell which are left. Return "
                 "`batch.take(mask)`, or choose the rows with --data.where."
             )
+        if after.row is None:
+            return before._replace(x=after.x, y=after.y, weight=after.weight)
         return after
+
+
+def _tells_which_rows(before: Batch, after: Batch) -> bool:
+    """Return whether each row that the hooks returned can be traced to one that they were given."""
+    if after.row is None:
+        return len(after.x) == len(before.x)
+    return count_rows(after) is not None
+
+
+# ---- Hooks that our passes cannot follow
+
+
+def _find_obstacle(hooks: BatchHooks, batches: Iterable[Batch], schema: Schema) -> str | None:
+    """Return what the hooks do that our passes cannot follow, to complete "the hook", or None."""
+
+    def after(batch: Batch) -> Batch:
+        return as_batch(hooks.for_pass(batch, "train"))
+
+    def keeps_weights(batch: Batch) -> bool:
+        return batch.weight is None or after(batch).weight is not None
+
+    def keeps_values(batch: Batch) -> bool:
+        return len(after(batch).x) == len(batch.x) and agree(after(batch)[:3], batch[:3])
+
+    if not hooks.is_row_wise:
+        return NOT_ROW_WISE
+    if schema.absorbed and not hooks.holds_for_all(batches, keeps_values):
+        return (
+            "changes the rows after --data.absorb has taken the effects out. Make the change in "
+            "--data.formula instead"
+        )
+    if not hooks.holds_for_all(batches, keeps_weights):
+        return "drops the weights of --data.sample_weight. Make it return `batch._replace(x=...)`"
+    if not hooks.holds_for_all(batches, lambda batch: _tells_which_rows(batch, after(batch))):
+        return (
+            "changes the number of rows, and does not tell which are left. Make it return "
+            "`batch.take(mask)`"
+        )
+    return None
+
+
+def _without_hooks(data: Dataset, hooks: BatchHooks, obstacle: str) -> Dataset:
+    """Return `data` as it is before the hooks, with a warning that gives the `obstacle`."""
+    first = _as_batch_or_none(hooks.first_result)
+    keeps_width = first is None or first.x.shape[1] == data.train.terms
+    if not all(data.train.ranks.collect(keeps_width)):
+        raise InputError(
+            f"The model cannot be set up for {hooks.name}, which changes the number of terms and "
+            f"also {obstacle}."
+        )
+    warning = Note(
+        "batch_hooks",
+        f"The analytic solution and the scores are of the rows before {hooks.name}, which are not "
+        f"what Lightning's steps see. That is because the hook {obstacle}.",
+    )
+    hooked = Hooked(
+        name=hooks.name,
+        changes_terms=True,
+        changes_targets=True,
+        original=None,
+        find_mismatch=lambda: warning,
+    )
+    return replace(data, hooked=hooked)
+
+
+def _as_at_start(data: Dataset, hooks: BatchHooks) -> Dataset:
+    """Return `data` with passes that read a copy of its rows once the hooks have changed.
+
+    The moments and the analytic solution are of the rows at the start, so the scores must be too.
+    Until then the passes go through the hooks, so that they still show a loader whose rows vary.
+    """
+    is_copied = sum(data.sizes.values()) * data.train.terms <= MAX_COPIED_ENTRIES
+
+    def steady(rows: Rows) -> Rows:
+        copy = list(rows) if is_copied else None
+
+        def read() -> Iterable[Batch]:
+            if not hooks.has_changed():
+                return rows.read()
+            if copy is None:
+                raise InputError(
+                    f"What {hooks.name} makes of a row has changed during the fit, and the rows "
+                    "are too many to keep as they were. Make the change in `training_step`."
+                )
+            return copy
+
+        return replace(rows, read=read)
+
+    splits = {split: steady(rows) for split, rows in _splits_of(data).items()}
+    return replace(
+        data,
+        train=splits["train"],
+        val=splits.get("val"),
+        test=splits.get("test"),
+        blocks=SplitBlocks(splits),
+    )
+
+
+def _splits_of(data: Dataset) -> dict[SplitName, Rows]:
+    splits: dict[SplitName, Rows | None] = {"train": data.train, "val": data.val, "test": data.test}
+    return {split: rows for split, rows in splits.items() if rows is not None}
+
+
+def _find_mismatch(hooks: BatchHooks) -> Note | None:
+    """Return a warning if the steps have seen other rows than passes through the hooks do."""
+    if hooks.has_changed_on_any_rank():
+        return Note(
+            "batch_hooks",
+            f"The analytic solution and the scores are of the rows as {hooks.name} returned them "
+            "at the start, but later steps saw other values. That is because the hook depends on "
+            "the epoch, or on something else that has changed during the fit.",
+        )
+    if hooks.augments:
+        return Note(
+            "batch_hooks",
+            "The analytic solution and the scores are of the rows as validation sees them, which "
+            f"are not what training steps see. That is because {hooks.name} augments the rows.",
+        )
+    return None
 
 
 # ---- What the hooks change
@@ -210,37 +342,6 @@ def _as_batch_or_none(batch: Any) -> Batch | None:
         return None
 
 
-def _check_weights_and_effects(
-    hooks: BatchHooks, batches: Iterable[Batch], changes: _Changes, schema: Schema
-) -> None:
-    """Refuse hooks that lose the sample weights, or that spoil absorbed effects."""
-
-    def keeps_weights(batch: Batch) -> bool:
-        return batch.weight is None or as_batch(hooks.run(batch, "train")).weight is not None
-
-    def keeps_everything(batch: Batch) -> bool:
-        after = hooks.run(batch, "train")
-        return count_rows(after) == len(batch.x) and agree(after, batch)
-
-    if not hooks.holds_for_all(batches, keeps_weights):
-        raise InputError(
-            f"The fit would ignore --data.sample_weight, because {hooks.name} returns no weights. "
-            "Return (x, y, weight), or `batch._replace(x=...)`."
-        )
-    if not schema.absorbed:
-        return
-    if (
-        changes.terms.any
-        or changes.targets.any
-        or not hooks.holds_for_all(batches, keeps_everything)
-    ):
-        raise InputError(
-            f"--data.absorb takes the effects out of the rows before {hooks.name} changes them, "
-            "so the fit would be wrong. Make the change in --data.formula, or with up to 5,000 "
-            "levels, fit them as labels (--data.categorical)."
-        )
-
-
 # ---- What the user is told
 
 
@@ -293,7 +394,7 @@ def _describe_hooks(
         name=hooks.name,
         changes_terms=changes.terms.any,
         changes_targets=changes.targets.any,
-        augments=hooks.augments,
         original=original,
+        find_mismatch=partial(_find_mismatch, hooks),
     )
     return replace(data, provenance=replace(data.provenance, notes=notes), hooked=hooked)

@@ -87,16 +87,20 @@ def build_results(
     # 5. Compare SGD with the analytic solution.
     sgd_result = None
     verdict = Verdict()
+    mismatch = data.mismatch_with_steps()
     if training is not None:
         sgd_excess = excess(problem, data.train, analytic, training.fit)
         sgd_result = _sgd_result(scores.model, minimum + sgd_excess, training, data.batch_size)
-        verdict = judge_convergence(problem, analytic, training, sgd_excess)
+        verdict = judge_convergence(
+            problem, analytic, training, sgd_excess, same_rows=mismatch is None
+        )
 
     # 6. Put it all together.
     analytic_result = _analytic_result(scores.analytic, minimum, analytic, inference, diagnostics)
     absorbed_levels = [] if data.absorption is None else data.absorption.counts.levels
     notes = [
         *data.provenance.notes,
+        *([] if mismatch is None else [mismatch]),
         *problem_notes(problem, analytic, schema, absorbed_levels=sum(absorbed_levels)),
         *inference.notes,
         *diagnostics.notes,

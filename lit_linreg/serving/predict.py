@@ -213,17 +213,19 @@ def _queries(
     model: LinearRegression, data: Any, options: dict[str, Any]
 ) -> tuple[Iterable[Query], list[Note]]:
     """Return the rows of `data` as batches to predict, and the notes from reading them."""
-    schema = model.fitted_schema
+    schema = model.input_schema()
     if isinstance(data, dict):
         data = _frame_of_columns(data)
     if isinstance(data, pd.DataFrame) and len(data) == 0:
-        return [as_query(zeros(0, len(schema.terms)))], []
+        return [as_query(zeros(0, len(model.fitted_schema.terms)))], []
+    notes = model.fitted_hooks.notes_on_terms()
     if _is_matched_by_position(data, schema):
         if options:
             raise InputError(
                 f"{min(options)}= is for a table with named columns, not for an array."
             )
-        return [as_query(_array_of_terms(model, data))], []
+        return [as_query(_array_of_terms(model, data))], notes
+    model.fitted_hooks.check_width(model.fitted_schema)
     options = dict(options)
     keep = options.pop("keep", None)
     table = Table(data, **options)
@@ -231,7 +233,7 @@ def _queries(
     if "missing" in options:
         fills_means = table.missing == "mean"
         schema = with_fills(schema, model.trained_on) if fills_means else without_fills(schema)
-    return table.queries(schema, model.absorbed_effects()), list(table.notes)
+    return table.queries(schema, model.absorbed_effects()), [*notes, *table.notes]
 
 
 def _frame_of_columns(columns: dict[Any, Any]) -> pd.DataFrame:

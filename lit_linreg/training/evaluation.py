@@ -17,7 +17,7 @@ from lit_linreg.engine.terms.fixed_effects import effects_left_out
 from lit_linreg.errors import InputError, Note, warn_of
 from lit_linreg.training import lightning_internals
 from lit_linreg.training.epoch_log import log_epoch, log_float64
-from lit_linreg.training.hooked_model import check_hooked_query
+from lit_linreg.training.hooked_model import lost_field_notes
 
 if TYPE_CHECKING:
     from lit_linreg.model import LinearRegression
@@ -43,7 +43,7 @@ class Evaluation:
         self.notes: list[Note] = []
         self.support_check: SupportCheck | None = None
         self._hook_notes: list[Note] = []
-        self._is_predicting = False
+        self._awaits_first_query = False
         self._scorer: Scorer | None = None
         self._original_scorer: Scorer | None = None
 
@@ -53,7 +53,7 @@ class Evaluation:
         trainer = model.trainer
         if trainer.state.fn != "fit":
             _check_one_loader(trainer)
-            self._hook_notes = model.fitted_hooks.check_evaluation(trainer)
+            self._hook_notes = model.fitted_hooks.check_evaluation(trainer, schema)
         targets = len(schema.targets)
         ranks = ranks_of(trainer)
         loss = model.options.objective.make_loss()
@@ -100,20 +100,21 @@ class Evaluation:
 
     def start_predicting(self, model: LinearRegression, support_check: SupportCheck | None) -> None:
         """Check that the rows to predict suit the model, and start counting the doubtful ones."""
-        self._hook_notes = model.fitted_hooks.check_evaluation(model.trainer)
+        self._hook_notes = model.fitted_hooks.check_evaluation(model.trainer, model.fitted_schema)
         self.support_check = support_check
-        self._is_predicting = True
+        self._awaits_first_query = True
 
     def check_query(self, model: LinearRegression, batch: Any) -> None:
-        """Check a batch to predict, unless `predict_step` is being called without a Trainer."""
-        if self._is_predicting:
-            check_hooked_query(batch, model.trainer, model.fitted_schema)
+        """Note what a hook has left out of the first batch that a Trainer predicts."""
+        if self._awaits_first_query:
+            self._hook_notes += lost_field_notes(batch, model.trainer, model.fitted_schema)
+            self._awaits_first_query = False
 
     def end_predicting(self, model: LinearRegression) -> None:
         """Warn of whatever was doubtful about the rows that were predicted."""
         notes = [] if self.support_check is None else self.support_check.notes()
         self.support_check = None
-        self._is_predicting = False
+        self._awaits_first_query = False
         self._warn(model, further_notes=notes)
 
     def _warn(self, model: LinearRegression, further_notes: list[Note]) -> None:

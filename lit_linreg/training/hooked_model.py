@@ -1,4 +1,4 @@
-"""Keeps a model that was fitted through a user's batch hooks from being used without them.
+"""Warns when a model that was fitted through a user's batch hooks is used without them.
 
 Such a model takes the terms that the hooks return. A checkpoint cannot hold the hooks, so the
 model's `trained_on` only names them, and `model.predict` and the exports cannot run them.
@@ -7,7 +7,6 @@ model's `trained_on` only names them, and `model.predict` and the exports cannot
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import numpy as np
 from lightning import LightningModule, Trainer
 from torch import Tensor, nn
 
@@ -16,7 +15,7 @@ from lit_linreg.data.batch_hooks import name_hooks
 from lit_linreg.engine.store.batches import Query
 from lit_linreg.engine.store.dataset import Hooked
 from lit_linreg.engine.terms.schema import Schema, without_fills
-from lit_linreg.errors import InputError, Note, listing, warn_of
+from lit_linreg.errors import InputError, Note, counted, listing
 from lit_linreg.training import lightning_internals
 
 
@@ -26,9 +25,10 @@ class FittedHooks:
 
     Attributes:
         name: The hooks, as `Class.method`.
-        changes_terms: Whether they changed the terms of the training rows.
-        changes_targets: Whether they changed the targets.
+        changes_terms: Whether they changed the terms of the training rows, or may have.
+        changes_targets: The same for the targets.
         schema: The schema, in plain values, of the batches that one of our DataModules gave them.
+            It is None if the model's own schema describes those batches, or for a user's loader.
     """
 
     name: str = ""
@@ -65,63 +65,61 @@ class FittedHooks:
         unfilled = without_fills(Schema.from_dict(self.schema)).to_dict()
         return {**trained_on, "hooks": asdict(replace(self, schema=unfilled))}
 
-    def check_table(self) -> None:
-        """Refuse to make terms from named columns with no Trainer, if the hooks change them."""
-        if self.changes_terms:
+    def check_width(self, fitted: Schema) -> None:
+        """Refuse to read rows without the hooks if the `fitted` model has more or fewer terms."""
+        read = self.input_schema()
+        if read is not None and len(read.terms) != len(fitted.terms):
             raise InputError(
-                f"The model takes the terms that {self.name} returns, and only a Trainer runs "
-                "that hook. Use `trainer.predict`, or give `model.predict` an array of those terms."
+                f"The model takes the {counted(len(fitted.terms), 'term')} that {self.name} "
+                "returns, and these rows do not go through that hook. Use a Trainer with the "
+                "classes of the fit, or give `model.predict` an array of those terms."
             )
-
-    def check_rows_to_predict(self, data: Any) -> None:
-        """Refuse a table for `model.predict`, or warn of an array, if the hooks change terms."""
-        if not isinstance(data, np.ndarray | Tensor | list | tuple):
-            self.check_table()
-        warn_of(self.notes_on_terms(), stacklevel=3)
 
     def notes_on_terms(self) -> list[Note]:
         """Return the warning for an export or a prediction that takes the terms as they are."""
-        if not self.changes_terms:
-            return []
-        message = f"This does not run {self.name}, so give it the terms that the hook returns."
-        return [Note("batch_hooks", message)]
+        return [self._warning()] if self.changes_terms else []
 
-    def check_evaluation(self, trainer: Trainer) -> list[Note]:
-        """Refuse, or return a warning, if a Trainer scores or predicts without the fit's hooks.
+    def check_evaluation(self, trainer: Trainer, fitted: Schema) -> list[Note]:
+        """Return a warning if a Trainer scores or predicts without the fit's hooks.
 
-        A user's loader may have changed its rows already, and another hook may do the same work,
-        so those get only the warning.
+        It is only a warning, because the rows may have been changed already.
         """
         source = lightning_internals.evaluation_source(trainer)
         current = name_hooks(trainer, source)
         matters = self.changes_terms or (self.changes_targets and not trainer.predicting)
         if not matters or current == self.name:
             return []
-        cause = f"The model was fitted to the values that {self.name} returns"
         if isinstance(source, RowData) and not current:
-            raise InputError(
-                f"{cause}, and these rows do not go through that hook. Use the classes of the "
-                "fit, for the data and for the model."
-            )
-        return [Note("batch_hooks", f"{cause}. These rows must have been changed in the same way.")]
+            self.check_width(fitted)
+        return [self._warning()]
+
+    def _warning(self) -> Note:
+        return Note(
+            "batch_hooks",
+            f"The result may be wrong, because this does not run {self.name}, which the fit had. "
+            "If the model relies on what that hook does, change the rows in the same way first, "
+            "or use a Trainer with the classes of the fit.",
+        )
 
 
-def check_hooked_query(batch: Any, trainer: Trainer, schema: Schema) -> None:
-    """Refuse a batch to predict if a hook has left out a field of our `Query` that is needed."""
+def lost_field_notes(batch: Any, trainer: Trainer, schema: Schema) -> list[Note]:
+    """Return a warning if a hook has left a field that is needed out of a `Query` to predict."""
     source = lightning_internals.evaluation_source(trainer)
     if isinstance(batch, Query) or not isinstance(source, RowData):
-        return
+        return []
     needs = {
         "the columns of --keep": getattr(source, "keep", None),
-        "the sample weights": schema.sample_weight,
+        "the sample weights for their intervals": schema.sample_weight,
         "the absorbed effects": schema.absorbed,
     }
     lost = [name for name, is_needed in needs.items() if is_needed]
-    if lost:
-        raise InputError(
-            f"The predictions would lack {listing(lost)}, which {name_hooks(trainer, source)} "
-            "leaves out of the batch. Make it return `batch._replace(x=...)`."
-        )
+    if not lost:
+        return []
+    message = (
+        f"The predictions lack {listing(lost)}, which {name_hooks(trainer, source)} leaves out of "
+        "the batch. Make it return `batch._replace(x=...)`."
+    )
+    return [Note("batch_hooks", message)]
 
 
 class WithoutHooks(LightningModule):

@@ -7,7 +7,7 @@ before any row is read. These checks are elsewhere, beside the only code that ha
 - those of an option that one entry point alone has, in `cli/`, `api/fit.py` and `sklearn.py`;
 - that of a prediction's `interval`, in `serving/predict.py`;
 - that of `absorb` with a user's own module, in `data/base.py`;
-- those of a user's batch hooks, in `data/batch_hooks.py` and `data/hooked_rows.py`.
+- those of a user's batch hooks, in `data/hooked_rows.py`.
 """
 
 from collections.abc import Mapping
@@ -68,15 +68,6 @@ def check_data_options(trainer: Trainer, options: Options) -> None:
         raise InputError(f"--data.absorb goes only with --model.loss mse, not {options.loss}.")
     if _absorbs(trainer) and not options.bias:
         raise InputError("Absorbed effects hold a constant, so --model.bias false cannot be met.")
-
-
-def check_augmentation(data: Dataset, options: Options) -> None:
-    """Refuse a hook that augments the training steps under the analytic solver, which has none."""
-    if options.solver == "analytic" and data.hooked is not None and data.hooked.augments:
-        raise InputError(
-            "--model.solver analytic takes no training steps, and would ignore what "
-            f"{data.hooked.name} does to them. Train it with --model.solver sgd."
-        )
 
 
 def check_problem_size(data: Dataset, options: Options) -> None:

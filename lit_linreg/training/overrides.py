@@ -24,7 +24,8 @@ class Overrides:
 
     Attributes:
         objective: The overridden method that may change what is minimised, such as `MyModel.loss`.
-            A batch hook counts only if it augments the steps. It is None if the objective is ours.
+            A batch hook counts once the steps see other rows than our passes do. It is None if the
+            objective is ours.
         optimizer: Whether the optimizer, its learning rate or its schedule is the user's. This can
             become true during the fit, for example when a callback changes the rate.
         averaging: Whether a callback replaces the weights by their average after the last epoch.

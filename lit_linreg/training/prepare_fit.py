@@ -15,27 +15,20 @@ from lit_linreg.engine.solvers.problem import Problem
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.training import lightning_internals
 from lit_linreg.training.hooked_model import FittedHooks
-from lit_linreg.training.option_checks import (
-    check_augmentation,
-    check_data_options,
-    check_problem_size,
-)
+from lit_linreg.training.option_checks import check_data_options, check_problem_size
 from lit_linreg.training.options import Options
 
 
 def load_dataset(trainer: Trainer, options: Options) -> Dataset:
     """Read the rows that `trainer.fit` was given, from one of our DataModules or a user's loader.
 
-    If the user has overridden a batch hook, the rows are what it makes of them. Every rank must
-    call this.
+    If the user has overridden a batch hook, the rows are what it makes of them, where our passes
+    can follow it. Every rank must call this.
     """
     source = lightning_internals.training_source(trainer)
     if isinstance(source, RowData):
-        data = _load_our_rows(trainer, source, options)
-    else:
-        data = _load_users_rows(trainer, source)
-    check_augmentation(data, options)
-    return data
+        return _load_our_rows(trainer, source, options)
+    return _load_users_rows(trainer, source)
 
 
 def _load_users_rows(trainer: Trainer, source: object) -> Dataset:

@@ -67,9 +67,12 @@ def _check_same_problem(model: LinearRegression, checkpoint: Checkpoint) -> None
     same_data = same_rows(trained_on, model.trained_on) and same_split(trained_on, model.trained_on)
     # Numbers that were learned from the same rows can differ only by rounding, so we skip them.
     same_schema = schema is not None and schema.unlearned() == model.run.data.schema.unlearned()
-    hooks = FittedHooks.of(trained_on)
-    if (hooks.changes_terms or hooks.changes_targets) and hooks.name != model.fitted_hooks.name:
-        raise InputError(f"The batch hooks cannot change on resume: the run has {hooks.name}.")
+    hooks = FittedHooks.of(trained_on).name
+    if not same_schema and hooks != model.fitted_hooks.name:
+        raise InputError(
+            f"The batch hooks cannot change on resume: the run's rows went through "
+            f"{hooks or 'none'}. Start a new run."
+        )
     if not (same_data and same_schema):
         raise InputError(
             "The data has changed since the checkpoint: the rows or columns of "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -83,8 +82,6 @@ class Run:
         )
         if self.solution is not None and self.solution.scale is not None:
             self.record.loss_scale = self.solution.scale
-        if data.hooked is not None and data.hooked.augments:
-            overrides = replace(overrides, objective=overrides.objective or data.hooked.name)
 
         descent_class = LassoDescent if problem.lasso.any() else DESCENTS[type(problem.loss)]
         self.descent = descent_class(
@@ -96,6 +93,7 @@ class Run:
             scaling=model.scaling,
             coordinates=layer.coordinates,
         )
+        self._yield_to_hooks()
         # Lightning's Tuner calls the hooks of its trial steps before the fit has started.
         self._started = False
         # This is set only while an epoch is under way.
@@ -156,6 +154,7 @@ class Run:
             if self.descent.snapshot is None:
                 self.descent.take_snapshot(epochs=0)
             return
+        self._yield_to_hooks()
         optimizer = self._trainer.optimizers[0]
         has_scheduler = bool(self._trainer.lr_scheduler_configs)
         self.descent.set_lr(optimizer, epoch=self.record.epochs, has_scheduler=has_scheduler)
@@ -202,12 +201,7 @@ class Run:
         """Complete the record and any checkpoints, and warn of the fit's serious notes."""
         self._set_minimum_training(epochs=self._users_min_epochs, steps=self._users_min_steps)
         results = self.record.results
-        notes = self.data.provenance.notes if results is None else results.notes
-        if self.uses_sgd and results is None:
-            # There is no AnalyticSolution to judge the weights, so SGD goes by its own gradient.
-            self._take_snapshot()
-            if not self.descent.converged:
-                notes = [*notes, Note("not_converged", f"SGD has not converged. {self._advice()}")]
+        notes = self._notes_without_results() if results is None else results.notes
         self.record.effects = self.effects()
         complete_checkpoints(self._trainer, self.record, uses_sgd=self.uses_sgd)
         if self._trainer.is_global_zero and not self._trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -249,6 +243,24 @@ class Run:
 
     # ---- Helpers
 
+    def _yield_to_hooks(self) -> None:
+        """Count the objective as the user's if batch hooks give the steps other rows than ours."""
+        overrides = self.descent.overrides
+        if self.data.hooked is not None and self.data.mismatch_with_steps() is not None:
+            overrides.objective = overrides.objective or self.data.hooked.name
+
+    def _notes_without_results(self) -> list[Note]:
+        """Return the notes of a fit with no `AnalyticSolution`. SGD goes by its own gradient."""
+        notes = list(self.data.provenance.notes)
+        if self.uses_sgd:
+            self._take_snapshot()
+        mismatch = self.data.mismatch_with_steps()
+        if mismatch is not None:
+            notes.append(mismatch)
+        elif self.uses_sgd and not self.descent.converged:
+            notes.append(Note("not_converged", f"SGD has not converged. {self._advice()}"))
+        return notes
+
     def _take_snapshot(self, after_full_epoch: bool = False) -> None:
         """Call `Descent.take_snapshot`, and copy SGD's state and convergence into the record."""
         self.descent.take_snapshot(self.record.epochs, after_full_epoch=after_full_epoch)
@@ -286,6 +298,7 @@ class Run:
     def _close_epoch(self, is_full: bool) -> None:
         assert self._epoch_start_time is not None
         self.record.epochs += 1
+        self._yield_to_hooks()
         self._take_snapshot(after_full_epoch=is_full)
         rows = self._epoch_steps * self.data.batch_rows
         self._rows_per_second = rows / (time.perf_counter() - self._epoch_start_time)

@@ -1,6 +1,7 @@
 """Every pass sees the batches as a user's hooks leave them, against statsmodels on changed rows."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from lightning.pytorch.callbacks import BatchSizeFinder
 from torch.utils.data import DataLoader, TensorDataset
 
 from lit_linreg import AnalyticSolution, Arrays, FitWarning, InputError, LinearRegression, Table
+from lit_linreg.data import hooked_rows
 from lit_linreg.data.batch_hooks import HOOKS
 from tests.support import (
     close,
@@ -165,13 +167,13 @@ def test_a_model_that_forgets_its_fills_leaves_a_row_unpredicted():
     assert np.isnan(predictions(model, new)[:, 0]).tolist() == [True, False]
 
 
-def test_a_tuple_that_loses_the_columns_to_keep_is_refused():
+def test_a_tuple_that_loses_the_columns_to_keep_gets_a_warning():
     data = with_hook(Table, lambda self, batch, _: (2 * batch[0], batch[1]))(
         HOUSES, target="price", features="area"
     )
     model = fit(data)
     data.keep = "rooms"
-    with pytest.raises(InputError, match="would lack the columns of --keep"):
+    with pytest.warns(FitWarning, match="lack the columns of --keep"):
         trainer().predict(model, data)
 
 
@@ -267,16 +269,42 @@ def noise_in_training(self, batch, _):
     return x + torch.randn_like(x) if self.trainer.training else x, batch[1]
 
 
-def test_augmentation_is_trained_as_written_and_compared_with_the_plain_rows():
-    with pytest.warns(FitWarning, match="Own.on_after_batch_transfer augments the rows"):
-        results = fit(arrays(with_hook(Arrays, noise_in_training))).results
+def noise(self, batch, _):
+    return batch[0] + torch.randn_like(batch[0]), batch[1]
+
+
+def mismatched(data, model=None, **options):
+    """Return the results of a fit that must warn of its hooks, and must not count as converged."""
+    with pytest.warns(FitWarning) as caught:
+        results = fit(data, model, **options).results
+    assert notes(results)["batch_hooks"] in [str(each.message) for each in caught]
+    assert not results.converged
+    return results
+
+
+@pytest.mark.parametrize(
+    ("hook", "rows"), [(noise_in_training, "as validation sees them"), (noise, "before Own")]
+)
+def test_noise_is_trained_as_written_and_compared_with_the_plain_rows(hook, rows):
+    results = mismatched(arrays(with_hook(Arrays, hook)))
+    assert f"the scores are of the rows {rows}" in notes(results)["batch_hooks"]
     close(with_bias(results.analytic), ols(X, Y).params)
     # Noise of variance 1 acts as a ridge of 1 for each row.
     centred = X - X.mean(0)
     ridge = np.linalg.solve(centred.T @ centred + len(X) * np.eye(2), centred.T @ Y)
     close(results.sgd.weight[0], ridge, 0, 0.05)
-    with pytest.raises(InputError, match="would ignore what Own"):
-        fit(arrays(with_hook(Arrays, noise_in_training)), LinearRegression(solver="analytic"))
+    analytic = mismatched(arrays(with_hook(Arrays, hook)), LinearRegression(solver="analytic"))
+    close(with_bias(analytic.analytic), ols(X, Y).params)
+
+
+def test_a_tiny_gap_to_other_rows_is_not_convergence():
+    own = with_hook(Arrays, lambda self, batch, _: (batch.x + 1e-7 * torch.randn(96, 2), batch.y))
+    assert mismatched(arrays(own, batch_size=96)).gap < 1e-12
+
+
+def test_a_fit_with_no_analytic_solution_warns_too():
+    with pytest.warns(FitWarning, match="the hook is random"):
+        trainer(max_epochs=2).fit(LinearRegression(), arrays(with_hook(Arrays, noise)))
 
 
 def test_a_change_in_training_alone_is_scored_as_the_trainer_scores_it():
@@ -292,52 +320,104 @@ def test_a_change_in_training_alone_is_scored_as_the_trainer_scores_it():
 
 @pytest.mark.parametrize("base", [Arrays, Loaders])
 @pytest.mark.parametrize(
-    ("change", "message"),
+    "change",
     [
-        (lambda x, trainer: x + torch.randn_like(x), "is random, or depends on the other rows"),
-        (lambda x, trainer: x - x.mean(0), "is random, or depends on the other rows"),
-        (lambda x, trainer: x * (1 + trainer.current_epoch), "has changed during the fit"),
+        lambda model, x: x + torch.randn_like(x),
+        lambda model, x: x - x.mean(0),
+        lambda model, x: x + 0.1 * model.linear.weight.detach().sign(),
     ],
 )
-def test_rows_with_no_single_fit_are_refused(base, change, message):
-    own = with_hook(base, lambda self, batch, _: (change(batch[0], self.trainer), batch[1]))
-    with pytest.raises(InputError, match=f"Own.on_after_batch_transfer .* {message}"):
-        fit(own() if base is Loaders else arrays(own))
+def test_a_hook_that_is_not_row_wise_is_compared_with_the_rows_before_it(base, change):
+    own = with_hook(LinearRegression, lambda self, batch, _: (change(self, batch[0]), batch[1]))
+    results = mismatched(Loaders() if base is Loaders else arrays(), own(), max_epochs=3)
+    assert "are of the rows before Own.on_after_batch_transfer" in notes(results)["batch_hooks"]
+    close(with_bias(results.analytic, "_se"), ols(X, Y).bse)
+    close(results.analytic.train.r2, ols(X, Y).rsquared)
+
+
+def rescale_later(self, batch, _):
+    return batch[0] * (2 if self.trainer.current_epoch < 2 else 1), batch[1]
+
+
+@pytest.mark.parametrize("base", [Arrays, Loaders])
+def test_a_hook_that_changes_is_trained_as_written_and_compared_with_its_first_rows(base):
+    own = with_hook(base, rescale_later)
+    results = mismatched(own() if base is Loaders else arrays(own), LinearRegression(lr=0.1))
+    assert "returned them at the start" in notes(results)["batch_hooks"]
+    close(with_bias(results.analytic), ols(2 * X, Y).params)
+    close(results.analytic.train.r2, ols(2 * X, Y).rsquared)
+    close(with_bias(results.sgd), ols(X, Y).params, 0, 0.15)
+
+
+def test_a_hook_that_changes_is_refused_if_the_rows_are_too_many_to_keep(monkeypatch):
+    monkeypatch.setattr(hooked_rows, "MAX_COPIED_ENTRIES", 100)
+    with pytest.raises(InputError, match="too many to keep"):
+        fit(arrays(with_hook(Arrays, rescale_later)))
+
+
+def test_a_faulty_hook_keeps_its_own_error():
+    with pytest.raises(ZeroDivisionError):
+        fit(arrays(with_hook(Arrays, lambda self, batch, _: 1 / 0)))
 
 
 @pytest.mark.parametrize(
-    ("hook", "options", "message"),
+    ("hook", "options", "cause"),
     [
-        (widen, {"sample_weight": "w"}, "would ignore --data.sample_weight"),
-        (double_area, {"absorb": "street"}, "--data.absorb takes the effects out"),
-        (lambda self, batch, _: batch[:2], {"absorb": "street"}, "--data.absorb takes the effects"),
+        (lambda self, batch, _: batch[:2], {"sample_weight": "w"}, "drops the weights"),
+        (double_area, {"absorb": "street"}, "after --data.absorb"),
         (lambda self, batch, _: batch.take(batch.x[:, 0] > 999)[:2], {}, "number of rows"),
     ],
 )
-def test_what_a_hook_would_spoil_is_refused(hook, options, message):
-    with pytest.raises(InputError, match=message):
-        fit(with_hook(Table, hook)(HOUSES, target="price", features="area", **options))
+def test_a_hook_that_the_passes_cannot_follow_leaves_the_plain_solution(hook, options, cause):
+    options = {"target": "price", "features": "area", **options}
+    results = mismatched(with_hook(Table, hook)(HOUSES, **options), max_epochs=3)
+    assert cause in notes(results)["batch_hooks"]
+    close(results.analytic.weight, fit(Table(HOUSES, **options)).results.analytic.weight)
+
+
+def test_a_tuple_of_the_same_values_goes_with_absorbed_effects():
+    options = {"formula": "price ~ area | street"}
+    ours = fit(with_hook(Table, lambda self, batch, _: batch[:2])(HOUSES, **options)).results
+    plain = fit(Table(HOUSES, **options)).results
+    assert ours.converged
+    close([ours.sgd.weight, ours.sgd.test.r2[None]], [plain.sgd.weight, plain.sgd.test.r2[None]])
+
+
+def test_a_hook_that_the_passes_cannot_follow_cannot_add_terms():
+    with pytest.raises(InputError, match="changes the number of terms and also drops the weights"):
+        fit(with_hook(Table, widen)(HOUSES, target="price", features="area", sample_weight="w"))
 
 
 # ---- After the fit
 
 
 def test_the_model_is_not_used_without_its_hooks_in_silence():
-    model = fit(with_hook(Table, double_area)(HOUSES, target="price", features="area"))
-    for use in (model.predict, model.to_terms):
-        with pytest.raises(InputError, match="only a Trainer runs that hook"):
-            use(HOUSES)
-    for use in (trainer().test, trainer().predict):
-        with pytest.raises(InputError, match="do not go through that hook"):
-            use(model, Table(HOUSES))
-    terms = 2 * HOUSES[["area"]].to_numpy()
+    model = fit(with_hook(Table, double_area)(HOUSES, formula="price ~ area + district"))
+    warns = partial(pytest.warns, FitWarning, match="does not run Own.on_after_batch_transfer")
+    doubled = HOUSES.assign(area=2 * HOUSES.area)
+    with warns():
+        terms = model.to_terms(doubled).to_numpy()
+    close(terms[:, 0], doubled.area)
     expected = terms @ model.results.sgd.weight.T + model.results.sgd.bias
-    with pytest.warns(FitWarning, match="must have been changed in the same way"):
-        close(torch.cat(trainer().predict(model, DataLoader(terms, 61))), expected)
-    with pytest.warns(FitWarning, match="does not run Own.on_after_batch_transfer"):
-        close(model.predict(terms), expected)
-    with pytest.warns(FitWarning, match="does not run Own.on_after_batch_transfer"):
+    for rows in (doubled, terms):
+        with warns():
+            close(model.predict(rows), expected)
+    for data in (Table(doubled), DataLoader(terms, 61)):
+        with warns():
+            close(torch.cat(trainer().predict(model, data)), expected)
+    with warns():
+        trainer().test(model, Table(doubled), verbose=False)
+    with warns():
         close(model.to_linear()(torch.tensor(terms)).detach(), expected)
+
+
+def test_a_table_without_the_hook_that_adds_terms_is_refused():
+    model = fit(with_hook(Table, widen)(HOUSES, target="price", features="area"))
+    for use in (model.predict, model.to_terms):
+        with pytest.raises(InputError, match="takes the 2 terms that Own"):
+            use(HOUSES)
+    with pytest.raises(InputError, match="do not go through that hook"):
+        trainer().test(model, Table(HOUSES))
 
 
 def test_changed_targets_are_predicted_under_another_name():

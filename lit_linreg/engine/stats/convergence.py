@@ -82,11 +82,16 @@ class Verdict:
 
 
 def judge_convergence(
-    problem: Problem, analytic: ReferenceSolution, training: Training, excess: Tensor
+    problem: Problem,
+    analytic: ReferenceSolution,
+    training: Training,
+    excess: Tensor,
+    same_rows: bool = True,
 ) -> Verdict:
     """Decide whether training has converged, and explain it if not. Every rank must call this.
 
     `excess` (k,) is the objective of the trained weights less that of the analytic solution.
+    `same_rows` says whether they were trained on its rows. If not, they never count as converged.
     """
     minimum = analytic.objective
     noise = minimum if analytic.scale is None else analytic.scale
@@ -96,7 +101,7 @@ def judge_convergence(
         allowed = allowed_robust_excess(problem, analytic.fit, minimum, noise)
     gap = analytic.gap(excess)
     has_small_gap = gap <= converged_gap(problem)
-    converged = has_small_gap and bool((excess <= allowed).all())
+    converged = same_rows and has_small_gap and bool((excess <= allowed).all())
 
     notes = []
     if training.own is not None:
@@ -105,7 +110,14 @@ def judge_convergence(
             f"{problem.loss.description}."
         )
         notes.append(Note("own_training", message))
-    if not converged:
+    if not same_rows:
+        message = (
+            "SGD does not count as converged, because it was trained on other values than the "
+            f"analytic solution is for. After {counted(training.epochs, 'epoch')}, the gap between "
+            f"them is {gap:.1e}."
+        )
+        notes.append(Note("not_converged", message))
+    elif not converged:
         if has_small_gap:
             squared_distances = (excess * problem.moments.rows / noise)[excess > allowed]
             distance = _describe_distance(float(squared_distances.max().sqrt()))

@@ -4,7 +4,7 @@ A checkpoint keeps only the data's `Identity`: its path, checksums and split opt
 run that is resumed or scored can tell whether it has the same rows and the same split.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -28,7 +28,7 @@ from lit_linreg.engine.terms.absent_levels import AbsentLevels, find_absent_leve
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.ids import Ids
 from lit_linreg.engine.terms.schema import Schema
-from lit_linreg.errors import InputError
+from lit_linreg.errors import InputError, Note
 
 Identity = dict[str, Any]  # This is a dict of plain values, because a checkpoint stores it.
 
@@ -52,17 +52,18 @@ class Hooked:
 
     Attributes:
         name: The hooks, as `Class.method`.
-        changes_terms: Whether they change the terms of any training row.
-        changes_targets: Whether they change its targets.
-        augments: Whether the training steps get further changes, such as noise, that the rows lack.
-        original: The data before the hooks, or None if it comes from a user's loader.
+        changes_terms: Whether they change the terms of any training row, or may do so.
+        changes_targets: The same for its targets.
+        original: The data before the hooks, if it is from one of our DataModules and the rows of
+            the `Dataset` have gone through them.
+        find_mismatch: The function behind `Dataset.mismatch_with_steps`.
     """
 
     name: str
     changes_terms: bool
     changes_targets: bool
-    augments: bool
     original: "Dataset | None"
+    find_mismatch: Callable[[], Note | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +128,13 @@ class Dataset:
             return measure_moments(self.train, gram=self.train_gram)
         except UnusableRowsError as error:
             raise InputError(f"{self.provenance.name} cannot be fitted: {error}.") from None
+
+    def mismatch_with_steps(self) -> Note | None:
+        """Return a warning if batch hooks give the training steps other rows than these.
+
+        That can become so during a fit. Every rank must call this.
+        """
+        return None if self.hooked is None else self.hooked.find_mismatch()
 
     @property
     def has_folds(self) -> bool:

@@ -80,12 +80,6 @@ def _own_objective(descent: Descent, last_lr: float) -> str:
     """Return the advice for a user's objective, whose minimum and best rate we do not know."""
     name = descent.overrides.objective
     ours = descent.problem.loss.description
-    hooked = descent.data.hooked
-    if hooked is not None and hooked.name == name:
-        return (
-            f"Some gap is to be expected, because {name} augments the rows in training, and it is "
-            f"being compared with {ours} on the rows as validation sees them."
-        )
     if descent.gap > LITTLE_LEARNED:
         opening = f"It has learned little of what {ours} finds, which it is being compared with."
     else:
