@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.conversion import Values
 from lit_linreg.engine.linalg.folds import DEFAULT_FOLDS, FoldMoments
-from lit_linreg.engine.linalg.moments import UnusableRowsError, measure_moments
+from lit_linreg.engine.linalg.moments import UnusableRowsError, check_no_underflow, measure_moments
 from lit_linreg.engine.solvers.build import build_problem
 from lit_linreg.engine.solvers.losses import LossName
 from lit_linreg.engine.solvers.objective import Objective, Standardize, Strength
@@ -121,5 +121,6 @@ def problem_of(data: Matrices, objective: Objective) -> Problem:
         moments = measure_moments(data.rows())
     except UnusableRowsError:
         raise data.first_bad_value() from None
+    check_no_underflow(moments, data.rows(), names=[*data.schema.terms, *data.schema.targets])
     folds = partial(FoldMoments.interleaved, data.rows(), DEFAULT_FOLDS)
     return build_problem(moments, objective, folds=folds)

@@ -10,8 +10,10 @@ Cross-validation divides the rows into parts, and needs the moments of many unio
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Self
 
 import torch
@@ -20,6 +22,7 @@ from torch import Tensor
 from lit_linreg.engine.linalg.decompositions import condition_number, forward_solve, norms, qr_r
 from lit_linreg.engine.linalg.gram import ShiftedGram, augmented, rough_mean, shifted_gram
 from lit_linreg.engine.linalg.rows import EPSILON, Batch, Rows, zeros
+from lit_linreg.errors import InputError, listing
 
 # On data with at most this many values QR takes milliseconds, so it is always used.
 SMALL_ENTRIES = 200_000
@@ -30,6 +33,8 @@ MAX_GRAM_LOSS = 1e6
 QR_ROWS = 8192
 # A column is constant if its standard deviation is at most this fraction of its absolute mean.
 CONSTANT_SPREAD = 4 * EPSILON
+# The squares of a column that is smaller than this lose their digits to underflow.
+SMALLEST = 1e-150
 
 
 class UnusableRowsError(ValueError):
@@ -145,6 +150,29 @@ def measure_moments(rows: Rows, gram: ShiftedGram | None = None) -> Moments:
     means = _means_only(rows=gram.rows, total_weight=total_weight, mean=mean, terms=rows.terms)
     by_gram = None if means.small else _by_cholesky(means, gram.matrix)
     return by_gram or _by_qr(means, rows)
+
+
+def check_no_underflow(moments: Moments, rows: Rows, names: Sequence[str]) -> None:
+    """Refuse columns so small that their squares underflow. Every rank must call this.
+
+    Such a column would be taken for a constant. `names` are those of the terms and the targets.
+    """
+    spread = torch.cat([moments.x_spread, moments.y_variance.sqrt()])
+    mean = torch.cat([moments.x_mean, moments.y_mean])
+    size = torch.where(spread > 0, spread, mean.abs())
+    if not size.all():
+        # A column of zeros has the same moments as tiny values that cancel. One block tells.
+        block = next(iter(rows), None)
+        largest = rows.zeros(len(size))
+        if block is not None:
+            largest = torch.cat([block.x.abs().amax(0), block.y.abs().amax(0)])
+        size = torch.where(size > 0, size, rows.ranks.sum(largest).cpu())
+    too_small = listing(compress(names, ((size > 0) & (size < SMALLEST)).tolist()))
+    if too_small:
+        raise InputError(
+            f"The values of {too_small} are too small to fit: they vary by less than {SMALLEST:g}, "
+            "so their squares underflow float64. Multiply the data by a power of ten."
+        )
 
 
 def is_small(rows: int, columns: int) -> bool:

@@ -20,7 +20,13 @@ from lit_linreg.engine.linalg.folds import (
     measure_folds,
 )
 from lit_linreg.engine.linalg.gram import ShiftedGram
-from lit_linreg.engine.linalg.moments import Moments, UnusableRowsError, is_small, measure_moments
+from lit_linreg.engine.linalg.moments import (
+    Moments,
+    UnusableRowsError,
+    check_no_underflow,
+    is_small,
+    measure_moments,
+)
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.split import Split, SplitName
@@ -120,6 +126,11 @@ class Dataset:
     @cached_property
     def moments(self) -> Moments:
         """The moments of the training rows, measured on first use. Every rank must ask for them."""
+        moments = self._measure_moments()
+        check_no_underflow(moments, self.train, names=[*self.schema.terms, *self.schema.targets])
+        return moments
+
+    def _measure_moments(self) -> Moments:
         if self.absorbed is not None:
             return self.absorbed.absorption.moments
         if self.has_folds and not self._is_small and self._folds.whole is not None:
