@@ -11,9 +11,10 @@ A Trainer asks a DataModule for batches, and these are the steps of `trainer.fit
 A subclass only says where the rows come from, in `load`, `load_for` and `queries`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from functools import wraps
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar, runtime_checkable
 
 import torch
 from lightning import LightningDataModule
@@ -35,6 +36,33 @@ from lit_linreg.engine.terms.schema import Schema, with_fills
 from lit_linreg.errors import InputError, Note, counted
 
 T = TypeVar("T")
+
+
+def _raising_when_read(hook: Callable[[Any], Iterable[T]]) -> Callable[[Any], Iterable[T]]:
+    """Put off a dataloader hook's `InputError` until the Trainer that asked reads the loader.
+
+    Lightning patches `DataLoader` while it calls such a hook. After an exception it leaves the
+    patch in place, which breaks some later loaders of the same process.
+    """
+
+    @wraps(hook)
+    def load(data: "RowData") -> Iterable[T]:
+        try:
+            return hook(data)
+        except InputError as error:
+            if data.trainer is None or data.trainer.state.status != "running":
+                raise
+            return _FailedLoader(error)
+
+    return load
+
+
+@dataclass(frozen=True)
+class _FailedLoader:
+    error: InputError
+
+    def __iter__(self) -> NoReturn:
+        raise self.error
 
 
 class RowData(LightningDataModule):
@@ -108,6 +136,7 @@ class RowData(LightningDataModule):
         self._user_dtype = next((parameter.dtype for parameter in parameters), torch.float64)
         self._needs = Needs()
 
+    @_raising_when_read
     def train_dataloader(self) -> Iterable[Batch]:
         """Return the training batches, which come in a new random order in every epoch.
 
@@ -120,6 +149,7 @@ class RowData(LightningDataModule):
             batches = batches.shuffled(self._epoch_seed)
         return self._safe_from_hooks(batches)
 
+    @_raising_when_read
     def val_dataloader(self) -> Iterable[Batch]:
         """Return the validation batches, of which there are none if `val_fraction` is 0.
 
@@ -134,6 +164,7 @@ class RowData(LightningDataModule):
         # if its length is 0. So our model gets an empty loader that has no length.
         return [] if self._model is None else Reiterable(list)
 
+    @_raising_when_read
     def test_dataloader(self) -> Iterable[Batch]:
         """Return the batches that `trainer.test` scores.
 
@@ -142,6 +173,7 @@ class RowData(LightningDataModule):
         """
         return self._batches_to_score("test")
 
+    @_raising_when_read
     def predict_dataloader(self) -> Iterable[Query]:
         """Return every row, in the order of the input, as batches for `trainer.predict`."""
         return self._safe_from_hooks(self.queries(self._fitted_schema(), self._fitted_effects()))
