@@ -210,7 +210,7 @@ class LinearRegression(LightningModule, FittedWeights):
             data: A frame, a path or an array.
             interval: A level such as 0.95, to add prediction intervals.
             options: Options of `Table`, such as `missing="mean"`. `keep` names columns of `data` to
-                copy into the result.
+                copy into the result. Those that only shape a fit, such as `where`, get a warning.
         """
         return predict.predict_frame(self, data, level=interval, options=options)
 

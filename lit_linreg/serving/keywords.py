@@ -10,7 +10,8 @@ import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, SupportsFloat
 
-from lit_linreg.errors import InputError
+from lit_linreg.engine.tables.roles import OPTIONS_SETTLED_BY_FIT
+from lit_linreg.errors import InputError, listing
 
 _NAMES = (Collection | int | None, "a column's name, or a list of names")
 _NUMBER = (SupportsFloat, "a number")
@@ -36,6 +37,19 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "test_fraction": _NUMBER,
     "val_fraction": _NUMBER,
 }
+# These options of `Table` shape a fit, and have no effect on the rows to predict.
+_ONLY_FOR_FITS = {
+    *OPTIONS_SETTLED_BY_FIT,
+    "batch_size",
+    "folds",
+    "seed",
+    "split",
+    "split_by",
+    "target",
+    "test_fraction",
+    "val_fraction",
+    "where",
+}
 
 
 def check_table_types(options: Mapping[str, Any]) -> None:
@@ -44,6 +58,18 @@ def check_table_types(options: Mapping[str, Any]) -> None:
         types, wanted = _TYPES[name]
         if not isinstance(options[name], types):
             raise InputError(f"{name}= takes {wanted}, not {reprlib.repr(options[name])}.")
+
+
+def ignored_options_message(function: str, options: Mapping[str, Any]) -> str | None:
+    """Return a warning if `function`, which uses a fitted model, was given options for a fit."""
+    ignored = sorted(name for name in options.keys() & _ONLY_FOR_FITS if options[name] is not None)
+    if not ignored:
+        return None
+    message = (
+        f"{function} ignores {listing(f'{name}=' for name in ignored)}. It reads the columns as "
+        "the fit did, and returns a row for every row."
+    )
+    return f"{message} Select the rows first." if "where" in ignored else message
 
 
 def unknown_option_error(function: str, name: str, known: Iterable[str]) -> InputError:

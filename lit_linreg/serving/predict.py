@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import reprlib
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
@@ -25,8 +26,20 @@ from lit_linreg.engine.stats.diagnostics.extrapolation import SupportCheck
 from lit_linreg.engine.store.batches import Query
 from lit_linreg.engine.tables.cells.text import decoded
 from lit_linreg.engine.terms.schema import Schema, numbered, with_fills, without_fills
-from lit_linreg.errors import InputError, Note, listing, python_errors, python_notes, warn_of
-from lit_linreg.serving.keywords import check_table_types, unknown_option_error
+from lit_linreg.errors import (
+    FitWarning,
+    InputError,
+    Note,
+    listing,
+    python_errors,
+    python_notes,
+    warn_of,
+)
+from lit_linreg.serving.keywords import (
+    check_table_types,
+    ignored_options_message,
+    unknown_option_error,
+)
 from lit_linreg.training.record import Record
 
 if TYPE_CHECKING:
@@ -207,6 +220,8 @@ def _check_options(function: str, options: dict[str, Any]) -> None:
         suggested = known | {"interval"} if function == "predict" else known
         raise unknown_option_error(function, min(unknown), suggested)
     check_table_types(options)
+    if ignored := ignored_options_message(function, options):
+        warnings.warn(ignored, FitWarning, stacklevel=4)
 
 
 def _queries(

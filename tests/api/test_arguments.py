@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 import torch
 
-from lit_linreg import InputError, fit
+from lit_linreg import FitWarning, InputError, fit
 from tests.support import close, houses
 
 FRAME = houses()
@@ -85,3 +85,16 @@ def test_rows_that_are_ragged_complex_or_sparse(model):
     with pytest.raises(InputError, match="not complex"):
         plane.predict(np.array([[1j, 1]]))
     close(plane.predict(torch.eye(2).to_sparse()), [[3], [4]])
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"where": "area > 1000"}, {"features": "rooms"}, {"sample_weight": "w"}, {"test_fraction": 0}],
+)
+def test_an_option_that_only_shapes_a_fit_is_not_ignored_in_silence(option):
+    frame = houses()
+    model = fit(frame, "price ~ area", test_fraction=0)
+    for use in (model.predict, model.to_terms):
+        with pytest.warns(FitWarning, match=f"{use.__name__} ignores {min(option)}=") as caught:
+            assert use(frame, **option).equals(use(frame))
+        assert caught[0].filename == __file__
