@@ -136,7 +136,7 @@ _NUMBER = r"(?P<number>-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
 # A text value is one of the choices, a list such as a,b,c, or a decimal mark.
 _TEXT = rf"(?P<text>(?:{_CHOICES}|\w+(?:,\w+)+)\b|[.,](?=[ .]|$))"
 _VALUE = rf"{_NUMBER}\b|(?P<truth>true|false)\b|{_TEXT}"
-_FLAG = re.compile(rf"--(?:{_NAME}|{_BARE})(?: (?:{_VALUE}))?")
+_FLAG = re.compile(rf"--(?:{_NAME}|{_BARE})(?: (?:{_VALUE}|(?=[\"'])))?")
 
 
 def _as_keyword(flag: re.Match[str]) -> str:

@@ -59,9 +59,15 @@ class TableCompiler:
     profiles: Mapping[str, Profile]
     trained: Schema | None
 
-    def filter(self, tree: Node, *, is_new: bool) -> Filter:
-        """Compile `--data.where`. `is_new` is false for the filter of a fitted model's own fit."""
-        condition = compile_condition(tree, {name: self._holds(name) for name in tree.names()})
+    def filter(self, tree: Node, id_columns: Collection[str], *, is_new: bool) -> Filter:
+        """Compile `--data.where`. `is_new` is false for the filter of a fitted model's own fit.
+
+        `id_columns` are the columns whose groups are told apart by their spelling.
+        """
+        if not is_new:
+            id_columns = self._stored_levels().keys()
+        holds = {name: self._holds(name, is_id=name in id_columns) for name in tree.names()}
+        condition = compile_condition(tree, holds)
         return Filter(
             text=tree.text.typed,
             condition=condition,
@@ -88,9 +94,7 @@ class TableCompiler:
             for operation, *operands in walk(expression):
                 if operation == "is":
                     typed[operands[0]] += operands[1:]
-        stored = {}
-        if self.trained is not None and not is_new:
-            stored = {column.name: column.levels for column in self.trained.other_columns}
+        stored = {} if is_new else self._stored_levels()
 
         levels = {}
         for column, labels in typed.items():
@@ -101,14 +105,21 @@ class TableCompiler:
             levels[column] = LevelCodes(relevant, labels=present)
         return levels
 
-    def _holds(self, column: str) -> Holds:
-        """Return what a filter may do with a column. How it is fitted makes no difference."""
+    def _stored_levels(self) -> dict[str, tuple[str, ...]]:
+        """Return the `compared_levels` of the model's fit, by column."""
+        columns = () if self.trained is None else self.trained.other_columns
+        return {column.name: column.levels for column in columns if column.levels}
+
+    def _holds(self, column: str, *, is_id: bool) -> Holds:
+        """Return the type that a column has in a filter."""
         kind = self.parsers[column].kind
         profile = self.profiles[column]
         if profile.as_labels and profile.has_only_numerals and kind == "label":
             return "numerals"
         if profile.as_labels and self.source.has_codes(column) and kind != "date":
             return "coded"
+        if is_id and kind == "number" and profile.labels:
+            return "ids"
         return kind
 
     def _levels_like(self, column: str, typed: Sequence[str]) -> tuple[str, ...]:

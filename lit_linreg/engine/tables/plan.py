@@ -223,7 +223,7 @@ def plan_for_model(
     # A filter or a split by time may read a column that the model has never seen.
     new = [name for name in roles.value_columns if name not in roles.known_kinds]
     kinds = {**roles.known_kinds, **{name: profiles[name].kind for name in new}}
-    kinds |= _coded_times(source, roles, {name: kinds[name] for name in new})
+    kinds |= _kinds_by_role(source, roles, {name: profiles[name] for name in new})
     plan = planner.plan(roles, kinds, schema.formula)
 
     notes = list(source.notes)
@@ -326,7 +326,7 @@ class _Planner:
         )
         where = None
         if roles.where is not None:
-            where = compiler.filter(roles.where, is_new=roles.is_new_filter)
+            where = compiler.filter(roles.where, roles.id_columns, is_new=roles.is_new_filter)
         parsed = [name for name, kind in kinds.items() if kind != "label"]
         return Plan(
             source=self._source,
@@ -385,17 +385,30 @@ def _infer_kinds(
     for role in Role:
         if role.rules.read_as == "number":
             kinds.update(dict.fromkeys(roles.columns[role], "number"))
-    return kinds | _coded_times(source, roles, kinds)
+    return kinds | _kinds_by_role(source, roles, profiles)
 
 
-def _coded_times(
-    source: Source, roles: Assignment, kinds: Mapping[str, ColumnKind]
+def _kinds_by_role(
+    source: Source, roles: Assignment, profiles: Mapping[str, Profile]
 ) -> dict[str, ColumnKind]:
-    """Return the kind "number" for a column of value labels whose codes order a split by time."""
-    times = roles.columns[Role.SPLIT_TIME]
-    return {
-        name: "number" for name in times if kinds.get(name) == "label" and source.has_codes(name)
+    """Return the kinds of those profiled columns whose role overrules what their cells look like.
+
+    A split by time orders value labels by their codes. Ids may mix numbers with words, so a filter
+    reads such ids as labels, unless they are also fitted.
+    """
+    kinds: dict[str, ColumnKind] = {}
+    fitted = {
+        *roles.columns[Role.FEATURE],
+        *roles.columns[Role.TARGET],
+        *roles.columns[Role.WEIGHT],
     }
+    for name, profile in profiles.items():
+        if name in roles.columns[Role.SPLIT_TIME]:
+            if profile.kind == "label" and source.has_codes(name):
+                kinds[name] = "number"
+        elif name in roles.id_columns and name not in fitted and profile.has_words:
+            kinds[name] = "label"
+    return kinds
 
 
 def _read_by_clock(text: str, expressions: Sequence[Expression]) -> Iterator[str]:

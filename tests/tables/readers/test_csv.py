@@ -207,3 +207,8 @@ def test_arrow_and_the_csv_module_agree(lines, escape, keep_empty_rows):
     with mock.patch.object(Dialect, "split_regular", return_value=None):
         wanted = outcome()
     assert outcome() == wanted
+
+
+def test_the_escape_cannot_be_a_separator_that_is_given_by_name():
+    path = written(text_of(PLAIN, sep="\t"))
+    assert "cannot be the same" in refusal(path, separator="tab", escape="\t")

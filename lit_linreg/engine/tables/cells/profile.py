@@ -151,6 +151,12 @@ class Profile:
         return self.kind == "number" or self.counts.numbers > 0 or self.counts.booleans > 0
 
     @property
+    def has_words(self) -> bool:
+        """Whether any cell that is present is neither a number, a truth value nor a date."""
+        counts = self.counts
+        return max(counts.numbers + counts.booleans, counts.dates) < counts.present
+
+    @property
     def has_only_numerals(self) -> bool:
         """Whether every label that is not missing spells a number, as in a category of integers."""
         words = [label for label in self.labels if not re.fullmatch(_NUMBER, label)]

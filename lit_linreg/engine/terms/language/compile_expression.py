@@ -22,9 +22,11 @@ from lit_linreg.engine.terms.tensor_expressions import (
     columns_in,
 )
 
-# Two kinds of labels have numbers too, which arithmetic uses. "numerals" are labels that spell
-# numbers. "coded" labels are the value labels of a Stata or SPSS file, which stores their codes.
-Holds = Literal["number", "truth", "date", "weekday", "label", "numerals", "coded"]
+# Three kinds of column have both labels, for == and in, and numbers, for order and arithmetic:
+#   numerals   labels that spell numbers, such as a category of integers
+#   coded      the value labels of a Stata or SPSS file. A bare number is compared with their codes.
+#   ids        numbers that are also group ids. Quoted text is compared with their spelling.
+Holds = Literal["number", "truth", "date", "weekday", "label", "numerals", "coded", "ids"]
 LABELS = ("label", "numerals", "coded")
 Kinds = Mapping[str, Holds]  # The type of each column, by name.
 
@@ -72,7 +74,7 @@ def compile_condition(node: Node, kinds: Kinds) -> Expression:
     """Compile a node that has to be true or false. A column of 1 and 0 may stand by itself."""
     compiled = compile_value(node, kinds)
     is_column = node.bare.kind == "name"
-    if compiled.holds == "truth" or (compiled.holds in ("number", "coded") and is_column):
+    if compiled.holds == "truth" or (compiled.holds in ("number", "coded", "ids") and is_column):
         return compiled.expression
     raise node.mistake("this is neither true nor false. Compare it, as in age > 40 or sex == 'f'.")
 
@@ -164,6 +166,8 @@ def _compares_labels(holds: Holds, others: Sequence[Node]) -> bool:
     """Return whether a test for equality with `others` is about labels, and not about numbers."""
     if holds == "coded":
         return any(each.bare.kind == "text" for each in others)
+    if holds == "ids":
+        return all(each.bare.kind == "text" and not _says_missing(each) for each in others)
     if holds == "numerals":
         return not any(each.names() for each in others)
     return holds == "label"
