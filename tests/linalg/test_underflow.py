@@ -33,6 +33,11 @@ def test_many_tiny_values_that_cancel_are_refused():
         solve(signs[:, None] * 2.0**-600, signs)
 
 
+def test_tiny_sample_weights_count():
+    with pytest.raises(InputError, match="or any sample weights"):
+        solve(X * 1e-20, Y, sample_weight=np.full(200, 1e-300))
+
+
 def test_the_powers_that_underflow_are_named():
     with pytest.raises(InputError, match=r"of poly\(x,3,raw\)\[2\], poly\(x,3,raw\)\[3\] are"):
         fit(FRAME.assign(x=X * 1e-105), "y ~ poly(x, 3, raw=TRUE)")

@@ -167,11 +167,13 @@ def check_no_underflow(moments: Moments, rows: Rows, names: Sequence[str]) -> No
         if block is not None:
             largest = torch.cat([block.x.abs().amax(0), block.y.abs().amax(0)])
         size = torch.where(size > 0, size, rows.ranks.sum(largest).cpu())
-    too_small = listing(compress(names, ((size > 0) & (size < SMALLEST)).tolist()))
+    limit = SMALLEST / min(moments.total_weight, 1) ** 0.5  # Tiny weights shrink the squares too.
+    too_small = listing(compress(names, ((size > 0) & (size < limit)).tolist()))
     if too_small:
         raise InputError(
-            f"The values of {too_small} are too small to fit: they vary by less than {SMALLEST:g}, "
-            "so their squares underflow float64. Multiply the data by a power of ten."
+            f"The values of {too_small} are too small to fit: they vary by less than {limit:.0e}, "
+            "so their squares underflow float64. Multiply them, or any sample weights, by a power "
+            "of ten."
         )
 
 
