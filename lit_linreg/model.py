@@ -330,8 +330,11 @@ class LinearRegression(LightningModule, FittedWeights):
     def on_train_epoch_start(self) -> None:
         self.run.start_epoch()
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.run.start_step(batch)
+
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        self.run.precondition()
+        self.run.adjust_gradient(optimizer)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.run.end_step(outputs)

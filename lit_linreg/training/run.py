@@ -7,8 +7,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.optim import Optimizer
 
 from lit_linreg.data.base import RowData
+from lit_linreg.data.user_loader import as_batch
+from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.solvers.losses import HuberLoss, Loss, QuantileLoss, SquaredLoss
 from lit_linreg.engine.solvers.problem import Fit, Problem
 from lit_linreg.engine.stats.convergence import HistoryEntry, Training
@@ -99,6 +102,7 @@ class Run:
         # This is set only while an epoch is under way.
         self._epoch_start_time: float | None = None
         self._epoch_steps = 0
+        self._batch_to_limit: Batch | None = None
         self._rows_per_second = 0.0
         self._users_min_epochs = self._trainer.min_epochs
         self._users_min_steps = self._trainer.min_steps
@@ -161,10 +165,16 @@ class Run:
         self.record.lr = float(optimizer.param_groups[0]["lr"])
         self._start_clock()
 
-    def precondition(self) -> None:
-        """Whiten the gradient before the optimizer's step, if the objective needs that."""
+    def start_step(self, batch: Any) -> None:
+        """Keep the step's batch, if `adjust_gradient` will need it."""
+        self._batch_to_limit = as_batch(batch) if self.descent.limits_steps else None
+
+    def adjust_gradient(self, optimizer: Optimizer) -> None:
+        """Whiten or shorten the gradient before the optimizer's step, if the fit needs that."""
         if self.descent.preconditioner is not None and self.descent.owns_lr:
             self.descent.preconditioner.apply(self._model.linear)
+        if self._batch_to_limit is not None:
+            self.descent.limit_step(self._batch_to_limit, lr=optimizer.param_groups[0]["lr"])
 
     def end_step(self, outputs: Any) -> None:
         """Log the step if that is due, and close the epoch after its last batch."""

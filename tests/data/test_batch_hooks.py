@@ -297,6 +297,18 @@ def test_noise_is_trained_as_written_and_compared_with_the_plain_rows(hook, rows
     close(with_bias(analytic.analytic), ols(X, Y).params)
 
 
+def test_dropout_that_makes_the_loss_steep_does_not_diverge():
+    def dropout(self, batch, _):
+        return torch.nn.functional.dropout(batch.x, 0.2), batch.y
+
+    x = X + 10
+    results = mismatched(with_hook(Arrays, dropout)(x, Y, test_fraction=0))
+    # On average, dropout acts as a ridge of p / (1 - p) times each term's sum of squares.
+    centred = X - X.mean(0)
+    ridge = np.linalg.solve(centred.T @ centred + np.diag((x**2).sum(0) / 4), centred.T @ Y)
+    close(results.sgd.weight[0], ridge, 0, 0.03)
+
+
 def test_a_tiny_gap_to_other_rows_is_not_convergence():
     own = with_hook(Arrays, lambda self, batch, _: (batch.x + 1e-7 * torch.randn(96, 2), batch.y))
     assert mismatched(arrays(own, batch_size=96)).gap < 1e-12

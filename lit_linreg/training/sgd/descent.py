@@ -224,6 +224,41 @@ class Descent:
             self._last_lr_set = self.lr(epoch)
             group["lr"] = self._last_lr_set
 
+    @property
+    def _has_automatic_lr(self) -> bool:
+        return self.owns_lr and self.options.lr == "auto" and not self.options.momentum
+
+    @property
+    def limits_steps(self) -> bool:
+        """Whether each step needs `limit_step`, because the automatic rate may not suit its rows.
+
+        That rate is worked out from the rows of our passes. A batch hook that gives the steps other
+        rows, as dropout does, can make the squared error far steeper.
+        """
+        hooked = self.data.hooked
+        if hooked is None or self.overrides.objective != hooked.name:
+            return False
+        return self._has_automatic_lr and self.problem.loss.is_quadratic
+
+    @torch.no_grad()
+    def limit_step(self, batch: Batch, lr: float) -> None:
+        """Shorten the gradient g if the step along it would raise the squared error of `batch`.
+
+        A step of length t changes that error by t^2 curvature - t |g|^2. A step that is too long is
+        cut back to the minimum of this parabola.
+        """
+        ranks = self.data.train.ranks
+        gradients = [each.grad for each in self._layer.parameters() if each.grad is not None]
+        if len(gradients) < len(list(self._layer.parameters())):  # The user has frozen a part.
+            return
+        weight_change = self._scaling(gradients[0])
+        change = nn.functional.linear(batch.x - self._scaling.centre, weight_change, *gradients[1:])
+        curvature = float(ranks.sum(self.mean(change.square(), batch))) / ranks.size
+        squared_norm = sum(float(gradient.square().sum()) for gradient in gradients)
+        if lr * curvature > squared_norm:
+            for gradient in gradients:
+                gradient.mul_(squared_norm / (2 * curvature * lr))
+
     # ---- Between epochs
 
     def take_snapshot(self, epochs: int, after_full_epoch: bool = False) -> None:
@@ -279,8 +314,7 @@ class Descent:
 
         The automatic learning rate assumes shuffled rows, and a user's loader may not shuffle.
         """
-        is_automatic = self.owns_lr and self.options.lr == "auto" and not self.options.momentum
-        return is_automatic and self.reduces_variance
+        return self._has_automatic_lr and self.reduces_variance
 
     @cached_property
     def _whitened(self) -> Coordinates:
