@@ -1,5 +1,7 @@
+import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from tests.formulas.test_fitting import fit, quietly
 from tests.support import close, houses, saved
@@ -35,3 +37,37 @@ def test_the_manuals_recipe_serves_every_function(tmp_path, options):
     assert expected.predicted_price.isna().sum() == (0 if "missing" in options else 3)
     close(names["predicted"], expected.iloc[:, [0, 2]], 1e-8, 1e-9)
     close(names["in_own_units"]["price"], expected.predicted_price, 1e-8)
+
+
+def test_the_manuals_recipe_serves_is_na_and_long_ids(tmp_path):
+    frame = houses(100).assign(user=2**60 + np.arange(100) % 3)
+    frame.loc[::9, ["area", "district"]] = None
+    frame.loc[::7, "rooms"] = None
+    formula = (
+        "price ~ is.na(area) + is.na(district):w + rooms + is.na(rooms)"
+        f" + C(user) + I(w * (user > {2**60}))"
+    )
+    model = fit(frame, formula, missing="mean")
+    model.save("runs/curved")
+    (tmp_path / "data").mkdir()
+    frame.to_csv("data/new_houses.csv", index=False)
+
+    exec(blocks("docs/formulas.md")[-1][1], names := {})
+    close(names["predicted"], quietly(model.predict, frame), 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("formula", "where", "formats"),
+    [
+        ("price ~ area + C(rooms) + I(sold > '2024-01-01')", "district != 'North'", (2, 2)),
+        ("price ~ area", "not is.na(area)", (3, 2)),
+        ("price ~ area + is.na(w)", None, (3, 3)),
+        ("price ~ area + C(user)", None, (3, 3)),
+        ("price ~ street:C(rooms, 3) | street", None, (3, 2)),
+    ],
+)
+def test_each_file_has_the_lowest_format_that_serves_it(formula, where, formats):
+    frame = houses().assign(user=2**60 + np.arange(61) % 3)
+    fit(frame, formula, where=where).save("run")
+    checkpoint = torch.load("run/model.ckpt")
+    assert (checkpoint["lit_linreg"]["format"], saved("run", "model.json")["format"]) == formats

@@ -413,6 +413,18 @@ def test_a_model_of_counts_of_months_still_takes_them(formula):
     close(predicted(model, "t.dta"), predicted(model, counts))
 
 
+def test_a_month_of_stata_may_be_compared_with_its_count():
+    frame = table(t=pd.date_range("2020-01-01", periods=3, freq="MS"))
+    frame.to_stata("t.dta", write_index=False, convert_dates={"t": "tm"})
+    is_later = frame.t > "2020-01-01"
+    assert (
+        kept("t.dta", "t > 720") == kept("t.dta", "t > '2020-01-01'") == frame.y[is_later].tolist()
+    )
+    assert (
+        read("t.dta", None, formula="y ~ I(t > 720)").frame.iloc[:, 0].tolist() == is_later.tolist()
+    )
+
+
 @pytest.mark.parametrize("gap", [None, "NA"])
 def test_the_durations_of_a_sheet_are_days(gap):
     book = openpyxl.Workbook()

@@ -24,13 +24,19 @@ from lit_linreg.errors import InputError
 
 
 def draft_for_table(
-    tree: Node, kinds: Mapping[str, ColumnKind], dot_features: Sequence[str], coded: Collection[str]
+    tree: Node,
+    source: Source,
+    kinds: Mapping[str, ColumnKind],
+    dot_features: Sequence[str],
+    declared_labels: Collection[str],
 ) -> tuple[Formula, dict[str, ColumnKind]]:
     """Return the draft of a new fit's formula, and the kind of each column under that formula.
 
-    `coded` are the columns of value labels whose codes the formula may use. If it does arithmetic
-    on one, that column holds numbers in all of the formula, as in `school + I(school^2)`.
+    If the formula does arithmetic on a column of value labels, that column holds its codes in all
+    of the formula, as in `school + I(school^2)`. It may not do so on one of the `declared_labels`.
     """
+    labels = [name for name in kinds if kinds[name] == "label" and name not in declared_labels]
+    coded = [name for name in labels if source.has_codes(name)]
     holds: dict[str, Holds] = {**kinds, **dict.fromkeys(coded, "coded")}
     formula = draft_formula(tree, holds, dot_features)
     computed = [target.value for target in formula.targets]
@@ -66,12 +72,13 @@ class TableCompiler:
         """
         if not is_new:
             id_columns = self._stored_levels().keys()
-        holds = {name: self._holds(name, is_id=name in id_columns) for name in tree.names()}
+        parsers = [self.parsers[name] for name in tree.names()]
+        holds = {each.name: self._holds(each, is_id=each.name in id_columns) for each in parsers}
         condition = compile_condition(tree, holds)
         return Filter(
             text=tree.text.typed,
             condition=condition,
-            parsers=[self.parsers[name] for name in tree.names()],
+            parsers=parsers,
             levels=self.compared_levels([condition], "--data.where", is_new=is_new),
         )
 
@@ -110,13 +117,13 @@ class TableCompiler:
         columns = () if self.trained is None else self.trained.other_columns
         return {column.name: column.levels for column in columns if column.levels}
 
-    def _holds(self, column: str, *, is_id: bool) -> Holds:
+    def _holds(self, parser: ColumnParser, *, is_id: bool) -> Holds:
         """Return the type that a column has in a filter."""
-        kind = self.parsers[column].kind
-        profile = self.profiles[column]
+        kind = parser.kind
+        profile = self.profiles[parser.name]
         if profile.as_labels and profile.has_only_numerals and kind == "label":
             return "numerals"
-        if profile.as_labels and self.source.has_codes(column) and kind != "date":
+        if profile.as_labels and self.source.has_codes(parser.name) and kind != "date":
             return "coded"
         if is_id and kind == "number" and profile.labels:
             return "ids"

@@ -109,7 +109,7 @@ def read_groups(parser: ColumnParser, rows: Iterable[tuple[Chunk, Indices]], rol
         for chunk, positions in rows:
             array = chunk.columns[parser.name]
             cells = _IdCells.parse(parser, array, positions)
-            checksummed = as_checksummed(array)
+            checksummed = as_checksummed(chunk, parser.name)
             hashed = (
                 cells if checksummed is array else _IdCells.parse(parser, checksummed, positions)
             )

@@ -31,6 +31,7 @@ from lit_linreg.engine.tables.readers.header import Names, is_unnamed
 from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Missing, Role
 from lit_linreg.engine.terms.formula import Formula
+from lit_linreg.engine.terms.language.formula_parser import Node
 from lit_linreg.engine.terms.schema import ColumnKind, Notation, Schema, check_size
 from lit_linreg.engine.terms.tensor_expressions import (
     CALENDAR,
@@ -183,10 +184,10 @@ def plan_for_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
     formula = None
     if roles.formula is not None:
         dot_features = [name for name in roles.dot_features if name in features]
-        declared = set(roles.labels) - set(roles.columns[Role.TARGET])
-        labels = [name for name, kind in kinds.items() if kind == "label" and name not in declared]
-        coded = [name for name in labels if source.has_codes(name)]
-        formula, kinds = draft_for_table(roles.formula, kinds, dot_features, coded)
+        declared_labels = set(roles.labels) - set(roles.columns[Role.TARGET])
+        formula, kinds = draft_for_table(
+            roles.formula, source, kinds, dot_features, declared_labels
+        )
         features = formula.columns
     check_size({name: _count_terms(kinds[name], profiles[name]) for name in features})
 
@@ -391,24 +392,33 @@ def _infer_kinds(
 def _kinds_by_role(
     source: Source, roles: Assignment, profiles: Mapping[str, Profile]
 ) -> dict[str, ColumnKind]:
-    """Return the kinds of those profiled columns whose role overrules what their cells look like.
+    """Return the kinds of those profiled columns whose use overrules what their cells look like.
 
-    A split by time orders value labels by their codes. Ids may mix numbers with words, so a filter
-    reads such ids as labels, unless they are also fitted.
+    Stata's months are the counts that it stores if they are compared with a bare number, as in
+    `month >= 720`. A split by time orders value labels by their codes. Ids may mix numbers with
+    words, so a filter reads such ids as labels, unless they are also fitted.
     """
+    trees = [tree for tree in (roles.where, roles.formula) if tree is not None]
+    compared = {name for tree in trees for name in _compared_with_numbers(tree)}
+    times = roles.columns[Role.SPLIT_TIME]
+    fitted_roles = (Role.FEATURE, Role.TARGET, Role.WEIGHT, Role.SPLIT_TIME)
+    fitted = {name for role in fitted_roles for name in roles.columns[role]}
+    only_ids = set(roles.id_columns) - fitted
     kinds: dict[str, ColumnKind] = {}
-    fitted = {
-        *roles.columns[Role.FEATURE],
-        *roles.columns[Role.TARGET],
-        *roles.columns[Role.WEIGHT],
-    }
     for name, profile in profiles.items():
-        if name in roles.columns[Role.SPLIT_TIME]:
-            if profile.kind == "label" and source.has_codes(name):
-                kinds[name] = "number"
-        elif name in roles.id_columns and name not in fitted and profile.has_words:
+        is_counted = name in compared and profile.kind == "date"
+        is_ordered = name in times and profile.kind == "label"
+        if (is_counted or is_ordered) and source.has_codes(name):
+            kinds[name] = "number"
+        elif name in only_ids and profile.has_words:
             kinds[name] = "label"
     return kinds
+
+
+def _compared_with_numbers(tree: Node) -> Iterator[str]:
+    for node in tree.walk():
+        if node.kind in (*COMPARISONS, "in") and any(part.kind == "number" for part in node.parts):
+            yield from (part.value for part in node.parts if part.kind == "name")
 
 
 def _read_by_clock(text: str, expressions: Sequence[Expression]) -> Iterator[str]:

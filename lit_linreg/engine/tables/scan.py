@@ -282,7 +282,7 @@ def _check_column(
 ) -> memoryview:
     """Check one column of a chunk, update its summary, and return the bytes for its checksum."""
     if parser.kind == "label":
-        labels = Labels.of(as_checksummed(chunk.columns[parser.name]), parser.notation.na_values)
+        labels = Labels.of(as_checksummed(chunk, parser.name), parser.notation.na_values)
         if parser in plan.targets:  # A formula cannot compute its target from a missing label.
             summary.missing += int((labels.is_missing() & selected).sum())
         hashes = [xxhash.xxh3_64_intdigest(label.encode()) for label in labels.names]

@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 from lit_linreg.engine.array_types import Floats, Mask
 from lit_linreg.engine.tables.cells import dates
 from lit_linreg.engine.tables.cells.text import decoded, is_text, mask_na_values, value_type
-from lit_linreg.engine.tables.readers.chunk import cell_text
+from lit_linreg.engine.tables.readers.chunk import Chunk, cell_text
 from lit_linreg.engine.tables.readers.header import tidy
 from lit_linreg.engine.terms.decisions import shortest_decimals
 from lit_linreg.engine.terms.formula import MISSING_LEVEL, UNSEEN
@@ -263,13 +263,16 @@ def numeric_na_values(na_values: Sequence[str]) -> list[float]:
     return [value for value in map(label_value, na_values) if value is not None]
 
 
-def as_checksummed(array: pa.Array) -> pa.Array:
-    """Return cells in the form whose labels a checksum covers, which is the same array for most.
+def as_checksummed(chunk: Chunk, column: str) -> pa.Array:
+    """Return a column in the form whose labels a checksum covers. For most, that is its own array.
 
     Checkpoints store such checksums, so this form must never change. It has narrow floats with
-    every digit, and times as `isoformat` writes them.
+    every digit, times as `isoformat` writes them, and Stata's months as the counts that it stores.
     """
+    array = chunk.columns[column]
     dtype = value_type(array.type)
+    if dates.is_date(dtype) and column in chunk.codes:
+        return chunk.codes[column]
     if dtype in (pa.float32(), pa.float16()):
         return decoded(array).cast(pa.float64())
     if not pa.types.is_timestamp(dtype):
