@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from lit_linreg.data.base import RowData
+from lit_linreg.data.ranks import ranks_of
 from lit_linreg.data.user_loader import as_batch
 from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.solvers.losses import HuberLoss, Loss, QuantileLoss, SquaredLoss
@@ -174,7 +175,8 @@ class Run:
         if self.descent.preconditioner is not None and self.descent.owns_lr:
             self.descent.preconditioner.apply(self._model.linear)
         if self._batch_to_limit is not None:
-            self.descent.limit_step(self._batch_to_limit, lr=optimizer.param_groups[0]["lr"])
+            lr = optimizer.param_groups[0]["lr"]
+            self.descent.limit_step(self._batch_to_limit, lr=lr, ranks=ranks_of(self._trainer))
 
     def end_step(self, outputs: Any) -> None:
         """Log the step if that is due, and close the epoch after its last batch."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.solvers.problem import Fit, Problem
 from lit_linreg.engine.stats.convergence import CONVERGED_GAP, allowed_excess, converged_gap
@@ -241,13 +242,13 @@ class Descent:
         return self._has_automatic_lr and self.problem.loss.is_quadratic
 
     @torch.no_grad()
-    def limit_step(self, batch: Batch, lr: float) -> None:
+    def limit_step(self, batch: Batch, lr: float, ranks: Ranks) -> None:
         """Shorten the gradient g if the step along it would raise the squared error of `batch`.
 
         A step of length t changes that error by t^2 curvature - t |g|^2. A step that is too long is
-        cut back to the minimum of this parabola.
+        cut back to the minimum of this parabola. `ranks` are the Trainer's, which must all take the
+        same step, even if each has all the rows.
         """
-        ranks = self.data.train.ranks
         gradients = [each.grad for each in self._layer.parameters() if each.grad is not None]
         if len(gradients) < len(list(self._layer.parameters())):  # The user has frozen a part.
             return
