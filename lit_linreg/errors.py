@@ -66,6 +66,7 @@ _SERIOUS_CODES = frozenset(
         "suspect_code",
         "target_named_missing",
         "unseen_levels",
+        "where_ignored",
     }
 )
 

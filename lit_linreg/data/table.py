@@ -45,7 +45,7 @@ from lit_linreg.engine.tables.split import Order
 from lit_linreg.engine.tables.split_by import partition_table
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Mark, Schema
-from lit_linreg.errors import InputError
+from lit_linreg.errors import InputError, Note
 
 if TYPE_CHECKING:
     Location = str | os.PathLike[str] | pd.DataFrame | ArrowFrame
@@ -231,6 +231,9 @@ class Table(RowData):
         """
         stream = self._read_for(schema, scored=False, ranks=Ranks())
         self.notes = list(stream.provenance.notes)
+        if self._spec.where not in (None, "", schema.where):
+            message = "Every row is predicted, whatever --data.where says. Select the rows first."
+            self.notes.append(Note("where_ignored", message))
         ranks = ranks_of(self.trainer)
         offsets = None
         if effects is not None:

@@ -243,6 +243,7 @@ def _queries(
     model.fitted_hooks.check_width(model.fitted_schema)
     options = dict(options)
     keep = options.pop("keep", None)
+    options.pop("where", None)  # `_check_options` has warned that it is ignored.
     table = Table(data, **options)
     table.keep = keep
     if "missing" in options:

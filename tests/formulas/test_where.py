@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import lit_linreg
-from lit_linreg import InputError, Table
+from lit_linreg import FitWarning, InputError, Table
 from tests.formulas.test_fitting import fit, quietly
 from tests.support import agree, close, houses, notes, saved, trainer
 
@@ -91,6 +91,13 @@ def test_it_holds_for_scoring_and_not_for_predicting():
     for where, rows in ((None, WHERE), ("w == 2", "w == 2"), ("", "area > 0")):
         (scores,) = trainer().test(model, Table(new, where=where), verbose=False)
         close(scores["test/mae"], errors[new.rename(columns=str.lower).eval(rows)].mean())
+
+
+def test_a_trainer_warns_that_it_predicts_every_row():
+    model = fit(houses(), "price ~ area")
+    with pytest.warns(FitWarning, match="Every row is predicted"):
+        (predicted,) = trainer().predict(model, Table(houses(), where="rooms > 3"))
+    assert len(predicted) == 61
 
 
 @pytest.mark.slow
