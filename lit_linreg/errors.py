@@ -53,6 +53,7 @@ _SERIOUS_CODES = frozenset(
         "few_digits",
         "gpu_unusable",
         "margin_missing",
+        "mixed_date_orders",
         "more_terms_than_rows",
         "no_weights",
         "not_certified",

@@ -76,6 +76,7 @@ class RowData(LightningDataModule):
         split: How the rows are divided into training, validation and test rows.
         batch_size: The number of rows in a training step, over all devices, or "auto".
         missing: What to do with a row that lacks a number.
+        day_first: Whether labels that are dates put the day first, if the user has said so.
         absorbs: Whether any column is to be absorbed as fixed effects. This is known before any
             row is read.
         source: The absolute path of the input, or empty if the rows are not in files.
@@ -85,6 +86,7 @@ class RowData(LightningDataModule):
     """
 
     missing: Missing = "drop"
+    day_first: bool | None = None
     absorbs = False
 
     def __init__(
@@ -268,7 +270,7 @@ class RowData(LightningDataModule):
         effects = self._fitted_effects()
         offsets = None
         if effects is not None:
-            offsets = match_effects(effects, storage.absorbed_ids, ranks.device)
+            offsets = match_effects(effects, storage.absorbed_ids, self.day_first, ranks.device)
             self.notes += offsets.notes
         collate = Collator(schema, ranks, subtract_effects=offsets)
         return self._safe_from_hooks(storage.batches(span, collate))

@@ -172,6 +172,7 @@ class Table(RowData):
         self.source = self._location.absolute
         self.all_rows = target is None and formula is None
         self.missing = missing
+        self.day_first = day_first
         self.absorbs = self._spec.absorbs
         self.keep: Names = None  # The columns to copy into the predictions.
 
@@ -237,7 +238,9 @@ class Table(RowData):
         ranks = ranks_of(self.trainer)
         offsets = None
         if effects is not None:
-            offsets = match_effects(effects, stream.table.absorbed_ids, ranks.device)
+            offsets = match_effects(
+                effects, stream.table.absorbed_ids, self.day_first, ranks.device
+            )
             self.notes += offsets.notes
         return table_queries(stream.table, schema, offsets, ranks)
 

@@ -27,6 +27,8 @@ FORMAT = 3  # This is the newest format. A model that format 2 can hold is writt
 ENTRY = "lit_linreg"
 # torch keeps the result of a module's `get_extra_state` under this key of its state dict.
 EXTRA_STATE = "_extra_state"
+# The schema's fields that earlier checkpoints lack, with the values that they stand for there.
+_LATER_FIELDS = {"separator": None, "is_exact": False}
 
 
 # ---- Reading and writing
@@ -125,7 +127,7 @@ def pack_extra_state(schema: Schema | None, trained_on: dict[str, Any]) -> Tenso
     if schema is not None:
         tree = schema.to_dict()
         # Format 2 allows no further fields in the schema, but any in `trained_on`.
-        tree["trained_on"] = {**trained_on, "separator": tree.pop("separator")}
+        tree["trained_on"] = {**trained_on, **{name: tree.pop(name) for name in _LATER_FIELDS}}
     return torch.frombuffer(bytearray(json.dumps(tree).encode()), dtype=torch.uint8)
 
 
@@ -135,7 +137,7 @@ def unpack_extra_state(packed: Tensor) -> tuple[Schema | None, dict[str, Any]]:
     if tree is None:
         return None, {}
     trained_on = tree.pop("trained_on", {})
-    tree["separator"] = trained_on.pop("separator", None)
+    tree |= {name: trained_on.pop(name, default) for name, default in _LATER_FIELDS.items()}
     return Schema.from_dict(tree), trained_on
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import json
 import warnings
 
 import numpy as np
@@ -17,7 +18,7 @@ import lit_linreg
 from lit_linreg import FitWarning, InputError, Table
 from lit_linreg.engine.terms.decisions import Evaluator
 from tests.formulas.test_fitting import fit, quietly
-from tests.support import close, notes, trainer
+from tests.support import close, notes, rewrite_schema, trainer
 from tests.tables.reading import read, read_for, refusal, text_of, written
 
 LONG_ID = 1234567890123456700
@@ -67,6 +68,15 @@ def test_a_filter_keeps_apart_what_the_fit_keeps_apart(role, others):
     with warnings.catch_warnings(action="ignore", category=FitWarning):
         (scores,) = trainer().test(model, Table(frame, "y"), verbose=False)
     close(scores["test/mse"], model.results.analytic.test.mse[0])
+
+
+def test_a_label_is_not_taken_for_another_that_its_table_has_too():
+    frame = table(code=["1.1", "1.10", *"ABC"])
+    for formula in ("y ~ x + code", "y ~ x | code"):
+        with pytest.warns(FitWarning, match=r"unseen.*1\.10"):
+            fit(frame[frame.code != "1.10"], formula).predict(frame)
+    for formula in ("y ~ I(code == '1.10')", "y ~ C(code, '1.10')"):
+        assert "never '1.10'" in refusal(frame, None, formula=formula, where="code != '1.10'")
 
 
 def test_a_label_finds_its_level_among_very_many():
@@ -148,6 +158,33 @@ def test_narrow_floats_compare_as_they_are_written(dtype, where):
 def test_a_threshold_taken_from_a_float32_column_is_one_of_its_values():
     frame = table(dose=np.array([0.1, 0.7, 0.9], np.float32))
     assert kept(frame, f"dose <= {float(frame.dose[1])}") == frame.y[frame.dose < 0.8].tolist()
+
+
+def test_a_widened_copy_of_a_float32_has_its_level():
+    narrow = table(dose=np.array([0.1, 0.2, 0.3], np.float32))
+    widened = narrow.astype({"dose": float})
+    for fitted_on, other in ((narrow, widened), (widened, narrow)):
+        model = fit(fitted_on, "y ~ x + C(dose)")
+        close(predicted(model, other), predicted(model, fitted_on))
+
+
+def test_an_earlier_model_decides_as_it_did_in_its_fit():
+    narrow = table(dose=np.array([0.1, 0.2, 0.3], np.float32), code=["07", "7", *"ABC"])
+    widened = narrow.astype({"dose": float})
+    model = fit(widened, "y ~ I(dose <= 0.2)", where="code in ('07', '7')")
+    model.save("run")
+
+    def as_format_2_wrote_it(schema):
+        del schema["trained_on"]["is_exact"]
+        schema["where"] = "code == '7'"
+        schema["other_columns"] = [each | {"levels": []} for each in schema["other_columns"]]
+        return json.dumps(schema)
+
+    rewrite_schema("run/model.ckpt", as_format_2_wrote_it)
+    earlier = lit_linreg.LinearRegression.load_from_checkpoint("run")
+    close(predicted(earlier, narrow), predicted(model, widened))
+    (scores,) = trainer().test(earlier, Table(narrow), verbose=False)
+    close(scores["test/mse"], model.results.analytic.train.mse[0])
 
 
 def test_a_float32_is_fitted_with_every_digit():
@@ -332,6 +369,24 @@ def test_days_in_an_unknown_order_are_not_guessed():
     model = fit(table(day=pd.to_datetime(["2024-01-02", "2024-02-01"])), "y ~ x | day")
     with pytest.warns(FitWarning, match="unseen"):
         model.predict(table(day=["01/02/2024", "02/01/2024"]))
+    found = model.predict(table(day=["02/01/2024", "01/02/2024"]), day_first=True)
+    close(found, model.predict(table(day=pd.to_datetime(["2024-01-02", "2024-02-01"]))))
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"), [("y ~ x | day", {}), ("y", {"categorical": "day"})]
+)
+def test_a_file_to_predict_may_put_the_day_first(formula, options):
+    frame = table(day=pd.to_datetime(["2024-01-02", "2024-02-01", "2024-01-13"]))
+    american, british = (
+        frame.assign(day=frame.day.dt.strftime(form)) for form in ("%m/%d/%Y", "%d/%m/%Y")
+    )
+    close(
+        predicted(fit(american, formula, **options), british),
+        smf.ols("y ~ x + C(day)", frame).fit().predict(),
+    )
+    with pytest.warns(FitWarning, match="day first and some the month"):
+        lit_linreg.fit(pd.concat([american, british]), formula, **options)
 
 
 @pytest.mark.parametrize(
@@ -339,6 +394,7 @@ def test_days_in_an_unknown_order_are_not_guessed():
     [
         ("y ~ x", "weekday(t) == 'Mon'"),
         ("y ~ x", "t >= '2024-01-08'"),
+        ("y ~ x", "t >= '2024-01-08' and t < '2024-01-12 00:00+01:00'"),
         ("y ~ weekday(t)", None),
         ("hour(t + x) ~ y", None),
     ],
@@ -388,11 +444,49 @@ def test_arithmetic_uses_the_codes_of_value_labels(write):
     assert "holds labels" in refusal(path, None, formula="y ~ log(school)", categorical="school")
 
 
-def test_value_labels_that_spell_numbers_are_those_numbers():
+def test_value_labels_that_spell_other_numbers_are_not_computed_with():
     frame = table(cyl=pd.Categorical(["4", "6", "8"]))
     frame.to_stata("t.dta", write_index=False)  # The codes are 0, 1 and 2.
-    assert kept("t.dta", "cyl > 4") == frame.y[frame.cyl != "4"].tolist()
-    assert read("t.dta", None, formula="y ~ I(2 * cyl)").frame.iloc[:3, 0].tolist() == [8, 12, 16]
+    assert kept("t.dta", "cyl == 4") == frame.y[frame.cyl == "4"].tolist()
+    assert "holds labels" in refusal("t.dta", where="cyl > 1")
+    assert "holds labels" in refusal("t.dta", None, formula="y ~ I(2 * cyl)")
+
+
+def test_the_codes_do_not_depend_on_which_labels_a_file_uses():
+    labels = {"kids": {1: "0", 2: "1", 3: "2 or more"}}
+    frame = table(kids=[1, 2, 3])
+    fewer = frame[frame.kids < 3]
+    pyreadstat.write_sav(frame, "all.sav", variable_value_labels=labels)
+    pyreadstat.write_sav(fewer, "fewer.sav", variable_value_labels=labels)
+    model = fit("all.sav", "y ~ log(kids)")
+    close(predicted(model, "fewer.sav"), predicted(model, fewer))
+    assert kept("fewer.sav", "kids == 1") == kept("all.sav", "kids == 1")
+
+
+@pytest.mark.parametrize("declared", ["school=16", "school=college"])
+def test_a_value_label_is_declared_missing_by_its_text_or_its_code(declared):
+    frame = table(school=list(SCHOOL))
+    pyreadstat.write_sav(frame, "t.sav", variable_value_labels={"school": SCHOOL})
+    assert len(read("t.sav", None, formula="y ~ log(school)", na_values=declared).frame) == 40
+    assert read("t.sav", na_values=declared).frame["school[(missing)]"].sum() == 20
+    assert len(kept("t.sav", "is.na(school)", na_values=declared)) == 20
+
+
+@pytest.mark.parametrize(
+    ("values", "formula", "where"),
+    [
+        ([4, 6, 8], "y ~ log(g) + I(g > 4)", "g * 2 > 3"),
+        ([4, 6, 8], "g ~ x", None),
+        (DAYS[:3], "y ~ weekday(g)", "g > '2024-01-05'"),
+        ([True, False], "y ~ x", "g"),
+    ],
+)
+def test_a_category_is_its_values_where_labels_would_not_do(values, formula, where):
+    wanted = read(table(g=values), None, formula=formula, where=where).frame
+    table(g=pd.Categorical(values)).to_parquet("t.parquet")
+    pd.testing.assert_frame_equal(
+        read("t.parquet", None, formula=formula, where=where).frame, wanted
+    )
 
 
 @pytest.mark.parametrize("unit", ["tm", "tq", "th", "tw"])
@@ -423,6 +517,15 @@ def test_a_month_of_stata_may_be_compared_with_its_count():
     assert (
         read("t.dta", None, formula="y ~ I(t > 720)").frame.iloc[:, 0].tolist() == is_later.tolist()
     )
+
+
+@pytest.mark.parametrize("formula", ["y ~ I(t - 720)", "y ~ t + t^2", "y ~ C(t, 721)", "t ~ x"])
+def test_arithmetic_on_the_months_of_stata_uses_their_counts(formula):
+    frame = table(t=pd.date_range("2020-01-01", periods=3, freq="MS"))
+    frame.to_stata("t.dta", write_index=False, convert_dates={"t": "tm"})
+    wanted = read(table(t=[720, 721, 722]), None, formula=formula).frame
+    pd.testing.assert_frame_equal(read("t.dta", None, formula=formula).frame, wanted)
+    assert read("t.dta", where="t - 720 > 0").frame.t.min() == 18_293  # It is fitted in days.
 
 
 @pytest.mark.parametrize("gap", [None, "NA"])

@@ -65,7 +65,7 @@ class ChunkCells:
 
     def among(self, column: str, labels: Sequence[str]) -> Mask:
         levels = self._levels[column]
-        wanted = levels.find([level for label in labels for level in levels.matching(label)])
+        wanted = [code for label in labels for code in levels.codes_of(label)]
         return np.isin(self.level_codes(column), wanted)
 
     def level_codes(self, column: str) -> NDArray[np.int32]:

@@ -6,47 +6,45 @@ then finds the levels that the typed labels stand for.
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from lit_linreg.engine.tables.cells.column_parser import ColumnParser
+import pyarrow as pa
+
+from lit_linreg.engine.tables.cells.column_parser import ColumnParser, is_number
+from lit_linreg.engine.tables.cells.dates import is_date
 from lit_linreg.engine.tables.cells.labels import LevelCodes, Spelling, level_of_each
 from lit_linreg.engine.tables.cells.profile import Profile
+from lit_linreg.engine.tables.cells.text import value_type
 from lit_linreg.engine.tables.chunk_expressions import Filter
 from lit_linreg.engine.tables.learn_factors import level_hint
 from lit_linreg.engine.tables.readers.source import Source
-from lit_linreg.engine.terms.formula import MISSING_LEVEL, Formula, Levels
+from lit_linreg.engine.terms.formula import MISSING_LEVEL
 from lit_linreg.engine.terms.language.compile_expression import Holds, compile_condition
-from lit_linreg.engine.terms.language.compile_formula import draft_formula
 from lit_linreg.engine.terms.language.formula_parser import Node
+from lit_linreg.engine.terms.language.uses import Use, uses_in
 from lit_linreg.engine.terms.schema import MAX_TERMS, ColumnKind, Schema
 from lit_linreg.engine.terms.tensor_expressions import Expression, walk
 from lit_linreg.errors import InputError
 
 
-def draft_for_table(
-    tree: Node,
-    source: Source,
-    kinds: Mapping[str, ColumnKind],
-    dot_features: Sequence[str],
-    declared_labels: Collection[str],
-) -> tuple[Formula, dict[str, ColumnKind]]:
-    """Return the draft of a new fit's formula, and the kind of each column under that formula.
+def kind_for_uses(source: Source, column: str, uses: Collection[Use]) -> ColumnKind | None:
+    """Return how to read a column that can be read in two ways, or None to go by its cells.
 
-    If the formula does arithmetic on a column of value labels, that column holds its codes in all
-    of the formula, as in `school + I(school^2)`. It may not do so on one of the `declared_labels`.
+    Value labels are their codes in arithmetic. So are Stata's months, unless they are also used as
+    dates. A category of numbers or of dates is those where labels would not do.
     """
-    labels = [name for name in kinds if kinds[name] == "label" and name not in declared_labels]
-    coded = [name for name in labels if source.has_codes(name)]
-    holds: dict[str, Holds] = {**kinds, **dict.fromkeys(coded, "coded")}
-    formula = draft_formula(tree, holds, dot_features)
-    computed = [target.value for target in formula.targets]
-    for factor in formula.factors:
-        if not (isinstance(factor, Levels) and factor.holds == "label"):
-            computed.append(factor.value)
-    parts = [part for expression in computed for part in walk(expression, leaves=["is.na"])]
-    as_numbers = {part[1] for part in parts if part[0] == "column"}.intersection(coded)
-    final: dict[str, ColumnKind] = {**kinds, **dict.fromkeys(as_numbers, "number")}
-    return draft_formula(tree, final, dot_features) if coded else formula, final
+    types = source.types(column)
+    has_dates = all(is_date(value_type(dtype)) for dtype in types)
+    if source.has_usable_codes(column):
+        if has_dates and ("date" in uses or "text" in uses):
+            return "date"
+        return "number" if "number" in uses or "code" in uses else None
+    if all(map(pa.types.is_dictionary, types)) and ("number" in uses or "date" in uses):
+        if has_dates:
+            return "date"
+        if all(is_number(value_type(dtype)) for dtype in types):
+            return "number"
+    return None
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,12 @@ class TableCompiler:
         """
         if not is_new:
             id_columns = self._stored_levels().keys()
-        parsers = [self.parsers[name] for name in tree.names()]
+        parsers = []
+        for name, uses in uses_in(tree).items():
+            # The filter has parsers of its own, so that it cannot change how a column is fitted.
+            parser = self.parsers[name]
+            kind = kind_for_uses(self.source, name, uses) or parser.kind
+            parsers.append(replace(parser, kind=kind, is_exact=parser.is_exact or is_new))
         holds = {each.name: self._holds(each, is_id=each.name in id_columns) for each in parsers}
         condition = compile_condition(tree, holds)
         return Filter(
@@ -109,7 +112,10 @@ class TableCompiler:
             if is_new:
                 _refuse_absent_labels(column, labels, present, flag)
             relevant = stored.get(column) or self._levels_like(column, labels)
-            levels[column] = LevelCodes(relevant, labels=present)
+            parser = self.parsers[column]
+            levels[column] = LevelCodes(
+                relevant, present, day_first=parser.day_first, is_exact=parser.is_exact or is_new
+            )
         return levels
 
     def _stored_levels(self) -> dict[str, tuple[str, ...]]:
@@ -121,10 +127,11 @@ class TableCompiler:
         """Return the type that a column has in a filter."""
         kind = parser.kind
         profile = self.profiles[parser.name]
-        if profile.as_labels and profile.has_only_numerals and kind == "label":
+        if self.source.has_codes(parser.name):
+            has_labels = profile.as_labels and self.source.has_usable_codes(parser.name)
+            return "coded" if has_labels and kind == "number" else kind
+        if profile.as_labels and profile.has_only_numerals:
             return "numerals"
-        if profile.as_labels and self.source.has_codes(parser.name) and kind != "date":
-            return "coded"
         if is_id and kind == "number" and profile.labels:
             return "ids"
         return kind
@@ -137,8 +144,8 @@ class TableCompiler:
             batches = (self.parsers[column].labels(chunk).names for chunk in chunks)
         found = {MISSING_LEVEL}
         for labels in batches:
-            codes = LevelCodes(labels)
-            found.update(level for label in typed for level in codes.of_same_value(label))
+            codes = LevelCodes(labels, is_exact=False)
+            found.update(level for label in typed for level in codes.matching(label))
         spellings = sorted(found)
         return tuple(sorted(set(level_of_each(spellings, Spelling.of(spellings)))))
 

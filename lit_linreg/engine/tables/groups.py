@@ -122,8 +122,10 @@ def read_groups(parser: ColumnParser, rows: Iterable[tuple[Chunk, Indices]], rol
             yield cells.numbers, cells.texts
 
     spellings = Ids.of(ids_of_chunks())
-    ids, code_of_spelling = _merge_spellings(spellings)
+    spelling = Spelling.of(spellings.texts.tolist(), parser.day_first)
+    ids, code_of_spelling = _merge_spellings(spellings, spelling)
     notes = [
+        *spelling.notes(parser.name),
         *_check_missing_ids(parser.name, ids, missing_ids, role),
         *_leading_zero_notes(parser.name, ids),
     ]
@@ -137,9 +139,15 @@ def read_groups(parser: ColumnParser, rows: Iterable[tuple[Chunk, Indices]], rol
     )
 
 
-def match_effects(effects: Effects, table_ids: Sequence[Ids], device: torch.device) -> Offsets:
-    """Return a model's effects for a table that has these ids in each absorbed column."""
-    found = [_model_codes(*pair) for pair in zip(effects.ids, table_ids, strict=True)]
+def match_effects(
+    effects: Effects, table_ids: Sequence[Ids], day_first: bool | None, device: torch.device
+) -> Offsets:
+    """Return a model's effects for a table that has these ids in each absorbed column.
+
+    `day_first` is the order of the table's dates, if the user has given it.
+    """
+    pairs = zip(effects.ids, table_ids, strict=True)
+    found = [_model_codes(known, wanted, day_first) for known, wanted in pairs]
     return effects.offsets(table_ids, found, device)
 
 
@@ -220,13 +228,12 @@ def _as_whole_numbers(array: pa.Array) -> Integers | None:
     return numbers if is_integer or (numbers == values).all() else None
 
 
-def _merge_spellings(spellings: Ids) -> tuple[Ids, NDArray[np.int32] | None]:
+def _merge_spellings(spellings: Ids, spelling: Spelling) -> tuple[Ids, NDArray[np.int32] | None]:
     """Return the ids that remain once each has one spelling, and the code of each spelling.
 
     The codes are None if no id has several spellings.
     """
     texts = spellings.texts
-    spelling = Spelling.of(texts.tolist())
     # Whole numbers have one spelling already. Apart from dates, that leaves only true and false.
     may_merge = np.array([spelling.has_dates or len(text) <= len("false") for text in texts], bool)
     levels = texts.copy()
@@ -238,17 +245,17 @@ def _merge_spellings(spellings: Ids) -> tuple[Ids, NDArray[np.int32] | None]:
     return ids, ids.find(spellings.numbers, levels)
 
 
-def _model_codes(known: Ids, wanted: Ids) -> NDArray[np.int32]:
+def _model_codes(known: Ids, wanted: Ids, day_first: bool | None) -> NDArray[np.int32]:
     """Return the code among the `known` ids of each of the `wanted` ids, or `UNSEEN`."""
     codes = known.find(wanted.numbers, wanted.texts)
     is_unseen = codes == UNSEEN
     if not is_unseen.any() or not (len(known.texts) or len(wanted.texts)):
         return codes
     unseen = wanted.only(is_unseen).names().to_pylist()
-    if any(map(may_be_respelled, unseen)):
-        levels = LevelCodes(known.names().to_pylist(), labels=wanted.texts.tolist())
-        codes[is_unseen] = levels.find(unseen)
-    return codes
+    if not any(map(may_be_respelled, unseen)):
+        return codes
+    labels = wanted.names().to_pylist()
+    return LevelCodes(known.names().to_pylist(), labels, day_first).find(labels)
 
 
 def _check_missing_ids(

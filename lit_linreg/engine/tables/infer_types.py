@@ -243,14 +243,19 @@ def column_parsers(
             trained_mark = trained.notation(name).decimal if trained else None
             mark = locale.decimal or marks.of_column(name, trained_mark)
             notation = replace(notation, decimal=mark, unit=profiles[name].unit)
-        elif kind == "date" and locale.day_first is not None:
+        elif kind == "label" or locale.day_first is not None:
             day_first = locale.day_first
         elif kind == "date":
             trained_order = trained_orders.get(name)
             elsewhere = table_orders or (set() if trained_order is None else {trained_order})
             day_first = profiles[name].day_first(elsewhere)
         parsers[name] = ColumnParser(
-            name, kind, notation=notation, day_first=day_first, is_optional=name in optional
+            name,
+            kind,
+            notation=notation,
+            day_first=day_first,
+            is_optional=name in optional,
+            is_exact=trained is None or trained.is_exact,
         )
     return parsers
 

@@ -6,7 +6,7 @@ A factor that is computed from numbers needs passes over their values: see `lear
 
 import difflib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -51,25 +51,29 @@ def learner_of(factor: Factor) -> Learner | None:
     return None
 
 
-def with_column_levels(factor: Factor, columns: Sequence[Column]) -> Factor:
+def with_column_levels(
+    factor: Factor, columns: Sequence[Column], labels: Mapping[str, Collection[str]]
+) -> Factor:
     """Return the factor with the levels of the columns of labels that it reads.
 
     A factor that is such a column gets the column's levels and shares. In any other factor, a label
     in a test such as `a == 'x'` is replaced by the levels that it matches. Raise InputError if the
-    training rows lack a label that the formula names.
+    training rows lack a label that the formula names. `labels` has each column's labels in all the
+    rows, so that one which only other rows have is not taken for a level of the same value.
     """
     by_name = {column.name: column for column in columns}
     if isinstance(factor, Levels) and factor.holds == "label":
         column = by_name[factor.column]
-        return _with_levels(factor, column.levels, column.shares)
+        return _with_levels(factor, LevelCodes(column.levels, labels[column.name]), column.shares)
 
     def resolve_labels(expression: Expression) -> Expression:
         if not isinstance(expression, tuple):
             return expression
         if expression[0] != "is":
             return tuple(map(resolve_labels, expression))
-        _, name, *labels = expression
-        matches = (_matching_levels(label, by_name[name].levels, name) for label in labels)
+        _, name, *typed = expression
+        codes = LevelCodes(by_name[name].levels, labels[name])
+        matches = (_matching_levels(label, codes, name) for label in typed)
         return ("is", name, *(level for levels in matches for level in levels))
 
     return replace(factor, value=resolve_labels(factor.value))
@@ -106,7 +110,7 @@ class _LevelLearner:
         total = sum(self._weights.values())
         shares = tuple(self._weights[number] / total for number in numbers)
         levels = tuple(map(self._factor.level_of, numbers))
-        return _with_levels(replace(self._factor, numbers=numbers), levels, shares)
+        return _with_levels(replace(self._factor, numbers=numbers), LevelCodes(levels), shares)
 
 
 class _PolynomialLearner:
@@ -164,25 +168,26 @@ class _SplineLearner:
         )
 
 
-def _with_levels(factor: Levels, levels: tuple[str, ...], shares: tuple[float, ...]) -> Levels:
+def _with_levels(factor: Levels, codes: LevelCodes, shares: tuple[float, ...]) -> Levels:
     """Return the factor with these levels. Its reference is the one it names, or else the first."""
+    levels = tuple(codes.levels)
     reference = levels[0]
     if factor.reference is not None:
-        reference = _matching_levels(factor.reference, levels, factor.name)[0]
+        reference = _matching_levels(factor.reference, codes, factor.name)[0]
     return replace(factor, levels=levels, shares=shares, reference=reference)
 
 
-def _matching_levels(label: str, levels: Sequence[str], owner: str) -> list[str]:
+def _matching_levels(label: str, codes: LevelCodes, owner: str) -> list[str]:
     """Return the level that is spelled as `label`, or else all the levels with the same value.
 
     `owner` is the column or factor that the error names if no level matches.
     """
-    matches = LevelCodes(levels).matching(label)
+    matches = codes.matching(label)
     if matches:
         return matches
     raise InputError(
         f"--data.formula: {owner} is never '{label}' in the training rows."
-        f"{level_hint(label, levels)}"
+        f"{level_hint(label, codes.levels)}"
     )
 
 

@@ -21,7 +21,7 @@ from lit_linreg.engine.array_types import Floats, Indices
 from lit_linreg.engine.linalg.ranks import Ranks, collect_shares
 from lit_linreg.engine.tables.absorbed_margins import Margin, MarginSearch
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
-from lit_linreg.engine.tables.cells.labels import merged_spellings, sorted_levels
+from lit_linreg.engine.tables.cells.labels import Spelling, merged_spellings, sorted_levels
 from lit_linreg.engine.tables.chunk_expressions import ChunkCells, evaluate_or_refuse
 from lit_linreg.engine.tables.learn_factors import Learner, learner_of, with_column_levels
 from lit_linreg.engine.tables.readers.header import name_key
@@ -134,7 +134,7 @@ def _learn_column(parser: ColumnParser, shares: Sequence[_FeatureSums], fill: bo
         sums.total += share.total
         sums.weight += share.weight
     if parser.kind == "label":
-        weights = merged_spellings(sums.label_weights)
+        weights = merged_spellings(sums.label_weights, parser.day_first)
         levels = sorted_levels(weights)
         total_weight = weights.total()
         fractions = tuple(weights[level] / total_weight for level in levels)
@@ -176,7 +176,10 @@ def _other_columns(table: ScannedTable) -> Iterator[Column]:
             level for each in compared if parser.name in each for level in each[parser.name].levels
         }
         yield Column(
-            parser.name, parser.kind, day_first=parser.day_first, levels=tuple(sorted(levels))
+            parser.name,
+            parser.kind,
+            day_first=None if parser.kind == "label" else parser.day_first,
+            levels=tuple(sorted(levels)),
         )
 
 
@@ -204,7 +207,7 @@ class _FormulaPasses:
         levels = self._formula.levels
         named = {name for name, factor in levels.items() if factor.reference is not None}
         factors = {
-            factor.name: with_column_levels(factor, self._schema.columns)
+            factor.name: with_column_levels(factor, self._schema.columns, self._table.plan.labels)
             for factor in self._formula.factors
         }
         learners = {}
@@ -355,6 +358,8 @@ def _level_notes(
     """
     label_rows = table.counts.labels
     notes = []
+    for column in schema.labels:
+        notes += Spelling.of(sorted(label_rows[column.name])).notes(column.name)
 
     merged = [each.name for each in schema.labels if _looks_merged(label_rows[each.name])]
     if merged:

@@ -6,8 +6,8 @@ alike. A new fit also chooses its features from the profiles.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from lit_linreg.engine.tables.cells.labels import LevelCodes, label_value
 from lit_linreg.engine.tables.cells.profile import Profile
 from lit_linreg.engine.tables.cells.suspects import is_id_or_free_text
 from lit_linreg.engine.tables.chunk_expressions import Filter
-from lit_linreg.engine.tables.compile_for_table import TableCompiler, draft_for_table
+from lit_linreg.engine.tables.compile_for_table import TableCompiler, kind_for_uses
 from lit_linreg.engine.tables.infer_types import (
     column_parsers,
     difference_notes,
@@ -31,7 +31,8 @@ from lit_linreg.engine.tables.readers.header import Names, is_unnamed
 from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Missing, Role
 from lit_linreg.engine.terms.formula import Formula
-from lit_linreg.engine.terms.language.formula_parser import Node
+from lit_linreg.engine.terms.language.compile_formula import draft_formula
+from lit_linreg.engine.terms.language.uses import uses_in
 from lit_linreg.engine.terms.schema import ColumnKind, Notation, Schema, check_size
 from lit_linreg.engine.terms.tensor_expressions import (
     CALENDAR,
@@ -42,7 +43,7 @@ from lit_linreg.engine.terms.tensor_expressions import (
 )
 from lit_linreg.errors import InputError, Note, listing
 
-_TIME_WITH_OFFSET = re.compile(r"\d:\d\d[\d:.]*(Z|[-+]\d\d)")
+_TIME_WITHOUT_OFFSET = re.compile(r"\d{4}-\d\d-\d\d(?:[T ][\d:.]+)?['\"\u2019\u201d]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +59,7 @@ class Plan:
         where: The filter of `--data.where`, if there is one.
         formula: The formula, if there is one. That of a new fit has yet to learn from the rows.
         target_levels: The levels that matter to a target such as `I(sold == 'yes')`, by column.
+        labels: For a new fit, the labels in all the rows of each column, as far as they are known.
         default_features: The features of a new fit that no option names.
         keep: The columns to copy into the predictions.
         parses_text: Whether every pass has to parse text into numbers or dates again.
@@ -71,6 +73,7 @@ class Plan:
     where: Filter | None
     formula: Formula | None
     target_levels: Mapping[str, LevelCodes]
+    labels: Mapping[str, Collection[str]] = field(default_factory=dict)
     default_features: frozenset[str] = frozenset()
     keep: Sequence[str] = ()
     parses_text: bool = False
@@ -184,10 +187,7 @@ def plan_for_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
     formula = None
     if roles.formula is not None:
         dot_features = [name for name in roles.dot_features if name in features]
-        declared_labels = set(roles.labels) - set(roles.columns[Role.TARGET])
-        formula, kinds = draft_for_table(
-            roles.formula, source, kinds, dot_features, declared_labels
-        )
+        formula = draft_formula(roles.formula, kinds, dot_features)
         features = formula.columns
     check_size({name: _count_terms(kinds[name], profiles[name]) for name in features})
 
@@ -199,7 +199,8 @@ def plan_for_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
         *parsing_notes(plan.value_parsers, profiles),
         *_unnamed_column_notes(source, roles),
     ]
-    return replace(plan, default_features=frozenset(features) - named, notes=notes)
+    labels = {name: profiles[name].labels for name in features if kinds[name] == "label"}
+    return replace(plan, labels=labels, default_features=frozenset(features) - named, notes=notes)
 
 
 def plan_for_model(
@@ -312,7 +313,12 @@ class _Planner:
             optional=set(roles.columns[Role.FEATURE]) if self._for_fit else (),
         )
         id_parsers = {
-            name: ColumnParser(name, "label", Notation(na_values=self._na_values[name]))
+            name: ColumnParser(
+                name,
+                "label",
+                Notation(na_values=self._na_values[name]),
+                day_first=self._spec.locale.day_first,
+            )
             for name in roles.id_columns
         }
         parsers = {}
@@ -394,39 +400,33 @@ def _kinds_by_role(
 ) -> dict[str, ColumnKind]:
     """Return the kinds of those profiled columns whose use overrules what their cells look like.
 
-    Stata's months are the counts that it stores if they are compared with a bare number, as in
-    `month >= 720`. A split by time orders value labels by their codes. Ids may mix numbers with
-    words, so a filter reads such ids as labels, unless they are also fitted.
+    A formula's use of a column holds in all of the formula, as in `school + I(school^2)`, but does
+    not overrule `--data.categorical` for a feature. A split by time orders value labels by their
+    codes. Ids may mix numbers with words, so a filter reads such ids as labels.
     """
-    trees = [tree for tree in (roles.where, roles.formula) if tree is not None]
-    compared = {name for tree in trees for name in _compared_with_numbers(tree)}
-    times = roles.columns[Role.SPLIT_TIME]
-    fitted_roles = (Role.FEATURE, Role.TARGET, Role.WEIGHT, Role.SPLIT_TIME)
-    fitted = {name for role in fitted_roles for name in roles.columns[role]}
-    only_ids = set(roles.id_columns) - fitted
+    uses = {} if roles.formula is None else uses_in(roles.formula)
+    declared = set(roles.labels) - set(roles.columns[Role.TARGET])
+    value_roles = (Role.FEATURE, Role.TARGET, Role.WEIGHT, Role.SPLIT_TIME)
+    only_ids = set(roles.id_columns).difference(*(roles.columns[role] for role in value_roles))
     kinds: dict[str, ColumnKind] = {}
     for name, profile in profiles.items():
-        is_counted = name in compared and profile.kind == "date"
-        is_ordered = name in times and profile.kind == "label"
-        if (is_counted or is_ordered) and source.has_codes(name):
+        is_target = name in roles.columns[Role.TARGET] and "text" not in uses.get(name, ())
+        orders_split = name in roles.columns[Role.SPLIT_TIME]
+        if (is_target or orders_split) and profile.kind == "label" and source.has_codes(name):
             kinds[name] = "number"
+        elif name in uses and name not in declared:
+            kinds[name] = kind_for_uses(source, name, uses[name]) or profile.kind
         elif name in only_ids and profile.has_words:
             kinds[name] = "label"
-    return kinds
-
-
-def _compared_with_numbers(tree: Node) -> Iterator[str]:
-    for node in tree.walk():
-        if node.kind in (*COMPARISONS, "in") and any(part.kind == "number" for part in node.parts):
-            yield from (part.value for part in node.parts if part.kind == "name")
+    return {name: kind for name, kind in kinds.items() if kind != profiles[name].kind}
 
 
 def _read_by_clock(text: str, expressions: Sequence[Expression]) -> Iterator[str]:
     """Yield the columns whose calendar the expressions take, or which they compare with a constant.
 
-    Comparisons do not count if `text`, as the user typed it, has a time with an offset of its own.
+    Comparisons count only if `text`, as the user typed it, has a time without an offset.
     """
-    has_own_offset = bool(_TIME_WITH_OFFSET.search(text))
+    has_utc_time = bool(_TIME_WITHOUT_OFFSET.search(text))
     for expression in expressions:
         for operation, *operands in walk(expression):
             columns = [
@@ -435,7 +435,7 @@ def _read_by_clock(text: str, expressions: Sequence[Expression]) -> Iterator[str
             has_constant = not all(isinstance(each, tuple) for each in operands)
             if operation in CALENDAR:
                 yield from columns_in(operands[0])
-            elif operation in (*COMPARISONS, "in") and has_constant and not has_own_offset:
+            elif operation in (*COMPARISONS, "in") and has_constant and has_utc_time:
                 yield from columns
 
 

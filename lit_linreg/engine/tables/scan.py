@@ -168,8 +168,11 @@ class ScannedTable:
 
     def level_codes(self, schema: Schema) -> dict[str, LevelCodes]:
         """Return what finds the schema's levels in this table, for each feature of labels."""
+        day_first = {parser.name: parser.day_first for parser in self.plan.features}
         return {
-            column.name: LevelCodes(column.levels, labels=sorted(self.counts.labels[column.name]))
+            column.name: LevelCodes(
+                column.levels, self.counts.labels[column.name], day_first[column.name]
+            )
             for column in schema.labels
         }
 

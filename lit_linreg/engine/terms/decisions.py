@@ -5,7 +5,7 @@ another level, or out of the fit. So decisions are made here alone, on the CPU a
 the table stores them. That holds for a filter, a formula's targets and its terms alike. For the
 terms, the results are kept with the encoded rows, so no device ever decides for itself.
 
-The rules give what the same table would give as a CSV file, and what pandas gives:
+The rules give what the same table would give as a CSV file:
 
 - A float32 or float16 stands for the shortest decimal that rounds to it. A constant that is
   compared with such a column is first rounded in the same way.
@@ -20,7 +20,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from lit_linreg.engine.array_types import Floats, Mask
@@ -109,11 +109,15 @@ class Evaluator:
             code_of = {number: code for code, number in enumerate(factor.numbers)}
             codes = np.array([code_of.get(value, UNSEEN) for value in values.tolist()], np.int64)
         else:
-            codes = _nearest_level(factor, values)
+            codes = _nearest_level(factor.numbers, values, factor.value)
         is_unseen = codes == UNSEEN
-        if is_unseen.any() and not has_long_ids:
-            # The levels may have been learned from float64 copies of these same cells.
-            codes[is_unseen] = _nearest_level(factor, self.evaluate(factor.value)[is_unseen])
+        if is_unseen.any():
+            # Either the cells or the levels may be float32 that was widened by a plain cast.
+            with np.errstate(over="ignore"):
+                widened = np.array(factor.numbers, np.float32).astype(np.float64)
+            unseen = self.evaluate(factor.value)[is_unseen]
+            found = _nearest_level(widened, unseen, factor.value)
+            codes[is_unseen] = np.where(unseen == np.round(unseen), UNSEEN, found)
         return codes
 
     def numbers(self, column: str) -> Tensor:
@@ -203,11 +207,11 @@ def shortest_decimals(values: NDArray[Any]) -> NDArray[Any]:
     return np.where(values == np.round(values), values, decimals)
 
 
-def _nearest_level(factor: Levels, values: Floats) -> NDArray[np.int64]:
-    """Return the index of each value in the factor's ascending `numbers`, or `UNSEEN`."""
-    levels = np.array(factor.numbers)
+def _nearest_level(numbers: ArrayLike, values: Floats, expression: Expression) -> NDArray[np.int64]:
+    """Return the index of each value of `expression` in the ascending `numbers`, or `UNSEEN`."""
+    levels = np.asarray(numbers)
     above = np.searchsorted(levels, values).clip(max=len(levels) - 1)
-    if not any(part[0] in _INEXACT_OPERATIONS for part in walk(factor.value)):
+    if not any(part[0] in _INEXACT_OPERATIONS for part in walk(expression)):
         return np.where(levels[above] == values, above, UNSEEN)
     below = (above - 1).clip(min=0)
     nearest = np.where(abs(levels[below] - values) < abs(levels[above] - values), below, above)

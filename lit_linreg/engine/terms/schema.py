@@ -19,6 +19,7 @@ from lit_linreg.engine.terms.formula import (
     list_widest,
     without_learned_numbers,
 )
+from lit_linreg.engine.terms.language.compile_formula import parse_where
 from lit_linreg.engine.terms.tensor_expressions import columns_in
 from lit_linreg.errors import InputError, listing
 
@@ -103,6 +104,9 @@ class Schema:
             that an expression names, and any others of the same value, such as 07 beside 7.
         absorbed: The columns whose levels have fixed effects in place of terms.
         separator: The separator of the training files, if they are text and all have the same one.
+        is_exact: Whether tests and levels are decided as `decisions.py` describes. A model that was
+            saved without this field decided them on float64 values. It still does, because its
+            weights were fitted to those decisions.
     """
 
     columns: tuple[Column, ...]
@@ -115,6 +119,7 @@ class Schema:
     other_columns: tuple[Column, ...] = ()
     absorbed: tuple[str, ...] = ()
     separator: str | None = field(default=None, compare=False)
+    is_exact: bool = field(default=True, compare=False)
 
     @classmethod
     def numbered(cls, features: int, targets: int) -> "Schema":
@@ -233,7 +238,9 @@ class Schema:
         formula = self.formula
         if formula is not None and (formula.needs_format_3 or formula.absorbed_margins):
             return True
-        return "is.na" in (self.where or "")
+        if self.where is None:
+            return False
+        return any(node.calls("is.na") for node in parse_where(self.where).walk())
 
     @property
     def allows_bias(self) -> bool:

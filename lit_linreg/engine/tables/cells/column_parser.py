@@ -1,7 +1,7 @@
 """Giving the cells of one column their values: numbers, days or labels.
 
-Nothing else interprets a cell. Features, targets, group ids, `--data.where` and formulas all ask
-the column's `ColumnParser`, so a cell means the same whichever role its column has.
+Features, targets, group ids, `--data.where` and formulas all read a column by its `ColumnParser`,
+and tell labels apart by `labels.py`. So a cell means the same whichever role its column has.
 """
 
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lit_linreg.engine.array_types import Floats, Mask
@@ -34,6 +35,7 @@ class ColumnParser:
         day_first: Whether 01/02/2024 is the 1st of February. It is None if no date depends on that.
         is_optional: Whether the column is a feature of a new fit, which could do without it. The
             error about a bad cell then also suggests dropping the column or reading it as labels.
+        is_exact: The `Schema.is_exact` of the model that the column is read for.
     """
 
     name: str
@@ -41,10 +43,11 @@ class ColumnParser:
     notation: Notation = field(default_factory=Notation)
     day_first: bool | None = None
     is_optional: bool = False
+    is_exact: bool = True
 
     def labels(self, chunk: Chunk) -> Labels:
         """Return the column's cells in `chunk` as labels."""
-        return Labels.of(chunk.columns[self.name], self.notation.na_values)
+        return Labels.of(self._masked(chunk, chunk.columns[self.name]), self.notation.na_values)
 
     def values(self, chunk: Chunk) -> Floats:
         """Return a column of numbers or dates as float64, shaped (rows,), with NaN where missing.
@@ -71,6 +74,8 @@ class ColumnParser:
         result holds Python numbers, in which those are ints.
         """
         values = self.values(chunk)
+        if not self.is_exact:
+            return values
         array = self._stored(chunk)
         dtype = value_type(array.type)
         if pa.types.is_floating(dtype):
@@ -95,8 +100,16 @@ class ColumnParser:
     def _stored(self, chunk: Chunk) -> pa.Array:
         """Return the cells that `values` reads, which for numbers are any codes."""
         if self.kind != "date" and self.name in chunk.codes:
-            return chunk.codes[self.name]
+            return self._masked(chunk, chunk.codes[self.name])
         return chunk.columns[self.name]
+
+    def _masked(self, chunk: Chunk, array: pa.Array) -> pa.Array:
+        """Return value labels or their codes with null where either is declared missing."""
+        if not self.notation.na_values or self.name not in chunk.codes:
+            return array
+        forms = (chunk.columns[self.name], chunk.codes[self.name])
+        shown, stored = (Labels.of(form, self.notation.na_values).is_missing() for form in forms)
+        return pc.if_else(pa.array(shown | stored), None, decoded(array))
 
     def _days(self, chunk: Chunk, array: pa.Array) -> Floats:
         if is_text(array.type):

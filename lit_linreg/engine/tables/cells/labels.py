@@ -6,7 +6,7 @@ Features, group ids, `--data.where` and formulas all follow these two rules:
    date written in two ways. `level_of_each` applies this rule to a table's own labels.
 2. A label that is none of the levels still *matches* the level that has the same numeric value, if
    only one has: 1109 finds 01109. Spreadsheets and pandas respell such labels, and so do people.
-   But 07 and 7 are two levels where a table has both. `LevelCodes` applies this rule to the labels
+   But 07 and 7 stay apart where either table has both. `LevelCodes` applies this rule to the labels
    of another table, and to those that a user types.
 """
 
@@ -14,7 +14,7 @@ import datetime
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -32,6 +32,7 @@ from lit_linreg.engine.tables.readers.header import tidy
 from lit_linreg.engine.terms.decisions import shortest_decimals
 from lit_linreg.engine.terms.formula import MISSING_LEVEL, UNSEEN
 from lit_linreg.engine.terms.tensor_expressions import LONG_INTEGER
+from lit_linreg.errors import Note
 
 # Whether labels are dates is judged from about this many of them.
 SAMPLED_LABELS = 1000
@@ -102,21 +103,37 @@ class Spelling:
     Attributes:
         has_dates: Whether at least half of the labels are dates.
         day_first: Whether those dates put the day first, or None if none of them shows it.
+        has_both_orders: Whether some of them put the day first, and others the month.
     """
 
     has_dates: bool = False
     day_first: bool | None = None
+    has_both_orders: bool = False
 
     @classmethod
-    def of(cls, labels: Sequence[str]) -> Self:
-        """Infer the spelling from a column's distinct labels."""
+    def of(cls, labels: Sequence[str], day_first: bool | None = None) -> Self:
+        """Infer the spelling from a column's distinct labels, or else take the given order."""
         sample = [label for label in labels[:: len(labels) // SAMPLED_LABELS + 1] if label]
         date_count = sum(bool(_DATE.fullmatch(label)) for label in sample)
         if not date_count or 2 * date_count < len(sample):
             return cls()
-        day_first = any(map(_DAY_FIRST.fullmatch, labels))
-        month_first = any(map(_MONTH_FIRST.fullmatch, labels))
-        return cls(has_dates=True, day_first=None if day_first == month_first else day_first)
+        shows_day_first = any(map(_DAY_FIRST.fullmatch, labels))
+        shows_month_first = any(map(_MONTH_FIRST.fullmatch, labels))
+        if shows_day_first and shows_month_first:
+            return cls(has_dates=True, has_both_orders=True)
+        if shows_day_first or shows_month_first:
+            day_first = shows_day_first
+        return cls(has_dates=True, day_first=day_first)
+
+    def notes(self, column: str) -> list[Note]:
+        """Return a warning if the column's labels are dates in both orders."""
+        if not self.has_both_orders:
+            return []
+        message = (
+            f"Some dates in {column} put the day first and some the month, so a label such as "
+            "01/02/2024 may stand for two different days. Write them all like 2024-01-31."
+        )
+        return [Note("mixed_date_orders", message)]
 
     def identities(self, labels: Sequence[str]) -> list[Hashable]:
         """Return a key for each label. Labels with equal keys are one level."""
@@ -145,10 +162,10 @@ def level_of_each(labels: Sequence[str], spelling: Spelling) -> list[str]:
     return [shortest[key] for key in keys]
 
 
-def merged_spellings(weights: Counter[str]) -> Counter[str]:
+def merged_spellings(weights: Counter[str], day_first: bool | None) -> Counter[str]:
     """Add up the `weights` of the labels that are one level, such as 1 and 1.0, under its name."""
     labels = list(weights)
-    levels = level_of_each(labels, Spelling.of(sorted(labels)))
+    levels = level_of_each(labels, Spelling.of(sorted(labels), day_first))
     merged: Counter[str] = Counter()
     for label, level in zip(labels, levels, strict=True):
         merged[level] += weights[label]
@@ -161,13 +178,34 @@ class LevelCodes:
     Args:
         levels: The levels. A level's code is its index here.
         labels: The distinct labels of the table whose rows will be looked up, as far as they are
-            known. They may show whether that table's dates put the day first.
+            known. Two of them are never taken for each other, and they may show the order of dates.
+        day_first: The order of that table's dates, if the user has given it.
+        is_exact: If false, a typed label stands for every level of its value, as it did for the
+            models of format 2.
     """
 
-    def __init__(self, levels: Sequence[str], labels: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        levels: Sequence[str],
+        labels: Collection[str] = (),
+        day_first: bool | None = None,
+        is_exact: bool = True,
+    ) -> None:
         self.levels = levels
-        self._labels = labels
-        self._by_name = {level: code for code, level in enumerate(levels)}
+        self._labels = set(labels)
+        self._is_exact = is_exact
+        self._level_spelling = Spelling.of(levels)
+        self._label_spelling = self._level_spelling
+        if self._level_spelling.has_dates:
+            # Where only one side shows the order of its dates, the other is taken to agree.
+            of_labels = Spelling.of(sorted(labels), day_first)
+            if of_labels.day_first is not None:
+                self._label_spelling = of_labels
+            if self._level_spelling.day_first is None:
+                self._level_spelling = self._label_spelling
+        # 01/02/2024 is another day if the two sides differ in their order.
+        is_same_order = self._label_spelling == self._level_spelling
+        self._by_name = {level: code for code, level in enumerate(levels)} if is_same_order else {}
 
     def encode(self, labels: Labels) -> NDArray[np.int32]:
         """Return the code of each row's level, or `UNSEEN`, shaped (rows,)."""
@@ -182,44 +220,34 @@ class LevelCodes:
                 codes[index] = found[0]
         return codes
 
-    def matching(self, label: str) -> list[str]:
-        """Return the levels that a typed label stands for: its own, or else all of its value."""
-        if label in self._by_name:
-            return [label]
-        (codes,) = self._respelled([label])
-        return [self.levels[code] for code in codes]
+    def codes_of(self, label: str) -> list[int]:
+        """Return the codes that a typed label stands for: its own level, or all of its value."""
+        own = [self._by_name[label]] if label in self._by_name else self._respelled([label])[0]
+        return own if self._is_exact else [*own, *self._by_value.get(_numeric_value(label), [])]
 
-    def of_same_value(self, label: str) -> list[str]:
-        """Return the levels that a typed label stands for, and all others of the same value."""
-        rivals = [self.levels[code] for code in self._by_value.get(_numeric_value(label), [])]
-        return [*self.matching(label), *rivals]
+    def matching(self, label: str) -> list[str]:
+        """Return the names of the levels that a typed label stands for."""
+        return [self.levels[code] for code in self.codes_of(label)]
 
     def _respelled(self, labels: Sequence[str]) -> list[list[int]]:
         """Return the code of the level that each label is, or else of all that have its value."""
-        if not any(map(may_be_respelled, labels)):
+        if self._by_name and not any(map(may_be_respelled, labels)):
             return [[] for _ in labels]
-        _, spelling = self._spellings
         return [
-            self._by_identity.get(key, [])[:1] or self._by_value.get(_numeric_value(label), [])
-            for key, label in zip(spelling.identities(labels), labels, strict=True)
+            self._by_identity.get(key, [])[:1] or self._of_same_value(label)
+            for key, label in zip(self._label_spelling.identities(labels), labels, strict=True)
         ]
 
-    @cached_property
-    def _spellings(self) -> tuple[Spelling, Spelling]:
-        """The spellings of the levels and of the labels. Each may supply the other's date order."""
-        of_levels = Spelling.of(self.levels)
-        if not of_levels.has_dates:
-            return of_levels, of_levels
-        of_labels = Spelling.of(self._labels)
-        shown = [each.day_first for each in (of_levels, of_labels) if each.day_first is not None]
-        if not shown:
-            return of_levels, of_levels
-        return Spelling(True, day_first=shown[0]), Spelling(True, day_first=shown[-1])
+    def _of_same_value(self, label: str) -> list[int]:
+        codes = self._by_value.get(_numeric_value(label), [])
+        keeps_them_apart = label in self._labels and any(
+            self.levels[code] in self._labels for code in codes
+        )
+        return [] if keeps_them_apart else codes
 
     @cached_property
     def _by_identity(self) -> dict[Hashable, list[int]]:
-        spelling, _ = self._spellings
-        return _codes_by_key(spelling.identities(self.levels))
+        return _codes_by_key(self._level_spelling.identities(self.levels))
 
     @cached_property
     def _by_value(self) -> dict[Hashable, list[int]]:

@@ -5,7 +5,7 @@ held whole in memory: users' DataFrames, Feather, JSON lines, and the files of `
 """
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pandas as pd
 import pyarrow as pa
@@ -70,6 +70,13 @@ class ParquetReader(Reader):
                     start += batch.num_rows
 
 
+class Codes(NamedTuple):
+    """The numbers that a file stores for a column, and the column's entry in `Header.coded`."""
+
+    numbers: pa.Array
+    is_usable: bool
+
+
 class ArrowReader(Reader):
     """Reads an Arrow table in memory, by slicing it into chunks.
 
@@ -85,11 +92,16 @@ class ArrowReader(Reader):
         file: str,
         table: pa.Table,
         on_request: Collection[str] = (),
-        codes: Mapping[int, pa.Array] | None = None,
+        codes: Mapping[int, Codes] | None = None,
     ) -> None:
         self._codes = codes or {}
         names = [tidy(name) for name in table.column_names]
-        header = Header(file, names, on_request, coded=[names[at] for at in self._codes])
+        header = Header(
+            file,
+            names,
+            on_request,
+            coded={names[at]: each.is_usable for at, each in self._codes.items()},
+        )
         super().__init__(header, types=table.schema.types, rows=table.num_rows)
         self._table = table
         # The entries of lists count as cells too. Their number is estimated at four bytes each.
@@ -103,7 +115,7 @@ class ArrowReader(Reader):
                 piece = self._table.slice(start, self._chunk_rows)
                 columns = {name: _one_array(piece.column(at)) for name, at in positions.items()}
                 codes = {
-                    name: self._codes[at].slice(start, self._chunk_rows)
+                    name: self._codes[at].numbers.slice(start, self._chunk_rows)
                     for name, at in positions.items()
                     if at in self._codes
                 }

@@ -28,7 +28,8 @@ class Header:
         names: The column names in order. A name may be empty or repeated.
         on_request: Columns that are used only if the user names them, such as a DataFrame's index.
         lists: For each column of lists, the columns that it was expanded to: `e[0]`, `e[1]`, ...
-        coded: The columns that have `Chunk.codes`.
+        coded: For each column that has `Chunk.codes`, whether arithmetic may use them. It may not
+            if the column's labels are other numbers, which the user may mean instead.
     """
 
     def __init__(
@@ -37,13 +38,13 @@ class Header:
         names: Sequence[str],
         on_request: Collection[str] = (),
         lists: Mapping[str, list[str]] | None = None,
-        coded: Collection[str] = (),
+        coded: Mapping[str, bool] | None = None,
     ) -> None:
         self.file = file
         self.names = list(names)
         self.on_request = set(on_request)
         self.lists = dict(lists or {})
-        self.coded = set(coded)
+        self.coded = dict(coded or {})
         self._positions_by_key: dict[str, list[int]] = defaultdict(list)
         for position, name in enumerate(names):
             self._positions_by_key[header_key(name)].append(position)

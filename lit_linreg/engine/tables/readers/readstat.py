@@ -7,7 +7,6 @@ along as `Chunk.codes`, for arithmetic.
 
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from lit_linreg.engine.tables.readers import paths
-from lit_linreg.engine.tables.readers.arrow import ArrowReader, to_arrow
+from lit_linreg.engine.tables.readers.arrow import ArrowReader, Codes, to_arrow
 from lit_linreg.engine.tables.readers.chunk import Layout, cell_text
 from lit_linreg.engine.tables.readers.header import name_key, name_list
 from lit_linreg.engine.tables.readers.paths import File
@@ -50,14 +49,14 @@ def readstat_reader(file: File, layout: Layout) -> ArrowReader:
         if labels and (has_every_label or name_key(name) in as_labels):
             shown = stored.map(_distinct_labels(used_codes, labels)).astype("category")
             arrays.append(to_arrow(shown))
-            codes[position] = to_arrow(_numbers_behind(shown, stored))
+            codes[position] = Codes(to_arrow(stored), is_usable=not _spell_other_numbers(labels))
         elif (
             periods_a_year
             and name_key(name) not in undated
             and _are_periods(stored, periods_a_year)
         ):
             arrays.append(_first_days(stored, periods_a_year))
-            codes[position] = to_arrow(stored)
+            codes[position] = Codes(to_arrow(stored), is_usable=True)
         else:
             arrays.append(to_arrow(stored))
     return ArrowReader(str(file), pa.table(arrays, names=names), codes=codes)
@@ -91,14 +90,15 @@ def _distinct_labels(codes: Iterable[Any], labels: dict[Any, str]) -> dict[Any, 
     }
 
 
-def _numbers_behind(shown: "pd.Series[Any]", stored: "pd.Series[Any]") -> "pd.Series[Any]":
-    """Return the numbers of a labelled column: those that all its labels spell, or else its codes.
+def _spell_other_numbers(labels: dict[Any, str]) -> bool:
+    """Return whether all the value labels are numbers, and they are not just their codes.
 
     pandas saves a category of 4, 6 and 8 as the codes 0, 1 and 2, with those numbers as labels.
     """
-    with suppress(ValueError):
-        return shown.astype(np.float64)
-    return stored
+    try:
+        return [float(label) for label in labels.values()] != list(labels)
+    except ValueError:
+        return False
 
 
 def _are_periods(counts: "pd.Series[Any]", periods_a_year: int) -> bool:

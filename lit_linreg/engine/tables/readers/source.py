@@ -298,8 +298,16 @@ class Source:
 
     def has_codes(self, name: str) -> bool:
         """Return whether any file stores numbers for a column that it shows as labels or months."""
+        return bool(self._codes_are_usable(name))
+
+    def has_usable_codes(self, name: str) -> bool:
+        """Return whether a column has such numbers, and arithmetic may use them in every file."""
+        return self._codes_are_usable(name) == {True}
+
+    def _codes_are_usable(self, name: str) -> set[bool]:
         headers = [reader.header for reader in self.readers if reader.header.coded]
-        return any(header.spelling(name, _IN_OTHER_FILES) in header.coded for header in headers)
+        entries = (header.coded.get(header.spelling(name, _IN_OTHER_FILES)) for header in headers)
+        return {is_usable for is_usable in entries if is_usable is not None}
 
     @property
     def separator(self) -> str | None:

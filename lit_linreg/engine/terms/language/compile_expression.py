@@ -22,12 +22,11 @@ from lit_linreg.engine.terms.tensor_expressions import (
     columns_in,
 )
 
-# Three kinds of column have both labels, for == and in, and numbers, for order and arithmetic:
+# In a filter, three kinds of column have labels, for == and in, and numbers too:
 #   numerals   labels that spell numbers, such as a category of integers
 #   coded      the value labels of a Stata or SPSS file. A bare number is compared with their codes.
 #   ids        numbers that are also group ids. Quoted text is compared with their spelling.
 Holds = Literal["number", "truth", "date", "weekday", "label", "numerals", "coded", "ids"]
-LABELS = ("label", "numerals", "coded")
 Kinds = Mapping[str, Holds]  # The type of each column, by name.
 
 

@@ -24,7 +24,6 @@ from lit_linreg.engine.terms.formula import (
     Target,
 )
 from lit_linreg.engine.terms.language.compile_expression import (
-    LABELS,
     Kinds,
     compile_number,
     compile_value,
@@ -123,7 +122,7 @@ def _target(node: Node, kinds: Kinds) -> Target:
     if not node.names():
         raise node.mistake("the target has to be a column, bare or in `backticks`.")
     compiled = compile_value(node, kinds)
-    if compiled.holds not in ("number", "truth", "coded"):
+    if compiled.holds not in ("number", "truth"):
         raise node.mistake(
             f"{node} holds labels or dates, but a target has to be a number. For the chance of one "
             f"label, write I({node} == 'yes')."
@@ -182,9 +181,7 @@ def _factor(node: Node, kinds: Kinds) -> Factor:
     if node.calls("C"):
         return _levels(node, kinds)
     compiled = compile_value(node, kinds)
-    if compiled.holds in LABELS:
-        return Levels(str(node), compiled.expression, "label")
-    if compiled.holds == "weekday" or node.calls("month", "hour"):
+    if compiled.holds in ("label", "weekday") or node.calls("month", "hour"):
         return Levels(str(node), compiled.expression, compiled.holds)
     return Number(str(node), compiled.expression)
 
@@ -203,9 +200,7 @@ def _polynomial(node: Node, kinds: Kinds) -> Polynomial:
 def _levels(node: Node, kinds: Kinds) -> Levels:
     x, (reference,) = _arguments(node, "C(x) or C(x, 'reference')", "reference")
     compiled = compile_value(x, kinds)
-    holds = "label" if compiled.holds in LABELS else compiled.holds
-    if holds == "truth":
-        holds = "number"
+    holds = "number" if compiled.holds == "truth" else compiled.holds
     are_labels = holds in ("label", "weekday") or x.bare.calls("month", "hour")
     name = str(x.bare) if are_labels else f"C({x})"
     reference_level = None if reference is None else label_text(reference)
@@ -286,7 +281,7 @@ class _Algebra:
                 left, right = (self._crossable(part) for part in node.parts)
                 alone = [*left, *right] if node.kind == "*" else []
                 return self._distinct(node, [*alone, *self._crossed(node, left, right)])
-            case "^" if not _is_factor(node):
+            case "^" if not is_factor(node):
                 return self._power(node)
             case "name" | "call" | "^":
                 return [self._bit(self._factor_name(node))]
@@ -355,10 +350,10 @@ def _is_bar(node: Node) -> bool:
     return node.kind == "or" and "|" in node.text.typed[node.parts[0].end : node.parts[1].start]
 
 
-def _is_factor(node: Node) -> bool:
+def is_factor(node: Node) -> bool:
     """Return whether the node is one factor. As in fixest, `x^2` is one, the square of x."""
     node = node.bare
-    return node.kind in ("name", "call") or (node.kind == "^" and _is_factor(node.parts[0]))
+    return node.kind in ("name", "call") or (node.kind == "^" and is_factor(node.parts[0]))
 
 
 def _operands(node: Node) -> list[Node]:
