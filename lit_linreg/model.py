@@ -32,6 +32,7 @@ from torch.optim import Optimizer
 
 from lit_linreg.data.batch_hooks import eval_mode
 from lit_linreg.data.user_loader import as_batch
+from lit_linreg.engine.linalg.products import centred_linear
 from lit_linreg.engine.results import Results
 from lit_linreg.engine.solvers.losses import LossName
 from lit_linreg.engine.solvers.objective import Standardize, Strength
@@ -144,13 +145,14 @@ class LinearRegression(LightningModule, FittedWeights):
         With `scaling="none"`, this is just `self.linear(x)`, except that constant and collinear
         terms are left out. By default the layer works on centred and whitened terms, which is what
         lets SGD converge with no tuning. Whitening x would cost a matrix product for every row, so
-        the equivalent change is made to the weights.
+        the equivalent change is made to the weights. x may be sparse.
         """
         x = as_features(x, self.fitted_schema, self.linear)
         _check_float64(self.linear)
-        x = x - self.scaling.centre
         weight = self.scaling(self.linear.weight)  # (targets, terms), in the data's units
-        return nn.functional.linear(x, weight, self.linear.bias) + self.scaling.offset
+        return (
+            centred_linear(x, self.scaling.centre, weight, self.linear.bias) + self.scaling.offset
+        )
 
     def loss(self, prediction: Tensor, y: Tensor) -> Tensor:
         """Return each row's loss, (rows, targets). By default it is the squared error."""

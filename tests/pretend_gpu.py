@@ -95,7 +95,8 @@ def tag_device(result, device):
     if device.type == "cuda":
         with real_torch():
             for tensor in tensors_in(result):
-                tensor.untyped_storage().pretends = device
+                dense = tensor if tensor.layout == torch.strided else tensor.values()
+                dense.untyped_storage().pretends = device
     return result
 
 

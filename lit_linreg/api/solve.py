@@ -9,16 +9,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lit_linreg.engine.linalg.column_moments import ColumnMoments, measure_columns
 from lit_linreg.engine.linalg.conversion import Values
 from lit_linreg.engine.linalg.folds import DEFAULT_FOLDS, FoldMoments
 from lit_linreg.engine.linalg.moments import UnusableRowsError, check_no_underflow, measure_moments
-from lit_linreg.engine.solvers.build import build_problem
+from lit_linreg.engine.solvers.build import build_problem, build_wide_problem
 from lit_linreg.engine.solvers.losses import LossName
 from lit_linreg.engine.solvers.objective import Objective, Standardize, Strength
 from lit_linreg.engine.solvers.problem import Problem, ReferenceSolution
 from lit_linreg.engine.solvers.solve import solve_reference
 from lit_linreg.engine.stats.notes import problem_notes
 from lit_linreg.engine.store.matrices import Matrices
+from lit_linreg.engine.terms.schema import check_size, check_weight_count
 from lit_linreg.errors import Note, python_errors, python_notes, warn_of
 
 
@@ -33,8 +35,8 @@ class Solution:
         aliased: The indices of the constant or collinear features, whose weight is 0.
         notes: Warnings and remarks, each with a code for programs and a message for people.
         lasso: (targets,) The lasso alpha that was used, or None without that penalty.
-        duality_gap: (targets,) For a lasso or a robust loss, a proven bound on how far the
-            objective is above its minimum, as a fraction of the best constant's objective.
+        duality_gap: (targets,) For a lasso, a robust loss or a wide fit, a proven bound on how far
+            the objective is above its minimum, as a fraction of the best constant's objective.
         scale: (targets,) The fitted scale of Huber's loss, or None under the other losses.
     """
 
@@ -114,13 +116,20 @@ def solve_arrays(data: Matrices, objective: Objective) -> SolvedArrays:
 def problem_of(data: Matrices, objective: Objective) -> Problem:
     """Return the problem of minimising the objective on all rows of `data`.
 
-    An `auto` lasso is chosen by cross-validation on interleaved folds, and an `auto` ridge by
-    generalised cross-validation. A value that is not finite raises an `InputError` that names it.
+    An `auto` lasso is chosen by cross-validation on interleaved folds. An `auto` ridge is chosen by
+    generalised cross-validation or, if the data is wide, on a random fifth of the rows. A value
+    that is not finite raises an `InputError` that names it.
     """
+    schema = data.schema
+    check_size({"x": schema.width}, objective.allows_wide)
+    check_weight_count(schema)
+    rows = data.rows().held() if schema.is_wide else data.rows()
     try:
-        moments = measure_moments(data.rows())
+        moments = measure_columns(rows) if schema.is_wide else measure_moments(rows)
     except UnusableRowsError:
         raise data.first_bad_value() from None
-    check_no_underflow(moments, data.rows(), names=[*data.schema.terms, *data.schema.targets])
-    folds = partial(FoldMoments.interleaved, data.rows(), DEFAULT_FOLDS)
+    check_no_underflow(moments, rows, terms=schema.terms, targets=schema.targets)
+    if isinstance(moments, ColumnMoments):
+        return build_wide_problem(moments, objective, rows)
+    folds = partial(FoldMoments.interleaved, rows, DEFAULT_FOLDS)
     return build_problem(moments, objective, folds=folds)

@@ -227,7 +227,9 @@ class RowData(LightningDataModule):
             cannot_shuffle = isinstance(self._storage, Stream) and not needs.streamed
             if self._storage is None or cannot_shuffle:
                 self._storage = self.load(needs.streamed)
-            schema = self._storage.schema.for_model(bias=needs.bias, ridge=needs.penalised)
+            schema = self._storage.schema.for_model(
+                bias=needs.bias, ridge=needs.penalised, allows_wide=needs.allows_wide
+            )
         self._dataset = prepare_dataset(self._storage, schema, ranks, self.batch_size)
         self._prepared_for = request
         return self._dataset
@@ -351,11 +353,13 @@ class Needs:
             for every level.
         penalised: Whether the model has a ridge or lasso penalty. With one, every column of labels
             gets a term for every level.
+        allows_wide: Whether the model can have more terms than a dense solve takes.
     """
 
     streamed: bool = False
     bias: bool = True
     penalised: bool = False
+    allows_wide: bool = False
 
 
 class _Request(NamedTuple):

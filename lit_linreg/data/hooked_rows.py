@@ -9,7 +9,7 @@ Such a fit still trains, but it gets a warning, and never counts as converged. E
 the public functions here.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -284,7 +284,7 @@ class _ColumnChanges:
         """Return the changes to two sets of rows together."""
         return replace(self, intact=self.intact & other.intact, any=self.any or other.any)
 
-    def names(self, given: list[str], stem: str) -> list[str]:
+    def names(self, given: Sequence[str], stem: str) -> list[str]:
         """Return each column's name: the `given` one if it is intact, and else a numbered one."""
         made_up = numbered(f"hooked_{stem}", self.width)
         return [given[at] if at in self.intact else name for at, name in enumerate(made_up)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
 
 import torch
 from torch import Tensor
@@ -118,7 +117,7 @@ def build_results(
         terms=schema.terms,
         columns={column.name: column.kind for column in schema.columns},
         reference_levels=schema.reference_levels,
-        aliased=list(compress(schema.terms, (~problem.kept).tolist())),
+        aliased=_names(schema.terms, ~problem.kept),
         has_bias=problem.bias,
         ridge=problem.ridge.numpy(),
         rows=_row_counts(data),
@@ -130,7 +129,7 @@ def build_results(
         converged=verdict.converged,
         notes=notes,
         traces=traces,
-        unidentified=list(compress([BIAS, *schema.terms], unidentified(problem).tolist())),
+        unidentified=_coefficient_names(schema.terms, unidentified(problem)),
         formula=None if schema.formula is None else schema.formula.text,
         where=schema.where,
         loss=loss.name,
@@ -138,9 +137,18 @@ def build_results(
         lasso=problem.lasso.numpy(),
         cv=cv,
         absorbed=dict(zip(schema.absorbed, absorbed_levels, strict=True)),
-        understated=list(compress([BIAS, *schema.terms], inference.understated)),
+        understated=_coefficient_names(schema.terms, torch.tensor(inference.understated)),
     )
     return results, inference.uncertainty
+
+
+def _names(terms: Sequence[str], mask: Tensor) -> list[str]:
+    return [terms[index] for index in mask.nonzero()[:, 0].tolist()]
+
+
+def _coefficient_names(terms: Sequence[str], mask: Tensor) -> list[str]:
+    """Return the names that a mask over [bias, weight] selects. The mask may be empty."""
+    return [*_names([BIAS], mask[:1]), *_names(terms, mask[1:])]
 
 
 def _fits_to_score(analytic: ReferenceSolution, training: Training | None) -> Fits:

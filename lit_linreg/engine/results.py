@@ -1,5 +1,6 @@
 """`Results`: the record of a fit that users get, and that every report is written from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,7 +75,7 @@ class Results:
     data: str
     solver: str
     targets: list[str]
-    terms: list[str]
+    terms: Sequence[str]
     columns: dict[str, str]
     reference_levels: dict[str, str]
     aliased: list[str]

@@ -211,7 +211,7 @@ def terms_frame(model: LinearRegression, data: Any, options: dict[str, Any]) -> 
         queries, notes = _queries(model, data, options)
         terms = torch.cat([query.x for query in queries]).cpu().numpy()
     warn_of(python_notes(notes), stacklevel=3)
-    return _indexed_like(data, pd.DataFrame(terms, columns=model.fitted_schema.terms))
+    return _indexed_like(data, pd.DataFrame(terms, columns=list(model.fitted_schema.terms)))
 
 
 def _check_options(function: str, options: dict[str, Any]) -> None:

@@ -19,6 +19,7 @@ from lit_linreg.data.base import RowData
 from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.inference.kinds import KINDS, KindOption
 from lit_linreg.engine.store.dataset import Dataset
+from lit_linreg.engine.terms.schema import MAX_TERMS, check_size, check_weight_count
 from lit_linreg.errors import InputError, alternatives, listing
 from lit_linreg.training import lightning_internals
 from lit_linreg.training.options import Options
@@ -83,6 +84,20 @@ def check_problem_size(data: Dataset, options: Options) -> None:
         raise InputError(
             f"Under a lasso or a robust loss, SGD keeps a matrix of {terms:,} x {terms:,} for each "
             f"of the {targets:,} targets, which is too much. Use --model.solver analytic."
+        )
+
+
+def check_wide_fit(data: Dataset, options: Options) -> None:
+    """Refuse what a fit of more terms than a dense solve takes cannot have."""
+    schema = data.schema
+    if not schema.is_wide:
+        return
+    check_size(schema.effective_formula.widths, options.objective.allows_wide)
+    check_weight_count(schema)
+    if data.has_folds:
+        raise InputError(
+            f"--data.folds takes at most {MAX_TERMS:,} terms. Hold rows out with "
+            "--data.test_fraction or --data.val_fraction."
         )
 
 

@@ -10,12 +10,13 @@ from lit_linreg.data.batch_hooks import name_hooks
 from lit_linreg.data.hooked_rows import hook_our_dataset, hook_users_loaders
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.data.user_loader import check_one_loader, dataset_from_loaders
-from lit_linreg.engine.solvers.build import build_problem
+from lit_linreg.engine.linalg.column_moments import ColumnMoments
+from lit_linreg.engine.solvers.build import build_problem, build_wide_problem
 from lit_linreg.engine.solvers.problem import Problem
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.training import lightning_internals
 from lit_linreg.training.hooked_model import FittedHooks
-from lit_linreg.training.option_checks import check_data_options, check_problem_size
+from lit_linreg.training.option_checks import check_data_options, check_problem_size, check_wide_fit
 from lit_linreg.training.options import Options
 
 
@@ -27,8 +28,12 @@ def load_dataset(trainer: Trainer, options: Options) -> Dataset:
     """
     source = lightning_internals.training_source(trainer)
     if isinstance(source, RowData):
-        return _load_our_rows(trainer, source, options)
-    return _load_users_rows(trainer, source)
+        data = _load_our_rows(trainer, source, options)
+        check_problem_size(data, options)
+    else:
+        data = _load_users_rows(trainer, source)
+    check_wide_fit(data, options)
+    return data
 
 
 def _load_users_rows(trainer: Trainer, source: object) -> Dataset:
@@ -46,11 +51,11 @@ def _load_our_rows(trainer: Trainer, source: RowData, options: Options) -> Datas
         streamed=options.solver == "analytic",
         bias=options.bias,
         penalised=options.objective.penalised,
+        allows_wide=options.objective.allows_wide,
     )
     data = source.prepare(needs)
     if name_hooks(trainer, source):
         data = hook_our_dataset(trainer, source, data)
-    check_problem_size(data, options)
     return data
 
 
@@ -61,6 +66,10 @@ def problem_for(data: Dataset, options: Options) -> Problem:
     must call it.
     """
     objective = replace(options.objective, bias=options.bias and data.schema.allows_bias)
+    if isinstance(data.moments, ColumnMoments):
+        return build_wide_problem(
+            data.moments, objective, data.held_train, val=data.val, parts=data.fold_assignment
+        )
     return build_problem(
         data.moments,
         objective,
@@ -85,10 +94,23 @@ def describe_training_rows(trainer: Trainer, data: Dataset) -> dict[str, Any]:
         as_read = data.hooked.original or data
     return {
         "name": data.provenance.name,
-        "means": as_read.moments.x_mean.tolist(),
+        **_describe_means(as_read),
         "target_means": as_read.moments.y_mean.tolist(),
         **identity,
         **hooks,
+    }
+
+
+def _describe_means(data: Dataset) -> dict[str, Any]:
+    """Return the means of all the terms or, if they are very many, of the numeric columns alone."""
+    means = data.moments.x_mean
+    schema = data.schema
+    if not schema.is_wide:
+        return {"means": means.tolist()}
+    numeric = {each.name for each in schema.columns if each.kind != "label" and not each.entry_name}
+    groups = schema.groups.items()
+    return {
+        "column_means": {name: float(means[at.start]) for name, at in groups if name in numeric}
     }
 
 

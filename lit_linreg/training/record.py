@@ -50,7 +50,9 @@ class Record:
     @classmethod
     def for_new_fit(cls, data: Dataset, problem: Problem, epochs: int, uses_sgd: bool) -> "Record":
         """Return the record at the start of a fit, for weights that have had `epochs` already."""
-        if data.absorption is None:
+        if data.schema.is_wide:  # Describing the region would take a (terms, terms) matrix.
+            support = None
+        elif data.absorption is None:
             support = Support.of(problem)
         else:
             support = Support.beside_effects(problem, data.absorption)

@@ -15,6 +15,7 @@ from lit_linreg.data.user_loader import as_batch
 from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.solvers.losses import HuberLoss, Loss, QuantileLoss, SquaredLoss
 from lit_linreg.engine.solvers.problem import Fit, Problem
+from lit_linreg.engine.solvers.wide.problem import WideProblem
 from lit_linreg.engine.stats.convergence import HistoryEntry, Training
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.engine.terms.fixed_effects import Effects
@@ -35,16 +36,23 @@ from lit_linreg.training.sgd.advice import advice
 from lit_linreg.training.sgd.descent import Descent
 from lit_linreg.training.sgd.lasso import LassoDescent
 from lit_linreg.training.sgd.robust import HuberDescent, QuantileDescent
+from lit_linreg.training.sgd.wide import WideDescent
 
 if TYPE_CHECKING:
     from lit_linreg.model import LinearRegression
 
-# The class that controls SGD under each loss. A lasso has `LassoDescent` instead.
+# The class that controls SGD under each loss. A lasso and a wide fit have their own.
 DESCENTS: dict[type[Loss], type[Descent]] = {
     SquaredLoss: Descent,
     HuberLoss: HuberDescent,
     QuantileLoss: QuantileDescent,
 }
+
+
+def _descent_class(problem: Problem) -> type[Descent]:
+    if isinstance(problem, WideProblem):
+        return WideDescent
+    return LassoDescent if problem.lasso.any() else DESCENTS[type(problem.loss)]
 
 
 class Run:
@@ -87,8 +95,7 @@ class Run:
         if self.solution is not None and self.solution.scale is not None:
             self.record.loss_scale = self.solution.scale
 
-        descent_class = LassoDescent if problem.lasso.any() else DESCENTS[type(problem.loss)]
-        self.descent = descent_class(
+        self.descent = _descent_class(problem)(
             data=data,
             problem=problem,
             options=self.options,

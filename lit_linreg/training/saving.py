@@ -88,6 +88,7 @@ def prepare_for_state_dict(
             offset=given["scaling.offset"],
             gain=given["scaling.gain"],
             matrix=given.get("scaling.matrix"),
+            basis=given.get("scaling.basis"),
         )
         model.build(coordinates, bias="linear.bias" in given)
 

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from lit_linreg.engine.linalg.decompositions import inverse, norms
 from lit_linreg.engine.linalg.rows import zeros
 from lit_linreg.engine.solvers.problem import Fit, Problem
+from lit_linreg.engine.solvers.wide.problem import WideProblem
+from lit_linreg.engine.solvers.wide.whitener import Whitener, deflate, whitener_of
 
 ScalingMethod = Literal["whiten", "standardize", "none"]
 
@@ -25,7 +27,7 @@ ScalingMethod = Literal["whiten", "standardize", "none"]
 class Coordinates:
     """The change of coordinates between the layer's parameters and the data's units.
 
-        weight in the data's units = (layer.weight * gain) @ matrix.T
+        weight in the data's units = (deflate(layer.weight, basis) * gain) @ matrix.T
         prediction = (x - centre) @ weight.T + layer.bias + offset
 
     Attributes:
@@ -33,12 +35,14 @@ class Coordinates:
         offset: The value (k,) that is added to each prediction.
         gain: A factor (k, p) for each of the layer's weights. It is zero for an aliased term.
         matrix: The whitening matrix (p, p). None stands for the identity, and saves its product.
+        basis: In a wide fit, which has no such matrix, the `Whitener.basis` (r, p), or None.
     """
 
     centre: Tensor
     offset: Tensor
     gain: Tensor
     matrix: Tensor | None = None
+    basis: Tensor | None = None
 
 
 def make_coordinates(problem: Problem, method: ScalingMethod) -> Coordinates:
@@ -48,6 +52,8 @@ def make_coordinates(problem: Problem, method: ScalingMethod) -> Coordinates:
     gain = kept.double().repeat(len(problem.ridge), 1)
     if method == "none":
         return Coordinates(centre=0 * problem.centre, offset=0 * problem.y_centre, gain=gain)
+    if isinstance(problem, WideProblem):
+        return _wide_coordinates(problem, method)
     if method == "standardize":
         mean_squares = norms(problem.factor).square() / total_weight + problem.curvature
         gain = torch.where(kept, mean_squares.rsqrt(), 0)
@@ -68,6 +74,20 @@ def make_coordinates(problem: Problem, method: ScalingMethod) -> Coordinates:
     return Coordinates(centre=problem.centre, offset=problem.y_centre, gain=gain, matrix=matrix)
 
 
+def _wide_coordinates(problem: WideProblem, method: ScalingMethod) -> Coordinates:
+    """Return coordinates that standardise wide terms, or whiten them as far as is affordable."""
+    if method == "standardize":
+        whitener = Whitener(scale=(problem.mean_square + problem.term_curvature.cpu()).rsqrt())
+    else:
+        whitener = whitener_of(problem)
+    return Coordinates(
+        centre=problem.centre,
+        offset=problem.y_centre,
+        gain=whitener.scale.cpu().repeat(len(problem.ridge), 1),
+        basis=None if whitener.basis is None else whitener.basis.cpu(),
+    )
+
+
 class Scaling(nn.Module):
     """A module that converts the layer's weight to the data's units.
 
@@ -79,6 +99,7 @@ class Scaling(nn.Module):
     offset: Tensor  # (k,)
     gain: Tensor  # (k, p)
     matrix: Tensor | None  # (p, p)
+    basis: Tensor | None  # (r, p)
 
     def __init__(self, coordinates: Coordinates) -> None:
         super().__init__()
@@ -87,14 +108,14 @@ class Scaling(nn.Module):
 
     def forward(self, weight: Tensor) -> Tensor:
         """Convert the layer's weight (k, p) to the data's units."""
-        weight = weight * self.gain
+        weight = deflate(weight, self.basis) * self.gain
         return weight if self.matrix is None else weight @ self.matrix.T
 
     def layer_gradient(self, gradient: Tensor) -> Tensor:
         """Convert a gradient (k, p) from the data's units to the layer's, by the chain rule."""
         if self.matrix is not None:
             gradient = gradient @ self.matrix
-        return gradient * self.gain
+        return deflate(gradient * self.gain, self.basis)
 
     @torch.no_grad()
     def fit_of(self, layer: nn.Linear) -> Fit:

@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress
+from itertools import chain, compress
 from typing import Self
 
 import torch
@@ -21,6 +21,7 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.decompositions import condition_number, forward_solve, norms, qr_r
 from lit_linreg.engine.linalg.gram import ShiftedGram, augmented, rough_mean, shifted_gram
+from lit_linreg.engine.linalg.products import largest_entries
 from lit_linreg.engine.linalg.rows import EPSILON, Batch, Rows, zeros
 from lit_linreg.errors import InputError, listing
 
@@ -152,10 +153,12 @@ def measure_moments(rows: Rows, gram: ShiftedGram | None = None) -> Moments:
     return by_gram or _by_qr(means, rows)
 
 
-def check_no_underflow(moments: Moments, rows: Rows, names: Sequence[str]) -> None:
+def check_no_underflow(
+    moments: Moments, rows: Rows, terms: Sequence[str], targets: Sequence[str]
+) -> None:
     """Refuse columns so small that their squares underflow. Every rank must call this.
 
-    Such a column would be taken for a constant. `names` are those of the terms and the targets.
+    Such a column would be taken for a constant. `terms` and `targets` have the names.
     """
     spread = torch.cat([moments.x_spread, moments.y_variance.sqrt()])
     mean = torch.cat([moments.x_mean, moments.y_mean])
@@ -165,11 +168,12 @@ def check_no_underflow(moments: Moments, rows: Rows, names: Sequence[str]) -> No
         block = next(iter(rows), None)
         largest = rows.zeros(len(size))
         if block is not None:
-            largest = torch.cat([block.x.abs().amax(0), block.y.abs().amax(0)])
+            largest = torch.cat([largest_entries(block.x), largest_entries(block.y)])
         size = torch.where(size > 0, size, rows.ranks.sum(largest).cpu())
     limit = SMALLEST / min(moments.total_weight, 1) ** 0.5  # Tiny weights shrink the squares too.
-    too_small = listing(compress(names, ((size > 0) & (size < limit)).tolist()))
-    if too_small:
+    is_too_small = (size > 0) & (size < limit)
+    if is_too_small.any():
+        too_small = listing(compress(chain(terms, targets), is_too_small.tolist()))
         raise InputError(
             f"The values of {too_small} are too small to fit: they vary by less than {limit:.0e}, "
             "so their squares underflow float64. Multiply them, or any sample weights, by a power "

@@ -38,10 +38,14 @@ class Ranks:
 
     def sum(self, part: Tensor) -> Tensor:
         """Return the sum of every rank's `part`, on the CPU. Every rank must call this."""
+        return self.sum_on_device(part).cpu()
+
+    def sum_on_device(self, part: Tensor) -> Tensor:
+        """Return the same as `sum`, but leave it on the device. Every rank must call this."""
         if self.size > 1:
             part = part.to(self.device, copy=True).contiguous()
             dist.all_reduce(part)
-        return part.cpu()
+        return part
 
     def collect(self, item: T) -> list[T]:
         """Return every rank's `item`, in rank order. Every rank must call this."""

@@ -6,15 +6,21 @@ called a pass, and a batch within a pass is called a block.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.ranks import Ranks
+from lit_linreg.engine.linalg.sparse import entries_of, is_sparse, join_rows, take_rows
 
 EPSILON = torch.finfo(torch.float64).eps
+# Up to this many terms, a fit keeps several (terms, terms) matrices, of 200 MB each at this size.
+# A fit with more is *wide*. It only ever multiplies the rows by vectors, and they may be sparse.
+MAX_DENSE_TERMS = 5000
+WIDE_BLOCK_ENTRIES = 2**23  # A block of wide rows stores about this many values.
+MAX_HELD_ENTRIES = 2**26  # `Rows.held` keeps this many values, which take up to 800 MB.
 MIN_BLOCK_ROWS = 2048  # Shorter blocks are joined, because matrix products on them are slow.
 CACHED_ENTRIES = 2**17  # This many float64 values (1 MB) fit in the processor's cache.
 
@@ -25,7 +31,8 @@ class Batch(NamedTuple):
     All the tensors have the same n rows. Every field after `y` is None unless the data has it.
 
     Attributes:
-        x: The terms, which are the inputs of the linear layer, shaped (n, p), in float64.
+        x: The terms, which are the inputs of the linear layer, shaped (n, p), in float64. In a
+            wide fit it may be a sparse CSR tensor, which `products.py` multiplies.
         y: The targets, shaped (n, k), in float64.
         weight: Each row's positive weight in the loss, shaped (n,). None means that all are 1.
         cluster: Each row's group for clustered standard errors, as a code from 0. It is shaped
@@ -58,9 +65,12 @@ class Batch(NamedTuple):
     def pieces(self) -> Iterator["Batch"]:
         """Yield the batch in slices whose temporary results fit in the processor's cache.
 
-        A batch on a GPU is yielded whole.
+        A sparse batch, or one on a GPU, is yielded whole.
         """
-        step = max(256, CACHED_ENTRIES // self.x.shape[1]) if self.x.is_cpu else len(self.x) + 1
+        step = len(self.x) + 1
+        if self.x.is_cpu and not is_sparse(self.x):
+            fewest = 256 if self.x.shape[1] <= MAX_DENSE_TERMS else 16
+            step = max(fewest, CACHED_ENTRIES // self.x.shape[1])
         return (self.take(slice(start, start + step)) for start in range(0, len(self.x), step))
 
     def weighted(self, values: Tensor) -> Tensor:
@@ -73,8 +83,8 @@ class Rows:
     """A data set that can be read again and again, in blocks, without being held in memory.
 
     Each iteration is one pass. It cuts and joins the batches of `read` into blocks of an efficient
-    size. With several ranks, a pass gives only this rank's share of the rows, which may be empty,
-    so a sum over all the rows is written like this:
+    size, except that sparse batches come as they are. With several ranks, a pass gives only this
+    rank's share of the rows, which may be empty, so a sum over all the rows is written like this:
 
         total = rows.zeros(rows.terms)
         for block in rows:
@@ -98,10 +108,13 @@ class Rows:
         waiting: list[Batch] = []
         waiting_rows = 0
         for batch in self.read():
+            if is_sparse(batch.x):
+                yield from [batch] if len(batch.x) else []
+                continue
             for start in range(0, len(batch.x), most):
                 waiting.append(batch.take(slice(start, start + most)))
                 waiting_rows += len(waiting[-1].x)
-                if waiting_rows >= MIN_BLOCK_ROWS:
+                if waiting_rows >= min(most, MIN_BLOCK_ROWS):
                     yield join(waiting)
                     waiting = []
                     waiting_rows = 0
@@ -112,9 +125,39 @@ class Rows:
         """Make one pass in the cache-sized slices of `Batch.pieces`, for element-wise work."""
         return (piece for block in self for piece in block.pieces())
 
+    def held(self) -> "Rows":
+        """Return the same rows, whose blocks stay in memory after the first pass if they fit.
+
+        That saves making them again for each of many passes. Rows that do not fit are streamed.
+        """
+        return replace(self, read=_Holder(self))
+
     def zeros(self, *shape: int) -> Tensor:
         """Return float64 zeros on the rows' device, to accumulate a sum in."""
         return zeros(*shape, device=self.ranks.device)
+
+
+class _Holder:
+    """Starts a pass over some rows, or replays the first whole pass if that was small enough."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+        self._blocks: list[Batch] | None = None
+
+    def __call__(self) -> Iterable[Batch]:
+        return self._read_and_keep() if self._blocks is None else self._blocks
+
+    def _read_and_keep(self) -> Iterator[Batch]:
+        blocks = []
+        entries = 0
+        for block in self._rows:
+            entries += entries_of(block.x)
+            blocks.append(block)
+            if entries > MAX_HELD_ENTRIES:
+                blocks.clear()
+            yield block
+        if entries <= MAX_HELD_ENTRIES:
+            self._blocks = blocks
 
 
 def block_rows(width: int) -> int:
@@ -122,7 +165,14 @@ def block_rows(width: int) -> int:
 
     A block takes about 16 MB, or more if it would be too short for an efficient matrix product.
     """
+    if width > MAX_DENSE_TERMS:
+        return max(1, WIDE_BLOCK_ENTRIES // width)
     return max(2 * MIN_BLOCK_ROWS, 2**21 // max(width, 1))
+
+
+def sparse_block_rows(entries_per_row: float) -> int:
+    """Return how many sparse rows to put in one block, given their mean number of entries."""
+    return max(1, int(WIDE_BLOCK_ENTRIES / max(entries_per_row, 8)))
 
 
 def join(blocks: list[Batch]) -> Batch:
@@ -130,7 +180,7 @@ def join(blocks: list[Batch]) -> Batch:
     if len(blocks) == 1:
         return blocks[0]
     parts: list[Any] = [
-        None if same[0] is None else torch.cat(same) for same in zip(*blocks, strict=True)
+        None if same[0] is None else _join(same) for same in zip(*blocks, strict=True)
     ]
     return Batch(*parts)
 
@@ -140,7 +190,13 @@ def zeros(*shape: int, device: torch.device | None = None) -> Tensor:
     return torch.zeros(shape, dtype=torch.float64, device=device)
 
 
+def _join(parts: tuple[Tensor, ...]) -> Tensor:
+    return join_rows(parts) if is_sparse(parts[0]) else torch.cat(parts)
+
+
 def _take(part: Tensor, rows: slice | Tensor) -> Tensor:
+    if is_sparse(part):
+        return take_rows(part, rows)
     if not isinstance(rows, Tensor) or rows.dtype != torch.int64:
         return part[rows]
     rows = rows.to(part.device)

@@ -9,13 +9,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.folds import FoldMoments
+from lit_linreg.engine.linalg.column_moments import ColumnMoments, measure_columns
+from lit_linreg.engine.linalg.folds import FoldAssignment, FoldMoments
 from lit_linreg.engine.linalg.moments import Moments, measure_moments
 from lit_linreg.engine.linalg.rows import Rows
 from lit_linreg.engine.solvers.lasso import search_lasso
 from lit_linreg.engine.solvers.objective import Objective
 from lit_linreg.engine.solvers.problem import Problem
 from lit_linreg.engine.solvers.ridge_path import search_ridge
+from lit_linreg.engine.solvers.wide.alpha import hold_out_last_part, search_alpha
+from lit_linreg.engine.solvers.wide.problem import WideProblem
 from lit_linreg.errors import InputError
 
 # Two terms count as duplicates if their correlation is this close to 1 or -1.
@@ -66,6 +69,35 @@ def build_problem(
         lasso, path = search_lasso(problem, held_out)
         return replace(problem, lasso=lasso, path=path)
     return problem
+
+
+def build_wide_problem(
+    moments: ColumnMoments,
+    objective: Objective,
+    rows: Rows,
+    val: Rows | None = None,
+    parts: FoldAssignment | None = None,
+) -> WideProblem:
+    """Apply a ridge `objective` to wide rows, and choose any "auto" alpha. Every rank calls this.
+
+    Args:
+        moments: The moments of `rows`.
+        objective: What to minimise, which `allows_wide`.
+        rows: The training rows.
+        val: Validation rows, on which an "auto" alpha is chosen.
+        parts: A division of the training rows, on whose last part it is chosen otherwise. Without
+            that either, it is chosen on a random fifth of them.
+    """
+    problem = WideProblem(**vars(_initial_problem(moments, objective)), rows=rows)
+    if objective.ridge != "auto":
+        return problem
+    if val is not None:
+        alpha, path = search_alpha(problem, val.held(), criterion="validation MSE")
+    else:
+        kept, held_out = hold_out_last_part(rows, moments.rows, parts)
+        inner = build_wide_problem(measure_columns(kept), replace(objective, ridge=1.0), kept)
+        alpha, path = search_alpha(inner, held_out, criterion="MSE on held-out training rows")
+    return replace(problem, ridge=torch.full_like(problem.ridge, alpha), path=path)
 
 
 def rebuild_problem(problem: Problem, moments: Moments) -> Problem:

@@ -69,6 +69,11 @@ class Objective:
         return bool(self.ridge or self.lasso)
 
     @property
+    def allows_wide(self) -> bool:
+        """Whether this is plain ridge, the only objective that a wide fit can have."""
+        return bool(self.ridge) and not self.lasso
+
+    @property
     def standardized(self) -> bool:
         """Whether the penalties apply to the weights of terms scaled to unit variance.
 

@@ -12,8 +12,13 @@ from torch import Tensor
 from lit_linreg.engine.linalg.collinearity import Dependencies, find_dependencies, independent_terms
 from lit_linreg.engine.linalg.decompositions import inverse, norms, qr_r
 from lit_linreg.engine.linalg.moments import Moments
+from lit_linreg.engine.linalg.products import linear
 from lit_linreg.engine.linalg.rows import zeros
+from lit_linreg.engine.linalg.sparse import is_sparse
 from lit_linreg.engine.solvers.losses import Loss
+
+# A converged fit's weights are within this many standard errors of the analytic ones.
+STANDARD_ERRORS = 0.01
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,9 @@ class Fit:
         return self.value_at_centre
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Return the predictions (n, k) for the rows x (n, p)."""
+        """Return the predictions (n, k) for the rows x (n, p), which may be sparse."""
+        if is_sparse(x):  # Centring would fill it in.
+            return linear(x, self.weight, self.bias)
         return (x - self.centre) @ self.weight.T + self.value_at_centre
 
     def to(self, device: torch.device) -> "Fit":
@@ -72,6 +79,7 @@ class PenaltyPath:
         criterion: How the scores were estimated, in words.
         at_edge: A mask (2, k) of the targets that chose their smallest alpha (first row) or their
             largest alpha (second row).
+        terms: The indices of the terms in `weights`, if it has only some of them.
     """
 
     alphas: Tensor
@@ -79,6 +87,7 @@ class PenaltyPath:
     weights: Tensor
     criterion: str
     at_edge: Tensor
+    terms: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -88,8 +97,8 @@ class Problem:
     `build_problem` has decided which terms take part and how strong each penalty is. SGD and the
     reference solver receive the same `Problem`, which is what makes their answers comparable.
 
-    Under the squared loss the rows are no longer needed. The best fit predicts `y_centre` at
-    `centre`, and for each target its weights w minimise
+    Under the squared loss the rows are no longer needed, unless it is a `WideProblem`. The best fit
+    predicts `y_centre` at `centre`, and for each target its weights w minimise
 
         (|factor w - projected|^2 + residual_ss) / W  +  ridge * |penalty * w|^2 / W
                                                       +  2 * lasso * |penalty * w|_1
@@ -283,11 +292,12 @@ class ReferenceSolution:
         baseline: The objective (k,) of `constant`, or 1 where that is 0. Gaps are relative to it.
         duality_gap: For an iterative solver, a proven bound (k,) on how far `objective` is above
             the true minimum, relative to `baseline`.
+        wanted_gap: The largest `duality_gap` (k,) that certifies it, if not the usual one.
         scale: Under Huber's loss, the fitted scale of the residuals, shaped (k,).
         unit: Under a robust loss, the typical size (k,) of the target's variation, measured so
             that outliers do not affect it.
-        passes: Under a robust loss, the most passes over the rows that any target's solver took,
-            not counting those that found `constant`.
+        passes: For a robust or a wide fit, the most passes over the rows that any target's solver
+            took, not counting those that found `constant`.
     """
 
     fit: Fit
@@ -299,6 +309,7 @@ class ReferenceSolution:
     constant: Tensor
     baseline: Tensor
     duality_gap: Tensor | None = None
+    wanted_gap: Tensor | None = None
     scale: Tensor | None = None
     unit: Tensor | None = None
     passes: int | None = None

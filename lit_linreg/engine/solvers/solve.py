@@ -10,6 +10,8 @@ from lit_linreg.engine.solvers.least_squares import least_squares
 from lit_linreg.engine.solvers.losses import HuberLoss, Loss, QuantileLoss, SquaredLoss
 from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.robust.solve import robust_excess, solve_huber, solve_quantile
+from lit_linreg.engine.solvers.wide.conjugate_gradients import solve_wide
+from lit_linreg.engine.solvers.wide.problem import WideProblem
 
 SOLVERS: dict[type[Loss], Callable[[Problem, Rows], ReferenceSolution]] = {
     SquaredLoss: least_squares,
@@ -28,13 +30,15 @@ def solve_reference(problem: Problem, rows: Rows) -> ReferenceSolution:
     which says that the residual y - X w is orthogonal to every term. `least_squares` explains how
     it is solved without inverting X'X, and handles ridge too.
 
-    The lasso, Huber regression and quantile regression have no closed form. Their solvers iterate,
-    and then prove how close they came with a duality gap.
+    The lasso, Huber regression and quantile regression have no closed form, and wide ridge has no
+    room for X'X. Their solvers iterate, and then prove how close they came with a duality gap.
 
     `rows` are the training rows that the problem was built from. The robust losses make several
     passes over them, least squares reads them only to refine its last digits, and the lasso does
     not read them. Every rank must call this.
     """
+    if isinstance(problem, WideProblem):
+        return solve_wide(problem)
     if problem.lasso.any():  # `Objective` allows a penalty only with the squared loss.
         return solve_lasso(problem)
     solver = SOLVERS[type(problem.loss)]
@@ -44,8 +48,8 @@ def solve_reference(problem: Problem, rows: Rows) -> ReferenceSolution:
 def excess(problem: Problem, rows: Rows, analytic: ReferenceSolution, fit: Fit) -> Tensor:
     """Return how far the objective of `fit` lies above that of `analytic`, for each target (k,).
 
-    The squared loss needs only the moments. Any other loss takes one pass over the training
-    `rows`, so every rank must call this.
+    The squared loss needs only the moments, unless the problem is wide. Otherwise this takes one
+    pass over the training `rows`, so every rank must call this.
     """
     if problem.loss.is_quadratic:
         return problem.excess(fit, analytic.fit)

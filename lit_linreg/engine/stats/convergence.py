@@ -16,15 +16,12 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.rows import EPSILON
 from lit_linreg.engine.solvers.losses import SquaredLoss
-from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
+from lit_linreg.engine.solvers.problem import STANDARD_ERRORS, Fit, Problem, ReferenceSolution
 from lit_linreg.errors import Note, counted
 
 # The largest gap of a converged fit: for least squares and ridge, and for a lasso.
 CONVERGED_GAP = SquaredLoss.converged_gap
 LASSO_CONVERGED_GAP = 1e-9
-# A converged fit's weights are within this many standard errors of the analytic ones. A quantile
-# fit is judged by `QUANTILE_SHARE` instead.
-STANDARD_ERRORS = 0.01
 # If the data has almost no noise, each prediction may be off by this many rounding errors.
 ROUNDINGS = 100
 # A robust loss is allowed this many times that rounding error, because its scale is not solved to

@@ -55,6 +55,8 @@ def remedy_for_many_effects(schema: Schema, absorbed_levels: int) -> str:
 
 
 def _dropped_term_notes(problem: Problem, schema: Schema) -> list[Note]:
+    if schema.is_wide:  # Terms that no training row has are usual there.
+        return []
     notes = []
     # Without a bias, a constant term that was kept takes the bias's place and has a weight.
     is_constant = (problem.moments.x_spread == 0) & (~problem.kept | problem.bias)
@@ -84,11 +86,11 @@ def _constant_target_notes(problem: Problem, schema: Schema) -> list[Note]:
 
 def _too_many_terms_notes(problem: Problem, schema: Schema, absorbed_levels: int) -> list[Note]:
     moments = problem.moments
-    parameters = len(schema.terms) + problem.bias + moments.absorbed
+    parameters = schema.width + problem.bias + moments.absorbed
     if parameters <= moments.rows or problem.penalised:
         return []
     remedy = "--model.ridge auto" if problem.loss.is_quadratic else "fewer terms"
-    if moments.absorbed > len(schema.terms):
+    if moments.absorbed > schema.width:
         remedy = remedy_for_many_effects(schema, absorbed_levels)
     message = (
         f"There are more parameters ({parameters:,}) than training rows "
@@ -137,14 +139,21 @@ def _alpha_at_edge_notes(problem: Problem, schema: Schema) -> list[Note]:
 def _duality_gap_notes(analytic: ReferenceSolution, schema: Schema) -> list[Note]:
     if analytic.duality_gap is None:
         return []
-    is_proven = analytic.duality_gap <= MAX_DUALITY_GAP  # A gap of NaN proves nothing.
+    wanted = MAX_DUALITY_GAP if analytic.wanted_gap is None else analytic.wanted_gap
+    is_proven = analytic.duality_gap <= wanted  # A gap of NaN proves nothing.
     names = _list_names(schema.targets, ~is_proven)
     if not names:
         return []
+    cause = "Nearly collinear terms are the usual cause."
+    if analytic.wanted_gap is not None:
+        wanted = float(analytic.wanted_gap[~is_proven].min())
+        cause = (
+            "Raise --model.ridge or, if the terms differ greatly in size, use "
+            "--model.standardize_penalty true."
+        )
     message = (
         f"The analytic solution for {names} is not proven to be the best: its duality gap is "
-        f"{float(analytic.duality_gap.max()):.1e}, where {MAX_DUALITY_GAP:.0e} is wanted. Nearly "
-        "collinear terms are the usual cause."
+        f"{float(analytic.duality_gap.max()):.1e}, where {wanted:.0e} is wanted. {cause}"
     )
     return [Note("not_certified", message)]
 

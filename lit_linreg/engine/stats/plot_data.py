@@ -13,8 +13,10 @@ from torch import Tensor
 
 from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.linalg.rows import Batch, Rows, zeros
+from lit_linreg.engine.linalg.sparse import is_sparse
 from lit_linreg.engine.solvers.problem import Fit, Problem
 from lit_linreg.engine.solvers.ridge_path import search_ridge
+from lit_linreg.engine.solvers.wide.problem import WideProblem
 from lit_linreg.engine.stats.convergence import Training, converged_gap
 from lit_linreg.engine.terms.design_matrix import terms_along
 from lit_linreg.engine.terms.schema import Schema
@@ -33,7 +35,8 @@ class Sample:
 
     Attributes:
         split: The name of the split.
-        x: (rows,) The model's only column if it has just one, and otherwise its first term.
+        x: (rows,) The model's only column if it has just one, and otherwise its first term. It is
+            zero for sparse rows.
         y: (rows, targets) The targets.
         weight: (rows,) The sample weights, which are 1 if the data has none.
         analytic: (rows, targets) The predictions of the analytic solution.
@@ -84,12 +87,14 @@ class PenaltyTrace:
         weights: (alphas, terms) The weights at each strength.
         scores: (alphas,) The error that each strength is expected to have on new rows.
         criterion: The name of the method that estimated those errors.
+        terms: The indices of the terms in `weights`, if it has only some of them.
     """
 
     alphas: Floats
     weights: Floats
     scores: Floats
     criterion: str
+    terms: NDArray[np.int64] | None = None
 
 
 @dataclass(frozen=True)
@@ -177,10 +182,12 @@ def make_traces(
 def _penalty_trace(problem: Problem) -> PenaltyTrace | None:
     """Return the weights and errors at each alpha that was tried, or None if there was no search.
 
-    Ridge's search is cheap, so it is run here if the user gave a ridge alpha and no lasso.
+    Ridge's search is cheap, so it is run here if the user gave a ridge alpha and no lasso,
+    unless the problem is wide.
     """
     path = problem.path
-    if path is None and problem.ridge.any() and not problem.lasso.any():
+    is_cheap = not problem.lasso.any() and not isinstance(problem, WideProblem)
+    if path is None and problem.ridge.any() and is_cheap:
         _, path = search_ridge(problem)
     if path is None:
         return None
@@ -189,6 +196,7 @@ def _penalty_trace(problem: Problem) -> PenaltyTrace | None:
         weights=path.weights.numpy(),
         scores=path.scores.numpy(),
         criterion=path.criterion,
+        terms=None if path.terms is None else path.terms.numpy(),
     )
 
 
@@ -201,7 +209,7 @@ def _curve(schema: Schema, samples: dict[str, Sample], analytic: Fit, model: Fit
         # Some of the rows' own values are added, since a skewed column has most of its shape there.
         x = np.union1d(grid, sampled[:: 1 + len(sampled) // 200])
         terms = terms_along(schema, torch.from_numpy(x))
-    elif len(schema.terms) == 1 and not schema.absorbed:
+    elif schema.width == 1 and not schema.absorbed and not schema.is_wide:
         column = schema.terms[0]
         x = np.array([sampled.min(), sampled.max()])
         terms = torch.from_numpy(x)[:, None]
@@ -257,7 +265,9 @@ class Sampler:
         fitted = predicted[:, 0]
         weight = torch.ones_like(y) if block.weight is None else block.weight
         residual = y - fitted if block.weight is None else (y - fitted) * weight.sqrt()
-        x = block.x[:, 0] if block.column is None else block.column
+        x = block.column
+        if x is None:
+            x = torch.zeros_like(y) if is_sparse(block.x) else block.x[:, 0]
         leverage = torch.zeros_like(y) if leverage is None else leverage
         keys = torch.stack([x, leverage, y, fitted, residual])  # (keys, n)
         self._sums[0] += weight.sum()

@@ -20,6 +20,7 @@ from torch import Tensor
 from lit_linreg.engine.linalg.folds import FoldAssignment
 from lit_linreg.engine.linalg.moments import Moments
 from lit_linreg.engine.linalg.rows import Batch, Rows
+from lit_linreg.engine.linalg.sparse import is_sparse
 from lit_linreg.engine.linalg.threads import half_the_threads, prefetch
 from lit_linreg.engine.solvers.build import rebuild_problem
 from lit_linreg.engine.solvers.least_squares import unrefined_fit
@@ -212,14 +213,20 @@ def _predictions(data: Dataset, fits: Fits) -> Iterator[tuple[str, Batch, Tensor
             numbers = rows_seen[split] + torch.arange(count, device=block.x.device)
             block = block._replace(row=numbers)
         rows_seen[split] += count
-        # The product is transposed so that each fit's predictions are contiguous, which speeds
-        # up both the product and the sums.
-        products = [stacked.weight @ (piece.x - stacked.centre).T for piece in block.pieces()]
-        predicted = torch.cat(products, dim=1).T + stacked.value_at_centre
+        predicted = _predict(stacked, block)
         if block.offset is not None:
             predicted[:, : -data.train.targets] += block.offset.repeat(1, len(fits) - 1)
             block = block._replace(y=block.y + block.offset, offset=None)
         yield split, block, predicted
+
+
+def _predict(fit: Fit, block: Batch) -> Tensor:
+    if is_sparse(block.x):
+        return fit(block.x)
+    # The product is transposed so that each fit's predictions are contiguous, which speeds up both
+    # the product and the sums.
+    products = [fit.weight @ (piece.x - fit.centre).T for piece in block.pieces()]
+    return torch.cat(products, dim=1).T + fit.value_at_centre
 
 
 def negative_r2_notes(

@@ -32,6 +32,8 @@ MAX_DEVICE_SHARE = 0.5
 # The automatic batch size aims at `AUTO_STEPS` steps in an epoch, and is at least `AUTO_MIN_ROWS`.
 AUTO_STEPS = 64
 AUTO_MIN_ROWS = 32
+# A wide step takes time for each term however few rows it has, so a wide epoch has fewer.
+WIDE_AUTO_STEPS = 16
 
 
 class Collator:
@@ -52,8 +54,10 @@ class Collator:
         ranks: Ranks,
         subtract_effects: Callable[[Batch], Batch] | None = None,
     ) -> None:
-        self.terms = len(schema.terms)
+        self.terms = schema.width
         self.targets = len(schema.targets)
+        self.is_wide = schema.is_wide
+        self.block_rows = block_rows(self.terms)  # This many rows are efficient to sum at a time.
         self.ranks = ranks
         self._expand = DesignMatrixBuilder(schema, ranks.device)
         self._subtract_effects = subtract_effects
@@ -170,13 +174,14 @@ class Query(NamedTuple):
     levels: Tensor | None = None
 
 
-def automatic_batch_size(rows: int, terms: int) -> int:
-    """Return the batch size that `batch_size="auto"` stands for, given the training rows' shape.
+def automatic_batch_size(rows: int, collate: Collator) -> int:
+    """Return the batch size that `batch_size="auto"` stands for, given the number of training rows.
 
     Whitened SGD needs a few dozen steps in an epoch, and more steps only cost time. A batch is
-    never larger than `block_rows(terms)`, the number of rows that the solvers sum at a time.
+    never larger than a block, the number of rows that the solvers sum at a time.
     """
-    return min(max(AUTO_MIN_ROWS, math.ceil(rows / AUTO_STEPS)), block_rows(terms))
+    steps = WIDE_AUTO_STEPS if collate.is_wide else AUTO_STEPS
+    return min(max(AUTO_MIN_ROWS, math.ceil(rows / steps)), collate.block_rows)
 
 
 def copy_to_device(
@@ -251,7 +256,7 @@ def _read_queries(
     table: ScannedTable, schema: Schema, offsets: Offsets | None, ranks: Ranks
 ) -> Iterator[Query]:
     collate = Collator(schema, ranks, subtract_effects=offsets)
-    step = block_rows(collate.terms)
+    step = collate.block_rows
     for chunk, arrays in encode_every_row(table, schema):
         tensors = arrays.map(as_tensor)
         for start in range(0, chunk.size, step):

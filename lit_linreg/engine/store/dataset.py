@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lit_linreg.engine.linalg.column_moments import measure_columns
 from lit_linreg.engine.linalg.effects.demean import Absorption
 from lit_linreg.engine.linalg.folds import (
     DEFAULT_FOLDS,
@@ -127,8 +128,15 @@ class Dataset:
     def moments(self) -> Moments:
         """The moments of the training rows, measured on first use. Every rank must ask for them."""
         moments = self._measure_moments()
-        check_no_underflow(moments, self.train, names=[*self.schema.terms, *self.schema.targets])
+        check_no_underflow(
+            moments, self.train, terms=self.schema.terms, targets=self.schema.targets
+        )
         return moments
+
+    @cached_property
+    def held_train(self) -> Rows:
+        """The training rows for a wide fit's many passes, which stay in memory if they fit."""
+        return self.train.held()
 
     def _measure_moments(self) -> Moments:
         if self.absorbed is not None:
@@ -136,6 +144,8 @@ class Dataset:
         if self.has_folds and not self._is_small and self._folds.whole is not None:
             return self._folds.whole  # The folds are needed anyway, so this saves a pass.
         try:
+            if self.schema.is_wide:
+                return measure_columns(self.held_train)
             return measure_moments(self.train, gram=self.train_gram)
         except UnusableRowsError as error:
             raise InputError(f"{self.provenance.name} cannot be fitted: {error}.") from None

@@ -53,11 +53,11 @@ def prepare_dataset(
     provenance = storage.provenance
     spans = storage.partition.spans
     train_rows = len(spans["train"])
-    if batch_size == "auto":
-        batch_size = automatic_batch_size(train_rows, len(schema.terms))
     notes = schema.effective_formula.notes()
 
     collate = Collator(schema, ranks)
+    if batch_size == "auto":
+        batch_size = automatic_batch_size(train_rows, collate)
     absorbed = None
     if schema.absorbed:
         absorbed, effect_notes = _absorb_columns(storage, schema, collate)
@@ -100,7 +100,9 @@ def prepare_dataset(
         is_streamed=is_streamed,
         train_gram=train_gram,
         fold_assignment=_assign_folds(storage.partition),
-        level_rows=None if schema.absorbed else _level_rows(storage, schema, ranks),
+        level_rows=None
+        if schema.absorbed or schema.is_wide
+        else _level_rows(storage, schema, ranks),
         absorbed=absorbed,
     )
 

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from lit_linreg.engine.array_types import Indices
 from lit_linreg.engine.linalg.conversion import LARGEST, Matrix, as_tensor
 from lit_linreg.engine.linalg.gram import ShiftedGram
-from lit_linreg.engine.linalg.rows import Batch, block_rows
+from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.progress import track
 from lit_linreg.engine.store.batches import Batches, Collator, Reiterable, copy_to_device
 from lit_linreg.engine.store.matrices import Matrices
@@ -90,7 +90,7 @@ class Store(Storage):
 
     def batches(self, span: range, collate: Collator, size: int | None = None) -> Batches:
         if size is None:
-            size = block_rows(collate.terms) * collate.ranks.size
+            size = collate.block_rows * collate.ranks.size
         return Batches.of(self.arrays.map(as_tensor), span=span, size=size, collate=collate)
 
 
@@ -148,7 +148,7 @@ class Stream(Storage):
         )
         chunks = (chunk.map(as_tensor) for chunk in encoded)
         # Labels become dummy terms in `collate`, so a whole chunk at once could be very large.
-        step = block_rows(collate.terms)
+        step = collate.block_rows
         slices = (
             chunk.slice(start, start + step)
             for chunk in chunks

@@ -44,12 +44,12 @@ class DesignMatrixBuilder:
         # arithmetic. Plain columns are laid out by row.
         self._column_major = schema.formula is not None
         self._index = _ColumnIndex.of(schema)
-        self._width = len(schema.terms)
+        self._width = schema.width
 
         products = schema.effective_formula.coded_products
         if self._column_major:
             self._prepare_formula(products, device)
-        else:
+        elif not self._needs_no_copy:
             self._prepare_plain_columns(products, device)
 
     def _prepare_plain_columns(
@@ -235,6 +235,7 @@ def _compile_factor(coded: CodedFactor, device: torch.device) -> FactorColumns:
         pieces = on_device(factor.pieces).permute(1, 2, 0).contiguous()  # (4, df, knots + 1)
         return lambda cells: _spline_columns(knots, pieces, value(cells))
 
+    assert isinstance(factor, Levels)
     table = _dummy_table(coded, device)
     return lambda cells: table[:, cells.level_codes(factor)]
 
@@ -248,7 +249,7 @@ def _dummy_table(coded: CodedFactor, device: torch.device) -> Tensor:
     assert isinstance(factor, Levels)
     identity = torch.eye(len(factor.levels), dtype=torch.float64, device=device)
     shares = torch.tensor(factor.shares, dtype=torch.float64, device=device)
-    return torch.cat([identity, shares[:, None]], dim=1)[coded.column_indices]
+    return torch.cat([identity, shares[:, None]], dim=1)[list(coded.column_indices)]
 
 
 def _raw_powers(factor: Polynomial, values: Tensor) -> Tensor:

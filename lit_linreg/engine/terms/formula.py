@@ -20,6 +20,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from lit_linreg.engine.linalg.rows import MAX_DENSE_TERMS
 from lit_linreg.engine.terms.tensor_expressions import (
     MILLISECONDS_A_DAY,
     TESTS,
@@ -30,6 +31,7 @@ from lit_linreg.engine.terms.tensor_expressions import (
     lists_to_tuples,
     walk,
 )
+from lit_linreg.engine.terms.term_names import NameRun, TermNames
 from lit_linreg.errors import InputError, Note, listing
 
 MISSING_LEVEL = ""  # An empty cell in a column of labels is a level of its own.
@@ -80,8 +82,21 @@ class Formula:
         return cls(**saved | parsed)
 
     @cached_property
-    def terms(self) -> list[str]:
-        """The name of each term, such as `area:district[North]`."""
+    def width(self) -> int:
+        """The number of terms."""
+        return sum(self.widths.values())
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether there are too many terms for a fit to keep a (terms, terms) matrix."""
+        return self.width > MAX_DENSE_TERMS
+
+    @cached_property
+    def terms(self) -> Sequence[str]:
+        """The name of each term, such as `area:district[North]`. It is a list unless `is_wide`."""
+        if self.is_wide:
+            runs = zip(self.widths.values(), self.coded_products, strict=True)
+            return TermNames([NameRun(width, _TermNamer(coded)) for width, coded in runs])
         factors = {factor.name: factor for factor in self.factors}
         return [
             ":".join(_column_name(factors[name], index) for name, index in recipe.items())
@@ -327,7 +342,21 @@ class Spline:
     kind: Literal["ns"] = "ns"
 
 
-Factor = Number | Levels | Polynomial | Spline
+@dataclass(frozen=True)
+class Vector:
+    """A factor whose `width` columns are the entries of one wide array or column of vectors.
+
+    `entry_name` is the pattern of their names, in which the last {} stands for the index.
+    """
+
+    name: str
+    value: Expression
+    width: int
+    entry_name: str
+    kind: Literal["vector"] = "vector"
+
+
+Factor = Number | Levels | Polynomial | Spline | Vector
 
 
 class CodedFactor(NamedTuple):
@@ -337,17 +366,34 @@ class CodedFactor(NamedTuple):
     drops_reference: bool = False
 
     @property
-    def column_indices(self) -> list[int]:
+    def column_indices(self) -> Sequence[int]:
         """The indices of the factor's columns that the product uses."""
         factor = self.factor
         if isinstance(factor, Number):
             return [0]
+        if isinstance(factor, Vector):
+            return range(factor.width)
         if isinstance(factor, Polynomial):
             return list(range(factor.degree))
         if isinstance(factor, Spline):
             return list(range(factor.df))
-        dropped = factor.reference if self.drops_reference else None
-        return [index for index, level in enumerate(factor.levels) if level != dropped]
+        if not self.drops_reference:
+            return range(len(factor.levels))
+        return [index for index, level in enumerate(factor.levels) if level != factor.reference]
+
+
+class _TermNamer:
+    """Names the term at an index within one product, whose first factor changes fastest."""
+
+    def __init__(self, product: Sequence[CodedFactor]) -> None:
+        self._factors = [(coded.factor, coded.column_indices) for coded in product]
+
+    def __call__(self, term: int) -> str:
+        names = []
+        for factor, indices in self._factors:
+            term, place = divmod(term, len(indices))
+            names.append(_column_name(factor, indices[place]))
+        return ":".join(names)
 
 
 def level_name(level: str) -> str:
@@ -414,6 +460,9 @@ def in_original_units(
 def _column_name(factor: Factor, index: int) -> str:
     if isinstance(factor, Number):
         return factor.name
+    if isinstance(factor, Vector):
+        before, _, after = factor.entry_name.rpartition("{}")
+        return f"{before}{index}{after}"
     if isinstance(factor, Levels):
         return f"{factor.name}[{level_name(factor.levels[index])}]"
     return f"{factor.name}[{index + 1}]"
@@ -421,7 +470,13 @@ def _column_name(factor: Factor, index: int) -> str:
 
 def _factor_from_dict(saved: dict[str, Any]) -> Factor:
     classes: dict[str, type[Factor]]
-    classes = {"number": Number, "levels": Levels, "poly": Polynomial, "ns": Spline}
+    classes = {
+        "number": Number,
+        "levels": Levels,
+        "poly": Polynomial,
+        "ns": Spline,
+        "vector": Vector,
+    }
     return classes[saved["kind"]](**{key: lists_to_tuples(value) for key, value in saved.items()})
 
 

@@ -4,11 +4,13 @@ A schema is learned from the training rows and saved in the checkpoint, so that 
 exactly as the training rows were. Its classes are stored by the names of their fields.
 """
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, Literal
 
+from lit_linreg.engine.linalg.rows import MAX_DENSE_TERMS
 from lit_linreg.engine.terms.formula import (
     Factor,
     Formula,
@@ -16,6 +18,7 @@ from lit_linreg.engine.terms.formula import (
     Number,
     Original,
     Target,
+    Vector,
     list_widest,
     without_learned_numbers,
 )
@@ -26,8 +29,10 @@ from lit_linreg.errors import InputError, listing
 ColumnKind = Literal["number", "date", "label"]
 Mark = Literal[".", ","]  # the decimal mark
 
-# A dense solve holds several (terms, terms) matrices, which take 200 MB each at this size.
-MAX_TERMS = 5000
+MAX_TERMS = MAX_DENSE_TERMS
+MAX_WIDE_TERMS = 10_000_000
+# A fit keeps a dozen arrays of targets x terms, which take 800 MB each at this size.
+MAX_WEIGHTS = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,9 @@ class Column:
             rows lack is encoded as these fractions, so it is predicted at the average effect.
         reference: Whether the first level is the reference level, which has no term. A formula
             ignores this field and decides for each of its products.
+        width: For a wide array or column of vectors, the number of its entries, and else 1. Up to
+            `MAX_TERMS` entries are separate columns instead.
+        entry_name: For such a column, the `Vector.entry_name` of its terms, such as `x{}`.
     """
 
     name: str
@@ -68,10 +76,14 @@ class Column:
     levels: tuple[str, ...] = ()
     shares: tuple[float, ...] = ()
     reference: bool = True
+    width: int = 1
+    entry_name: str = ""
 
     def as_factor(self) -> Factor:
         """Return the factor that this column's bare name would be in a formula."""
         value = ("column", self.name)
+        if self.entry_name:
+            return Vector(self.name, value, width=self.width, entry_name=self.entry_name)
         if self.kind != "label":
             return Number(self.name, value)
         return Levels(
@@ -125,13 +137,17 @@ class Schema:
     def numbered(cls, features: int, targets: int) -> "Schema":
         """Return the schema of arrays without names: x0, x1, ... and y0, y1, ..., or a lone x or y.
 
-        Raise InputError if there are no features, or more than `MAX_TERMS` features or targets.
+        Raise InputError if there are no features, or too many features or targets for any fit.
         """
-        check_size({"x": features, "y": targets if targets > MAX_TERMS else 0})
-        return cls(
-            columns=tuple(map(Column, numbered("x", features))),
-            targets=tuple(numbered("y", targets)),
-        )
+        check_size({"x": features}, allows_wide=True)
+        if targets > MAX_TERMS:
+            raise InputError(
+                f"There are {targets:,} targets, and a fit takes at most {MAX_TERMS:,}."
+            )
+        columns = [Column("x", width=features, entry_name="x{}")]
+        if features <= MAX_TERMS:
+            columns = list(map(Column, numbered("x", features)))
+        return cls(columns=tuple(columns), targets=tuple(numbered("y", targets)))
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Schema":
@@ -155,6 +171,9 @@ class Schema:
         saved = asdict(self)
         if self.formula is not None and not self.formula.absorbed_margins:
             del saved["formula"]["absorbed_margins"]  # Format 2 has no such field.
+        for column in [*saved["columns"], *saved["other_columns"]]:
+            if not column["entry_name"]:  # Nor has it these.
+                del column["width"], column["entry_name"]
         return saved
 
     @cached_property
@@ -179,9 +198,20 @@ class Schema:
         )
 
     @property
-    def terms(self) -> list[str]:
+    def terms(self) -> Sequence[str]:
         """The name of each term, in the order of the design matrix's columns."""
-        return list(self.effective_formula.terms)
+        terms = self.effective_formula.terms
+        return terms if self.is_wide else list(terms)
+
+    @property
+    def width(self) -> int:
+        """The number of terms."""
+        return self.effective_formula.width
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether there are too many terms for a fit to keep a (terms, terms) matrix."""
+        return self.effective_formula.is_wide
 
     @property
     def groups(self) -> dict[str, range]:
@@ -219,7 +249,7 @@ class Schema:
 
         A model with such a column can be drawn as a curve, unless only `is.na` reads the column.
         """
-        has_only_numbers = not self.labels and not self.absorbed
+        has_only_numbers = not self.labels and not self.absorbed and not self.is_wide
         is_optional = self.formula is not None and bool(self.formula.optional_columns)
         is_curve = len(self.columns) == 1 and has_only_numbers and not is_optional
         return self.columns[0] if is_curve else None
@@ -236,6 +266,8 @@ class Schema:
     def needs_format_3(self) -> bool:
         """Whether a checkpoint with this schema would be beyond a reader of format 2."""
         formula = self.formula
+        if self.is_wide:
+            return True
         if formula is not None and (formula.needs_format_3 or formula.absorbed_margins):
             return True
         if self.where is None:
@@ -251,13 +283,15 @@ class Schema:
         """Return how the training file wrote this column, or the default notation."""
         return self.notations.get(name, Notation())
 
-    def check_order(self, names: list[str]) -> None:
+    def check_order(self, names: Sequence[str]) -> None:
         """Raise InputError if an array's column names differ from the model's terms.
 
         Arrays are matched to terms by position. The check is skipped if the array or the model has
         no names of its own.
         """
-        unnamed: list[list[str]] = [[], numbered("x", len(self.terms))]
+        if not names:
+            return
+        unnamed = [numbered("x", self.width)]
         if names not in unnamed and self.terms not in unnamed and names != self.terms:
             raise InputError(
                 f"The model takes the terms {listing(self.terms)}, in that order, but x has "
@@ -286,12 +320,12 @@ class Schema:
             formula = replace(formula, factors=factors, means={})
         return replace(self, columns=columns, formula=formula, other_columns=())
 
-    def for_model(self, bias: bool, ridge: bool) -> "Schema":
+    def for_model(self, bias: bool, ridge: bool, allows_wide: bool = False) -> "Schema":
         """Return a copy whose labels have the reference levels that suit a model.
 
         With `ridge`, which stands for any penalty, every level keeps a term. Without `bias`, every
         level of the first categorical factor does. Raise InputError if that makes too many terms,
-        or none.
+        or none. `allows_wide` is the model's `Objective.allows_wide`.
         """
         if self.formula is not None:
             formula = replace(self.formula, bias=bias and self.formula.bias, every_level=ridge)
@@ -307,7 +341,7 @@ class Schema:
             replace(each, reference=each.name not in with_every_level) for each in self.columns
         )
         schema = replace(self, columns=columns)
-        check_size(schema.effective_formula.widths)
+        check_size(schema.effective_formula.widths, allows_wide)
         return schema
 
 
@@ -317,11 +351,17 @@ def with_fills(schema: Schema, trained_on: dict[str, Any]) -> Schema:
     This lets a fitted model fill missing values even if its fit did not. The means come from the
     user's formula if there is one, and else from `trained_on`, the model's record of its rows.
     """
-    unfilled = [each.name for each in schema.columns if each.kind != "label" and each.fill is None]
+    unfilled = [
+        each.name
+        for each in schema.columns
+        if each.kind != "label" and each.fill is None and not each.entry_name
+    ]
     if not unfilled:
         return schema
     if schema.formula is not None:
         means = schema.formula.means
+    elif "column_means" in trained_on:
+        means = trained_on["column_means"]
     elif "means" in trained_on:
         means = dict(zip(schema.terms, trained_on["means"], strict=True))
     else:
@@ -346,18 +386,35 @@ def numbered(stem: str, count: int) -> list[str]:
     return [stem] if count == 1 else [f"{stem}{index}" for index in range(count)]
 
 
-def check_size(terms: dict[str, int]) -> None:
-    """Raise InputError for no terms, or more than `MAX_TERMS`. `terms` counts them by column."""
+def check_size(terms: dict[str, int], allows_wide: bool = False) -> None:
+    """Raise InputError for no terms, or for too many. `terms` counts them by column.
+
+    The limit is `MAX_WIDE_TERMS` if the objective `allows_wide`, and otherwise `MAX_TERMS`.
+    """
     total = sum(terms.values())
     if total == 0:
         raise InputError("There are no features to fit on; see --data.features and --data.drop.")
-    if total > MAX_TERMS:
-        widest = list_widest(terms)
+    if total > MAX_WIDE_TERMS:
+        raise InputError(
+            f"The columns make at least {total:,} terms, and a fit takes at most "
+            f"{MAX_WIDE_TERMS:,}. The widest: {list_widest(terms)}."
+        )
+    if total > MAX_TERMS and not allows_wide:
         raise InputError(
             f"The columns make at least {total:,} terms, and a dense solve takes at most "
-            f"{MAX_TERMS:,}. The widest: {widest}. "
-            "Leave some out with --data.drop or --data.features, or give labels of many levels to "
-            "--data.absorb."
+            f"{MAX_TERMS:,}. The widest: {list_widest(terms)}. To fit them all, use --model.ridge "
+            "auto, with the squared loss and no lasso. Or leave some out with --data.drop or "
+            "--data.features, or give labels of many levels to --data.absorb."
+        )
+
+
+def check_weight_count(schema: Schema) -> None:
+    """Raise InputError if the terms of all the targets together are more than `MAX_WEIGHTS`."""
+    weights = schema.width * len(schema.targets)
+    if weights > MAX_WEIGHTS:
+        raise InputError(
+            f"{schema.width:,} terms for each of {len(schema.targets):,} targets make {weights:,} "
+            f"weights, and a fit takes at most {MAX_WEIGHTS:,}. Fit fewer targets at a time."
         )
 
 

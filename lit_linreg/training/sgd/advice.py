@@ -53,6 +53,8 @@ def advice(descent: Descent, trainer: Trainer, last_lr: float) -> str:
     if isinstance(descent.problem.loss, QuantileLoss) and descent.is_preconditioned:
         reasons.append("Few rows bear on a quantile, so SGD is slow to settle.")
         flags.append("--model.solver analytic")
+    if descent.data.schema.is_wide and not flags and descent.owns_lr:
+        reasons.append("The smaller --model.ridge is, the more epochs a wide fit takes.")
     if flags:
         reasons.append(f"Try {' '.join(flags)}.")
     return " ".join([*reasons, what_stopped(trainer)])

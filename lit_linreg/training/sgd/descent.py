@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_linreg.engine.linalg.products import centred_linear
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.solvers.problem import Fit, Problem
@@ -62,7 +63,7 @@ class Descent:
         excess: How far each target's objective (k,) is above its minimum there, as estimated from
             that gradient.
         halvings: How often the automatic learning rate was halved because an epoch did harm.
-        loss_state: What a robust loss adapts between epochs, by name. Its `scale` is the size of
+        loss_state: What is adapted between epochs, by name. A robust loss's `scale` is the size of
             residual that sets where the loss turns from curved to straight.
         loss_scale: That scale (k,), on the training device. The squared loss does not use it.
         preconditioner: The transformation of this epoch's gradients, if the objective needs one.
@@ -190,7 +191,7 @@ class Descent:
             return factor  # The preconditioner includes each target's own rate.
         largest_row = 0.0
         if data.steps > 1:
-            largest_row = largest_squared_norm(self.problem, data.train, self._coordinates)
+            largest_row = self._largest_row()
         _, greatest_curvature = self.curvature_range
         lr = stable_lr(
             curvature=greatest_curvature,
@@ -253,7 +254,7 @@ class Descent:
         if len(gradients) < len(list(self._layer.parameters())):  # The user has frozen a part.
             return
         weight_change = self._scaling(gradients[0])
-        change = nn.functional.linear(batch.x - self._scaling.centre, weight_change, *gradients[1:])
+        change = centred_linear(batch.x, self._scaling.centre, weight_change, *gradients[1:])
         curvature = float(ranks.sum(self.mean(change.square(), batch))) / ranks.size
         squared_norm = sum(float(gradient.square().sum()) for gradient in gradients)
         if lr * curvature > squared_norm:
@@ -414,6 +415,10 @@ class Descent:
         weight = self._scaling(self._layer.weight)
         penalties: Tensor = (self._ridge_factors * weight.square()).sum(1)  # (k,)
         return penalties.mean()
+
+    def _largest_row(self) -> float:
+        """Return the largest squared norm of a row in the layer's coordinates."""
+        return largest_squared_norm(self.problem, self.data.train, self._coordinates)
 
     def _initial_loss_state(self) -> dict[str, Tensor]:
         return {}

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_linreg.engine.linalg.products import linear
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.solvers.losses import Loss
 from lit_linreg.engine.solvers.problem import Fit, Problem
@@ -162,7 +163,7 @@ class Snapshot:
                 bias_step = bias - self._bias
                 full_tangent += self._bias_gradient.dot(bias_step)
                 shift = bias_step.addmv_(step, self._scaling.centre, alpha=-1)
-            moved = nn.functional.linear(batch.x, step, shift)  # (n, k)
+            moved = linear(batch.x, step, shift)  # (n, k)
 
             snapshot_residual = (batch.y - prediction).add_(moved)
             slope = self._loss_function.slope(snapshot_residual, scale)
@@ -189,7 +190,7 @@ class Snapshot:
             bias_step = self._layer.bias - self._bias
             full_tangent = full_tangent + self._bias_gradient.dot(bias_step)
             shift = shift + bias_step
-        moved = nn.functional.linear(batch.x, step, shift)  # (n, k)
+        moved = linear(batch.x, step, shift)  # (n, k)
         return full_tangent + mean_factor * batch.weighted(moved.square()).sum()
 
 

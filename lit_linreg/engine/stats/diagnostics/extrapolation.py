@@ -9,6 +9,7 @@ rows with it.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
@@ -206,7 +207,7 @@ class SupportCheck:
         return [Note("beyond_training", message)]
 
 
-def _reason(terms: list[str], mask: Tensor, fault: str) -> list[str]:
+def _reason(terms: Sequence[str], mask: Tensor, fault: str) -> list[str]:
     """Return a clause that says `fault` of the terms in `mask`, or no clause if there are none."""
     names = list(compress(terms, mask.tolist()))
     if not names:

@@ -1,0 +1,95 @@
+"""Sparse rows as torch's CSR tensors: making them, cutting them up and joining them.
+
+In the CSR layout, a matrix is its nonzero `values` in the order of the rows, the `columns` of those
+entries, and for each row the place where its entries `start`. Within a row, no column occurs twice.
+torch cannot slice or concatenate such tensors, so that is done here, on any device.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_sparse(x: Tensor) -> bool:
+    """Return whether a tensor has the CSR layout, which is the only sparse one that we keep."""
+    return x.layout == torch.sparse_csr
+
+
+def csr(starts: Tensor, columns: Tensor, values: Tensor, width: int) -> Tensor:
+    """Return the matrix with these entries, without copying or checking them.
+
+    `starts` (rows + 1,) begins at 0. Give `columns` as int32, with which products are quickest.
+    """
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the layout is in beta.
+        return torch.sparse_csr_tensor(
+            starts.to(columns.dtype),
+            columns,
+            values,
+            size=(len(starts) - 1, width),
+            check_invariants=False,
+        )
+
+
+def parts_of(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the `starts`, `columns` and `values` of a sparse matrix, as views."""
+    return x.crow_indices(), x.col_indices(), x.values()
+
+
+def with_values(x: Tensor, values: Tensor) -> Tensor:
+    """Return a sparse matrix that has the entries of `x` in the same places, with other values."""
+    return csr(x.crow_indices(), x.col_indices(), values, width=x.shape[1])
+
+
+def entries_of(x: Tensor) -> int:
+    """Return the number of values that a dense or a sparse matrix stores."""
+    return x.values().numel() if is_sparse(x) else x.numel()
+
+
+def take_rows(x: Tensor, rows: slice | Tensor) -> Tensor:
+    """Return the rows that a slice, a boolean mask or indices select. A slice shares its memory."""
+    starts, columns, values = parts_of(x)
+    if isinstance(rows, slice):
+        first, stop, _ = rows.indices(len(x))
+        if (first, stop) == (0, len(x)):
+            return x
+        starts = starts[first : max(first, stop) + 1]
+        entries = slice(int(starts[0]), int(starts[-1]))
+        return csr(starts - starts[0], columns[entries], values[entries], width=x.shape[1])
+
+    rows = rows.to(values.device)
+    lengths = starts.diff()[rows].long()
+    new_starts = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    shifts = (starts[:-1][rows] - new_starts[:-1]).repeat_interleave(lengths)
+    taken = shifts + torch.arange(len(shifts), device=values.device)
+    return csr(new_starts, columns[taken], values[taken], width=x.shape[1])
+
+
+def join_rows(matrices: Sequence[Tensor]) -> Tensor:
+    """Return the sparse matrices one below another."""
+    lengths = torch.cat([x.crow_indices().diff() for x in matrices])
+    return csr(
+        starts=torch.nn.functional.pad(lengths.cumsum(0), (1, 0)),
+        columns=torch.cat([x.col_indices() for x in matrices]),
+        values=torch.cat([x.values() for x in matrices]),
+        width=matrices[0].shape[1],
+    )
+
+
+def as_scipy(x: Tensor, transposed: bool = False) -> Any:
+    """Return a sparse matrix on the CPU, or its transpose, as a SciPy array in the same memory."""
+    import scipy.sparse  # Only sparse data needs this import, which is slow.
+
+    starts, columns, values = (part.detach().numpy() for part in parts_of(x))
+    rows, width = x.shape
+    # SciPy's constructor would copy a small slice of a large array, so the parts are set after it.
+    if transposed:
+        matrix = scipy.sparse.csc_array((width, rows), dtype=values.dtype)
+    else:
+        matrix = scipy.sparse.csr_array((rows, width), dtype=values.dtype)
+    matrix.indptr = starts
+    matrix.indices = columns
+    matrix.data = values
+    return matrix

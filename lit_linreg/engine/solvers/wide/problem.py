@@ -1,0 +1,144 @@
+"""`WideProblem`: ridge regression that is posed on the rows themselves, and not on their moments.
+
+With X the terms less their centre, y the targets less theirs, and W the sum of the row weights,
+each target's weights w minimise
+
+    (|X w - y|^2 + ridge * |penalty * w|^2) / W
+
+Half of its Hessian is H = X'X / W + diag(curvature). X is centred implicitly, as X v - centre . v,
+so that sparse rows stay sparse.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lit_linreg.engine.linalg.column_moments import ColumnMoments
+from lit_linreg.engine.linalg.products import Products
+from lit_linreg.engine.linalg.rows import Rows
+from lit_linreg.engine.solvers.problem import Fit, Problem
+
+
+class ErrorSums(NamedTuple):
+    """The weighted means, over the rows, that a fit's errors (prediction less target) give.
+
+    Attributes:
+        by_term: The mean (k, p) of the error times each centred term.
+        mean: The mean error (k,).
+        squared: The mean squared error (k,).
+    """
+
+    by_term: Tensor
+    mean: Tensor
+    squared: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class WideProblem(Problem):
+    """A ridge `Problem` whose `factor` is empty. Its methods read `rows`, so every rank calls them.
+
+    Every target has the same `ridge`, which is above 0, and every term is kept.
+    """
+
+    moments: ColumnMoments
+    rows: Rows = field(repr=False)
+
+    def objective(self, fit: Fit) -> Tensor:
+        squared_errors = self.mean_squares(fit, with_targets=True)
+        return squared_errors + self._ridge_penalty(fit.weight)
+
+    def excess(self, fit: Fit, best: Fit) -> Tensor:
+        change = Fit.about(
+            centre=self.centre,
+            value_at_centre=fit(self.centre) - best(self.centre),
+            weight=fit.weight - best.weight,
+        )
+        return self.mean_squares(change, with_targets=False) + self._ridge_penalty(change.weight)
+
+    def mean_squares(self, fit: Fit, with_targets: bool) -> Tensor:
+        """Return the mean square (k,) of the fit's errors, or of its predictions, in one pass."""
+        return squared_sums(self.rows, fit, with_targets) / self.moments.total_weight
+
+    def error_sums(self, fit: Fit) -> ErrorSums:
+        """Return the means from which the gradient at `fit` follows, on the device, in one pass.
+
+        The terms are centred on the fit's own centre.
+        """
+        return self._sum_errors(fit.to(self.rows.ranks.device), with_targets=True)
+
+    def gram_times(self, vectors: Tensor) -> Tensor:
+        """Return vectors @ X'X / W for `vectors` (any, p) on the device, in one pass."""
+        bias = -(vectors @ self._centre_on_device)
+        fit = Fit(
+            weight=vectors,
+            bias=bias,
+            centre=self._centre_on_device,
+            value_at_centre=torch.zeros_like(bias),
+        )
+        return self._sum_errors(fit, with_targets=False).by_term
+
+    def hessian_times(self, vectors: Tensor) -> Tensor:
+        """Return vectors @ H for `vectors` (any, p) on the device, in one pass."""
+        return self.gram_times(vectors).addcmul_(vectors, self.term_curvature)
+
+    def certified_excess(self, half_gradient: Tensor) -> Tensor:
+        """Return a proven bound (k,) on the excess, given half the gradient (k, p) by the weights.
+
+        The excess is g' H^-1 g, and H is at least its ridge part. The bound is also the duality gap
+        between the weights and the dual point that their residuals give.
+        """
+        return half_gradient.square() @ self._inverse_curvature.to(half_gradient.device)
+
+    @cached_property
+    def term_curvature(self) -> Tensor:
+        """The `curvature` (p,) that all the targets share, on the device."""
+        curvature = float(self.ridge[0]) * self.penalty.square() / self.moments.total_weight
+        return curvature.to(self.rows.ranks.device)
+
+    @cached_property
+    def mean_square(self) -> Tensor:
+        """The diagonal (p,) of X'X / W. It is zero for a term that the bias accounts for."""
+        return self.moments.x_spread.square() + (self.moments.x_mean - self.centre).square()
+
+    @cached_property
+    def _inverse_curvature(self) -> Tensor:
+        return self.term_curvature.reciprocal()
+
+    @cached_property
+    def _centre_on_device(self) -> Tensor:
+        return self.centre.to(self.rows.ranks.device)
+
+    def _sum_errors(self, fit: Fit, with_targets: bool) -> ErrorSums:
+        weight = fit.weight.T.contiguous()  # (p, k)
+        by_term = None
+        totals = self.rows.zeros(2, len(fit.weight))
+        for block in self.rows:
+            products = Products(block.x)
+            error = products.times(weight).add_(fit.bias)  # (n, k)
+            if with_targets:
+                error -= block.y
+            weighted = block.weighted(error)
+            totals[0] += weighted.sum(0)
+            totals[1] += (weighted * error).sum(0)
+            block_sums = products.transposed_times(weighted)
+            by_term = block_sums if by_term is None else by_term.add_(block_sums)
+        if by_term is None:  # This rank has no rows.
+            by_term = torch.zeros_like(weight)
+        ranks = self.rows.ranks
+        scale = 1 / self.moments.total_weight
+        mean, squared = ranks.sum_on_device(totals) * scale
+        centred = ranks.sum_on_device(by_term).T.addr_(mean, fit.centre, beta=scale, alpha=-1)
+        return ErrorSums(by_term=centred, mean=mean, squared=squared)
+
+
+def squared_sums(rows: Rows, fit: Fit, with_targets: bool) -> Tensor:
+    """Return the weighted sum (k,) of the fit's squared errors, or predictions, over any rows."""
+    fit = fit.to(rows.ranks.device)
+    sums = rows.zeros(len(fit.weight))
+    for block in rows.pieces():
+        error = fit(block.x) - block.y if with_targets else fit(block.x)
+        sums += block.weighted(error.square()).sum(0)
+    return rows.ranks.sum(sums)
