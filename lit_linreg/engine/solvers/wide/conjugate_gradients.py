@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.ranks import Ranks
+from lit_linreg.engine.linalg.rows import EPSILON
 from lit_linreg.engine.solvers.problem import STANDARD_ERRORS, Fit, ReferenceSolution
 from lit_linreg.engine.solvers.wide.problem import WideProblem
 from lit_linreg.engine.solvers.wide.whitener import Whitener, whitener_of
@@ -97,12 +98,12 @@ def _measure(problem: WideProblem, weight: Tensor, passes: int) -> Point:
     half_gradient = errors.by_term.addcmul_(weight, problem.term_curvature)
     bound = problem.certified_excess(half_gradient)
     if problem.bias:  # The mean error is zero but for rounding.
-        bound += errors.mean.square()
+        bound += errors.mean.square().cpu()
     return Point(
         fit=fit,
         half_gradient=half_gradient,
         objective=(errors.squared + weight.square() @ problem.term_curvature).cpu(),
-        bound=bound.cpu(),
+        bound=bound,
         passes=passes,
     )
 
@@ -117,6 +118,7 @@ def _iterate(
     passes = point.passes
     direction = whitener.precondition(gradient)
     slope = row_dots(gradient, direction)
+    least_slope = EPSILON**2 * slope[:, 0].cpu()  # Below this, the gradient is all rounding.
     while passes < MAX_PASSES:
         passes += 1
         curved = problem.hessian_times(direction)
@@ -125,9 +127,10 @@ def _iterate(
         gradient.addcmul_(curved, length, value=-1)
         objective -= (length * slope)[:, 0].cpu()
         # It stops a little below the aim, so that the gradient from the rows meets that too.
-        bound = problem.certified_excess(gradient).cpu()
+        bound = problem.certified_excess(gradient)
         wanted = aim(objective.maximum(1e-14 * point.objective))
-        if not _on_any_rank(problem.rows.ranks, bound > 0.9 * wanted):
+        can_improve = slope[:, 0].cpu() > least_slope
+        if not _on_any_rank(problem.rows.ranks, (bound > 0.9 * wanted) & can_improve):
             break
         preconditioned = whitener.precondition(gradient)
         earlier_slope = slope

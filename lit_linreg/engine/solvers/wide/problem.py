@@ -21,6 +21,12 @@ from lit_linreg.engine.linalg.products import Products
 from lit_linreg.engine.linalg.rows import Rows
 from lit_linreg.engine.solvers.problem import Fit, Problem
 
+# A term is *steep* if its mean square is this many times the ridge's curvature, as a timestamp's is.
+# The certificate treats the steepest few exactly, as far as their rows of H fit in 128 MB.
+STEEP_RATIO = 1e12
+MAX_STEEP_TERMS = 64
+MAX_STEEP_ENTRIES = 2**24
+
 
 class ErrorSums(NamedTuple):
     """The weighted means, over the rows, that a fit's errors (prediction less target) give.
@@ -34,6 +40,14 @@ class ErrorSums(NamedTuple):
     by_term: Tensor
     mean: Tensor
     squared: Tensor
+
+
+class _SteepTerms(NamedTuple):
+    """The `indices` (s,) of the steep terms, their `rows` (s, p) of H, and their block's inverse."""
+
+    indices: Tensor
+    rows: Tensor
+    inverse: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,8 +103,19 @@ class WideProblem(Problem):
 
         The excess is g' H^-1 g, and H is at least its ridge part. The bound is also the duality gap
         between the weights and the dual point that their residuals give.
+
+        Along a steep term that bound is so loose that a weight's last digit would spoil it. So a
+        Newton step v is first taken in those terms, which leaves the gradient r = g - H v. For any
+        v, the excess is v . (g + r) + r' H^-1 r, and only the last part needs the bound.
         """
-        return half_gradient.square() @ self._inverse_curvature.to(half_gradient.device)
+        gradient = half_gradient.to(self.rows.ranks.device)
+        steep = self._steep_terms
+        if steep is None:
+            return (gradient.square() @ self._inverse_curvature).cpu()
+        step = gradient[:, steep.indices] @ steep.inverse
+        rest = gradient - step @ steep.rows
+        gained = (step * (gradient[:, steep.indices] + rest[:, steep.indices])).sum(1)
+        return (gained + rest.square() @ self._inverse_curvature).cpu()
 
     @cached_property
     def term_curvature(self) -> Tensor:
@@ -106,6 +131,32 @@ class WideProblem(Problem):
     @cached_property
     def _inverse_curvature(self) -> Tensor:
         return self.term_curvature.reciprocal()
+
+    @cached_property
+    def _steep_terms(self) -> _SteepTerms | None:
+        """The steep terms, or None if there are none. Finding their rows of H takes one pass."""
+        size = self.mean_square + self.centre.square() * (self.mean_square > 0)
+        steepness = size.to(self.rows.ranks.device) * self._inverse_curvature
+        most = min(MAX_STEEP_TERMS, MAX_STEEP_ENTRIES // len(size))
+        count = min(most, int((steepness > STEEP_RATIO).sum()))
+        if not count:
+            return None
+        indices = steepness.topk(count).indices
+        rows = self.hessian_times(
+            self.rows.zeros(count, len(size)).scatter_(1, indices[:, None], 1)
+        )
+        block = rows[:, indices]
+        scale = block.diagonal().abs().rsqrt()
+        scales = scale.outer(scale)
+        inverse = torch.linalg.pinv(block * scales, rtol=1e-12, hermitian=True) * scales
+        return _SteepTerms(indices=indices, rows=rows, inverse=inverse)
+
+    @cached_property
+    def _constant_terms(self) -> tuple[Tensor, Tensor]:
+        """The indices of the terms that are constant and not zero, and their values."""
+        means = self.moments.x_mean
+        indices = ((self.moments.x_spread == 0) & (means != 0)).nonzero()[:, 0]
+        return indices.to(self.rows.ranks.device), means[indices].to(self.rows.ranks.device)
 
     @cached_property
     def _centre_on_device(self) -> Tensor:
@@ -131,6 +182,9 @@ class WideProblem(Problem):
         scale = 1 / self.moments.total_weight
         mean, squared = ranks.sum_on_device(totals) * scale
         centred = ranks.sum_on_device(by_term).T.addr_(mean, fit.centre, beta=scale, alpha=-1)
+        # For a constant term, that subtraction leaves only rounding, which no step could remove.
+        constant, value = self._constant_terms
+        centred[:, constant] = mean.outer(value - fit.centre[constant])
         return ErrorSums(by_term=centred, mean=mean, squared=squared)
 
 
