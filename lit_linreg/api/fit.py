@@ -15,6 +15,7 @@ from lit_linreg.data.arrays import Arrays
 from lit_linreg.data.base import RowData
 from lit_linreg.data.table import Table
 from lit_linreg.engine.config import Flags, absolute_if_path, is_npy
+from lit_linreg.engine.linalg.sparse_input import is_sparse_input
 from lit_linreg.engine.tables.readers.arrow import as_frame
 from lit_linreg.errors import InputError, python_errors, python_notes, warn_of
 from lit_linreg.model import LinearRegression
@@ -52,7 +53,8 @@ def fit(
     change that. A doubtful result issues a `FitWarning`. A large table may be cached on disk.
 
     Args:
-        data: A DataFrame, any frame with Arrow's interface, a path, or an array of features.
+        data: A DataFrame, any frame with Arrow's interface, a path, or an array of features,
+            which may be sparse.
         target: A column's name, several names or a formula; with an array, the targets.
         max_epochs: The most epochs that SGD may take.
         accelerator: `auto`, `cpu` or `cuda`.
@@ -174,7 +176,7 @@ def _check_indexes(x: Any, y: Any, options: Keywords) -> None:
 
 def _readable_twice(data: Any) -> Any:
     """Return `data` as a path or a frame, because an Arrow stream can be read only once."""
-    if isinstance(data, np.ndarray | torch.Tensor | list):
+    if isinstance(data, np.ndarray | torch.Tensor | list) or is_sparse_input(data):
         raise InputError("An array has no named columns, so give its targets: fit(x, y).")
     return data if isinstance(data, str | os.PathLike) else as_frame(data)
 

@@ -65,10 +65,10 @@ def solve(
 ) -> Solution:
     """Regress `y` (rows, or rows x targets) on `x` (rows x features), in float64.
 
-    Both may be NumPy arrays or tensors of any real type. The rows are summed on the device of `x`,
-    and a large `x` is never copied. The options are those of `LinearRegression`. Constant and
-    collinear features are listed in the result's `aliased`. Anything else that makes the answer
-    doubtful issues a `FitWarning`.
+    Both may be NumPy arrays, SciPy sparse matrices or tensors of any real type. The rows are summed
+    on the device of `x`. A large dense `x` is never copied, and a sparse one is never made dense as
+    a whole. The options are those of `LinearRegression`. Constant and collinear features are listed
+    in the result's `aliased`. Anything else that makes the answer doubtful issues a `FitWarning`.
     """
     with python_errors():
         objective = Objective(

@@ -11,12 +11,12 @@ from lit_linreg.engine.store.storage import Storage, store_arrays
 from lit_linreg.engine.tables.roles import check_split_key
 from lit_linreg.engine.tables.split import Order
 from lit_linreg.engine.terms.fixed_effects import Effects
-from lit_linreg.engine.terms.schema import Schema
+from lit_linreg.engine.terms.schema import Schema, check_size
 from lit_linreg.errors import InputError
 
 
 class Arrays(RowData):
-    """NumPy arrays or tensors of any real type.
+    """NumPy arrays, SciPy sparse matrices or tensors of any real type.
 
     Args:
         x: The features, shaped (rows, features). A vector is one feature.
@@ -68,17 +68,21 @@ class Arrays(RowData):
 
     def load(self, streamed: bool) -> Storage:
         """Copy the arrays into a shuffled store. They are in memory, so they are never streamed."""
-        return store_arrays(self._data, self.split, self._split_keys, name=type(self).__name__)
+        check_size({"x": self._data.schema.width}, self._needs.allows_wide)
+        return self._store()
 
     def load_for(self, schema: Schema) -> Storage:
         """Return the rows to score, after checking that their columns suit the model's `schema`."""
         self._check_columns(schema)
-        return self._storage or self.load(streamed=False)
+        return self._storage or self._store()
 
     def queries(self, schema: Schema, effects: Effects | None = None) -> Iterable[Query]:
         """Return the rows of `x` as batches to predict, in their original order."""
         self._check_columns(schema)
         return Reiterable(self._read_queries)
+
+    def _store(self) -> Storage:
+        return store_arrays(self._data, self.split, self._split_keys, name=type(self).__name__)
 
     def _read_queries(self) -> Iterator[Query]:
         return array_queries(self._data.x, ranks_of(self.trainer).device)

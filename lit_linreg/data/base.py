@@ -274,7 +274,9 @@ class RowData(LightningDataModule):
         if effects is not None:
             offsets = match_effects(effects, storage.absorbed_ids, self.day_first, ranks.device)
             self.notes += offsets.notes
-        collate = Collator(schema, ranks, subtract_effects=offsets)
+        collate = Collator(
+            schema, ranks, subtract_effects=offsets, sparse_entries=storage.sparse_entries
+        )
         return self._safe_from_hooks(storage.batches(span, collate))
 
     def _choose_rows_to_score(self, storage: Storage, split: SplitName) -> range:

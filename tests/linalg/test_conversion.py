@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 from lit_linreg import InputError
 from lit_linreg.engine.linalg.conversion import as_matrix
@@ -18,10 +17,3 @@ def test_a_masked_array_must_hold_real_numbers(dtype):
 def test_a_masked_entry_is_missing(values):
     matrix = as_matrix(np.ma.array(values, mask=[0, 1, 0]), "x")
     np.testing.assert_array_equal(matrix, [[1], [np.nan], [3]])
-
-
-@pytest.mark.filterwarnings("ignore:Sparse CS. tensor support")
-@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
-def test_a_sparse_tensor_of_any_layout_is_refused(layout):
-    with pytest.raises(InputError, match="x must hold dense real numbers, but is sparse"):
-        as_matrix(torch.eye(3).to_sparse(layout=layout), "x")

@@ -1,6 +1,7 @@
 """Converting users' arrays, DataFrames and tensors of any numeric type to float64 tensors."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,9 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from lit_linreg.engine.linalg.rows import MAX_DENSE_TERMS, block_rows, sparse_block_rows
+from lit_linreg.engine.linalg.sparse import entries_of, is_sparse, take_rows
+from lit_linreg.engine.linalg.sparse_input import as_csr, from_scipy, is_sparse_input
 from lit_linreg.errors import InputError
 
 Values = ArrayLike | Tensor
@@ -20,13 +24,13 @@ def as_matrix(values: Values, name: str) -> Matrix:
     """Return `values` as a 2-D array or tensor, keeping its dtype and avoiding a copy if possible.
 
     A vector becomes one column. Masked arrays and arrays of objects are converted to float64, and
-    masked entries become NaN. Values that are then not dense real numbers in one or two dimensions
-    raise an `InputError` that refers to them as `name`.
+    masked entries become NaN. Sparse values become a float64 CSR tensor. Values that are then not
+    real numbers in one or two dimensions raise an `InputError` that refers to them as `name`.
     """
+    if is_sparse_input(values):
+        return as_csr(values, name)
     matrix: Matrix
     if isinstance(values, Tensor):
-        if values.layout != torch.strided:
-            raise InputError(f"{name} must hold dense real numbers, but is sparse. Use to_dense().")
         matrix = values.detach()
         is_numeric = not values.is_complex()
     else:
@@ -44,6 +48,32 @@ def as_matrix(values: Values, name: str) -> Matrix:
     if matrix.ndim not in (1, 2):
         raise InputError(f"{name} must be rows by columns, but has shape {tuple(matrix.shape)}.")
     return matrix[:, None] if matrix.ndim == 1 else matrix
+
+
+def densified(matrix: Matrix) -> Matrix:
+    """Return a sparse matrix with its zeros filled in, and a dense one as it is."""
+    return matrix.to_dense() if isinstance(matrix, Tensor) and is_sparse(matrix) else matrix
+
+
+def float64_blocks(matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the matrix in float64 blocks of an efficient size, each with the slice of its rows.
+
+    The blocks of a sparse matrix stay sparse only if it is wide.
+    """
+    rows, width = matrix.shape
+    if not isinstance(matrix, Tensor) or not is_sparse(matrix):
+        for span in _slices(rows, block_rows(width)):
+            yield span, as_float64(matrix[span])
+    elif width <= MAX_DENSE_TERMS:
+        for span in _slices(rows, block_rows(width)):
+            yield span, take_rows(matrix, span).to_dense()
+    else:
+        for span in _slices(rows, sparse_block_rows(entries_of(matrix) / max(rows, 1))):
+            yield span, take_rows(matrix, span)
+
+
+def _slices(rows: int, step: int) -> Iterator[slice]:
+    return (slice(start, start + step) for start in range(0, rows, step))
 
 
 def _fill_masked(values: np.ma.MaskedArray[Any, Any]) -> NDArray[Any]:
@@ -73,7 +103,12 @@ def as_float64(matrix: Matrix) -> Tensor:
 
 
 def as_tensor(array: NDArray[Any]) -> Tensor:
-    """Return a tensor that shares the array's memory, or a copy if torch rejects its strides."""
+    """Return a tensor that shares the array's memory, or a copy if torch rejects its strides.
+
+    The array may also be one of SciPy's CSR arrays, which is how a store keeps sparse rows.
+    """
+    if not isinstance(array, np.ndarray):
+        return from_scipy(array)
     if any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.copy()
     # torch warns about read-only arrays, but nothing writes to this tensor.

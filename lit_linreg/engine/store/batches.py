@@ -15,9 +15,10 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.conversion import Matrix, as_float64, as_tensor
+from lit_linreg.engine.linalg.conversion import Matrix, as_tensor, float64_blocks
 from lit_linreg.engine.linalg.ranks import Ranks
-from lit_linreg.engine.linalg.rows import Batch, block_rows
+from lit_linreg.engine.linalg.rows import Batch, block_rows, sparse_block_rows
+from lit_linreg.engine.linalg.sparse import csr, is_sparse, parts_of
 from lit_linreg.engine.tables.encode import EncodedRows, encode_every_row
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.terms.design_matrix import DesignMatrixBuilder
@@ -46,6 +47,7 @@ class Collator:
         schema: Says which terms to make.
         ranks: The processes that share the rows, and this process's device.
         subtract_effects: Takes the absorbed effects out of a batch, if the model has any.
+        sparse_entries: The mean number of entries in a row, if the encoded numbers are sparse.
     """
 
     def __init__(
@@ -53,16 +55,21 @@ class Collator:
         schema: Schema,
         ranks: Ranks,
         subtract_effects: Callable[[Batch], Batch] | None = None,
+        sparse_entries: float | None = None,
     ) -> None:
         self.terms = schema.width
         self.targets = len(schema.targets)
         self.is_wide = schema.is_wide
         self.block_rows = block_rows(self.terms)  # This many rows are efficient to sum at a time.
+        if self.is_wide and sparse_entries is not None:
+            self.block_rows = sparse_block_rows(sparse_entries)
         self.ranks = ranks
         self._expand = DesignMatrixBuilder(schema, ranks.device)
         self._subtract_effects = subtract_effects
 
     def __call__(self, encoded: EncodedRows[Tensor]) -> Batch:
+        if is_sparse(encoded.numbers) and not self.is_wide:
+            encoded = replace(encoded, numbers=encoded.numbers.to_dense())
         batch = self._expand(encoded.arrays())
         return batch if self._subtract_effects is None else self._subtract_effects(batch)
 
@@ -200,11 +207,11 @@ def copy_to_device(
     previous: EncodedRows[Tensor] | None = None
     for tensors in slices:
         with torch.cuda.stream(copy_stream):
-            copied = tensors.map(lambda tensor: tensor.pin_memory().to(device, non_blocking=True))
+            copied = tensors.map(partial(_start_copy, device=device))
         if previous is not None:
             yield previous
         compute_stream.wait_stream(copy_stream)
-        for tensor in copied.arrays().values():
+        for tensor in _dense_parts(copied):
             tensor.record_stream(compute_stream)
         previous = copied
     if previous is not None:
@@ -213,9 +220,8 @@ def copy_to_device(
 
 def array_queries(x: Matrix, device: torch.device) -> Iterator[Query]:
     """Yield the rows of `x`, shaped (rows, terms), as float64 batches on `device`."""
-    step = block_rows(x.shape[1])
-    for start in range(0, len(x), step):
-        yield Query(x=as_float64(x[start : start + step]).to(device), weight=None, kept={})
+    for _, block in float64_blocks(x):
+        yield Query(x=block.to(device), weight=None, kept={})
 
 
 def table_queries(
@@ -239,10 +245,24 @@ def _to_device(tensors: EncodedRows[Tensor], device: torch.device) -> EncodedRow
     return tensors.map(lambda tensor: tensor.to(device))
 
 
+def _start_copy(tensor: Tensor, device: torch.device) -> Tensor:
+    """Start to copy a tensor to a GPU through pinned memory, and return the copy at once."""
+    if not is_sparse(tensor):
+        return tensor.pin_memory().to(device, non_blocking=True)
+    starts, columns, values = (_start_copy(part, device) for part in parts_of(tensor))
+    return csr(starts, columns, values, width=tensor.shape[1])
+
+
+def _dense_parts(encoded: EncodedRows[Tensor]) -> Iterator[Tensor]:
+    """Yield the tensors that hold the rows' memory, of which a sparse matrix has three."""
+    for tensor in encoded.arrays().values():
+        yield from parts_of(tensor) if is_sparse(tensor) else [tensor]
+
+
 def _fits_on_gpu(store: EncodedRows[Tensor], ranks: Ranks) -> bool:
     if ranks.device.type != "cuda":
         return False
-    bytes_per_rank = sum(tensor.nbytes for tensor in store.arrays().values()) / ranks.size
+    bytes_per_rank = sum(tensor.nbytes for tensor in _dense_parts(store)) / ranks.size
     free_bytes, _ = torch.cuda.mem_get_info(ranks.device)
     return bytes_per_rank < MAX_DEVICE_SHARE * free_bytes
 

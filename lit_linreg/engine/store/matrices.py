@@ -20,9 +20,12 @@ from lit_linreg.engine.linalg.conversion import (
     as_float64,
     as_matrix,
     column_names,
+    densified,
+    float64_blocks,
 )
 from lit_linreg.engine.linalg.ranks import Ranks
-from lit_linreg.engine.linalg.rows import Batch, Rows, block_rows
+from lit_linreg.engine.linalg.rows import Batch, Rows
+from lit_linreg.engine.linalg.sparse import is_sparse, parts_of
 from lit_linreg.engine.terms.schema import Column, Schema
 from lit_linreg.errors import InputError
 
@@ -35,7 +38,8 @@ class Matrices:
     """A user's arrays, checked to have the same number of rows.
 
     A numeric array or tensor given as `x` or `y` is not copied, and keeps its dtype and device. Its
-    values are not checked yet, because that would take a pass of its own.
+    values are not checked yet, because that would take a pass of its own. A sparse `x` becomes a
+    float64 CSR tensor, and a sparse `y` is made dense.
 
     Attributes:
         x: The features, shaped (rows, features).
@@ -72,7 +76,7 @@ class Matrices:
         schema = Schema.numbered(x.shape[1], y.shape[1])
         if names:
             schema = Schema(tuple(map(Column, names)), schema.targets)
-        return cls(x=x, y=y, weight=weight, cluster=codes, schema=schema)
+        return cls(x=x, y=densified(y), weight=weight, cluster=codes, schema=schema)
 
     @property
     def cluster_count(self) -> int:
@@ -101,26 +105,22 @@ class Matrices:
         overflow. The search takes a pass, so call this only once a quicker check has failed.
         """
         for name, matrix in {"x": self.x, "y": self.y}.items():
-            step = block_rows(matrix.shape[1])
-            for start in range(0, len(matrix), step):
-                values = as_float64(matrix[start : start + step]).cpu()
-                is_bad = ~(values.abs() <= LARGEST)
-                if self.weight is not None:
-                    is_bad &= self.weight[start : start + step, None] > 0
-                if is_bad.any():
-                    row, column = is_bad.nonzero()[0].tolist()
+            for span, block in float64_blocks(matrix):
+                rows, columns, values = _bad_entries(block.cpu())
+                rows = rows + span.start
+                counts = torch.ones(len(rows)) if self.weight is None else self.weight[rows]
+                if counts.any():
+                    first = int(counts.nonzero()[0])
                     return InputError(
-                        f"{name}[{start + row}, {column}] is {float(values[row, column])}. Values "
+                        f"{name}[{rows[first]}, {columns[first]}] is {values[first]}. Values "
                         f"must be finite and within {LARGEST:g}; Table handles missing ones."
                     )
         return InputError("The squares of the values overflow float64; use larger units.")
 
     def _blocks(self, device: torch.device) -> Iterator[Batch]:
-        step = block_rows(self.x.shape[1])
-        for start in range(0, len(self.x), step):
-            rows = slice(start, start + step)
+        for rows, x in float64_blocks(self.x):
             block = Batch(
-                x=as_float64(self.x[rows]),
+                x=x,
                 y=as_float64(self.y[rows]),
                 weight=None if self.weight is None else self.weight[rows],
                 cluster=None if self.cluster is None else self.cluster[rows],
@@ -151,8 +151,19 @@ def time_codes(times: Values, name: str) -> NDArray[np.int64]:
     return codes.ravel()
 
 
+def _bad_entries(block: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the rows, columns and values of the entries that are not finite or are too large."""
+    if not is_sparse(block):
+        rows, columns = (~(block.abs() <= LARGEST)).nonzero().T
+        return rows, columns, block[rows, columns]
+    starts, columns, values = parts_of(block)
+    places = (~(values.abs() <= LARGEST)).nonzero().flatten()
+    rows = torch.searchsorted(starts.long(), places, right=True) - 1
+    return rows, columns[places], values[places]
+
+
 def _checked_weights(sample_weight: Values) -> Tensor:
-    weight = as_float64(as_matrix(sample_weight, "sample_weight")).flatten().cpu()
+    weight = as_float64(densified(as_matrix(sample_weight, "sample_weight"))).flatten().cpu()
     is_valid = (weight >= 0) & weight.isfinite()
     if not is_valid.all():
         row = int((~is_valid).nonzero()[0])

@@ -55,7 +55,7 @@ def prepare_dataset(
     train_rows = len(spans["train"])
     notes = schema.effective_formula.notes()
 
-    collate = Collator(schema, ranks)
+    collate = Collator(schema, ranks, sparse_entries=storage.sparse_entries)
     if batch_size == "auto":
         batch_size = automatic_batch_size(train_rows, collate)
     absorbed = None

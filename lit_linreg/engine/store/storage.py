@@ -23,6 +23,7 @@ from lit_linreg.engine.array_types import Indices
 from lit_linreg.engine.linalg.conversion import LARGEST, Matrix, as_tensor
 from lit_linreg.engine.linalg.gram import ShiftedGram
 from lit_linreg.engine.linalg.rows import Batch
+from lit_linreg.engine.linalg.sparse import as_scipy, is_sparse
 from lit_linreg.engine.progress import track
 from lit_linreg.engine.store.batches import Batches, Collator, Reiterable, copy_to_device
 from lit_linreg.engine.store.matrices import Matrices
@@ -66,6 +67,11 @@ class Storage(ABC):
     partition: Partition
     absorbed_ids: Sequence[Ids] = ()
 
+    @property
+    def sparse_entries(self) -> float | None:
+        """The mean number of entries in a row if the encoded numbers are sparse, and else None."""
+        return None
+
     @abstractmethod
     def batches(self, span: range, collate: Collator, size: int | None = None) -> Iterable[Batch]:
         """Return this rank's share of some rows, as batches that can be iterated many times.
@@ -87,6 +93,11 @@ class Store(Storage):
     """
 
     arrays: EncodedRows[NDArray[Any]]
+
+    @property
+    def sparse_entries(self) -> float | None:
+        numbers: Any = self.arrays.numbers
+        return None if isinstance(numbers, np.ndarray) else numbers.nnz / len(self.arrays)
 
     def batches(self, span: range, collate: Collator, size: int | None = None) -> Batches:
         if size is None:
@@ -212,7 +223,12 @@ def store_arrays(data: Matrices, split: Split, split_keys: Indices | None, name:
     arrays: dict[str, NDArray[Any]] = {"row": row}
     digests = []
     for key, matrix in {"numbers": data.x, "y": data.y, "weight": data.weight}.items():
-        if matrix is not None:
+        if isinstance(matrix, torch.Tensor) and is_sparse(matrix):
+            sparse = as_scipy(matrix.cpu())
+            arrays[key] = sparse[order]
+            _check_values(arrays[key].data, data)
+            digests += map(_digest, [sparse.indptr, sparse.indices, sparse.data])
+        elif matrix is not None:
             values = _as_numpy(matrix)
             arrays[key] = _take_checked_rows(values, order, data)
             digests += _block_digests(values)
@@ -290,12 +306,17 @@ def _take_checked_rows(values: NDArray[Any], order: Indices, data: Matrices) -> 
             values.take(rows, axis=0, out=block, mode="clip")  # This mode needs no temporary.
         else:
             block[:] = values[rows]
-        if not (block.min() >= -LARGEST and block.max() <= LARGEST):  # NaN fails this test too.
-            raise data.first_bad_value()
+        _check_values(block, data)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(take_block, range(0, len(order), step)))
     return taken
+
+
+def _check_values(values: NDArray[np.float64], data: Matrices) -> None:
+    # NaN fails this test too.
+    if not (values.min(initial=0) >= -LARGEST and values.max(initial=0) <= LARGEST):
+        raise data.first_bad_value()
 
 
 def _block_digests(values: NDArray[Any]) -> list[bytes]:

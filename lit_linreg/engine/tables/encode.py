@@ -20,6 +20,7 @@ from lit_linreg.engine.linalg.conversion import as_tensor
 from lit_linreg.engine.linalg.gram import ShiftedGram, shifted_gram
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import Batch, Rows
+from lit_linreg.engine.linalg.sparse import is_sparse, take_rows
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.chunk_expressions import ChunkCells
 from lit_linreg.engine.tables.plan import Plan
@@ -43,6 +44,7 @@ class EncodedRows(Generic[Array]):
 
     Attributes:
         numbers: The features that are numbers or dates, as float64 (rows, such features).
+            Sparse ones are in the CSR layout, as a SciPy array or a tensor.
         y: The targets, as float64 (rows, targets).
         codes: As int32 (rows, codes), the level's index in each feature that is a label. After
             them come a formula's computed levels and tests, as `Evaluator.codes` gives them.
@@ -74,7 +76,13 @@ class EncodedRows(Generic[Array]):
 
     def slice(self, start: int, stop: int) -> "EncodedRows[Array]":
         """Return the rows from `start` up to `stop`, as views."""
-        return EncodedRows(**{name: array[start:stop] for name, array in self.arrays().items()})
+        return self.map(partial(_take_slice, rows=slice(start, stop)))
+
+
+def _take_slice(array: Array, rows: slice) -> Array:
+    if isinstance(array, Tensor) and is_sparse(array):
+        return take_rows(array, rows)
+    return array[rows]
 
 
 def encode_spans(
