@@ -128,15 +128,20 @@ class _Search:
 
     @property
     def best(self) -> int:
-        """The point with the least error, and of equal ones the first that was tried."""
-        return min(self.errors, key=self._score)
+        """The largest alpha whose error is negligibly above the least, which is quickest to fit."""
+        limit = (1 + NEGLIGIBLE_CHANGE) * self._least_score
+        return max(point for point in self.errors if self._score(point) <= limit)
+
+    @property
+    def _least_score(self) -> float:
+        return min(map(self._score, self.errors))
 
     def walk(self, first: int, step: int, start: Tensor) -> None:
         """Try one point after another beyond `first`, until the error rises or stops changing."""
         weight = start
         idle_points = 0
         for point in range(first + step, first + step * (MAX_POINTS + 1), step):
-            least = self._score(self.best)
+            least = self._least_score
             weight = self.try_point(point, start=weight)
             score = self._score(point)
             has_fallen = score < (1 - NEGLIGIBLE_CHANGE) * least

@@ -141,8 +141,8 @@ def _iterate(
 
 def row_dots(left: Tensor, right: Tensor) -> Tensor:
     """Return the dot product (k, 1) of each row of `left` (k, p) with the same row of `right`."""
-    if len(left) == 1:
-        return left @ right.T
+    if len(left) == 1:  # This is several times as fast.
+        return left[0].dot(right[0]).reshape(1, 1)
     return (left * right).sum(1, keepdim=True)
 
 

@@ -21,7 +21,7 @@ from lit_linreg.engine.linalg.products import Products
 from lit_linreg.engine.linalg.rows import Rows
 from lit_linreg.engine.solvers.problem import Fit, Problem
 
-# A term is *steep* if its mean square is this many times the ridge's curvature, as a timestamp's is.
+# A term is *steep* if its mean square is this many times the ridge's curvature, like a timestamp.
 # The certificate treats the steepest few exactly, as far as their rows of H fit in 128 MB.
 STEEP_RATIO = 1e12
 MAX_STEEP_TERMS = 64
@@ -43,7 +43,7 @@ class ErrorSums(NamedTuple):
 
 
 class _SteepTerms(NamedTuple):
-    """The `indices` (s,) of the steep terms, their `rows` (s, p) of H, and their block's inverse."""
+    """The `indices` (s,) of the steep terms, their `rows` (s, p) of H, and their inverse block."""
 
     indices: Tensor
     rows: Tensor
