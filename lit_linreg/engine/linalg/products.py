@@ -14,25 +14,22 @@ from lit_linreg.engine.linalg.sparse import as_scipy, is_sparse, with_values
 
 
 class Products:
-    """Multiplies one block of rows X (n, p) by matrices. Keep it to multiply the block again."""
+    """Multiplies one block of rows X (n, p) by matrices."""
 
     def __init__(self, x: Tensor) -> None:
         self.x = x
         self._uses_scipy = is_sparse(x) and x.is_cpu
-        if self._uses_scipy:
-            self._matrix = as_scipy(x)
-            self._transposed = as_scipy(x, transposed=True)
 
     def times(self, vectors: Tensor) -> Tensor:
         """Return X @ vectors, shaped (n, k), for `vectors` (p, k)."""
         if self._uses_scipy:
-            return torch.from_numpy(self._matrix @ vectors.detach().numpy())
+            return torch.from_numpy(as_scipy(self.x) @ vectors.detach().numpy())
         return self.x @ vectors
 
     def transposed_times(self, vectors: Tensor) -> Tensor:
         """Return X' @ vectors, shaped (p, k), for `vectors` (n, k)."""
         if self._uses_scipy:
-            return torch.from_numpy(self._transposed @ vectors.detach().numpy())
+            return torch.from_numpy(as_scipy(self.x, transposed=True) @ vectors.detach().numpy())
         return self.x.t() @ vectors
 
 

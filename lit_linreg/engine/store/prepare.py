@@ -70,6 +70,10 @@ def prepare_dataset(
         "test": storage.batches(spans["test"], collate),
     }
     splits = {name: _as_rows(loaders[name], span, collate) for name, span in spans.items() if span}
+    if schema.is_wide:  # Each block of a pass takes time for every term, so they should be few.
+        splits["train"] = _as_rows(
+            storage.batches(spans["train"], collate), spans["train"], collate
+        )
 
     blocks: Iterable[tuple[SplitName, Batch]]
     is_streamed = False
