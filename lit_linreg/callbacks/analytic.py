@@ -27,6 +27,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 
 from lit_linreg.engine.build_results import build_results
+from lit_linreg.engine.report.coefficients import largest_terms
 from lit_linreg.engine.report.tensorboard import log10_gap
 from lit_linreg.engine.results import Results
 from lit_linreg.engine.solvers.problem import Fit, ReferenceSolution
@@ -78,6 +79,7 @@ class AnalyticSolution(Callback):
         self._results: Results | None = None
         self._hypotheses: list[Hypothesis] = []
         self._history: list[HistoryEntry] = []
+        self._logged_terms: dict[str, int] = {}
         self._further_notes: list[Note] = []
         self._start_time = 0.0
         self._resumed_epochs = 0
@@ -90,6 +92,7 @@ class AnalyticSolution(Callback):
         run = self._watch(trainer, pl_module)
         # With solver="analytic", the model has made this same call already.
         self._solution = run.solution or solve_reference(run.problem, run.data.train)
+        self._logged_terms = self._choose_logged_terms(self._solution.fit)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Measure the gap of the starting weights, unless the run is resumed."""
@@ -211,16 +214,25 @@ class AnalyticSolution(Callback):
         return run
 
     def _weights_to_log(self, fit: Fit) -> dict[str, float]:
-        """Return the first target's bias and first few weights, by the names to log them under."""
+        """Return the first target's bias and a few weights, by the names to log them under."""
         schema = self.run.data.schema
         target = "" if len(schema.targets) == 1 else f"/{schema.targets[0]}"
         values = {}
         if self.run.problem.bias:
             values[printable(f"bias{target}")] = float(fit.bias[0])
-        weights = fit.weight[0, :MAX_LOGGED_WEIGHTS].tolist()
-        for term, weight in zip(schema.terms, weights, strict=False):
-            values[printable(f"weight{target}/{term}")] = weight
+        for term, index in self._logged_terms.items():
+            values[printable(f"weight{target}/{term}")] = float(fit.weight[0, index])
         return values
+
+    def _choose_logged_terms(self, solution: Fit) -> dict[str, int]:
+        """Return the indices, by name, of the first few terms, or of a wide fit's largest."""
+        schema = self.run.data.schema
+        indices = list(range(min(MAX_LOGGED_WEIGHTS, schema.width)))
+        if schema.is_wide:
+            sizes = solution.weight[0] * self.run.problem.moments.x_spread
+            indices = largest_terms(sizes.numpy(), MAX_LOGGED_WEIGHTS).tolist()
+        terms = schema.terms
+        return {terms[index]: index for index in indices}
 
 
 def analytic_solution(trainer: Trainer, needed_by: Callback) -> AnalyticSolution:

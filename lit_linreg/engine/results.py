@@ -9,6 +9,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lit_linreg.engine.array_types import Floats
+from lit_linreg.engine.report.coefficients import largest_terms_of_any_target, lists_weights
+from lit_linreg.engine.report.folder import COEFFICIENTS_PARQUET
 from lit_linreg.engine.report.markup import as_html
 from lit_linreg.engine.report.summary import summary, summary_sections
 from lit_linreg.engine.stats.plot_data import Traces
@@ -24,8 +26,9 @@ from lit_linreg.engine.stats.records import (
 )
 from lit_linreg.errors import Note
 
-# The version of the layout of results.json.
+# The versions of the layout of results.json. The second leaves the weights to a file of their own.
 FORMAT = 1
+FORMAT_WITHOUT_WEIGHTS = 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,8 +105,25 @@ class Results:
     understated: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the contents of results.json as plain values, with None for NaN and infinity."""
-        return {"format": FORMAT, **plain(self)}
+        """Return the contents of results.json as plain values, with None for NaN and infinity.
+
+        A wide fit with over 100,000 weights has None for `terms` and for each `weight`. The
+        attributes of those names still have them, and so does `to_frame()`.
+        """
+        if not self.traces.is_wide:
+            return {"format": FORMAT, **plain(self)}
+        outline = {
+            "term_counts": {name: len(terms) for name, terms in self.traces.groups.items()},
+            "largest_terms": largest_terms_of_any_target(self),
+        }
+        if lists_weights(self):
+            return {"format": FORMAT, **plain(self), **outline}
+        return {
+            "format": FORMAT_WITHOUT_WEIGHTS,
+            **plain(self, omitted=("terms", "weight")),
+            **outline,
+            "coefficients": COEFFICIENTS_PARQUET,
+        }
 
     def to_frame(self) -> pd.DataFrame:
         """Return the coefficients as a table, with one row for each target and term.

@@ -11,6 +11,7 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor
 
+from lit_linreg.engine.solvers.wide.whitener import deflate
 from lit_linreg.training.checkpoint import (
     ENTRY,
     Checkpoint,
@@ -40,6 +41,7 @@ def add_to_checkpoint(model: LinearRegression, checkpoint: Checkpoint, is_fittin
     checkpoint["hyper_parameters"] = {
         name: value for name, value in hparams.items() if is_plain(value)
     }
+    _fold_basis_into_weight(checkpoint["state_dict"])
     checkpoint[ENTRY] = {
         "format": format_for(model.schema),
         "model": f"{type(model).__module__}.{type(model).__qualname__}",
@@ -58,12 +60,35 @@ def restore_from_checkpoint(
     scheduler = model.lr_scheduler or restore_factory(entry, "lr_scheduler")
     if is_fitting:
         resume(model, checkpoint, make_optimizer=optimizer, make_scheduler=scheduler)
+        _restore_basis(checkpoint["state_dict"], model.scaling.basis)
     else:
         # The weights go first, because loading different ones clears the record.
         model.load_state_dict(checkpoint["state_dict"], strict=False)
         model.record = Record.from_entry(entry)
     model.optimizer = optimizer
     model.lr_scheduler = scheduler
+
+
+def _fold_basis_into_weight(state_dict: dict[str, Tensor]) -> None:
+    """Replace a wide layer's whitening basis by its effect on the weight, which predicts the same.
+
+    The basis is up to a hundred times the size of the weight, and a resumed fit computes it again.
+    """
+    if "scaling.basis" in state_dict and "linear.weight" in state_dict:
+        basis = state_dict.pop("scaling.basis")
+        state_dict["linear.weight"] = deflate(state_dict["linear.weight"], basis)
+
+
+def _restore_basis(state_dict: dict[str, Tensor], basis: Tensor | None) -> None:
+    """Undo `_fold_basis_into_weight`, with the `basis` (r, p) that the resumed fit has computed."""
+    if basis is None or "scaling.basis" in state_dict:
+        return
+    weight = state_dict["linear.weight"]
+    basis = basis.to(weight.device)
+    # The directions are orthogonal, and `deflate` leaves the share 1 - |b|^2 along a direction b.
+    shares_left = 1 - basis.square().sum(1)
+    state_dict["linear.weight"] = weight + (weight @ basis.T / shares_left) @ basis
+    state_dict["scaling.basis"] = basis
 
 
 def prepare_for_state_dict(

@@ -2,8 +2,9 @@
 
 A model can have thousands of terms, and the table has room for a few dozen. The longest factors
 (the terms that encode one column of labels) are first collapsed into one line each, and then only
-the largest of the other terms are shown. Arguments named `target` and `term` are indices into
-`results.targets` and `results.terms`.
+the largest of the other terms are shown. A wide fit can have millions of terms, nearly all in long
+factors, so its table has the largest terms of any factor. Arguments named `target` and `term` are
+indices into `results.targets` and `results.terms`.
 """
 
 from __future__ import annotations
@@ -25,20 +26,23 @@ if TYPE_CHECKING:
     from lit_linreg.engine.results import Results
 
 MAX_LINES = 30
+# A wide fit's summary shows this many terms, and its results.json names as many.
+LARGEST_TERMS = 20
+# With more weights than this, a wide fit has them in coefficients.parquet, and in no text file.
+MAX_LISTED_WEIGHTS = 100_000
 # This many one-hot columns, such as state_AL, state_AK and so on, are treated as one factor.
 MIN_ONE_HOT_COLUMNS = 5
 INFERENCE_HEADINGS = ["std error", "t", "p", "95% from", "to"]
 
 
-def coefficient_section(
-    results: Results, target: int, full_table: str, max_lines: int = MAX_LINES
-) -> Section:
+def coefficient_section(results: Results, target: int, full_table: str, max_lines: int) -> Section:
     """Return one target's table of coefficients, its fit statistics and the user's F tests.
 
     The terms take at most `max_lines` rows of the table. If that hides some, the reader is sent to
     `full_table`, which names a place that has them all.
     """
-    section: Section = [_coefficient_grid(results, target, full_table, max_lines)]
+    make_grid = _largest_terms_grid if results.traces.is_wide else _coefficient_grid
+    section: Section = [make_grid(results, target, full_table, max_lines)]
     sentences = _objective_sentences(results, target) + _inference_sentences(results, target)
     if sentences:
         section.append(Paragraph(" ".join(sentences)))
@@ -47,6 +51,14 @@ def coefficient_section(
             outcome = _f_test_text(results, test, target)
             section.append(Paragraph(f"Test of {test.hypothesis}: {outcome}."))
     return section
+
+
+def lists_weights(results: Results) -> bool:
+    """Return whether a run's text files list the terms and their weights.
+
+    If they do not, coefficients.parquet has them.
+    """
+    return not results.traces.is_wide or results.analytic.weight.size <= MAX_LISTED_WEIGHTS
 
 
 def collapsed_factors(results: Results, max_lines: int) -> dict[str, range]:
@@ -79,6 +91,36 @@ def standardised_weights(results: Results, target: int) -> Floats:
     return weights
 
 
+def largest_terms(sizes: Floats, count: int) -> NDArray[np.intp]:
+    """Return the indices of the `count` sizes furthest from zero, in that order.
+
+    Equal sizes keep their own order. Only the chosen ones are sorted, since there may be millions.
+    """
+    sizes = np.abs(sizes)
+    count = min(count, len(sizes))
+    least = np.partition(sizes, -count)[-count]
+    larger = np.flatnonzero(sizes > least)
+    equal = np.flatnonzero(sizes == least)[: count - len(larger)]
+    return np.concatenate([larger[np.argsort(-sizes[larger], kind="stable")], equal])
+
+
+def largest_terms_of_any_target(results: Results) -> list[str]:
+    """Name the terms that move some target by the most of its own standard deviations."""
+    sizes = np.zeros(len(results.terms))
+    for target, target_sd in enumerate(results.baseline.train.rmse):
+        if target_sd > 0:
+            sizes = np.maximum(sizes, np.abs(standardised_weights(results, target)) / target_sd)
+    return [results.terms[term] for term in largest_terms(sizes, LARGEST_TERMS).tolist()]
+
+
+def wide_solver_sentence(results: Results, duality_gap: float) -> str:
+    """Name the method that solved a wide fit, and the bound that it proved."""
+    fit = results.analytic
+    method = fit.method.replace("_", " ")
+    passes = f" in {fit.passes:,} passes over the rows" if fit.passes and fit.passes > 1 else ""
+    return f"Solved by the {method} method{passes}, with duality gap {duality_gap:.0e}."
+
+
 def _one_hot_factors(results: Results) -> dict[str, range]:
     """Find factors that were one-hot encoded before the table was read.
 
@@ -107,9 +149,7 @@ def _coefficient_grid(results: Results, target: int, full_table: str, max_lines:
     fit = results.analytic
     is_exact_fit = fit.residual_sd is not None and fit.residual_sd[target] == 0
     with_inference = fit.weight_se is not None and not is_exact_fit
-    header = ["term" if len(results.targets) == 1 else results.targets[target]]
-    header += ["SGD", "analytic"] if results.sgd else ["analytic"]
-    header += INFERENCE_HEADINGS if with_inference else []
+    header = _header(results, target) + (INFERENCE_HEADINGS if with_inference else [])
 
     collapsed = collapsed_factors(results, max_lines)
     ranked = ranked_terms(results, target, collapsed)
@@ -135,6 +175,27 @@ def _coefficient_grid(results: Results, target: int, full_table: str, max_lines:
     elif collapsed:
         rows.append([f"Every term is in {full_table}."])
     return Grid(header, rows)
+
+
+def _largest_terms_grid(results: Results, target: int, full_table: str, max_lines: int) -> Grid:
+    """Return a wide fit's table: the terms with the largest standardised weights, in that order."""
+    sizes = standardised_weights(results, target)
+    shown = largest_terms(sizes, max_lines).tolist()
+    rows = []
+    if results.has_bias:
+        rows.append([*_term_row(results, target, None, with_inference=False), ""])
+    for term in shown:
+        cells = _term_row(results, target, term, with_inference=False)
+        rows.append([*cells, number(sizes[term], 3)])
+    hidden = len(sizes) - len(shown)
+    if hidden:
+        rows.append([f"... and {hidden:,} more, in {full_table}. The largest per sd are shown."])
+    return Grid([*_header(results, target), "per sd of term"], rows)
+
+
+def _header(results: Results, target: int) -> list[str]:
+    title = "term" if len(results.targets) == 1 else results.targets[target]
+    return [title, "SGD", "analytic"] if results.sgd else [title, "analytic"]
 
 
 def _solutions(results: Results) -> list[Scored]:
@@ -209,7 +270,9 @@ def _objective_sentences(results: Results, target: int) -> list[str]:
             f"{results.rows['train']:,} rows lie beyond {HUBER_THRESHOLD} scales, and count as "
             "outliers."
         )
-    if fit.duality_gap is not None:
+    if fit.duality_gap is not None and results.traces.is_wide:
+        sentences.append(wide_solver_sentence(results, fit.duality_gap[target]))
+    elif fit.duality_gap is not None:
         sentences.append(f"Duality gap {fit.duality_gap[target]:.0e}.")
     return sentences
 

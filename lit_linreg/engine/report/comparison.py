@@ -19,14 +19,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lit_linreg.engine.files import replacing
 from lit_linreg.engine.report.finished_runs import FinishedRun
-from lit_linreg.engine.report.results_fields import SPLITS
+from lit_linreg.engine.report.results_fields import BIAS, SPLITS
 from lit_linreg.errors import InputError, Note, listing, printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# These repeat names from engine/stats, which cannot be imported without torch.
-BIAS = "(bias)"
+# The keys repeat names from engine/stats, which cannot be imported without torch.
 METRIC_TITLES = {
     "rmse": "RMSE",
     "mae": "MAE",
@@ -197,6 +196,12 @@ def _fit_lines(columns: list[RunColumn]) -> Iterator[Line]:
     yield Line(
         "fit", "Huber scale", [column.from_results("analytic", "scale") for column in columns]
     )
+    if any(run.is_wide for run in runs):
+        methods = [run.results["analytic"].get("method") for run in runs]
+        duality_gaps = [column.from_results("analytic", "duality_gap") for column in columns]
+        yield Line("fit", "terms", [run.term_count for run in runs])
+        yield Line("fit", "method", methods)
+        yield Line("fit", "duality gap", duality_gaps)
     yield Line("fit", "epochs", [(run.results["sgd"] or {}).get("epochs") for run in runs])
     yield Line("fit", "gap", [run.results.get("gap") for run in runs])
 
@@ -312,7 +317,17 @@ def _target_variances(run: FinishedRun, split: str) -> dict[str, float]:
 
 def comparison_notes(runs: Sequence[FinishedRun]) -> list[Note]:
     """Return what a reader has to know about the coefficients and their standard errors."""
-    return [*_baseline_notes(runs), *_repeated_notes(runs)]
+    return [*_wide_notes(runs), *_baseline_notes(runs), *_repeated_notes(runs)]
+
+
+def _wide_notes(runs: Sequence[FinishedRun]) -> Iterator[Note]:
+    names = listing(run.name for run in runs if run.is_wide)
+    if names:
+        message = (
+            f"There are too many terms to list in {names}. The table has the largest terms of "
+            "each run, by weight per standard deviation of the term."
+        )
+        yield Note("largest_terms_only", message)
 
 
 def _baseline_notes(runs: Sequence[FinishedRun]) -> Iterator[Note]:
@@ -339,6 +354,8 @@ def _baseline_notes(runs: Sequence[FinishedRun]) -> Iterator[Note]:
 
 def _has_levels_of(run: FinishedRun, factor: str) -> bool:
     """Return whether a run has a term such as `factor[North]` or `area:factor[North]`."""
+    if run.is_wide:
+        return any(f":{factor}:" in f":{product}:" for product in run.results["term_counts"])
     level = re.compile(rf"(?:^|:){re.escape(factor)}\[")
     return any(map(level.search, run.results["terms"]))
 

@@ -1,4 +1,4 @@
-"""A run's machine-readable files: results.json, coefficients.csv, model.json and influence.csv.
+"""A run's machine-readable files: results.json, the coefficients, model.json and influence.csv.
 
 docs/files.md describes their formats, which other programs rely on.
 """
@@ -16,7 +16,9 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from lit_linreg.engine.files import CsvWriter, replacing, write_text
-from lit_linreg.engine.report.folder import RESULTS
+from lit_linreg.engine.report.coefficient_file import write_coefficients
+from lit_linreg.engine.report.coefficients import lists_weights
+from lit_linreg.engine.report.folder import COEFFICIENTS_CSV, COEFFICIENTS_PARQUET, RESULTS
 from lit_linreg.engine.stats.records import Scored, plain
 from lit_linreg.engine.terms.schema import Column, Schema
 
@@ -24,14 +26,23 @@ if TYPE_CHECKING:
     from lit_linreg.engine.results import Results
 
 INFLUENCE = "influence.csv"
+MODEL = "model.json"
+# The format of a model.json that has a column of vectors, or leaves out the weights.
+WIDE_MODEL_FORMAT = 4
 
 
 def write_documents(folder: Path, results: Results, schema: Schema) -> None:
-    """Write results.json, coefficients.csv and model.json into `folder`."""
+    """Write results.json, model.json and the coefficients, as CSV or Parquet, into `folder`."""
     write_json(folder / RESULTS, results.to_dict())
-    with _csv_file(folder / "coefficients.csv") as writer:
-        writer.write_frame(results.to_frame())
-    write_json(folder / "model.json", _model_document(results, schema))
+    if lists_weights(results):
+        with _csv_file(folder / COEFFICIENTS_CSV) as writer:
+            writer.write_frame(results.to_frame())
+        write_json(folder / MODEL, _model_document(results, schema))
+    else:
+        write_coefficients(folder / COEFFICIENTS_PARQUET, results)
+        # This may still have a million levels, and only unindented JSON is written quickly.
+        text = json.dumps(_model_outline(results, schema), ensure_ascii=False)
+        write_text(folder / MODEL, text + "\n")
 
 
 def write_influence(folder: Path, results: Results) -> None:
@@ -74,14 +85,14 @@ def _model_document(results: Results, schema: Schema) -> dict[str, Any]:
     document = {
         "format": _model_format(schema),
         "targets": results.targets,
-        "columns": [_column_entry(column, schema) for column in schema.columns],
+        "columns": [_column_entry(column, schema) for column in _listed_columns(schema)],
         "terms": results.terms,
         "weight": saved.weight,
         "bias": saved.bias,
     }
     if schema.formula is not None:
         document["formula"] = schema.formula.text
-        document["factors"] = [asdict(factor) for factor in schema.formula.factors]
+        document["factors"] = [vars(factor) for factor in schema.formula.factors]
         document["products"] = schema.formula.recipes
         document["originals"] = _original_entries(schema, saved)
     if schema.absorbed:  # The effects themselves are in effects.csv.
@@ -89,8 +100,41 @@ def _model_document(results: Results, schema: Schema) -> dict[str, Any]:
     return document
 
 
+def _model_outline(results: Results, schema: Schema) -> dict[str, Any]:
+    """Return, as plain values, the model.json of a fit that has its weights in a Parquet file."""
+    saved = results.sgd or results.analytic
+    document = {
+        "format": WIDE_MODEL_FORMAT,
+        "targets": results.targets,
+        "columns": [_column_entry(column, schema) for column in schema.columns],
+        "terms": None,
+        "weight": None,
+        "bias": plain(saved.bias),
+        "coefficients": COEFFICIENTS_PARQUET,
+        "solver": results.solver,
+    }
+    if schema.formula is not None:
+        document["formula"] = schema.formula.text
+        document["factors"] = [vars(factor) for factor in schema.formula.factors]
+        document["products"] = None
+        document["originals"] = plain(_original_entries(schema, saved))
+    return document
+
+
+def _listed_columns(schema: Schema) -> Iterator[Column]:
+    """Yield the columns with each entry of a vector by itself, unless a formula reads them."""
+    for column in schema.columns:
+        if column.entry_name and schema.formula is None:
+            entries = schema.groups[column.name]
+            yield from map(Column, schema.terms[entries.start : entries.stop])
+        else:
+            yield column
+
+
 def _model_format(schema: Schema) -> int:
     """Return the lowest format whose recipe would predict correctly."""
+    if schema.formula is not None and any(column.entry_name for column in schema.columns):
+        return WIDE_MODEL_FORMAT
     if schema.formula is not None and schema.formula.needs_format_3:
         return 3
     has_na_values = any(notation.na_values for notation in schema.notations.values())
@@ -108,6 +152,8 @@ def _original_entries(schema: Schema, saved: Scored) -> list[dict[str, Any] | No
 
 
 def _column_entry(column: Column, schema: Schema) -> dict[str, Any]:
+    if column.entry_name:
+        return {"name": column.name, "kind": "vector", "width": column.width}
     notation = schema.notation(column.name)
     entry: dict[str, Any] = {"name": column.name, "kind": column.kind}
     if notation.unit:

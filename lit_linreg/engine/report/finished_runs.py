@@ -7,20 +7,21 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from glob import glob
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from lit_linreg.engine.config import flags_of
-from lit_linreg.engine.report.folder import CONFIG, RESULTS
+from lit_linreg.engine.report.folder import COEFFICIENTS_PARQUET, CONFIG, RESULTS
 from lit_linreg.engine.report.results_fields import first_fault
 from lit_linreg.errors import InputError, Note
 
-NEWEST_RESULTS_FORMAT = 1
+NEWEST_RESULTS_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class FinishedRun:
         read_gaps: Returns SGD's gap to the analytic solution by the number of epochs run. It is a
             function because it may have to read a TensorBoard log, which only a figure needs.
         folder: The run's folder, or None for a model in memory.
+        in_memory: The `Results` of such a model.
     """
 
     name: str
@@ -41,6 +43,19 @@ class FinishedRun:
     options: dict[str, Any]
     read_gaps: Callable[[], dict[int, float]]
     folder: Path | None = None
+    in_memory: Any = None
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether the run has too many terms for a table to list them all."""
+        return "largest_terms" in self.results
+
+    @property
+    def term_count(self) -> int:
+        """The number of terms in the model."""
+        if self.is_wide:
+            return sum(self.results["term_counts"].values())
+        return len(self.results["terms"])
 
     @property
     def sgd_failed_to_converge(self) -> bool:
@@ -84,7 +99,48 @@ def gather_runs(arguments: Sequence[Any]) -> list[FinishedRun]:
 
     Each argument is a run's folder, a folder of runs, a fitted model or its `Results`. A single
     argument can also be a list of those, or a dict whose keys become the names.
+
+    A wide run keeps only the terms that are among the largest of some wide run, or that a narrow
+    run has.
     """
+    runs = _load_all(arguments)
+    lists = (run.results["largest_terms" if run.is_wide else "terms"] for run in runs)
+    terms = list(dict.fromkeys(term for each in lists for term in each))
+    return [_with_only(terms, run) if run.is_wide else run for run in runs]
+
+
+def _with_only(terms: list[str], run: FinishedRun) -> FinishedRun:
+    """Return a wide run whose results list these terms, with None as the weight of one it lacks."""
+    results = {**run.results, "terms": terms}
+    for solver, weights in _weights_by_solver(run, terms).items():
+        by_target = [[weights.get((each, term)) for term in terms] for each in results["targets"]]
+        results[solver] = {**results[solver], "weight": by_target}
+    return replace(run, results=results)
+
+
+def _weights_by_solver(
+    run: FinishedRun, terms: list[str]
+) -> dict[str, dict[tuple[str, str], float]]:
+    """Return each solver's weights by target and term, for at least those `terms` that it has."""
+    results = run.results
+    solvers = [name for name in ("sgd", "analytic") if results[name] is not None]
+    if results["terms"] is not None:
+        keys = list(product(results["targets"], results["terms"]))
+        weights = {solver: chain(*results[solver]["weight"]) for solver in solvers}
+    else:
+        # pyarrow is slow to import, and only such a run needs it.
+        from lit_linreg.engine.report import coefficient_file
+
+        if run.folder is None:
+            table = coefficient_file.select_coefficients(run.in_memory, terms)
+        else:
+            table = coefficient_file.read_coefficients(run.folder / COEFFICIENTS_PARQUET, terms)
+        weights = table.to_pydict()
+        keys = list(zip(table["target"].to_pylist(), table["term"].to_pylist(), strict=True))
+    return {solver: dict(zip(keys, weights[solver], strict=True)) for solver in solvers}
+
+
+def _load_all(arguments: Sequence[Any]) -> list[FinishedRun]:
     if len(arguments) == 1 and isinstance(arguments[0], Mapping):
         return _named_runs(arguments[0])
     if len(arguments) == 1 and isinstance(arguments[0], list | tuple):
@@ -170,7 +226,9 @@ def _from_model(model: Any, name: str) -> FinishedRun:
     if data_path:
         options["--data.path"] = data_path
     gaps = dict(enumerate(results.traces.gaps.tolist()))
-    return FinishedRun(name, results=results.to_dict(), options=options, read_gaps=lambda: gaps)
+    return FinishedRun(
+        name, results=results.to_dict(), options=options, read_gaps=lambda: gaps, in_memory=results
+    )
 
 
 def _from_folder(folder: Path, name: str) -> FinishedRun:

@@ -16,6 +16,8 @@ from lit_linreg.errors import InputError
 CHECKPOINT = "model.ckpt"
 CONFIG = "config.yaml"
 RESULTS = "results.json"
+COEFFICIENTS_CSV = "coefficients.csv"
+COEFFICIENTS_PARQUET = "coefficients.parquet"
 EFFECTS = "effects.csv"
 FIGURES = "figures"
 LOCK = ".lock"
@@ -37,8 +39,14 @@ FIGURE_NAMES = (
     "ridge_path",
 )
 # Only some fits write these files.
-OPTIONAL_FILES = (EFFECTS, "influence.csv", *(f"{FIGURES}/{name}.png" for name in FIGURE_NAMES))
-_RESULT_FILES = (RESULTS, "model.json", "report.html", "coefficients.csv", *OPTIONAL_FILES)
+OPTIONAL_FILES = (
+    COEFFICIENTS_CSV,
+    COEFFICIENTS_PARQUET,
+    EFFECTS,
+    "influence.csv",
+    *(f"{FIGURES}/{name}.png" for name in FIGURE_NAMES),
+)
+_RESULT_FILES = (RESULTS, "model.json", "report.html", *OPTIONAL_FILES)
 _TEMPORARY = ".*.partial"
 # A run writes these files before it has results, and none of them is worth keeping by itself.
 _EARLY_FILES = (CONFIG, LOCK, UNFINISHED, "hparams.yaml", "events.out.tfevents.*", _TEMPORARY)

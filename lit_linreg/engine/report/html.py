@@ -32,10 +32,10 @@ from lit_linreg.engine.report.plain_language import (
     rounded,
 )
 from lit_linreg.engine.report.summary import (
-    IN_FILES,
     convergence_sentence,
     data_section,
     hardware_sentence,
+    in_files,
     score_section,
 )
 from lit_linreg.engine.terms.schema import MAX_TERMS, Schema
@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from lit_linreg.engine.results import Results
 
 MAX_TARGETS = 10
+MAX_WIDE_LINES = 100
 MAX_FIRST_SCREEN_WARNINGS = 3
 # The figures appear in this order, and the first two that exist come before the details.
 CAPTIONS = {
@@ -74,10 +75,9 @@ def write_report(folder: Path, results: Results, schema: Schema) -> None:
     title = f"A linear model of {listing(target_names, 3)}"
     targets = _shown_targets(results)
     scores = [score_section(results, target) for target in targets]
-    coefficients = [
-        coefficient_section(results, target, full_table=IN_FILES.coefficients, max_lines=MAX_TERMS)
-        for target in targets
-    ]
+    full_table = in_files(results).coefficients
+    max_lines = MAX_WIDE_LINES if schema.is_wide else MAX_TERMS
+    coefficients = [coefficient_section(results, each, full_table, max_lines) for each in targets]
     body = [
         f"<h1>{escape_html(title)}</h1>",
         f'<p class="quiet">{escape_html(_subtitle(source, results, schema))}</p>',

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lit_linreg.engine.report.coefficients import standardised_weights
+from lit_linreg.engine.report.coefficients import largest_terms, standardised_weights
 from lit_linreg.engine.report.markup import number
 from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.records import Metrics, QuantileMetrics
-from lit_linreg.engine.terms.formula import Levels, Number
+from lit_linreg.engine.terms.formula import Levels, Number, Vector
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.engine.terms.tensor_expressions import columns_in
 from lit_linreg.errors import counted
@@ -129,18 +129,17 @@ def describe_largest_effects(results: Results, schema: Schema) -> list[str]:
     p_values = results.analytic.weight_p
     if p_values is not None:
         sizes = np.where(p_values[0] < SIGNIFICANCE_LEVEL, sizes, 0)
-    group_of = {term: name for name, terms in schema.groups.items() for term in terms}
     logged_column_of = {f"log({name})": name for name in results.columns}
     sentences = []
-    for term in np.argsort(-sizes, kind="stable")[:MAX_EFFECTS].tolist():
+    for term in largest_terms(sizes, MAX_EFFECTS).tolist():
         if not sizes[term] > 0:
             break
         name = results.terms[term]
-        group = group_of[term]
+        group = next(name for name, terms in results.traces.groups.items() if term in terms)
         if name in logged_column_of:
             step = math.log(1.1)
             condition = f"{logged_column_of[name]} is higher by 10%"
-        elif name == group:
+        elif group not in schema.effective_formula.levels:
             step = _round_step(results.traces.x_mean[term], results.traces.x_spread[term])
             if results.columns.get(name) == "date":
                 condition = f"{name} is later by {rounded(step)} days"
@@ -183,7 +182,7 @@ def _terms_can_vary_alone(schema: Schema) -> bool:
     formula = schema.effective_formula
     factors = formula.factors
     columns = [name for factor in factors for name in columns_in(factor.value)]
-    has_no_basis = all(isinstance(factor, Number | Levels) for factor in factors)
+    has_no_basis = all(isinstance(factor, Number | Levels | Vector) for factor in factors)
     has_no_interaction = all(len(product) == 1 for product in formula.products)
     return has_no_basis and has_no_interaction and len(set(columns)) == len(columns)
 

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+# These repeat names from engine/stats, which cannot be imported without torch.
+BIAS = "(bias)"
 SPLITS = ("train", "val", "test")
 
 
@@ -26,7 +28,7 @@ def first_fault(results: dict[str, Any]) -> str | None:
     outline = Record(
         {
             "targets": ListOf(Text()),
-            "terms": ListOf(Text()),
+            "terms": Null() if "coefficients" in results else ListOf(Text()),
             "rows": Record(dict.fromkeys(SPLITS, Count()), others=Count()),
         }
     )
@@ -43,7 +45,9 @@ def _shape_of(results: dict[str, Any]) -> Shape:
     targets = len(results["targets"])
     names = ListOf(Text())
     by_target = ListOf(Nullable(Number()), length=targets)
-    by_term = ListOf(ListOf(Nullable(Number()), length=len(results["terms"])), length=targets)
+    by_term: Shape = Null()
+    if results["terms"] is not None:
+        by_term = ListOf(ListOf(Nullable(Number()), length=len(results["terms"])), length=targets)
     scores = Record(
         dict.fromkeys(("mse", "rmse", "mae", "r2"), by_target),
         optional=dict.fromkeys(("pinball", "below", "huber"), by_target),
@@ -53,13 +57,16 @@ def _shape_of(results: dict[str, Any]) -> Shape:
     fit_extras: dict[str, Shape] = {
         **{split: Nullable(scores) for split in SPLITS if split not in scored_splits},
         **dict.fromkeys(("weight_se", "weight_t"), Nullable(by_term)),
-        **dict.fromkeys(("bias_se", "bias_t", "scale"), Nullable(by_target)),
+        **dict.fromkeys(("bias_se", "bias_t", "scale", "duality_gap"), Nullable(by_target)),
         **dict.fromkeys(("adjusted_r2", "within_r2", "smearing"), Nullable(by_target)),
         "original_units": Nullable(Record({}, others=scores)),
-        "standard_errors": Nullable(Text()),
+        **dict.fromkeys(("standard_errors", "method"), Nullable(Text())),
     }
+    is_wide = "largest_terms" in results or results["terms"] is None
+    of_wide_fit = {"largest_terms": names, "term_counts": Record({}, others=Count())}
     return Record(
         {
+            **(of_wide_fit if is_wide else {}),
             "has_bias": Boolean(),
             "converged": Nullable(Boolean()),
             "analytic": Record(fit, optional=fit_extras),
@@ -85,6 +92,14 @@ class Text:
     def faults(self, value: Any, place: str) -> Iterator[str]:
         if not isinstance(value, str):
             yield f"{place} is not text"
+
+
+class Null:
+    """Null, in place of a list that is kept in another file."""
+
+    def faults(self, value: Any, place: str) -> Iterator[str]:
+        if value is not None:
+            yield f"{place} is not null"
 
 
 class Boolean:

@@ -13,7 +13,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from lit_linreg.engine.array_types import Floats
-from lit_linreg.engine.report.coefficients import coefficient_section
+from lit_linreg.engine.report.coefficients import (
+    LARGEST_TERMS,
+    MAX_LINES,
+    coefficient_section,
+    lists_weights,
+    wide_solver_sentence,
+)
+from lit_linreg.engine.report.folder import COEFFICIENTS_CSV, COEFFICIENTS_PARQUET, RESULTS
 from lit_linreg.engine.report.markup import (
     Grid,
     Paragraph,
@@ -25,6 +32,7 @@ from lit_linreg.engine.report.markup import (
 )
 from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.records import CrossValidation, Metrics, RanOn
+from lit_linreg.engine.terms.formula import list_widest
 from lit_linreg.errors import Note, counted, listing
 
 if TYPE_CHECKING:
@@ -55,13 +63,18 @@ class FullResults(NamedTuple):
     everything: str
 
 
-IN_FILES = FullResults(coefficients="coefficients.csv", everything="results.json")
 IN_MEMORY = FullResults(coefficients="results.to_frame()", everything="results.to_dict()")
+
+
+def in_files(results: Results) -> FullResults:
+    """Return the names of the files in which a saved run has its full results."""
+    coefficients = COEFFICIENTS_CSV if lists_weights(results) else COEFFICIENTS_PARQUET
+    return FullResults(coefficients=coefficients, everything=RESULTS)
 
 
 def summary(results: Results, saved: bool = False) -> str:
     """Return the summary of a fit as plain text. It refers to a run's files only if `saved`."""
-    return as_text(summary_sections(results, IN_FILES if saved else IN_MEMORY))
+    return as_text(summary_sections(results, in_files(results) if saved else IN_MEMORY))
 
 
 def summary_sections(results: Results, full: FullResults = IN_MEMORY) -> list[Section]:
@@ -70,8 +83,9 @@ def summary_sections(results: Results, full: FullResults = IN_MEMORY) -> list[Se
     if len(results.targets) > MAX_DETAILED_TARGETS:
         sections.append(_many_targets_section(results, full))
     else:
+        max_lines = LARGEST_TERMS if results.traces.is_wide else MAX_LINES
         for target in range(len(results.targets)):
-            sections.append(coefficient_section(results, target, full_table=full.coefficients))
+            sections.append(coefficient_section(results, target, full.coefficients, max_lines))
             sections.append(score_section(results, target))
     # The note that SGD has not converged is held back for the last line.
     closing = note_paragraphs(note for note in results.notes if note.code != "not_converged")
@@ -105,6 +119,9 @@ def data_section(results: Results) -> Section:
     made = [with_reference(name) for name in references if results.columns.get(name) != "label"]
     if made:
         lines.append(f"Labels made by the formula: {listing(made, MAX_LISTED_COLUMNS)}.")
+    if results.traces.is_wide and len(results.traces.groups) > 1:
+        widths = {name: len(terms) for name, terms in results.traces.groups.items()}
+        lines.append(f"The most terms: {list_widest(widths)}.")
     if results.absorbed:
         shown = [f"{name} ({counted(count, 'level')})" for name, count in results.absorbed.items()]
         lines.append(f"Absorbed: {listing(shown)}.")
@@ -222,6 +239,9 @@ def _many_targets_section(results: Results, full: FullResults) -> Section:
     if len(r2):
         spread = f"median {np.median(r2):z.4f}, from {r2.min():z.4f} to {r2.max():z.4f}"
         sentences.append(f"R2 on the {split} rows: {spread}.")
+    duality_gap = results.analytic.duality_gap
+    if results.traces.is_wide and duality_gap is not None:
+        sentences.append(wide_solver_sentence(results, duality_gap.max()))
     sentences.append(f"The coefficients are in {full.coefficients}.")
     if any(test.factor is None for test in results.analytic.tests):
         sentences.append(f"The tests are in {full.everything}.")

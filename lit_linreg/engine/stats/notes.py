@@ -9,7 +9,7 @@ from itertools import compress
 
 from torch import Tensor
 
-from lit_linreg.engine.solvers.problem import Problem, ReferenceSolution
+from lit_linreg.engine.solvers.problem import PenaltyPath, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.robust.solve import negligible_residual
 from lit_linreg.engine.stats.inference.aliased import collinear_notes
 from lit_linreg.engine.terms.schema import MAX_TERMS, Schema
@@ -117,6 +117,8 @@ def _few_digits_notes(problem: Problem, analytic: ReferenceSolution) -> list[Not
 def _alpha_at_edge_notes(problem: Problem, schema: Schema) -> list[Note]:
     if problem.path is None:
         return []
+    if schema.is_wide:
+        return _wide_alpha_at_edge_notes(problem.path, alpha=float(problem.ridge[0]))
     penalty = "lasso" if problem.lasso.any() else "ridge"
     alphas = problem.lasso if problem.lasso.any() else problem.ridge
     at_smallest, at_largest = problem.path.at_edge
@@ -136,6 +138,20 @@ def _alpha_at_edge_notes(problem: Problem, schema: Schema) -> list[Note]:
     return notes
 
 
+def _wide_alpha_at_edge_notes(path: PenaltyPath, alpha: float) -> list[Note]:
+    """Return a note if the search for the one alpha of all targets ended before the error rose."""
+    at_smallest, at_largest = path.at_edge
+    if at_smallest.any():
+        finding = (
+            f"the smallest that was tried ({alpha:.3g}): a stronger penalty predicts no better"
+        )
+    elif at_largest.any():
+        finding = f"the largest that was tried ({alpha:.3g}): the features seem to predict nothing"
+    else:
+        return []
+    return [Note("ridge_at_edge", f"The best ridge is {finding}.")]
+
+
 def _duality_gap_notes(analytic: ReferenceSolution, schema: Schema) -> list[Note]:
     if analytic.duality_gap is None:
         return []
@@ -153,7 +169,7 @@ def _duality_gap_notes(analytic: ReferenceSolution, schema: Schema) -> list[Note
         )
     message = (
         f"The analytic solution for {names} is not proven to be the best: its duality gap is "
-        f"{float(analytic.duality_gap.max()):.1e}, where {wanted:.0e} is wanted. {cause}"
+        f"{float(analytic.duality_gap[~is_proven].max()):.1e}, where {wanted:.0e} is wanted. {cause}"
     )
     return [Note("not_certified", message)]
 

@@ -87,14 +87,14 @@ class PenaltyTrace:
         weights: (alphas, terms) The weights at each strength.
         scores: (alphas,) The error that each strength is expected to have on new rows.
         criterion: The name of the method that estimated those errors.
-        terms: The indices of the terms in `weights`, if it has only some of them.
+        terms: The indices of the terms in `weights`. A wide fit keeps the paths of only a few.
     """
 
     alphas: Floats
     weights: Floats
     scores: Floats
     criterion: str
-    terms: NDArray[np.int64] | None = None
+    terms: NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -134,6 +134,7 @@ class Traces:
             column. A model with absorbed effects has none.
         influence: The influence of every training row, if the user asked for it. Only rank 0 has
             it.
+        is_wide: Whether the fit has too many terms for a dense solve, and so to go through them all.
     """
 
     train: Sample
@@ -149,6 +150,7 @@ class Traces:
     originals: list[str | None]
     curve: Curve | None = None
     influence: InfluenceTable | None = None
+    is_wide: bool = False
 
 
 def make_traces(
@@ -176,6 +178,7 @@ def make_traces(
         originals=[None if original is None else original.name for original in schema.originals],
         curve=_curve(schema, samples, analytic, model),
         influence=influence,
+        is_wide=schema.is_wide,
     )
 
 
@@ -196,7 +199,7 @@ def _penalty_trace(problem: Problem) -> PenaltyTrace | None:
         weights=path.weights.numpy(),
         scores=path.scores.numpy(),
         criterion=path.criterion,
-        terms=None if path.terms is None else path.terms.numpy(),
+        terms=np.arange(path.weights.shape[1]) if path.terms is None else path.terms.numpy(),
     )
 
 

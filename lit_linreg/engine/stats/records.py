@@ -4,6 +4,7 @@ Their field names are those of results.json, and their values are in the data's 
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from lit_linreg.engine.array_types import Floats
+from lit_linreg.engine.terms.term_names import TermNames
 
 # The name of the bias wherever it is listed among the terms.
 BIAS = "(bias)"
@@ -165,7 +167,8 @@ class AnalyticResult(Scored):
 
     Attributes:
         method: The algorithm that found the solution, such as `cholesky` or `qr+refinement`.
-        condition_number: The condition number of the centred and scaled terms. A lasso has NaN.
+        condition_number: The condition number of the centred and scaled terms. A lasso and a wide
+            fit have NaN.
         digits: About how many digits of the worst coefficient can be relied on. It is NaN for the
             iterative solvers.
         standard_errors: The kind of standard error. For a robust loss it is `sandwich` or
@@ -185,7 +188,8 @@ class AnalyticResult(Scored):
         f_p: (targets,) The p-value of that F.
         duality_gap: (targets,) For an iterative solver, a proven bound on how far its objective is
             above the minimum, as a fraction of the baseline's objective.
-        passes: How many times the solver of a robust loss read the rows, for the slowest target.
+        passes: How many times the solver of a robust loss or a wide fit read the rows, for the
+            slowest target.
         scale: (targets,) The scale of the residuals, which Huber's loss fits with the weights.
         tests: The F tests of the user's hypotheses, and then of each factor with several terms.
         vif: (terms,) The variance inflation factors.
@@ -320,26 +324,29 @@ class RanOn:
 # ---- As JSON
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, omitted: Collection[str] = ()) -> Any:
     """Convert a value to the dicts, lists and scalars of JSON, with None for NaN and infinity.
 
     A dataclass becomes a dict of its fields. A field's metadata can leave it out with
-    `{"json": False}`, or merge its own fields into that dict with `{"json": "inline"}`.
+    `{"json": False}`, or merge its own fields into that dict with `{"json": "inline"}`. The fields
+    that are named in `omitted` become None, and so do those of the dataclasses in its fields.
     """
     if is_dataclass(value):
         record: dict[str, Any] = {}
         for member in fields(value):
             placement = member.metadata.get("json", True)
-            if placement == "inline":
+            if member.name in omitted:
+                record[member.name] = None
+            elif placement == "inline":
                 record |= plain(getattr(value, member.name))
             elif placement:
-                record[member.name] = plain(getattr(value, member.name))
+                record[member.name] = plain(getattr(value, member.name), omitted)
         return record
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):
         return plain(value.tolist())
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | TermNames):
         return [plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None

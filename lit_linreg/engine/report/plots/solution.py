@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from lit_linreg.engine.report.coefficients import (
     collapsed_factors,
+    largest_terms,
     ranked_terms,
     standardised_weights,
 )
@@ -65,9 +66,12 @@ def coefficients(axes: Axes, results: Results) -> None:
 def _terms_to_plot(results: Results) -> NDArray[np.intp]:
     """Return the indices of the terms to plot, with the largest standardised weight first.
 
-    If there are too many, the levels of the longest factors are the first to be left out.
+    If there are too many, the levels of the longest factors are the first to be left out, unless
+    the fit is wide.
     """
     weights = standardised_weights(results, target=0)
+    if results.traces.is_wide:
+        return largest_terms(weights, MAX_PLOTTED_TERMS)
     terms = ranked_terms(results, target=0, collapsed=collapsed_factors(results, MAX_PLOTTED_TERMS))
     if results.lasso.any() and weights.any():
         terms = terms[weights[terms] != 0]
@@ -81,12 +85,12 @@ def penalty_path(axes: Axes, results: Results) -> None:
     assert path is not None
     is_lasso = results.lasso.any()
     alpha = results.lasso[0] if is_lasso else results.ridge[0]
-    weights = path.weights * results.traces.x_spread  # (alphas, terms)
+    weights = path.weights * results.traces.x_spread[path.terms]  # (alphas, terms)
     largest_first = np.argsort(-np.abs(weights).max(0))
     for rank, term in enumerate(largest_first[:MAX_PLOTTED_TERMS]):
         if rank < MAX_NAMED_PATHS:
             # Without the space, the legend would leave out a name that starts with an underscore.
-            label = f" {shorten(results.terms[term], 20)}"
+            label = f" {shorten(results.terms[path.terms[term]], 20)}"
             axes.semilogx(path.alphas, weights[:, term], label=label)
         else:
             axes.semilogx(path.alphas, weights[:, term], color="0.8", lw=0.8, zorder=1)
