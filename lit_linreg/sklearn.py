@@ -24,6 +24,8 @@ from lit_linreg.errors import InputError, alternatives, python_errors, warn_of
 # SGD's tolerance for least squares and ridge. It is tighter than the model's default, because
 # scikit-learn's users compare predictions to 1e-7.
 SGD_TOLERANCE = 1e-9
+# scikit-learn can check the values of these formats, and converts any other to the first.
+SPARSE_FORMATS = ("csr", "csc", "coo")
 
 
 class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -31,7 +33,8 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
 
     Args:
         solver: `analytic`, or `sgd` to train with Lightning.
-        ridge: The `alpha` of scikit-learn's `Ridge`, or `auto` to choose one for each target.
+        ridge: The `alpha` of scikit-learn's `Ridge`, or `auto` to choose one for each target. Past
+            5,000 features it is needed, and `auto` chooses one for all the targets.
         fit_intercept: Whether to fit an intercept.
         standardize_penalty: Whether to penalise standardised coefficients, so that the features'
             units do not matter. `auto` does so if there is a lasso.
@@ -87,8 +90,8 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
     ) -> Self:
         """Fit `y`, which is (rows,) or (rows, targets), on the features `X`, and return self.
 
-        `sample_weight` gives each row a weight. `cluster` gives each row a group id, and goes with
-        `standard_errors="cluster"`.
+        `X` may be sparse. `sample_weight` gives each row a weight. `cluster` gives each row a group
+        id, and goes with `standard_errors="cluster"`.
         """
         self._check_options(has_clusters=cluster is not None)
         objective = Objective(
@@ -99,7 +102,9 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
             loss=self.loss,
             quantile=self.quantile,
         )
-        x, targets = validate_data(self, X, y, multi_output=True, y_numeric=True)
+        x, targets = validate_data(
+            self, X, y, accept_sparse=SPARSE_FORMATS, multi_output=True, y_numeric=True
+        )
         if sample_weight is not None:
             sample_weight = _check_sample_weight(sample_weight, x, dtype=np.float64)
         data = Matrices.of(x, targets, sample_weight, cluster)
@@ -112,6 +117,8 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
             fit = analytic.fit
         elif self.lasso == "auto":
             fit = self._train_each_target(data, objective, problem.lasso.tolist())
+        elif data.schema.is_wide:  # The model would hold out other rows to choose an alpha.
+            fit = self._train(data, replace(objective, ridge=float(problem.ridge[0])))
         else:
             fit = self._train(data, objective)
         errors = self._standard_errors(data, solved)
@@ -132,8 +139,14 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
     def predict(self, X: ArrayLike) -> NDArray[np.float64]:
         """Return the predictions for `X`: (rows,), or (rows, targets) after a fit to a 2-D y."""
         check_is_fitted(self)
-        predicted: NDArray[np.float64] = validate_data(self, X, reset=False) @ self.coef_.T
-        return predicted + self.intercept_  # type: ignore[no-any-return]
+        x = validate_data(self, X, accept_sparse=SPARSE_FORMATS, reset=False)
+        predicted: NDArray[np.float64] = x @ self.coef_.T + self.intercept_
+        return predicted
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
     def _check_options(self, has_clusters: bool) -> None:
         if self.solver not in ("analytic", "sgd"):

@@ -23,7 +23,9 @@ from torch import Tensor, nn
 
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.engine.linalg.ranks import raise_on_all_ranks
+from lit_linreg.engine.linalg.sparse_input import is_sparse_input
 from lit_linreg.engine.tables.split import SplitName
+from lit_linreg.errors import InputError
 
 T = TypeVar("T")
 
@@ -133,6 +135,11 @@ class BatchHooks:
 
     def _are_row_wise(self, batches: Iterable[Any], stage: SplitName) -> bool:
         def is_row_wise(batch: Any) -> bool:
+            if any(map(is_sparse_input, _leaves(batch))):
+                raise InputError(
+                    f"A fit cannot follow what {self.name} does to sparse batches. Remove the "
+                    "hook, and change the rows before the fit."
+                )
             whole = self._try_run(batch, stage)
             if whole is None or not agree(self._try_run(batch, stage), whole):
                 return False

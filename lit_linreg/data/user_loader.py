@@ -19,12 +19,15 @@ from torch.utils.data import (
 )
 
 from lit_linreg.data.batch_hooks import same_random_state
+from lit_linreg.engine.linalg.conversion import as_block
 from lit_linreg.engine.linalg.ranks import Ranks, raise_on_all_ranks
-from lit_linreg.engine.linalg.rows import Batch, Rows
+from lit_linreg.engine.linalg.rows import WIDE_BLOCK_ENTRIES, Batch, Rows, join
+from lit_linreg.engine.linalg.sparse import entries_of, is_sparse
+from lit_linreg.engine.linalg.sparse_input import is_sparse_input
 from lit_linreg.engine.store.dataset import Dataset, SplitBlocks
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.split import SplitName
-from lit_linreg.engine.terms.schema import Schema
+from lit_linreg.engine.terms.schema import Schema, check_size
 from lit_linreg.errors import InputError
 
 # Makes one pass over a split's loader, and yields its batches as the steps get them.
@@ -36,18 +39,24 @@ def _as_it_is(loader: Iterable[Any], split: SplitName) -> Iterable[Any]:
 
 
 def dataset_from_loaders(
-    name: str, train_loader: Any, val_loader: Any, ranks: Ranks, through: Reading = _as_it_is
+    name: str,
+    train_loader: Any,
+    val_loader: Any,
+    ranks: Ranks,
+    through: Reading = _as_it_is,
+    allows_wide: bool = True,
 ) -> Dataset:
     """Return the rows of a user's loaders as a `Dataset`. Every rank must call this.
 
     `name` is what reports call the data, and `val_loader` may be None. Every pass goes `through`
     any batch hooks. The first batch gives the number of features and targets, and one pass over
-    each loader counts its rows.
+    each loader counts its rows. `allows_wide` is the model's `Objective.allows_wide`.
     """
     with raise_on_all_ranks(ranks):
         check_rereadable(train_loader)
         raw_batch = _first_batch(through(train_loader, "train"))
         first = as_batch(raw_batch)
+        check_size({"x": first.x.shape[1]}, allows_wide)
         schema = Schema.numbered(first.x.shape[1], first.y.shape[1])
     loaders: dict[SplitName, Any] = {"train": train_loader}
     if val_loader is not None and val_loader != []:
@@ -94,7 +103,8 @@ def check_rereadable(loader: Any) -> None:
 def as_batch(batch: Any) -> Batch:
     """Return a user's (x, y) or (x, y, weight), or a `Batch`, as a `Batch` of float64 matrices.
 
-    An x or y of shape (rows,) becomes one column, of shape (rows, 1).
+    An x or y of shape (rows,) becomes one column, of shape (rows, 1). A sparse x stays sparse only
+    if it is wide.
     """
     if isinstance(batch, Batch):
         if _is_matrix(batch.x) and _is_matrix(batch.y):
@@ -105,7 +115,7 @@ def as_batch(batch: Any) -> Batch:
     is_sequence = isinstance(batch, tuple | list) and len(batch) in (2, 3)
     if not is_sequence or not all(isinstance(part, Tensor) and part.ndim for part in batch):
         raise InputError("A batch must be tensors (x, y) or (x, y, weight), with rows first.")
-    x = _as_columns(batch[0])
+    x = as_block(batch[0]) if is_sparse_input(batch[0]) else _as_columns(batch[0])
     y = _as_columns(batch[1])
     weight = batch[2].double().flatten() if len(batch) == 3 else None
     has_same_rows = len(y) == len(x) and (weight is None or len(weight) == len(x))
@@ -132,11 +142,12 @@ def count_all_rows(rows: Rows) -> int:
 
 
 def _is_matrix(values: Tensor) -> bool:
-    return values.ndim == 2 and values.dtype == torch.float64
+    has_our_layout = values.layout in (torch.strided, torch.sparse_csr)
+    return has_our_layout and values.ndim == 2 and values.dtype == torch.float64
 
 
 def _as_columns(values: Tensor) -> Tensor:
-    values = values.double()
+    values = values.to_dense().double()
     return values[:, None] if values.ndim == 1 else values
 
 
@@ -168,8 +179,8 @@ def _each_row_once(
     elif _is_not_sharded_yet(loader):
         ranks = Ranks(device=ranks.device)  # Every rank has all the rows, and sums them alone.
     return Rows(
-        read=lambda: _read_blocks(through(loader, split), ranks),
-        terms=len(schema.terms),
+        read=lambda: _join_sparse(_read_blocks(through(loader, split), ranks)),
+        terms=schema.width,
         targets=len(schema.targets),
         ranks=ranks,
     )
@@ -206,3 +217,21 @@ def _read_blocks(loader: Iterable[Any], ranks: Ranks) -> Iterator[Batch]:
             block = block._replace(row=positions * ranks.size + ranks.rank)
             seen += len(positions)
             yield without_weightless_rows(block)
+
+
+def _join_sparse(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Join sparse batches into blocks, because a product takes time for each term of each block."""
+    waiting: list[Batch] = []
+    entries = 0
+    for batch in batches:
+        if not is_sparse(batch.x):
+            yield batch
+            continue
+        waiting.append(batch)
+        entries += entries_of(batch.x)
+        if entries >= WIDE_BLOCK_ENTRIES:
+            yield join(waiting)
+            waiting = []
+            entries = 0
+    if waiting:
+        yield join(waiting)

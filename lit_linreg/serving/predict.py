@@ -19,11 +19,13 @@ import torch
 from torch import Tensor, nn
 
 from lit_linreg.data.table import Table
-from lit_linreg.engine.linalg.conversion import column_names
+from lit_linreg.engine.linalg.conversion import as_block, column_names
 from lit_linreg.engine.linalg.rows import Batch, zeros
+from lit_linreg.engine.linalg.sparse import is_sparse
+from lit_linreg.engine.linalg.sparse_input import as_csr, is_sparse_input
 from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.diagnostics.extrapolation import SupportCheck
-from lit_linreg.engine.store.batches import Query
+from lit_linreg.engine.store.batches import Query, array_queries
 from lit_linreg.engine.tables.cells.text import decoded
 from lit_linreg.engine.terms.schema import Schema, numbered, with_fills, without_fills
 from lit_linreg.errors import (
@@ -77,7 +79,8 @@ def as_query(batch: Any) -> Query:
         return batch
     parts = batch if isinstance(batch, tuple | list) else [batch]
     has_weight = len(parts) == 3 and isinstance(parts[2], Tensor)
-    return Query(x=parts[0], weight=parts[2].double().flatten() if has_weight else None, kept={})
+    x = as_block(parts[0]) if is_sparse_input(parts[0]) else parts[0]
+    return Query(x=x, weight=parts[2].double().flatten() if has_weight else None, kept={})
 
 
 def as_features(x: Any, schema: Schema, layer: nn.Linear) -> Tensor:
@@ -85,7 +88,9 @@ def as_features(x: Any, schema: Schema, layer: nn.Linear) -> Tensor:
 
     The shape is checked, because broadcasting would accept a wrong one and give a wrong answer.
     """
-    if not isinstance(x, Tensor):
+    if is_sparse_input(x):
+        x = _sparse_features(x)
+    elif not isinstance(x, Tensor):
         schema.check_order(column_names(x))
         x = torch.as_tensor(np.array(x))
     if x.is_complex():
@@ -97,6 +102,14 @@ def as_features(x: Any, schema: Schema, layer: nn.Linear) -> Tensor:
         raise InputError(f"The model takes rows of {terms} terms, not shape {tuple(x.shape)}.")
     features: Tensor = x.to(layer.weight.device, torch.float64)
     return features
+
+
+def _sparse_features(x: Any) -> Tensor:
+    """Return sparse rows as a CSR tensor, or a sparse vector as a dense one."""
+    if isinstance(x, Tensor) and is_sparse(x) and x.ndim == 2 and x.dtype == torch.float64:
+        return x  # Training steps come this way, and must not wait for a check.
+    matrix = as_csr(x, "x")
+    return matrix.to_dense().flatten() if x.ndim == 1 else matrix
 
 
 # ---- The table of predictions
@@ -239,7 +252,10 @@ def _queries(
             raise InputError(
                 f"{min(options)}= is for a table with named columns, not for an array."
             )
-        return [as_query(_array_of_terms(model, data))], notes
+        x = _array_of_terms(model, data)
+        if not len(x):
+            return [as_query(zeros(0, x.shape[1]))], notes
+        return (array_queries(x, x.device) if is_sparse(x) else [as_query(x)]), notes
     model.fitted_hooks.check_width(model.fitted_schema)
     options = dict(options)
     keep = options.pop("keep", None)
@@ -267,20 +283,21 @@ def _is_matched_by_position(data: Any, schema: Schema) -> bool:
     That holds for an array. It also holds for a frame if the model was fitted on arrays, so that
     its terms are just numbered, and the frame has no columns of those names.
     """
-    if isinstance(data, np.ndarray | Tensor | list | tuple | pd.Series):
+    if isinstance(data, np.ndarray | Tensor | list | tuple | pd.Series) or is_sparse_input(data):
         return True
-    has_made_up_names = schema.terms == numbered("x", len(schema.terms))
     return (
-        has_made_up_names
+        isinstance(data, pd.DataFrame)
         and not schema.absorbed
-        and isinstance(data, pd.DataFrame)
+        and schema.terms == numbered("x", schema.width)
         and not set(schema.terms) <= set(data.columns)
     )
 
 
 def _array_of_terms(model: LinearRegression, data: Any) -> Tensor:
     schema = model.fitted_schema
-    if schema.absorbed or schema.terms != [column.name for column in schema.columns]:
+    is_wide_array = schema.is_wide and schema.formula is None and not schema.labels
+    names = [column.name for column in schema.columns]
+    if schema.absorbed or not (is_wide_array or schema.terms == names):
         raise InputError(
             "This model makes its terms from named columns, so it needs a frame or a path. For an "
             "array of the terms themselves, call model(x)."
@@ -295,7 +312,7 @@ def _array_of_terms(model: LinearRegression, data: Any) -> Tensor:
         raise InputError("The rows of an array to predict must have the same length.") from None
     if x.ndim != 2:
         raise InputError(f"An array to predict is rows x features, not shape {tuple(x.shape)}.")
-    return x.to_dense()
+    return x
 
 
 def _indexed_like(data: Any, frame: pd.DataFrame) -> pd.DataFrame:

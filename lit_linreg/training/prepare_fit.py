@@ -31,18 +31,24 @@ def load_dataset(trainer: Trainer, options: Options) -> Dataset:
         data = _load_our_rows(trainer, source, options)
         check_problem_size(data, options)
     else:
-        data = _load_users_rows(trainer, source)
+        data = _load_users_rows(trainer, source, options)
     check_wide_fit(data, options)
     return data
 
 
-def _load_users_rows(trainer: Trainer, source: object) -> Dataset:
+def _load_users_rows(trainer: Trainer, source: object, options: Options) -> Dataset:
     train_loader, val_loader = lightning_internals.fit_loaders(trainer)
     check_one_loader(train_loader)
     check_one_loader(val_loader)
     if name_hooks(trainer, source):
         return hook_users_loaders(trainer, source, train_loader, val_loader)
-    return dataset_from_loaders(type(source).__name__, train_loader, val_loader, ranks_of(trainer))
+    return dataset_from_loaders(
+        type(source).__name__,
+        train_loader,
+        val_loader,
+        ranks_of(trainer),
+        allows_wide=options.objective.allows_wide,
+    )
 
 
 def _load_our_rows(trainer: Trainer, source: RowData, options: Options) -> Dataset:

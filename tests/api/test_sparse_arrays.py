@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
+from torch.utils.data import DataLoader
 
 import lit_linreg
 from lit_linreg.engine.linalg.conversion import as_matrix
 from lit_linreg.errors import InputError
+from lit_linreg.sklearn import LitRegressor
+from lit_linreg.training.quiet import bare_trainer, quiet
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
 
@@ -106,3 +109,61 @@ def test_what_cannot_be_fitted_is_refused(function):
     x.indices[5] = WIDE
     with pytest.raises(InputError, match="not a well-formed sparse matrix"):
         function(x, y, ridge=1.0)
+
+
+@pytest.mark.parametrize("width", [12, WIDE])
+def test_a_model_takes_sparse_rows(width):
+    x, y = sparse_data(50, width)
+    model = lit_linreg.fit(x, y, ridge=1.0)
+    weight, bias = direct_ridge(x, y, alpha=1.0)
+    expected = pytest.approx(x @ weight + bias, abs=1e-6)
+    for form in ("csc", "untidy", "torch coo", "torch csr"):
+        assert model(FORMS[form](x)).detach().numpy()[:, 0] == expected
+        assert model.predict(FORMS[form](x))["predicted_y"].to_numpy() == expected
+    assert model.predict(x.toarray())["predicted_y"].to_numpy() == expected
+    assert len(model.predict(x[:0])) == 0
+    with quiet():
+        trainer = bare_trainer(accelerator="cpu")
+        data = lit_linreg.Arrays(x, y)
+        assert torch.cat(trainer.predict(model, data)).numpy()[:, 0] == expected
+        data.all_rows = True
+        (scores,) = trainer.test(model, data, verbose=False)
+    assert scores["test/mse"] == pytest.approx(np.mean((x @ weight + bias - y) ** 2), rel=1e-5)
+    with pytest.raises(InputError, match=f"rows of {width} terms"):
+        model.predict(x[:, 1:])
+
+
+@pytest.mark.parametrize(("width", "solver"), [(12, "sgd"), (WIDE, "analytic"), (WIDE, "sgd")])
+def test_a_users_loader_may_yield_sparse_batches(width, solver):
+    x, y = sparse_data(64, width)
+
+    def collate(rows):
+        return FORMS["torch coo"](x[rows]), torch.tensor(y[rows])
+
+    loader = DataLoader(range(64), batch_size=32, collate_fn=collate)
+    model = lit_linreg.LinearRegression(solver, ridge=3.0)
+    with quiet():
+        trainer = bare_trainer(accelerator="cpu", max_epochs=100)
+        trainer.fit(model, loader)
+        predicted = torch.cat(trainer.predict(model, loader))
+    weight, bias = direct_ridge(x, y, alpha=3.0)
+    assert predicted.numpy()[:, 0] == pytest.approx(x @ weight + bias, abs=1e-4)
+
+
+def test_a_batch_hook_on_sparse_batches_is_refused():
+    class Doubled(lit_linreg.LinearRegression):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch._replace(y=2 * batch.y)
+
+    with quiet(), pytest.raises(InputError, match="on_after_batch_transfer does to sparse"):
+        bare_trainer().fit(Doubled(ridge=1.0), lit_linreg.Arrays(*sparse_data(40, WIDE)))
+
+
+@pytest.mark.filterwarnings("ignore:The best ridge")
+@pytest.mark.parametrize("solver", ["analytic", "sgd"])
+def test_the_estimator_takes_wide_rows_and_chooses_alpha(solver):
+    x, y = sparse_data(100, WIDE)
+    estimator = LitRegressor(solver, ridge="auto").fit(sp.lil_matrix(x), y)
+    weight, bias = direct_ridge(x, y, alpha=estimator.ridge_)
+    assert estimator.predict(x) == pytest.approx(x @ weight + bias, abs=1e-6)
+    assert np.isnan(estimator.coef_se_).all()

@@ -55,6 +55,12 @@ def densified(matrix: Matrix) -> Matrix:
     return matrix.to_dense() if isinstance(matrix, Tensor) and is_sparse(matrix) else matrix
 
 
+def as_block(x: Values) -> Tensor:
+    """Return one batch's features in float64. Sparse ones stay sparse only if they are wide."""
+    matrix = as_matrix(x, "x")
+    return as_float64(matrix if matrix.shape[1] > MAX_DENSE_TERMS else densified(matrix))
+
+
 def float64_blocks(matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
     """Yield the matrix in float64 blocks of an efficient size, each with the slice of its rows.
 
