@@ -99,6 +99,11 @@ def check_wide_fit(data: Dataset, options: Options) -> None:
             f"--data.folds takes at most {MAX_TERMS:,} terms. Hold rows out with "
             "--data.test_fraction or --data.val_fraction."
         )
+    if data.provenance.clusters:
+        raise InputError(
+            f"--data.cluster is for standard errors, and a fit of over {MAX_TERMS:,} terms has "
+            "none. To hold out whole groups, use --data.split group with --data.split_by."
+        )
 
 
 # ---- The options of AnalyticSolution
@@ -156,7 +161,16 @@ def check_analytic_options(
 
 
 def check_analytic_data(data: Dataset, standard_errors: KindOption, influence: str | bool) -> None:
-    """Refuse clustered errors for data with no group ids, and influence for unnumbered rows."""
+    """Refuse the statistics that this data cannot have.
+
+    Those are standard errors for a wide fit, clustered errors for data with no group ids, and
+    influence for unnumbered rows.
+    """
+    if standard_errors != "auto" and data.schema.is_wide:
+        raise InputError(
+            f"--analytic.standard_errors {standard_errors} cannot be met: a fit of over "
+            f"{MAX_TERMS:,} terms has no standard errors."
+        )
     needs_clusters = standard_errors != "auto" and KINDS[standard_errors].needs_clusters
     if needs_clusters and not data.provenance.clusters:
         raise InputError(

@@ -117,8 +117,8 @@ def wide_solver_sentence(results: Results, duality_gap: float) -> str:
     """Name the method that solved a wide fit, and the bound that it proved."""
     fit = results.analytic
     method = fit.method.replace("_", " ")
-    passes = f" in {fit.passes:,} passes over the rows" if fit.passes and fit.passes > 1 else ""
-    return f"Solved by the {method} method{passes}, with duality gap {duality_gap:.0e}."
+    passes = f", {fit.passes:,} passes" if fit.passes and fit.passes > 1 else ""
+    return f"Solver: {method}{passes}. Duality gap {duality_gap:.0e}."
 
 
 def _one_hot_factors(results: Results) -> dict[str, range]:

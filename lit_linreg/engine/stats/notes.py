@@ -142,14 +142,16 @@ def _wide_alpha_at_edge_notes(path: PenaltyPath, alpha: float) -> list[Note]:
     """Return a note if the search for the one alpha of all targets ended before the error rose."""
     at_smallest, at_largest = path.at_edge
     if at_smallest.any():
-        finding = (
-            f"the smallest that was tried ({alpha:.3g}): a stronger penalty predicts no better"
-        )
+        edge = "smallest"
+        meaning = "a smaller --model.ridge may predict better"
     elif at_largest.any():
-        finding = f"the largest that was tried ({alpha:.3g}): the features seem to predict nothing"
+        # The error is also flat there if a few strong terms predict well, and only the rest do not.
+        edge = "largest"
+        meaning = "most of the terms, or all of them, seem to predict nothing"
     else:
         return []
-    return [Note("ridge_at_edge", f"The best ridge is {finding}.")]
+    message = f"The best ridge is the {edge} that was tried ({alpha:.3g}): {meaning}."
+    return [Note("ridge_at_edge", message)]
 
 
 def _duality_gap_notes(analytic: ReferenceSolution, schema: Schema) -> list[Note]:
@@ -160,6 +162,7 @@ def _duality_gap_notes(analytic: ReferenceSolution, schema: Schema) -> list[Note
     names = _list_names(schema.targets, ~is_proven)
     if not names:
         return []
+    gap = float(analytic.duality_gap[~is_proven].max())
     cause = "Nearly collinear terms are the usual cause."
     if analytic.wanted_gap is not None:
         wanted = float(analytic.wanted_gap[~is_proven].min())
@@ -169,7 +172,7 @@ def _duality_gap_notes(analytic: ReferenceSolution, schema: Schema) -> list[Note
         )
     message = (
         f"The analytic solution for {names} is not proven to be the best: its duality gap is "
-        f"{float(analytic.duality_gap[~is_proven].max()):.1e}, where {wanted:.0e} is wanted. {cause}"
+        f"{gap:.1e}, where {wanted:.0e} is wanted. {cause}"
     )
     return [Note("not_certified", message)]
 

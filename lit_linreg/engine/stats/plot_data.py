@@ -134,7 +134,7 @@ class Traces:
             column. A model with absorbed effects has none.
         influence: The influence of every training row, if the user asked for it. Only rank 0 has
             it.
-        is_wide: Whether the fit has too many terms for a dense solve, and so to go through them all.
+        is_wide: Whether the fit is wide. Reports then show only its largest terms.
     """
 
     train: Sample

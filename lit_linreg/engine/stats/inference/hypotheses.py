@@ -61,6 +61,8 @@ def parse_hypotheses(text: str, schema: Schema, bias: bool) -> list[Hypothesis]:
 
     The text may name the terms of `schema`, and also the bias if `bias` is true.
     """
+    if not text:  # The parser lists every term, and there may be millions.
+        return []
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"--analytic.test takes at most {MAX_CHARACTERS:,} characters.")
     with np.errstate(all="ignore"):  # A result that is not finite is refused afterwards.
