@@ -108,7 +108,7 @@ class SolvedArrays:
 def solve_arrays(data: Matrices, objective: Objective) -> SolvedArrays:
     """Minimise the objective on all rows of `data`. Both `solve` and `LitRegressor` call this."""
     problem = problem_of(data, objective)
-    analytic = solve_reference(problem, data.rows())
+    analytic = solve_reference(problem, data.rows(), counts_digits=False)
     notes = python_notes(problem_notes(problem, analytic, data.schema))
     return SolvedArrays(problem=problem, analytic=analytic, notes=notes)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lit_linreg.engine.solvers.losses import LOSSES, LossName, make_loss
-from lit_linreg.engine.solvers.solve import SOLVERS
+from lit_linreg.engine.solvers.solve import ROBUST_SOLVERS
 from tests.support import close
 
 RESIDUALS = torch.linspace(-5, 5, 40, dtype=torch.float64)
@@ -16,7 +16,7 @@ SCALE = torch.tensor(0.7, dtype=torch.float64)
 def test_every_loss_has_its_name_and_a_solver():
     assert tuple(LOSSES) == get_args(LossName)
     assert [loss.name for loss in LOSSES.values()] == list(LOSSES)
-    assert set(SOLVERS) == set(LOSSES.values())
+    assert set(ROBUST_SOLVERS) == {loss for loss in LOSSES.values() if not loss.is_quadratic}
 
 
 @pytest.mark.parametrize("name", LOSSES)

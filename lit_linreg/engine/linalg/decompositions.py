@@ -1,5 +1,7 @@
 """Matrix decompositions: QR, solving with its upper triangular factor R, and a careful SVD."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -55,11 +57,25 @@ def condition_number(factor: Tensor) -> float:
     if not len(factor):
         return 1.0
     scaled = factor / norms(factor)
-    largest = probes(len(factor), 2)
+    return condition_from_gram(
+        times=lambda vectors: scaled.T @ (scaled @ vectors),
+        solve=lambda vectors: back_solve(scaled, forward_solve(scaled, vectors)),
+        width=len(factor),
+    )
+
+
+def condition_from_gram(
+    times: Callable[[Tensor], Tensor], solve: Callable[[Tensor], Tensor], width: int
+) -> float:
+    """Estimate the condition number of a matrix A with `width` columns, which need not be at hand.
+
+    `times` multiplies vectors (width, any) by A'A, and `solve` multiplies them by its inverse.
+    """
+    largest = probes(width, 2)
     smallest = largest
     for _ in range(6):
-        largest = scaled.T @ (scaled @ (largest / norms(largest)))
-        smallest = back_solve(scaled, forward_solve(scaled, smallest / norms(smallest)))
+        largest = times(largest / norms(largest))
+        smallest = solve(smallest / norms(smallest))
     return float((norms(largest).max() * norms(smallest).max()).sqrt())
 
 

@@ -35,12 +35,13 @@ class ShiftedGram:
     matrix: Tensor  # (p + k + 1, p + k + 1)
 
 
-def shifted_gram(rows: Rows) -> ShiftedGram:
+def shifted_gram(rows: Rows, begun: Iterable[Batch] | None = None) -> ShiftedGram:
     """Sum the Gram matrix of all the rows in one pass. Every rank must call this.
 
     All blocks and ranks use the same shift, so their matrices are merged by plain addition.
+    `begun` has all the blocks of a pass that the caller has started, to use in place of a new one.
     """
-    blocks = iter(rows)
+    blocks = iter(rows if begun is None else begun)
     first = next(blocks, None)
     shift = _common_shift(rows, first)
     matrix = rows.zeros(len(shift) + 1, len(shift) + 1)

@@ -2,7 +2,8 @@
 
 There are two ways to compute them. Summing the Gram matrix X'X and taking its Cholesky factor is
 fast, but squares the condition number and so can lose digits. A QR decomposition of the rows keeps
-those digits, but is slower. `measure_moments` chooses between the two.
+those digits, but is slower. `measure_moments` chooses between the two. Rows that are fewer than the
+terms need neither, because they are their own smallest summary.
 
 Cross-validation divides the rows into parts, and needs the moments of many unions of them.
 `PartialMoments` summarises one part, in either of the two ways, so that it can be merged.
@@ -10,7 +11,7 @@ Cross-validation divides the rows into parts, and needs the moments of many unio
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, compress
@@ -21,6 +22,7 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.decompositions import condition_number, forward_solve, norms, qr_r
 from lit_linreg.engine.linalg.gram import ShiftedGram, augmented, rough_mean, shifted_gram
+from lit_linreg.engine.linalg.kernel import gather_columns
 from lit_linreg.engine.linalg.products import largest_entries
 from lit_linreg.engine.linalg.rows import EPSILON, Batch, Rows, zeros
 from lit_linreg.errors import InputError, listing
@@ -36,6 +38,7 @@ QR_ROWS = 8192
 CONSTANT_SPREAD = 4 * EPSILON
 # The squares of a column that is smaller than this lose their digits to underflow.
 SMALLEST = 1e-150
+NOT_FINITE = "a value is missing, infinite or beyond 1e150 in size"
 
 
 class UnusableRowsError(ValueError):
@@ -61,8 +64,9 @@ class Moments:
         total_weight: The sum of the row weights, which equals `rows` if there are no weights.
         x_mean: The weighted means of the terms, shaped (p,).
         y_mean: The weighted means of the targets, shaped (k,).
-        factor: The upper triangular R in X = QR, shaped (f, p). A constant term's column is
-            exactly zero.
+        factor: The R (f, p) in X = QR, where Q has orthonormal columns. It is upper triangular,
+            except for some data with fewer rows than terms. A constant term's column is exactly
+            zero.
         projected: Q'Y, shaped (f, k).
         residual_ss: The part (k,) of the sum of squares of Y that is not in `projected`. It is
             zero after QR, which keeps that part in further rows of `projected`.
@@ -136,16 +140,21 @@ def measure_moments(rows: Rows, gram: ShiftedGram | None = None) -> Moments:
 
     The first pass sums the Gram matrix, and is skipped if that is given as `gram`. A second pass,
     by QR, follows if the data is small or the Cholesky factor would lose too many digits.
+    Larger data with fewer rows than terms takes one pass, and no Gram matrix.
 
     Raises:
         UnusableRowsError: If there are no rows, or a value is not finite or is too large.
     """
-    if gram is None:
-        gram = shifted_gram(rows)
+    if gram is None or _are_few(gram.rows, rows):
+        blocks = iter(rows)
+        leading = _leading_blocks(blocks, count=rows.terms)
+        if _are_few(sum(rows.ranks.collect(sum(len(block.x) for block in leading))), rows):
+            return _by_reflection(leading, rows)
+        gram = shifted_gram(rows, begun=chain(leading, blocks))
     if gram.rows == 0:
         raise UnusableRowsError("there are no rows to fit")
     if not gram.matrix.isfinite().all():
-        raise UnusableRowsError("a value is missing, infinite or beyond 1e150 in size")
+        raise UnusableRowsError(NOT_FINITE)
     total_weight = float(gram.matrix[-1, -1])
     mean = gram.shift + gram.matrix[-1, :-1] / total_weight
     means = _means_only(rows=gram.rows, total_weight=total_weight, mean=mean, terms=rows.terms)
@@ -418,6 +427,44 @@ def _by_qr(means: Moments, rows: Rows) -> Moments:
         upper=whole[1:, 1:],
         terms=rows.terms,
     )
+
+
+def _are_few(count: int, rows: Rows) -> bool:
+    """Return whether `count` rows are fewer than the terms, and yet too many for a quick QR."""
+    return 1 < count < rows.terms and not is_small(count, rows.terms + rows.targets)
+
+
+def _leading_blocks(blocks: Iterator[Batch], count: int) -> list[Batch]:
+    """Take blocks from `blocks` until they hold at least `count` rows, or none are left."""
+    leading = []
+    for block in blocks:
+        leading.append(block)
+        count -= len(block.x)
+        if count <= 0:
+            break
+    return leading
+
+
+def _by_reflection(blocks: list[Batch], rows: Rows) -> Moments:
+    """Compute the moments of fewer rows than terms, given all the blocks of this rank.
+
+    This is the first step of `_by_qr` alone: one Householder reflection of [1, x, y], which leaves
+    n - 1 centred rows. Further steps would make those triangular, but no fewer.
+    """
+    columns, weight = (part.cpu() for part in gather_columns(blocks, rows))
+    total_weight = float(weight.sum())
+    shift = (weight / total_weight) @ columns
+    ones = (weight / total_weight).sqrt()  # This is the weighted column of ones, at length 1.
+    columns.sub_(shift).mul_(weight.sqrt()[:, None])
+    along_ones = ones @ columns  # This is what rounding has left of the means.
+    factor = columns[1:].addr_(ones[1:], (columns[0] + along_ones) / (1 + ones[0]), alpha=-1)
+    squares = torch.linalg.vector_norm(factor, dim=0).square()
+    if not squares.isfinite().all():
+        raise UnusableRowsError(NOT_FINITE)
+    mean = shift + along_ones / total_weight**0.5
+    factor *= _varying(squares, mean, total_weight)
+    means = _means_only(rows=len(columns), total_weight=total_weight, mean=mean, terms=rows.terms)
+    return replace(means, factor=factor[:, : rows.terms], projected=factor[:, rows.terms :])
 
 
 def _merge_factors(first: Tensor, second: Tensor) -> Tensor:

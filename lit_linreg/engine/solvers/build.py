@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.column_moments import ColumnMoments, measure_columns
 from lit_linreg.engine.linalg.folds import FoldAssignment, FoldMoments
+from lit_linreg.engine.linalg.kernel import Kernel
 from lit_linreg.engine.linalg.moments import Moments, measure_moments
 from lit_linreg.engine.linalg.rows import Rows
 from lit_linreg.engine.solvers.lasso import search_lasso
@@ -129,6 +130,10 @@ def _initial_problem(moments: Moments, objective: Objective) -> Problem:
         centre = torch.zeros_like(centre)
         y_centre = torch.zeros_like(y_centre)
     spread = moments.x_spread
+    penalty = torch.where((spread > 0) & objective.standardized, spread, 1)
+    kernel = None
+    if objective.ridge and not moments.small and 0 < len(moments.factor) < len(spread):
+        kernel = Kernel(factor / penalty if objective.standardized else factor)
     return Problem(
         moments=moments,
         bias=objective.bias,
@@ -139,9 +144,10 @@ def _initial_problem(moments: Moments, objective: Objective) -> Problem:
         kept=torch.ones_like(spread, dtype=torch.bool),
         ridge=torch.full_like(y_centre, 0 if objective.ridge == "auto" else objective.ridge),
         lasso=torch.full_like(y_centre, 0 if objective.lasso == "auto" else objective.lasso),
-        penalty=torch.where((spread > 0) & objective.standardized, spread, 1),
+        penalty=penalty,
         loss=objective.make_loss(),
         standardized=objective.standardized,
+        kernel=kernel,
     )
 
 

@@ -22,6 +22,8 @@ DATA_ERROR = 2 * EPSILON
 NEGLIGIBLE = 1e-8
 # An error above this share of the coefficient's standard error calls for refinement.
 STANDARD_ERROR_SHARE = 1e-3
+# The user is warned if the data support fewer digits of the weights than this.
+FEW_DIGITS = 8
 
 
 @dataclass(frozen=True)
@@ -67,27 +69,61 @@ class RoundingErrors:
         return max(0.0, -math.log10(max(worst, EPSILON)))
 
 
+@dataclass(frozen=True)
+class Sensitivity:
+    """How the bias and the kept weights respond to errors, under one strength of ridge.
+
+    Attributes:
+        gram_inverse: The matrix (1 + r, r) that turns a change in X'y into the change in them.
+        by_centred_y: How far (1 + r,) an error of length 1 in the centred y can move each of them.
+        lengths: The square roots (r,) of the diagonal of G, which includes the ridge.
+    """
+
+    gram_inverse: Tensor
+    by_centred_y: Tensor
+    lengths: Tensor
+
+    @classmethod
+    def from_factor(cls, centre: Tensor, upper: Tensor) -> "Sensitivity":
+        """Return it for the kept terms' `centre` (r,), and the triangular R (r, r) with R'R = G."""
+        upper_inverse = inverse(upper)
+        # This matrix (1 + r, r) turns a change in R w into the change in the bias and the weights.
+        response = torch.cat([-centre[None] @ upper_inverse, upper_inverse])
+        return cls(
+            gram_inverse=response @ upper_inverse.T,
+            by_centred_y=norms(response.T),
+            lengths=norms(upper),
+        )
+
+    @classmethod
+    def from_inverse(cls, centre: Tensor, gram_inverse: Tensor, lengths: Tensor) -> "Sensitivity":
+        """Return it for the kept terms' `centre` (r,), and the inverse (r, r) of G."""
+        of_bias = -centre[None] @ gram_inverse
+        variances = torch.cat([-of_bias @ centre, gram_inverse.diagonal()])
+        return cls(
+            gram_inverse=torch.cat([of_bias, gram_inverse]),
+            by_centred_y=variances.abs().sqrt(),
+            lengths=lengths,
+        )
+
+
 def rounding_errors(
-    problem: Problem, upper: Tensor, weight: Tensor, targets: Tensor
+    problem: Problem, sensitivity: Sensitivity, weight: Tensor, targets: Tensor
 ) -> RoundingErrors:
-    """Bound the rounding errors in the solution of one triangular system R w = z.
+    """Bound the rounding errors in the solution of the normal equation under one ridge.
 
     Args:
-        problem: The problem that the system comes from.
-        upper: The factor R, shaped (r, r).
+        problem: The problem that the equation comes from.
+        sensitivity: How its solution responds to errors.
         weight: The solution, shaped (t, r).
         targets: A mask (k,) of the t targets that were solved for.
     """
     moments = problem.moments
     kept = problem.kept
     root_weight = math.sqrt(moments.total_weight)
-    upper_inverse = inverse(upper)
-    # This matrix (1 + r, r) turns a change in z into the change in the bias and the weights.
-    response = torch.cat([-problem.centre[kept][None] @ upper_inverse, upper_inverse])
     # An error of length 1 in y can move each coefficient this far.
-    by_y = norms(response.T)
+    by_y = sensitivity.by_centred_y.clone()
     by_y[0] = math.hypot(by_y[0], problem.bias / root_weight)
-    gram_inverse = response @ upper_inverse.T
 
     misfit = problem.factor[:, kept] @ weight.T - problem.projected[:, targets]
     residual_length = (misfit.square().sum(0) + moments.residual_ss[targets]).sqrt()  # (t,)
@@ -98,7 +134,7 @@ def rounding_errors(
 
     def sensitivity_to_x(x_length: Tensor) -> Tensor:
         """Return how far relative errors in X move each coefficient (1 + r,), per unit residual."""
-        return norms((gram_inverse * x_length).T)
+        return norms((sensitivity.gram_inverse * x_length).T)
 
     # The data was rounded before it was centred, so its errors follow the uncentred lengths.
     raw_summands = summands_length(moments.x_length[kept], moments.y_length)
@@ -106,8 +142,8 @@ def rounding_errors(
     from_data = DATA_ERROR * (raw_summands.outer(by_y) + residual_length.outer(raw_by_x))
 
     y_length = root_weight * moments.y_variance.sqrt().hypot(moments.y_mean - problem.y_centre)
-    summands = summands_length(norms(upper), y_length)
-    by_x = sensitivity_to_x(norms(upper))
+    summands = summands_length(sensitivity.lengths, y_length)
+    by_x = sensitivity_to_x(sensitivity.lengths)
     if moments.gram_condition is None:  # The factor came from QR.
         from_solving = moments.sum_error * (summands.outer(by_y) + residual_length.outer(by_x))
     else:

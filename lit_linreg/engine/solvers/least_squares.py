@@ -1,13 +1,25 @@
 """The analytic solution of least squares and ridge regression."""
 
+import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.decompositions import back_solve, condition_number
+from lit_linreg.engine.linalg.decompositions import (
+    back_solve,
+    condition_from_gram,
+    condition_number,
+)
+from lit_linreg.engine.linalg.kernel import KernelRidge
 from lit_linreg.engine.linalg.rows import Rows, zeros
-from lit_linreg.engine.solvers.error_bounds import rounding_errors, term_digits
+from lit_linreg.engine.solvers.error_bounds import (
+    FEW_DIGITS,
+    Sensitivity,
+    rounding_errors,
+    term_digits,
+)
 from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.refinement import refine
 
@@ -15,7 +27,7 @@ from lit_linreg.engine.solvers.refinement import refine
 MAX_UNREFINED_CONDITION = 100
 
 
-def least_squares(problem: Problem, rows: Rows) -> ReferenceSolution:
+def least_squares(problem: Problem, rows: Rows, counts_digits: bool = True) -> ReferenceSolution:
     """Minimise |X w - y|^2 + ridge * |s w|^2 over the weights w, for each target y.
 
     X (n, p) and y (n,) are the training rows, centred if there is a bias, and s is the scaling of
@@ -34,23 +46,28 @@ def least_squares(problem: Problem, rows: Rows) -> ReferenceSolution:
     4. If there is no penalty, and the data is small or rounding may have cost digits, recover the
        last digits by iterative refinement. Only this step reads `rows`.
 
-    The result also says how many digits can be trusted. Every rank must call this.
+    Ridge with fewer rows than terms replaces steps 1 and 2 by the far smaller kernel form,
+    w = X'(XX' + ridge I)^-1 y, unless the penalty is so weak that this would lose digits.
+
+    The result also says how many digits can be trusted. Under ridge that can take longer than
+    solving. So without `counts_digits` a ridge's `digits` may be NaN, and so may a condition number
+    that is sure to draw no warning. Every rank must call this.
     """
     moments = problem.moments
     weight = zeros(rows.targets, rows.terms)
     errors = []  # For each alpha, this gets a mask of its targets, and their rounding errors.
     for alpha in reversed(problem.ridge.unique(sorted=True).tolist()):
-        system = _solve_triangular_system(problem, alpha)
-        system.write_into(weight, problem.kept)
-        bounds = rounding_errors(problem, system.upper, system.weight, system.targets)
-        errors.append((system.targets, bounds))
-    upper = system.upper  # The smallest alpha came last, and its system is the worst conditioned.
+        system = _solve_system(problem, alpha)
+        system.write_into(weight)
+        if counts_digits or not problem.penalised:
+            bounds = rounding_errors(problem, system.sensitivity(), system.weight, system.targets)
+            errors.append((system.targets, bounds))
     fit = Fit.about(centre=problem.centre, value_at_centre=problem.y_centre, weight=weight)
 
-    condition = moments.gram_condition
-    method = "qr" if condition is None else "cholesky"
-    if condition is None or problem.penalised or not problem.bias:
-        condition = condition_number(upper)
+    # The smallest alpha came last, and its system is the worst conditioned.
+    is_harmless = term_digits(problem, system.condition_bound) >= FEW_DIGITS
+    condition = math.nan if is_harmless and not counts_digits else system.condition_number()
+    method = system.method
 
     # Without a penalty there is only one alpha, so `bounds` covers every target.
     needs_refinement = not problem.penalised and (
@@ -59,20 +76,21 @@ def least_squares(problem: Problem, rows: Rows) -> ReferenceSolution:
         or bounds.need_refinement(_coefficients(fit, problem.kept), moments.rows)
     )
     if needs_refinement:
-        fit = refine(problem, rows, upper=upper, fit=fit, amplification=condition**2)
+        assert isinstance(system, _TriangularSystem)  # The kernel form needs a penalty.
+        fit = refine(problem, rows, upper=system.upper, fit=fit, amplification=condition**2)
         method += "+refinement"
 
     coefficients = _coefficients(fit, problem.kept)
-    digits = min(
+    digits = [
         bounds.digits(coefficients[targets], refined=needs_refinement, penalised=problem.penalised)
         for targets, bounds in errors
-    )
-    digits_of_terms = term_digits(problem, condition)
+    ]
+    digits_of_terms = math.nan if math.isnan(condition) else term_digits(problem, condition)
     return ReferenceSolution(
         fit=fit,
         method=method,
         condition_number=condition,
-        digits=min(digits, digits_of_terms),
+        digits=min(*digits, digits_of_terms) if digits else math.nan,
         term_digits=digits_of_terms,
         objective=problem.objective(fit),
         constant=moments.y_mean,
@@ -84,28 +102,102 @@ def unrefined_fit(problem: Problem) -> Fit:
     """Solve least squares or ridge from the moments alone, with no refinement or error bounds."""
     weight = zeros(len(problem.ridge), len(problem.kept))
     for alpha in problem.ridge.unique().tolist():
-        _solve_triangular_system(problem, alpha).write_into(weight, problem.kept)
+        _solve_system(problem, alpha).write_into(weight)
     return Fit.about(centre=problem.centre, value_at_centre=problem.y_centre, weight=weight)
 
 
 @dataclass(frozen=True)
-class _SolvedSystem:
-    """The solution of R w = z for the t targets that share one ridge strength."""
+class _SolvedSystem(ABC):
+    """The solution of the normal equation for the t targets that share one ridge strength."""
 
+    problem: Problem
     targets: Tensor  # (k,) mask
-    upper: Tensor  # (r, r)
     weight: Tensor  # (t, r)
 
-    def write_into(self, all_weights: Tensor, kept: Tensor) -> None:
+    def write_into(self, all_weights: Tensor) -> None:
         """Copy the solution to its targets' rows and the kept columns of `all_weights` (k, p)."""
-        all_weights[self.targets[:, None] & kept] = self.weight.flatten()
+        all_weights[self.targets[:, None] & self.problem.kept] = self.weight.flatten()
+
+    @property
+    @abstractmethod
+    def method(self) -> str:
+        """The name of the method that solved it."""
+
+    @property
+    def condition_bound(self) -> float:
+        """An upper bound on `condition_number` that costs nothing."""
+        return math.inf
+
+    @abstractmethod
+    def condition_number(self) -> float:
+        """Return the condition number of the terms with the ridge, each scaled to length 1."""
+
+    @abstractmethod
+    def sensitivity(self) -> Sensitivity:
+        """Return how the solution responds to rounding errors."""
 
 
-def _solve_triangular_system(problem: Problem, alpha: float) -> _SolvedSystem:
+@dataclass(frozen=True)
+class _TriangularSystem(_SolvedSystem):
+    """A solution of R w = z by back substitution."""
+
+    upper: Tensor  # (r, r)
+
+    @property
+    def method(self) -> str:
+        return "qr" if self.problem.moments.gram_condition is None else "cholesky"
+
+    def condition_number(self) -> float:
+        problem = self.problem
+        if problem.moments.gram_condition is None or problem.penalised or not problem.bias:
+            return condition_number(self.upper)
+        return problem.moments.gram_condition
+
+    def sensitivity(self) -> Sensitivity:
+        return Sensitivity.from_factor(self.problem.centre[self.problem.kept], self.upper)
+
+
+@dataclass(frozen=True)
+class _KernelSystem(_SolvedSystem):
+    """A solution in the kernel form. In `ridge`, each term is divided by its `Problem.penalty`."""
+
+    ridge: KernelRidge
+
+    @property
+    def method(self) -> str:
+        return "kernel"
+
+    @property
+    def condition_bound(self) -> float:
+        # The scaled Gram matrix has the trace p, and no eigenvalue below 1 / loss.
+        return math.sqrt(len(self.problem.kept) * self.ridge.loss)
+
+    def condition_number(self) -> float:
+        lengths = self.ridge.lengths
+        return condition_from_gram(
+            times=lambda vectors: (self.ridge.times(vectors.T / lengths) / lengths).T,
+            solve=lambda vectors: (self.ridge.solve(vectors.T * lengths) * lengths).T,
+            width=len(lengths),
+        )
+
+    def sensitivity(self) -> Sensitivity:
+        penalty = self.problem.penalty
+        return Sensitivity.from_inverse(
+            self.problem.centre,
+            gram_inverse=self.ridge.inverse().div_(penalty).div_(penalty[:, None]),
+            lengths=self.ridge.lengths * penalty,
+        )
+
+
+def _solve_system(problem: Problem, alpha: float) -> _SolvedSystem:
     targets = problem.ridge == alpha
+    ridge = problem.kernel.with_ridge(alpha) if alpha and problem.kernel is not None else None
+    if ridge is not None:
+        weight = ridge.weights(problem.projected[:, targets].T) / problem.penalty
+        return _KernelSystem(problem=problem, targets=targets, weight=weight, ridge=ridge)
     upper, right = problem.reduced(alpha)
     weight = back_solve(upper, right[:, targets]).T
-    return _SolvedSystem(targets=targets, upper=upper, weight=weight)
+    return _TriangularSystem(problem=problem, targets=targets, weight=weight, upper=upper)
 
 
 def _coefficients(fit: Fit, kept: Tensor) -> Tensor:

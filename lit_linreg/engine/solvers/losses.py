@@ -2,7 +2,7 @@
 
 Code that works with any loss asks the `Loss` for a property, such as `is_quadratic`. Only what is
 peculiar to one loss, such as the rounding at the pinball loss's corner, tests for its class. The
-reference solver of each loss is listed in `solve.SOLVERS`.
+reference solver of each loss is chosen in `solve.py`.
 """
 
 from abc import ABC, abstractmethod

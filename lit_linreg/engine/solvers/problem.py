@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.collinearity import Dependencies, find_dependencies, independent_terms
 from lit_linreg.engine.linalg.decompositions import inverse, norms, qr_r
+from lit_linreg.engine.linalg.kernel import Kernel
 from lit_linreg.engine.linalg.moments import Moments
 from lit_linreg.engine.linalg.products import linear
 from lit_linreg.engine.linalg.rows import zeros
@@ -121,6 +122,7 @@ class Problem:
         loss: The loss of a row.
         path: The search that chose `ridge` or `lasso`, if one of them was "auto".
         standardized: Whether `penalty` holds the terms' standard deviations, and not ones.
+        kernel: The kernel of `factor / penalty`, if a ridge is quicker to solve in that form.
     """
 
     moments: Moments
@@ -136,6 +138,7 @@ class Problem:
     loss: Loss
     path: PenaltyPath | None = field(default=None, repr=False)
     standardized: bool = False
+    kernel: Kernel | None = field(default=None, repr=False)
 
     @property
     def penalised(self) -> bool:

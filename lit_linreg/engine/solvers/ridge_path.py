@@ -9,6 +9,7 @@ So the whole grid costs little more than one fit, and it is computed from the mo
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -59,13 +60,13 @@ class _RidgeSvd:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._left, self.singular_values, right = compact_svd(problem.factor / problem.penalty)
-        self._directions = right / problem.penalty[:, None]  # V in the data's units, (p, d)
+        self._left, self.singular_values, self._right_factors = _svd(problem)
         self._y_coordinates = self._left.T @ problem.projected  # U'y, (d, k)
 
     def weights(self, alphas: Tensor, target: int) -> Tensor:
         """Return one target's weights at each alpha, shaped (a, p)."""
-        return (self._gains(alphas) * self._y_coordinates[:, target]) @ self._directions.T
+        coordinates = self._gains(alphas) * self._y_coordinates[:, target]
+        return reduce(torch.mm, [part.T for part in reversed(self._right_factors)], coordinates)
 
     def generalised_cv(self, alphas: Tensor) -> Tensor:
         """Return the training MSE times (rows / residual degrees of freedom)^2, shaped (a, k)."""
@@ -87,7 +88,7 @@ class _RidgeSvd:
         root_weight = held_out.total_weight**0.5
         x_offset = root_weight * (held_out.x_mean - self._problem.centre)
         y_offset = root_weight * (held_out.y_mean - self._problem.y_centre)
-        design = torch.cat([held_out.factor, x_offset[None]]) @ self._directions
+        design = reduce(torch.mm, self._right_factors, torch.cat([held_out.factor, x_offset[None]]))
         wanted = torch.cat([held_out.projected, y_offset[None]])
         errors = []
         for gain in self._gains(alphas):
@@ -98,6 +99,20 @@ class _RidgeSvd:
     def _gains(self, alphas: Tensor) -> Tensor:
         """Return s / (s^2 + alpha), shaped (a, d)."""
         return self.singular_values / (self.singular_values.square() + alphas[:, None])
+
+
+def _svd(problem: Problem) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """Return U, s, and matrices whose product (p, d) is V in the data's units.
+
+    With fewer rows than terms, U and s come from the kernel if that resolves them. V is then
+    X'U / s, which would cost more to multiply out than all the rest.
+    """
+    penalty = problem.penalty[:, None]
+    if problem.kernel is not None and (found := problem.kernel.left_svd()) is not None:
+        left, values = found
+        return left, values, [problem.kernel.x.T / penalty, left / values]
+    left, values, right = compact_svd(problem.factor / problem.penalty)
+    return left, values, [right / penalty]
 
 
 def _alpha_grid(singular_values: Tensor) -> Tensor:

@@ -7,20 +7,19 @@ from torch import Tensor
 from lit_linreg.engine.linalg.rows import Rows
 from lit_linreg.engine.solvers.lasso import solve_lasso
 from lit_linreg.engine.solvers.least_squares import least_squares
-from lit_linreg.engine.solvers.losses import HuberLoss, Loss, QuantileLoss, SquaredLoss
+from lit_linreg.engine.solvers.losses import HuberLoss, Loss, QuantileLoss
 from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.robust.solve import robust_excess, solve_huber, solve_quantile
 from lit_linreg.engine.solvers.wide.conjugate_gradients import solve_wide
 from lit_linreg.engine.solvers.wide.problem import WideProblem
 
-SOLVERS: dict[type[Loss], Callable[[Problem, Rows], ReferenceSolution]] = {
-    SquaredLoss: least_squares,
+ROBUST_SOLVERS: dict[type[Loss], Callable[[Problem, Rows], ReferenceSolution]] = {
     HuberLoss: solve_huber,
     QuantileLoss: solve_quantile,
 }
 
 
-def solve_reference(problem: Problem, rows: Rows) -> ReferenceSolution:
+def solve_reference(problem: Problem, rows: Rows, counts_digits: bool = True) -> ReferenceSolution:
     """Return the coefficients that minimise the problem's objective, found without SGD.
 
     For ordinary least squares they solve the normal equation
@@ -35,13 +34,16 @@ def solve_reference(problem: Problem, rows: Rows) -> ReferenceSolution:
 
     `rows` are the training rows that the problem was built from. The robust losses make several
     passes over them, least squares reads them only to refine its last digits, and the lasso does
-    not read them. Every rank must call this.
+    not read them. A caller that has no use for `digits` can save time by turning off
+    `counts_digits`. Every rank must call this.
     """
     if isinstance(problem, WideProblem):
         return solve_wide(problem)
     if problem.lasso.any():  # `Objective` allows a penalty only with the squared loss.
         return solve_lasso(problem)
-    solver = SOLVERS[type(problem.loss)]
+    if problem.loss.is_quadratic:
+        return least_squares(problem, rows, counts_digits=counts_digits)
+    solver = ROBUST_SOLVERS[type(problem.loss)]
     return solver(problem, rows)
 
 

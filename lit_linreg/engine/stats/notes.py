@@ -9,14 +9,13 @@ from itertools import compress
 
 from torch import Tensor
 
+from lit_linreg.engine.solvers.error_bounds import FEW_DIGITS
 from lit_linreg.engine.solvers.problem import PenaltyPath, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.robust.solve import negligible_residual
 from lit_linreg.engine.stats.inference.aliased import collinear_notes
 from lit_linreg.engine.terms.schema import MAX_TERMS, Schema
 from lit_linreg.errors import Note, counted, listing
 
-# The user is warned if the data support fewer digits of the weights than this.
-FEW_DIGITS = 8
 # The user is warned if an iterative solver ends with a larger duality gap than this.
 MAX_DUALITY_GAP = 1e-9
 
