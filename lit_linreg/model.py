@@ -33,6 +33,7 @@ from torch.optim import Optimizer
 from lit_linreg.data.batch_hooks import eval_mode
 from lit_linreg.data.user_loader import as_batch
 from lit_linreg.engine.linalg.products import centred_linear
+from lit_linreg.engine.linalg.rows import Unseen
 from lit_linreg.engine.results import Results
 from lit_linreg.engine.solvers.losses import LossName
 from lit_linreg.engine.solvers.objective import Standardize, Strength
@@ -220,6 +221,12 @@ class LinearRegression(LightningModule, FittedWeights):
         """Convert a frame or a file to the terms that `model(x)`, `to_linear()` and ONNX take."""
         return predict.terms_frame(self, data, options=options)
 
+    def add_unseen(self, prediction: Tensor, unseen: Unseen | None) -> Tensor:
+        """Add the average effect of the levels that a batch's sparse x leaves out, if any."""
+        if unseen is None:
+            return prediction
+        return prediction + unseen.effects(self.scaling(self.linear.weight))
+
     def to_linear(self) -> nn.Linear:
         """Return a plain float64 `nn.Linear` in the data's units, which predicts as `forward` does.
 
@@ -367,7 +374,7 @@ class LinearRegression(LightningModule, FittedWeights):
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         batch = as_batch(batch)
-        self.evaluation.score(self(batch.x), batch)
+        self.evaluation.score(self.add_unseen(self(batch.x), batch.unseen), batch)
 
     def on_validation_epoch_end(self) -> None:
         self.evaluation.end_scoring(self, split="val")

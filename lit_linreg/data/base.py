@@ -227,9 +227,7 @@ class RowData(LightningDataModule):
             cannot_shuffle = isinstance(self._storage, Stream) and not needs.streamed
             if self._storage is None or cannot_shuffle:
                 self._storage = self.load(needs.streamed)
-            schema = self._storage.schema.for_model(
-                bias=needs.bias, ridge=needs.penalised, allows_wide=needs.allows_wide
-            )
+            schema = needs.applied_to(self._storage.schema)
         self._dataset = prepare_dataset(self._storage, schema, ranks, self.batch_size)
         self._prepared_for = request
         return self._dataset
@@ -362,6 +360,10 @@ class Needs:
     bias: bool = True
     penalised: bool = False
     allows_wide: bool = False
+
+    def applied_to(self, schema: Schema) -> Schema:
+        """Return the schema whose terms suit the model. Raise InputError if they are too many."""
+        return schema.for_model(bias=self.bias, ridge=self.penalised, allows_wide=self.allows_wide)
 
 
 class _Request(NamedTuple):

@@ -201,7 +201,9 @@ class Table(RowData):
         # a text file, and keeps the parsed chunks in a spool for the later passes.
         with raise_on_all_ranks(ranks), room_in(self._cache_dir):
             source = self._location.open(self._layout)
-            plan = plan_for_fit(source, self._spec_with_targets(source), self._cache_dir)
+            plan = plan_for_fit(
+                source, self._spec_with_targets(source), self._cache_dir, self._needs.allows_wide
+            )
 
         # Check every cell, and find the rows that can be used.
         early_sums = policy.early_sums(plan)
@@ -214,6 +216,7 @@ class Table(RowData):
 
         # Learn the levels and the means from the training rows alone.
         schema, schema_notes = learn_schema(table, partition, ranks)
+        self._needs.applied_to(schema)  # This refuses too many terms before any row is stored.
         provenance = describe_table(table, partition, later_notes=[*split_notes, *schema_notes])
 
         # Encode the rows into a shuffled store, or leave them to be encoded on each pass.

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from lit_linreg.data.table import Table
 from lit_linreg.engine.linalg.conversion import as_block, column_names
+from lit_linreg.engine.linalg.products import Products
 from lit_linreg.engine.linalg.rows import Batch, zeros
 from lit_linreg.engine.linalg.sparse import is_sparse
 from lit_linreg.engine.linalg.sparse_input import as_csr, is_sparse_input
@@ -47,6 +48,8 @@ from lit_linreg.training.record import Record
 if TYPE_CHECKING:
     from lit_linreg.model import LinearRegression
 
+MAX_DENSIFIED_ENTRIES = 2**27
+
 
 # ---- One batch
 
@@ -59,7 +62,7 @@ def predict_query(model: LinearRegression, query: Query, check: SupportCheck | N
     x = as_features(query.x, model.fitted_schema, model.linear)
     if check is not None:
         check.add(x.reshape(-1, x.shape[-1]), query.levels)
-    prediction: Tensor = model(x)
+    prediction = model.add_unseen(model(x), query.unseen)
     if query.offset is None:
         return prediction
     return prediction + query.offset.to(prediction.device)
@@ -222,9 +225,28 @@ def terms_frame(model: LinearRegression, data: Any, options: dict[str, Any]) -> 
     with python_errors():
         _check_options("to_terms", options)
         queries, notes = _queries(model, data, options)
-        terms = torch.cat([query.x for query in queries]).cpu().numpy()
+        terms = torch.cat(list(_dense_terms(queries))).cpu().numpy()
     warn_of(python_notes(notes), stacklevel=3)
     return _indexed_like(data, pd.DataFrame(terms, columns=list(model.fitted_schema.terms)))
+
+
+def _dense_terms(queries: Iterable[Query]) -> Iterator[Tensor]:
+    """Yield each batch's terms as a dense matrix. Refuse sparse ones that would be too large."""
+    entries = 0
+    for query in queries:
+        if not is_sparse(query.x):
+            yield query.x
+            continue
+        entries += query.x.numel()
+        if entries > MAX_DENSIFIED_ENTRIES:
+            raise InputError(
+                f"to_terms makes a dense table, which would take over 1 GB with "
+                f"{query.x.shape[1]:,} terms. Give it fewer rows at a time, or use predict."
+            )
+        x = query.x.to_dense()
+        if query.unseen is not None:
+            x += Products(query.unseen.shares).transposed_times(query.unseen.amounts.T).T
+        yield x
 
 
 def _check_options(function: str, options: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lit_linreg.engine.linalg.products import linear
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.sparse import entries_of, is_sparse, join_rows, take_rows
 
@@ -23,6 +24,26 @@ WIDE_BLOCK_ENTRIES = 2**23  # A block of wide rows stores about this many values
 MAX_HELD_ENTRIES = 2**26  # `Rows.held` keeps this many values, which take up to 800 MB.
 MIN_BLOCK_ROWS = 2048  # Shorter blocks are joined, because matrix products on them are slow.
 CACHED_ENTRIES = 2**17  # This many float64 values (1 MB) fit in the processor's cache.
+
+
+class Unseen(NamedTuple):
+    """The terms of some sparse rows whose levels the training rows lack, as `amounts @ shares`.
+
+    Such a level takes its column's average effect. A dense x has every level's share of the
+    training rows in its place. That would fill in a sparse x, so it is kept apart, in two factors.
+
+    Attributes:
+        amounts: How much (n, u) each row takes of each average. For a plain column of labels, that
+            is 1 if the row's level is unseen, and else 0.
+        shares: The terms that each average is over, with their shares, as a sparse (u, p).
+    """
+
+    amounts: Tensor
+    shares: Tensor
+
+    def effects(self, weight: Tensor) -> Tensor:
+        """Return what these terms add to the predictions (n, k), given the weights (k, p)."""
+        return self.amounts @ linear(self.shares, weight)
 
 
 class Batch(NamedTuple):
@@ -42,6 +63,7 @@ class Batch(NamedTuple):
         levels: Each row's level code in each absorbed column, shaped (n, absorbed columns). It is
             present until the fixed effects have been subtracted.
         offset: What the fixed effects have subtracted from `y`, shaped (n, k).
+        unseen: What a sparse `x` leaves out for levels that the training rows lack.
     """
 
     x: Tensor
@@ -52,11 +74,15 @@ class Batch(NamedTuple):
     column: Tensor | None = None
     levels: Tensor | None = None
     offset: Tensor | None = None
+    unseen: Unseen | None = None
 
     def apply(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        """Return a batch in which `change` has been applied to every field that is present."""
-        parts: list[Any] = [None if part is None else change(part) for part in self]
-        return Batch(*parts)
+        """Return a batch in which `change` has been applied to every tensor that has its rows."""
+        parts: list[Any] = [change(part) if isinstance(part, Tensor) else part for part in self]
+        batch = Batch(*parts)
+        if self.unseen is None:
+            return batch
+        return batch._replace(unseen=self.unseen._replace(amounts=change(self.unseen.amounts)))
 
     def take(self, rows: slice | Tensor) -> "Batch":
         """Return the rows that a slice, a boolean mask or a tensor of indices selects."""

@@ -14,7 +14,7 @@ from lit_linreg.engine.linalg.decompositions import inverse, norms, qr_r
 from lit_linreg.engine.linalg.kernel import Kernel
 from lit_linreg.engine.linalg.moments import Moments
 from lit_linreg.engine.linalg.products import linear
-from lit_linreg.engine.linalg.rows import zeros
+from lit_linreg.engine.linalg.rows import Unseen, zeros
 from lit_linreg.engine.linalg.sparse import is_sparse
 from lit_linreg.engine.solvers.losses import Loss
 
@@ -56,10 +56,14 @@ class Fit:
         """Another name for `value_at_centre`, kept because it is part of the public interface."""
         return self.value_at_centre
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """Return the predictions (n, k) for the rows x (n, p), which may be sparse."""
+    def __call__(self, x: Tensor, unseen: Unseen | None = None) -> Tensor:
+        """Return the predictions (n, k) for the rows x (n, p), which may be sparse.
+
+        For a batch of held-out rows, pass its `unseen` too.
+        """
         if is_sparse(x):  # Centring would fill it in.
-            return linear(x, self.weight, self.bias)
+            predicted = linear(x, self.weight, self.bias)
+            return predicted if unseen is None else predicted + unseen.effects(self.weight)
         return (x - self.centre) @ self.weight.T + self.value_at_centre
 
     def to(self, device: torch.device) -> "Fit":

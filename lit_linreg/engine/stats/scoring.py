@@ -222,7 +222,7 @@ def _predictions(data: Dataset, fits: Fits) -> Iterator[tuple[str, Batch, Tensor
 
 def _predict(fit: Fit, block: Batch) -> Tensor:
     if is_sparse(block.x):
-        return fit(block.x)
+        return fit(block.x, block.unseen)
     # The product is transposed so that each fit's predictions are contiguous, which speeds up both
     # the product and the sums.
     products = [fit.weight @ (piece.x - fit.centre).T for piece in block.pieces()]

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.conversion import Matrix, as_tensor, float64_blocks
 from lit_linreg.engine.linalg.ranks import Ranks
-from lit_linreg.engine.linalg.rows import Batch, block_rows, sparse_block_rows
+from lit_linreg.engine.linalg.rows import Batch, Unseen, sparse_block_rows
 from lit_linreg.engine.linalg.sparse import csr, is_sparse, parts_of
 from lit_linreg.engine.tables.encode import EncodedRows, encode_every_row
 from lit_linreg.engine.tables.scan import ScannedTable
@@ -60,11 +60,11 @@ class Collator:
         self.terms = schema.width
         self.targets = len(schema.targets)
         self.is_wide = schema.is_wide
-        self.block_rows = block_rows(self.terms)  # This many rows are efficient to sum at a time.
+        self._expand = DesignMatrixBuilder(schema, ranks.device)
+        self.block_rows = self._expand.block_rows
         if self.is_wide and sparse_entries is not None:
             self.block_rows = sparse_block_rows(sparse_entries)
         self.ranks = ranks
-        self._expand = DesignMatrixBuilder(schema, ranks.device)
         self._subtract_effects = subtract_effects
 
     def __call__(self, encoded: EncodedRows[Tensor]) -> Batch:
@@ -172,6 +172,7 @@ class Query(NamedTuple):
         offset: The absorbed effects to add to the predictions, shaped (rows, targets).
         levels: The index of each row's level among the model's levels of each absorbed column, or
             `UNSEEN`, shaped (rows, absorbed columns).
+        unseen: What a sparse `x` leaves out for levels that the training rows lack.
     """
 
     x: Tensor
@@ -179,6 +180,7 @@ class Query(NamedTuple):
     kept: dict[str, pa.Array]
     offset: Tensor | None = None
     levels: Tensor | None = None
+    unseen: Unseen | None = None
 
 
 def automatic_batch_size(rows: int, collate: Collator) -> int:
@@ -286,7 +288,9 @@ def _read_queries(
                 # Some factors of a formula turn NaN into a number, so mark those rows again.
                 # Without a formula, x has its NaNs already, and may be the encoded array itself.
                 has_missing = encoded.numbers.isnan().any(1, keepdim=True)
-                batch.x.masked_fill_(has_missing, np.nan)
+                # A formula's sparse rows all have the same number of entries.
+                entries = batch.x.values().view(len(batch.x), -1) if is_sparse(batch.x) else batch.x
+                entries.masked_fill_(has_missing, np.nan)
             levels = None
             if offsets is not None and encoded.levels is not None:
                 levels = offsets.own_codes(encoded.levels)
@@ -296,4 +300,5 @@ def _read_queries(
                 kept={name: chunk.columns[name].slice(start, step) for name in table.plan.keep},
                 offset=batch.offset,
                 levels=levels,
+                unseen=batch.unseen,
             )

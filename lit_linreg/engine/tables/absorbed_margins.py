@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_linreg.engine.array_types import Indices
-from lit_linreg.engine.tables.chunk_expressions import ChunkCells
+from lit_linreg.engine.tables.chunk_expressions import ChunkCells, factor_codes
 from lit_linreg.engine.tables.groups import Groups
 from lit_linreg.engine.terms.decisions import Evaluator
 from lit_linreg.engine.terms.formula import Factor, Formula, Levels
@@ -76,8 +76,6 @@ class MarginSearch:
 
 def _values(factor: Factor, cells: ChunkCells, evaluator: Evaluator) -> NDArray[Any]:
     """Return a number for each row. Rows with the same number have the same terms of the factor."""
-    if not isinstance(factor, Levels):
-        return evaluator.evaluate(factor.value)
-    if factor.holds == "label":
-        return cells.level_codes(factor.column)
-    return evaluator.level_codes(factor)
+    if isinstance(factor, Levels):
+        return factor_codes(factor, cells, evaluator)
+    return evaluator.evaluate(factor.value)

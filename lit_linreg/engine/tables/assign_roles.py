@@ -61,7 +61,7 @@ class Assignment:
         return _unique(name for role in roles for name in self.columns[role])
 
 
-def roles_for_fit(source: Source, spec: ColumnSpec) -> Assignment:
+def roles_for_fit(source: Source, spec: ColumnSpec, allows_wide: bool) -> Assignment:
     """Assign the roles that the user's options ask for, and refuse those that clash.
 
     Names are returned as the file spells them. Unless the user lists the features or gives a
@@ -100,7 +100,7 @@ def roles_for_fit(source: Source, spec: ColumnSpec) -> Assignment:
     for name in features:
         header.position(name, "which other files of the table have")
     if formula is None or features:  # A formula with no features is refused by its own message.
-        check_size(dict.fromkeys(features, 1))
+        check_size(dict.fromkeys(features, 1), allows_wide)
     columns[Role.FEATURE] = features
 
     where = None

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_linreg.engine.array_types import Floats, Indices, Mask
+from lit_linreg.engine.array_types import Floats, Indices, Integers, Mask
 from lit_linreg.engine.linalg.conversion import LARGEST
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.cells.labels import LevelCodes
 from lit_linreg.engine.tables.readers.chunk import Chunk
 from lit_linreg.engine.terms.decisions import Evaluator
+from lit_linreg.engine.terms.formula import Levels
 from lit_linreg.engine.terms.language.formula_parser import quoted_name
 from lit_linreg.engine.terms.tensor_expressions import Expression, columns_in, walk
 
@@ -117,6 +118,13 @@ class Filter:
                 conditions += operands
         names = [each[1] for each in conditions if isinstance(each, tuple) and each[0] == "column"]
         return list(dict.fromkeys(names))
+
+
+def factor_codes(factor: Levels, cells: ChunkCells, evaluator: Evaluator) -> Integers:
+    """Return the code of each row's level in a learned factor, or `UNSEEN`, shaped (rows,)."""
+    if factor.holds == "label":
+        return cells.level_codes(factor.column).astype(np.int64)
+    return evaluator.level_codes(factor)
 
 
 def evaluate_or_refuse(

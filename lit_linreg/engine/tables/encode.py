@@ -28,7 +28,7 @@ from lit_linreg.engine.tables.readers.chunk import Chunk
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition, PositionalPartition, Split
 from lit_linreg.engine.terms.decisions import Evaluator
-from lit_linreg.engine.terms.schema import Schema
+from lit_linreg.engine.terms.schema import MAX_TERMS, Schema
 
 Array = TypeVar("Array", NDArray[Any], Tensor)
 OtherArray = TypeVar("OtherArray", NDArray[Any], Tensor)
@@ -155,13 +155,14 @@ class EarlySums:
     def possible(self) -> bool:
         """Whether the Gram matrix can be summed during the scan.
 
-        The terms must be the columns as they are, there must be no weights, filter or absorbed
-        columns, and the split must need only the number of rows.
+        The terms must be the columns as they are, and few enough for a dense solve. There must be
+        no weights, filter or absorbed columns, and the split must need only the number of rows.
         """
         plan = self._plan
         has_labels = any(parser.kind == "label" for parser in plan.features)
         terms_are_columns = plan.formula is None and not has_labels and not plan.absorbed
-        return terms_are_columns and not plan.selectors and not self._split.is_keyed
+        is_narrow = len(plan.features) <= MAX_TERMS
+        return terms_are_columns and is_narrow and not plan.selectors and not self._split.is_keyed
 
     def take(self, chunks: Iterable[Chunk]) -> None:
         """Sum the chunks that `scan_table` passes on, and set `gram` if they hold every row."""

@@ -5,15 +5,13 @@ A factor that is computed from numbers needs passes over their values: see `lear
 """
 
 import difflib
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-import numpy as np
-
 from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.tables.cells.labels import LevelCodes
+from lit_linreg.engine.tables.totals import Totals
 from lit_linreg.engine.terms.bases import (
     Quadrature,
     Quantiles,
@@ -21,7 +19,14 @@ from lit_linreg.engine.terms.bases import (
     spline_knots,
     spline_pieces,
 )
-from lit_linreg.engine.terms.formula import Factor, Levels, Polynomial, Spline, level_name
+from lit_linreg.engine.terms.formula import (
+    MAX_WIDE_TERMS,
+    Factor,
+    Levels,
+    Polynomial,
+    Spline,
+    level_name,
+)
 from lit_linreg.engine.terms.schema import MAX_TERMS, Column
 from lit_linreg.engine.terms.tensor_expressions import Expression, lists_to_tuples
 from lit_linreg.errors import InputError, counted, listing
@@ -37,13 +42,14 @@ class Learner(Protocol):
         """Return the finished factor, or None if the learner needs to see all the rows again."""
 
 
-def learner_of(factor: Factor) -> Learner | None:
+def learner_of(factor: Factor, allows_wide: bool) -> Learner | None:
     """Return a learner for this factor, or None if it learns nothing from its numeric values.
 
-    As in R, the rows' weights do not shape a polynomial or a spline basis.
+    As in R, the rows' weights do not shape a polynomial or a spline basis. Unless the model
+    `allows_wide`, the levels are limited to those of a dense solve.
     """
     if isinstance(factor, Levels) and factor.holds != "label":
-        return _LevelLearner(factor)
+        return _LevelLearner(factor, allows_wide)
     if isinstance(factor, Polynomial) and not factor.raw:
         return _PolynomialLearner(factor)
     if isinstance(factor, Spline):
@@ -90,27 +96,37 @@ def level_hint(label: str, levels: Sequence[str]) -> str:
 class _LevelLearner:
     """Finds the levels of a factor such as `C(x)` or `month(t)`, and each one's share of rows."""
 
-    def __init__(self, factor: Levels) -> None:
+    def __init__(self, factor: Levels, allows_wide: bool) -> None:
         self._factor = factor
-        self._weights: dict[float, float] = defaultdict(float)
+        self._allows_wide = allows_wide
+        self._weights = Totals()
 
     def see(self, values: Floats, weight: Floats) -> None:
-        numbers, inverse = np.unique(values, return_inverse=True)
-        for number, total in zip(numbers.tolist(), np.bincount(inverse, weight), strict=True):
-            self._weights[number] += float(total)
-            if len(self._weights) > MAX_TERMS + 1:
-                raise _factor_error(
-                    self._factor,
-                    f"has more levels than the {MAX_TERMS:,} terms of a dense solve. Absorb "
-                    "it: put its column after |, or in --data.absorb.",
-                )
+        self._weights.add_numbers(values, weight)
+        self._refuse_too_many()
 
     def end_pass(self) -> Factor | None:
-        numbers = tuple(sorted(self._weights))
-        total = sum(self._weights.values())
-        shares = tuple(self._weights[number] / total for number in numbers)
+        self._weights.merge()
+        self._refuse_too_many()
+        weights = self._weights.counter()
+        numbers = tuple(self._weights.numbers().tolist())
+        total = weights.total()
+        shares = tuple(weights[number] / total for number in numbers)
         levels = tuple(map(self._factor.level_of, numbers))
         return _with_levels(replace(self._factor, numbers=numbers), LevelCodes(levels), shares)
+
+    def _refuse_too_many(self) -> None:
+        levels = self._weights.least_count
+        if levels > MAX_TERMS + 1 and not self._allows_wide:
+            raise _factor_error(
+                self._factor,
+                f"has more levels than the {MAX_TERMS:,} terms of a dense solve. To fit them all, "
+                "use --model.ridge auto, with the squared loss and no lasso. Or absorb it: put its "
+                "column after |, or in --data.absorb.",
+            )
+        if levels > MAX_WIDE_TERMS:
+            why = f"has more levels than the {MAX_WIDE_TERMS:,} terms that a fit takes."
+            raise _factor_error(self._factor, why)
 
 
 class _PolynomialLearner:

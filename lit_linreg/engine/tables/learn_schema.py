@@ -6,6 +6,7 @@ a basis, knots or levels. All of this comes from the training rows alone, so tha
 held-out rows leaks into the fit.
 """
 
+import math
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,25 +23,29 @@ from lit_linreg.engine.linalg.ranks import Ranks, collect_shares
 from lit_linreg.engine.tables.absorbed_margins import Margin, MarginSearch
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.cells.labels import Spelling, merged_spellings, sorted_levels
-from lit_linreg.engine.tables.chunk_expressions import ChunkCells, evaluate_or_refuse
+from lit_linreg.engine.tables.chunk_expressions import ChunkCells, evaluate_or_refuse, factor_codes
 from lit_linreg.engine.tables.learn_factors import Learner, learner_of, with_column_levels
 from lit_linreg.engine.tables.readers.header import name_key
 from lit_linreg.engine.tables.roles import Role
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition
+from lit_linreg.engine.tables.totals import Totals
+from lit_linreg.engine.terms.combinations import MAX_KEY, Combinations, keys_of
 from lit_linreg.engine.terms.decisions import Evaluator
 from lit_linreg.engine.terms.fixed_effects import unseen_levels
 from lit_linreg.engine.terms.formula import (
+    MAX_WIDE_TERMS,
     MISSING_LEVEL,
     UNSEEN,
     Factor,
     Formula,
     Levels,
     level_name,
+    list_widest,
 )
-from lit_linreg.engine.terms.schema import MAX_TERMS, Column, Schema
+from lit_linreg.engine.terms.schema import Column, Schema
 from lit_linreg.engine.terms.tensor_expressions import columns_in
-from lit_linreg.errors import Note, counted, listing
+from lit_linreg.errors import InputError, Note, counted, listing
 
 # The number of rows with each level that the training rows lack, by factor and level.
 UnseenLevels = dict[str, dict[str, int]]
@@ -89,7 +94,7 @@ class _FeatureSums:
         weight: The total sample weight of those values.
     """
 
-    label_weights: Counter[str] = field(default_factory=Counter)
+    label_weights: Totals = field(default_factory=Totals)
     total: float = 0.0
     weight: float = 0.0
 
@@ -114,7 +119,7 @@ def _sum_training_rows(
         for parser in summed:
             feature = sums[parser.name]
             if parser.kind == "label":
-                feature.label_weights.update(parser.labels(chunk).totals(weight))
+                feature.label_weights.add_labels(parser.labels(chunk), weight)
             else:
                 values = parser.values(chunk)
                 present = (weight > 0) & ~np.isnan(values)
@@ -129,12 +134,13 @@ def _learn_column(parser: ColumnParser, shares: Sequence[_FeatureSums], fill: bo
     If `fill` is true, a column of numbers or dates gets its mean, to fill in missing values.
     """
     sums = _FeatureSums()
+    label_weights = Counter[str]()
     for share in shares:
-        sums.label_weights.update(share.label_weights)
+        label_weights.update(share.label_weights.counter())
         sums.total += share.total
         sums.weight += share.weight
     if parser.kind == "label":
-        weights = merged_spellings(sums.label_weights, parser.day_first)
+        weights = merged_spellings(label_weights, parser.day_first)
         levels = sorted_levels(weights)
         total_weight = weights.total()
         fractions = tuple(weights[level] / total_weight for level in levels)
@@ -195,14 +201,15 @@ class _FormulaPasses:
         self._table = table
         self._schema = schema
         self._formula = formula
-        self._rows_by_value: dict[str, Counter[float]] = defaultdict(Counter)
+        self._rows_by_value: dict[str, Totals] = defaultdict(Totals)
         self._unused_references: list[str] = []
         self._single_level_factors: list[str] = []
 
     def learn(self, partition: Partition) -> Formula:
         """Return the formula with its factors and column means learned from the training rows.
 
-        One pass is enough, except for the quantiles at which a spline places its knots.
+        One pass is enough, except for the quantiles at which a spline places its knots, and the
+        combinations of a wide formula's crosses.
         """
         levels = self._formula.levels
         named = {name for name, factor in levels.items() if factor.reference is not None}
@@ -212,7 +219,7 @@ class _FormulaPasses:
         }
         learners = {}
         for name, factor in factors.items():
-            learner = learner_of(factor)
+            learner = learner_of(factor, self._table.plan.allows_wide)
             if learner is not None:
                 learners[name] = learner
 
@@ -229,6 +236,7 @@ class _FormulaPasses:
 
         self._formula = replace(self._formula, factors=tuple(factors.values()), means=means)
         self._formula = replace(self._formula, absorbed_margins=self._margins(partition, named))
+        self._formula = replace(self._formula, combinations=self._combinations(partition))
         self._unused_references = sorted(named - self._formula.reference_levels.keys())
         self._single_level_factors = [
             name for name, factor in self._formula.levels.items() if len(factor.levels) == 1
@@ -244,7 +252,7 @@ class _FormulaPasses:
         """Count the rows whose level no training row has, in factors computed from numbers."""
         unseen = {}
         for factor in self._formula.computed_levels:
-            rows = self._rows_by_value[factor.name]
+            rows = self._rows_by_value[factor.name].counter(int)
             values = sorted(rows.keys() - set(factor.numbers))
             unseen[factor.name] = {factor.level_of(value): rows[value] for value in values}
         return unseen
@@ -306,6 +314,31 @@ class _FormulaPasses:
                 search.see(cells, evaluator, train=partition.members(row)["train"])
         return search.absorbed_margins()
 
+    def _combinations(self, partition: Partition) -> dict[str, Combinations]:
+        """Return the formula's `combinations`, which takes a pass if a ridge would make it wide."""
+        crosses = self._formula.crosses
+        will_be_refused = self._formula.is_wide and not self._table.plan.allows_wide
+        if will_be_refused or not crosses or not replace(self._formula, every_level=True).is_wide:
+            return {}
+        level_counts = {name: [len(each.levels) for each in crosses[name]] for name in crosses}
+        _refuse_unnumbered_crosses(level_counts)
+        factors = {factor.name: factor for cross in crosses.values() for factor in cross}
+        columns = dict.fromkeys(
+            name for each in factors.values() for name in columns_in(each.value)
+        )
+        keys = {name: Totals() for name in crosses}
+        for cells, evaluator, row in self._read(list(columns), "Finding the combinations"):
+            train = partition.members(row)["train"]
+            codes = {
+                name: factor_codes(factor, cells, evaluator)[train]
+                for name, factor in factors.items()
+            }
+            for name, cross in crosses.items():
+                cross_codes = [codes[factor.name] for factor in cross]
+                keys[name].add_numbers(keys_of(cross_codes, level_counts[name]))
+            _refuse_too_many_combinations({name: each.least_count for name, each in keys.items()})
+        return {name: Combinations.of(each.numbers()) for name, each in keys.items()}
+
     def _read(
         self, names: list[str], description: str
     ) -> Iterator[tuple[ChunkCells, Evaluator, Indices]]:
@@ -343,10 +376,28 @@ class _FormulaPasses:
             if factor.levels:
                 counted_values = counted_values[evaluator.level_codes(factor) == UNSEEN]
             rows = self._rows_by_value[factor.name]
-            if len(rows) < 2 * MAX_TERMS:  # The cap bounds the memory, even for a column of ids.
-                distinct, counts = np.unique(counted_values, return_counts=True)
-                rows.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
+            # The cap bounds the memory, even for a column of ids.
+            if rows.least_count < self._table.plan.max_labels(factor.column):
+                rows.add_numbers(counted_values)
         return values
+
+
+def _refuse_unnumbered_crosses(level_counts: dict[str, list[int]]) -> None:
+    """Refuse a cross whose possible combinations are too many for each to have a key."""
+    for name, counts in level_counts.items():
+        if math.prod(counts) > MAX_KEY:
+            raise InputError(
+                f"--data.formula: the levels of {name} can be combined in over {MAX_KEY:.0e} ways. "
+                "Cross fewer columns, or join some of them into one column of labels."
+            )
+
+
+def _refuse_too_many_combinations(counts: dict[str, int]) -> None:
+    if sum(counts.values()) > MAX_WIDE_TERMS:
+        raise InputError(
+            f"--data.formula makes at least {sum(counts.values()):,} terms, and a fit takes at "
+            f"most {MAX_WIDE_TERMS:,}. The widest: {list_widest(counts)}."
+        )
 
 
 def _level_notes(

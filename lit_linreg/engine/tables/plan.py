@@ -30,10 +30,10 @@ from lit_linreg.engine.tables.readers.chunk import Layout
 from lit_linreg.engine.tables.readers.header import Names, is_unnamed
 from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Missing, Role
-from lit_linreg.engine.terms.formula import Formula
+from lit_linreg.engine.terms.formula import MAX_WIDE_TERMS, Formula
 from lit_linreg.engine.terms.language.compile_formula import draft_formula
 from lit_linreg.engine.terms.language.uses import uses_in
-from lit_linreg.engine.terms.schema import ColumnKind, Notation, Schema, check_size
+from lit_linreg.engine.terms.schema import MAX_TERMS, ColumnKind, Notation, Schema, check_size
 from lit_linreg.engine.terms.tensor_expressions import (
     CALENDAR,
     COMPARISONS,
@@ -55,6 +55,7 @@ class Plan:
         parsers: A parser for each column of every role. With a formula, the targets and the
             features are the columns that the formula's two sides read.
         for_fit: Whether the table is read for a new fit, and not for a fitted model.
+        allows_wide: Whether the model may have more terms than a dense solve takes.
         missing: What to do with a row in which a numeric feature is missing.
         where: The filter of `--data.where`, if there is one.
         formula: The formula, if there is one. That of a new fit has yet to learn from the rows.
@@ -69,6 +70,7 @@ class Plan:
     source: Source
     parsers: Mapping[Role, list[ColumnParser]]
     for_fit: bool
+    allows_wide: bool = False
     missing: Missing
     where: Filter | None
     formula: Formula | None
@@ -149,6 +151,11 @@ class Plan:
         dates = [parser.name for parser in self.value_parsers if parser.kind == "date"]
         return [name for name in dates if name in read]
 
+    def max_labels(self, column: str) -> int:
+        """Return how many of a column's distinct labels or values are worth telling apart."""
+        may_be_wide = self.allows_wide and any(each.name == column for each in self.features)
+        return 2 * (MAX_WIDE_TERMS if may_be_wide else MAX_TERMS)
+
     def _parsers_of(self, roles: Sequence[Role]) -> list[ColumnParser]:
         by_name = {
             parser.name: parser
@@ -159,14 +166,17 @@ class Plan:
         return list(by_name.values())
 
 
-def plan_for_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
+def plan_for_fit(
+    source: Source, spec: ColumnSpec, scratch: Path, allows_wide: bool = False
+) -> Plan:
     """Plan how to read a table for a new fit, from the user's options and the table's cells.
 
     Columns of lists or binary data are left out of the features, with a note. So are columns that
     look like ids or free text, unless an option names them. A text file is parsed here, into a
     temporary copy that `source` keeps. What does not fit in memory goes to the folder `scratch`.
+    `allows_wide` is the model's `Objective.allows_wide`.
     """
-    roles = roles_for_fit(source, spec)
+    roles = roles_for_fit(source, spec, allows_wide)
     candidates = roles.columns[Role.FEATURE]
     nested = [name for name in candidates if not all(map(is_readable, source.types(name)))]
     features = [name for name in candidates if name not in nested]
@@ -189,7 +199,7 @@ def plan_for_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
         dot_features = [name for name in roles.dot_features if name in features]
         formula = draft_formula(roles.formula, kinds, dot_features)
         features = formula.columns
-    check_size({name: _count_terms(kinds[name], profiles[name]) for name in features})
+    check_size({name: _count_terms(kinds[name], profiles[name]) for name in features}, allows_wide)
 
     roles = _with_features(roles, features)
     plan = planner.plan(roles, {name: kinds[name] for name in roles.value_columns}, formula)
@@ -200,7 +210,13 @@ def plan_for_fit(source: Source, spec: ColumnSpec, scratch: Path) -> Plan:
         *_unnamed_column_notes(source, roles),
     ]
     labels = {name: profiles[name].labels for name in features if kinds[name] == "label"}
-    return replace(plan, labels=labels, default_features=frozenset(features) - named, notes=notes)
+    return replace(
+        plan,
+        allows_wide=allows_wide,
+        labels=labels,
+        default_features=frozenset(features) - named,
+        notes=notes,
+    )
 
 
 def plan_for_model(
@@ -236,7 +252,9 @@ def plan_for_model(
         notes.append(Note("no_weights", message))
     notes += difference_notes(plan.value_parsers, profiles, schema, spec.locale)
     has_means = any(column.fill is not None for column in schema.columns)
-    return replace(plan, missing="mean" if has_means else spec.missing, notes=notes)
+    return replace(
+        plan, allows_wide=schema.is_wide, missing="mean" if has_means else spec.missing, notes=notes
+    )
 
 
 def layout_for_model(layout: Layout, schema: Schema, *, scored: bool) -> Layout:

@@ -32,8 +32,9 @@ from lit_linreg.engine.tables.provenance import RowMask
 from lit_linreg.engine.tables.readers.chunk import CellError, Chunk
 from lit_linreg.engine.tables.readers.header import name_key
 from lit_linreg.engine.tables.roles import ID_ROLES, Role
+from lit_linreg.engine.tables.totals import Totals
 from lit_linreg.engine.terms.ids import Ids
-from lit_linreg.engine.terms.schema import MAX_TERMS, Schema
+from lit_linreg.engine.terms.schema import Schema, check_size
 from lit_linreg.errors import InputError, Note, listing
 
 ChunkConsumer = Callable[[Iterable[Chunk]], None]
@@ -77,8 +78,8 @@ class RowCounts:
         undecided: Those of the excluded rows for which the filter is neither true nor false.
         zero_weight: The rows that pass the filter, but have weight zero.
         incomplete: The selected rows that have their targets and weight, but lack a feature.
-        labels: The number of used rows, by column and label. Once a rank has seen 2 * `MAX_TERMS`
-            labels of a column, it counts new ones under "...".
+        labels: The number of used rows, by column and label. Once a rank has seen
+            `Plan.max_labels` labels of a column, it counts new ones under "...".
     """
 
     excluded: int = 0
@@ -169,12 +170,13 @@ class ScannedTable:
     def level_codes(self, schema: Schema) -> dict[str, LevelCodes]:
         """Return what finds the schema's levels in this table, for each feature of labels."""
         day_first = {parser.name: parser.day_first for parser in self.plan.features}
-        return {
-            column.name: LevelCodes(
-                column.levels, self.counts.labels[column.name], day_first[column.name]
-            )
-            for column in schema.labels
-        }
+        for column in schema.labels:
+            known = self._level_codes.get(column.name)
+            if known is None or known.levels is not column.levels:
+                labels = self.counts.labels[column.name]
+                codes = LevelCodes(column.levels, labels, day_first[column.name])
+                self._level_codes[column.name] = codes
+        return {column.name: self._level_codes[column.name] for column in schema.labels}
 
     def list_missing(self, parsers: Iterable[ColumnParser]) -> str:
         """List the columns that have missing values, the worst first: `area (3), price (2)`."""
@@ -185,6 +187,11 @@ class ScannedTable:
             for name, cells in missing.most_common()
             if cells and name in names
         )
+
+    @cached_property
+    def _level_codes(self) -> dict[str, LevelCodes]:
+        """The results of `level_codes` so far. Indexing a million levels again is slow."""
+        return {}
 
     @cached_property
     def _used_before(self) -> dict[ChunkKey, int]:
@@ -419,6 +426,7 @@ def _count_own_rows(
     if not needed:
         return masks, counts
     names = list(dict.fromkeys(parser.name for parser in needed))
+    label_rows = {parser.name: Totals(plan.max_labels(parser.name)) for parser in label_parsers}
     for chunk in plan.source.chunks(names, "Counting the rows", ranks):
         passes_filter = np.ones(chunk.size, dtype=bool)
         if plan.where is not None:
@@ -431,13 +439,23 @@ def _count_own_rows(
         counts.zero_weight += int((passes_filter & ~selected).sum())
         counts.incomplete += int((has_target & ~used).sum())
         for parser in label_parsers:
-            seen = counts.labels[parser.name]
-            for label, rows in parser.labels(chunk).totals(used).items():
-                # The cap bounds the memory, even if every row has a label of its own.
-                has_room = label in seen or len(seen) < 2 * MAX_TERMS
-                seen[label if has_room else "..."] += int(rows)
+            label_rows[parser.name].add_labels(parser.labels(chunk), used)
+        _refuse_too_many_labels(plan, label_rows)
         masks[chunk.file, chunk.first] = RowMask.of(chunk.file, chunk.first, used)
+    for totals in label_rows.values():
+        totals.merge()
+    _refuse_too_many_labels(plan, label_rows)
+    counts.labels.update({name: totals.counter(int) for name, totals in label_rows.items()})
     return masks, counts
+
+
+def _refuse_too_many_labels(plan: Plan, label_rows: dict[str, Totals]) -> None:
+    """Refuse a wide fit whose features have too many labels. A narrow one's plan has done that."""
+    if plan.for_fit and plan.allows_wide:
+        names = [parser.name for parser in plan.features if parser.kind == "label"]
+        counts = {name: label_rows[name].least_count for name in names}
+        if any(counts.values()):
+            check_size(counts, allows_wide=True)
 
 
 def _complete_rows(

@@ -8,6 +8,7 @@ Read `schema` first, then `formula` and `design_matrix`.
     schema              the columns that a model takes, as its checkpoint stores them
     formula             the factors and products that define the terms
     design_matrix       computes the terms of a batch of rows
+    combinations        the combinations of levels that have terms in a wide model
     term_names          the names of a wide model's terms, made on demand
     language/           compiles the text of a formula or a filter
     tensor_expressions  evaluates an expression such as log(x) on tensors

@@ -20,7 +20,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_linreg.engine.array_types import Floats, Mask
@@ -104,17 +104,16 @@ class Evaluator:
     def level_codes(self, factor: Levels) -> NDArray[np.int64]:
         """Return the index of each row's level in a learned factor, or `UNSEEN`, shaped (rows,)."""
         values = self.level_values(factor)
-        has_long_ids = any(isinstance(number, int) for number in factor.numbers)
-        if has_long_ids or values.dtype == object:
-            code_of = {number: code for code, number in enumerate(factor.numbers)}
+        if factor.has_long_ids or values.dtype == object:
+            code_of = factor.code_by_number
             codes = np.array([code_of.get(value, UNSEEN) for value in values.tolist()], np.int64)
         else:
-            codes = _nearest_level(factor.numbers, values, factor.value)
+            codes = _nearest_level(factor.number_array, values, factor.value)
         is_unseen = codes == UNSEEN
         if is_unseen.any():
             # Either the cells or the levels may be float32 that was widened by a plain cast.
             with np.errstate(over="ignore"):
-                widened = np.array(factor.numbers, np.float32).astype(np.float64)
+                widened = factor.number_array.astype(np.float32).astype(np.float64)
             unseen = self.evaluate(factor.value)[is_unseen]
             found = _nearest_level(widened, unseen, factor.value)
             codes[is_unseen] = np.where(unseen == np.round(unseen), UNSEEN, found)
@@ -207,9 +206,8 @@ def shortest_decimals(values: NDArray[Any]) -> NDArray[Any]:
     return np.where(values == np.round(values), values, decimals)
 
 
-def _nearest_level(numbers: ArrayLike, values: Floats, expression: Expression) -> NDArray[np.int64]:
-    """Return the index of each value of `expression` in the ascending `numbers`, or `UNSEEN`."""
-    levels = np.asarray(numbers)
+def _nearest_level(levels: Floats, values: Floats, expression: Expression) -> NDArray[np.int64]:
+    """Return the index of each value of `expression` in the ascending `levels`, or `UNSEEN`."""
     above = np.searchsorted(levels, values).clip(max=len(levels) - 1)
     if not any(part[0] in _INEXACT_OPERATIONS for part in walk(expression)):
         return np.where(levels[above] == values, above, UNSEEN)

@@ -4,22 +4,38 @@ Encoded rows keep each label as one integer code, which takes far less room than
 So the terms are computed one batch at a time, on the batch's device. Plain columns and formulas
 take the same path, through `Schema.effective_formula`. A formula's tests and computed levels have
 been decided already, by `decisions.py`, and are codes too.
+
+A wide model with categorical factors has a sparse x. Each of its rows has the same number of
+entries, since a row has only one level of each factor.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
-from itertools import count
+from functools import cached_property, partial, reduce
+from itertools import accumulate, count, takewhile
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lit_linreg.engine.array_types import Floats, Mask
-from lit_linreg.engine.linalg.rows import Batch
+from lit_linreg.engine.linalg.rows import Batch, Unseen, block_rows, sparse_block_rows
+from lit_linreg.engine.linalg.sparse import csr
+from lit_linreg.engine.terms.combinations import keys_of
 from lit_linreg.engine.terms.decisions import Evaluator, truth_of
-from lit_linreg.engine.terms.formula import CodedFactor, Levels, Number, Polynomial, Spline
+from lit_linreg.engine.terms.formula import (
+    UNSEEN,
+    CodedFactor,
+    Formula,
+    Levels,
+    Number,
+    Polynomial,
+    ProductTerms,
+    Spline,
+)
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.engine.terms.tensor_expressions import Test, evaluate
 
@@ -33,7 +49,10 @@ class DesignMatrixBuilder:
     """Turns encoded rows into a `Batch` whose x holds the schema's terms.
 
     The constructor puts the learned levels and bases on the device once, so that a batch needs no
-    transfer and no synchronisation.
+    transfer.
+
+    Attributes:
+        block_rows: The number of rows whose terms are efficient to make and to sum at a time.
     """
 
     def __init__(self, schema: Schema, device: torch.device) -> None:
@@ -45,9 +64,15 @@ class DesignMatrixBuilder:
         self._column_major = schema.formula is not None
         self._index = _ColumnIndex.of(schema)
         self._width = schema.width
+        self._sparse_terms: _SparseTerms | None = None
+        self.block_rows = block_rows(self._width)
 
-        products = schema.effective_formula.coded_products
-        if self._column_major:
+        formula = schema.effective_formula
+        products = formula.coded_products
+        if formula.is_wide and formula.levels:
+            self._sparse_terms = _SparseTerms(formula, device)
+            self.block_rows = sparse_block_rows(self._sparse_terms.entries_per_row)
+        elif self._column_major:
             self._prepare_formula(products, device)
         elif not self._needs_no_copy:
             self._prepare_plain_columns(products, device)
@@ -94,18 +119,24 @@ class DesignMatrixBuilder:
         there are any, the "codes" of `EncodedRows`. Any "weight", "cluster", "row" and "levels" are
         passed on to the batch.
         """
+        if self._sparse_terms is None:
+            x = self.design_matrix(encoded)
+            unseen = None
+        else:
+            x, unseen = self._sparse_terms(_EncodedCells(encoded, self._index))
         return Batch(
-            x=self.design_matrix(encoded),
+            x=x,
             y=encoded["y"],
             weight=encoded.get("weight"),
             cluster=encoded.get("cluster"),
             row=encoded.get("row"),
             levels=encoded.get("levels"),
             column=encoded["numbers"][:, 0] if self._keeps_column else None,
+            unseen=unseen,
         )
 
     def design_matrix(self, encoded: dict[str, Tensor]) -> Tensor:
-        """Return the terms, (rows, terms). With no formula and no labels, nothing is copied."""
+        """Return dense terms (rows, terms). With no formula and no labels, nothing is copied."""
         numbers = encoded["numbers"]
         if self._needs_no_copy:
             return numbers
@@ -127,6 +158,119 @@ class DesignMatrixBuilder:
                 shared[key] if key in shared else self._factor_columns[key](cells) for key in keys
             ]
             yield reduce(_interact, factors)
+
+
+class _SparseTerms:
+    """Computes the terms of a wide formula, which has a term for every level, as sparse rows."""
+
+    def __init__(self, formula: Formula, device: torch.device) -> None:
+        starts = accumulate((each.width for each in formula.product_terms), initial=0)
+        self._products = [
+            _SparseProduct(terms, first_term=start, device=device)
+            for terms, start in zip(formula.product_terms, starts, strict=False)
+        ]
+        self._width = formula.width
+        self._device = device
+        self.entries_per_row = sum(len(each.first_terms) for each in self._products)
+
+    def __call__(self, cells: "_EncodedCells") -> tuple[Tensor, Unseen | None]:
+        """Return the rows' x, and what their unseen levels add to it, if they have any."""
+        entries = [product.entries(cells) for product in self._products]
+        terms = torch.cat([each.terms.T for each in entries], dim=1)  # (rows, entries per row)
+        values = torch.cat([each.values.T for each in entries], dim=1)
+        starts = torch.arange(len(values) + 1, device=self._device) * self.entries_per_row
+        x = csr(starts, terms.flatten(), values.flatten(), width=self._width)
+        amounts = torch.cat([each.unseen_amounts for each in entries])
+        return x, Unseen(amounts.T, self._shares) if amounts.any() else None
+
+    @cached_property
+    def _shares(self) -> Tensor:
+        """The matrix `Unseen.shares`. It is made only once a row has an unseen level."""
+        rows = [row for product in self._products for row in product.shares()]
+        starts = accumulate((len(terms) for terms, _ in rows), initial=0)
+        return csr(
+            starts=torch.tensor(list(starts), device=self._device),
+            columns=torch.cat([terms for terms, _ in rows]),
+            values=torch.cat([shares for _, shares in rows]),
+            width=self._width,
+        )
+
+
+class _Entries(NamedTuple):
+    """One product's entries in some sparse rows.
+
+    Attributes:
+        terms: The index of each entry's term, as int32 (entries per row, rows).
+        values: The entries, in the same shape. They are 0 if no term has the row's levels.
+        unseen_amounts: The product's part of `Unseen.amounts`, transposed.
+    """
+
+    terms: Tensor
+    values: Tensor
+    unseen_amounts: Tensor
+
+
+class _SparseProduct:
+    """Computes one product's entries in sparse rows.
+
+    The numeric factors give the values of the entries. The categorical ones decide which terms
+    those belong to: the level or combination with code c has the terms `first_terms + step * c`.
+    """
+
+    def __init__(self, terms: ProductTerms, first_term: int, device: torch.device) -> None:
+        self._terms = terms
+        self._device = device
+        numeric = [CodedFactor(each) for each in terms.factors if not isinstance(each, Levels)]
+        self._numeric = [_compile_factor(each, device) for each in numeric]
+        self._keys = None
+        if terms.combinations is not None:
+            self._keys = torch.tensor(terms.combinations.keys, device=device)
+
+        # The numeric factors before the first categorical one change faster than its code does.
+        faster = takewhile(lambda factor: not isinstance(factor, Levels), terms.factors)
+        self._step = math.prod(len(CodedFactor(each).column_indices) for each in faster)
+        entries_per_row = math.prod(len(each.column_indices) for each in numeric)
+        code_count = terms.width // entries_per_row
+        entry = torch.arange(entries_per_row, dtype=torch.int32, device=device)
+        within_step = entry % self._step
+        self.first_terms = first_term + within_step + (entry - within_step) * code_count
+
+    def entries(self, cells: "_EncodedCells") -> _Entries:
+        numbers = cells.encoded["numbers"]
+        ones = numbers.new_ones(1, len(numbers))
+        values = reduce(_interact, (columns(cells) for columns in self._numeric), ones)
+        codes = self._codes(cells)
+        is_unseen = codes == UNSEEN
+        takes_average = len(self._terms.categorical) == 1
+        return _Entries(
+            terms=self.first_terms[:, None] + self._step * codes.clamp(min=0),
+            values=values.masked_fill(is_unseen, 0),
+            unseen_amounts=values.masked_fill(~is_unseen, 0) if takes_average else values[:0],
+        )
+
+    def shares(self) -> list[tuple[Tensor, Tensor]]:
+        """Return the product's rows of `Unseen.shares`, each as its terms and its values.
+
+        A cross has none, because an unseen level makes an unseen combination, which adds nothing.
+        """
+        if len(self._terms.categorical) != 1:
+            return []
+        (factor,) = self._terms.categorical
+        shares = torch.tensor(factor.shares, dtype=torch.float64, device=self._device)
+        steps = self._step * torch.arange(len(shares), dtype=torch.int32, device=self._device)
+        return [(first + steps, shares) for first in self.first_terms]
+
+    def _codes(self, cells: "_EncodedCells") -> Tensor:
+        """Return the code of each row's level or combination, or `UNSEEN`, as int32 (rows,)."""
+        codes = [cells.level_codes(factor) for factor in self._terms.categorical]
+        if not codes:
+            return self.first_terms.new_zeros(len(cells.encoded["numbers"]))
+        if self._keys is None:
+            return codes[0]
+        keys = keys_of([each.long().clamp(min=0) for each in codes], self._terms.level_counts)
+        places = torch.searchsorted(self._keys, keys, out_int32=True).clamp(max=len(self._keys) - 1)
+        is_seen = (self._keys[places] == keys) & (torch.stack(codes) != UNSEEN).all(0)
+        return places.masked_fill(~is_seen, UNSEEN)
 
 
 def terms_along(schema: Schema, values: Tensor) -> Tensor:

@@ -3,24 +3,27 @@
 The right side of a formula is a sum of *products*, and a product multiplies one or more *factors*.
 `area * district` has the factors `area` and `district`, and the products `area`, `district` and
 `area:district`. A factor is an expression together with a rule that expands its value into one or
-more columns. A product has one term for each combination of its factors' columns.
+more columns. A product has one term for each combination of its factors' columns. The exception is
+a *cross* of several categorical factors in a wide formula: see `combinations.py`.
 
 `language.compile_formula` makes a draft from the user's text. `tables.learn_factors` then fills in
 the fields that depend on the training rows, such as levels and knots, which are empty in the draft.
 """
 
-import itertools
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lit_linreg.engine.array_types import Floats, Indices
 from lit_linreg.engine.linalg.rows import MAX_DENSE_TERMS
+from lit_linreg.engine.terms.combinations import Combinations, digits_of
 from lit_linreg.engine.terms.tensor_expressions import (
     MILLISECONDS_A_DAY,
     TESTS,
@@ -34,6 +37,7 @@ from lit_linreg.engine.terms.tensor_expressions import (
 from lit_linreg.engine.terms.term_names import NameRun, TermNames
 from lit_linreg.errors import InputError, Note, listing
 
+MAX_WIDE_TERMS = 10_000_000
 MISSING_LEVEL = ""  # An empty cell in a column of labels is a level of its own.
 UNSEEN = -1  # The code of a level or an id that is not known.
 # These cells are missing in a column of numbers or dates. Among labels, only the empty one is.
@@ -59,6 +63,8 @@ class Formula:
         absorbed_margins: Parts of products that the fixed effects stand for, as the effects of
             `unit` stand for `treat` in `treat:C(year, 2003) | unit`. Each counts as an earlier
             product, so the rest of its product drops a reference level.
+        combinations: For each of the `crosses`, the combinations that the training rows have. They
+            are learned only if the formula is wide with `every_level`, and are used only then.
     """
 
     text: str
@@ -69,55 +75,82 @@ class Formula:
     every_level: bool = False
     means: dict[str, float] = field(default_factory=dict)
     absorbed_margins: tuple[tuple[str, ...], ...] = ()
+    combinations: dict[str, Combinations] = field(default_factory=dict)
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Formula":
-        """Rebuild a formula from the result of `asdict`, which may have passed through JSON."""
+        """Rebuild a formula from the result of `to_dict`, which may have been JSON."""
+        combinations = saved.get("combinations", {})
         parsed = {
             "targets": tuple(map(_target_from_dict, saved["targets"])),
             "factors": tuple(map(_factor_from_dict, saved["factors"])),
             "products": lists_to_tuples(saved["products"]),
             "absorbed_margins": lists_to_tuples(saved.get("absorbed_margins", ())),
+            "combinations": {
+                name: Combinations.from_text(text) for name, text in combinations.items()
+            },
         }
         return cls(**saved | parsed)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the formula as plain values."""
+        saved = fields_of(self) | {
+            "targets": tuple(map(asdict, self.targets)),
+            "factors": tuple(map(fields_of, self.factors)),
+            "combinations": {name: each.to_text() for name, each in self.combinations.items()},
+        }
+        for name in ("absorbed_margins", "combinations"):
+            if not saved[name]:  # Format 2 has no such field.
+                del saved[name]
+        return saved
 
     @cached_property
     def width(self) -> int:
         """The number of terms."""
         return sum(self.widths.values())
 
-    @property
+    @cached_property
     def is_wide(self) -> bool:
-        """Whether there are too many terms for a fit to keep a (terms, terms) matrix."""
-        return self.width > MAX_DENSE_TERMS
+        """Whether there are too many terms for a fit to keep a (terms, terms) matrix.
+
+        This counts every combination of a cross, whether or not the training rows have it.
+        """
+        return sum(self.full_widths.values()) > MAX_DENSE_TERMS
 
     @cached_property
     def terms(self) -> Sequence[str]:
         """The name of each term, such as `area:district[North]`. It is a list unless `is_wide`."""
-        if self.is_wide:
-            runs = zip(self.widths.values(), self.coded_products, strict=True)
-            return TermNames([NameRun(width, _TermNamer(coded)) for width, coded in runs])
-        factors = {factor.name: factor for factor in self.factors}
-        return [
-            ":".join(_column_name(factors[name], index) for name, index in recipe.items())
-            for recipe in self.recipes
-        ]
+        names = TermNames([NameRun(each.width, each.names_of) for each in self.product_terms])
+        return names if self.is_wide else list(names)
 
     @cached_property
     def recipes(self) -> list[dict[str, int]]:
-        """For each term, the columns that it multiplies, as {factor's name: column's index}.
-
-        Within a product, the first factor's columns change fastest, as in R.
-        """
+        """For each term, the columns that it multiplies, as {factor's name: column's index}."""
         return [
-            dict(zip(product, reversed(indices), strict=True))
-            for product, coded in zip(self.products, self.coded_products, strict=True)
-            for indices in itertools.product(*(each.column_indices for each in reversed(coded)))
+            dict(zip(product, indices, strict=True))
+            for product in self.product_indices
+            for indices in zip(*(columns.tolist() for columns in product.values()), strict=True)
         ]
+
+    @property
+    def product_indices(self) -> list[dict[str, Tensor]]:
+        """The `recipes` as arrays: for each product and factor, each term's column (terms,)."""
+        products = (each.columns_of(range(each.width)) for each in self.product_terms)
+        return [{name: torch.from_numpy(each[name]) for name in each} for each in products]
 
     @cached_property
     def widths(self) -> dict[str, int]:
-        """The number of terms in each product, by the product's name.
+        """The number of terms in each product, by the product's name."""
+        if not self.combinations:
+            return self.full_widths
+        return {
+            ":".join(product): terms.width
+            for product, terms in zip(self.products, self.product_terms, strict=True)
+        }
+
+    @cached_property
+    def full_widths(self) -> dict[str, int]:
+        """What the `widths` would be if every combination of a cross had a term.
 
         The terms are counted without being listed, because a careless formula can make billions.
         """
@@ -125,6 +158,21 @@ class Formula:
             ":".join(product): math.prod(len(each.column_indices) for each in coded)
             for product, coded in zip(self.products, self.coded_products, strict=True)
         }
+
+    @cached_property
+    def product_terms(self) -> list["ProductTerms"]:
+        """The terms of each product."""
+        combinations = self.combinations if self.every_level else {}
+        return [
+            ProductTerms(coded, combinations.get(_joined_names(_categorical(coded))))
+            for coded in self.coded_products
+        ]
+
+    @property
+    def crosses(self) -> dict[str, list["Levels"]]:
+        """The categorical factors of each product that has several, by a name such as `ad:site`."""
+        categorical = map(_categorical, self.coded_products)
+        return {_joined_names(factors): factors for factors in categorical if len(factors) > 1}
 
     @cached_property
     def coded_products(self) -> list[tuple["CodedFactor", ...]]:
@@ -195,9 +243,9 @@ class Formula:
         """Whether the formula has `is.na` or a long whole number, which format 2 does not know."""
         parts = [part for each in self.expressions for part in walk(each)]
         numbers = [operand for part in parts for operand in part[1:]]
-        numbers += [number for factor in self.computed_levels for number in factor.numbers]
         has_long_number = any(isinstance(number, int) for number in numbers)
-        return has_long_number or any(part[0] == "is.na" for part in parts)
+        has_long_ids = any(factor.has_long_ids for factor in self.computed_levels)
+        return has_long_number or has_long_ids or any(part[0] == "is.na" for part in parts)
 
     @property
     def reference_levels(self) -> dict[str, str]:
@@ -216,18 +264,24 @@ class Formula:
         products = tuple(product for product in self.products if names.issuperset(product))
         return replace(self, factors=tuple(kept), products=products)
 
-    def check_size(self, max_terms: int) -> None:
-        """Raise InputError if the formula makes no terms, or more than `max_terms`."""
-        widths = self.widths
-        total = sum(widths.values())
-        if total == 0:
+    def check_size(self, allows_wide: bool) -> None:
+        """Raise InputError if the formula makes no terms, or too many.
+
+        The limit is `MAX_WIDE_TERMS` if the objective `allows_wide`, or else `MAX_DENSE_TERMS`.
+        """
+        if self.width == 0:
             raise InputError("--data.formula makes no terms: its labels have only one level each.")
-        if total > max_terms:
-            widest = list_widest(widths)
+        if self.is_wide and not allows_wide:
             raise InputError(
-                f"--data.formula makes {total:,} terms, and a dense solve takes at most "
-                f"{max_terms:,}. The widest: {widest}. Labels of many levels can be absorbed: "
-                "put them after |, or in --data.absorb."
+                f"--data.formula makes {sum(self.full_widths.values()):,} terms, and a dense solve "
+                f"takes at most {MAX_DENSE_TERMS:,}. The widest: {list_widest(self.full_widths)}. "
+                "To fit them all, use --model.ridge auto, with the squared loss and no lasso. Or "
+                "absorb labels of many levels: put them after |, or in --data.absorb."
+            )
+        if self.width > MAX_WIDE_TERMS:
+            raise InputError(
+                f"--data.formula makes at least {self.width:,} terms, and a fit takes at most "
+                f"{MAX_WIDE_TERMS:,}. The widest: {list_widest(self.widths)}."
             )
 
     def notes(self) -> list[Note]:
@@ -293,8 +347,23 @@ class Levels:
 
     @property
     def column(self) -> str:
-        """The name of the column of labels. Use it only if `holds` is "label"."""
+        """The name of the column of labels, or of the first column that a computed value reads."""
         return columns_in(self.value)[0]
+
+    @cached_property
+    def number_array(self) -> Floats:
+        """The `numbers` as float64, which is exact unless `has_long_ids`."""
+        return np.array(self.numbers, np.float64)
+
+    @cached_property
+    def has_long_ids(self) -> bool:
+        """Whether one of the `numbers` is a whole number that a float could not hold exactly."""
+        return int in set(map(type, self.numbers))
+
+    @cached_property
+    def code_by_number(self) -> dict[float, int]:
+        """The index of each of the `numbers`."""
+        return {number: code for code, number in enumerate(self.numbers)}
 
     def level_of(self, number: float) -> str:
         """Return the name of the level that has this value, such as "6", "Mon" or "2024-01-31"."""
@@ -382,18 +451,62 @@ class CodedFactor(NamedTuple):
         return [index for index, level in enumerate(factor.levels) if level != factor.reference]
 
 
-class _TermNamer:
-    """Names the term at an index within one product, whose first factor changes fastest."""
+class ProductTerms:
+    """The terms of one product. Its first factor's columns change fastest among them, as in R.
 
-    def __init__(self, product: Sequence[CodedFactor]) -> None:
-        self._factors = [(coded.factor, coded.column_indices) for coded in product]
+    Given `combinations`, the categorical factors count as one factor, which stands in the place of
+    the first of them and has a column for each combination.
 
-    def __call__(self, term: int) -> str:
-        names = []
-        for factor, indices in self._factors:
-            term, place = divmod(term, len(indices))
-            names.append(_column_name(factor, indices[place]))
-        return ":".join(names)
+    Attributes:
+        factors: The product's factors.
+        categorical: Those of them that are categorical.
+        combinations: The combinations of their levels that have terms, or None if all do.
+        width: The number of terms.
+    """
+
+    def __init__(self, coded: Sequence[CodedFactor], combinations: Combinations | None) -> None:
+        self.factors = [each.factor for each in coded]
+        self.categorical = _categorical(coded)
+        self.combinations = combinations
+        # The digits of a term's index select one entry along each of these axes.
+        self._axes = {each.factor.name: each.column_indices for each in coded}
+        if combinations is not None:
+            self._axes[self.categorical[0].name] = range(len(combinations))
+            for factor in self.categorical[1:]:
+                del self._axes[factor.name]
+        self._lengths = list(map(len, self._axes.values()))
+        self.width = math.prod(self._lengths)
+
+    @property
+    def level_counts(self) -> list[int]:
+        """The number of levels in each categorical factor."""
+        return [len(factor.levels) for factor in self.categorical]
+
+    def columns_of(self, terms: range) -> dict[str, Indices]:
+        """Return, by each factor's name, the index (terms,) of its column in each of some terms."""
+        places = digits_of(np.arange(terms.start, terms.stop), self._lengths)
+        columns = {
+            name: place if isinstance(indices, range) else np.array(indices, np.int64)[place]
+            for (name, indices), place in zip(self._axes.items(), places, strict=True)
+        }
+        if self.combinations is not None:
+            names = [factor.name for factor in self.categorical]
+            keys = self.combinations.keys[columns[names[0]]]
+            columns.update(zip(names, digits_of(keys, self.level_counts), strict=True))
+        return {factor.name: columns[factor.name] for factor in self.factors}
+
+    def names_of(self, terms: range) -> list[str]:
+        """Return the names of some terms, given their indices within the product."""
+        by_factor = [
+            [_column_name(factor, index) for index in columns.tolist()]
+            for factor, columns in zip(self.factors, self.columns_of(terms).values(), strict=True)
+        ]
+        return list(map(":".join, zip(*by_factor, strict=True)))
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """Return a dataclass's fields by name. `asdict` would copy each of millions of levels."""
+    return {each.name: getattr(record, each.name) for each in fields(record)}
 
 
 def level_name(level: str) -> str:
@@ -455,6 +568,14 @@ def in_original_units(
             factor = 1.0 if smearing is None else smearing[..., target]
             values[..., target] = original.undo(logs[..., target], factor)
     return values
+
+
+def _categorical(product: Sequence[CodedFactor]) -> list[Levels]:
+    return [each.factor for each in product if isinstance(each.factor, Levels)]
+
+
+def _joined_names(factors: Sequence[Factor]) -> str:
+    return ":".join(factor.name for factor in factors)
 
 
 def _column_name(factor: Factor, index: int) -> str:

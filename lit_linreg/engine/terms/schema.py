@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from lit_linreg.engine.linalg.rows import MAX_DENSE_TERMS
 from lit_linreg.engine.terms.formula import (
+    MAX_WIDE_TERMS,
     Factor,
     Formula,
     Levels,
@@ -19,6 +20,7 @@ from lit_linreg.engine.terms.formula import (
     Original,
     Target,
     Vector,
+    fields_of,
     list_widest,
     without_learned_numbers,
 )
@@ -30,7 +32,6 @@ ColumnKind = Literal["number", "date", "label"]
 Mark = Literal[".", ","]  # the decimal mark
 
 MAX_TERMS = MAX_DENSE_TERMS
-MAX_WIDE_TERMS = 10_000_000
 # A fit keeps a dozen arrays of targets x terms, which take 800 MB each at this size.
 MAX_WEIGHTS = 100_000_000
 
@@ -168,11 +169,12 @@ class Schema:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the schema as plain values, for a checkpoint or a cache."""
-        saved = asdict(self)
-        if self.formula is not None and not self.formula.absorbed_margins:
-            del saved["formula"]["absorbed_margins"]  # Format 2 has no such field.
+        saved = asdict(replace(self, columns=(), formula=None)) | {
+            "columns": tuple(map(fields_of, self.columns)),
+            "formula": None if self.formula is None else self.formula.to_dict(),
+        }
         for column in [*saved["columns"], *saved["other_columns"]]:
-            if not column["entry_name"]:  # Nor has it these.
+            if not column["entry_name"]:  # Format 2 has no such fields.
                 del column["width"], column["entry_name"]
         return saved
 
@@ -317,7 +319,7 @@ class Schema:
         formula = self.formula
         if formula is not None:
             factors = tuple(map(without_learned_numbers, formula.factors))
-            formula = replace(formula, factors=factors, means={})
+            formula = replace(formula, factors=factors, means={}, combinations={})
         return replace(self, columns=columns, formula=formula, other_columns=())
 
     def for_model(self, bias: bool, ridge: bool, allows_wide: bool = False) -> "Schema":
@@ -329,7 +331,10 @@ class Schema:
         """
         if self.formula is not None:
             formula = replace(self.formula, bias=bias and self.formula.bias, every_level=ridge)
-            formula.check_size(MAX_TERMS)
+            if not formula.is_wide:
+                formula = replace(formula, combinations={})
+            self._refuse_wide_with_effects(formula)
+            formula.check_size(allows_wide)
             return replace(self, formula=formula)
         labels = [column.name for column in self.labels]
         with_every_level = set()
@@ -341,8 +346,18 @@ class Schema:
             replace(each, reference=each.name not in with_every_level) for each in self.columns
         )
         schema = replace(self, columns=columns)
+        self._refuse_wide_with_effects(schema.effective_formula)
         check_size(schema.effective_formula.widths, allows_wide)
         return schema
+
+    def _refuse_wide_with_effects(self, formula: Formula) -> None:
+        if self.absorbed and formula.is_wide:
+            raise InputError(
+                f"There are {sum(formula.full_widths.values()):,} terms beside the absorbed "
+                f"effects, and a dense solve takes at most {MAX_TERMS:,}. The widest: "
+                f"{list_widest(formula.full_widths)}. Give labels of many levels to --data.absorb "
+                f"too, or fit {listing(self.absorbed)} as labels with --model.ridge auto."
+            )
 
 
 def with_fills(schema: Schema, trained_on: dict[str, Any]) -> Schema:

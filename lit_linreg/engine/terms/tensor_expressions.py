@@ -91,7 +91,10 @@ def columns_in(expression: Expression, leaves: Collection[str] = ()) -> list[str
 
 def lists_to_tuples(saved: Any) -> Any:
     """Turn nested lists, as JSON gives them, into nested tuples."""
-    return tuple(map(lists_to_tuples, saved)) if isinstance(saved, list | tuple) else saved
+    if not isinstance(saved, list | tuple):
+        return saved
+    is_flat = set(map(type, saved)).isdisjoint([list, tuple])  # There may be millions of levels.
+    return tuple(saved if is_flat else map(lists_to_tuples, saved))
 
 
 def _log(values: Tensor) -> Tensor:

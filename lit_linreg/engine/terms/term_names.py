@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple, overload
 
+NAMES_AT_A_TIME = 4096
+
 
 class NameRun(NamedTuple):
-    """Consecutive terms: their number, and a function from an index among them to its name."""
+    """Consecutive terms: their number, and a function from a range of them to their names."""
 
     length: int
-    name_at: Callable[[int], str]
+    names_of: Callable[[range], list[str]]
 
 
 class TermNames(Sequence[str]):
@@ -34,11 +36,13 @@ class TermNames(Sequence[str]):
             return [self[each] for each in range(len(self))[index]]
         position = range(len(self))[index]  # This allows a negative index, and checks the range.
         run = bisect_right(self._starts, position) - 1
-        return self._runs[run].name_at(position - self._starts[run])
+        place = position - self._starts[run]
+        return self._runs[run].names_of(range(place, place + 1))[0]
 
     def __iter__(self) -> Iterator[str]:
         for run in self._runs:
-            yield from map(run.name_at, range(run.length))
+            for start in range(0, run.length, NAMES_AT_A_TIME):
+                yield from run.names_of(range(run.length)[start : start + NAMES_AT_A_TIME])
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, list | tuple | TermNames):

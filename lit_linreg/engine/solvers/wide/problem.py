@@ -193,6 +193,7 @@ def squared_sums(rows: Rows, fit: Fit, with_targets: bool) -> Tensor:
     fit = fit.to(rows.ranks.device)
     sums = rows.zeros(len(fit.weight))
     for block in rows.pieces():
-        error = fit(block.x) - block.y if with_targets else fit(block.x)
+        predicted = fit(block.x, block.unseen)
+        error = predicted - block.y if with_targets else predicted
         sums += block.weighted(error.square()).sum(0)
     return rows.ranks.sum(sums)

@@ -14,9 +14,10 @@ import datetime
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from typing import Any, Self
 
 import numpy as np
@@ -24,7 +25,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lit_linreg.engine.array_types import Floats, Mask
+from lit_linreg.engine.array_types import Mask
 from lit_linreg.engine.tables.cells import dates
 from lit_linreg.engine.tables.cells.text import decoded, is_text, mask_na_values, value_type
 from lit_linreg.engine.tables.readers.chunk import Chunk, cell_text
@@ -85,15 +86,6 @@ class Labels:
         """Return which rows have no label, shaped (rows,)."""
         is_missing: Mask = np.array([name == MISSING_LEVEL for name in self.names], bool)
         return is_missing.take(self.indices)
-
-    def totals(self, weights: Floats | Mask) -> dict[str, float]:
-        """Return the sum of the rows' `weights` for each label, leaving out sums of zero."""
-        totals: dict[str, float] = {}
-        sums = np.bincount(self.indices, weights, minlength=len(self.names))
-        for index in np.flatnonzero(sums):
-            name = self.names[index]
-            totals[name] = totals.get(name, 0) + float(sums[index])
-        return totals
 
 
 @dataclass(frozen=True)
@@ -192,7 +184,7 @@ class LevelCodes:
         is_exact: bool = True,
     ) -> None:
         self.levels = levels
-        self._labels = set(labels)
+        self._labels = labels if isinstance(labels, Mapping) else set(labels)
         self._is_exact = is_exact
         self._level_spelling = Spelling.of(levels)
         self._label_spelling = self._level_spelling
@@ -203,9 +195,6 @@ class LevelCodes:
                 self._label_spelling = of_labels
             if self._level_spelling.day_first is None:
                 self._level_spelling = self._label_spelling
-        # 01/02/2024 is another day if the two sides differ in their order.
-        is_same_order = self._label_spelling == self._level_spelling
-        self._by_name = {level: code for code, level in enumerate(levels)} if is_same_order else {}
 
     def encode(self, labels: Labels) -> NDArray[np.int32]:
         """Return the code of each row's level, or `UNSEEN`, shaped (rows,)."""
@@ -213,7 +202,7 @@ class LevelCodes:
 
     def find(self, labels: Sequence[str]) -> NDArray[np.int32]:
         """Return the code of each label, or `UNSEEN` unless it matches exactly one level."""
-        codes = np.array([self._by_name.get(label, UNSEEN) for label in labels], np.int32)
+        codes = np.fromiter(map(self._by_name.get, labels, repeat(UNSEEN)), np.int32, len(labels))
         others = np.flatnonzero(codes == UNSEEN).tolist()
         for index, found in zip(others, self._respelled([labels[i] for i in others]), strict=True):
             if len(found) == 1:
@@ -244,6 +233,13 @@ class LevelCodes:
             self.levels[code] in self._labels for code in codes
         )
         return [] if keeps_them_apart else codes
+
+    @cached_property
+    def _by_name(self) -> dict[str, int]:
+        # 01/02/2024 is another day if the two sides differ in their order.
+        if self._label_spelling != self._level_spelling:
+            return {}
+        return {level: code for code, level in enumerate(self.levels)}
 
     @cached_property
     def _by_identity(self) -> dict[Hashable, list[int]]:
@@ -322,6 +318,8 @@ def _names(cells: pa.Array) -> pa.Array:
     """Return the label of each cell, as text. A typed cell is written as it would be in a CSV."""
     if is_text(cells.type):
         return _tidy_all(cells.fill_null(MISSING_LEVEL))
+    if pa.types.is_integer(cells.type):
+        return cells.cast(pa.string()).fill_null(MISSING_LEVEL)
     if pa.types.is_floating(cells.type):
         values = shortest_decimals(cells.to_numpy(zero_copy_only=False)).tolist()
     else:
