@@ -9,7 +9,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,15 +34,15 @@ WIDE_MODEL_FORMAT = 4
 def write_documents(folder: Path, results: Results, schema: Schema) -> None:
     """Write results.json, model.json and the coefficients, as CSV or Parquet, into `folder`."""
     write_json(folder / RESULTS, results.to_dict())
+    model = _model_document(results, schema)
     if lists_weights(results):
         with _csv_file(folder / COEFFICIENTS_CSV) as writer:
             writer.write_frame(results.to_frame())
-        write_json(folder / MODEL, _model_document(results, schema))
+        write_json(folder / MODEL, model)
     else:
         write_coefficients(folder / COEFFICIENTS_PARQUET, results)
-        # This may still have a million levels, and only unindented JSON is written quickly.
-        text = json.dumps(_model_outline(results, schema), ensure_ascii=False)
-        write_text(folder / MODEL, text + "\n")
+        # The model may have a million levels, and only JSON without indentation is written quickly.
+        write_text(folder / MODEL, json.dumps(model, ensure_ascii=False) + "\n")
 
 
 def write_influence(folder: Path, results: Results) -> None:
@@ -80,44 +80,34 @@ def _csv_file(path: Path) -> Iterator[CsvWriter]:
 
 
 def _model_document(results: Results, schema: Schema) -> dict[str, Any]:
-    """Return the content of model.json, which lets a program predict without this package."""
+    """Return the content of model.json, which lets a program predict without this package.
+
+    Its values are plain already, because `plain` would take seconds over a million levels.
+    """
     saved = results.sgd or results.analytic
+    is_listed = lists_weights(results)
+    columns = _listed_columns(schema) if is_listed else schema.columns
     document = {
-        "format": _model_format(schema),
+        "format": _model_format(schema) if is_listed else WIDE_MODEL_FORMAT,
         "targets": results.targets,
-        "columns": [_column_entry(column, schema) for column in _listed_columns(schema)],
-        "terms": results.terms,
-        "weight": saved.weight,
-        "bias": saved.bias,
+        "columns": [_column_entry(column, schema) for column in columns],
+        "terms": list(results.terms) if is_listed else None,
+        "weight": plain(saved.weight) if is_listed else None,
+        "bias": plain(saved.bias),
     }
+    if not is_listed:
+        document["coefficients"] = COEFFICIENTS_PARQUET
+        document["solver"] = results.solver
     if schema.formula is not None:
         document["formula"] = schema.formula.text
-        document["factors"] = [vars(factor) for factor in schema.formula.factors]
-        document["products"] = schema.formula.recipes
-        document["originals"] = _original_entries(schema, saved)
+        document["factors"] = [
+            {each.name: getattr(factor, each.name) for each in fields(factor)}
+            for factor in schema.formula.factors
+        ]
+        document["products"] = schema.formula.recipes if is_listed else None
+        document["originals"] = plain(_original_entries(schema, saved))
     if schema.absorbed:  # The effects themselves are in effects.csv.
         document["absorbed"] = schema.absorbed
-    return document
-
-
-def _model_outline(results: Results, schema: Schema) -> dict[str, Any]:
-    """Return, as plain values, the model.json of a fit that has its weights in a Parquet file."""
-    saved = results.sgd or results.analytic
-    document = {
-        "format": WIDE_MODEL_FORMAT,
-        "targets": results.targets,
-        "columns": [_column_entry(column, schema) for column in schema.columns],
-        "terms": None,
-        "weight": None,
-        "bias": plain(saved.bias),
-        "coefficients": COEFFICIENTS_PARQUET,
-        "solver": results.solver,
-    }
-    if schema.formula is not None:
-        document["formula"] = schema.formula.text
-        document["factors"] = [vars(factor) for factor in schema.formula.factors]
-        document["products"] = None
-        document["originals"] = plain(_original_entries(schema, saved))
     return document
 
 
