@@ -64,7 +64,9 @@ def fit(
     """
     with python_errors():
         _check_order(data, target)
-        data_class = Table if _names_columns(target) else Arrays
+        data_class = (
+            Table if _names_columns(target) and not _lists_classes(data, target) else Arrays
+        )
         model_options: Keywords = {"solver": "analytic"} | _taken_by(LinearRegression, options)
         analytic_options = _taken_by(AnalyticSolution, options)
         data_options: Keywords = {"test_fraction": 0.0} | _taken_by(data_class, options)
@@ -126,6 +128,14 @@ def _names_columns(target: Any) -> bool:
     return target is None or isinstance(target, str | int | os.PathLike)
 
 
+def _lists_classes(data: Any, target: Any) -> bool:
+    """Return whether `target` is a list with a class for each row, and not of columns' names."""
+    if not isinstance(target, list | tuple | pd.Index) or len(set(target)) == len(target):
+        return False
+    shape = (len(data),) if isinstance(data, list) else getattr(data, "shape", ())
+    return tuple(shape[:1]) == (len(target),)
+
+
 def _keywords(cls: Callable[..., Any]) -> set[str]:
     return set(inspect.signature(cls).parameters) - {"path", "x", "y"}
 
@@ -140,6 +150,10 @@ def _check_options(options: Keywords, data_class: Callable[..., Any]) -> None:
     for name in sorted(options.keys() - known):
         if name in _keywords(Table):
             raise InputError(f"{name}= is for a table: give fit a frame and its target's name.")
+        if name == "classes":
+            raise InputError(
+                "classes= is for arrays. With a table, name the target in categorical=."
+            )
         raise unknown_option_error("fit", name, known)
     if data_class is Table:
         check_table_types(options)

@@ -19,7 +19,9 @@ from lit_linreg.engine.solvers.objective import Objective, Standardize, Strength
 from lit_linreg.engine.solvers.problem import Problem, ReferenceSolution
 from lit_linreg.engine.solvers.solve import solve_reference
 from lit_linreg.engine.stats.notes import problem_notes
+from lit_linreg.engine.store.class_arrays import holds_classes
 from lit_linreg.engine.store.matrices import Matrices
+from lit_linreg.engine.terms.classes import ClassValue
 from lit_linreg.engine.terms.schema import check_size, check_weight_count
 from lit_linreg.errors import Note, python_errors, python_notes, warn_of
 
@@ -38,6 +40,8 @@ class Solution:
         duality_gap: (targets,) For a lasso, a robust loss or a wide fit, a proven bound on how far
             the objective is above its minimum, as a fraction of the best constant's objective.
         scale: (targets,) The fitted scale of Huber's loss, or None under the other losses.
+        classes: If `y` holds classes, the class of each target, and otherwise None. A row's
+            predicted class is the one with the highest entry in `x @ weight.T + bias`.
     """
 
     weight: Tensor
@@ -48,6 +52,7 @@ class Solution:
     lasso: Tensor | None = None
     duality_gap: Tensor | None = None
     scale: Tensor | None = None
+    classes: list[ClassValue] | None = None
 
 
 @torch.no_grad()
@@ -62,6 +67,7 @@ def solve(
     lasso: Strength = 0.0,
     loss: LossName = "mse",
     quantile: float = 0.5,
+    classes: bool = False,
 ) -> Solution:
     """Regress `y` (rows, or rows x targets) on `x` (rows x features), in float64.
 
@@ -69,8 +75,12 @@ def solve(
     on the device of `x`. A large dense `x` is never copied, and a sparse one is never made dense as
     a whole. The options are those of `LinearRegression`. Constant and collinear features are listed
     in the result's `aliased`. Anything else that makes the answer doubtful issues a `FitWarning`.
+
+    A `y` of words holds classes, and so does any `y` with `classes=True`. Each class then has a
+    target, which is 1 in its rows and 0 in the others.
     """
     with python_errors():
+        has_classes = holds_classes(y, classes)
         objective = Objective(
             bias=bias,
             ridge=ridge,
@@ -78,18 +88,25 @@ def solve(
             standardize_penalty=standardize_penalty,
             loss=loss,
             quantile=quantile,
+            has_classes=has_classes,
         )
-        solved = solve_arrays(Matrices.of(x, y, sample_weight), objective)
-    warn_of(solved.notes, stacklevel=3)
+        data = Matrices.of(x, y, sample_weight, has_classes=has_classes)
+        class_notes: list[Note] = []
+        if has_classes:
+            data, class_notes = data.with_classes_of(data.used_rows)
+        solved = solve_arrays(data, objective)
+    notes = [*class_notes, *solved.notes]
+    warn_of(notes, stacklevel=3)
     return Solution(
         weight=solved.analytic.fit.weight,
         bias=solved.analytic.fit.bias,
         ridge=solved.problem.ridge,
         aliased=(~solved.problem.kept).nonzero().flatten().tolist(),
-        notes=solved.notes,
+        notes=notes,
         lasso=solved.problem.lasso if lasso else None,
         duality_gap=solved.analytic.duality_gap,
         scale=solved.analytic.scale,
+        classes=None if data.schema.classes is None else list(data.schema.classes.values),
     )
 
 

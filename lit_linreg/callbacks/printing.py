@@ -111,6 +111,8 @@ class PrintScores(Callback):
         schema = model.fitted_schema
         original = model.evaluation.original_scores
         document: dict[str, Any] = {name: value.numpy() for name, value in model.scores.items()}
+        if "accuracy" in document:
+            document["accuracy"] = document["accuracy"].item()
         names = list(schema.targets)
         shown = model.scores
         if original:

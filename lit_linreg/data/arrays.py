@@ -6,10 +6,12 @@ from lit_linreg.data.base import RowData
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.engine.linalg.conversion import Values
 from lit_linreg.engine.store.batches import BatchSize, Query, Reiterable, array_queries
+from lit_linreg.engine.store.class_arrays import holds_classes
 from lit_linreg.engine.store.matrices import Matrices, group_codes, time_codes
 from lit_linreg.engine.store.storage import Storage, store_arrays
 from lit_linreg.engine.tables.roles import check_split_key
 from lit_linreg.engine.tables.split import Order
+from lit_linreg.engine.terms.classes import Classes
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Schema, check_size
 from lit_linreg.errors import InputError
@@ -20,7 +22,8 @@ class Arrays(RowData):
 
     Args:
         x: The features, shaped (rows, features). A vector is one feature.
-        y: The targets, shaped (rows, targets). A vector is one target.
+        y: The targets, shaped (rows, targets). A vector is one target. A vector of words holds
+            classes.
         sample_weight: A precision weight for each row. A row of weight zero is left out.
         cluster: A group id for each row, for clustered standard errors.
         test_fraction: The fraction of the rows that is held out to score the fit.
@@ -31,6 +34,7 @@ class Arrays(RowData):
         batch_size: The number of rows in a training step, over all devices.
         split_by: The group or the time of each row, for a split by `group` or `time`.
         folds: The number of folds for cross-validation within the training rows, or 0 for none.
+        classes: Whether the values of `y` are classes even though they are numbers.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class Arrays(RowData):
         batch_size: BatchSize = "auto",
         split_by: Values | None = None,
         folds: int = 0,
+        classes: bool = False,
     ) -> None:
         super().__init__(
             test_fraction=test_fraction,
@@ -56,7 +61,9 @@ class Arrays(RowData):
             folds=folds,
         )
         check_split_key(self.split, has_key=split_by is not None)
-        self._data = Matrices.of(x, y, sample_weight, cluster)
+        self._data = Matrices.of(
+            x, y, sample_weight, cluster, has_classes=holds_classes(y, classes)
+        )
         self._split_keys = None
         if split_by is not None:
             encode = time_codes if split == "time" else group_codes
@@ -74,15 +81,23 @@ class Arrays(RowData):
     def load_for(self, schema: Schema) -> Storage:
         """Return the rows to score, after checking that their columns suit the model's `schema`."""
         self._check_columns(schema)
-        return self._storage or self._store()
+        if schema.classes is not None and self._data.schema.classes is None:
+            raise InputError("The model predicts classes, so give Arrays classes=True.")
+        if schema.classes is None and self._data.schema.classes is not None:
+            raise InputError("The model predicts numbers, but y holds classes.")
+        if self._storage is not None and self._storage.schema.classes == schema.classes:
+            return self._storage
+        return self._store(schema.classes)
 
     def queries(self, schema: Schema, effects: Effects | None = None) -> Iterable[Query]:
         """Return the rows of `x` as batches to predict, in their original order."""
         self._check_columns(schema)
         return Reiterable(self._read_queries)
 
-    def _store(self) -> Storage:
-        return store_arrays(self._data, self.split, self._split_keys, name=type(self).__name__)
+    def _store(self, classes: Classes | None = None) -> Storage:
+        return store_arrays(
+            self._data, self.split, self._split_keys, name=type(self).__name__, classes=classes
+        )
 
     def _read_queries(self) -> Iterator[Query]:
         return array_queries(self._data.x, ranks_of(self.trainer).device)
@@ -90,7 +105,8 @@ class Arrays(RowData):
     def _check_columns(self, schema: Schema) -> None:
         features = self._data.x.shape[1]
         targets = self._data.y.shape[1]
-        has_same_shape = (features, targets) == (len(schema.terms), len(schema.targets))
+        columns_of_y = len(schema.targets) if schema.classes is None else 1
+        has_same_shape = (features, targets) == (len(schema.terms), columns_of_y)
         if not has_same_shape or schema.labels or schema.formula or schema.absorbed:
             raise InputError(
                 f"The model takes {len(schema.terms)} terms and gives {len(schema.targets)} "

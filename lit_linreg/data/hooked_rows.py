@@ -347,6 +347,11 @@ def _as_batch_or_none(batch: Any) -> Batch | None:
 
 def _rename(schema: Schema, changes: _Changes) -> Schema:
     """Return the schema of the hooks' results, given that of the batches which they get."""
+    if changes.targets.any and schema.classes is not None:
+        raise InputError(
+            f"A batch hook changes the targets, which are the indicators of the classes in "
+            f"{schema.classes.name}. With classes, a hook may change only the terms."
+        )
     if changes.targets.any:
         given = {target.name: target for target in schema.effective_formula.targets}
         names = changes.targets.names(list(schema.targets), stem="y")

@@ -61,10 +61,12 @@ class Table(RowData):
         path: A file, folder, glob or zip; `-` for standard input; or a frame of pandas, polars
             or any library with Arrow's interface.
         target: The column or columns to predict, or a .npy file if the features are in .npy files.
-            Without a target or a formula, a fitted model scores or predicts every row.
+            A column of words holds classes. Without a target or a formula, a fitted model scores
+            or predicts every row.
         features: The columns to predict from. By default, all that have no other role.
         drop: Columns to leave out.
         categorical: Columns to treat as categories, besides those that are recognised as such.
+            A target that is named here is fitted as classes.
         sample_weight: A column of precision weights. A row of weight zero is left out.
         cluster: One or two columns of group ids, for clustered standard errors.
         missing: What to do if a numeric feature is missing: `drop` the row, fill in the training

@@ -18,6 +18,7 @@ from lit_linreg.engine.stats.records import (
     BIAS,
     STATISTICS,
     AnalyticResult,
+    ClassMetrics,
     CrossValidation,
     RanOn,
     Scored,
@@ -103,6 +104,11 @@ class Results:
     cv: CrossValidation | None = None
     absorbed: dict[str, int] = field(default_factory=dict)
     understated: list[str] = field(default_factory=list)
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether the targets are the indicators of classes, so that the scores have `accuracy`."""
+        return isinstance(self.analytic.train, ClassMetrics)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the contents of results.json as plain values, with None for NaN and infinity.

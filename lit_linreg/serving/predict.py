@@ -28,6 +28,7 @@ from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.diagnostics.extrapolation import SupportCheck
 from lit_linreg.engine.store.batches import Query, array_queries
 from lit_linreg.engine.tables.cells.text import decoded
+from lit_linreg.engine.terms.classes import Classes
 from lit_linreg.engine.terms.schema import Schema, numbered, with_fills, without_fills
 from lit_linreg.errors import (
     FitWarning,
@@ -124,6 +125,7 @@ class PredictionColumns:
     The input columns to keep come first. Then each target y has `predicted_y` and, with intervals,
     `lower_y` and `upper_y`. A target that is log(y) has those columns for y itself as well, if the
     fit finished with an `AnalyticSolution`. Otherwise `notes` says why they are absent.
+    For classes, the predicted class comes first, and the targets' columns hold the classes' scores.
 
     Args:
         model: The fitted model.
@@ -155,12 +157,17 @@ class PredictionColumns:
             rows = Batch(x=query.x, y=prediction, weight=query.weight)
             values["lower"], values["upper"] = self._uncertainty.interval(rows, self._level)
         columns = {name: decoded(array) for name, array in query.kept.items()}
+        outputs = {}
+        classes = self._schema.classes
+        if classes is not None:
+            outputs[f"predicted_{classes.name}"] = _predicted_classes(classes, prediction)
         for name, on_device in self._named_columns(values):
+            column = on_device.cpu()
+            outputs[name] = pa.array(column.numpy(), mask=(~column.isfinite()).numpy())
+        for name in outputs:
             if name in query.kept:
                 raise InputError(f"--keep {name} clashes with the output column of that name.")
-            column = on_device.cpu()
-            columns[name] = pa.array(column.numpy(), mask=(~column.isfinite()).numpy())
-        return pa.table(columns)
+        return pa.table(columns | outputs)
 
     def _named_columns(self, values: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         targets = zip(self._schema.targets, self._schema.originals, strict=True)
@@ -176,6 +183,13 @@ class PredictionColumns:
                 yield f"{prefix}_{original.name}", original.undo(table[:, index], smearing)
 
 
+def _predicted_classes(classes: Classes, scores: Tensor) -> pa.Array:
+    """Return the class with the highest of each row's `scores`, or null if one is not finite."""
+    chosen = scores.argmax(1).cpu().numpy()
+    is_unknown = ~scores.isfinite().all(1).cpu().numpy()
+    return pa.array(classes.values).take(pa.array(chosen, mask=is_unknown))
+
+
 def _check_interval(schema: Schema, record: Record, level: float, loss: str) -> None:
     if isinstance(level, bool) or not isinstance(level, SupportsFloat) or np.ndim(level) > 0:
         raise InputError(
@@ -184,6 +198,10 @@ def _check_interval(schema: Schema, record: Record, level: float, loss: str) -> 
         )
     if not 0 < level < 1:
         raise InputError(f"--interval is a level between 0 and 1, such as 0.95, not {level:g}.")
+    if schema.classes is not None:
+        raise InputError(
+            f"--interval is for a target of numbers, and {schema.classes.name} holds classes."
+        )
     if not LOSSES[loss].is_quadratic:
         raise InputError(
             f"--interval is for least squares, not --model.loss {loss}. For a range, fit two "

@@ -30,7 +30,7 @@ class Evaluation:
     model nor copied between ranks by DDP.
 
     Attributes:
-        scores: Each metric by name, with a value for each target.
+        scores: Each metric by name, with a value for each target, or one for the `accuracy`.
         original_scores: The same for y itself where a target is log(y), and NaN for other targets.
             It is empty if no target is a logarithm.
         notes: The warnings about the rows that were last scored or predicted.
@@ -58,7 +58,9 @@ class Evaluation:
         ranks = ranks_of(trainer)
         loss = model.options.objective.make_loss()
         scale = model.record.loss_scale if loss.has_scale else None
-        self._scorer = Scorer(targets, ranks, loss=loss, scale=scale)
+        self._scorer = Scorer(
+            targets, ranks, loss=loss, scale=scale, has_classes=schema.classes is not None
+        )
         self._original_scorer = None
         if model.record.smearing is not None:
             smearing = torch.tensor(model.record.smearing, dtype=torch.float64)

@@ -187,7 +187,6 @@ def test_labels_that_are_not_features_draw_a_note():
     assert "not among the features: rooms, street" in notes(analytic(data))["columns_left_out"]
 
 
-@pytest.mark.parametrize("target", ["district", "sold"])
-def test_a_target_must_be_numbers(target):
-    with pytest.raises(InputError, match=f"'{target}' holds labels or dates"):
-        analytic(Table(houses(), target))
+def test_a_target_cannot_be_dates():
+    with pytest.raises(InputError, match="'sold' holds labels or dates"):
+        analytic(Table(houses(), "sold"))

@@ -61,24 +61,25 @@ def as_block(x: Values) -> Tensor:
     return as_float64(matrix if matrix.shape[1] > MAX_DENSE_TERMS else densified(matrix))
 
 
-def float64_blocks(matrix: Matrix) -> Iterator[tuple[slice, Tensor]]:
+def float64_blocks(matrix: Matrix, most_rows: int | None = None) -> Iterator[tuple[slice, Tensor]]:
     """Yield the matrix in float64 blocks of an efficient size, each with the slice of its rows.
 
-    The blocks of a sparse matrix stay sparse only if it is wide.
+    The blocks of a sparse matrix stay sparse only if it is wide. `most_rows` limits a block's rows.
     """
     rows, width = matrix.shape
     if not isinstance(matrix, Tensor) or not is_sparse(matrix):
-        for span in _slices(rows, block_rows(width)):
+        for span in _slices(rows, block_rows(width), most_rows):
             yield span, as_float64(matrix[span])
     elif width <= MAX_DENSE_TERMS:
-        for span in _slices(rows, block_rows(width)):
+        for span in _slices(rows, block_rows(width), most_rows):
             yield span, take_rows(matrix, span).to_dense()
     else:
-        for span in _slices(rows, sparse_block_rows(entries_of(matrix) / max(rows, 1))):
+        for span in _slices(rows, sparse_block_rows(entries_of(matrix) / max(rows, 1)), most_rows):
             yield span, take_rows(matrix, span)
 
 
-def _slices(rows: int, step: int) -> Iterator[slice]:
+def _slices(rows: int, step: int, most_rows: int | None) -> Iterator[slice]:
+    step = min(step, most_rows or step)
     return (slice(start, start + step) for start in range(0, rows, step))
 
 

@@ -172,6 +172,11 @@ def _row_count_lines(columns: list[RunColumn]) -> Iterator[Line]:
 
 
 def _score_lines(columns: list[RunColumn]) -> Iterator[Line]:
+    # A run of classes has one accuracy, which is repeated under each of its classes.
+    for split in (*SPLITS, "cv"):
+        records = [each.run.results if split == "cv" else each.run.fit for each in columns]
+        accuracies = [(record.get(split) or {}).get("accuracy") for record in records]
+        yield Line("score", f"{split} accuracy", accuracies)
     for split, metric in product(SPLITS, METRIC_TITLES):
         scores = [column.from_fit(split, metric) for column in columns]
         yield Line("score", f"{split} {METRIC_TITLES[metric]}", scores)

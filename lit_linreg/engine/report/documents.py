@@ -106,6 +106,8 @@ def _model_document(results: Results, schema: Schema) -> dict[str, Any]:
         ]
         document["products"] = schema.formula.recipes if is_listed else None
         document["originals"] = plain(_original_entries(schema, saved))
+    if schema.classes is not None:  # The prediction is the class of the highest target.
+        document["classes"] = {"name": schema.classes.name, "values": schema.classes.values}
     if schema.absorbed:  # The effects themselves are in effects.csv.
         document["absorbed"] = schema.absorbed
     return document

@@ -28,10 +28,12 @@ from lit_linreg.engine.report.plain_language import (
     Accuracy,
     accuracy_of,
     describe_accuracy,
+    describe_classification,
     describe_largest_effects,
     rounded,
 )
 from lit_linreg.engine.report.summary import (
+    accuracy_section,
     convergence_sentence,
     data_section,
     hardware_sentence,
@@ -72,6 +74,8 @@ def write_report(folder: Path, results: Results, schema: Schema) -> None:
         original or name
         for original, name in zip(results.traces.originals, results.targets, strict=True)
     ]
+    if schema.classes is not None:
+        target_names = [schema.classes.name]
     title = f"A linear model of {listing(target_names, 3)}"
     targets = _shown_targets(results)
     scores = [score_section(results, target) for target in targets]
@@ -113,11 +117,19 @@ def _subtitle(source: str, results: Results, schema: Schema) -> str:
 
 def _first_screen(results: Results, schema: Schema) -> list[str]:
     """Return the HTML that says how good the model is, what to beware of, and what matters most."""
-    accuracy = accuracy_of(results, target=0)
     warnings = [note for note in results.notes if note.serious][:MAX_FIRST_SCREEN_WARNINGS]
+    if schema.classes is None:
+        accuracy = accuracy_of(results, target=0)
+        lead = describe_accuracy(results, accuracy)
+        headline = (
+            _headline_table(results) if len(results.targets) > 1 else _headline_cards(accuracy)
+        )
+    else:
+        lead = describe_classification(results, schema.classes.name)
+        headline = as_html([accuracy_section(results)])
     parts = [
-        f'<p class="lead">{escape_html(describe_accuracy(results, accuracy))}</p>',
-        _headline_table(results) if len(results.targets) > 1 else _headline_cards(accuracy),
+        f'<p class="lead">{escape_html(lead)}</p>',
+        headline,
         as_html([note_paragraphs(warnings)]),
     ]
     other_notes = len(results.notes) - len(warnings)

@@ -116,6 +116,27 @@ def describe_accuracy(results: Results, accuracy: Accuracy) -> str:
     return " ".join(sentences)
 
 
+def describe_classification(results: Results, name: str) -> str:
+    """Return a short paragraph on how often the model predicts the class in column `name`."""
+    saved = results.sgd or results.analytic
+    split = next(each for each in ("test", "val", "train") if results.rows[each])
+    rows = counted(results.rows[split], "row")
+    on_rows = (
+        f"On the {rows} it was fitted to"
+        if split == "train"
+        else f"On {rows} that the fit never saw"
+    )
+    sentences = [
+        f"{on_rows}, the model picks the right {name} out of {len(results.targets):,} with an "
+        f"accuracy of {getattr(saved, split).accuracy:.1%}.",
+        "Always guessing the most common class scores "
+        f"{getattr(results.baseline, split).accuracy:.1%}.",
+    ]
+    if split == "train":
+        sentences.append("No rows were held out, and on new rows it will tend to do worse.")
+    return " ".join(sentences)
+
+
 def describe_largest_effects(results: Results, schema: Schema) -> list[str]:
     """Return a sentence for each of up to three terms with the largest effect on the first target.
 

@@ -50,7 +50,10 @@ def _shape_of(results: dict[str, Any]) -> Shape:
         by_term = ListOf(ListOf(Nullable(Number()), length=len(results["terms"])), length=targets)
     scores = Record(
         dict.fromkeys(("mse", "rmse", "mae", "r2"), by_target),
-        optional=dict.fromkeys(("pinball", "below", "huber"), by_target),
+        optional={
+            **dict.fromkeys(("pinball", "below", "huber"), by_target),
+            "accuracy": Nullable(Number()),
+        },
     )
     scored_splits = {split: scores for split in SPLITS if results["rows"][split]}
     fit: dict[str, Shape] = {"weight": by_term, "bias": by_target, **scored_splits}

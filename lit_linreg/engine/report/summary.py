@@ -31,7 +31,7 @@ from lit_linreg.engine.report.markup import (
     text_lines,
 )
 from lit_linreg.engine.solvers.losses import LOSSES
-from lit_linreg.engine.stats.records import CrossValidation, Metrics, RanOn
+from lit_linreg.engine.stats.records import ClassMetrics, CrossValidation, Metrics, RanOn
 from lit_linreg.engine.terms.formula import list_widest
 from lit_linreg.errors import Note, counted, listing
 
@@ -86,7 +86,10 @@ def summary_sections(results: Results, full: FullResults = IN_MEMORY) -> list[Se
         max_lines = LARGEST_TERMS if results.traces.is_wide else MAX_LINES
         for target in range(len(results.targets)):
             sections.append(coefficient_section(results, target, full.coefficients, max_lines))
-            sections.append(score_section(results, target))
+            if not results.has_classes:
+                sections.append(score_section(results, target))
+    if results.has_classes:
+        sections.append(accuracy_section(results))
     # The note that SGD has not converged is held back for the last line.
     closing = note_paragraphs(note for note in results.notes if note.code != "not_converged")
     if results.ran_on is not None:
@@ -136,12 +139,39 @@ def score_section(results: Results, target: int) -> Section:
     return section
 
 
+def accuracy_section(results: Results) -> Section:
+    """Return the share of each split's rows whose class each solver predicts correctly."""
+    splits = [split for split in ("train", "val", "test") if results.rows[split]]
+    solvers = {
+        "SGD": results.sgd,
+        "analytic": results.analytic,
+        "most common class": results.baseline,
+    }
+    header = ["accuracy", *splits]
+    rows = {
+        solver: [_percent(getattr(scored, split).accuracy) for split in splits]
+        for solver, scored in solvers.items()
+        if scored is not None
+    }
+    folds: Section = []
+    if results.cv is not None and isinstance(results.cv.metrics, ClassMetrics):
+        header.append("cv")
+        for solver, cells in rows.items():
+            cells.append(_percent(results.cv.metrics.accuracy) if solver == "analytic" else "")
+        if len(results.targets) <= MAX_DETAILED_TARGETS:  # Otherwise it is under their scores.
+            folds.append(_folds_paragraph(results.cv, target=None))
+    return [Grid(header, [[solver, *cells] for solver, cells in rows.items()]), *folds]
+
+
 def scores_table(heading: str, targets: Sequence[str], metrics: Metrics) -> str:
     """Return the table that `validate` and `test` print: a row of scores for each target."""
     names = _metric_names(metrics)
     header = [heading, *(_HEADINGS[name] for name in names)]
     rows = [[name, *_cells(metrics, names, target)] for target, name in enumerate(targets)]
-    return as_text([[Grid(header, rows)]])
+    section: Section = [Grid(header, rows)]
+    if isinstance(metrics, ClassMetrics):
+        section.append(Paragraph(f"Accuracy: {_percent(metrics.accuracy)}."))
+    return as_text([section])
 
 
 def note_lines(notes: Iterable[Note]) -> list[str]:
@@ -263,6 +293,10 @@ def _folds_paragraph(cv: CrossValidation, target: int | None) -> Paragraph:
     if cv.optimistic:
         text += " These scores are optimistic, since the same folds chose alpha."
     return Paragraph(text)
+
+
+def _percent(share: float) -> str:
+    return "-" if np.isnan(share) else f"{share:.2%}"
 
 
 def _range_and_sd(values: Floats) -> str:

@@ -39,7 +39,7 @@ HPARAMS_METRICS = (
     *(
         f"{split}/{name}"
         for split in ("val", "test", "cv")
-        for name in ("mse", "rmse", "mae", "r2")
+        for name in ("mse", "rmse", "mae", "r2", "accuracy")
     ),
 )
 SMALLEST_GAP = 1e-32  # This is about the square of float64's rounding error.
@@ -71,7 +71,7 @@ def fold_metrics(results: Results) -> list[dict[str, float]]:
 
 
 def _mean_scores(scores: Metrics, group: str) -> dict[str, float]:
-    return {f"{group}/{name}": float(values.mean()) for name, values in vars(scores).items()}
+    return {f"{group}/{name}": float(np.mean(values)) for name, values in vars(scores).items()}
 
 
 def log10_gap(gap: float) -> float:

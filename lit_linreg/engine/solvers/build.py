@@ -5,6 +5,7 @@ These choices are made once, here, so that SGD and the reference solver minimise
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -54,12 +55,13 @@ def build_problem(
 
     preferred_folds = folds if prefer_folds else None
     if objective.ridge == "auto":
+        search = partial(search_ridge, problem, one_alpha=objective.has_classes)
         if preferred_folds is not None:
-            ridge, path = search_ridge(problem, folds=_ridge_folds(preferred_folds(), objective))
+            ridge, path = search(folds=_ridge_folds(preferred_folds(), objective))
         elif val is not None:
-            ridge, path = search_ridge(problem, val=measure_moments(val))
+            ridge, path = search(val=measure_moments(val))
         else:
-            ridge, path = search_ridge(problem)
+            ridge, path = search()
         return replace(problem, ridge=ridge, path=path)
     if objective.lasso == "auto":
         held_out: Moments | FoldMoments

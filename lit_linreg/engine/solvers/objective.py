@@ -30,6 +30,8 @@ class Objective:
         standardize_penalty: Whether s is the standard deviation. See `standardized` for "auto".
         loss: The name of the loss.
         quantile: The quantile that the quantile loss predicts.
+        has_classes: Whether the targets are the indicators of classes. Their scores are compared
+            with each other, so an "auto" ridge gives them all one alpha.
     """
 
     bias: bool = True
@@ -38,6 +40,7 @@ class Objective:
     standardize_penalty: Standardize = "auto"
     loss: LossName = "mse"
     quantile: float = 0.5
+    has_classes: bool = False
 
     def __post_init__(self) -> None:
         _check_strength("ridge", self.ridge)
@@ -51,6 +54,8 @@ class Objective:
         loss = self.make_loss()
         if self.quantile != 0.5 and not isinstance(loss, QuantileLoss):
             raise InputError("--model.quantile has an effect only with --model.loss quantile.")
+        if self.has_classes and not loss.is_quadratic:
+            raise InputError(f"Classes go only with --model.loss mse, not {self.loss}.")
         if self.penalised and not loss.is_quadratic:
             penalty = "--model.lasso" if self.lasso else "--model.ridge"
             raise InputError(f"{penalty} goes only with --model.loss mse, not {self.loss}.")

@@ -24,13 +24,17 @@ MARGIN_DECADES = 3
 
 
 def search_ridge(
-    problem: Problem, val: Moments | None = None, folds: Sequence[tuple[Problem, Moments]] = ()
+    problem: Problem,
+    val: Moments | None = None,
+    folds: Sequence[tuple[Problem, Moments]] = (),
+    one_alpha: bool = False,
 ) -> tuple[Tensor, PenaltyPath]:
     """Return each target's best ridge alpha (k,), and the record of the search.
 
     The alphas are scored on `folds` if there are any, or else on the validation rows `val`, or else
     by generalised cross-validation. Each of `folds` pairs the problem on a fold's training rows
-    with the moments of its held-out rows.
+    with the moments of its held-out rows. With `one_alpha`, every target gets the alpha that has
+    the best mean score.
     """
     whole = _RidgeSvd(problem)
     alphas = _alpha_grid(whole.singular_values)
@@ -44,6 +48,8 @@ def search_ridge(
     else:
         scores = whole.generalised_cv(alphas)
         criterion = "generalised cross-validation"
+    if one_alpha:
+        scores = scores.mean(1, keepdim=True).expand_as(scores)
     best = scores.argmin(0)
     path = PenaltyPath(
         alphas=alphas,

@@ -67,8 +67,22 @@ class HuberMetrics(Metrics):
     outliers: Floats
 
 
+@dataclass(frozen=True)
+class ClassMetrics(Metrics):
+    """The scores of a fit of classes. The common scores are those of each class's indicator.
+
+    Attributes:
+        accuracy: The weighted share of the rows whose class is predicted correctly.
+    """
+
+    accuracy: float
+
+
 def metrics_record(scores: dict[str, Floats]) -> Metrics:
-    """Put named scores into a `Metrics`, or into its subclass for a quantile or Huber fit."""
+    """Put named scores into a `Metrics`, or into its subclass for a robust loss or for classes."""
+    if "accuracy" in scores:
+        by_target = {name: values for name, values in scores.items() if name != "accuracy"}
+        return ClassMetrics(**by_target, accuracy=scores["accuracy"].item())
     if "pinball" in scores:
         return QuantileMetrics(**scores)
     if "huber" in scores:
@@ -117,8 +131,8 @@ class FoldScores(Metrics):
 
     Attributes:
         rows: The number of rows that were scored.
-        metrics: The same scores, together with those of a robust loss. In results.json they appear
-            beside the other fields, and not nested.
+        metrics: The same scores, together with those of a robust loss or of classes. In
+            results.json they appear beside the other fields, and not nested.
     """
 
     rows: int

@@ -1,8 +1,8 @@
 """Weighted scores of predictions, summed batch by batch in float64.
 
 `Scorer` is the one way to score. The end of a fit, cross-validation and a Trainer's validation and
-test loops all use it. It keeps its sums in two torchmetrics metrics, which hold them on the device
-and add them up over the ranks.
+test loops all use it. It keeps its sums in a torchmetrics metric, which holds them on the device
+and adds them up over the ranks.
 """
 
 import warnings
@@ -41,7 +41,8 @@ class OriginalUnits:
 class Scorer:
     """Adds up the scores of predictions, for each target, over batches and ranks.
 
-    The scores are `mse`, `rmse`, `mae` and `r2`, followed by the loss's own `metric_names`.
+    The scores are `mse`, `rmse`, `mae` and `r2`, followed by the loss's own `metric_names`. Classes
+    also have `accuracy`, which is one number for all the targets.
 
     Args:
         targets: The number of targets, k.
@@ -53,6 +54,7 @@ class Scorer:
             is quicker than scoring each by itself.
         original_units: If this is given, each target log(y) is scored in the units of y, and the
             other targets score NaN.
+        has_classes: Whether the targets are the indicators of classes.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class Scorer:
         scale: Tensor | None = None,
         fits: int = 1,
         original_units: OriginalUnits | None = None,
+        has_classes: bool = False,
     ) -> None:
         self._fits = fits
         self._units = None
@@ -76,6 +79,8 @@ class Scorer:
         if isinstance(loss, RobustLoss) and not lacks_scale:
             scale = zeros(targets) if scale is None else scale
             self._sums: RegressionMetrics = RobustMetrics(loss, scale.repeat(fits), is_distributed)
+        elif has_classes:
+            self._sums = ClassificationMetrics(targets, fits, is_distributed)
         else:
             self._sums = RegressionMetrics(fits * targets, is_distributed)
         self._sums.to(ranks.device)
@@ -104,7 +109,10 @@ class Scorer:
         self._sums.merge(other._sums)
 
     def compute(self) -> dict[str, Tensor]:
-        """Return each score (fits * k,) by its name, on the CPU. Every rank must call this."""
+        """Return each score (fits * k,) by its name, on the CPU. Every rank must call this.
+
+        The accuracy is shaped (fits,).
+        """
         # torchmetrics warns if this rank has had no rows, which is no fault here.
         with warnings.catch_warnings(action="ignore"):
             scores = self._sums.compute()
@@ -200,6 +208,41 @@ def _merge_sums(a: _Sums, b: _Sums) -> _Sums:
         squared_error=a.squared_error + b.squared_error,
         absolute_error=a.absolute_error + b.absolute_error,
     )
+
+
+class ClassificationMetrics(RegressionMetrics):
+    """`RegressionMetrics` of the indicators of classes, with the accuracy of each of several fits.
+
+    The accuracy is the weighted share of the rows whose own class has the highest score. A tie goes
+    to the first class, and a score that is not finite makes the accuracy NaN.
+    """
+
+    correct: Tensor  # (fits,) the weight of the rows that are predicted correctly
+    total: Tensor  # (fits,) the weight of all the rows, summed alike so that a perfect fit scores 1
+
+    def __init__(self, classes: int, fits: int, sync_on_compute: bool = True) -> None:
+        super().__init__(fits * classes, sync_on_compute)
+        self._shape = (fits, classes)
+        self.add_state("correct", zeros(fits), dist_reduce_fx="sum")
+        self.add_state("total", zeros(fits), dist_reduce_fx="sum")
+
+    def update(self, predicted: Tensor, y: Tensor, weight: Tensor | None = None) -> None:
+        super().update(predicted, y, weight)
+        weight = torch.ones_like(y[:, 0]) if weight is None else weight
+        highest, chosen = predicted.unflatten(1, self._shape).max(2)  # (n, fits)
+        # Adding absorbed effects back can leave an indicator a rounding error away from 0 or 1.
+        is_correct = y.gather(1, chosen).round().where(highest.isfinite(), torch.nan)
+        self.correct = self.correct + weight @ is_correct
+        self.total = self.total + weight @ torch.ones_like(is_correct)
+
+    def merge(self, other: RegressionMetrics) -> None:
+        assert isinstance(other, ClassificationMetrics)
+        super().merge(other)
+        self.correct = self.correct + other.correct
+        self.total = self.total + other.total
+
+    def compute(self) -> dict[str, Tensor]:
+        return super().compute() | {"accuracy": self.correct / self.total}
 
 
 class RobustMetrics(RegressionMetrics):

@@ -32,6 +32,7 @@ from lit_linreg.engine.stats.diagnostics.checks import FitChecker
 from lit_linreg.engine.stats.notes import remedy_for_many_effects
 from lit_linreg.engine.stats.plot_data import Sample, Sampler
 from lit_linreg.engine.stats.records import (
+    ClassMetrics,
     CrossValidation,
     FoldScores,
     Metrics,
@@ -100,10 +101,7 @@ def score_fits(
     rows = data.train
     targets = rows.targets
     sizes = _nonempty_splits(data)
-    scorers = {
-        split: Scorer(targets, rows.ranks, loss=loss, scale=scale, fits=len(fits))
-        for split in sizes
-    }
+    scorers = {split: _make_scorer(data, loss, scale, fits=len(fits)) for split in sizes}
     samplers = {split: Sampler(rows, size) for split, size in sizes.items()}
     has_log_target = any(data.schema.originals)
     exp_residual_sums = rows.zeros(len(fits) * targets)
@@ -172,6 +170,17 @@ def _with_original_units(
     return unlogged
 
 
+def _make_scorer(data: Dataset, loss: Loss, scale: Tensor | None, fits: int = 1) -> Scorer:
+    return Scorer(
+        data.train.targets,
+        data.train.ranks,
+        loss=loss,
+        scale=scale,
+        fits=fits,
+        has_classes=data.schema.classes is not None,
+    )
+
+
 def _nonempty_splits(data: Dataset) -> dict[str, int]:
     return {split: size for split, size in data.sizes.items() if size}
 
@@ -234,10 +243,13 @@ def negative_r2_notes(
 ) -> list[Note]:
     """Return a note on the worst target if the analytic fit has a negative test R2.
 
-    Huber and quantile fits get no such note. `absorbed_levels` is as for `problem_notes`.
+    Huber and quantile fits get no such note, and classes are judged by their accuracy instead.
+    `absorbed_levels` is as for `problem_notes`.
     """
     analytic = scores.analytic.test
     baseline = scores.baseline.test
+    if isinstance(analytic, ClassMetrics) and isinstance(baseline, ClassMetrics):
+        return _low_accuracy_notes(analytic.accuracy, baseline.accuracy)
     if analytic is None or baseline is None or not (analytic.r2 < 0).any():
         return []
     if not problem.loss.is_quadratic:  # Other losses do not aim at the mean, which R2 measures.
@@ -265,6 +277,16 @@ def negative_r2_notes(
         f"mean ({train_mean:.3g}) scores {baseline.r2[worst]:z.2f}, {ending}."
     )
     return [Note("negative_test_r2", message)]
+
+
+def _low_accuracy_notes(accuracy: float, baseline: float) -> list[Note]:
+    if accuracy > baseline:
+        return []
+    message = (
+        f"The test accuracy of {accuracy:.1%} does not beat the {baseline:.1%} of always "
+        "predicting the most common class of the training rows."
+    )
+    return [Note("low_test_accuracy", message)]
 
 
 def _effects_overfit(problem: Problem, scores: Scores, target: int) -> bool:
@@ -313,8 +335,8 @@ def cross_validate(
         fits[held_out] = fit.to(data.train.ranks.device)
         undetermined |= lacking
 
-    scorers = _score_held_out_rows(data.train, fold_assignment, fits, problem.loss, scale)
-    pooled = Scorer(data.train.targets, data.train.ranks, loss=problem.loss, scale=scale)
+    scorers = _score_held_out_rows(data, fold_assignment, fits, problem.loss, scale)
+    pooled = _make_scorer(data, problem.loss, scale)
     for scorer in scorers.values():
         pooled.merge(scorer)
     per_fold = [
@@ -367,7 +389,7 @@ def _solve_fold(problem: Problem, rows: Rows) -> Fit:
 
 
 def _score_held_out_rows(
-    rows: Rows,
+    data: Dataset,
     fold_assignment: FoldAssignment,
     fits: dict[int, Fit],
     loss: Loss,
@@ -377,8 +399,8 @@ def _score_held_out_rows(
 
     `fits` and the result are keyed by the number that `fold_assignment` gives those rows.
     """
-    scorers = {part: Scorer(rows.targets, rows.ranks, loss=loss, scale=scale) for part in fits}
-    for part, block in fold_assignment.blocks_by_part(rows):
+    scorers = {part: _make_scorer(data, loss, scale) for part in fits}
+    for part, block in fold_assignment.blocks_by_part(data.train):
         if part in fits:
             predicted = torch.cat([fits[part](piece.x) for piece in block.pieces()])
             # The targets are laid out as in the scoring pass, since the layout affects rounding.

@@ -41,7 +41,7 @@ class Collator:
     """Turns encoded rows into a `Batch`, as the `collate_fn` of a DataLoader does.
 
     A label is stored as the index of its level. Its dummy terms are made only here, one batch at a
-    time, and so are a formula's terms.
+    time, and so are a formula's terms and the indicators of classes.
 
     Args:
         schema: Says which terms to make.
@@ -64,12 +64,17 @@ class Collator:
         self.block_rows = self._expand.block_rows
         if self.is_wide and sparse_entries is not None:
             self.block_rows = sparse_block_rows(sparse_entries)
+        self._classes = schema.classes
+        if self._classes is not None:  # The indicators may be far wider than the terms.
+            self.block_rows = min(self.block_rows, block_rows(self.targets))
         self.ranks = ranks
         self._subtract_effects = subtract_effects
 
     def __call__(self, encoded: EncodedRows[Tensor]) -> Batch:
         if is_sparse(encoded.numbers) and not self.is_wide:
             encoded = replace(encoded, numbers=encoded.numbers.to_dense())
+        if self._classes is not None and encoded.y.shape[1]:  # Rows to predict have no target.
+            encoded = replace(encoded, y=self._classes.indicators(encoded.y))
         batch = self._expand(encoded.arrays())
         return batch if self._subtract_effects is None else self._subtract_effects(batch)
 

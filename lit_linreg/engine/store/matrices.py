@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lit_linreg.engine.array_types import Indices
 from lit_linreg.engine.linalg.conversion import (
     LARGEST,
     Matrix,
@@ -24,10 +25,18 @@ from lit_linreg.engine.linalg.conversion import (
     float64_blocks,
 )
 from lit_linreg.engine.linalg.ranks import Ranks
-from lit_linreg.engine.linalg.rows import Batch, Rows
+from lit_linreg.engine.linalg.rows import Batch, Rows, block_rows
 from lit_linreg.engine.linalg.sparse import is_sparse, parts_of
+from lit_linreg.engine.store.class_arrays import (
+    array_class_notes,
+    check_one_column,
+    classes_among,
+    encode_classes,
+    recode,
+)
+from lit_linreg.engine.terms.classes import Classes
 from lit_linreg.engine.terms.schema import Column, Schema
-from lit_linreg.errors import InputError
+from lit_linreg.errors import InputError, Note
 
 # How `str` spells the missing values of Python, NumPy and pandas.
 _MISSING_IDS = ("None", "nan", "<NA>", "NaT")
@@ -43,7 +52,8 @@ class Matrices:
 
     Attributes:
         x: The features, shaped (rows, features).
-        y: The targets, shaped (rows, targets).
+        y: The targets, shaped (rows, targets). For classes it is one column, which holds the index
+            of each row's class in `schema.classes`.
         weight: The sample weights in float64 on the CPU, shaped (rows,), if any were given.
         cluster: The index of each row's cluster, from 0, shaped (rows,), if any were given.
         schema: Names the features after a DataFrame's columns, or else numbers them.
@@ -57,14 +67,24 @@ class Matrices:
 
     @classmethod
     def of(
-        cls, x: Values, y: Values, sample_weight: Values | None, cluster: Values | None = None
+        cls,
+        x: Values,
+        y: Values,
+        sample_weight: Values | None,
+        cluster: Values | None = None,
+        has_classes: bool = False,
     ) -> "Matrices":
         """Check the arrays' types and shapes, the sample weights, and that no cluster is missing.
 
-        An `x` or a `y` of one dimension is taken as one column.
+        An `x` or a `y` of one dimension is taken as one column. With `has_classes`, each distinct
+        value of `y` is a class, until `with_classes_of` keeps those of the training rows.
         """
         names = column_names(x)
         x = as_matrix(x, "x")
+        classes = None
+        if has_classes:
+            check_one_column(y)
+            classes, y = encode_classes(_without_missing(y, "y"))
         y = as_matrix(y, "y")
         weight = None if sample_weight is None else _checked_weights(sample_weight)
         codes = None if cluster is None else torch.from_numpy(group_codes(cluster, "cluster"))
@@ -76,12 +96,36 @@ class Matrices:
         schema = Schema.numbered(x.shape[1], y.shape[1])
         if names:
             schema = Schema(tuple(map(Column, names)), schema.targets)
+        if classes is not None:
+            schema = schema.with_classes(classes)
         return cls(x=x, y=densified(y), weight=weight, cluster=codes, schema=schema)
 
     @property
     def cluster_count(self) -> int:
         """The number of different clusters, or 0 if none were given."""
         return 0 if self.cluster is None else int(self.cluster.max()) + 1
+
+    @property
+    def used_rows(self) -> Indices:
+        """The indices of the rows whose sample weight is not zero."""
+        return np.arange(len(self.x)) if self.weight is None else self.weight.numpy().nonzero()[0]
+
+    def with_classes_of(
+        self, train: Indices, fitted: Classes | None = None
+    ) -> tuple["Matrices", list[Note]]:
+        """Return the arrays with only the classes of the rows `train`, and notes on the classes.
+
+        For arrays that a model is to score, its `fitted` classes are used instead. Arrays without
+        classes are returned as they are.
+        """
+        own = self.schema.classes
+        if own is None:
+            return self, []
+        codes = np.asarray(self.y)
+        classes = fitted or classes_among(own, codes[train])
+        notes = array_class_notes(codes[self.used_rows], own, classes, for_fit=fitted is None)
+        schema = self.schema.with_classes(classes)
+        return replace(self, y=recode(codes, own, classes), schema=schema), notes
 
     def rows(self) -> Rows:
         """Return the rows of positive sample weight, on the device of `x`, or the CPU for MPS.
@@ -94,7 +138,7 @@ class Matrices:
         return Rows(
             read=partial(self._blocks, device),
             terms=self.x.shape[1],
-            targets=self.y.shape[1],
+            targets=len(self.schema.targets),
             ranks=Ranks(device=device),
         )
 
@@ -118,10 +162,13 @@ class Matrices:
         return InputError("The squares of the values overflow float64; use larger units.")
 
     def _blocks(self, device: torch.device) -> Iterator[Batch]:
-        for rows, x in float64_blocks(self.x):
+        classes = self.schema.classes
+        most_rows = None if classes is None else block_rows(len(classes.labels))
+        for rows, x in float64_blocks(self.x, most_rows):
+            y = as_float64(self.y[rows])
             block = Batch(
                 x=x,
-                y=as_float64(self.y[rows]),
+                y=y if classes is None else classes.indicators(y),
                 weight=None if self.weight is None else self.weight[rows],
                 cluster=None if self.cluster is None else self.cluster[rows],
             )

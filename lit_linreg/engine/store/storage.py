@@ -33,6 +33,7 @@ from lit_linreg.engine.tables.provenance import Provenance, RowMask
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition, Split, SplitName
 from lit_linreg.engine.tables.split_by import partition_arrays
+from lit_linreg.engine.terms.classes import Classes
 from lit_linreg.engine.terms.ids import Ids
 from lit_linreg.engine.terms.schema import Schema
 
@@ -202,7 +203,13 @@ def allocate_in_memory(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) 
     return np.empty(shape, dtype)
 
 
-def store_arrays(data: Matrices, split: Split, split_keys: Indices | None, name: str) -> Store:
+def store_arrays(
+    data: Matrices,
+    split: Split,
+    split_keys: Indices | None,
+    name: str,
+    classes: Classes | None = None,
+) -> Store:
     """Return a store with a shuffled float64 copy of `data`, without the rows of weight zero.
 
     Args:
@@ -210,8 +217,9 @@ def store_arrays(data: Matrices, split: Split, split_keys: Indices | None, name:
         split: How to divide the rows into training, validation and test rows.
         split_keys: Each row's `group_codes` or `time_codes`, if the split is by group or time.
         name: What messages and reports call the data.
+        classes: The classes of the fitted model that is to score the rows, if it has any.
     """
-    used = np.arange(len(data.x)) if data.weight is None else data.weight.numpy().nonzero()[0]
+    used = data.used_rows
     keys = None if split_keys is None else split_keys[used]
     partition = partition_arrays(split, len(used), keys)
 
@@ -219,6 +227,7 @@ def store_arrays(data: Matrices, split: Split, split_keys: Indices | None, name:
     row = np.empty(len(used), dtype=np.int64)
     row[partition.placer()(np.arange(len(used)))] = np.arange(len(used))
     order = used[row]
+    data, notes = data.with_classes_of(order[: len(partition.spans["train"])], fitted=classes)
 
     arrays: dict[str, NDArray[Any]] = {"row": row}
     digests = []
@@ -233,10 +242,9 @@ def store_arrays(data: Matrices, split: Split, split_keys: Indices | None, name:
             arrays[key] = _take_checked_rows(values, order, data)
             digests += _block_digests(values)
 
-    notes = []
     if data.cluster is not None:
         arrays["cluster"] = data.cluster.numpy()[order]
-        notes = cluster_notes(partition, data.cluster_count, [(row, arrays["cluster"])])
+        notes += cluster_notes(partition, data.cluster_count, [(row, arrays["cluster"])])
     provenance = Provenance(
         name=name,
         rows=len(used),

@@ -82,14 +82,14 @@ def roles_for_fit(source: Source, spec: ColumnSpec, allows_wide: bool) -> Assign
     if spec.formula is None:
         for role in (Role.TARGET, Role.FEATURE):
             columns[role] = _find_columns(header, spec.names[role], role.flag)
-        _refuse_clashes(columns, labels, has_formula=False)
+        _refuse_clashes(columns, has_formula=False)
         named = columns[Role.FEATURE]
         candidates = named or _remaining_columns(source, columns, labels)
         features = [name for name in candidates if name not in dropped]
     else:
         formula = _with_file_spelling(parse_formula(spec.formula), source)
         columns |= _formula_columns(formula, also_absorbed=columns[Role.ABSORB])
-        _refuse_clashes(columns, labels, has_formula=True)
+        _refuse_clashes(columns, has_formula=True)
         _refuse_dropped_names(formula, dropped)
         named = columns[Role.FEATURE]
         if any(node.kind == "." for node in formula.walk()):
@@ -224,9 +224,9 @@ def _refuse_too_many_columns(columns: ColumnsByRole) -> None:
             raise InputError(f"{role.flag} takes one column or two.")
 
 
-def _refuse_clashes(columns: ColumnsByRole, labels: list[str], *, has_formula: bool) -> None:
+def _refuse_clashes(columns: ColumnsByRole, *, has_formula: bool) -> None:
     """Refuse a column that is named by two options which exclude each other."""
-    named_by = {"categorical": set(labels)}
+    named_by: dict[str, set[str]] = {}
     for role in Role:
         named_by.setdefault(role.rules.option, set()).update(columns[role])
     for role in Role:
@@ -267,7 +267,7 @@ def _refuse_other_vector_length(
     """
     if spec.given(Role.FEATURE) or spec.drop is not None or schema.formula is not None:
         return
-    width = len(schema.columns) + (len(schema.targets) if scored else 0)
+    width = len(schema.columns) + (len(schema.target_columns) if scored else 0)
     if source.is_numpy and any(len(part.header.names) != width for part in source.readers):
         raise InputError(
             f"{source.name} does not have the {len(schema.columns):,} features of the model."

@@ -193,8 +193,9 @@ def _missing_label_notes(table: ScannedTable) -> list[Note]:
     notes = []
     if in_targets:
         name, label = next(iter(in_targets))
+        taker = "The target" if table.plan.has_classes else "The target's condition"
         message = (
-            f"The target's condition takes {listing(in_targets.values(), 4)} for a label like any "
+            f"{taker} takes {listing(in_targets.values(), 4)} for a label like any "
             f"other. If it stands for missing, drop those rows with --data.na_values "
             f'"{name}={label}".'
         )

@@ -45,7 +45,8 @@ class EncodedRows(Generic[Array]):
     Attributes:
         numbers: The features that are numbers or dates, as float64 (rows, such features).
             Sparse ones are in the CSR layout, as a SciPy array or a tensor.
-        y: The targets, as float64 (rows, targets).
+        y: The targets, as float64 (rows, targets). A target of classes is one column, which holds
+            the index of each row's class, or `UNSEEN`.
         codes: As int32 (rows, codes), the level's index in each feature that is a label. After
             them come a formula's computed levels and tests, as `Evaluator.codes` gives them.
         weight: The sample weights, as float64 (rows,).
@@ -155,11 +156,12 @@ class EarlySums:
     def possible(self) -> bool:
         """Whether the Gram matrix can be summed during the scan.
 
-        The terms must be the columns as they are, and few enough for a dense solve. There must be
-        no weights, filter or absorbed columns, and the split must need only the number of rows.
+        The terms and targets must be the columns as they are, and few enough for a dense solve.
+        There must be no weights, filter or absorbed columns, and the split must need only the
+        number of rows.
         """
         plan = self._plan
-        has_labels = any(parser.kind == "label" for parser in plan.features)
+        has_labels = any(parser.kind == "label" for parser in [*plan.features, *plan.targets])
         terms_are_columns = plan.formula is None and not has_labels and not plan.absorbed
         is_narrow = len(plan.features) <= MAX_TERMS
         return terms_are_columns and is_narrow and not plan.selectors and not self._split.is_keyed
@@ -195,6 +197,9 @@ class _ChunkEncoder:
         self._plan = table.plan
         self._formula = schema.formula
         self._levels = table.level_codes(schema)
+        self._class_codes = None
+        if schema.classes is not None and table.plan.has_classes:
+            self._class_codes = table.class_codes(schema.classes)
         self._labels = [parser for parser in table.plan.features if parser.kind == "label"]
         self._numeric = [parser for parser in table.plan.features if parser.kind != "label"]
         self._fills: dict[str, float] = {}
@@ -244,14 +249,17 @@ class _ChunkEncoder:
     def _numbers_and_targets(self, chunk: Chunk, positions: Indices) -> tuple[Floats, Floats]:
         """Return the numeric features (rows, such features) and the targets (rows, targets)."""
         targets = self._plan.targets
-        plain_targets = targets if self._formula is None else []
+        plain_targets = targets if self._formula is None and self._class_codes is None else []
         stacked = _stack_columns([*self._numeric, *plain_targets], chunk, positions)
         numbers = stacked[: len(self._numeric)]
         y = stacked[len(self._numeric) :]
         for values, parser in zip(numbers, self._numeric, strict=True):
             if parser.name in self._fills:
                 values[np.isnan(values)] = self._fills[parser.name]
-        if self._formula is not None and targets:
+        if self._class_codes is not None:
+            codes = self._class_codes.encode(targets[0].labels(chunk))
+            y = codes[None, positions].astype(np.float64)
+        elif self._formula is not None and targets:
             evaluator = Evaluator(ChunkCells(targets, self._plan.target_levels, chunk, positions))
             y = np.stack([evaluator.evaluate(target.value) for target in self._formula.targets])
         return numbers.T, y.T

@@ -24,12 +24,14 @@ from lit_linreg.engine.tables.absorbed_margins import Margin, MarginSearch
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.cells.labels import Spelling, merged_spellings, sorted_levels
 from lit_linreg.engine.tables.chunk_expressions import ChunkCells, evaluate_or_refuse, factor_codes
+from lit_linreg.engine.tables.class_target import class_notes, learn_classes
 from lit_linreg.engine.tables.learn_factors import Learner, learner_of, with_column_levels
 from lit_linreg.engine.tables.readers.header import name_key
 from lit_linreg.engine.tables.roles import Role
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition
 from lit_linreg.engine.tables.totals import Totals
+from lit_linreg.engine.terms.classes import check_class_count, rare_class_notes
 from lit_linreg.engine.terms.combinations import MAX_KEY, Combinations, keys_of
 from lit_linreg.engine.terms.decisions import Evaluator
 from lit_linreg.engine.terms.fixed_effects import unseen_levels
@@ -59,12 +61,20 @@ def learn_schema(
     `ranks` share the reading of the rows, and all of them must call this function.
     """
     plan = table.plan
+    target = plan.class_target
+    if target is not None:
+        check_class_count(target.name, len(table.counts.labels[target.name]))
     shares = collect_shares(ranks, lambda: _sum_training_rows(table, partition, ranks))
     columns = [
         _learn_column(parser, [share[parser.name] for share in shares], plan.missing == "mean")
         for parser in plan.features
     ]
     schema = _make_schema(table, columns)
+    if target is not None:
+        weights = sum(
+            (share[target.name].label_weights.counter() for share in shares), Counter[str]()
+        )
+        schema = schema.with_classes(learn_classes(plan.source, target, weights))
     if schema.formula is None:
         return schema, _level_notes(table, schema, unseen_in_formula={})
     passes = _FormulaPasses(table, schema, schema.formula)
@@ -104,11 +114,13 @@ def _sum_training_rows(
 ) -> dict[str, _FeatureSums]:
     """Return each feature's sums over the training rows in this rank's chunks.
 
-    The sums of a feature that needs neither levels nor a mean are left at zero.
+    The sums of a feature that needs neither levels nor a mean are left at zero. A target of classes
+    is summed as a feature of labels is.
     """
     plan = table.plan
-    sums = {parser.name: _FeatureSums() for parser in plan.features}
-    summed = [each for each in plan.features if each.kind == "label" or plan.missing == "mean"]
+    parsers = [*plan.features, *plan.targets] if plan.has_classes else plan.features
+    sums = {parser.name: _FeatureSums() for parser in parsers}
+    summed = [each for each in parsers if each.kind == "label" or plan.missing == "mean"]
     if not summed:
         return sums
     names = [parser.name for parser in [*summed, *plan.parsers[Role.WEIGHT]]]
@@ -176,7 +188,7 @@ def _other_columns(table: ScannedTable) -> Iterator[Column]:
         if table.groups[parser.name].are_dates:
             yield Column(parser.name, "date")
     compared = [plan.target_levels, {} if plan.where is None else plan.where.levels]
-    computed_targets = [] if plan.formula is None else plan.targets
+    computed_targets = plan.targets if plan.formula is not None or plan.has_classes else []
     for parser in [*computed_targets, *plan.parsers[Role.FILTER]]:
         levels = {
             level for each in compared if parser.name in each for level in each[parser.name].levels
@@ -363,7 +375,7 @@ class _FormulaPasses:
         checked = partial(
             evaluate_or_refuse, evaluator=evaluator, cells=cells, can_filter=has_targets
         )
-        if has_targets:
+        if has_targets and self._schema.classes is None:
             for target in self._formula.targets:
                 checked(target.name, target.value)
         values = {}
@@ -420,10 +432,18 @@ def _level_notes(
         )
         notes.append(Note("merged_cells", message))
 
+    levels_by_column = {column.name: column.levels for column in schema.labels}
+    classes = schema.classes
+    if classes is not None and table.plan.has_classes:
+        levels_by_column[classes.name] = classes.labels
+        notes += class_notes(classes.name, table.class_codes(classes), label_rows[classes.name])
+        if table.plan.for_fit:
+            notes += rare_class_notes(classes.name, label_rows[classes.name])
+
     alike = [
-        f"{column.name} ({' / '.join(spellings)})"
-        for column in schema.labels
-        for spellings in _similar_levels(column.levels)
+        f"{name} ({' / '.join(spellings)})"
+        for name, levels in levels_by_column.items()
+        for spellings in _similar_levels(levels)
     ]
     if alike:
         message = (

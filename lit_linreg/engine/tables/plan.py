@@ -17,6 +17,7 @@ from lit_linreg.engine.tables.cells.labels import LevelCodes, label_value
 from lit_linreg.engine.tables.cells.profile import Profile
 from lit_linreg.engine.tables.cells.suspects import is_id_or_free_text
 from lit_linreg.engine.tables.chunk_expressions import Filter
+from lit_linreg.engine.tables.class_target import find_class_target, numeric_target_notes
 from lit_linreg.engine.tables.compile_for_table import TableCompiler, kind_for_uses
 from lit_linreg.engine.tables.infer_types import (
     column_parsers,
@@ -60,6 +61,7 @@ class Plan:
         where: The filter of `--data.where`, if there is one.
         formula: The formula, if there is one. That of a new fit has yet to learn from the rows.
         target_levels: The levels that matter to a target such as `I(sold == 'yes')`, by column.
+        has_classes: Whether the one target is a column of classes.
         labels: For a new fit, the labels in all the rows of each column, as far as they are known.
         default_features: The features of a new fit that no option names.
         keep: The columns to copy into the predictions.
@@ -75,6 +77,7 @@ class Plan:
     where: Filter | None
     formula: Formula | None
     target_levels: Mapping[str, LevelCodes]
+    has_classes: bool = False
     labels: Mapping[str, Collection[str]] = field(default_factory=dict)
     default_features: frozenset[str] = frozenset()
     keep: Sequence[str] = ()
@@ -89,6 +92,11 @@ class Plan:
     def targets(self) -> list[ColumnParser]:
         """The target columns. Rows that are only to be predicted have none."""
         return self.parsers[Role.TARGET]
+
+    @property
+    def class_target(self) -> ColumnParser | None:
+        """The target's column, if the plan reads one that holds classes."""
+        return self.targets[0] if self.has_classes else None
 
     @property
     def weight(self) -> ColumnParser | None:
@@ -194,10 +202,15 @@ def plan_for_fit(
     features = [name for name in features if name not in id_like]
 
     kinds = _infer_kinds(source, roles, profiles)
+    class_target = find_class_target(source, roles, profiles, kinds)
+    if class_target is not None:
+        kinds[class_target] = "label"
+    elif roles.formula is None:
+        kinds |= _numeric_targets(source, roles, profiles)
     formula = None
     if roles.formula is not None:
         dot_features = [name for name in roles.dot_features if name in features]
-        formula = draft_formula(roles.formula, kinds, dot_features)
+        formula = draft_formula(roles.formula, kinds, dot_features, class_target)
         features = formula.columns
     check_size({name: _count_terms(kinds[name], profiles[name]) for name in features}, allows_wide)
 
@@ -208,11 +221,13 @@ def plan_for_fit(
         *_left_out_notes(roles, id_like=id_like, nested=nested),
         *parsing_notes(plan.value_parsers, profiles),
         *_unnamed_column_notes(source, roles),
+        *numeric_target_notes(roles, kinds),
     ]
     labels = {name: profiles[name].labels for name in features if kinds[name] == "label"}
     return replace(
         plan,
         allows_wide=allows_wide,
+        has_classes=class_target is not None,
         labels=labels,
         default_features=frozenset(features) - named,
         notes=notes,
@@ -253,7 +268,11 @@ def plan_for_model(
     notes += difference_notes(plan.value_parsers, profiles, schema, spec.locale)
     has_means = any(column.fill is not None for column in schema.columns)
     return replace(
-        plan, allows_wide=schema.is_wide, missing="mean" if has_means else spec.missing, notes=notes
+        plan,
+        allows_wide=schema.is_wide,
+        missing="mean" if has_means else spec.missing,
+        has_classes=scored and schema.classes is not None,
+        notes=notes,
     )
 
 
@@ -394,23 +413,28 @@ def _infer_kinds(
 ) -> dict[str, ColumnKind]:
     """Return the kind of each profiled column of a new fit.
 
-    The cells decide, except that the sample weight is read as numbers. Without a formula so is
-    each target, and one whose cells hold only labels or dates is refused.
+    The cells decide, except that the sample weight is read as numbers.
     """
     kinds = {name: profile.kind for name, profile in profiles.items()}
-    if roles.formula is None:
-        for name in roles.columns[Role.TARGET]:
-            profile = profiles[name]
-            if not (profile.as_labels or profile.has_numbers or source.has_codes(name)):
-                raise InputError(
-                    f"{source.name}, column '{name}' holds labels or dates, but --data.target "
-                    "must be a column of numbers."
-                )
-            kinds[name] = "number"
     for role in Role:
         if role.rules.read_as == "number":
             kinds.update(dict.fromkeys(roles.columns[role], "number"))
     return kinds | _kinds_by_role(source, roles, profiles)
+
+
+def _numeric_targets(
+    source: Source, roles: Assignment, profiles: dict[str, Profile]
+) -> dict[str, ColumnKind]:
+    """Return the kinds of targets that hold no classes, and refuse one without any number."""
+    for name in roles.columns[Role.TARGET]:
+        profile = profiles[name]
+        if not (profile.as_labels or profile.has_numbers or source.has_codes(name)):
+            raise InputError(
+                f"{source.name}, column '{name}' holds labels or dates that look like quantities, "
+                "but --data.target must be a column of plain numbers (a unit belongs in the "
+                "header). If its values are classes, name it in --data.categorical too."
+            )
+    return dict.fromkeys(roles.columns[Role.TARGET], "number")
 
 
 def _kinds_by_role(

@@ -63,7 +63,7 @@ class Role(Enum):
         option="target",
         read_as="inferred",  # A formula may compute its target from labels or dates.
         clashes_with=("sample_weight", "cluster", "absorb"),
-        clashes_without_formula=("features", "categorical"),
+        clashes_without_formula=("features",),
         settled_by_fit=False,  # For .npy features, the option names the file of the targets.
     )
     WEIGHT = RoleRules(

@@ -33,6 +33,7 @@ from lit_linreg.engine.tables.readers.chunk import CellError, Chunk
 from lit_linreg.engine.tables.readers.header import name_key
 from lit_linreg.engine.tables.roles import ID_ROLES, Role
 from lit_linreg.engine.tables.totals import Totals
+from lit_linreg.engine.terms.classes import Classes
 from lit_linreg.engine.terms.ids import Ids
 from lit_linreg.engine.terms.schema import Schema, check_size
 from lit_linreg.errors import InputError, Note, listing
@@ -178,6 +179,11 @@ class ScannedTable:
                 self._level_codes[column.name] = codes
         return {column.name: self._level_codes[column.name] for column in schema.labels}
 
+    def class_codes(self, classes: Classes) -> LevelCodes:
+        """Return what finds the classes in this table's target."""
+        (target,) = self.plan.targets
+        return LevelCodes(classes.labels, self.counts.labels[target.name], target.day_first)
+
     def list_missing(self, parsers: Iterable[ColumnParser]) -> str:
         """List the columns that have missing values, the worst first: `area (3), price (2)`."""
         names = {parser.name for parser in parsers}
@@ -293,7 +299,7 @@ def _check_column(
     """Check one column of a chunk, update its summary, and return the bytes for its checksum."""
     if parser.kind == "label":
         labels = Labels.of(as_checksummed(chunk, parser.name), parser.notation.na_values)
-        if parser in plan.targets:  # A formula cannot compute its target from a missing label.
+        if parser in plan.targets:  # A missing label is no class, and no input to a formula.
             summary.missing += int((labels.is_missing() & selected).sum())
         hashes = [xxhash.xxh3_64_intdigest(label.encode()) for label in labels.names]
         return np.array(hashes, dtype=np.uint64).take(labels.indices).data

@@ -125,8 +125,9 @@ def _as_floats(table: pa.Table, column: str, final_name: str) -> NDArray[np.floa
     try:
         values: NDArray[np.float64] = table[column].cast(pa.float64()).to_numpy()
     except pa.ArrowException:
+        named = column if column.startswith("predicted_") else f"--keep {column}"
         raise InputError(
-            f"--keep {column} is not a column of numbers, and {final_name} holds only those. "
+            f"{named} is not a column of numbers, and {final_name} holds only those. "
             "Write .csv or .parquet."
         ) from None
     return values

@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any, Literal
 
 from lit_linreg.engine.linalg.rows import MAX_DENSE_TERMS
+from lit_linreg.engine.terms.classes import Classes
 from lit_linreg.engine.terms.formula import (
     MAX_WIDE_TERMS,
     Factor,
@@ -103,7 +104,7 @@ class Schema:
 
     Attributes:
         columns: The columns that the terms are made from.
-        targets: The names of the targets. Without a formula, each target is a column.
+        targets: The names of the targets. Without a formula or classes, each target is a column.
         sample_weight: The column that holds the rows' weights.
         cluster: The column that standard errors are clustered by, or two joined by a comma.
         notations: How cells were written, by the name of a column, a target or the weight. Two
@@ -112,14 +113,17 @@ class Schema:
         formula: The formula that the user gave, or None if they only chose columns. To get at
             terms or levels in both cases, use `effective_formula`.
         where: The filter on the rows that are fitted and scored, as the user typed it.
-        other_columns: The columns that a formula's targets and the filter read, and the absorbed
-            columns that hold dates. Some may be in `columns` too. Their `levels` are only those
-            that an expression names, and any others of the same value, such as 07 beside 7.
+        other_columns: The columns that a formula's targets and the filter read, a column of
+            classes, and the absorbed columns that hold dates. Some may be in `columns` too. Their
+            `levels` are only those that an expression names, and any others of the same value,
+            such as 07 beside 7.
         absorbed: The columns whose levels have fixed effects in place of terms.
         separator: The separator of the training files, if they are text and all have the same one.
         is_exact: Whether tests and levels are decided as `decisions.py` describes. A model that was
             saved without this field decided them on float64 values. It still does, because its
             weights were fitted to those decisions.
+        classes: The classes of the target's column, if it holds classes. The `targets` are then
+            their indicators, while a user's formula has the column itself as its one target.
     """
 
     columns: tuple[Column, ...]
@@ -133,6 +137,7 @@ class Schema:
     absorbed: tuple[str, ...] = ()
     separator: str | None = field(default=None, compare=False)
     is_exact: bool = field(default=True, compare=False)
+    classes: Classes | None = None
 
     @classmethod
     def numbered(cls, features: int, targets: int) -> "Schema":
@@ -164,6 +169,7 @@ class Schema:
             "targets": tuple(saved["targets"]),
             "notations": notations,
             "formula": Formula.from_dict(saved["formula"]) if saved.get("formula") else None,
+            "classes": Classes.from_dict(saved["classes"]) if "classes" in saved else None,
         }
         return cls(**saved | parsed)
 
@@ -176,7 +182,13 @@ class Schema:
         for column in [*saved["columns"], *saved["other_columns"]]:
             if not column["entry_name"]:  # Format 2 has no such fields.
                 del column["width"], column["entry_name"]
+        if self.classes is None:  # Nor this one.
+            del saved["classes"]
         return saved
+
+    def with_classes(self, classes: Classes) -> "Schema":
+        """Return a copy whose targets are the indicators of these classes."""
+        return replace(self, targets=classes.targets, classes=classes)
 
     @cached_property
     def effective_formula(self) -> Formula:
@@ -237,12 +249,16 @@ class Schema:
     @property
     def target_columns(self) -> list[str]:
         """The names of the table's columns that the targets are computed from."""
+        if self.classes is not None:
+            return [self.classes.name]
         targets = self.effective_formula.targets
         return list(dict.fromkeys(name for each in targets for name in columns_in(each.value)))
 
     @property
     def originals(self) -> list[Original | None]:
         """For each target, the quantity that it is the logarithm of, or None if it is not a log."""
+        if self.classes is not None:
+            return [None] * len(self.targets)
         return [target.original for target in self.effective_formula.targets]
 
     @property
@@ -268,7 +284,7 @@ class Schema:
     def needs_format_3(self) -> bool:
         """Whether a checkpoint with this schema would be beyond a reader of format 2."""
         formula = self.formula
-        if self.is_wide:
+        if self.is_wide or self.classes is not None:
             return True
         if formula is not None and (formula.needs_format_3 or formula.absorbed_margins):
             return True

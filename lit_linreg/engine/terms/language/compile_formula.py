@@ -72,14 +72,20 @@ def parse_where(typed: str) -> Node:
     return parse(Text(typed, "--data.where"))
 
 
-def draft_formula(tree: Node, kinds: Kinds, others: Sequence[str]) -> Formula:
+def draft_formula(
+    tree: Node, kinds: Kinds, others: Sequence[str], class_target: str | None = None
+) -> Formula:
     """Compile the tree from `parse_formula` into a formula that has yet to learn from the rows.
 
     `kinds` gives the type of each column, and `others` are the columns that `.` stands for.
+    `class_target` is the column on the left side, if that holds classes.
     """
     left, right, *absorbed = tree.parts
     target_nodes = left.parts if left.calls("cbind") else (left,)
-    targets = [_target(node, kinds) for node in target_nodes]
+    if class_target is None:
+        targets = [_target(node, kinds) for node in target_nodes]
+    else:
+        targets = [Target(class_target, ("column", class_target))]
     predicted = [each.name for target in targets for each in (target, target.original) if each]
     if len(set(predicted)) < len(predicted):
         raise left.mistake("a target is named twice, or beside its own logarithm.")
@@ -125,7 +131,7 @@ def _target(node: Node, kinds: Kinds) -> Target:
     if compiled.holds not in ("number", "truth"):
         raise node.mistake(
             f"{node} holds labels or dates, but a target has to be a number. For the chance of one "
-            f"label, write I({node} == 'yes')."
+            f"label, write I({node} == 'yes'). For classes, name its column in --data.categorical."
         )
     if node.calls(*_SHIFTS):
         original = Original(str(node.parts[0].bare), _SHIFTS[node.value])
