@@ -18,8 +18,9 @@ from lit_linreg.engine.linalg.folds import FoldAssignment
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.solvers.problem import PenaltyPath
 from lit_linreg.engine.solvers.wide.conjugate_gradients import minimise
+from lit_linreg.engine.solvers.wide.kernel import Preconditioners
 from lit_linreg.engine.solvers.wide.problem import WideProblem, squared_sums
-from lit_linreg.engine.solvers.wide.whitener import Whiteners, typical_row
+from lit_linreg.engine.solvers.wide.whitener import typical_row
 from lit_linreg.errors import InputError
 
 POINTS_PER_DECADE = 2
@@ -121,7 +122,7 @@ class _Search:
         self._train = train
         self._held_out = held_out
         self._held_out_weight = measure_columns(held_out).total_weight
-        self._whiteners = Whiteners(train)
+        self._preconditioners = Preconditioners(train)
         self.errors: dict[int, Tensor] = {}
         self.shown_terms: Tensor | None = None
         self.shown_weights: dict[int, Tensor] = {}
@@ -154,7 +155,10 @@ class _Search:
         alpha = _alpha(point)
         problem = replace(self._train, ridge=torch.full_like(self._train.ridge, alpha))
         fit = minimise(
-            problem, self._whiteners.at(alpha), start, aim=lambda objective: SEARCH_GAP * objective
+            problem,
+            self._preconditioners.at(alpha),
+            start,
+            aim=lambda objective: SEARCH_GAP * objective,
         ).fit
         squares = squared_sums(self._held_out, fit, with_targets=True)
         self.errors[point] = squares / self._held_out_weight

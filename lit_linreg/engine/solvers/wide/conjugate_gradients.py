@@ -15,8 +15,8 @@ from torch import Tensor
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import EPSILON
 from lit_linreg.engine.solvers.problem import STANDARD_ERRORS, Fit, ReferenceSolution
+from lit_linreg.engine.solvers.wide.kernel import Preconditioner, Preconditioners
 from lit_linreg.engine.solvers.wide.problem import WideProblem
-from lit_linreg.engine.solvers.wide.whitener import Whitener, whitener_of
 
 AIMED_GAP = 1e-13
 # To judge SGD, the solution's own excess may be at most this share of what SGD is allowed.
@@ -42,10 +42,11 @@ def solve_wide(problem: WideProblem) -> ReferenceSolution:
         return enough_to_judge(objective).minimum(AIMED_GAP * baseline)
 
     start = problem.rows.zeros(problem.rows.targets, problem.rows.terms)
-    point = minimise(problem, whitener_of(problem), start, aim)
+    preconditioner = Preconditioners(problem).at(float(problem.ridge[0]))
+    point = minimise(problem, preconditioner, start, aim)
     return ReferenceSolution(
         fit=point.fit.to(torch.device("cpu")),
-        method="conjugate_gradients",
+        method=preconditioner.method,
         condition_number=math.nan,
         digits=math.nan,
         term_digits=math.nan,
@@ -77,12 +78,14 @@ class Point:
     passes: int
 
 
-def minimise(problem: WideProblem, whitener: Whitener, start: Tensor, aim: Aim) -> Point:
+def minimise(
+    problem: WideProblem, preconditioner: Preconditioner, start: Tensor, aim: Aim
+) -> Point:
     """Iterate from the weights `start` (k, p) until the bound meets the `aim`, or cannot fall."""
     ranks = problem.rows.ranks
     point = _measure(problem, start, passes=1)
     while _on_any_rank(ranks, point.bound > aim(point.objective)) and point.passes < MAX_PASSES:
-        weight, passes = _iterate(problem, whitener, point, aim)
+        weight, passes = _iterate(problem, preconditioner, point, aim)
         earlier = point
         point = _measure(problem, weight, passes=passes + 1)
         is_short = point.bound > aim(point.objective)
@@ -109,14 +112,14 @@ def _measure(problem: WideProblem, weight: Tensor, passes: int) -> Point:
 
 
 def _iterate(
-    problem: WideProblem, whitener: Whitener, point: Point, aim: Aim
+    problem: WideProblem, preconditioner: Preconditioner, point: Point, aim: Aim
 ) -> tuple[Tensor, int]:
     """Run conjugate gradients from `point`, and return the weights and the passes so far."""
     weight = point.fit.weight.clone()
     gradient = point.half_gradient.clone()
     objective = point.objective.clone()
     passes = point.passes
-    direction = whitener.precondition(gradient)
+    direction = preconditioner.apply(gradient)
     slope = row_dots(gradient, direction)
     least_slope = EPSILON**2 * slope[:, 0].cpu()  # Below this, the gradient is all rounding.
     while passes < MAX_PASSES:
@@ -132,7 +135,7 @@ def _iterate(
         can_improve = slope[:, 0].cpu() > least_slope
         if not _on_any_rank(problem.rows.ranks, (bound > 0.9 * wanted) & can_improve):
             break
-        preconditioned = whitener.precondition(gradient)
+        preconditioned = preconditioner.apply(gradient)
         earlier_slope = slope
         slope = row_dots(gradient, preconditioned)
         direction = preconditioned.addcmul_(direction, safe_ratio(slope, earlier_slope))
