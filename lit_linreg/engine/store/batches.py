@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.conversion import Matrix, as_tensor, float64_blocks
 from lit_linreg.engine.linalg.ranks import Ranks
-from lit_linreg.engine.linalg.rows import Batch, Unseen, sparse_block_rows
+from lit_linreg.engine.linalg.rows import Batch, Unseen, block_rows, sparse_block_rows
 from lit_linreg.engine.linalg.sparse import csr, is_sparse, parts_of
 from lit_linreg.engine.tables.encode import EncodedRows, encode_every_row
 from lit_linreg.engine.tables.scan import ScannedTable
