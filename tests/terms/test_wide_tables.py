@@ -150,7 +150,7 @@ def test_sgd_arrives_and_validates_with_average_effects(frame):
 
 def test_the_search_for_alpha_scores_validation_rows_with_average_effects(frame):
     model = fit(frame, ridge="auto", test_fraction=0, val_fraction=0.2)
-    path = model.results.plots.path
+    path = model.results.traces.penalty
     direct = Direct(frame[:400], PRODUCTS, alpha=float(path.alphas[-1]))
     assert path.scores[-1] == pytest.approx(direct.mse(frame[400:]), rel=3e-3)
 
