@@ -6,6 +6,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 from torch import Tensor
 
+from lit_linreg.engine.linalg.sparse import is_sparse
 from lit_linreg.engine.tables.write import Sink
 from lit_linreg.serving.predict import PredictionColumns, as_query
 
@@ -30,7 +31,8 @@ class PredictionWriter(BasePredictionWriter):
         dataloader_idx: int,
     ) -> None:
         query = as_query(batch)
-        # A user's loader may give another dtype, or a single feature as a vector.
-        x = query.x.double().reshape(len(prediction), query.x.shape[1:].numel())
+        x = query.x
+        if not is_sparse(x):  # A user's loader may give another dtype, or one feature as a vector.
+            x = x.double().reshape(len(prediction), x.shape[1:].numel())
         self._sink(self._columns.table(query._replace(x=x), prediction))
         self.rows += len(prediction)

@@ -201,3 +201,49 @@ def test_what_a_wide_fit_lacks_is_refused_by_name(data, analytic, flag):
     model = LinearRegression(ridge=ALPHA)
     with pytest.raises(InputError, match=flag):
         trainer(AnalyticSolution(**analytic)).fit(model, Arrays(*wide_rows(), **data))
+
+
+def serve_formula(recipe, products, weight, rows):
+    """Predict from a model.json of labels and numbers, as docs/files.md says to."""
+    factors = {factor["name"]: factor for factor in recipe["factors"]}
+    terms = []
+    for product in products:
+        is_cross = sum(factors[name]["kind"] == "levels" for name in product) > 1
+        term = np.ones(len(rows))
+        for name, column in product.items():
+            factor = factors[name]
+            cells = rows[name].to_numpy()
+            if factor["kind"] == "levels":
+                unseen = 0 if is_cross else factor["shares"][column]
+                is_seen = np.isin(cells, factor["levels"])
+                cells = np.where(is_seen, cells == factor["levels"][column], unseen)
+            term = term * cells
+        terms.append(term)
+    return np.column_stack(terms) @ weight + recipe["bias"]
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_wide_formula_is_served_from_its_files(lit, monkeypatch, is_listed):
+    random = np.random.default_rng(0)
+    labels = {name: [f"{name}{i}" for i in random.integers(0, 90, 300)] for name in ("ad", "site")}
+    frame = pd.DataFrame({**labels, "price": random.random(300), "y": random.normal(size=300)})
+    frame.to_csv("clicks.csv", index=False)
+    new = frame[:4].assign(ad=["new", *frame.ad[1:4]], site=frame.site[[0, 1, 2, 50]].to_numpy())
+    new.to_csv("new.csv", index=False)
+    if not is_listed:
+        monkeypatch.setattr(coefficients, "MAX_LISTED_WEIGHTS", 100)
+    options = "--data.path clicks.csv --model.ridge 3 --model.solver analytic --run_dir run"
+    out = lit(f"fit {options} --data.formula y~price+ad+price:ad+ad:site").prose
+    assert "The most terms: ad:site (" in out
+    lit("predict --ckpt_path run --data.path new.csv")
+
+    recipe = saved(name="model.json")
+    assert recipe["format"] == 4
+    if is_listed:
+        products = recipe["products"]
+        weight = recipe["weight"][0]
+    else:
+        tables = map(pd.DataFrame, recipe["product_columns"])
+        products = [product for table in tables for product in table.to_dict("records")]
+        weight = pd.read_parquet("run/coefficients.parquet").analytic[1:]
+    close(serve_formula(recipe, products, weight, new), pd.read_csv("predictions.csv").predicted_y)

@@ -9,7 +9,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ from lit_linreg.engine.report.coefficient_file import write_coefficients
 from lit_linreg.engine.report.coefficients import lists_weights
 from lit_linreg.engine.report.folder import COEFFICIENTS_CSV, COEFFICIENTS_PARQUET, RESULTS
 from lit_linreg.engine.stats.records import Scored, plain
+from lit_linreg.engine.terms.formula import Vector, fields_of
 from lit_linreg.engine.terms.schema import Column, Schema
 
 if TYPE_CHECKING:
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
 
 INFLUENCE = "influence.csv"
 MODEL = "model.json"
-# The format of a model.json that has a column of vectors, or leaves out the weights.
+# The format of a model.json that leaves out the weights, or has a wide formula with a vector or a
+# cross. An unseen level adds nothing to such a cross, whereas earlier formats give it the shares.
 WIDE_MODEL_FORMAT = 4
 
 
@@ -100,12 +102,14 @@ def _model_document(results: Results, schema: Schema) -> dict[str, Any]:
         document["solver"] = results.solver
     if schema.formula is not None:
         document["formula"] = schema.formula.text
-        document["factors"] = [
-            {each.name: getattr(factor, each.name) for each in fields(factor)}
-            for factor in schema.formula.factors
-        ]
+        document["factors"] = list(map(fields_of, schema.formula.factors))
         document["products"] = schema.formula.recipes if is_listed else None
         document["originals"] = plain(_original_entries(schema, saved))
+    if schema.formula is not None and not is_listed:
+        document["product_columns"] = [
+            {factor: indices.tolist() for factor, indices in product.items()}
+            for product in schema.formula.product_indices
+        ]
     if schema.classes is not None:  # The prediction is the class of the highest target.
         document["classes"] = {"name": schema.classes.name, "values": schema.classes.values}
     if schema.absorbed:  # The effects themselves are in effects.csv.
@@ -125,8 +129,10 @@ def _listed_columns(schema: Schema) -> Iterator[Column]:
 
 def _model_format(schema: Schema) -> int:
     """Return the lowest format whose recipe would predict correctly."""
-    if schema.formula is not None and any(column.entry_name for column in schema.columns):
-        return WIDE_MODEL_FORMAT
+    if schema.formula is not None and schema.is_wide:
+        has_vector = any(isinstance(factor, Vector) for factor in schema.formula.factors)
+        if has_vector or schema.formula.crosses:
+            return WIDE_MODEL_FORMAT
     if schema.formula is not None and schema.formula.needs_format_3:
         return 3
     has_na_values = any(notation.na_values for notation in schema.notations.values())
