@@ -30,7 +30,7 @@ from lit_linreg.engine.tables.learn_schema import check_against_schema, learn_sc
 from lit_linreg.engine.tables.plan import layout_for_model, plan_for_fit, plan_for_model
 from lit_linreg.engine.tables.readers.arrow import ArrowFrame
 from lit_linreg.engine.tables.readers.chunk import Layout
-from lit_linreg.engine.tables.readers.header import Names
+from lit_linreg.engine.tables.readers.header import Names, name_list
 from lit_linreg.engine.tables.readers.source import Source, TableLocation
 from lit_linreg.engine.tables.roles import (
     ColumnSpec,
@@ -60,7 +60,7 @@ class Table(RowData):
     Args:
         path: A file, folder, glob or zip; `-` for standard input; or a frame of pandas, polars
             or any library with Arrow's interface.
-        target: The column or columns to predict, or a .npy file if the features are in .npy files.
+        target: The column or columns to predict, or a .npy file for features in .npy or .npz files.
             A column of words holds classes. Without a target or a formula, a fitted model scores
             or predicts every row.
         features: The columns to predict from. By default, all that have no other role.
@@ -162,6 +162,7 @@ class Table(RowData):
         check_table_options(self._spec, self.split)
         self._layout = Layout(
             expected=self._spec.expected_names,
+            named=[*name_list(features), *name_list(drop)],
             columns=columns,
             separator=separator,
             encoding=encoding,

@@ -15,6 +15,8 @@ from lit_linreg.training.quiet import bare_trainer, quiet
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
 
 WIDE = 6000
+# A duality gap of 1e-13 bounds the error of these weights and predictions by about this much.
+CERTIFIED = 1e-5
 
 
 def sparse_data(rows, width, entries=8):
@@ -82,8 +84,8 @@ def test_wide_ridge_agrees_with_a_direct_solve(function):
     x, y = sparse_data(150, WIDE)
     weight, bias = direct_ridge(x, y, alpha=2.0)
     fitted = function(untidy(x), y, ridge=2.0)
-    assert fitted.weight[0].numpy() == pytest.approx(weight, abs=1e-6)
-    assert float(fitted.bias) == pytest.approx(bias, abs=1e-6)
+    assert fitted.weight[0].numpy() == pytest.approx(weight, abs=CERTIFIED)
+    assert float(fitted.bias) == pytest.approx(bias, abs=CERTIFIED)
 
 
 @pytest.mark.parametrize("function", [lit_linreg.solve, lit_linreg.fit])
@@ -116,7 +118,7 @@ def test_a_model_takes_sparse_rows(width):
     x, y = sparse_data(50, width)
     model = lit_linreg.fit(x, y, ridge=1.0)
     weight, bias = direct_ridge(x, y, alpha=1.0)
-    expected = pytest.approx(x @ weight + bias, abs=1e-6)
+    expected = pytest.approx(x @ weight + bias, abs=CERTIFIED)
     for form in ("csc", "untidy", "torch coo", "torch csr"):
         assert model(FORMS[form](x)).detach().numpy()[:, 0] == expected
         assert model.predict(FORMS[form](x))["predicted_y"].to_numpy() == expected
@@ -165,5 +167,5 @@ def test_the_estimator_takes_wide_rows_and_chooses_alpha(solver):
     x, y = sparse_data(100, WIDE)
     estimator = LitRegressor(solver, ridge="auto").fit(sp.lil_matrix(x), y)
     weight, bias = direct_ridge(x, y, alpha=estimator.ridge_)
-    assert estimator.predict(x) == pytest.approx(x @ weight + bias, abs=1e-6)
+    assert estimator.predict(x) == pytest.approx(x @ weight + bias, abs=CERTIFIED)
     assert np.isnan(estimator.coef_se_).all()

@@ -19,6 +19,7 @@ REPORTS = (
     "r_na_label",
     "fold_per_period",
     "labelled_number",
+    "spark_vector",
 )
 
 

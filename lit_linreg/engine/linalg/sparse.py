@@ -33,6 +33,12 @@ def csr(starts: Tensor, columns: Tensor, values: Tensor, width: int) -> Tensor:
         )
 
 
+def as_sparse(x: Tensor) -> Tensor:
+    """Return a dense or a sparse matrix in the CSR layout."""
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the layout is in beta.
+        return x.to_sparse_csr()
+
+
 def parts_of(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the `starts`, `columns` and `values` of a sparse matrix, as views."""
     return x.crow_indices(), x.col_indices(), x.values()
@@ -76,6 +82,17 @@ def join_rows(matrices: Sequence[Tensor]) -> Tensor:
         values=torch.cat([x.values() for x in matrices]),
         width=matrices[0].shape[1],
     )
+
+
+def merge_entries(x: Tensor, other: Tensor) -> Tensor:
+    """Return the sum of two sparse matrices of one shape that have no entry in the same place."""
+    width = x.shape[1]
+    lengths = torch.cat([x.crow_indices().diff(), other.crow_indices().diff()])
+    rows = torch.arange(len(x), device=x.device).repeat(2).repeat_interleave(lengths.long())
+    columns = torch.cat([x.col_indices(), other.col_indices()])
+    values = torch.cat([x.values(), other.values()])
+    order = (rows * width + columns).argsort()
+    return csr(x.crow_indices() + other.crow_indices(), columns[order], values[order], width=width)
 
 
 def as_scipy(x: Tensor, transposed: bool = False) -> Any:

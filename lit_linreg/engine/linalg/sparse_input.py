@@ -37,7 +37,7 @@ def as_csr(values: Any, name: str) -> Tensor:
     if values.is_complex() if is_tensor else values.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold real numbers, not {values.dtype}.")
     try:
-        matrix = _canonical(_tensor_as_scipy(values) if is_tensor else values)
+        matrix = canonical(_tensor_as_scipy(values) if is_tensor else values)
     except ValueError as error:
         raise InputError(f"{name} is not a well-formed sparse matrix: {error}.") from None
     x = from_scipy(matrix)
@@ -57,7 +57,7 @@ def from_scipy(matrix: Any) -> Tensor:
         )
 
 
-def _canonical(matrix: Any) -> Any:
+def canonical(matrix: Any) -> Any:
     """Return a SciPy matrix of any format as a checked CSR array, sorted and without duplicates."""
     import scipy.sparse
 

@@ -282,7 +282,9 @@ def _equal_part(span: range, index: int, parts: int) -> range:
 def _read_queries(
     table: ScannedTable, schema: Schema, offsets: Offsets | None, ranks: Ranks
 ) -> Iterator[Query]:
-    collate = Collator(schema, ranks, subtract_effects=offsets)
+    collate = Collator(
+        schema, ranks, subtract_effects=offsets, sparse_entries=table.plan.sparse_entries
+    )
     step = collate.block_rows
     for chunk, arrays in encode_every_row(table, schema):
         tensors = arrays.map(as_tensor)

@@ -141,6 +141,10 @@ class Stream(Storage):
             gram=gram,
         )
 
+    @property
+    def sparse_entries(self) -> float | None:
+        return self.table.plan.sparse_entries
+
     def batches(self, span: range, collate: Collator, size: int | None = None) -> Iterable[Batch]:
         return Reiterable(partial(self._read, [span], collate))
 

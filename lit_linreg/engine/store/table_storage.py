@@ -1,13 +1,12 @@
 """Decides whether a table's rows are streamed, stored in memory or stored in the cache."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Any
-
-from numpy.typing import NDArray
+from functools import partial
 
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.store.cache import Cache
+from lit_linreg.engine.store.sparse_store import fill_sparse_store, stored_rows
 from lit_linreg.engine.store.storage import (
     Allocate,
     NamedArrays,
@@ -17,7 +16,7 @@ from lit_linreg.engine.store.storage import (
     allocate_in_memory,
     fill_store,
 )
-from lit_linreg.engine.tables.encode import EarlySums, EncodedRows, encode_spans
+from lit_linreg.engine.tables.encode import EarlySums, encode_spans
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.scan import ScannedTable
@@ -103,35 +102,39 @@ class StoragePolicy:
                 gram=gram,
             )
 
-        chunks = encode_spans(table, schema, partition, "Encoding", [range(partition.rows)])
+        fill = partial(_fill_store, table, schema, partition)
         if self.cache is not None and is_large:
             arrays = _build_in_cache(
                 self.cache,
-                chunks,
+                fill,
                 absorbed_ids=table.absorbed_ids,
                 partition=partition,
                 schema=schema,
                 provenance=provenance,
             )
         else:
-            arrays = fill_store(chunks, partition, allocate_in_memory)
+            arrays = fill(allocate_in_memory)
         return Store(
             schema=schema,
             provenance=provenance,
             partition=partition,
             absorbed_ids=table.absorbed_ids,
-            arrays=EncodedRows(**arrays),
+            arrays=stored_rows(arrays, schema),
         )
 
     def _may_stream(self, plan: Plan) -> bool:
         # A few passes over plain numbers cost less than shuffling them into a store.
         is_plain = plan.source.typed or (not plan.parses_text and self.ranks.size == 1)
-        return self.streamed and is_plain
+        # Sparse vectors are slow to decode, and a wide fit makes hundreds of passes.
+        return self.streamed and is_plain and plan.sparse_entries is None
 
     def _is_large(self, plan: Plan, rows: int) -> bool:
         """Return whether the table has a cache, and `rows` encoded rows exceed `memory_bytes`."""
         columns = len(plan.names) + 1  # The store also holds each row's number.
-        return self.cache is not None and FLOAT_BYTES * rows * columns > self.memory_bytes
+        entries = sum(vector.entries for vector in plan.vectors)
+        return (
+            self.cache is not None and FLOAT_BYTES * rows * (columns + entries) > self.memory_bytes
+        )
 
     def _from_cache(self, cache: Cache) -> Store | None:
         """Return the store that `_build_in_cache` saved for this table, if there is one."""
@@ -150,19 +153,29 @@ class StoragePolicy:
             provenance=provenance,
             partition=partition,
             absorbed_ids=[Ids.unpack(packed) for packed in packed_ids],
-            arrays=EncodedRows(**arrays),
+            arrays=stored_rows(arrays, schema),
         )
+
+
+def _fill_store(
+    table: ScannedTable, schema: Schema, partition: Partition, allocate: Allocate
+) -> NamedArrays:
+    """Encode the table's rows, and shuffle them into arrays that `allocate` makes."""
+    read = partial(encode_spans, table, schema, partition, "Encoding", [range(partition.rows)])
+    if table.plan.sparse_entries is None:
+        return fill_store(read(), partition, allocate)
+    return fill_sparse_store(read, partition, allocate)
 
 
 def _build_in_cache(
     cache: Cache,
-    chunks: Iterable[EncodedRows[NDArray[Any]]],
+    fill_rows: Callable[[Allocate], NamedArrays],
     absorbed_ids: list[Ids],
     partition: Partition,
     schema: Schema,
     provenance: Provenance,
 ) -> NamedArrays:
-    """Shuffle the chunks into the cache, and return the store's arrays, mapped from there.
+    """Shuffle the rows into the cache, and return the store's arrays, mapped from there.
 
     The schema, the provenance, the split and the absorbed ids are saved too, so that a later run
     need not open the table at all.
@@ -171,7 +184,7 @@ def _build_in_cache(
     extras |= partition.to_arrays()
 
     def fill(allocate: Allocate) -> NamedArrays:
-        arrays = fill_store(chunks, partition, allocate)
+        arrays = fill_rows(allocate)
         for name, extra in extras.items():  # These are copied as they are, not shuffled.
             arrays[name] = allocate(name, extra.shape, extra.dtype)
             arrays[name][:] = extra

@@ -15,7 +15,7 @@ from lit_linreg.engine.terms.language.compile_formula import parse_formula, pars
 from lit_linreg.engine.terms.language.formula_parser import Node
 from lit_linreg.engine.terms.schema import ColumnKind, Schema, check_size
 from lit_linreg.engine.terms.tensor_expressions import COMPARISONS
-from lit_linreg.errors import InputError, listing
+from lit_linreg.errors import InputError, counted, listing
 
 ColumnsByRole = dict[Role, list[str]]
 
@@ -174,6 +174,27 @@ def roles_for_model(
     )
 
 
+def refuse_misused_vectors(
+    source: Source, roles: Assignment, spec: ColumnSpec, na_values: Mapping[str, Sequence[str]]
+) -> None:
+    """Refuse any use of a column of wide vectors other than as a plain feature."""
+    users = {role.flag: names for role, names in roles.columns.items() if role != Role.FEATURE}
+    users["--data.categorical"] = list(roles.labels)
+    users["--keep"] = list(roles.keep)
+    users["--data.na_values"] = [name for name, cells in na_values.items() if cells]
+    if roles.formula is not None:
+        users["--data.formula"] = roles.columns[Role.FEATURE]
+    if spec.missing == "mean":
+        users["--data.missing mean"] = roles.columns[Role.FEATURE]
+    for flag, names in users.items():
+        for name in names:
+            if vector := source.vector(name):
+                raise InputError(
+                    f"{source.name}, column '{name}' holds vectors of {vector.width:,} entries, "
+                    f"which {flag} cannot take. Fit them as they are, or use --data.drop."
+                )
+
+
 def _unique(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
@@ -265,6 +286,13 @@ def _refuse_other_vector_length(
     Extra columns are normally ignored, but a longer vector is most likely a different kind of
     vector. The check is skipped where the user may have chosen only some of the entries.
     """
+    for column in schema.columns:
+        vector = source.vector(column.name) if source.header.matches(column.name) else None
+        if column.width != (1 if vector is None else vector.width):
+            raise InputError(
+                f"{source.name} does not have the {counted(column.width, 'value')} that the model "
+                f"takes from '{column.name}' in each row."
+            )
     if spec.given(Role.FEATURE) or spec.drop is not None or schema.formula is not None:
         return
     width = len(schema.columns) + (len(schema.target_columns) if scored else 0)

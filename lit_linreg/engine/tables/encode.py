@@ -27,6 +27,7 @@ from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.readers.chunk import Chunk
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition, PositionalPartition, Split
+from lit_linreg.engine.tables.wide_vectors import with_vectors
 from lit_linreg.engine.terms.decisions import Evaluator
 from lit_linreg.engine.terms.schema import MAX_TERMS, Schema
 
@@ -44,7 +45,8 @@ class EncodedRows(Generic[Array]):
 
     Attributes:
         numbers: The features that are numbers or dates, as float64 (rows, such features).
-            Sparse ones are in the CSR layout, as a SciPy array or a tensor.
+            A wide vector has a column for each entry. Sparse rows are in the CSR layout, as a SciPy
+            array or a tensor.
         y: The targets, as float64 (rows, targets). A target of classes is one column, which holds
             the index of each row's class, or `UNSEEN`.
         codes: As int32 (rows, codes), the level's index in each feature that is a label. After
@@ -163,7 +165,7 @@ class EarlySums:
         plan = self._plan
         has_labels = any(parser.kind == "label" for parser in [*plan.features, *plan.targets])
         terms_are_columns = plan.formula is None and not has_labels and not plan.absorbed
-        is_narrow = len(plan.features) <= MAX_TERMS
+        is_narrow = len(plan.features) <= MAX_TERMS and not plan.vectors
         return terms_are_columns and is_narrow and not plan.selectors and not self._split.is_keyed
 
     def take(self, chunks: Iterable[Chunk]) -> None:
@@ -201,7 +203,8 @@ class _ChunkEncoder:
         if schema.classes is not None and table.plan.has_classes:
             self._class_codes = table.class_codes(schema.classes)
         self._labels = [parser for parser in table.plan.features if parser.kind == "label"]
-        self._numeric = [parser for parser in table.plan.features if parser.kind != "label"]
+        self._not_labels = [parser for parser in table.plan.features if parser.kind != "label"]
+        self._numeric = [parser for parser in self._not_labels if parser.vector is None]
         self._fills: dict[str, float] = {}
         for column in schema.columns:
             # No term uses an optional column's value, but NaN would mark the row as unusable.
@@ -213,6 +216,8 @@ class _ChunkEncoder:
         """Encode the rows at these positions in the chunk. The result has no row numbers."""
         plan = self._plan
         numbers, y = self._numbers_and_targets(chunk, positions)
+        if plan.vectors:
+            numbers = with_vectors(numbers, self._not_labels, chunk, positions)
         codes = self._codes(chunk, positions)
         weight = None
         if plan.weight is not None:

@@ -256,6 +256,7 @@ def column_parsers(
             day_first=day_first,
             is_optional=name in optional,
             is_exact=trained is None or trained.is_exact,
+            vector=source.vector(name),
         )
     return parsers
 

@@ -157,6 +157,8 @@ def _learn_column(parser: ColumnParser, shares: Sequence[_FeatureSums], fill: bo
         total_weight = weights.total()
         fractions = tuple(weights[level] / total_weight for level in levels)
         return Column(parser.name, "label", levels=levels, shares=fractions)
+    if parser.vector is not None:
+        return Column(parser.name, width=parser.vector.width, entry_name=parser.vector.entry_name)
     mean = sums.total / (sums.weight or 1) if fill else None
     return Column(parser.name, parser.kind, fill=mean, day_first=parser.day_first)
 

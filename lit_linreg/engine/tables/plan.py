@@ -11,7 +11,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from lit_linreg.engine.tables.assign_roles import Assignment, roles_for_fit, roles_for_model
+from lit_linreg.engine.tables.assign_roles import (
+    Assignment,
+    refuse_misused_vectors,
+    roles_for_fit,
+    roles_for_model,
+)
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.cells.labels import LevelCodes, label_value
 from lit_linreg.engine.tables.cells.profile import Profile
@@ -28,7 +33,7 @@ from lit_linreg.engine.tables.infer_types import (
     profile_columns,
 )
 from lit_linreg.engine.tables.readers.chunk import Layout
-from lit_linreg.engine.tables.readers.header import Names, is_unnamed
+from lit_linreg.engine.tables.readers.header import Names, WideVector, is_unnamed
 from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Missing, Role
 from lit_linreg.engine.terms.formula import MAX_WIDE_TERMS, Formula
@@ -143,6 +148,18 @@ class Plan:
         return [parser for parser in numbers if parser.name not in self.optional_columns]
 
     @property
+    def vectors(self) -> list[WideVector]:
+        """How each feature that holds wide vectors is stored."""
+        return [parser.vector for parser in self.features if parser.vector is not None]
+
+    @property
+    def sparse_entries(self) -> float | None:
+        """About how many entries an encoded row has, or None unless a vector makes it sparse."""
+        if not any(vector.is_sparse for vector in self.vectors):
+            return None
+        return len(self.features) + sum(vector.entries for vector in self.vectors)
+
+    @property
     def optional_columns(self) -> set[str]:
         """The columns that the formula reads only with `is.na`."""
         return set() if self.formula is None else self.formula.optional_columns
@@ -212,7 +229,8 @@ def plan_for_fit(
         dot_features = [name for name in roles.dot_features if name in features]
         formula = draft_formula(roles.formula, kinds, dot_features, class_target)
         features = formula.columns
-    check_size({name: _count_terms(kinds[name], profiles[name]) for name in features}, allows_wide)
+    terms = {name: _count_terms(source, kinds[name], profiles[name]) for name in features}
+    check_size(terms, allows_wide)
 
     roles = _with_features(roles, features)
     plan = planner.plan(roles, {name: kinds[name] for name in roles.value_columns}, formula)
@@ -321,6 +339,7 @@ class _Planner:
         known = roles.known_kinds
         names = list(dict.fromkeys([*known, *roles.value_columns]))
         self._na_values = self._missing_markers([*names, *roles.id_columns])
+        refuse_misused_vectors(self._source, roles, self._spec, self._na_values)
         # A column that is known to hold labels needs a profile only if they are compared.
         compared = [*roles.columns[Role.FILTER], *roles.columns[Role.TARGET]]
         profiled = [name for name in names if known.get(name) != "label" or name in compared]
@@ -403,8 +422,10 @@ def _features_flag(roles: Assignment) -> str:
     return "--data.features" if roles.formula is None else "--data.formula"
 
 
-def _count_terms(kind: ColumnKind, profile: Profile) -> int:
-    """Estimate how many terms a feature makes: one, or for labels, one fewer than the levels."""
+def _count_terms(source: Source, kind: ColumnKind, profile: Profile) -> int:
+    """Estimate a feature's terms: one for each of its numbers, or one fewer than its levels."""
+    if vector := source.vector(profile.name):
+        return vector.width
     return max(1, len(profile.labels) - 1) if kind == "label" else 1
 
 

@@ -33,6 +33,7 @@ from lit_linreg.engine.tables.readers.chunk import CellError, Chunk
 from lit_linreg.engine.tables.readers.header import name_key
 from lit_linreg.engine.tables.roles import ID_ROLES, Role
 from lit_linreg.engine.tables.totals import Totals
+from lit_linreg.engine.tables.wide_vectors import check_entries, checksummed_bytes
 from lit_linreg.engine.terms.classes import Classes
 from lit_linreg.engine.terms.ids import Ids
 from lit_linreg.engine.terms.schema import Schema, check_size
@@ -277,7 +278,7 @@ def _check_columns(
                 raise min(errors, key=lambda error: error.row)
             if empty_chunks:  # Only the last chunk's line numbers are needed, for a row of totals.
                 empty_chunks[-1] = replace(empty_chunks[-1], lines=None)
-            empty_chunks.append(replace(chunk, columns={}))
+            empty_chunks.append(replace(chunk, columns={}, vectors={}))
             yield chunk
 
     def is_complete_so_far(_: Chunk) -> bool:
@@ -303,6 +304,13 @@ def _check_column(
             summary.missing += int((labels.is_missing() & selected).sum())
         hashes = [xxhash.xxh3_64_intdigest(label.encode()) for label in labels.names]
         return np.array(hashes, dtype=np.uint64).take(labels.indices).data
+
+    if parser.vector is not None:
+        check_entries(parser.name, chunk, selected)
+        is_missing = parser.is_missing(chunk)
+        summary.missing += int((is_missing & selected).sum())
+        summary.has_values |= bool((~is_missing & selected).any())
+        return checksummed_bytes(chunk.vectors[parser.name])
 
     values = parser.values(chunk)
     if parser is plan.weight:

@@ -6,7 +6,7 @@ take the same path, through `Schema.effective_formula`. A formula's tests and co
 been decided already, by `decisions.py`, and are codes too.
 
 A wide model with categorical factors has a sparse x. Each of its rows has the same number of
-entries, since a row has only one level of each factor.
+entries, since a row has only one level of each factor. Only a column of vectors makes them differ.
 """
 
 import math
@@ -23,7 +23,7 @@ from torch import Tensor
 
 from lit_linreg.engine.array_types import Floats, Mask
 from lit_linreg.engine.linalg.rows import Batch, Unseen, block_rows, sparse_block_rows
-from lit_linreg.engine.linalg.sparse import csr
+from lit_linreg.engine.linalg.sparse import as_sparse, csr, merge_entries, parts_of
 from lit_linreg.engine.terms.combinations import keys_of
 from lit_linreg.engine.terms.decisions import Evaluator, truth_of
 from lit_linreg.engine.terms.formula import (
@@ -35,6 +35,7 @@ from lit_linreg.engine.terms.formula import (
     Polynomial,
     ProductTerms,
     Spline,
+    Vector,
 )
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.engine.terms.tensor_expressions import Test, evaluate
@@ -165,21 +166,31 @@ class _SparseTerms:
 
     def __init__(self, formula: Formula, device: torch.device) -> None:
         starts = accumulate((each.width for each in formula.product_terms), initial=0)
-        self._products = [
-            _SparseProduct(terms, first_term=start, device=device)
-            for terms, start in zip(formula.product_terms, starts, strict=False)
-        ]
+        # Beside a vector, every product is one column, and the encoded numbers are terms already.
+        has_vector = any(isinstance(factor, Vector) for factor in formula.factors)
+        self._products = []
+        numeric_terms = []
+        for terms, start in zip(formula.product_terms, starts, strict=False):
+            if has_vector and not terms.categorical:
+                numeric_terms.append(torch.arange(start, start + terms.width, dtype=torch.int32))
+            else:
+                self._products.append(_SparseProduct(terms, first_term=start, device=device))
+        self._numeric_terms = torch.cat(numeric_terms).to(device) if has_vector else None
         self._width = formula.width
         self._device = device
-        self.entries_per_row = sum(len(each.first_terms) for each in self._products)
+        self._product_entries = sum(len(each.first_terms) for each in self._products)
+        self.entries_per_row = self._product_entries + sum(map(len, numeric_terms))
 
     def __call__(self, cells: "_EncodedCells") -> tuple[Tensor, Unseen | None]:
         """Return the rows' x, and what their unseen levels add to it, if they have any."""
         entries = [product.entries(cells) for product in self._products]
         terms = torch.cat([each.terms.T for each in entries], dim=1)  # (rows, entries per row)
         values = torch.cat([each.values.T for each in entries], dim=1)
-        starts = torch.arange(len(values) + 1, device=self._device) * self.entries_per_row
+        starts = torch.arange(len(values) + 1, device=self._device) * self._product_entries
         x = csr(starts, terms.flatten(), values.flatten(), width=self._width)
+        if self._numeric_terms is not None:
+            starts, columns, numbers = parts_of(as_sparse(cells.encoded["numbers"]))
+            x = merge_entries(x, csr(starts, self._numeric_terms[columns], numbers, self._width))
         amounts = torch.cat([each.unseen_amounts for each in entries])
         return x, Unseen(amounts.T, self._shares) if amounts.any() else None
 
@@ -236,8 +247,8 @@ class _SparseProduct:
         self.first_terms = first_term + within_step + (entry - within_step) * code_count
 
     def entries(self, cells: "_EncodedCells") -> _Entries:
-        numbers = cells.encoded["numbers"]
-        ones = numbers.new_ones(1, len(numbers))
+        rows = len(cells.encoded["numbers"])
+        ones = torch.ones(1, rows, dtype=torch.float64, device=self._device)
         values = reduce(_interact, (columns(cells) for columns in self._numeric), ones)
         codes = self._codes(cells)
         is_unseen = codes == UNSEEN

@@ -18,6 +18,7 @@ from lit_linreg.engine.tables.cells.labels import Labels, numeric_na_values
 from lit_linreg.engine.tables.cells.numbers import PERCENT, exact_number, parse_numbers
 from lit_linreg.engine.tables.cells.text import decoded, is_text, mask_na_values, value_type
 from lit_linreg.engine.tables.readers.chunk import CellError, Chunk
+from lit_linreg.engine.tables.readers.header import WideVector
 from lit_linreg.engine.terms.schema import ColumnKind, Notation
 from lit_linreg.engine.terms.tensor_expressions import LONG_INTEGER
 
@@ -36,6 +37,7 @@ class ColumnParser:
         is_optional: Whether the column is a feature of a new fit, which could do without it. The
             error about a bad cell then also suggests dropping the column or reading it as labels.
         is_exact: The `Schema.is_exact` of the model that the column is read for.
+        vector: How the column is stored, if it holds wide vectors. These have no `values`.
     """
 
     name: str
@@ -44,6 +46,7 @@ class ColumnParser:
     day_first: bool | None = None
     is_optional: bool = False
     is_exact: bool = True
+    vector: WideVector | None = None
 
     def labels(self, chunk: Chunk) -> Labels:
         """Return the column's cells in `chunk` as labels."""
@@ -95,6 +98,9 @@ class ColumnParser:
         """Return which of the column's cells in `chunk` are missing, shaped (rows,)."""
         if self.kind == "label":
             return self.labels(chunk).is_missing()
+        if self.vector is not None:
+            with np.errstate(all="ignore"):  # A row's sum is NaN if any of its entries is.
+                return np.asarray(np.isnan(chunk.vectors[self.name].sum(axis=1)))
         return np.isnan(self.values(chunk))
 
     def _stored(self, chunk: Chunk) -> pa.Array:

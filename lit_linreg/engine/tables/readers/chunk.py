@@ -10,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from lit_linreg.engine.linalg.rows import WIDE_BLOCK_ENTRIES
 from lit_linreg.engine.tables.readers.header import Header, Names
 from lit_linreg.errors import InputError, Note
 
@@ -34,6 +35,8 @@ class Chunk:
             It is None for formats that have no lines.
         codes: For the columns that a Stata or SPSS file shows as labels or as months, the numbers
             that it stores for them.
+        vectors: The requested columns of wide vectors, which are not among `columns`. Each is a
+            float64 NumPy array or SciPy CSR array (rows, width). A missing vector has a NaN.
     """
 
     file: str
@@ -42,6 +45,7 @@ class Chunk:
     columns: dict[str, pa.Array]
     lines: Sequence[int] | None = None
     codes: Mapping[str, pa.Array] = field(default_factory=dict)
+    vectors: Mapping[str, Any] = field(default_factory=dict)
 
     def describe_row(self, row: int) -> str:
         """Return where a row of this chunk is in its file, such as "data row 7 (line 9)"."""
@@ -101,6 +105,8 @@ class Layout:
 
     Attributes:
         expected: Column names that the header should have. They help to find it.
+        named: Other columns that options name. A long list is expanded if they, or the `expected`
+            ones, include an entry of it.
         columns: The names of all the columns in order, for a file that has no header.
         separator: The separator of a text file. If it is None, it is detected.
         encoding: The encoding of a text file.
@@ -117,6 +123,7 @@ class Layout:
     """
 
     expected: Names = None
+    named: Sequence[str] = ()
     columns: Names = None
     separator: str | None = None
     encoding: str = "utf-8"
@@ -147,7 +154,9 @@ class EmptyFileError(InputError):
 
 def chunk_rows(width: int) -> int:
     """Return how many rows a chunk should have if each row has `width` cells."""
-    return min(2**18, max(1024, CHUNK_CELLS // max(width, 1)))
+    width = max(width, 1)
+    fewest = max(1, min(1024, WIDE_BLOCK_ENTRIES // width))
+    return min(2**18, max(fewest, CHUNK_CELLS // width))
 
 
 def cell_text(cell: Any) -> str:

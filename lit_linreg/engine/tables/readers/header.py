@@ -6,6 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -20,6 +21,22 @@ CACHED_KEYS = 2**12
 _UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|rownames")
 
 
+class WideVector(NamedTuple):
+    """A column of vectors that are too long to be expanded into a column for each entry.
+
+    Attributes:
+        width: The length of the vectors.
+        entry_name: The pattern of the entries' names, in which the last {} stands for the index.
+        is_sparse: Whether only some entries are stored.
+        entries: About how many entries are stored for each row.
+    """
+
+    width: int
+    entry_name: str
+    is_sparse: bool
+    entries: float
+
+
 class Header:
     """A file's column names, which can be looked up without regard to case and spacing.
 
@@ -30,6 +47,7 @@ class Header:
         lists: For each column of lists, the columns that it was expanded to: `e[0]`, `e[1]`, ...
         coded: For each column that has `Chunk.codes`, whether arithmetic may use them. It may not
             if the column's labels are other numbers, which the user may mean instead.
+        vectors: The columns that are read as `Chunk.vectors`.
     """
 
     def __init__(
@@ -39,12 +57,14 @@ class Header:
         on_request: Collection[str] = (),
         lists: Mapping[str, list[str]] | None = None,
         coded: Mapping[str, bool] | None = None,
+        vectors: Mapping[str, WideVector] | None = None,
     ) -> None:
         self.file = file
         self.names = list(names)
         self.on_request = set(on_request)
         self.lists = dict(lists or {})
         self.coded = dict(coded or {})
+        self.vectors = dict(vectors or {})
         self._positions_by_key: dict[str, list[int]] = defaultdict(list)
         for position, name in enumerate(names):
             self._positions_by_key[header_key(name)].append(position)

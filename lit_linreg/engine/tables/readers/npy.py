@@ -1,6 +1,8 @@
-"""Reading .npy arrays as a table with the features x0, x1, ... and the targets y0, y1, ...
+"""Reading files of arrays as a table with the features x0, x1, ... and the targets y0, y1, ...
 
-A single feature is called x, and a single target y.
+The features are a dense .npy array or a sparse .npz matrix, and the targets are a .npy array. A
+single feature is called x, and a single target y. More than `MAX_TERMS` features are one column x
+of wide vectors.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,15 +15,16 @@ from numpy.typing import NDArray
 
 from lit_linreg.engine.linalg.conversion import as_matrix
 from lit_linreg.engine.tables.readers.chunk import Chunk, IsMyTurn, Reader, chunk_rows
-from lit_linreg.engine.tables.readers.header import Header
-from lit_linreg.engine.tables.readers.paths import File
+from lit_linreg.engine.tables.readers.header import Header, WideVector
+from lit_linreg.engine.tables.readers.npz import NpzMatrix
+from lit_linreg.engine.tables.readers.paths import SCIPY, File
 from lit_linreg.engine.tables.readers.virtual_columns import transposed
-from lit_linreg.engine.terms.schema import Schema, numbered
+from lit_linreg.engine.terms.schema import MAX_TERMS, Schema, numbered
 from lit_linreg.errors import InputError, counted
 
 
 class NpyReader(Reader):
-    """Reads one .npy file of features side by side with the matching rows of a file of targets.
+    """Reads one file of features side by side with the matching rows of a file of targets.
 
     Args:
         features: An array of shape (rows, features).
@@ -33,33 +36,63 @@ class NpyReader(Reader):
     """
 
     def __init__(self, features: File, targets: File | None = None, first_target: int = 0) -> None:
-        rows, inputs = _load(features).shape
+        self._features = _open(features)
+        rows, inputs = self._features.shape
         outputs = 0 if targets is None else _load(targets).shape[1]
         Schema.numbered(inputs, outputs)  # This raises if there are too many terms.
-        names = [*numbered("x", inputs), *numbered("y", outputs)]
+        self._cells_per_row = inputs + outputs
+        vectors = {}
+        if inputs > MAX_TERMS:
+            entries = self._features.entries / max(rows, 1)
+            vectors["x"] = WideVector(inputs, "x{}", features.suffix == SCIPY, entries)
+            self._cells_per_row = int(entries) + outputs
+        names = [*(vectors or numbered("x", inputs)), *numbered("y", outputs)]
         file = str(features) if targets is None else f"{features} with {targets}"
-        super().__init__(Header(file, names), types=[pa.float64()] * len(names), rows=rows)
+        super().__init__(
+            Header(file, names, vectors=vectors), types=[pa.float64()] * len(names), rows=rows
+        )
         self.files = [features] if targets is None else [features, targets]
-        self._features = features
         self._targets = targets
         self._target_rows = slice(first_target, first_target + rows)
 
     def chunks(self, positions: Mapping[str, int], is_my_turn: IsMyTurn) -> Iterator[Chunk]:
-        assert self.rows is not None
-        # The files are mapped again on each pass, so that many shards do not all stay open.
-        matrices = [_load(self._features)]
-        if self._targets is not None:
-            matrices.append(_load(self._targets)[self._target_rows])
-        step = chunk_rows(len(self.header.names))
-        for start in range(0, self.rows, step):
-            if is_my_turn():
-                values = [
-                    column
-                    for matrix in matrices
-                    for column in transposed(matrix[start : start + step])
-                ]
-                columns = {name: pa.array(values[at]) for name, at in positions.items()}
-                yield Chunk(self.header.file, first=start, size=len(values[0]), columns=columns)
+        # The files are opened again on each pass, so that many shards do not all stay open.
+        targets = None if self._targets is None else _load(self._targets)[self._target_rows]
+        step = chunk_rows(self._cells_per_row)
+        for number, x in enumerate(self._features.blocks(step)):
+            if not is_my_turn():
+                continue
+            start = number * step
+            is_dense = isinstance(x, np.ndarray)
+            # `values` has the cells of each column of the header.
+            if self.header.vectors:
+                values = [np.asarray(x, dtype=np.float64) if is_dense else x]
+            else:
+                values = list(transposed(x if is_dense else x.toarray()))
+            if targets is not None:
+                values += list(transposed(targets[start : start + step]))
+            cells = {name: values[at] for name, at in positions.items()}
+            yield Chunk(
+                self.header.file,
+                first=start,
+                size=x.shape[0],
+                columns={name: pa.array(each) for name, each in cells.items() if each.ndim == 1},
+                vectors={name: each for name, each in cells.items() if each.ndim == 2},
+            )
+
+
+class _NpyMatrix:
+    """A dense array in a file, with the attributes and the methods of an `NpzMatrix`."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        rows, width = _load(file).shape
+        self.shape = (rows, width)
+        self.entries = rows * width
+
+    def blocks(self, step: int) -> Iterator[Any]:
+        matrix = _load(self._file)
+        return (matrix[start : start + step] for start in range(0, len(matrix), step))
 
 
 def npy_readers(features: list[File], targets: list[File]) -> list[NpyReader]:
@@ -73,7 +106,7 @@ def npy_readers(features: list[File], targets: list[File]) -> list[NpyReader]:
     target_paths = {file.path.resolve() for file in targets}
     if in_both := feature_paths & target_paths:
         raise InputError(f"{min(in_both)} is in both --data.path and --data.target.")
-    sizes = [len(_load(file)) for file in features]
+    sizes = [_open(file).shape[0] for file in features]
     if len(targets) == len(features):
         for file, size, target in zip(features, sizes, targets, strict=True):
             _check_same_rows(str(file), size, target)
@@ -95,6 +128,10 @@ def _check_same_rows(features: str, rows: int, targets: File) -> None:
     target_rows = len(_load(targets))
     if target_rows != rows:
         raise InputError(f"{features} has {rows:,} rows, but {targets} has {target_rows:,}.")
+
+
+def _open(file: File) -> NpzMatrix | _NpyMatrix:
+    return NpzMatrix(file) if file.suffix == SCIPY else _NpyMatrix(file)
 
 
 def _load(file: File) -> NDArray[Any]:

@@ -27,6 +27,8 @@ WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 FEATHER = (".feather", ".arrow", ".ipc")
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 NUMPY = ".npy"
+SCIPY = ".npz"
+ARRAYS = (NUMPY, SCIPY)
 # The formats of Stata, SPSS and SAS, each with the function of pyreadstat that reads it.
 READSTAT = {
     ".dta": "read_dta",
@@ -42,6 +44,7 @@ READSTAT = {
 FOLDER_PRIORITY = (
     (".csv", ".tsv", *PARQUET, *WORKBOOKS),
     (*FEATHER, *READSTAT, NUMPY, ".jsonl", ".ndjson"),
+    (SCIPY,),
     (".json",),
     (".txt", ".dat", ".data"),
 )
@@ -60,7 +63,6 @@ DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
 _TO_NPY = 'Save the features and the target each with numpy.save("x.npy", {})'
 _TO_PARQUET = 'Convert it with pandas.{}.to_parquet("table.parquet")'
 _UNSUPPORTED_GROUPS = {
-    (".npz",): ("a NumPy archive", _TO_NPY.format("numpy.load(path)[name]")),
     (".pt", ".pth"): ("a PyTorch file", _TO_NPY.format("tensor.float().numpy()")),
     (".safetensors",): ("a safetensors file", _TO_NPY.format("load_file(path)[name]")),
     (".mat",): ("a MATLAB file", _TO_NPY.format("scipy.io.loadmat(path)[name]")),
@@ -186,8 +188,8 @@ def find_files(path: str, flag: str = "--data.path") -> list[Path]:
     for file in files:
         by_real_path.setdefault(file.resolve(), file)
     files = list(by_real_path.values())
-    if all(file.suffix.lower() == NUMPY for file in files):
-        # The rows of .npy shards must be in the same order as the rows of their targets.
+    if all(file.suffix.lower() in ARRAYS for file in files):
+        # The rows of shards must be in the same order as the rows of their targets.
         files.sort(key=_natural_sort_key)
     return files
 

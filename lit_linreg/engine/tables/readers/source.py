@@ -37,7 +37,7 @@ from lit_linreg.engine.tables.readers import arrow, paths, readstat
 from lit_linreg.engine.tables.readers.chunk import Chunk, EmptyFileError, IsMyTurn, Layout, Reader
 from lit_linreg.engine.tables.readers.csv import CsvReader
 from lit_linreg.engine.tables.readers.excel import ExcelReader
-from lit_linreg.engine.tables.readers.header import Header, is_unnamed
+from lit_linreg.engine.tables.readers.header import Header, WideVector, is_unnamed
 from lit_linreg.engine.tables.readers.npy import npy_readers
 from lit_linreg.engine.tables.readers.paths import (
     File,
@@ -105,7 +105,7 @@ class TableLocation:
         self.targets: str | None = None
         if self.path is not None and str(target).lower().endswith(paths.NUMPY):
             given = Path(self.path).expanduser()
-            if format_suffix(given) in (paths.NUMPY, "") or not given.is_file():
+            if format_suffix(given) in (*paths.ARRAYS, "") or not given.is_file():
                 self.targets = str(target)
         self._scratch = scratch
         self._pipe_copy: File | None = None
@@ -208,7 +208,7 @@ class Source:
         name: What messages call the table.
         typed: Whether every file declares its columns' types, as Parquet does and CSV does not.
         rows: The number of rows. If the table is not typed, it is None until `spool` has run.
-        is_numpy: Whether the files are .npy arrays, whose columns are known only by position.
+        is_numpy: Whether the files are .npy or .npz, whose columns are known only by position.
         notes: What the user should know about how the files were read.
     """
 
@@ -226,7 +226,7 @@ class Source:
         if isinstance(table, str | File):
             self._open_files(table, layout, targets)
         else:
-            self._add(with_list_columns(arrow.frame_reader(table)), stamps={})
+            self._add(with_list_columns(arrow.frame_reader(table), layout), stamps={})
         self.header: Header = self.readers[0].header
         self.name = self.header.file if len(self.readers) == 1 else str(table)
         self.typed = all(reader.types is not None for reader in self.readers)
@@ -296,6 +296,21 @@ class Source:
                 types.add(reader.types[reader.header.position(name, _IN_OTHER_FILES)])
         return types
 
+    def vector(self, name: str) -> WideVector | None:
+        """Return how a column of wide vectors is stored, or None for any other column."""
+        if not any(reader.header.vectors for reader in self.readers):
+            return None
+        headers = [reader.header for reader in self.readers]
+        found = [each.vectors.get(each.spelling(name, _IN_OTHER_FILES)) for each in headers]
+        forms = [None if each is None else (each.width, each.is_sparse) for each in found]
+        for header, form in zip(headers, forms, strict=True):
+            if form != forms[0]:
+                raise InputError(
+                    f"The vectors in '{name}' must have one length, and be all dense or all "
+                    f"sparse, but {header.file} differs from {self.header.file}."
+                )
+        return max(filter(None, found), key=lambda each: each.entries, default=None)
+
     def has_codes(self, name: str) -> bool:
         """Return whether any file stores numbers for a column that it shows as labels or months."""
         return bool(self._codes_are_usable(name))
@@ -320,13 +335,15 @@ class Source:
         target_files = [] if targets is None else _files_at(targets, "--data.target")
         # The stamps are taken before anything is read, so that no change can slip in between.
         stamps = {file: file.stamp() for file in [*files, *target_files]}
-        if all(file.suffix == paths.NUMPY for file in files):
+        if all(file.suffix in paths.ARRAYS for file in files):
             self.is_numpy = True
             for npy_reader in npy_readers(files, target_files):
                 self._add(npy_reader, {file: stamps[file] for file in npy_reader.files})
             return
         if target_files:
-            raise InputError(f"A .npy target goes with .npy features, which {table} is not.")
+            raise InputError(
+                f"A .npy target goes with .npy or .npz features, which {table} is not."
+            )
 
         root = common_folder(table, files) if isinstance(table, str) else table.full_path.parent
         # A model of a whole partitioned table needs the partition's column to predict one part.
@@ -335,7 +352,7 @@ class Source:
         for file in files:
             try:
                 with _explaining_errors(file):
-                    reader = with_list_columns(open_reader(file, layout))
+                    reader = with_list_columns(open_reader(file, layout), layout)
                     folders = above / file.full_path.parent.relative_to(root)
                     reader = with_folder_columns(reader, folders)
             except EmptyFileError:
@@ -378,12 +395,12 @@ class Source:
 def open_reader(file: File, layout: Layout) -> Reader:
     """Return the reader for a file's format, which its suffix decides. The default is CSV.
 
-    Files of .npy arrays are opened by `npy_readers` instead, because they come in pairs.
+    Files of arrays are opened by `npy_readers` instead, because they come in pairs.
     """
     if file.suffix in paths.UNSUPPORTED:
         kind, advice = paths.UNSUPPORTED[file.suffix]
         raise InputError(f"{file} is {kind}, which lit-linreg does not read. {advice}.")
-    if file.suffix == paths.NUMPY:
+    if file.suffix in paths.ARRAYS:
         raise InputError(f"{file} cannot be read together with files of other formats.")
     if file.suffix in paths.PARQUET:
         return arrow.ParquetReader(file)

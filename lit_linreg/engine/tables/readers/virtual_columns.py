@@ -14,10 +14,12 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from lit_linreg.engine.tables.readers.chunk import Chunk, IsMyTurn, Reader
-from lit_linreg.engine.tables.readers.header import Header, tidy
+from lit_linreg.engine.tables.readers.chunk import Chunk, IsMyTurn, Layout, Reader, chunk_rows
+from lit_linreg.engine.tables.readers.header import Header, WideVector, name_key, name_list, tidy
+from lit_linreg.engine.tables.readers.spark import is_spark_vector, spark_lengths, spark_matrix
+from lit_linreg.engine.terms.schema import MAX_TERMS
 from lit_linreg.errors import InputError
 
 # If this fraction of a column's lists in the first chunk have one length, the column holds vectors,
@@ -57,14 +59,26 @@ def enclosing_partitions(root: PurePath) -> PurePath:
     return PurePath(*reversed(innermost_first))
 
 
-def with_list_columns(reader: Reader) -> Reader:
+def with_list_columns(reader: Reader, layout: Layout) -> Reader:
     """Return a reader that expands each column `e` of vectors to the columns `e[0]`, `e[1]`, ...
 
-    Vectors are equally long lists of floats or of 8-bit integers, such as embeddings. The first
-    chunk of such a column is read here, to find their length.
+    Vectors are equally long lists of floats or of 8-bit integers, such as embeddings, or the
+    vectors of Spark MLlib. The first chunk of such a column is read here, to find their length.
+    Vectors of more than `MAX_TERMS` entries stay one column, unless they are lists and an option
+    names some of their entries.
     """
-    lengths = _vector_lengths(reader)
-    return _ListColumns(reader, lengths) if lengths else reader
+    vectors = _find_vectors(reader)
+    if not vectors:
+        return reader
+    named = [*name_list(layout.expected), *layout.named]
+    indexed = {name_key(name.rpartition("[")[0]) for name in named if "[" in name}
+    whole = {
+        position
+        for position, vector in vectors.items()
+        if vector.width > MAX_TERMS
+        and (vector.is_sparse or name_key(reader.header.names[position]) not in indexed)
+    }
+    return _ListColumns(reader, vectors, whole)
 
 
 class _FolderColumns(Reader):
@@ -79,6 +93,7 @@ class _FolderColumns(Reader):
                 on_request=own.on_request,
                 lists=own.lists,
                 coded=own.coded,
+                vectors=own.vectors,
             ),
             types=None if inner.types is None else [*inner.types, *[pa.string()] * len(values)],
             rows=inner.rows,
@@ -107,97 +122,149 @@ class _StoredAt(NamedTuple):
 class _ListColumns(Reader):
     """The columns of `inner`, with each column of vectors replaced by one column for each entry.
 
-    `lengths` maps the position of each column of vectors to the length of its vectors.
+    `vectors` describes each column of vectors, by its position. Those at the positions `whole` are
+    not replaced, and come as `Chunk.vectors`.
     """
 
-    def __init__(self, inner: Reader, lengths: dict[int, int]) -> None:
+    def __init__(self, inner: Reader, vectors: dict[int, WideVector], whole: set[int]) -> None:
         assert inner.types is not None
         self._inner = inner
-        self._lengths = lengths
+        self._vectors = vectors
+        self._whole = whole
         self._stored_at: list[_StoredAt] = []
         names = []
         types = []
         lists = {}
         for position, name in enumerate(inner.header.names):
-            if position in lengths:
-                entries = range(lengths[position])
+            if position in vectors and position not in whole:
+                entries = range(vectors[position].width)
                 lists[name] = [f"{name}[{entry}]" for entry in entries]
                 names += lists[name]
                 types += [pa.float64()] * len(entries)
                 self._stored_at += [_StoredAt(position, entry) for entry in entries]
             else:
                 names.append(name)
-                types.append(inner.types[position])
+                types.append(pa.float64() if position in whole else inner.types[position])
                 self._stored_at.append(_StoredAt(position))
+        header = Header(
+            inner.header.file,
+            names,
+            on_request=inner.header.on_request,
+            lists=lists,
+            vectors={inner.header.names[position]: vectors[position] for position in whole},
+        )
         super().__init__(
-            Header(inner.header.file, names, on_request=inner.header.on_request, lists=lists),
-            types=types,
-            rows=inner.rows,
-            separator=inner.separator,
-            notes=inner.notes,
+            header, types=types, rows=inner.rows, separator=inner.separator, notes=inner.notes
         )
 
     def chunks(self, positions: Mapping[str, int], is_my_turn: IsMyTurn) -> Iterator[Chunk]:
         wanted = {name: self._stored_at[position] for name, position in positions.items()}
         # Each stored column is read once, with its position as its key.
         stored = {str(position): position for position, _ in wanted.values()}
-        for chunk in self._inner.chunks(stored, is_my_turn):
-            matrices = {
-                position: self._entries(chunk, position)
-                for position in stored.values()
-                if position in self._lengths
-            }
+        expanded = self._vectors.keys() - self._whole
+        for chunk in self._short_enough(self._inner.chunks(stored, is_my_turn)):
+            entries = {at: self._entries(chunk, at) for at in stored.values() if at in expanded}
             columns = {}
+            vectors = {}
             for name, (position, entry) in wanted.items():
-                if position in matrices:
-                    columns[name] = pa.array(matrices[position][entry])
+                if position in self._whole:
+                    vectors[name] = self._matrix(chunk, position)
+                elif position in entries:
+                    columns[name] = pa.array(entries[position][entry])
                 else:
                     columns[name] = chunk.columns[str(position)]
-            yield replace(chunk, columns=columns)
+            yield replace(chunk, columns=columns, vectors=vectors)
+
+    def _short_enough(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        """Cut up the chunks if sparse vectors are to be expanded, which may take far more room."""
+        expanded = [each for at, each in self._vectors.items() if at not in self._whole]
+        if not any(each.is_sparse for each in expanded):
+            yield from chunks
+            return
+        step = chunk_rows(len(self.header.names))
+        for chunk in chunks:
+            for start in range(0, chunk.size, step):
+                yield replace(
+                    chunk,
+                    first=chunk.first + start,
+                    size=min(step, chunk.size - start),
+                    columns={key: cells.slice(start, step) for key, cells in chunk.columns.items()},
+                )
 
     def _entries(self, chunk: Chunk, position: int) -> NDArray[np.float64]:
         """Return a column of vectors as a (length, rows) matrix, with NaN for a missing vector."""
-        vectors = chunk.columns[str(position)]
-        length = self._lengths[position]
-        found = pc.list_value_length(vectors)
-        odd_row = pc.not_equal(found, length).index(True).as_py()
-        if odd_row >= 0:
-            name = self._inner.header.names[position]
-            raise InputError(
-                f"{chunk.file}, column '{name}', {chunk.describe_row(odd_row)}: the list has "
-                f"{found[odd_row]} entries, where others have {length}. Correct it, or use "
-                "--data.drop."
-            )
-        present = transposed(vectors.flatten().to_numpy(zero_copy_only=False).reshape(-1, length))
-        if not vectors.null_count:
-            return present
-        entries = np.full((length, len(vectors)), np.nan)
-        entries[:, vectors.is_valid().to_numpy(zero_copy_only=False)] = present
+        matrix = self._matrix(chunk, position, dtype=None)
+        if isinstance(matrix, np.ndarray):
+            return transposed(matrix)
+        entries: NDArray[np.float64] = matrix.T.toarray(order="C")
+        entries[:, chunk.columns[str(position)].is_null().to_numpy(zero_copy_only=False)] = np.nan
         return entries
 
+    def _matrix(self, chunk: Chunk, position: int, dtype: DTypeLike = np.float64) -> Any:
+        """Return a column of vectors as a (rows, length) matrix, which is sparse for Spark's."""
+        vectors = chunk.columns[str(position)]
+        length = self._vectors[position].width
 
-def _vector_lengths(reader: Reader) -> dict[int, int]:
-    """Return the vectors' length in each column of vectors, by position, from the first chunk."""
+        def place(row: int) -> str:
+            name = self._inner.header.names[position]
+            return f"{chunk.file}, column '{name}', {chunk.describe_row(row)}"
+
+        found = _lengths(vectors)
+        odd_row = pc.not_equal(found, length).index(True).as_py()
+        if odd_row >= 0:
+            raise InputError(
+                f"{place(odd_row)}: the list has {found[odd_row]} entries, where others have "
+                f"{length}. Correct it, or use --data.drop."
+            )
+        if is_spark_vector(vectors.type):
+            return spark_matrix(vectors, length, place)
+        present = vectors.flatten().to_numpy(zero_copy_only=False).reshape(-1, length)
+        if not vectors.null_count:
+            return np.asarray(present, dtype=dtype)
+        matrix = np.full((len(vectors), length), np.nan)
+        matrix[vectors.is_valid().to_numpy(zero_copy_only=False)] = present
+        return matrix
+
+
+def _find_vectors(reader: Reader) -> dict[int, WideVector]:
+    """Describe each column of vectors, by position, from the first chunk."""
     positions = {str(at): at for at, dtype in enumerate(reader.types or []) if _is_vector(dtype)}
     if not positions:
         return {}
     first = next(reader.chunks(positions, is_my_turn=lambda: True), None)
     if first is None:
         return {}
-    lengths = {}
+    vectors = {}
     for key, position in positions.items():
-        found = pc.list_value_length(first.columns[key]).drop_null()
+        cells = first.columns[key]
+        is_sparse = is_spark_vector(cells.type)
+        stored = len((cells.field("values") if is_sparse else cells).flatten())
+        found = _lengths(cells).drop_null()
         for usual in pc.mode(found).to_pylist():
-            if usual["mode"] and usual["count"] >= MIN_SAME_LENGTH * len(found):
-                lengths[position] = usual["mode"]
-    return lengths
+            if usual["mode"] > 0 and usual["count"] >= MIN_SAME_LENGTH * len(found):
+                vectors[position] = WideVector(
+                    width=usual["mode"],
+                    entry_name=reader.header.names[position] + "[{}]",
+                    is_sparse=is_sparse,
+                    entries=stored / len(found),
+                )
+    return vectors
+
+
+def _lengths(vectors: pa.Array) -> pa.Array:
+    if is_spark_vector(vectors.type):
+        return spark_lengths(vectors)
+    return pc.list_value_length(vectors)
 
 
 def _is_vector(dtype: pa.DataType) -> bool:
-    """Return whether a type is a list of floats or of 8-bit integers (a quantised embedding).
+    """Return whether a type is Spark's vector, or a list of floats or of 8-bit integers.
 
-    Lists of wider integers are usually tokens or ids, which make no sense as features.
+    The last is a quantised embedding. Lists of wider integers are usually tokens or ids, which make
+    no sense as features.
     """
+    if is_spark_vector(dtype):
+        return True
     if not any(test(dtype) for test in _LIST_TESTS):
         return False
     entry = dtype.value_type
