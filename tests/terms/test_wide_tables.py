@@ -9,6 +9,7 @@ import scipy.sparse
 
 import lit_linreg
 from lit_linreg import InputError, LinearRegression
+from tests.support import finish, saved, start
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_linreg.FitWarning")
 
@@ -162,6 +163,32 @@ def test_a_streamed_or_cached_file_gives_the_same(frame, direct, tmp_path, solve
     for _ in range(1 + (solver == "sgd")):
         model = fit(str(tmp_path / "clicks.parquet"), **options)
     assert model.results.analytic.test.mse[0] == pytest.approx(direct.mse(frame[400:]), rel=1e-6)
+
+
+def command(frame):
+    frame.to_parquet("clicks.parquet", row_group_size=70)
+    return (
+        f"fit --data.path clicks.parquet --data.formula {FORMULA.replace(' ', '')} "
+        f"--data.sample_weight w --data.split ordered --model.ridge {ALPHA} --run_dir run"
+    )
+
+
+def test_a_run_resumes_scores_and_predicts_on_the_gpu(gpu, lit, frame, direct):
+    lit(f"{command(frame)} --trainer.accelerator gpu --trainer.max_epochs 2")
+    lit("fit --ckpt_path run/model.ckpt --run_dir run --trainer.max_epochs 100")
+    assert saved()["sgd"]["converged"]
+    assert f"{direct.mse(frame[400:]):.3f}"[:4] in lit("test --ckpt_path run").out
+    lit("predict --ckpt_path run --data.path clicks.parquet --output predicted.csv")
+    predicted = pd.read_csv("predicted.csv").predicted_spend
+    np.testing.assert_allclose(predicted, direct.predict(frame), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_three_ranks_that_share_the_scan_give_the_same(frame, direct):
+    flags = "--model.solver analytic --data.memory_mb 0.001 --trainer.accelerator cpu"
+    finish(start(f"{command(frame)} {flags} --trainer.devices 3"))
+    assert_same_weights(LinearRegression.load_from_checkpoint("run"), direct)
+    assert saved()["analytic"]["test"]["mse"][0] == pytest.approx(direct.mse(frame[400:]), rel=1e-6)
 
 
 def test_bases_cross_with_labels_on_either_side(frame):

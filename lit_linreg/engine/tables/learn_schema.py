@@ -16,9 +16,11 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lit_linreg.engine.array_types import Floats, Indices
+from lit_linreg.engine.array_types import Floats, Indices, Mask
 from lit_linreg.engine.linalg.ranks import Ranks, collect_shares
 from lit_linreg.engine.tables.absorbed_margins import Margin, MarginSearch
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
@@ -472,10 +474,29 @@ def _level_notes(
 def _similar_levels(levels: Sequence[str]) -> list[list[str]]:
     """Return the sets of levels that differ only in case, spacing, a last dot or leading zeros."""
     by_key = defaultdict(list)
-    for level in levels:
-        key = name_key(unicodedata.normalize("NFKC", level)).rstrip(".")
-        by_key[key.zfill(32) if key.isdigit() else key].append(level)
+    for index in np.flatnonzero(_may_be_similar(levels)):
+        by_key[_similarity_key(levels[index])].append(levels[index])
     return [spellings for spellings in by_key.values() if len(spellings) > 1]
+
+
+def _similarity_key(level: str) -> str:
+    key = name_key(unicodedata.normalize("NFKC", level)).rstrip(".")
+    return key.zfill(32) if key.isdigit() else key
+
+
+def _may_be_similar(levels: Sequence[str]) -> Mask:
+    """Return which levels may share their `_similarity_key`, which is too slow for millions.
+
+    It compares a cruder key in Arrow. Only a level that is not plain ASCII needs the exact one.
+    """
+    keys = pa.array(levels, pa.large_string())
+    is_unusual = pc.match_substring_regex(keys, "[^ -~]")
+    exact = map(_similarity_key, keys.filter(is_unusual).to_pylist())
+    keys = pc.replace_with_mask(keys, is_unusual, pa.array(exact, pa.large_string()))
+    keys = pc.ascii_ltrim(pc.replace_substring_regex(pc.ascii_lower(keys), "[ _.]", ""), "0")
+    codes = keys.dictionary_encode().indices.to_numpy()
+    is_shared: Mask = np.bincount(codes)[codes] > 1
+    return is_shared
 
 
 def _looks_merged(label_rows: Counter[str]) -> bool:

@@ -43,6 +43,8 @@ TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 _MAY_BE_UNTIDY = r"^[^!-~]|[^!-~]$|[^ -~]"
 # This is how pandas writes 1 in a column that has a missing value.
 _ZERO_DECIMALS = re.compile(r"(-?\d+)\.0+")
+# `_plain_identity` can change only such labels.
+_MAY_BE_RENAMED = r"(?i)\.0+$|^(true|false)$"
 _DATE = re.compile(dates.DATE, re.IGNORECASE)
 _EITHER_ORDER = re.compile(dates.EITHER_ORDER, re.IGNORECASE)
 _DAY_FIRST = re.compile(dates.DAY_FIRST, re.IGNORECASE)
@@ -157,7 +159,11 @@ def level_of_each(labels: Sequence[str], spelling: Spelling) -> list[str]:
 def merged_spellings(weights: Counter[str], day_first: bool | None) -> Counter[str]:
     """Add up the `weights` of the labels that are one level, such as 1 and 1.0, under its name."""
     labels = list(weights)
-    levels = level_of_each(labels, Spelling.of(sorted(labels), day_first))
+    spelling = Spelling.of(sorted(labels), day_first)
+    may_merge = pc.match_substring_regex(pa.array(labels, pa.large_string()), _MAY_BE_RENAMED)
+    if not spelling.has_dates and not may_merge.true_count:
+        return weights
+    levels = level_of_each(labels, spelling)
     merged: Counter[str] = Counter()
     for label, level in zip(labels, levels, strict=True):
         merged[level] += weights[label]
