@@ -19,12 +19,18 @@ from benchmarks import (
     sgd,
     solving,
     vectorising,
+    wide,
 )
 from benchmarks.measuring import Setting, hardware
 
 SECTIONS = {
     "solve": solving.solve_shapes,
     "ridge": solving.automatic_ridge,
+    "kernel": wide.few_dense_rows,
+    "sparse": wide.beside_scikit_learn,
+    "sparse-sgd": wide.sgd_epochs,
+    "million": wide.at_a_million,
+    "processes": wide.second_process,
     "folds": folds.ten_folds,
     "lasso": lasso_and_robust.lasso_search,
     "robust": lasso_and_robust.robust_losses,

@@ -56,6 +56,8 @@ def movielens() -> SparseData:
     )
     user_by_genre = sparse.csr_array((np.ones(len(row)), (row, pair)))
     x = sparse.hstack([_one_hot(table[["userId", "movieId"]]), genres, user_by_genre], format="csr")
+    # scikit-learn and torch are both quicker with the int32 indices that the other sets have.
+    x.indices, x.indptr = sparse.safely_cast_index_arrays(x)
     return _four_fifths(x, table["rating"])
 
 

@@ -89,7 +89,7 @@ def compact_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     left, values, right = torch.linalg.svd(matrix, full_matrices=False)
     lengths = norms(matrix)
     nonzero = lengths > 0
-    if nonzero.any() and lengths.max() > SIMILAR_LENGTHS * lengths[nonzero].min():
+    if differ_widely(lengths):
         scaled_values = torch.linalg.svdvals(matrix[:, nonzero] / lengths[nonzero])
         rank = int((scaled_values > NEGLIGIBLE * scaled_values[0]).sum())
         if values[rank - 1] < WELL_RESOLVED * values[0]:
@@ -101,6 +101,12 @@ def compact_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             return left[:, kept], values[kept], right[:, kept]
     kept = values > NEGLIGIBLE * values[:1]
     return left[:, kept], values[kept], right[kept].T
+
+
+def differ_widely(lengths: Tensor) -> bool:
+    """Return whether the longest of some columns could hide a short one from the usual SVD."""
+    nonzero = lengths[lengths > 0]
+    return bool(len(nonzero) and nonzero.max() > SIMILAR_LENGTHS * nonzero.min())
 
 
 def _jacobi_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -16,7 +16,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.decompositions import back_solve, forward_solve, norms
+from lit_linreg.engine.linalg.decompositions import (
+    NEGLIGIBLE,
+    back_solve,
+    differ_widely,
+    forward_solve,
+    norms,
+)
 from lit_linreg.engine.linalg.rows import EPSILON, Batch, Rows
 
 # Up to this |K| / alpha a solve keeps three or four digits, and refinement recovers the others.
@@ -47,14 +53,18 @@ class Kernel:
         return KernelRidge(x=self.x, alpha=alpha, upper=upper, loss=loss)
 
     def left_svd(self) -> tuple[Tensor, Tensor] | None:
-        """Return U (n, n) and the falling s (n,) of X = U diag(s) V', from the eigenvalues of K.
+        """Return the U (n, d) and s (d,) that `compact_svd` gives for X, from the eigenvalues of K.
 
-        Return None if the smallest singular value is lost to rounding there.
+        Those are the squares of s, so rounding hides the small ones. Return None unless every
+        hidden one is negligible, as it is where a row is repeated.
         """
         eigenvalues, vectors = torch.linalg.eigh(self.matrix)
-        if not eigenvalues[0] > RESOLVED_EIGENVALUE * eigenvalues[-1]:
-            return None
-        return vectors.flip(1), eigenvalues.flip(0).sqrt()
+        is_resolved = eigenvalues > RESOLVED_EIGENVALUE * eigenvalues[-1]
+        if not is_resolved.all():
+            hidden = torch.linalg.matrix_norm(vectors[:, ~is_resolved].T @ self.x)
+            if not hidden < NEGLIGIBLE * eigenvalues[-1].sqrt() or differ_widely(norms(self.x)):
+                return None
+        return vectors[:, is_resolved].flip(1), eigenvalues[is_resolved].flip(0).sqrt()
 
 
 @dataclass(frozen=True)
