@@ -129,11 +129,14 @@ def _names_columns(target: Any) -> bool:
 
 
 def _lists_classes(data: Any, target: Any) -> bool:
-    """Return whether `target` is a list with a class for each row, and not of columns' names."""
+    """Return whether `target` is a list with a class for each row, and not of columns' names.
+
+    Classes repeat, and names do not.
+    """
     if not isinstance(target, list | tuple | pd.Index) or len(set(target)) == len(target):
         return False
-    shape = (len(data),) if isinstance(data, list) else getattr(data, "shape", ())
-    return tuple(shape[:1]) == (len(target),)
+    is_array = isinstance(data, np.ndarray | torch.Tensor | list) or is_sparse_input(data)
+    return is_array or getattr(data, "shape", ())[:1] == (len(target),)
 
 
 def _keywords(cls: Callable[..., Any]) -> set[str]:

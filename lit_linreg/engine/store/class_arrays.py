@@ -19,7 +19,10 @@ from lit_linreg.engine.terms.classes import (
     unseen_class_notes,
 )
 from lit_linreg.engine.terms.formula import MISSING_WORDS, UNSEEN
-from lit_linreg.errors import InputError, Note
+from lit_linreg.errors import InputError, Note, listing
+
+# `astype(str)` and R write these for a missing value.
+_WORDS_FOR_MISSING = ("nan", "<na>", "na")
 
 
 def holds_classes(y: Values, declared: bool) -> bool:
@@ -70,6 +73,8 @@ def encode_classes(y: NDArray[Any]) -> tuple[Classes, Indices]:
         entries = _of_one_type(entries)
     if entries.dtype.kind not in "biufUT":
         raise InputError(f"A y of classes must hold text or numbers, not {entries.dtype}.")
+    if entries.dtype.kind == "f" and np.isinf(entries).any():
+        raise InputError(f"y[{np.isinf(entries).argmax()}] is infinite, which is no class.")
     distinct, codes = np.unique(entries, return_inverse=True)
     check_class_count("y", len(distinct))
     values = tuple(distinct.tolist())
@@ -109,7 +114,15 @@ def array_class_notes(codes: Indices, old: Classes, new: Classes, for_fit: bool)
     rows = dict(zip(labels, counts.tolist(), strict=True))
     unseen = compress(labels, recode(present, old, new) == UNSEEN)
     notes = unseen_class_notes(new.name, {label: rows[label] for label in unseen})
-    return notes + rare_class_notes(new.name, rows) if for_fit else notes
+    if not for_fit:
+        return notes
+    if suspects := [label for label in labels if label.lower() in _WORDS_FOR_MISSING]:
+        message = (
+            f"y has the text {listing(suspects)}, which is taken for a class like any other. If it "
+            "stands for missing, leave those rows out."
+        )
+        notes.append(Note("target_named_missing", message))
+    return [*notes, *rare_class_notes(new.name, rows)]
 
 
 def _of_one_type(entries: NDArray[np.object_]) -> NDArray[Any]:
