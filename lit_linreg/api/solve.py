@@ -13,17 +13,25 @@ from lit_linreg.engine.linalg.column_moments import ColumnMoments, measure_colum
 from lit_linreg.engine.linalg.conversion import Values
 from lit_linreg.engine.linalg.folds import DEFAULT_FOLDS, FoldMoments
 from lit_linreg.engine.linalg.moments import UnusableRowsError, check_no_underflow, measure_moments
+from lit_linreg.engine.linalg.sparse import entries_of, is_sparse
 from lit_linreg.engine.solvers.build import build_problem, build_wide_problem
 from lit_linreg.engine.solvers.losses import LossName
 from lit_linreg.engine.solvers.objective import Objective, Standardize, Strength
 from lit_linreg.engine.solvers.problem import Problem, ReferenceSolution
 from lit_linreg.engine.solvers.solve import solve_reference
+from lit_linreg.engine.solvers.wide.conjugate_gradients import solve_wide
+from lit_linreg.engine.solvers.wide.problem import WideProblem
 from lit_linreg.engine.stats.notes import problem_notes
 from lit_linreg.engine.store.class_arrays import holds_classes
 from lit_linreg.engine.store.matrices import Matrices
 from lit_linreg.engine.terms.classes import ClassValue
 from lit_linreg.engine.terms.schema import check_size, check_weight_count
 from lit_linreg.errors import Note, python_errors, python_notes, warn_of
+
+# A thousand passes over one sparse entry take about as long as this many of the rows x terms^2
+# multiplications that the moments need.
+COST_OF_AN_ENTRY = 100_000
+VERY_SPARSE_GAP = 1e-23
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class Solution:
         aliased: The indices of the constant or collinear features, whose weight is 0.
         notes: Warnings and remarks, each with a code for programs and a message for people.
         lasso: (targets,) The lasso alpha that was used, or None without that penalty.
-        duality_gap: (targets,) For a lasso, a robust loss or a wide fit, a proven bound on how far
+        duality_gap: (targets,) If the solver iterates, as for a lasso, a proven bound on how far
             the objective is above its minimum, as a fraction of the best constant's objective.
         scale: (targets,) The fitted scale of Huber's loss, or None under the other losses.
         classes: If `y` holds classes, the class of each target, and otherwise None. A row's
@@ -94,7 +102,7 @@ def solve(
         class_notes: list[Note] = []
         if has_classes:
             data, class_notes = data.with_classes_of(data.used_rows)
-        solved = solve_arrays(data, objective)
+        solved = _solve_very_sparse(data, objective) or solve_arrays(data, objective)
     notes = [*class_notes, *solved.notes]
     warn_of(notes, stacklevel=3)
     return Solution(
@@ -130,19 +138,45 @@ def solve_arrays(data: Matrices, objective: Objective) -> SolvedArrays:
     return SolvedArrays(problem=problem, analytic=analytic, notes=notes)
 
 
-def problem_of(data: Matrices, objective: Objective) -> Problem:
+def _solve_very_sparse(data: Matrices, objective: Objective) -> SolvedArrays | None:
+    """Solve ridge on very sparse rows as if they were wide, which is far quicker.
+
+    The result is None if that does not apply, or cannot prove the weights to ten digits. A
+    `Solution` has nothing else that needs the moments.
+    """
+    has_given_ridge = objective.allows_wide and objective.ridge != "auto"
+    if data.schema.is_wide or not has_given_ridge or not isinstance(data.x, Tensor):
+        return None
+    rows, terms = data.x.shape
+    if not is_sparse(data.x) or COST_OF_AN_ENTRY * entries_of(data.x) > rows * terms**2:
+        return None
+    problem = problem_of(data, objective, as_wide=True)
+    assert isinstance(problem, WideProblem)
+    analytic = solve_wide(problem, aimed_gap=VERY_SPARSE_GAP)
+    assert analytic.duality_gap is not None
+    # The excess is at least the ridge's curvature times the squared error of the weights.
+    squared_error = analytic.duality_gap * analytic.baseline / problem.term_curvature.min().cpu()
+    if not (squared_error.sqrt() <= 1e-10 * analytic.fit.weight.norm(dim=1)).all():
+        return None
+    notes = python_notes(problem_notes(problem, analytic, data.schema))
+    return SolvedArrays(problem=problem, analytic=analytic, notes=notes)
+
+
+def problem_of(data: Matrices, objective: Objective, as_wide: bool = False) -> Problem:
     """Return the problem of minimising the objective on all rows of `data`.
 
     An `auto` lasso is chosen by cross-validation on interleaved folds. An `auto` ridge is chosen by
     generalised cross-validation or, if the data is wide, on a random fifth of the rows. A value
-    that is not finite raises an `InputError` that names it.
+    that is not finite raises an `InputError` that names it. With `as_wide`, the problem is a
+    `WideProblem` however few terms it has.
     """
     schema = data.schema
     check_size({"x": schema.width}, objective.allows_wide)
     check_weight_count(schema)
-    rows = data.rows().held() if schema.is_wide else data.rows()
+    is_wide = schema.is_wide or as_wide
+    rows = data.rows(keep_sparse=True).held() if is_wide else data.rows()
     try:
-        moments = measure_columns(rows) if schema.is_wide else measure_moments(rows)
+        moments = measure_columns(rows) if is_wide else measure_moments(rows)
     except UnusableRowsError:
         raise data.first_bad_value() from None
     check_no_underflow(moments, rows, terms=schema.terms, targets=schema.targets)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from lit_linreg.data.table import Table
 from lit_linreg.engine.linalg.conversion import as_block, column_names
-from lit_linreg.engine.linalg.products import Products
+from lit_linreg.engine.linalg.products import transposed_times
 from lit_linreg.engine.linalg.rows import Batch, zeros
 from lit_linreg.engine.linalg.sparse import is_sparse
 from lit_linreg.engine.linalg.sparse_input import as_csr, is_sparse_input
@@ -263,7 +263,7 @@ def _dense_terms(queries: Iterable[Query]) -> Iterator[Tensor]:
             )
         x = query.x.to_dense()
         if query.unseen is not None:
-            x += Products(query.unseen.shares).transposed_times(query.unseen.amounts.T).T
+            x += transposed_times(query.unseen.shares, query.unseen.amounts.T).T
         yield x
 
 

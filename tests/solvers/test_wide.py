@@ -149,6 +149,17 @@ def test_rows_that_are_not_held_in_memory_give_the_same_answer(monkeypatch):
     close(solve(x, y, ridge=20.0).weight, direct(x, y, 20.0)[0], rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize(("alpha", "iterates"), [(10.0, True), (1e-9, False)])
+def test_very_sparse_narrow_rows_give_the_dense_answer(alpha, iterates):
+    random = np.random.default_rng(0)
+    levels = random.integers(300, size=(1500, 2)) + np.array([0, 300])
+    x = scipy.sparse.csr_array((np.ones(3000), (np.arange(3000) // 2, levels.ravel())))
+    y = x @ random.normal(size=600) + random.normal(size=1500)
+    sparse = solve(x, y, ridge=alpha)
+    assert (sparse.duality_gap is not None) == iterates
+    close(sparse.weight, solve(x.toarray(), y, ridge=alpha).weight, rtol=0, atol=1e-11)
+
+
 def test_dense_rows_with_steep_directions_converge_quickly():
     random = np.random.default_rng(0)
     inputs = random.normal(size=(150, 60)) / np.arange(1, 61)

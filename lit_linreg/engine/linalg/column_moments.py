@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.moments import CONSTANT_SPREAD, Moments, UnusableRowsError
-from lit_linreg.engine.linalg.products import Products
+from lit_linreg.engine.linalg.products import transposed_times
 from lit_linreg.engine.linalg.rows import Batch, Rows, zeros
 from lit_linreg.engine.linalg.sparse import is_sparse, with_values
 
@@ -98,9 +98,9 @@ def _squares_about(rows: Rows, means: Tensor) -> Tensor:
         sums += _column_sums(block, with_values(block.x, deviations.square_()), y_squares)
         # Each row without an entry adds the squared mean. They are counted too, so that a full
         # column adds exactly nothing here, however its weights round.
-        ones = Products(with_values(block.x, torch.ones_like(values)))
+        ones = with_values(block.x, torch.ones_like(values))
         weight = _weights(block)[:, None]
-        by_column = ones.transposed_times(torch.cat([weight, torch.ones_like(weight)], dim=1))
+        by_column = transposed_times(ones, torch.cat([weight, torch.ones_like(weight)], dim=1))
         weight_of_zeros = (weight.sum() - by_column[:, 0]) * (by_column[:, 1] < len(weight))
         sums[: rows.terms] += weight_of_zeros.clamp(min=0) * x_mean.square()
     return rows.ranks.sum(sums)
@@ -108,7 +108,7 @@ def _squares_about(rows: Rows, means: Tensor) -> Tensor:
 
 def _column_sums(block: Batch, x: Tensor, y: Tensor) -> Tensor:
     weight = _weights(block)
-    return torch.cat([Products(x).transposed_times(weight[:, None])[:, 0], weight @ y])
+    return torch.cat([transposed_times(x, weight[:, None])[:, 0], weight @ y])
 
 
 def _weights(block: Batch) -> Tensor:

@@ -61,16 +61,19 @@ def as_block(x: Values) -> Tensor:
     return as_float64(matrix if matrix.shape[1] > MAX_DENSE_TERMS else densified(matrix))
 
 
-def float64_blocks(matrix: Matrix, most_rows: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+def float64_blocks(
+    matrix: Matrix, most_rows: int | None = None, keep_sparse: bool = False
+) -> Iterator[tuple[slice, Tensor]]:
     """Yield the matrix in float64 blocks of an efficient size, each with the slice of its rows.
 
-    The blocks of a sparse matrix stay sparse only if it is wide. `most_rows` limits a block's rows.
+    The blocks of a sparse matrix stay sparse only if it is wide, or with `keep_sparse`. `most_rows`
+    limits a block's rows.
     """
     rows, width = matrix.shape
     if not isinstance(matrix, Tensor) or not is_sparse(matrix):
         for span in _slices(rows, block_rows(width), most_rows):
             yield span, as_float64(matrix[span])
-    elif width <= MAX_DENSE_TERMS:
+    elif width <= MAX_DENSE_TERMS and not keep_sparse:
         for span in _slices(rows, block_rows(width), most_rows):
             yield span, take_rows(matrix, span).to_dense()
     else:

@@ -13,24 +13,18 @@ from torch import Tensor, nn
 from lit_linreg.engine.linalg.sparse import as_scipy, is_sparse, with_values
 
 
-class Products:
-    """Multiplies one block of rows X (n, p) by matrices."""
+def times(x: Tensor, vectors: Tensor) -> Tensor:
+    """Return x @ vectors, shaped (n, k), for rows x (n, p) and `vectors` (p, k)."""
+    if is_sparse(x) and x.is_cpu:
+        return torch.from_numpy(as_scipy(x) @ vectors.detach().numpy())
+    return x @ vectors
 
-    def __init__(self, x: Tensor) -> None:
-        self.x = x
-        self._uses_scipy = is_sparse(x) and x.is_cpu
 
-    def times(self, vectors: Tensor) -> Tensor:
-        """Return X @ vectors, shaped (n, k), for `vectors` (p, k)."""
-        if self._uses_scipy:
-            return torch.from_numpy(as_scipy(self.x) @ vectors.detach().numpy())
-        return self.x @ vectors
-
-    def transposed_times(self, vectors: Tensor) -> Tensor:
-        """Return X' @ vectors, shaped (p, k), for `vectors` (n, k)."""
-        if self._uses_scipy:
-            return torch.from_numpy(as_scipy(self.x, transposed=True) @ vectors.detach().numpy())
-        return self.x.t() @ vectors
+def transposed_times(x: Tensor, vectors: Tensor) -> Tensor:
+    """Return x' @ vectors, shaped (p, k), for rows x (n, p) and `vectors` (n, k)."""
+    if is_sparse(x) and x.is_cpu:
+        return torch.from_numpy(as_scipy(x, transposed=True) @ vectors.detach().numpy())
+    return x.t() @ vectors
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -55,7 +49,7 @@ def centred_squared_norms(x: Tensor, centre: Tensor, gain: Tensor) -> Tensor:
         return (x - centre).mul_(gain).square_().sum(1)
     # Start from a row of zeros, and amend the columns in which the row has an entry.
     changes = x.values() * (x.values() - 2 * centre[x.col_indices()])
-    amendments = Products(with_values(x, changes)).times(gain.square()[:, None])[:, 0]
+    amendments = times(with_values(x, changes), gain.square()[:, None])[:, 0]
     return amendments + (centre * gain).square().sum()
 
 
@@ -72,10 +66,9 @@ class _SparseLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
-        context.products = Products(x)
-        product: Tensor = context.products.times(weight.T)
-        return product
+        context.x = x
+        return times(x, weight.T)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, context.products.transposed_times(gradient).T
+        return None, transposed_times(context.x, gradient).T

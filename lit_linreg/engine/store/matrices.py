@@ -127,16 +127,17 @@ class Matrices:
         schema = self.schema.with_classes(classes)
         return replace(self, y=recode(codes, own, classes), schema=schema), notes
 
-    def rows(self) -> Rows:
+    def rows(self, keep_sparse: bool = False) -> Rows:
         """Return the rows of positive sample weight, on the device of `x`, or the CPU for MPS.
 
         Each pass converts one block at a time to float64, so the arrays are never copied whole.
+        Sparse blocks are made dense unless the data is wide, or with `keep_sparse`.
         """
         device = torch.device("cpu")
         if isinstance(self.x, Tensor) and self.x.device.type != "mps":  # MPS has no float64.
             device = self.x.device
         return Rows(
-            read=partial(self._blocks, device),
+            read=partial(self._blocks, device, keep_sparse),
             terms=self.x.shape[1],
             targets=len(self.schema.targets),
             ranks=Ranks(device=device),
@@ -161,10 +162,10 @@ class Matrices:
                     )
         return InputError("The squares of the values overflow float64; use larger units.")
 
-    def _blocks(self, device: torch.device) -> Iterator[Batch]:
+    def _blocks(self, device: torch.device, keep_sparse: bool) -> Iterator[Batch]:
         classes = self.schema.classes
         most_rows = None if classes is None else block_rows(len(classes.labels))
-        for rows, x in float64_blocks(self.x, most_rows):
+        for rows, x in float64_blocks(self.x, most_rows, keep_sparse):
             y = as_float64(self.y[rows])
             block = Batch(
                 x=x,

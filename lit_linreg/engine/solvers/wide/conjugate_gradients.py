@@ -29,7 +29,7 @@ MIN_RESTART_GAIN = 4
 Aim = Callable[[Tensor], Tensor]
 
 
-def solve_wide(problem: WideProblem) -> ReferenceSolution:
+def solve_wide(problem: WideProblem, aimed_gap: float = AIMED_GAP) -> ReferenceSolution:
     """Minimise a wide ridge objective, and prove how close it came. Every rank must call this."""
     baseline = problem.baseline
 
@@ -39,7 +39,7 @@ def solve_wide(problem: WideProblem) -> ReferenceSolution:
         return JUDGING_SHARE * allowed.where(problem.moments.y_variance > 0, AIMED_GAP)
 
     def aim(objective: Tensor) -> Tensor:
-        return enough_to_judge(objective).minimum(AIMED_GAP * baseline)
+        return enough_to_judge(objective).minimum(aimed_gap * baseline)
 
     start = problem.rows.zeros(problem.rows.targets, problem.rows.terms)
     preconditioner = Preconditioners(problem).at(float(problem.ridge[0]))

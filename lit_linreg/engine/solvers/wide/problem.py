@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.column_moments import ColumnMoments
-from lit_linreg.engine.linalg.products import Products
+from lit_linreg.engine.linalg.products import times, transposed_times
 from lit_linreg.engine.linalg.rows import Rows
 from lit_linreg.engine.solvers.problem import Fit, Problem
 
@@ -167,14 +167,13 @@ class WideProblem(Problem):
         by_term = None
         totals = self.rows.zeros(2, len(fit.weight))
         for block in self.rows:
-            products = Products(block.x)
-            error = products.times(weight).add_(fit.bias)  # (n, k)
+            error = times(block.x, weight).add_(fit.bias)  # (n, k)
             if with_targets:
                 error -= block.y
             weighted = block.weighted(error)
             totals[0] += weighted.sum(0)
             totals[1] += (weighted * error).sum(0)
-            block_sums = products.transposed_times(weighted)
+            block_sums = transposed_times(block.x, weighted)
             by_term = block_sums if by_term is None else by_term.add_(block_sums)
         if by_term is None:  # This rank has no rows.
             by_term = torch.zeros_like(weight)
