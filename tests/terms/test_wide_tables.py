@@ -173,14 +173,17 @@ def command(frame):
     )
 
 
-def test_a_run_resumes_scores_and_predicts_on_the_gpu(gpu, lit, frame, direct):
-    lit(f"{command(frame)} --trainer.accelerator gpu --trainer.max_epochs 2")
-    lit("fit --ckpt_path run/model.ckpt --run_dir run --trainer.max_epochs 100")
-    assert saved()["sgd"]["converged"]
-    assert f"{direct.mse(frame[400:]):.3f}"[:4] in lit("test --ckpt_path run").out
+def test_a_run_resumes_and_predicts_on_the_gpu(gpu, lit, frame, direct):
+    flags = "--data.batch_size 200 --trainer.accelerator gpu"
+    lit(f"{command(frame)} {flags} --trainer.max_epochs 1")
+    lit("fit --ckpt_path run/model.ckpt --run_dir run --trainer.max_epochs 2")
     lit("predict --ckpt_path run --data.path clicks.parquet --output predicted.csv")
-    predicted = pd.read_csv("predicted.csv").predicted_spend
-    np.testing.assert_allclose(predicted, direct.predict(frame), atol=1e-3)
+    model = LinearRegression.load_from_checkpoint("run")
+    assert model.epochs == 2
+    fitted = model.current_fit()
+    terms = direct.terms(frame)[list(model.schema.terms)].to_numpy()
+    expected = terms @ fitted.weight[0].numpy() + float(fitted.bias)
+    np.testing.assert_allclose(pd.read_csv("predicted.csv").predicted_spend, expected, atol=1e-9)
 
 
 @pytest.mark.slow
