@@ -299,6 +299,25 @@ def test_a_npy_file_of_classes(lit, holds):
     assert list(pd.read_csv("p.csv").predicted_y) == list(reference.predict(frame[FEATURES]))
 
 
+def test_a_wide_sparse_file_with_a_file_of_words(lit):
+    random = np.random.default_rng(2)
+    x = scipy.sparse.random_array((50, 6000), density=0.02, format="csr", rng=random)
+    y = NAMES[random.integers(3, size=50)]
+    scipy.sparse.save_npz("x.npz", x)
+    np.save("y.npy", y)
+    line = "fit --data.path x.npz --data.target y.npy --data.test_fraction 0 --model.ridge 1"
+    lit(f"{line} --model.solver analytic --run_dir run")
+    lit("predict --ckpt_path run/model.ckpt --output p.csv")
+    reference = RidgeClassifier().fit(x.toarray(), y)
+    predicted = pd.read_csv("p.csv")
+    assert list(predicted.predicted_y) == list(reference.predict(x))
+    close(decision_function(predicted.iloc[:, 1:]), reference.decision_function(x), atol=1e-6)
+    assert (
+        "Accuracy: 100.00%"
+        in lit("test --ckpt_path run/model.ckpt --data.path x.npz --data.target y.npy").out
+    )
+
+
 def test_classes_on_a_gpu(gpu):
     frame = animals()
     on_cpu, on_gpu = (

@@ -38,7 +38,8 @@ class NpyReader(Reader):
     def __init__(self, features: File, targets: File | None = None, first_target: int = 0) -> None:
         self._features = _open(features)
         rows, inputs = self._features.shape
-        outputs = 0 if targets is None else _load(targets).shape[1]
+        y = np.empty((rows, 0)) if targets is None else _load(targets, allows_text=True)
+        outputs = y.shape[1]
         Schema.numbered(inputs, outputs)  # This raises if there are too many terms.
         self._cells_per_row = inputs + outputs
         vectors = {}
@@ -48,16 +49,18 @@ class NpyReader(Reader):
             self._cells_per_row = int(entries) + outputs
         names = [*(vectors or numbered("x", inputs)), *numbered("y", outputs)]
         file = str(features) if targets is None else f"{features} with {targets}"
-        super().__init__(
-            Header(file, names, vectors=vectors), types=[pa.float64()] * len(names), rows=rows
-        )
+        target_type = pa.string() if _is_text(y) else pa.float64()
+        types = [pa.float64()] * (len(names) - outputs) + [target_type] * outputs
+        super().__init__(Header(file, names, vectors=vectors), types=types, rows=rows)
         self.files = [features] if targets is None else [features, targets]
         self._targets = targets
         self._target_rows = slice(first_target, first_target + rows)
 
     def chunks(self, positions: Mapping[str, int], is_my_turn: IsMyTurn) -> Iterator[Chunk]:
         # The files are opened again on each pass, so that many shards do not all stay open.
-        targets = None if self._targets is None else _load(self._targets)[self._target_rows]
+        targets = None
+        if self._targets is not None:
+            targets = _load(self._targets, allows_text=True)[self._target_rows]
         step = chunk_rows(self._cells_per_row)
         for number, x in enumerate(self._features.blocks(step)):
             if not is_my_turn():
@@ -70,7 +73,8 @@ class NpyReader(Reader):
             else:
                 values = list(transposed(x if is_dense else x.toarray()))
             if targets is not None:
-                values += list(transposed(targets[start : start + step]))
+                y = targets[start : start + step]
+                values += list(y.astype(object).T if _is_text(y) else transposed(y))
             cells = {name: values[at] for name, at in positions.items()}
             yield Chunk(
                 self.header.file,
@@ -125,7 +129,7 @@ def npy_readers(features: list[File], targets: list[File]) -> list[NpyReader]:
 
 
 def _check_same_rows(features: str, rows: int, targets: File) -> None:
-    target_rows = len(_load(targets))
+    target_rows = len(_load(targets, allows_text=True))
     if target_rows != rows:
         raise InputError(f"{features} has {rows:,} rows, but {targets} has {target_rows:,}.")
 
@@ -134,11 +138,21 @@ def _open(file: File) -> NpzMatrix | _NpyMatrix:
     return NpzMatrix(file) if file.suffix == SCIPY else _NpyMatrix(file)
 
 
-def _load(file: File) -> NDArray[Any]:
-    """Return a file's array as a (rows, columns) matrix, memory-mapped unless it is compressed."""
+def _is_text(array: NDArray[Any]) -> bool:
+    return array.dtype.kind == "U"
+
+
+def _load(file: File, allows_text: bool = False) -> NDArray[Any]:
+    """Return a file's array as a (rows, columns) matrix, memory-mapped unless it is compressed.
+
+    It must hold numbers, or with `allows_text` it may be one column of text, such as classes.
+    """
     try:
         source = file.seekable()
         array = np.load(source, mmap_mode="r" if source is file.path else None, allow_pickle=False)
     except (ValueError, EOFError, OSError) as error:
-        raise InputError(f"{file} cannot be read as a .npy array of numbers: {error}") from None
+        what = "numbers or text (save classes with astype(str))" if allows_text else "numbers"
+        raise InputError(f"{file} cannot be read as a .npy array of {what}: {error}") from None
+    if allows_text and _is_text(array) and array.ndim and array.shape[1:] in ((), (1,)):
+        return np.asarray(array).reshape(-1, 1)
     return np.asarray(as_matrix(array, str(file)))
