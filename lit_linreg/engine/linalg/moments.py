@@ -458,7 +458,7 @@ def _by_reflection(blocks: list[Batch], rows: Rows) -> Moments:
     columns.sub_(shift).mul_(weight.sqrt()[:, None])
     along_ones = ones @ columns  # This is what rounding has left of the means.
     factor = columns[1:].addr_(ones[1:], (columns[0] + along_ones) / (1 + ones[0]), alpha=-1)
-    squares = torch.linalg.vector_norm(factor, dim=0).square()
+    squares = factor.square().sum(0)
     if not squares.isfinite().all():
         raise UnusableRowsError(NOT_FINITE)
     mean = shift + along_ones / total_weight**0.5

@@ -214,18 +214,26 @@ class Schema:
     @property
     def terms(self) -> Sequence[str]:
         """The name of each term, in the order of the design matrix's columns."""
+        if self._columns_are_terms:
+            return [column.name for column in self.columns]
         terms = self.effective_formula.terms
         return terms if self.is_wide else list(terms)
 
     @property
     def width(self) -> int:
         """The number of terms."""
-        return self.effective_formula.width
+        return len(self.columns) if self._columns_are_terms else self.effective_formula.width
 
     @property
     def is_wide(self) -> bool:
         """Whether there are too many terms for a fit to keep a (terms, terms) matrix."""
-        return self.effective_formula.is_wide
+        return self.width > MAX_TERMS if self._columns_are_terms else self.effective_formula.is_wide
+
+    @cached_property
+    def _columns_are_terms(self) -> bool:
+        """Whether each column is one term, which spares `solve` a formula of thousands."""
+        has_other = any(column.kind == "label" or column.entry_name for column in self.columns)
+        return self.formula is None and not has_other
 
     @property
     def groups(self) -> dict[str, range]:
