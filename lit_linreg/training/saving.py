@@ -99,7 +99,8 @@ def prepare_for_state_dict(
     If the weights will change outside a fit, the model's record no longer describes them, and is
     cleared.
     """
-    current = _layer_tensors(model.state_dict())
+    # The model's own `state_dict` would also encode its schema, which is slow with many levels.
+    current = _layer_tensors(dict([*model.named_parameters(), *model.named_buffers()]))
     given = _layer_tensors(state_dict)
     has_same_weights = all(
         name in current and current[name].cpu().equal(value.cpu()) for name, value in given.items()

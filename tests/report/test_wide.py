@@ -62,10 +62,10 @@ def test_the_summary_has_the_largest_terms_and_the_certificate():
     first = next(at for at, line in enumerate(lines) if line.startswith("(bias)")) + 1
     assert [line.split()[0] for line in lines[first : first + 3]] == ["x4321", "x77", "x5100"]
     assert lines[first + 20].startswith("... and 5,180 more, in results.to_frame().")
-    assert "Solver: conjugate gradients, " in lines[first + 21]
+    assert "Analytic method: conjugate gradients, " in lines[first + 21]
     assert f"Duality gap {results.analytic.duality_gap[0]:.0e}." in lines[first + 21]
     assert len(lines) < 40
-    assert "Solver: conjugate gradients, " in str(solved(*wide_rows(targets=4)).results)
+    assert "Analytic method: conjugate gradients, " in str(solved(*wide_rows(targets=4)).results)
 
 
 def test_the_largest_terms_are_those_of_a_stable_sort():

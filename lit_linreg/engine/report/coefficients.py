@@ -118,7 +118,7 @@ def wide_solver_sentence(results: Results, duality_gap: float) -> str:
     fit = results.analytic
     method = fit.method.replace("_", " ")
     passes = f", {fit.passes:,} passes" if fit.passes and fit.passes > 1 else ""
-    return f"Solver: {method}{passes}. Duality gap {duality_gap:.0e}."
+    return f"Analytic method: {method}{passes}. Duality gap {duality_gap:.0e}."
 
 
 def _one_hot_factors(results: Results) -> dict[str, range]:
