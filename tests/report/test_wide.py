@@ -149,6 +149,8 @@ def test_compare_finds_each_runs_weights_wherever_they_are_kept(low_limit, refus
     assert table.loc["x77"].iloc[5] is None
     assert "largest_terms_only" in notes(comparison)
 
+    pd.read_parquet("parquet/coefficients.parquet")[:99].to_parquet("parquet/coefficients.parquet")
+    assert "lack terms that its results.json names" in refused("compare listed parquet")
     Path("parquet/coefficients.parquet").write_bytes(b"PAR1")
     assert "coefficients.parquet cannot be read" in refused("compare listed parquet")
 

@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ from lit_linreg.engine.report.coefficient_file import write_coefficients
 from lit_linreg.engine.report.coefficients import lists_weights
 from lit_linreg.engine.report.folder import COEFFICIENTS_CSV, COEFFICIENTS_PARQUET, RESULTS
 from lit_linreg.engine.stats.records import Scored, plain
-from lit_linreg.engine.terms.formula import Vector, fields_of
+from lit_linreg.engine.terms.formula import fields_of
 from lit_linreg.engine.terms.schema import Column, Schema
 
 if TYPE_CHECKING:
@@ -28,8 +29,8 @@ if TYPE_CHECKING:
 
 INFLUENCE = "influence.csv"
 MODEL = "model.json"
-# The format of a model.json that leaves out the weights, or has a wide formula with a vector or a
-# cross. An unseen level adds nothing to such a cross, whereas earlier formats give it the shares.
+# The format of a model.json that leaves out the weights, or has a wide formula with a cross. An
+# unseen level adds nothing to such a cross, whereas earlier formats give it the shares.
 WIDE_MODEL_FORMAT = 4
 
 
@@ -118,21 +119,19 @@ def _model_document(results: Results, schema: Schema) -> dict[str, Any]:
 
 
 def _listed_columns(schema: Schema) -> Iterator[Column]:
-    """Yield the columns with each entry of a vector by itself, unless a formula reads them."""
+    """Yield the columns with each entry of a vector as a column of its own."""
     for column in schema.columns:
-        if column.entry_name and schema.formula is None:
+        if column.entry_name:
             entries = schema.groups[column.name]
-            yield from map(Column, schema.terms[entries.start : entries.stop])
+            yield from map(Column, islice(schema.terms, entries.start, entries.stop))
         else:
             yield column
 
 
 def _model_format(schema: Schema) -> int:
     """Return the lowest format whose recipe would predict correctly."""
-    if schema.formula is not None and schema.is_wide:
-        has_vector = any(isinstance(factor, Vector) for factor in schema.formula.factors)
-        if has_vector or schema.formula.crosses:
-            return WIDE_MODEL_FORMAT
+    if schema.formula is not None and schema.is_wide and schema.formula.crosses:
+        return WIDE_MODEL_FORMAT
     if schema.formula is not None and schema.formula.needs_format_3:
         return 3
     has_na_values = any(notation.na_values for notation in schema.notations.values())

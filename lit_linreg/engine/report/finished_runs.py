@@ -112,7 +112,10 @@ def gather_runs(arguments: Sequence[Any]) -> list[FinishedRun]:
 def _with_only(terms: list[str], run: FinishedRun) -> FinishedRun:
     """Return a wide run whose results list these terms, with None as the weight of one it lacks."""
     results = {**run.results, "terms": terms}
+    own_keys = list(product(results["targets"], results["largest_terms"]))
     for solver, weights in _weights_by_solver(run, terms).items():
+        if any(weights.get(key) is None for key in own_keys):
+            raise InputError(f"The coefficients of {run.name} lack terms that its {RESULTS} names.")
         by_target = [[weights.get((each, term)) for term in terms] for each in results["targets"]]
         results[solver] = {**results[solver], "weight": by_target}
     return replace(run, results=results)
