@@ -88,7 +88,6 @@ def solve(
     target, which is 1 in its rows and 0 in the others.
     """
     with python_errors():
-        has_classes = holds_classes(y, classes)
         objective = Objective(
             bias=bias,
             ridge=ridge,
@@ -96,8 +95,8 @@ def solve(
             standardize_penalty=standardize_penalty,
             loss=loss,
             quantile=quantile,
-            has_classes=has_classes,
         )
+        has_classes = holds_classes(y, classes)
         data = Matrices.of(x, y, sample_weight, has_classes=has_classes)
         class_notes: list[Note] = []
         if has_classes:
@@ -183,4 +182,4 @@ def problem_of(data: Matrices, objective: Objective, as_wide: bool = False) -> P
     if isinstance(moments, ColumnMoments):
         return build_wide_problem(moments, objective, rows)
     folds = partial(FoldMoments.interleaved, rows, DEFAULT_FOLDS)
-    return build_problem(moments, objective, folds=folds)
+    return build_problem(moments, objective, folds=folds, has_classes=schema.classes is not None)

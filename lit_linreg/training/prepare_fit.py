@@ -71,11 +71,7 @@ def problem_for(data: Dataset, options: Options) -> Problem:
     This sums the moments of the training rows, and chooses any penalty that is `auto`. Every rank
     must call it.
     """
-    objective = replace(
-        options.objective,
-        bias=options.bias and data.schema.allows_bias,
-        has_classes=data.schema.classes is not None,
-    )
+    objective = replace(options.objective, bias=options.bias and data.schema.allows_bias)
     if isinstance(data.moments, ColumnMoments):
         return build_wide_problem(
             data.moments, objective, data.held_train, val=data.val, parts=data.fold_assignment
@@ -86,6 +82,7 @@ def problem_for(data: Dataset, options: Options) -> Problem:
         val=data.val,
         folds=data.folds_for_penalty,
         prefer_folds=data.has_folds,
+        has_classes=data.schema.classes is not None,
     )
 
 

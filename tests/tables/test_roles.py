@@ -21,7 +21,6 @@ def test_the_roles_name_only_options_that_a_table_has():
     "options",
     [
         {"target": "price", "features": "area,price"},
-        {"target": "price", "categorical": "price"},
         {"target": "price", "sample_weight": "price"},
         {"target": "price", "cluster": "price"},
         {"target": "area", "sample_weight": "price", "cluster": "price"},

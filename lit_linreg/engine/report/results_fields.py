@@ -48,7 +48,7 @@ def _shape_of(results: dict[str, Any]) -> Shape:
     by_term: Shape = Null()
     if results["terms"] is not None:
         by_term = ListOf(ListOf(Nullable(Number()), length=len(results["terms"])), length=targets)
-    scores: Shape = Record(
+    scores = Record(
         dict.fromkeys(("mse", "rmse", "mae", "r2"), by_target),
         optional={
             **dict.fromkeys(("pinball", "below", "huber"), by_target),

@@ -33,6 +33,7 @@ def build_problem(
     val: Rows | None = None,
     folds: Callable[[], FoldMoments] | None = None,
     prefer_folds: bool = False,
+    has_classes: bool = False,
 ) -> Problem:
     """Apply `objective` to the training rows: drop aliased terms, and choose any "auto" alpha.
 
@@ -46,7 +47,11 @@ def build_problem(
             generalised cross-validation and the lasso on `folds`.
         folds: A function that measures the folds. It is called only if they are needed.
         prefer_folds: Whether to choose an "auto" alpha on `folds` in every case.
+        has_classes: Whether the targets are the indicators of classes. Their scores are compared
+            with each other, so an "auto" ridge gives them all one alpha.
     """
+    if has_classes:
+        objective.check_suits_classes()
     problem = _initial_problem(moments, objective)
     if objective.lasso:
         problem = replace(problem, kept=_lasso_terms(problem))
@@ -55,7 +60,7 @@ def build_problem(
 
     preferred_folds = folds if prefer_folds else None
     if objective.ridge == "auto":
-        search = partial(search_ridge, problem, one_alpha=objective.has_classes)
+        search = partial(search_ridge, problem, one_alpha=has_classes)
         if preferred_folds is not None:
             ridge, path = search(folds=_ridge_folds(preferred_folds(), objective))
         elif val is not None:

@@ -30,8 +30,6 @@ class Objective:
         standardize_penalty: Whether s is the standard deviation. See `standardized` for "auto".
         loss: The name of the loss.
         quantile: The quantile that the quantile loss predicts.
-        has_classes: Whether the targets are the indicators of classes. Their scores are compared
-            with each other, so an "auto" ridge gives them all one alpha.
     """
 
     bias: bool = True
@@ -40,7 +38,6 @@ class Objective:
     standardize_penalty: Standardize = "auto"
     loss: LossName = "mse"
     quantile: float = 0.5
-    has_classes: bool = False
 
     def __post_init__(self) -> None:
         _check_strength("ridge", self.ridge)
@@ -54,8 +51,6 @@ class Objective:
         loss = self.make_loss()
         if self.quantile != 0.5 and not isinstance(loss, QuantileLoss):
             raise InputError("--model.quantile has an effect only with --model.loss quantile.")
-        if self.has_classes and not loss.is_quadratic:
-            raise InputError(f"Classes go only with --model.loss mse, not {self.loss}.")
         if self.penalised and not loss.is_quadratic:
             penalty = "--model.lasso" if self.lasso else "--model.ridge"
             raise InputError(f"{penalty} goes only with --model.loss mse, not {self.loss}.")
@@ -63,6 +58,11 @@ class Objective:
             raise InputError(
                 "Beside a lasso, --model.ridge must be a number: only the lasso is searched for."
             )
+
+    def check_suits_classes(self) -> None:
+        """Raise InputError unless the indicators of classes can be fitted under this objective."""
+        if not self.make_loss().is_quadratic:
+            raise InputError(f"Classes go only with --model.loss mse, not {self.loss}.")
 
     def make_loss(self) -> Loss:
         """Return the `Loss` that the options `loss` and `quantile` describe."""
