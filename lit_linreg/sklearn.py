@@ -107,7 +107,7 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         )
         if sample_weight is not None:
             sample_weight = _check_sample_weight(sample_weight, x, dtype=np.float64)
-        data = Matrices.of(x, targets, sample_weight, cluster)
+        data = Matrices.of(x, targets, sample_weight, cluster, allows_wide=objective.allows_wide)
 
         solved = solve_arrays(data, objective)
         warn_of(solved.notes, stacklevel=3)

@@ -97,7 +97,9 @@ def solve(
             quantile=quantile,
         )
         has_classes = holds_classes(y, classes)
-        data = Matrices.of(x, y, sample_weight, has_classes=has_classes)
+        data = Matrices.of(
+            x, y, sample_weight, has_classes=has_classes, allows_wide=objective.allows_wide
+        )
         class_notes: list[Note] = []
         if has_classes:
             data, class_notes = data.with_classes_of(data.used_rows)

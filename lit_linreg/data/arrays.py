@@ -113,4 +113,5 @@ class Arrays(RowData):
                 f"targets, but x and y have {features} and {targets} columns of numbers. A model "
                 "with labels, effects or a formula needs a Table."
             )
-        schema.check_order(self._data.schema.terms)
+        if not self._data.schema.columns[0].entry_name:  # A wide array has no names to compare.
+            schema.check_order(self._data.schema.terms)

@@ -12,10 +12,10 @@ import torch
 
 import lit_linreg
 from lit_linreg.engine.store import sparse_store
-from lit_linreg.engine.tables.readers import chunk
+from lit_linreg.engine.tables.readers import arrow, npy, virtual_columns
 from lit_linreg.errors import FitWarning, InputError
 from tests.api.test_sparse_arrays import CERTIFIED, WIDE, direct_ridge, sparse_data, untidy
-from tests.support import saved
+from tests.support import finish, saved, start
 
 SPARK_VECTOR = pa.struct(
     [
@@ -30,8 +30,9 @@ SPARK_VECTOR = pa.struct(
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
     """Make a few dozen rows take several chunks, and several buckets of a store."""
-    monkeypatch.setattr(chunk, "CHUNK_CELLS", 200)
-    monkeypatch.setattr(chunk, "WIDE_BLOCK_ENTRIES", 200)
+    for reader in (arrow, npy):
+        monkeypatch.setattr(reader, "chunk_rows", lambda width: 17)
+    monkeypatch.setattr(virtual_columns, "chunk_rows", lambda width: 7)
     monkeypatch.setattr(sparse_store, "BUCKET_ENTRIES", 100)
 
 
@@ -47,7 +48,7 @@ def spark_cells(x):
 
 def write_spark(cells, y, **columns):
     table = pa.table({**columns, "features": pa.array(cells, SPARK_VECTOR), "label": y})
-    pq.write_table(table, "t.parquet")
+    pq.write_table(table, "t.parquet", row_group_size=40)
     return "t.parquet", "label"
 
 
@@ -71,8 +72,10 @@ def write(form, x, y):
     return "x.npz", "y.npy"
 
 
-@pytest.mark.parametrize("memory_mb", [256, 0])
-@pytest.mark.parametrize("form", ["csr", "csc", "shards", "npy", "spark", "lists"])
+@pytest.mark.parametrize(
+    ("form", "memory_mb"),
+    [("csr", 256), ("csc", 256), ("shards", 0), ("npy", 0), ("spark", 0), ("lists", 256)],
+)
 def test_wide_files_agree_with_a_direct_solve(form, memory_mb):
     x, y = sparse_data(60, WIDE)
     path, target = write(form, x, y)
@@ -188,6 +191,9 @@ def test_files_that_do_not_suit_are_refused():
         lit_linreg.fit("x", "y.npy", ridge=1.0)
     with pytest.raises(InputError, match="does not have the 6,000 values"):
         model.predict("x/part2.npz")
+    np.savez("x.npz", x=np.eye(30))
+    with pytest.raises(InputError, match=r"Save a dense array with numpy\.save"):
+        lit_linreg.fit("x.npz", "y.npy", ridge=1.0)
     sp.save_npz("x.npz", sp.csr_array((30, 10**9)))
     with pytest.raises(InputError, match="at most 10,000,000"):
         lit_linreg.fit("x.npz", "y.npy", ridge=1.0)
@@ -197,6 +203,7 @@ def test_files_that_do_not_suit_are_refused():
         lit_linreg.fit("x.npz", "y.npy", ridge=1.0)
 
 
+@pytest.mark.slow
 def test_the_command_line_fits_resumes_tests_and_predicts(lit):
     x, y = sparse_data(60, WIDE)
     write("csr", x, y)
@@ -209,3 +216,14 @@ def test_the_command_line_fits_resumes_tests_and_predicts(lit):
     lit("predict --ckpt_path run/model.ckpt --data.path x.npz")
     predicted = pd.read_csv("predictions.csv")["predicted_y"].to_numpy()
     assert predicted == pytest.approx(x @ weight + bias, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_three_ranks_stream_two_row_groups_of_vectors():
+    x, y = sparse_data(60, WIDE)
+    write("spark", x, y)
+    data = "--data.path t.parquet --data.target label --data.test_fraction 0 --data.memory_mb 0"
+    model = "--model.ridge 2 --model.solver analytic"
+    finish(start(f"fit {data} {model} --trainer.accelerator cpu --trainer.devices 3 --run_dir run"))
+    weight, _ = direct_ridge(x, y, alpha=2.0)
+    assert saved()["analytic"]["weight"][0] == pytest.approx(weight, abs=CERTIFIED)

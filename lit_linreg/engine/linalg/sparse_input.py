@@ -84,11 +84,11 @@ def _tensor_as_scipy(x: Tensor) -> Any:
         parts = (values.double().numpy(), columns.numpy(), starts.numpy())
         return scipy.sparse.csr_array(parts, shape=tuple(x.shape))
     x = x.to_sparse_coo().coalesce()
-    values = x.values().double().numpy()
+    data = x.values().double().numpy()
     rows = x.indices()[0].numpy()
     if x.ndim == 1:
-        return scipy.sparse.coo_array((values, (rows, np.zeros_like(rows))), shape=(len(x), 1))
+        return scipy.sparse.coo_array((data, (rows, np.zeros_like(rows))), shape=(len(x), 1))
     if x.dense_dim():  # Such a tensor stores some of its rows whole.
-        stored = scipy.sparse.coo_array(values)
+        stored = scipy.sparse.coo_array(data)
         return scipy.sparse.coo_array((stored.data, (rows[stored.row], stored.col)), shape=x.shape)
-    return scipy.sparse.coo_array((values, (rows, x.indices()[1].numpy())), shape=x.shape)
+    return scipy.sparse.coo_array((data, (rows, x.indices()[1].numpy())), shape=x.shape)

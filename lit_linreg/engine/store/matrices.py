@@ -27,6 +27,7 @@ from lit_linreg.engine.linalg.conversion import (
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import Batch, Rows, block_rows
 from lit_linreg.engine.linalg.sparse import is_sparse, parts_of
+from lit_linreg.engine.linalg.sparse_input import is_sparse_input
 from lit_linreg.engine.store.class_arrays import (
     array_class_notes,
     check_one_column,
@@ -35,7 +36,7 @@ from lit_linreg.engine.store.class_arrays import (
     recode,
 )
 from lit_linreg.engine.terms.classes import Classes
-from lit_linreg.engine.terms.schema import Column, Schema
+from lit_linreg.engine.terms.schema import Column, Schema, check_size
 from lit_linreg.errors import InputError, Note
 
 # How `str` spells the missing values of Python, NumPy and pandas.
@@ -73,12 +74,16 @@ class Matrices:
         sample_weight: Values | None,
         cluster: Values | None = None,
         has_classes: bool = False,
+        allows_wide: bool = True,
     ) -> "Matrices":
         """Check the arrays' types and shapes, the sample weights, and that no cluster is missing.
 
         An `x` or a `y` of one dimension is taken as one column. With `has_classes`, each distinct
-        value of `y` is a class, until `with_classes_of` keeps those of the training rows.
+        value of `y` is a class, until `with_classes_of` keeps those of the training rows. A sparse
+        `x` that is too wide, given `Objective.allows_wide`, is refused before it is converted.
         """
+        if is_sparse_input(x) and len(np.shape(x)) == 2:
+            check_size({"x": np.shape(x)[1]}, allows_wide)
         names = column_names(x)
         x = as_matrix(x, "x")
         classes = None

@@ -234,12 +234,13 @@ def store_arrays(
     data, notes = data.with_classes_of(order[: len(partition.spans["train"])], fitted=classes)
 
     arrays: dict[str, NDArray[Any]] = {"row": row}
-    digests = []
+    digests: list[bytes] = []
     for key, matrix in {"numbers": data.x, "y": data.y, "weight": data.weight}.items():
         if isinstance(matrix, torch.Tensor) and is_sparse(matrix):
             sparse = as_scipy(matrix.cpu())
-            arrays[key] = sparse[order]
-            _check_values(arrays[key].data, data)
+            taken = sparse[order]
+            _check_values(taken.data, data)
+            arrays[key] = taken
             digests += map(_digest, [sparse.indptr, sparse.indices, sparse.data])
         elif matrix is not None:
             values = _as_numpy(matrix)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from lit_linreg.engine.array_types import Floats, Indices, Mask
 from lit_linreg.engine.linalg.conversion import LARGEST
@@ -46,7 +47,8 @@ def checksummed_bytes(matrix: Any) -> memoryview:
     # Each row gives the sum, modulo 2^64, of its values' hashes times an odd number per column.
     hashes = pd.util.hash_array(matrix.data) * (2 * matrix.indices.astype(np.uint64) + 1)
     totals = np.append(np.uint64(0), hashes.cumsum())
-    return np.diff(totals[matrix.indptr]).data
+    by_row: NDArray[np.uint64] = np.diff(totals[matrix.indptr])
+    return by_row.data
 
 
 def with_vectors(

@@ -78,7 +78,7 @@ def test_a_table_with_a_log_is_refused(log, path):
 
 @pytest.mark.parametrize(
     ("name", "advice"),
-    [("t.npz", "numpy.save"), ("t.pt", "PyTorch"), ("t.safetensors", ".npy"), ("t.rds", "In R")],
+    [("t.pt", "PyTorch"), ("t.safetensors", ".npy"), ("t.rds", "In R")],
 )
 def test_a_format_that_is_not_read_is_named(name, advice):
     message = refusal(written(b"\x80\x00", name))

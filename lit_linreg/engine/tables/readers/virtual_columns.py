@@ -200,8 +200,11 @@ class _ListColumns(Reader):
         entries[:, chunk.columns[str(position)].is_null().to_numpy(zero_copy_only=False)] = np.nan
         return entries
 
-    def _matrix(self, chunk: Chunk, position: int, dtype: DTypeLike = np.float64) -> Any:
-        """Return a column of vectors as a (rows, length) matrix, which is sparse for Spark's."""
+    def _matrix(self, chunk: Chunk, position: int, dtype: DTypeLike | None = np.float64) -> Any:
+        """Return a column of vectors as a (rows, length) matrix, which is sparse for Spark's.
+
+        Lists are converted to `dtype`, unless that is None.
+        """
         vectors = chunk.columns[str(position)]
         length = self._vectors[position].width
 
