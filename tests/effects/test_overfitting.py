@@ -40,7 +40,7 @@ def test_the_remedy_suits_a_formula_and_the_limit_on_terms(monkeypatch):
     assert advice().endswith("added to the formula, each in C().")
     advised = fit(clicks(), "spend ~ price + C(user) + C(ad)", test_fraction=0.2, ridge="auto")
     assert advised.results.analytic.test.r2 > 0.1
-    monkeypatch.setattr(notes_module, "MAX_TERMS", 200)
+    monkeypatch.setattr(notes_module, "MAX_WIDE_TERMS", 200)
     assert advice().endswith("Try absorbing only columns that have many rows for each level.")
 
 

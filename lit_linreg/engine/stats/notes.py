@@ -13,7 +13,8 @@ from lit_linreg.engine.solvers.error_bounds import FEW_DIGITS
 from lit_linreg.engine.solvers.problem import PenaltyPath, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.robust.solve import negligible_residual
 from lit_linreg.engine.stats.inference.aliased import collinear_notes
-from lit_linreg.engine.terms.schema import MAX_TERMS, Schema
+from lit_linreg.engine.terms.formula import MAX_WIDE_TERMS
+from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import Note, counted, listing
 
 # The user is warned if an iterative solver ends with a larger duality gap than this.
@@ -42,10 +43,10 @@ def remedy_for_many_effects(schema: Schema, absorbed_levels: int) -> str:
     """Return the words that follow "Try" if the absorbed effects are too many for the rows.
 
     A penalty never reaches absorbed effects. It does reach terms, so the levels should become
-    terms, if a dense solve can take that many.
+    terms, if a fit can take that many.
     """
     penalised = replace(schema.effective_formula, every_level=True)
-    if sum(penalised.widths.values()) + absorbed_levels > MAX_TERMS:
+    if sum(penalised.widths.values()) + absorbed_levels > MAX_WIDE_TERMS:
         return "absorbing only columns that have many rows for each level"
     columns = listing(schema.absorbed)
     if schema.formula is None:

@@ -474,8 +474,8 @@ def _level_notes(
 def _similar_levels(levels: Sequence[str]) -> list[list[str]]:
     """Return the sets of levels that differ only in case, spacing, a last dot or leading zeros."""
     by_key = defaultdict(list)
-    for index in np.flatnonzero(_may_be_similar(levels)):
-        by_key[_similarity_key(levels[index])].append(levels[index])
+    for level in compress(levels, _may_be_similar(levels)):
+        by_key[_similarity_key(level)].append(level)
     return [spellings for spellings in by_key.values() if len(spellings) > 1]
 
 

@@ -1,7 +1,7 @@
 """Summing the rows' weights by label or by value, where there may be millions of distinct ones."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lit_linreg.engine.array_types import Floats, Mask
 from lit_linreg.engine.tables.cells.labels import Labels
 
-Keys = pa.Array | NDArray[Any]
+Keys: TypeAlias = pa.Array | NDArray[Any]
 
 OTHER_LABELS = "..."
 MIN_KEYS_TO_MERGE = 2**16

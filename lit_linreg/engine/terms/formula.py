@@ -497,6 +497,10 @@ class ProductTerms:
 
     def names_of(self, terms: range) -> list[str]:
         """Return the names of some terms, given their indices within the product."""
+        if len(self.factors) == 1:  # A table of thousands of plain columns needs no arrays.
+            (factor,) = self.factors
+            indices = self._axes[factor.name][terms.start : terms.stop]
+            return [_column_name(factor, index) for index in indices]
         by_factor = [
             [_column_name(factor, index) for index in columns.tolist()]
             for factor, columns in zip(self.factors, self.columns_of(terms).values(), strict=True)

@@ -175,7 +175,8 @@ class Schema:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the schema as plain values, for a checkpoint or a cache."""
-        saved = asdict(replace(self, columns=(), formula=None)) | {
+        saved = asdict(replace(self, columns=(), formula=None))
+        saved |= {
             "columns": tuple(map(fields_of, self.columns)),
             "formula": None if self.formula is None else self.formula.to_dict(),
         }
