@@ -1,5 +1,7 @@
 """Sparse matrices and tensors go wherever arrays go, and give what the dense arrays give."""
 
+import copy
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -126,7 +128,7 @@ def test_a_model_takes_sparse_rows(width):
     assert len(model.predict(x[:0])) == 0
     with quiet():
         trainer = bare_trainer(accelerator="cpu")
-        data = lit_linreg.Arrays(x, y)
+        data = copy.deepcopy(lit_linreg.Arrays(x, y))
         assert torch.cat(trainer.predict(model, data)).numpy()[:, 0] == expected
         data.all_rows = True
         (scores,) = trainer.test(model, data, verbose=False)

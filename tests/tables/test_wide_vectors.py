@@ -141,6 +141,13 @@ def test_a_vector_goes_with_labels(form):
     assert unseen.iloc[:, 0].to_numpy() == pytest.approx(expected, abs=CERTIFIED)
 
 
+def test_spark_vectors_survive_pandas():
+    x, y = sparse_data(30, 9)
+    path, target = write("spark", x, y)
+    model = lit_linreg.fit(pd.read_parquet(path), target, ridge=2.0)
+    assert model.weight[0].numpy() == pytest.approx(direct_ridge(x, y, alpha=2.0)[0])
+
+
 def test_entries_of_a_long_list_can_be_named():
     x, y = sparse_data(12, WIDE, entries=3000)
     model = lit_linreg.fit(*write("lists", x, y), features="features[1],features[5]")
@@ -191,6 +198,8 @@ def test_files_that_do_not_suit_are_refused():
         lit_linreg.fit("x", "y.npy", ridge=1.0)
     with pytest.raises(InputError, match="does not have the 6,000 values"):
         model.predict("x/part2.npz")
+    with pytest.raises(InputError, match="must be dense"):
+        lit_linreg.fit("x/part2.npz", "y.npz", ridge=1.0)
     np.savez("x.npz", x=np.eye(30))
     with pytest.raises(InputError, match=r"Save a dense array with numpy\.save"):
         lit_linreg.fit("x.npz", "y.npy", ridge=1.0)

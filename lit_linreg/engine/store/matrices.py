@@ -105,6 +105,9 @@ class Matrices:
             schema = schema.with_classes(classes)
         return cls(x=x, y=densified(y), weight=weight, cluster=codes, schema=schema)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Matrices":
+        return self  # Nothing writes to the arrays, and torch cannot deep-copy a CSR tensor.
+
     @property
     def cluster_count(self) -> int:
         """The number of different clusters, or 0 if none were given."""

@@ -107,6 +107,10 @@ class TableLocation:
             given = Path(self.path).expanduser()
             if format_suffix(given) in (*paths.ARRAYS, "") or not given.is_file():
                 self.targets = str(target)
+        if all(str(each).lower().endswith(paths.SCIPY) for each in (self.path, target)):
+            raise InputError(
+                '--data.target must be dense. Save it with numpy.save("y.npy", y.toarray()).'
+            )
         self._scratch = scratch
         self._pipe_copy: File | None = None
 

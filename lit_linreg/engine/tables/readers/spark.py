@@ -16,6 +16,7 @@ from lit_linreg.errors import InputError
 
 SPARSE = 0
 DENSE = 1
+FIELDS = ("type", "size", "indices", "values")
 
 
 def is_spark_vector(dtype: pa.DataType) -> bool:
@@ -24,18 +25,19 @@ def is_spark_vector(dtype: pa.DataType) -> bool:
         return False
     fields = {each.name: each.type for each in dtype}
     return (
-        list(fields) == ["type", "size", "indices", "values"]
+        fields.keys() == set(FIELDS)
         and pa.types.is_integer(fields["type"])
         and _holds(fields["values"], pa.types.is_floating)
-        # Some writers give no type to a field that is null in every row.
-        and (pa.types.is_null(fields["size"]) or pa.types.is_integer(fields["size"]))
+        # Some writers give no type to a field that is null in every row, and pandas turns
+        # integers beside nulls into floats.
+        and (fields["size"] in (pa.null(), pa.float64()) or pa.types.is_integer(fields["size"]))
         and (pa.types.is_null(fields["indices"]) or _holds(fields["indices"], pa.types.is_integer))
     )
 
 
 def spark_lengths(vectors: pa.StructArray) -> pa.Array:
     """Return the length of each vector, or null where the vector is missing."""
-    kind, size, _, values = vectors.flatten()
+    kind, size, _, values = _fields(vectors)
     stored = pc.list_value_length(values).cast(pa.int64())
     return pc.if_else(pc.equal(kind, DENSE), stored, size.cast(pa.int64()))
 
@@ -52,7 +54,7 @@ def spark_matrix(vectors: pa.StructArray, width: int, place: Callable[[int], str
         if len(rows):
             raise InputError(f"{place(int(rows[0]))}: {why}. Correct it, or use --data.drop.")
 
-    kind, size, indices, values = vectors.flatten()
+    kind, size, indices, values = _fields(vectors)
     indices = indices.cast(pa.large_list(pa.int64()))
     is_missing = vectors.is_null().to_numpy(zero_copy_only=False)
     is_dense = _integers(kind) == DENSE
@@ -79,6 +81,11 @@ def spark_matrix(vectors: pa.StructArray, width: int, place: Callable[[int], str
     matrix = scipy.sparse.csr_array(parts, shape=(len(vectors), width))
     matrix.sum_duplicates()
     return matrix
+
+
+def _fields(vectors: pa.StructArray) -> list[pa.Array]:
+    """Return the vectors' `FIELDS`, each of which is null where the vector is."""
+    return [pc.struct_field(vectors, name) for name in FIELDS]
 
 
 def _holds(dtype: pa.DataType, is_entry: Callable[[pa.DataType], bool]) -> bool:
