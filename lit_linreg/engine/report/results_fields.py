@@ -66,7 +66,10 @@ def _shape_of(results: dict[str, Any]) -> Shape:
         **dict.fromkeys(("standard_errors", "method"), Nullable(Text())),
     }
     is_wide = "largest_terms" in results or results["terms"] is None
-    of_wide_fit = {"largest_terms": names, "term_counts": Record({}, others=Count())}
+    of_wide_fit: dict[str, Shape] = {
+        "largest_terms": names,
+        "term_counts": Record({}, others=Count()),
+    }
     return Record(
         {
             **(of_wide_fit if is_wide else {}),
