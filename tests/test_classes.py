@@ -255,6 +255,25 @@ def test_what_cannot_go_with_classes_is_refused():
         lit_linreg.fit(frame, "species").predict(frame, interval=0.9)
 
 
+def test_a_hook_cannot_change_the_indicators():
+    class Smoothed(Table):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch._replace(y=0.9 * batch.y + 0.1 / 3)
+
+    with pytest.raises(InputError, match="a hook may change only the terms"):
+        fitted(Smoothed(animals(), "species"))
+
+
+def test_a_fit_resumes(lit):
+    animals().to_csv("t.csv", index=False)
+    line = "fit --data.path t.csv --data.target species --run_dir run"
+    lit(f"{line} --trainer.max_epochs 1")
+    lit("fit --ckpt_path run/model.ckpt --trainer.max_epochs 50 --run_dir more")
+    results = saved("more")
+    assert results["converged"]
+    assert results["sgd"]["test"]["accuracy"] == results["analytic"]["test"]["accuracy"]
+
+
 def test_every_command_reports_the_accuracy(lit, refused):
     frame = animals()
     frame.to_csv("t.csv", index=False)
