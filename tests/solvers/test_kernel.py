@@ -159,7 +159,7 @@ def test_it_runs_on_a_gpu(nothing_is_small, gpu, terms):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("terms", [2000, WIDE])
-def test_one_and_three_ranks_agree(terms):
+def test_one_and_three_ranks_agree(lit, terms):
     x, y = activations(terms, rows=160)
     np.save("x.npy", x)
     np.save("y.npy", y)
@@ -167,8 +167,9 @@ def test_one_and_three_ranks_agree(terms):
         "fit --data.path x.npy --data.target y.npy --model.ridge auto --model.solver analytic "
         "--trainer.accelerator cpu"
     )
-    finish(start(f"{line} --run_dir one"))
-    finish(start(f"{line} --run_dir three --trainer.devices 3"))
+    process = start(f"{line} --run_dir three --trainer.devices 3")
+    lit(f"{line} --run_dir one")
+    finish(process)
     one = saved("one")
     three = saved("three")
     assert one["analytic"]["method"] == three["analytic"]["method"] == "kernel"
