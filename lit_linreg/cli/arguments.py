@@ -22,7 +22,7 @@ _EXPRESSION_FLAGS = ("--data.formula", "--data.where")
 # An empty value, plain names separated by commas, a .npy file, or the next flag.
 _NEEDS_NO_QUOTES = re.compile(r"|[^\W\d][\w,]*|.*\.npy|--[a-z].*", re.IGNORECASE)
 _TABLE_FILE = re.compile(
-    r".*\.(csv|tsv|txt|parquet|xlsx|npy|dta|sav|feather|jsonl|zip|gz|zst)", re.IGNORECASE
+    r".*\.(csv|tsv|txt|parquet|xlsx|npy|npz|dta|sav|feather|jsonl|zip|gz|zst)", re.IGNORECASE
 )
 _CONFIG = re.compile(r"\s*\{.*|.*\.(ya?ml|json)", re.IGNORECASE | re.DOTALL)
 # YAML reads these two separators as a comment and as null, so they are passed on by name.
