@@ -15,7 +15,7 @@ from lit_linreg.engine.store import sparse_store
 from lit_linreg.engine.tables.readers import arrow, npy, virtual_columns
 from lit_linreg.errors import FitWarning, InputError
 from tests.api.test_sparse_arrays import CERTIFIED, WIDE, direct_ridge, sparse_data, untidy
-from tests.support import finish, saved, start
+from tests.support import close, finish, saved, start
 
 SPARK_VECTOR = pa.struct(
     [
@@ -236,3 +236,10 @@ def test_three_ranks_stream_two_row_groups_of_vectors():
     finish(start(f"fit {data} {model} --trainer.accelerator cpu --trainer.devices 3 --run_dir run"))
     weight, _ = direct_ridge(x, y, alpha=2.0)
     assert saved()["analytic"]["weight"][0] == pytest.approx(weight, abs=CERTIFIED)
+
+
+def test_an_archive_beside_a_text_table_is_not_part_of_it():
+    Path("folder").mkdir()
+    Path("folder/table.txt").write_text("a,y\n1,3\n2,5\n4,9\n5,11\n")
+    np.savez("folder/cache.npz", a=np.eye(3))
+    close(lit_linreg.fit("folder", "y", test_fraction=0).results.analytic.weight, [[2]])

@@ -44,9 +44,9 @@ READSTAT = {
 FOLDER_PRIORITY = (
     (".csv", ".tsv", *PARQUET, *WORKBOOKS),
     (*FEATHER, *READSTAT, NUMPY, ".jsonl", ".ndjson"),
-    (SCIPY,),
     (".json",),
     (".txt", ".dat", ".data"),
+    (SCIPY,),
 )
 
 # For each suffix of compression, the function that wraps a binary stream to decompress it.

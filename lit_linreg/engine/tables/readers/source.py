@@ -346,7 +346,8 @@ class Source:
             return
         if target_files:
             raise InputError(
-                f"A .npy target goes with .npy or .npz features, which {table} is not."
+                f"A .npy target goes with .npy or .npz features, which {table} is not. If it is a "
+                "folder with other files too, give a glob such as 'folder/*.npz'."
             )
 
         root = common_folder(table, files) if isinstance(table, str) else table.full_path.parent
