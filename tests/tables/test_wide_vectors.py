@@ -190,6 +190,14 @@ def test_what_a_wide_vector_cannot_have_is_refused_before_the_scan(options, mess
         lit_linreg.fit(*files, **{"ridge": 1.0, **options})
 
 
+@pytest.mark.parametrize("split", ["group", "time"])
+def test_rows_cannot_be_split_by_a_wide_vector(split):
+    x, y = sparse_data(10, WIDE)
+    files = write_spark(spark_cells(x), y, price=np.arange(10.0))
+    with pytest.raises(InputError, match="which split_by= cannot take"):
+        lit_linreg.fit(*files, ridge=1.0, split=split, split_by="features", test_fraction=0.2)
+
+
 def test_files_that_do_not_suit_are_refused():
     x, y = sparse_data(30, WIDE)
     model = lit_linreg.fit(*write("shards", x, y), ridge=1.0)

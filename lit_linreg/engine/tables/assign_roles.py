@@ -178,15 +178,15 @@ def refuse_misused_vectors(
     source: Source, roles: Assignment, spec: ColumnSpec, na_values: Mapping[str, Sequence[str]]
 ) -> None:
     """Refuse any use of a column of wide vectors other than as a plain feature."""
-    users = {role.flag: names for role, names in roles.columns.items() if role != Role.FEATURE}
-    users["--data.categorical"] = list(roles.labels)
-    users["--keep"] = list(roles.keep)
-    users["--data.na_values"] = [name for name, cells in na_values.items() if cells]
+    uses = [(role.flag, names) for role, names in roles.columns.items() if role != Role.FEATURE]
+    uses.append(("--data.categorical", list(roles.labels)))
+    uses.append(("--keep", list(roles.keep)))
+    uses.append(("--data.na_values", [name for name, cells in na_values.items() if cells]))
     if roles.formula is not None:
-        users["--data.formula"] = roles.columns[Role.FEATURE]
+        uses.append(("--data.formula", roles.columns[Role.FEATURE]))
     if spec.missing == "mean":
-        users["--data.missing mean"] = roles.columns[Role.FEATURE]
-    for flag, names in users.items():
+        uses.append(("--data.missing mean", roles.columns[Role.FEATURE]))
+    for flag, names in uses:
         for name in names:
             if vector := source.vector(name):
                 raise InputError(
