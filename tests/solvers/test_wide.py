@@ -172,6 +172,15 @@ def test_dense_rows_with_steep_directions_converge_quickly():
 
 
 @pytest.mark.filterwarnings("ignore:SGD has not converged")
+def test_a_timestamp_in_fewer_dense_rows_than_the_sketch_has_can_be_whitened():
+    x, y = documents(rows=60)
+    seconds = np.random.default_rng(0).uniform(0, 1000, size=60)
+    weight, _ = direct(with_column(x, seconds), y, 20.0)
+    results = fit(with_column(x, 1.7e9 + seconds).toarray(), y, ridge=20.0, solver="sgd").results
+    assert results.converged
+    close(results.sgd.weight, weight, rtol=0, atol=2e-5)
+
+
 def test_a_resumed_fit_ends_where_an_unbroken_one_does():
     data = Arrays(*documents())
     whole = fitted(data, ridge=20.0).results

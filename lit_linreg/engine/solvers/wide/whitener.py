@@ -105,8 +105,10 @@ def _nystrom(problem: WideProblem, scale: Tensor) -> tuple[Tensor, Tensor]:
     rank = max(1, min(NYSTROM_RANK, MAX_BASIS_ENTRIES // terms))
     sketch = (probes(rank, terms) / terms**0.5).to(scale.device)  # Its rows are nearly orthonormal.
     image = problem.gram_times(sketch * scale) * scale
-    # This shift keeps the small matrix below positive definite when X'X has a lower rank.
-    shift = 1e-12 * float(torch.linalg.matrix_norm(image))
+    # The shift keeps the small matrix below positive definite when X'X has a lower rank. It also
+    # outweighs any negative eigenvalue that rounding leaves when terms far from 0 are centred.
+    least_eigenvalue = float(torch.linalg.eigvalsh(image @ sketch.T)[0])
+    shift = 1e-12 * float(torch.linalg.matrix_norm(image)) + 4 * max(0.0, -least_eigenvalue)
     image += shift * sketch
     lower = torch.linalg.cholesky(image @ sketch.T)
     root = torch.linalg.solve_triangular(lower, image, upper=False)  # X'X / W is about root' root.
