@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
-from lit_linreg import AnalyticSolution, Arrays, LinearRegression, fit, solve
+from lit_linreg import AnalyticSolution, Arrays, InputError, LinearRegression, fit, solve
 from lit_linreg.api.solve import problem_of
 from lit_linreg.engine.linalg import rows as rows_module
 from lit_linreg.engine.solvers.objective import Objective
@@ -147,6 +148,29 @@ def test_rows_that_are_not_held_in_memory_give_the_same_answer(monkeypatch):
     monkeypatch.setattr(rows_module, "WIDE_BLOCK_ENTRIES", 2000)
     x, y = documents()
     close(solve(x, y, ridge=20.0).weight, direct(x, y, 20.0)[0], rtol=0, atol=1e-6)
+
+
+class ShufflingStream(IterableDataset):
+    def __init__(self):
+        self.x, self.y = documents(rows=60)
+        self.random = np.random.default_rng(0)
+
+    def __iter__(self):
+        for rows in np.split(self.random.permutation(60), 3):
+            yield torch.tensor(self.x[rows].toarray()), torch.tensor(self.y[rows])
+
+
+def test_auto_refuses_a_stream_that_shuffles_itself_unless_it_fits_in_memory(monkeypatch):
+    stream = ShufflingStream()
+    model = LinearRegression(solver="analytic", ridge="auto")
+    trainer(AnalyticSolution()).fit(model, DataLoader(stream, batch_size=None))
+    weight, _ = direct(stream.x, stream.y, model.results.ridge[0])
+    close(model.weight, weight, rtol=0, atol=1e-6)
+
+    monkeypatch.setattr(rows_module, "MAX_HELD_ENTRIES", 100)
+    model = LinearRegression(solver="analytic", ridge="auto")
+    with pytest.raises(InputError, match="the loader's order changes"):
+        trainer(AnalyticSolution()).fit(model, DataLoader(stream, batch_size=None))
 
 
 @pytest.mark.parametrize(("alpha", "iterates"), [(10.0, True), (1e-9, False)])

@@ -94,7 +94,28 @@ def hold_out_last_part(
 
     others = replace(rows, read=partial(read, keeps_last=False))
     last = replace(rows, read=partial(read, keeps_last=True))
+    if parts is None:
+        _check_same_on_each_pass(last)
     return others.held(), last.held()
+
+
+def _check_same_on_each_pass(held_out: Rows) -> None:
+    """Refuse held-out rows that change, as they do if a user's stream shuffles itself.
+
+    Such a stream's rows are numbered as they arrive, so a solve on the others would never end.
+    """
+
+    def sum_targets() -> Tensor:
+        sums = held_out.zeros(held_out.targets)
+        for block in held_out:
+            sums += block.weighted(block.y).sum(0)
+        return held_out.ranks.sum(sums)
+
+    if not torch.allclose(sum_targets(), sum_targets(), rtol=1e-12, atol=0):
+        raise InputError(
+            "--model.ridge auto has to hold the same training rows out on every pass, but the "
+            "loader's order changes. Give a validation loader, or a number."
+        )
 
 
 def _in_random_fifth(row: Tensor) -> Tensor:
