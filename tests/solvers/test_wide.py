@@ -195,7 +195,6 @@ def test_dense_rows_with_steep_directions_converge_quickly():
     close(results.sgd.weight, direct(scipy.sparse.csr_array(x), y, 50.0)[0], rtol=0, atol=1e-6)
 
 
-@pytest.mark.filterwarnings("ignore:SGD has not converged")
 def test_a_timestamp_in_fewer_dense_rows_than_the_sketch_has_can_be_whitened():
     x, y = documents(rows=60)
     seconds = np.random.default_rng(0).uniform(0, 1000, size=60)
@@ -205,6 +204,7 @@ def test_a_timestamp_in_fewer_dense_rows_than_the_sketch_has_can_be_whitened():
     close(results.sgd.weight, weight, rtol=0, atol=2e-5)
 
 
+@pytest.mark.filterwarnings("ignore:SGD has not converged")
 def test_a_resumed_fit_ends_where_an_unbroken_one_does():
     data = Arrays(*documents())
     whole = fitted(data, ridge=20.0).results
