@@ -12,7 +12,7 @@ from lit_linreg.api.solve import problem_of
 from lit_linreg.engine.linalg import moments
 from lit_linreg.engine.solvers.objective import Objective
 from lit_linreg.engine.solvers.solve import solve_reference
-from lit_linreg.engine.solvers.wide import kernel as wide_kernel
+from lit_linreg.engine.solvers.wide import preconditioner
 from lit_linreg.engine.store.matrices import Matrices
 from tests.solvers.test_error_bounds import correct_digits, exact
 from tests.support import close, finish, saved, start
@@ -130,7 +130,7 @@ def test_both_solvers_agree_with_scikit_learn(nothing_is_small, terms, bias):
 def test_wide_rows_are_certified_in_a_few_passes_at_the_same_alpha(monkeypatch, options):
     x, y = activations(WIDE)
     problem, found = solved(x, y, ridge="auto", **options)
-    monkeypatch.setattr(wide_kernel, "MAX_KERNEL_ROWS", 0)
+    monkeypatch.setattr(preconditioner, "MAX_KERNEL_ROWS", 0)
     iterated_problem, iterated = solved(x, y, ridge="auto", **options)
 
     assert (found.method, iterated.method) == ("kernel", "conjugate_gradients")

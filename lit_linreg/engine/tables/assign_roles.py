@@ -191,7 +191,7 @@ def refuse_misused_vectors(
             if vector := source.vector(name):
                 raise InputError(
                     f"{source.name}, column '{name}' holds vectors of {vector.width:,} entries, "
-                    f"which {flag} cannot take. Fit them as they are, or use --data.drop."
+                    f"which {flag} cannot take. They can only be plain features, or be dropped."
                 )
 
 

@@ -18,7 +18,7 @@ from lit_linreg.engine.linalg.folds import FoldAssignment
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.solvers.problem import PenaltyPath
 from lit_linreg.engine.solvers.wide.conjugate_gradients import minimise
-from lit_linreg.engine.solvers.wide.kernel import Preconditioners
+from lit_linreg.engine.solvers.wide.preconditioner import WidePreconditioners
 from lit_linreg.engine.solvers.wide.problem import WideProblem, squared_sums
 from lit_linreg.engine.solvers.wide.whitener import typical_row
 from lit_linreg.errors import InputError
@@ -143,7 +143,7 @@ class _Search:
         self._train = train
         self._held_out = held_out
         self._held_out_weight = measure_columns(held_out).total_weight
-        self._preconditioners = Preconditioners(train)
+        self._preconditioners = WidePreconditioners(train)
         self.errors: dict[int, Tensor] = {}
         self.shown_terms: Tensor | None = None
         self.shown_weights: dict[int, Tensor] = {}

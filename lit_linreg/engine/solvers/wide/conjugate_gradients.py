@@ -15,7 +15,7 @@ from torch import Tensor
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import EPSILON
 from lit_linreg.engine.solvers.problem import STANDARD_ERRORS, Fit, ReferenceSolution
-from lit_linreg.engine.solvers.wide.kernel import Preconditioner, Preconditioners
+from lit_linreg.engine.solvers.wide.preconditioner import WidePreconditioner, WidePreconditioners
 from lit_linreg.engine.solvers.wide.problem import WideProblem
 
 AIMED_GAP = 1e-13
@@ -42,7 +42,7 @@ def solve_wide(problem: WideProblem, aimed_gap: float = AIMED_GAP) -> ReferenceS
         return enough_to_judge(objective).minimum(aimed_gap * baseline)
 
     start = problem.rows.zeros(problem.rows.targets, problem.rows.terms)
-    preconditioner = Preconditioners(problem).at(float(problem.ridge[0]))
+    preconditioner = WidePreconditioners(problem).at(float(problem.ridge[0]))
     point = minimise(problem, preconditioner, start, aim)
     return ReferenceSolution(
         fit=point.fit.to(torch.device("cpu")),
@@ -79,7 +79,7 @@ class Point:
 
 
 def minimise(
-    problem: WideProblem, preconditioner: Preconditioner, start: Tensor, aim: Aim
+    problem: WideProblem, preconditioner: WidePreconditioner, start: Tensor, aim: Aim
 ) -> Point:
     """Iterate from the weights `start` (k, p) until the bound meets the `aim`, or cannot fall."""
     ranks = problem.rows.ranks
@@ -112,7 +112,7 @@ def _measure(problem: WideProblem, weight: Tensor, passes: int) -> Point:
 
 
 def _iterate(
-    problem: WideProblem, preconditioner: Preconditioner, point: Point, aim: Aim
+    problem: WideProblem, preconditioner: WidePreconditioner, point: Point, aim: Aim
 ) -> tuple[Tensor, int]:
     """Run conjugate gradients from `point`, and return the weights and the passes so far."""
     weight = point.fit.weight.clone()

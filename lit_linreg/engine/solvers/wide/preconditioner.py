@@ -1,8 +1,8 @@
-"""The kernel form as the preconditioner of conjugate gradients, for dense rows that are few.
+"""Choosing the preconditioner of conjugate gradients: the kernel, or else the whitener.
 
-The kernel XX' gives the inverse of the Hessian itself, but for rounding. With it one step reaches
-the minimum, and a second one is iterative refinement. The gradient and the certificate still come
-from the rows. Any other problem gets the approximate `Whitener`.
+For few dense rows, the kernel XX' gives the inverse of the Hessian itself, but for rounding. With
+it one step reaches the minimum, and a second one is iterative refinement. The gradient and the
+certificate still come from the rows. Any other problem gets the approximate `Whitener`.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ MAX_KERNEL_ENTRIES = 2**27
 
 
 @dataclass(frozen=True)
-class Preconditioner:
+class WidePreconditioner:
     """What conjugate gradients use in place of the inverse of the Hessian H.
 
     Attributes:
@@ -35,7 +35,7 @@ class Preconditioner:
     apply: Callable[[Tensor], Tensor]
 
 
-class Preconditioners:
+class WidePreconditioners:
     """Makes the best preconditioner of one set of rows for any strength of ridge, on their device.
 
     It may read the rows, so every rank must make it and call it alike.
@@ -45,14 +45,14 @@ class Preconditioners:
         self._problem = problem
         self._kernel = _kernel_of(problem) if _suits_kernel(problem) else None
 
-    def at(self, alpha: float) -> Preconditioner:
+    def at(self, alpha: float) -> WidePreconditioner:
         """Return the preconditioner for a ridge of this strength."""
         ridge = None if self._kernel is None else self._kernel.with_ridge(alpha)
         if ridge is None:
             whitener = self._whiteners.at(alpha)
-            return Preconditioner(method="conjugate_gradients", apply=whitener.precondition)
+            return WidePreconditioner(method="conjugate_gradients", apply=whitener.precondition)
         scale = self._problem.moments.total_weight**0.5 * _term_scale(self._problem)
-        return Preconditioner(
+        return WidePreconditioner(
             method="kernel", apply=lambda gradient: ridge.solve(gradient * scale).mul_(scale)
         )
 
