@@ -96,3 +96,19 @@ def test_a_huge_column_twice():
         twice = solve(np.column_stack([nanoseconds, x, nanoseconds]), y, ridge="auto")
     close(twice.ridge, once.ridge, 0.3)
     close(twice.weight[:, 1:-1], once.weight[:, :-1], 0, 0.1)
+
+
+def test_an_svd_that_fails_to_converge_is_tried_another_way(monkeypatch):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(40, 6))
+    y = x[:, 0] + random.normal(size=40)
+    expected = solve(x, y, ridge="auto", bias=False)
+    svd = torch.linalg.svd
+
+    def fail_once(*_, **__):
+        monkeypatch.setattr(torch.linalg, "svd", svd)
+        raise torch.linalg.LinAlgError
+
+    monkeypatch.setattr(torch.linalg, "svd", fail_once)
+    close(solve(x, y, ridge="auto", bias=False).weight, expected.weight)
+    assert torch.linalg.svd is svd

@@ -86,7 +86,7 @@ def compact_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     hide the small singular values. In that case this uses the slower one-sided Jacobi method,
     whose error in each column is epsilon times that column's own length.
     """
-    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+    left, values, right = _usual_svd(matrix)
     lengths = norms(matrix)
     nonzero = lengths > 0
     if differ_widely(lengths):
@@ -107,6 +107,20 @@ def differ_widely(lengths: Tensor) -> bool:
     """Return whether the longest of some columns could hide a short one from the usual SVD."""
     nonzero = lengths[lengths > 0]
     return bool(len(nonzero) and nonzero.max() > SIMILAR_LENGTHS * nonzero.min())
+
+
+def _usual_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return U, s and V' by divide and conquer.
+
+    That method now and then fails to converge among many equal singular values, which dummies have.
+    The transpose has the same decomposition, and reaches it by other steps.
+    """
+    try:
+        left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+        right, values, left = torch.linalg.svd(matrix.T, full_matrices=False)
+        return left.T, values, right.T
+    return left, values, right
 
 
 def _jacobi_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
