@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
-from lit_linreg.data.base import RowData
+from lit_linreg.data.base import Needs, RowData
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.engine.linalg.conversion import Values
 from lit_linreg.engine.store.batches import BatchSize, Query, Reiterable, array_queries
 from lit_linreg.engine.store.class_arrays import holds_classes
+from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.engine.store.matrices import Matrices, group_codes, time_codes
 from lit_linreg.engine.store.storage import Storage, store_arrays
 from lit_linreg.engine.tables.roles import check_split_key
@@ -73,9 +74,13 @@ class Arrays(RowData):
                 raise InputError(f"x has {rows:,} rows, but split_by has {len(keys):,}.")
             self._split_keys = keys
 
+    def prepare(self, needs: Needs | None = None) -> Dataset:
+        """Prepare the rows as `RowData` does, but refuse too many terms before copying any."""
+        check_size({"x": self._data.schema.width}, (needs or self._needs).allows_wide)
+        return super().prepare(needs)
+
     def load(self, streamed: bool) -> Storage:
         """Copy the arrays into a shuffled store. They are in memory, so they are never streamed."""
-        check_size({"x": self._data.schema.width}, self._needs.allows_wide)
         return self._store()
 
     def load_for(self, schema: Schema) -> Storage:
@@ -87,7 +92,7 @@ class Arrays(RowData):
             raise InputError("The model predicts numbers, but y holds classes.")
         if self._storage is not None and self._storage.schema.classes == schema.classes:
             return self._storage
-        return self._store(schema.classes)
+        return self.load(streamed=False) if schema.classes is None else self._store(schema.classes)
 
     def queries(self, schema: Schema, effects: Effects | None = None) -> Iterable[Query]:
         """Return the rows of `x` as batches to predict, in their original order."""
