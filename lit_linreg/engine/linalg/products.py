@@ -1,8 +1,8 @@
 """The two products that a wide fit is made of, X v and X'r, for dense and sparse rows alike.
 
 This is the one place where the layout of `Batch.x` matters to the mathematics. The products run on
-the rows' device. On a CPU, sparse ones go through SciPy, whose transposed product is sixty times as
-fast as torch's.
+the rows' device. On a CPU, most sparse ones go through SciPy, whose transposed product is sixty
+times as fast as torch's.
 """
 
 from typing import Any
@@ -10,14 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_linreg.engine.linalg.sparse import as_scipy, is_sparse, with_values
+from lit_linreg.engine.linalg.sparse import as_scipy, entries_of, is_sparse, with_values
+
+# From this size, torch multiplies sparse rows by one vector faster than SciPy, by using all cores.
+MIN_ENTRIES_FOR_THREADS = 100_000
 
 
 def times(x: Tensor, vectors: Tensor) -> Tensor:
     """Return x @ vectors, shaped (n, k), for rows x (n, p) and `vectors` (p, k)."""
-    if is_sparse(x) and x.is_cpu:
-        return torch.from_numpy(as_scipy(x) @ vectors.detach().numpy())
-    return x @ vectors
+    if not is_sparse(x) or not x.is_cpu:
+        return x @ vectors
+    has_quick_kernel = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
+    if vectors.shape[1] == 1 and entries_of(x) >= MIN_ENTRIES_FOR_THREADS and has_quick_kernel:
+        return (x @ vectors.detach()[:, 0].contiguous())[:, None]
+    return torch.from_numpy(as_scipy(x) @ vectors.detach().numpy())
 
 
 def transposed_times(x: Tensor, vectors: Tensor) -> Tensor:
