@@ -20,7 +20,7 @@ def times(x: Tensor, vectors: Tensor) -> Tensor:
     """Return x @ vectors, shaped (n, k), for rows x (n, p) and `vectors` (p, k)."""
     if not is_sparse(x) or not x.is_cpu:
         return x @ vectors
-    has_quick_kernel = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
+    has_quick_kernel = torch.backends.mkl.is_available()
     if vectors.shape[1] == 1 and entries_of(x) >= MIN_ENTRIES_FOR_THREADS and has_quick_kernel:
         return (x @ vectors.detach()[:, 0].contiguous())[:, None]
     return torch.from_numpy(as_scipy(x) @ vectors.detach().numpy())
