@@ -151,7 +151,8 @@ def _find_obstacle(hooks: BatchHooks, batches: Iterable[Batch], schema: Schema) 
         return batch.weight is None or after(batch).weight is not None
 
     def keeps_values(batch: Batch) -> bool:
-        return len(after(batch).x) == len(batch.x) and agree(after(batch)[:3], batch[:3])
+        result = after(batch)
+        return len(result.x) == len(batch.x) and agree(result[:3], batch[:3])
 
     if not hooks.is_row_wise:
         return NOT_ROW_WISE

@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.moments import CONSTANT_SPREAD, Moments, UnusableRowsError
+from lit_linreg.engine.linalg.moments import CONSTANT_SPREAD, NOT_FINITE, Moments, UnusableRowsError
 from lit_linreg.engine.linalg.products import transposed_times
 from lit_linreg.engine.linalg.rows import Batch, Rows, zeros
 from lit_linreg.engine.linalg.sparse import is_sparse, with_values
@@ -64,7 +64,7 @@ def measure_columns(rows: Rows) -> ColumnMoments:
         raise UnusableRowsError("there are no rows to fit")
     means, mean_squares = rows.ranks.sum(sums) / total_weight
     if not mean_squares.isfinite().all():
-        raise UnusableRowsError("a value is missing, infinite or beyond 1e150 in size")
+        raise UnusableRowsError(NOT_FINITE)
 
     variances = mean_squares - means.square()
     if (mean_squares > MAX_CANCELLATION * variances).any():

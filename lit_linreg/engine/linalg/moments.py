@@ -22,7 +22,7 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.decompositions import condition_number, forward_solve, norms, qr_r
 from lit_linreg.engine.linalg.gram import ShiftedGram, augmented, rough_mean, shifted_gram
-from lit_linreg.engine.linalg.kernel import gather_columns
+from lit_linreg.engine.linalg.kernel import gather_columns, times_own_transpose
 from lit_linreg.engine.linalg.products import largest_entries
 from lit_linreg.engine.linalg.rows import EPSILON, Batch, Rows, zeros
 from lit_linreg.errors import InputError, listing
@@ -97,8 +97,7 @@ class Moments:
     @cached_property
     def x_covariance(self) -> Tensor:
         """The weighted covariance matrix of the terms, shaped (p, p)."""
-        factor = self.factor.numpy()  # NumPy computes only half of a symmetric product.
-        return torch.from_numpy(factor.T @ factor) / self.total_weight
+        return times_own_transpose(self.factor.T) / self.total_weight
 
     @cached_property
     def y_variance(self) -> Tensor:

@@ -191,7 +191,8 @@ class Descent:
             return factor  # The preconditioner includes each target's own rate.
         largest_row = 0.0
         if data.steps > 1:
-            largest_row = self._largest_row()
+            rows = data.held_train if data.schema.is_wide else data.train
+            largest_row = largest_squared_norm(self.problem, rows, self._coordinates)
         _, greatest_curvature = self.curvature_range
         lr = stable_lr(
             curvature=greatest_curvature,
@@ -415,10 +416,6 @@ class Descent:
         weight = self._scaling(self._layer.weight)
         penalties: Tensor = (self._ridge_factors * weight.square()).sum(1)  # (k,)
         return penalties.mean()
-
-    def _largest_row(self) -> float:
-        """Return the largest squared norm of a row in the layer's coordinates."""
-        return largest_squared_norm(self.problem, self.data.train, self._coordinates)
 
     def _initial_loss_state(self) -> dict[str, Tensor]:
         return {}

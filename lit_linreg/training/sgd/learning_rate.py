@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_linreg.engine.linalg.decompositions import probes
+from lit_linreg.engine.linalg.products import centred_squared_norms, linear
 from lit_linreg.engine.linalg.rows import Rows
 from lit_linreg.engine.solvers.problem import Problem
 from lit_linreg.engine.store.dataset import Dataset
@@ -70,7 +71,7 @@ def largest_squared_norm(problem: Problem, rows: Rows, coordinates: Coordinates)
 
     Each squared norm is multiplied by its row's sample weight over the mean sample weight.
 
-    Whitening every row would cost more than summing the moments did, so wide rows are projected on
+    Whitening every row would cost more than summing the moments did, so long rows are projected on
     a few random directions instead. That estimate is usually too high. For a lone outlier it may be
     too low, but by less than the learning rate's margin of 2. Every rank must call this.
     """
@@ -84,13 +85,21 @@ def largest_squared_norm(problem: Problem, rows: Rows, coordinates: Coordinates)
         matrix = matrix.to(device)
     centre = coordinates.centre.to(device)
     gain = gain.to(device)
+    basis = coordinates.basis
+    if basis is not None:
+        basis = basis.to(device)
+        # Deflating v takes (2 - |b|^2) (v . b)^2 from its squared norm, for each direction b.
+        basis = basis * (2 - basis.square().sum(1, keepdim=True)).sqrt() * gain
 
     largest = rows.zeros()
     for block in rows.pieces():
-        centred = block.x - centre
-        scaled = centred.mul_(gain) if matrix is None else centred @ matrix
-        squared_norms = scaled.square_().sum(1, keepdim=True) + problem.bias
-        largest = torch.maximum(largest, block.weighted(squared_norms).max())
+        if matrix is None:
+            squared_norms = centred_squared_norms(block.x, centre, gain) + problem.bias
+        else:
+            squared_norms = ((block.x - centre) @ matrix).square_().sum(1) + problem.bias
+        if basis is not None:
+            squared_norms -= linear(block.x, basis, -(basis @ centre)).square().sum(1)
+        largest = torch.maximum(largest, block.weighted(squared_norms[:, None]).max())
     mean_weight = problem.moments.total_weight / problem.moments.rows
     over_all_ranks = max(rows.ranks.collect(float(largest))) / mean_weight
     if matrix is None:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.decompositions import probes
-from lit_linreg.engine.linalg.products import centred_squared_norms, linear
 from lit_linreg.engine.solvers.problem import Fit
 from lit_linreg.engine.solvers.wide.conjugate_gradients import row_dots, safe_ratio
 from lit_linreg.engine.solvers.wide.problem import WideProblem
@@ -79,24 +78,6 @@ class WideDescent(Descent):
         matrix = torch.tensor(diagonal, dtype=torch.float64).diag()
         matrix += torch.tensor(beside[1:-1], dtype=torch.float64).diag(-1)
         return float(torch.linalg.eigvalsh(matrix)[-1])
-
-    def _largest_row(self) -> float:
-        problem = self.problem
-        centre = self._coordinates.centre.to(self._device)
-        gain = self._coordinates.gain[0].to(self._device)
-        basis = self._coordinates.basis
-        if basis is not None:
-            basis = basis.to(self._device)
-            # Deflating v takes (2 - |b|^2) (v . b)^2 from its squared norm, for each direction b.
-            basis = basis * (2 - basis.square().sum(1, keepdim=True)).sqrt() * gain
-        largest = problem.rows.zeros()
-        for block in problem.rows.pieces():
-            squared_norms = centred_squared_norms(block.x, centre, gain) + problem.bias
-            if basis is not None:
-                squared_norms -= linear(block.x, basis, -(basis @ centre)).square().sum(1)
-            largest = largest.maximum(block.weighted(squared_norms[:, None]).max())
-        mean_weight = problem.moments.total_weight / problem.moments.rows
-        return max(problem.rows.ranks.collect(float(largest))) / mean_weight
 
     @property
     def _searches(self) -> bool:

@@ -119,9 +119,11 @@ def _check_same_on_each_pass(held_out: Rows) -> None:
 
 
 def _in_random_fifth(row: Tensor) -> Tensor:
-    """Pick a fifth of the row numbers, which includes 0 and not 1, and follows no period.
+    """Return a mask that selects about a fifth of the given row numbers, the same on every pass.
 
-    The multiples of the golden ratio, less their whole parts, spread evenly between 0 and 1.
+    The fractional parts of the golden ratio's multiples spread evenly between 0 and 1, and follow
+    no period that the rows could share. Row 0 is selected and row 1 is not, so even two rows are
+    divided.
     """
     return (row.double() * (1 + 5**0.5) / 2).frac() < 1 / 5
 
