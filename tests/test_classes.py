@@ -63,7 +63,7 @@ def test_predictions_scores_and_accuracy_are_those_of_scikit_learn(classes, form
 @pytest.mark.parametrize("solver", ["analytic", "sgd"])
 def test_wide_sparse_rows_agree_with_scikit_learn(solver):
     random = np.random.default_rng(1)
-    x = scipy.sparse.random_array((80, 6000), density=0.02, format="csr", rng=random)
+    x = scipy.sparse.random_array((80, 6000), density=0.02, format="csr", random_state=random)
     y = random.integers(3, size=80) * 10
     reference = RidgeClassifier(alpha=2).fit(x[:60].toarray(), y[:60])
     model = lit_linreg.fit(x, y, classes=True, ridge=2, solver=solver, **ORDERED)
@@ -320,7 +320,7 @@ def test_a_npy_file_of_classes(lit, holds):
 
 def test_a_wide_sparse_file_with_a_file_of_words(lit):
     random = np.random.default_rng(2)
-    x = scipy.sparse.random_array((50, 6000), density=0.02, format="csr", rng=random)
+    x = scipy.sparse.random_array((50, 6000), density=0.02, format="csr", random_state=random)
     y = NAMES[random.integers(3, size=50)]
     scipy.sparse.save_npz("x.npz", x)
     np.save("y.npy", y)
