@@ -17,11 +17,13 @@ import lit_linreg
 from benchmarks import commands, wide_data
 from benchmarks.measuring import Setting, check_agreement, print_head, print_row, time_and_memory
 from lit_linreg import solve
+from lit_linreg.api.solve import VERY_SPARSE_GAP
+from lit_linreg.engine.linalg.rows import MAX_DENSE_TERMS
 
 SOLVERS = ("analytic", "sgd")
 # `solve` aims at this gap, so a peer gets the loosest of the tolerances that takes it there too.
 AIMED_GAP = 1e-13
-TOLERANCES = 10 ** -np.arange(4, 12, 0.5)
+TOLERANCES = 10 ** -np.arange(4, 14, 0.5)
 # Of scikit-learn's other solvers, only `sag` fits an intercept to sparse data, and far more slowly.
 PEER_SOLVERS = ("sparse_cg", "lsqr")
 SOLVE_SCRIPT = """
@@ -75,11 +77,11 @@ class SparseRidge:
         excess = (self.x @ change).var() + self.alpha * (change @ change) / len(self.y)
         return float(excess / self.y.var())
 
-    def loosest_tolerance(self, solver: str) -> float:
+    def loosest_tolerance(self, solver: str, gap: float) -> float:
         """Return the loosest tolerance at which `solver` reaches the gap, or else the tightest."""
 
         def arrives(tolerance: float) -> bool:
-            return self.gap(self.peer_weight(solver, tolerance)) <= AIMED_GAP
+            return self.gap(self.peer_weight(solver, tolerance)) <= gap
 
         return TOLERANCES[bisect_left(TOLERANCES[:-1], True, key=arrives)]
 
@@ -89,24 +91,27 @@ class SparseRidge:
 
 
 def beside_scikit_learn(setting: Setting) -> None:
-    """Time `solve` at the alpha that `auto` picks, and scikit-learn's best solver there."""
+    """Time `solve` at the alpha that `auto` picks, and scikit-learn's best solver there.
+
+    With few terms `solve` goes on to a smaller gap, so the peer is timed to both gaps.
+    """
     peer_columns = ["scikit-learn", "its solver", "its `tol`", "its time over ours"]
-    print_head("seconds", "alpha", "`solve`", *peer_columns, "`solve` with `auto`")
+    print_head("seconds", "alpha", "gap", "`solve`", *peer_columns, "`solve` with `auto`")
     for name, x, y in sparse_sets(setting):
         ours_x = x if setting.device.type == "cpu" else as_tensor(x).to(setting.device)
         searching, solution = setting.timed(partial(solve, ours_x, y, ridge="auto"))
         problem = SparseRidge(x=x, y=y, alpha=float(solution.ridge))
-        gap = problem.gap(solution.weight[0].numpy())
-        if not gap <= AIMED_GAP:
-            raise SystemExit(f"On {name}, `solve` leaves a gap of {gap:.1e}.")
-        peers = [(solver, problem.loosest_tolerance(solver)) for solver in PEER_SOLVERS]
-        works = [partial(problem.peer_weight, *peer) for peer in peers]
-        ours, *theirs = setting.timed_in_turns(
-            [partial(solve, ours_x, y, ridge=problem.alpha), *works], rounds=3
-        )
-        best, (solver, tolerance) = min(zip(theirs, peers, strict=True))
-        peer_cells = [best, f"`{solver}`", f"{tolerance:.0e}", best / ours]
-        print_row([name, problem.alpha, ours, *peer_cells, searching])
+        solve_there = partial(solve, ours_x, y, ridge=problem.alpha)
+        our_gap = problem.gap(solve_there().weight[0].numpy())
+        for gap in [AIMED_GAP] if x.shape[1] > MAX_DENSE_TERMS else [AIMED_GAP, VERY_SPARSE_GAP]:
+            if not our_gap <= gap:
+                raise SystemExit(f"On {name}, `solve` leaves a gap of {our_gap:.1e}.")
+            peers = [(solver, problem.loosest_tolerance(solver, gap)) for solver in PEER_SOLVERS]
+            works = [partial(problem.peer_weight, *peer) for peer in peers]
+            ours, *theirs = setting.timed_in_turns([solve_there, *works], rounds=5)
+            best, (solver, tolerance) = min(zip(theirs, peers, strict=True))
+            peer_cells = [best, f"`{solver}`", f"{tolerance:.0e}", best / ours]
+            print_row([name, problem.alpha, f"{gap:.0e}", ours, *peer_cells, searching])
 
 
 def as_tensor(x: sparse.csr_array) -> torch.Tensor:
@@ -148,16 +153,18 @@ def few_dense_rows(setting: Setting) -> None:
 def at_a_million(setting: Setting) -> None:
     """Measure `ridge auto` on a million rows of 50 entries among a million terms, and on a tenth.
 
+    The tenth is taken of both the rows and the terms, and then of the rows alone.
     `solve` is timed by itself, and the commands from start to exit. The memory is that of the whole
     process, with its copy of the data.
     """
     print_head("50 entries a row", "seconds", "GB", "epochs")
     largest = setting.rows(1_000_000, fewest=60_000)
-    for size in (largest // 10, largest):
+    tenth = largest // 10
+    for rows, terms in [(tenth, tenth), (tenth, largest), (largest, largest)]:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            flags = write_scattered(folder, size)
-            shape = f"{size:,} x {size:,}"
+            flags = write_scattered(folder, rows=rows, terms=terms)
+            shape = f"{rows:,} x {terms:,}"
             _, memory = time_and_memory([sys.executable, "-c", SOLVE_SCRIPT], folder)
             seconds = float((folder / "seconds.txt").read_text())
             print_row([f"{shape}, `solve`", seconds, memory, "-"])
@@ -174,7 +181,7 @@ def second_process(setting: Setting) -> None:
     print_head(f"seconds, {size:,} x {size:,}", "one process", "two", "times as fast")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        flags = write_scattered(folder, size)
+        flags = write_scattered(folder, rows=size, terms=size)
         for solver in SOLVERS:
             line = f"{flags} --model.solver {solver} --trainer.devices"
             one_seconds, _, one = commands.fit(setting, folder, f"{line} 1")
@@ -184,9 +191,9 @@ def second_process(setting: Setting) -> None:
             print_row([solver, one_seconds, two_seconds, one_seconds / two_seconds])
 
 
-def write_scattered(folder: Path, size: int) -> str:
-    """Save a data set of `size` rows and terms in `folder`, and return the flags that fit it."""
-    x, y = wide_data.scattered(rows=size, terms=size)
+def write_scattered(folder: Path, rows: int, terms: int) -> str:
+    """Save a data set of this shape in `folder`, and return the flags that fit it."""
+    x, y = wide_data.scattered(rows=rows, terms=terms)
     sparse.save_npz(folder / "x.npz", x, compressed=False)
     np.save(folder / "y.npy", y)
     return "--data.path x.npz --data.target y.npy --model.ridge auto"

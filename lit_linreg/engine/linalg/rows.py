@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.products import linear
+from lit_linreg.engine.linalg.products import keep_transpose, linear
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.sparse import entries_of, is_sparse, join_rows, take_rows
 
@@ -21,7 +21,7 @@ EPSILON = torch.finfo(torch.float64).eps
 # A fit with more is *wide*. It only ever multiplies the rows by vectors, and they may be sparse.
 MAX_DENSE_TERMS = 5000
 WIDE_BLOCK_ENTRIES = 2**23  # A block of wide rows stores about this many values.
-MAX_HELD_ENTRIES = 2**26  # `Rows.held` keeps this many values, which take up to 800 MB.
+MAX_HELD_ENTRIES = 2**26  # `Rows.held` keeps this many values: 800 MB, or twice that with X'.
 MIN_BLOCK_ROWS = 2048  # Shorter blocks are joined, because matrix products on them are slow.
 CACHED_ENTRIES = 2**17  # This many float64 values (1 MB) fit in the processor's cache.
 
@@ -184,6 +184,8 @@ class _Holder:
             yield block
         if entries <= MAX_HELD_ENTRIES:
             self._blocks = blocks
+            for block in blocks:
+                keep_transpose(block.x)
 
 
 def block_rows(width: int) -> int:

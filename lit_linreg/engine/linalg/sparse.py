@@ -5,8 +5,10 @@ entries, and for each row the place where its entries `start`. Within a row, no 
 torch cannot slice or concatenate such tensors, so that is done here, on any device.
 """
 
+import copy
 import warnings
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -84,6 +86,14 @@ def join_rows(matrices: Sequence[Tensor]) -> Tensor:
     )
 
 
+def transpose(x: Tensor) -> Tensor:
+    """Return a copy of the transpose of a sparse matrix, in the CSR layout and on its device."""
+    by_column = as_scipy(x.cpu()).tocsc()  # SciPy counts the entries, where torch would sort them.
+    parts = (by_column.indptr, by_column.indices, by_column.data)
+    starts, columns, values = (torch.from_numpy(part) for part in parts)
+    return csr(starts, columns, values, width=len(x)).to(x.device)
+
+
 def merge_entries(x: Tensor, other: Tensor) -> Tensor:
     """Return the sum of two sparse matrices of one shape that have no entry in the same place."""
     width = x.shape[1]
@@ -97,16 +107,21 @@ def merge_entries(x: Tensor, other: Tensor) -> Tensor:
 
 def as_scipy(x: Tensor, transposed: bool = False) -> Any:
     """Return a sparse matrix on the CPU, or its transpose, as a SciPy array in the same memory."""
-    import scipy.sparse  # Only sparse data needs this import, which is slow.
-
     starts, columns, values = (part.detach().numpy() for part in parts_of(x))
     rows, width = x.shape
     # SciPy's constructor would copy a small slice of a large array, so the parts are set after it.
-    if transposed:
-        matrix = scipy.sparse.csc_array((width, rows), dtype=values.dtype)
-    else:
-        matrix = scipy.sparse.csr_array((rows, width), dtype=values.dtype)
+    matrix = copy.copy(_empty_scipy(rows, width, values.dtype, transposed))
     matrix.indptr = starts
     matrix.indices = columns
     matrix.data = values
     return matrix
+
+
+@lru_cache(maxsize=8)
+def _empty_scipy(rows: int, width: int, dtype: Any, transposed: bool) -> Any:
+    """Return a SciPy array with no entries. Making one takes as long as a small product does."""
+    import scipy.sparse  # Only sparse data needs this import, which is slow.
+
+    if transposed:
+        return scipy.sparse.csc_array((width, rows), dtype=dtype)
+    return scipy.sparse.csr_array((rows, width), dtype=dtype)

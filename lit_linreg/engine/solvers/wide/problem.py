@@ -81,18 +81,13 @@ class WideProblem(Problem):
 
         The terms are centred on the fit's own centre.
         """
-        return self._sum_errors(fit.to(self.rows.ranks.device), with_targets=True)
+        fit = fit.to(self.rows.ranks.device)
+        return self._sum_errors(fit.weight, fit.bias, fit.centre, with_targets=True)
 
     def gram_times(self, vectors: Tensor) -> Tensor:
         """Return vectors @ X'X / W for `vectors` (any, p) on the device, in one pass."""
-        bias = -(vectors @ self._centre_on_device)
-        fit = Fit(
-            weight=vectors,
-            bias=bias,
-            centre=self._centre_on_device,
-            value_at_centre=torch.zeros_like(bias),
-        )
-        return self._sum_errors(fit, with_targets=False).by_term
+        centre = self._centre_on_device
+        return self._sum_errors(vectors, -(vectors @ centre), centre, with_targets=False).by_term
 
     def hessian_times(self, vectors: Tensor) -> Tensor:
         """Return vectors @ H for `vectors` (any, p) on the device, in one pass."""
@@ -162,17 +157,20 @@ class WideProblem(Problem):
     def _centre_on_device(self) -> Tensor:
         return self.centre.to(self.rows.ranks.device)
 
-    def _sum_errors(self, fit: Fit, with_targets: bool) -> ErrorSums:
-        weight = fit.weight.T.contiguous()  # (p, k)
+    def _sum_errors(
+        self, weight: Tensor, bias: Tensor, centre: Tensor, with_targets: bool
+    ) -> ErrorSums:
+        """Sum the errors, or without targets the predictions, whose squares are then left at 0."""
+        weight = weight.T.contiguous()  # (p, k)
         by_term = None
-        totals = self.rows.zeros(2, len(fit.weight))
+        totals = self.rows.zeros(2, len(bias))
         for block in self.rows:
-            error = times(block.x, weight).add_(fit.bias)  # (n, k)
+            error = times(block.x, weight).add_(bias)  # (n, k)
             if with_targets:
                 error -= block.y
+                totals[1] += (block.weighted(error) * error).sum(0)
             weighted = block.weighted(error)
             totals[0] += weighted.sum(0)
-            totals[1] += (weighted * error).sum(0)
             block_sums = transposed_times(block.x, weighted)
             by_term = block_sums if by_term is None else by_term.add_(block_sums)
         if by_term is None:  # This rank has no rows.
@@ -180,10 +178,11 @@ class WideProblem(Problem):
         ranks = self.rows.ranks
         scale = 1 / self.moments.total_weight
         mean, squared = ranks.sum_on_device(totals) * scale
-        centred = ranks.sum_on_device(by_term).T.addr_(mean, fit.centre, beta=scale, alpha=-1)
+        centred = ranks.sum_on_device(by_term).T.addr_(mean, centre, beta=scale, alpha=-1)
         # For a constant term, that subtraction leaves only rounding, which no step could remove.
         constant, value = self._constant_terms
-        centred[:, constant] = mean.outer(value - fit.centre[constant])
+        if len(constant):
+            centred[:, constant] = mean.outer(value - centre[constant])
         return ErrorSums(by_term=centred, mean=mean, squared=squared)
 
 
