@@ -27,6 +27,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 
 from lit_linreg.engine.build_results import build_results
+from lit_linreg.engine.linalg.offload import offloading
 from lit_linreg.engine.report.coefficients import largest_terms
 from lit_linreg.engine.report.tensorboard import log10_gap
 from lit_linreg.engine.results import Results
@@ -130,15 +131,17 @@ class AnalyticSolution(Callback):
         """Build the `results`: scores, standard errors, and whether SGD has converged."""
         assert self._solution is not None
         data = self.run.data
-        results, uncertainty = build_results(
-            data,
-            self.run.problem,
-            self._solution,
-            kind=resolve_kind(self.standard_errors, has_clusters=bool(data.provenance.clusters)),
-            training=self.run.training(self._history),
-            hypotheses=self._hypotheses,
-            influence=self.influence if data.has_row_numbers else False,
-        )
+        kind = resolve_kind(self.standard_errors, has_clusters=bool(data.provenance.clusters))
+        with offloading(data.train.ranks):
+            results, uncertainty = build_results(
+                data,
+                self.run.problem,
+                self._solution,
+                kind=kind,
+                training=self.run.training(self._history),
+                hypotheses=self._hypotheses,
+                influence=self.influence if data.has_row_numbers else False,
+            )
         passes = max(1, len(self._history) - 1 - self._resumed_epochs)
         seconds = time.perf_counter() - self._start_time
         self._results = replace(
