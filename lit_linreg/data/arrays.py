@@ -5,13 +5,20 @@ from collections.abc import Iterable, Iterator
 from lit_linreg.data.base import Needs, RowData
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.engine.linalg.conversion import Values
+from lit_linreg.engine.store.array_storage import (
+    ArrayView,
+    is_worth_viewing,
+    store_arrays,
+    view_arrays,
+)
 from lit_linreg.engine.store.batches import BatchSize, Query, Reiterable, array_queries
 from lit_linreg.engine.store.class_arrays import holds_classes
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.engine.store.matrices import Matrices, group_codes, time_codes
-from lit_linreg.engine.store.storage import Storage, store_arrays
+from lit_linreg.engine.store.storage import Storage
 from lit_linreg.engine.tables.roles import check_split_key
-from lit_linreg.engine.tables.split import Order
+from lit_linreg.engine.tables.split import Order, Partition
+from lit_linreg.engine.tables.split_by import partition_arrays
 from lit_linreg.engine.terms.classes import Classes
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Schema, check_size
@@ -20,6 +27,9 @@ from lit_linreg.errors import InputError
 
 class Arrays(RowData):
     """NumPy arrays, SciPy sparse matrices or tensors of any real type.
+
+    The analytic solver reads large arrays in place, so leave them unchanged until you have scored
+    the model. SGD keeps a shuffled copy, in which features of 16 or 32 bits keep their width.
 
     Args:
         x: The features, shaped (rows, features). A vector is one feature.
@@ -75,12 +85,23 @@ class Arrays(RowData):
             self._split_keys = keys
 
     def prepare(self, needs: Needs | None = None) -> Dataset:
-        """Prepare the rows as `RowData` does, but refuse too many terms before copying any."""
+        """Prepare the rows as `RowData` does, but refuse too many terms before copying any.
+
+        A new fit, which brings its `needs`, reads the arrays again if they were read in place and
+        have changed since.
+        """
         check_size({"x": self._data.schema.width}, (needs or self._needs).allows_wide)
+        if needs is not None and any(ranks_of(self.trainer).collect(self._has_changed())):
+            self._storage = None
+            self._dataset = None
         return super().prepare(needs)
 
     def load(self, streamed: bool) -> Storage:
-        """Copy the arrays into a shuffled store. They are in memory, so they are never streamed."""
+        """Return a view of large arrays if they need no shuffle, and else a shuffled copy."""
+        if streamed and is_worth_viewing(self._data):
+            return view_arrays(
+                self._data, self._partition(), name=type(self).__name__, shuffles=False
+            )
         return self._store()
 
     def load_for(self, schema: Schema) -> Storage:
@@ -90,6 +111,12 @@ class Arrays(RowData):
             raise InputError("The model predicts classes, so give Arrays classes=True.")
         if schema.classes is None and self._data.schema.classes is not None:
             raise InputError("The model predicts numbers, but y holds classes.")
+        if self._has_changed():
+            raise InputError(
+                "The arrays have changed since the fit, which read them in place, so its rows are "
+                "gone. Give Arrays a copy of any array that you will change. To score the new "
+                "values, make a new Arrays."
+            )
         if self._storage is not None and self._storage.schema.classes == schema.classes:
             return self._storage
         return self.load(streamed=False) if schema.classes is None else self._store(schema.classes)
@@ -101,8 +128,21 @@ class Arrays(RowData):
 
     def _store(self, classes: Classes | None = None) -> Storage:
         return store_arrays(
-            self._data, self.split, self._split_keys, name=type(self).__name__, classes=classes
+            self._data, self._partition(), name=type(self).__name__, classes=classes
         )
+
+    def _partition(self) -> Partition:
+        used = self._data.used_rows
+        keys = None if self._split_keys is None else self._split_keys[used]
+        return partition_arrays(self.split, len(used), keys)
+
+    def _has_changed(self) -> bool:
+        return isinstance(self._storage, ArrayView) and self._storage.has_changed()
+
+    def _needs_copies(self) -> bool:
+        """Also copy batches that are slices of the user's arrays, as a step may write to them."""
+        is_in_place = isinstance(self._storage, ArrayView) and not self._storage.shuffles
+        return is_in_place or super()._needs_copies()
 
     def _read_queries(self) -> Iterator[Query]:
         return array_queries(self._data.x, ranks_of(self.trainer).device)

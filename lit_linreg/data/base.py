@@ -26,7 +26,7 @@ from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.store.batches import Batches, BatchSize, Collator, Query, Reiterable
 from lit_linreg.engine.store.dataset import Dataset, Identity, identity_of, same_rows, same_split
 from lit_linreg.engine.store.prepare import prepare_dataset
-from lit_linreg.engine.store.storage import Storage, Stream
+from lit_linreg.engine.store.storage import Storage
 from lit_linreg.engine.tables.groups import match_effects
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.roles import Missing
@@ -205,8 +205,10 @@ class RowData(LightningDataModule):
 
     def _safe_from_hooks(self, batches: Iterable[T]) -> Iterable[T]:
         """Return copies of the batches if a user's hook will see them, and may write to them."""
-        has_hooks = self.trainer is not None and name_hooks(self.trainer, self)
-        return Copies(batches) if has_hooks else batches
+        return Copies(batches) if self._needs_copies() else batches
+
+    def _needs_copies(self) -> bool:
+        return self.trainer is not None and bool(name_hooks(self.trainer, self))
 
     # Reading the rows
 
@@ -224,8 +226,7 @@ class RowData(LightningDataModule):
         if self._dataset is not None and self._prepared_for == request:
             return self._dataset
         with raise_on_all_ranks(ranks):
-            cannot_shuffle = isinstance(self._storage, Stream) and not needs.streamed
-            if self._storage is None or cannot_shuffle:
+            if self._storage is None or not (needs.streamed or self._storage.is_shuffled):
                 self._storage = self.load(needs.streamed)
             schema = needs.applied_to(self._storage.schema)
         self._dataset = prepare_dataset(self._storage, schema, ranks, self.batch_size)
@@ -235,7 +236,7 @@ class RowData(LightningDataModule):
     def load(self, streamed: bool) -> Storage:
         """Read the rows for a fit, and learn their schema. A subclass must implement this.
 
-        The result must be a shuffled `Store`, unless `streamed` allows a `Stream`.
+        The result must be shuffled, as a `Store` is, unless `streamed` is true.
         """
         raise NotImplementedError
 

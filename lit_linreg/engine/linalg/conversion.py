@@ -19,6 +19,11 @@ Matrix = NDArray[Any] | Tensor
 
 LARGEST = 1e150  # No value may be larger in size than this, so that its square stays finite.
 
+# NumPy has no bfloat16, so an array keeps its bits under this dtype, which `as_tensor` knows.
+BFLOAT16 = np.dtype([("bfloat16", np.int16)])
+# Features of these types are stored and moved as they are, and are widened on their device.
+NARROW_DTYPES = (np.dtype(np.float16), BFLOAT16, np.dtype(np.float32))
+
 
 def as_matrix(values: Values, name: str) -> Matrix:
     """Return `values` as a 2-D array or tensor, keeping its dtype and avoiding a copy if possible.
@@ -62,23 +67,26 @@ def as_block(x: Values) -> Tensor:
 
 
 def float64_blocks(
-    matrix: Matrix, most_rows: int | None = None, keep_sparse: bool = False
+    matrix: Matrix,
+    most_rows: int | None = None,
+    keep_sparse: bool = False,
+    device: torch.device | None = None,
 ) -> Iterator[tuple[slice, Tensor]]:
     """Yield the matrix in float64 blocks of an efficient size, each with the slice of its rows.
 
     The blocks of a sparse matrix stay sparse only if it is wide, or with `keep_sparse`. `most_rows`
-    limits a block's rows.
+    limits a block's rows, and `device` is as for `as_float64`.
     """
     rows, width = matrix.shape
     if not isinstance(matrix, Tensor) or not is_sparse(matrix):
         for span in _slices(rows, block_rows(width), most_rows):
-            yield span, as_float64(matrix[span])
+            yield span, as_float64(matrix[span], device)
     elif width <= MAX_DENSE_TERMS and not keep_sparse:
         for span in _slices(rows, block_rows(width), most_rows):
-            yield span, take_rows(matrix, span).to_dense()
+            yield span, take_rows(matrix, span).to_dense().to(device)
     else:
         for span in _slices(rows, sparse_block_rows(entries_of(matrix) / max(rows, 1)), most_rows):
-            yield span, take_rows(matrix, span)
+            yield span, take_rows(matrix, span).to(device)
 
 
 def _slices(rows: int, step: int, most_rows: int | None) -> Iterator[slice]:
@@ -101,15 +109,27 @@ def column_names(values: object) -> list[str]:
     return names if are_usable else []
 
 
-def as_float64(matrix: Matrix) -> Tensor:
-    """Return `matrix` as a float64 tensor.
+def as_float64(matrix: Matrix, device: torch.device | None = None) -> Tensor:
+    """Return `matrix` as a float64 tensor on `device`. Narrow floats are widened once there.
 
-    A tensor stays on its device, unless that is Apple's GPU, which has no float64.
+    By default a tensor stays on its device, unless that is Apple's GPU, which has no float64.
     """
-    if isinstance(matrix, Tensor):
-        on_apple_gpu = matrix.device.type == "mps"
-        return (matrix.cpu() if on_apple_gpu else matrix).double()
-    return as_tensor(np.asarray(matrix, dtype=np.float64))
+    if not isinstance(matrix, Tensor):
+        is_narrow = matrix.dtype in NARROW_DTYPES
+        matrix = as_tensor(np.asarray(matrix, dtype=None if is_narrow else np.float64))
+    if matrix.device.type == "mps":
+        matrix = matrix.cpu()
+    # One call of `to` with both a device and a dtype would convert before it copies.
+    return (matrix if device is None else matrix.to(device)).double()
+
+
+def as_array(matrix: Matrix) -> NDArray[Any]:
+    """Return a dense matrix as a NumPy array of its own width, sharing its memory on the CPU."""
+    if not isinstance(matrix, Tensor):
+        return matrix
+    if matrix.dtype == torch.bfloat16:
+        return matrix.cpu().view(torch.int16).numpy().view(BFLOAT16)
+    return matrix.cpu().numpy()
 
 
 def as_tensor(array: NDArray[Any]) -> Tensor:
@@ -121,6 +141,8 @@ def as_tensor(array: NDArray[Any]) -> Tensor:
         return from_scipy(array)
     if any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.copy()
+    if array.dtype == BFLOAT16:
+        return as_tensor(array.view(np.int16)).view(torch.bfloat16)
     # torch warns about read-only arrays, but nothing writes to this tensor.
     with warnings.catch_warnings(action="ignore"):
         return torch.from_numpy(array)

@@ -86,7 +86,7 @@ class Batch(NamedTuple):
 
     def take(self, rows: slice | Tensor) -> "Batch":
         """Return the rows that a slice, a boolean mask or a tensor of indices selects."""
-        return self.apply(lambda part: _take(part, rows))
+        return self.apply(lambda part: select_rows(part, rows))
 
     def pieces(self) -> Iterator["Batch"]:
         """Yield the batch in slices whose temporary results fit in the processor's cache.
@@ -218,11 +218,8 @@ def zeros(*shape: int, device: torch.device | None = None) -> Tensor:
     return torch.zeros(shape, dtype=torch.float64, device=device)
 
 
-def _join(parts: tuple[Tensor, ...]) -> Tensor:
-    return join_rows(parts) if is_sparse(parts[0]) else torch.cat(parts)
-
-
-def _take(part: Tensor, rows: slice | Tensor) -> Tensor:
+def select_rows(part: Tensor, rows: slice | Tensor) -> Tensor:
+    """Return the rows that a slice, a mask or indices select, in the layout of `part`."""
     if is_sparse(part):
         return take_rows(part, rows)
     if not isinstance(rows, Tensor) or rows.dtype != torch.int64:
@@ -233,3 +230,7 @@ def _take(part: Tensor, rows: slice | Tensor) -> Tensor:
         # Data from files is stored by column. Gathering it row by row takes six times as long.
         return part.T.gather(1, rows.expand(part.shape[1], -1)).T
     return part.index_select(0, rows)
+
+
+def _join(parts: tuple[Tensor, ...]) -> Tensor:
+    return join_rows(parts) if is_sparse(parts[0]) else torch.cat(parts)

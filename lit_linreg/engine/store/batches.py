@@ -17,8 +17,9 @@ from torch import Tensor
 
 from lit_linreg.engine.linalg.conversion import Matrix, as_tensor, float64_blocks
 from lit_linreg.engine.linalg.ranks import Ranks
-from lit_linreg.engine.linalg.rows import Batch, Unseen, block_rows, sparse_block_rows
+from lit_linreg.engine.linalg.rows import Batch, Unseen, block_rows, select_rows, sparse_block_rows
 from lit_linreg.engine.linalg.sparse import csr, is_sparse, parts_of
+from lit_linreg.engine.store.narrow_floats import feature_dtype, narrowed
 from lit_linreg.engine.tables.encode import EncodedRows, encode_every_row
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.terms.design_matrix import DesignMatrixBuilder
@@ -41,7 +42,8 @@ class Collator:
     """Turns encoded rows into a `Batch`, as the `collate_fn` of a DataLoader does.
 
     A label is stored as the index of its level. Its dummy terms are made only here, one batch at a
-    time, and so are a formula's terms and the indicators of classes.
+    time, and so are a formula's terms and the indicators of classes. Features of 16 or 32 bits
+    become float64 here too, once they are on the device.
 
     Args:
         schema: Says which terms to make.
@@ -71,6 +73,8 @@ class Collator:
         self._subtract_effects = subtract_effects
 
     def __call__(self, encoded: EncodedRows[Tensor]) -> Batch:
+        if encoded.numbers.dtype != torch.float64:
+            encoded = replace(encoded, numbers=encoded.numbers.double())
         if is_sparse(encoded.numbers) and not self.is_wide:
             encoded = replace(encoded, numbers=encoded.numbers.to_dense())
         if self._classes is not None and encoded.y.shape[1]:  # Rows to predict have no target.
@@ -94,6 +98,8 @@ class Batches:
         collate: Turns a slice of the store into a `Batch`.
         keep_on_device: Whether a slice stays on the GPU once it has been copied there.
         on_device: The slices that have stayed on the GPU, by their positions in the store.
+        order: For each position in the store, the index of its row in `tensors`. It is None if the
+            rows lie in the store's order.
         epoch_seed: Returns the seed for the order of the batches, and is called as each epoch
             starts. Without it, the batches come in the order of the store.
     """
@@ -104,23 +110,30 @@ class Batches:
     collate: Collator
     keep_on_device: bool
     on_device: dict[range, EncodedRows[Tensor]]
+    order: Tensor | None = None
     epoch_seed: Callable[[], list[int]] | None = None
 
     @classmethod
     def of(
-        cls, tensors: EncodedRows[Tensor], span: range, size: int, collate: Collator
+        cls,
+        tensors: EncodedRows[Tensor],
+        span: range,
+        size: int | None,
+        collate: Collator,
+        order: Tensor | None = None,
     ) -> "Batches":
-        """Return batches in the store's order.
+        """Return batches in the store's order. Without a `size`, each rank's share is one block.
 
         They stay on the GPU if this rank's rows of the whole store fit in half of its free memory.
         """
         return cls(
             tensors=tensors,
             span=span,
-            size=size,
+            size=size or collate.block_rows * collate.ranks.size,
             collate=collate,
             keep_on_device=_fits_on_gpu(tensors, collate.ranks),
             on_device={},
+            order=order,
         )
 
     def shuffled(self, epoch_seed: Callable[[], list[int]]) -> "Batches":
@@ -149,7 +162,14 @@ class Batches:
         return _equal_part(batch, index=ranks.rank, parts=ranks.size)
 
     def _slice(self, share: range) -> EncodedRows[Tensor]:
-        return self.tensors.slice(share.start, share.stop)
+        if self.order is None:
+            return self.tensors.slice(share.start, share.stop)
+        rows = self.order[share.start : share.stop]
+        is_consecutive = len(rows) > 0 and bool((rows.diff() == 1).all())
+        # A slice may have gaps in memory, which a copy for a GPU would have to pin as well.
+        if is_consecutive and self.collate.ranks.device.type == "cpu":
+            return self.tensors.slice(int(rows[0]), int(rows[-1]) + 1)
+        return self.tensors.map(partial(select_rows, rows=rows))
 
     def _slice_kept_on_device(self, share: range) -> EncodedRows[Tensor]:
         if share not in self.on_device:
@@ -227,8 +247,8 @@ def copy_to_device(
 
 def array_queries(x: Matrix, device: torch.device) -> Iterator[Query]:
     """Yield the rows of `x`, shaped (rows, terms), as float64 batches on `device`."""
-    for _, block in float64_blocks(x):
-        yield Query(x=block.to(device), weight=None, kept={})
+    for _, block in float64_blocks(x, device=device):
+        yield Query(x=block, weight=None, kept={})
 
 
 def table_queries(
@@ -286,8 +306,9 @@ def _read_queries(
         schema, ranks, subtract_effects=offsets, sparse_entries=table.plan.sparse_entries
     )
     step = collate.block_rows
+    dtype = np.dtype(np.float64) if ranks.device.type == "cpu" else feature_dtype(table, schema)
     for chunk, arrays in encode_every_row(table, schema):
-        tensors = arrays.map(as_tensor)
+        tensors = narrowed(arrays, dtype).map(as_tensor)
         for start in range(0, chunk.size, step):
             encoded = _to_device(tensors.slice(start, start + step), ranks.device)
             batch = collate(encoded)

@@ -1,6 +1,6 @@
 """Checks a user's features, targets, weights and group ids, given as arrays or tensors.
 
-`solve` and `LitRegressor` fit these arrays in place, and `Arrays` copies them into a store.
+`solve` and `LitRegressor` fit these arrays in place, and `Arrays` uses `array_storage.py`.
 """
 
 from collections.abc import Iterator

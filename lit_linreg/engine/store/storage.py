@@ -3,37 +3,31 @@
 SGD needs a store, because batches taken in order from a sorted file make it stall or diverge. The
 analytic solver and scoring only sum over the rows, so they can stream a table of any size.
 
-`fill_store` shuffles a table's chunks into a store, in memory or on disk. `store_arrays` does the
-same for a user's arrays, which are in memory already.
+`fill_store` shuffles a table's chunks into a store, in memory or on disk. A user's arrays, which
+are in memory already, are kept by `array_storage.py`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 from numpy.typing import NDArray
 
 from lit_linreg.engine.array_types import Indices
-from lit_linreg.engine.linalg.conversion import LARGEST, Matrix, as_tensor
+from lit_linreg.engine.linalg.conversion import as_tensor
 from lit_linreg.engine.linalg.gram import ShiftedGram
 from lit_linreg.engine.linalg.rows import Batch
-from lit_linreg.engine.linalg.sparse import as_scipy, is_sparse
 from lit_linreg.engine.progress import track
 from lit_linreg.engine.store.batches import Batches, Collator, Reiterable, copy_to_device
-from lit_linreg.engine.store.matrices import Matrices
-from lit_linreg.engine.tables.describe import cluster_notes
+from lit_linreg.engine.store.narrow_floats import feature_dtype, narrowed
 from lit_linreg.engine.tables.encode import EncodedRows, encode_spans
-from lit_linreg.engine.tables.provenance import Provenance, RowMask
+from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.scan import ScannedTable
-from lit_linreg.engine.tables.split import Partition, Split, SplitName
-from lit_linreg.engine.tables.split_by import partition_arrays
-from lit_linreg.engine.terms.classes import Classes
+from lit_linreg.engine.tables.split import Partition, SplitName
 from lit_linreg.engine.terms.ids import Ids
 from lit_linreg.engine.terms.schema import Schema
 
@@ -47,9 +41,6 @@ BUCKET_BYTES = 2**26
 # A row's number takes this many low bits of its int64. Until its bucket is sorted, the high bits
 # hold the row's position within the bucket, which saves an array as long as the table.
 ROW_BITS = 40
-
-# A thread copies or hashes this many entries at a time. The checksums in checkpoints depend on it.
-BLOCK_ENTRIES = 2**17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +63,11 @@ class Storage(ABC):
     def sparse_entries(self) -> float | None:
         """The mean number of entries in a row if the encoded numbers are sparse, and else None."""
         return None
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether the training batches are random samples of the rows, as SGD needs."""
+        return False
 
     @abstractmethod
     def batches(self, span: range, collate: Collator, size: int | None = None) -> Iterable[Batch]:
@@ -100,9 +96,11 @@ class Store(Storage):
         numbers: Any = self.arrays.numbers
         return None if isinstance(numbers, np.ndarray) else numbers.nnz / len(self.arrays)
 
+    @property
+    def is_shuffled(self) -> bool:
+        return True
+
     def batches(self, span: range, collate: Collator, size: int | None = None) -> Batches:
-        if size is None:
-            size = collate.block_rows * collate.ranks.size
         return Batches.of(self.arrays.map(as_tensor), span=span, size=size, collate=collate)
 
 
@@ -162,6 +160,9 @@ class Stream(Storage):
         encoded = encode_spans(
             self.table, self.schema, self.partition, self.activity, spans, collate.ranks
         )
+        if collate.ranks.device.type != "cpu":
+            dtype = feature_dtype(self.table, self.schema)
+            encoded = (narrowed(chunk, dtype) for chunk in encoded)
         chunks = (chunk.map(as_tensor) for chunk in encoded)
         # Labels become dummy terms in `collate`, so a whole chunk at once could be very large.
         step = collate.block_rows
@@ -207,67 +208,14 @@ def allocate_in_memory(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) 
     return np.empty(shape, dtype)
 
 
-def store_arrays(
-    data: Matrices,
-    split: Split,
-    split_keys: Indices | None,
-    name: str,
-    classes: Classes | None = None,
-) -> Store:
-    """Return a store with a shuffled float64 copy of `data`, without the rows of weight zero.
-
-    Args:
-        data: The user's arrays. A value in a kept row is refused if it is NaN, infinite or huge.
-        split: How to divide the rows into training, validation and test rows.
-        split_keys: Each row's `group_codes` or `time_codes`, if the split is by group or time.
-        name: What messages and reports call the data.
-        classes: The classes of the fitted model that is to score the rows, if it has any.
-    """
-    used = data.used_rows
-    keys = None if split_keys is None else split_keys[used]
-    partition = partition_arrays(split, len(used), keys)
-
-    # Position i of the store holds row `row[i]` of the kept rows, and row `order[i]` of the input.
-    row = np.empty(len(used), dtype=np.int64)
-    row[partition.placer()(np.arange(len(used)))] = np.arange(len(used))
-    order = used[row]
-    data, notes = data.with_classes_of(order[: len(partition.spans["train"])], fitted=classes)
-
-    arrays: dict[str, NDArray[Any]] = {"row": row}
-    digests: list[bytes] = []
-    for key, matrix in {"numbers": data.x, "y": data.y, "weight": data.weight}.items():
-        if isinstance(matrix, torch.Tensor) and is_sparse(matrix):
-            sparse = as_scipy(matrix.cpu())
-            taken = sparse[order]
-            _check_values(taken.data, data)
-            arrays[key] = taken
-            digests += map(_digest, [sparse.indptr, sparse.indices, sparse.data])
-        elif matrix is not None:
-            values = _as_numpy(matrix)
-            arrays[key] = _take_checked_rows(values, order, data)
-            digests += _block_digests(values)
-
-    if data.cluster is not None:
-        arrays["cluster"] = data.cluster.numpy()[order]
-        notes += cluster_notes(partition, data.cluster_count, [(row, arrays["cluster"])])
-    provenance = Provenance(
-        name=name,
-        rows=len(used),
-        dropped=len(data.x) - len(used),
-        clusters=[] if data.cluster is None else [data.cluster_count],
-        checksum=xxhash.xxh3_64_hexdigest(b"".join(digests)),
-        notes=notes,
-        masks=[] if data.weight is None else [RowMask.of("x", 0, data.weight.numpy() > 0)],
-        held_out=partition.checksum,
-    )
-    return Store(
-        schema=data.schema, provenance=provenance, partition=partition, arrays=EncodedRows(**arrays)
-    )
-
-
 def checksum_of(arrays: Iterable[NDArray[Any]]) -> str:
     """Return one checksum of the bytes of several arrays, in hexadecimal."""
-    return xxhash.xxh3_64_hexdigest(b"".join(map(_digest, arrays)))
+    return xxhash.xxh3_64_hexdigest(b"".join(map(digest_of, arrays)))
+
+
+def digest_of(array: NDArray[Any]) -> bytes:
+    """Return the 8-byte hash of an array's values, taken row by row."""
+    return xxhash.xxh3_64_digest(np.ascontiguousarray(array).data)
 
 
 def _append_to_buckets(
@@ -294,55 +242,3 @@ def _sort_bucket(store: NamedArrays, bucket: slice) -> None:
     order[offsets] = np.arange(len(offsets))
     for array in store.values():
         array[bucket] = array[bucket].take(order, 0)
-
-
-def _as_numpy(matrix: Matrix) -> NDArray[Any]:
-    if not isinstance(matrix, torch.Tensor):
-        return matrix
-    if matrix.dtype == torch.bfloat16:  # NumPy has no such type.
-        matrix = matrix.float()
-    return matrix.cpu().numpy()
-
-
-def _take_checked_rows(values: NDArray[Any], order: Indices, data: Matrices) -> NDArray[np.float64]:
-    """Return `values[order]` as float64, using all cores.
-
-    If a value is not finite or is too large, this raises `data.first_bad_value()`.
-    """
-    taken = np.empty((len(order), *values.shape[1:]))
-    step = _rows_per_block(values)
-
-    def take_block(start: int) -> None:
-        block = taken[start : start + step]
-        rows = order[start : start + step]
-        if values.dtype == np.float64 and values.flags.c_contiguous:
-            values.take(rows, axis=0, out=block, mode="clip")  # This mode needs no temporary.
-        else:
-            block[:] = values[rows]
-        _check_values(block, data)
-
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(take_block, range(0, len(order), step)))
-    return taken
-
-
-def _check_values(values: NDArray[np.float64], data: Matrices) -> None:
-    # NaN fails this test too.
-    if not (values.min(initial=0) >= -LARGEST and values.max(initial=0) <= LARGEST):
-        raise data.first_bad_value()
-
-
-def _block_digests(values: NDArray[Any]) -> list[bytes]:
-    """Hash each block of `values`, in the order and the dtype that the user gave, on all cores."""
-    step = _rows_per_block(values)
-    blocks = (values[start : start + step] for start in range(0, len(values), step))
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(_digest, blocks))
-
-
-def _rows_per_block(values: NDArray[Any]) -> int:
-    return max(1, BLOCK_ENTRIES // values[0].size)
-
-
-def _digest(array: NDArray[Any]) -> bytes:
-    return xxhash.xxh3_64_digest(np.ascontiguousarray(array).data)

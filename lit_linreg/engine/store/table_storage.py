@@ -6,6 +6,7 @@ from functools import partial
 
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.store.cache import Cache
+from lit_linreg.engine.store.narrow_floats import feature_dtype, narrowed
 from lit_linreg.engine.store.sparse_store import fill_sparse_store, stored_rows
 from lit_linreg.engine.store.storage import (
     Allocate,
@@ -163,7 +164,8 @@ def _fill_store(
     """Encode the table's rows, and shuffle them into arrays that `allocate` makes."""
     read = partial(encode_spans, table, schema, partition, "Encoding", [range(partition.rows)])
     if table.plan.sparse_entries is None:
-        return fill_store(read(), partition, allocate)
+        dtype = feature_dtype(table, schema)
+        return fill_store((narrowed(chunk, dtype) for chunk in read()), partition, allocate)
     return fill_sparse_store(read, partition, allocate)
 
 
