@@ -26,6 +26,7 @@ from lit_linreg.training.quiet import bare_trainer, quiet
 
 Keywords = dict[str, Any]
 MAX_EPOCHS = 100
+GIVEN_TABLES = ("test_path", "val_path")
 SGD_OPTIONS = (
     "lr",
     "momentum",
@@ -49,8 +50,9 @@ def fit(
 ) -> LinearRegression:
     """Fit a model, and return it with its `results`. Nothing is printed, and no run is saved.
 
-    By default it solves analytically and holds out no rows; `solver="sgd"` and `test_fraction`
-    change that. A doubtful result issues a `FitWarning`. A large table may be cached on disk.
+    By default it solves analytically and holds out no rows; `solver="sgd"`, and `test_fraction` or
+    `test_path`, change that. A doubtful result issues a `FitWarning`. A large table may be cached
+    on disk.
 
     Args:
         data: A DataFrame, any frame with Arrow's interface, a path, or an array of features,
@@ -211,7 +213,8 @@ def _target_or_formula(data: Any, target: Any, options: Keywords) -> Keywords:
 
 
 def _has_column(data: Any, name: str, options: Keywords) -> bool:
-    layout = {key: value for key, value in _taken_by(Table, options).items() if key != "formula"}
+    unwanted = ("formula", *GIVEN_TABLES)
+    layout = {key: value for key, value in _taken_by(Table, options).items() if key not in unwanted}
     if isinstance(data, pd.DataFrame):
         data = data.head(1)  # One row shows the names, and is quick to convert.
     return Table(data, name, **layout).has_column(name)
@@ -219,8 +222,13 @@ def _has_column(data: Any, name: str, options: Keywords) -> bool:
 
 def _table_flags(data: Any, options: Keywords) -> Flags:
     """Return a table's options as the flags that the command line would have stored for them."""
-    if isinstance(data, str | os.PathLike):
-        options = {"path": os.fspath(data), **options}
+    options = {"path": data, **options}
+    for name in options.keys() & {"path", *GIVEN_TABLES}:
+        table = options[name]
+        if isinstance(table, str | os.PathLike):
+            options[name] = os.fspath(table)
+        else:
+            del options[name]
     absolute = {name: absolute_if_path(name, value) for name, value in options.items()}
     return {"data": "Table", **_flags("data", absolute)}
 

@@ -8,7 +8,9 @@ A Trainer asks a DataModule for batches, and these are the steps of `trainer.fit
 3. Lightning iterates over `data.train_dataloader()` in every epoch, and passes each batch to the
    model's `training_step`.
 
-A subclass only says where the rows come from, in `load`, `load_for` and `queries`.
+A subclass only says where the rows come from, in `load`, `load_for` and `queries`. One that has
+separate tables of held-out rows lists them in `given`, and also implements `load_given` and
+`load_given_for`.
 """
 
 from collections.abc import Callable, Iterable
@@ -25,6 +27,7 @@ from lit_linreg.engine.linalg.ranks import Ranks, raise_on_all_ranks
 from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.store.batches import Batches, BatchSize, Collator, Query, Reiterable
 from lit_linreg.engine.store.dataset import Dataset, Identity, identity_of, same_rows, same_split
+from lit_linreg.engine.store.given_rows import add_given_rows
 from lit_linreg.engine.store.prepare import prepare_dataset
 from lit_linreg.engine.store.storage import Storage
 from lit_linreg.engine.tables.groups import match_effects
@@ -80,6 +83,7 @@ class RowData(LightningDataModule):
         absorbs: Whether any column is to be absorbed as fixed effects. This is known before any
             row is read.
         source: The absolute path of the input, or empty if the rows are not in files.
+        given: The same as `source`, for each held-out split that has a table of its own.
         all_rows: Whether `validate` and `test` score every row, and not only the held-out rows.
         scored: Which rows were scored last, in words, such as "102 held-out rows".
         notes: The notes from the last scoring or prediction.
@@ -110,11 +114,13 @@ class RowData(LightningDataModule):
         )
         self.batch_size = batch_size
         self.source = ""
+        self.given: dict[SplitName, str] = {}
         self.all_rows = False
         self.scored = ""
         self.notes: list[Note] = []
         self._needs = Needs()
         self._storage: Storage | None = None
+        self._given_storage: dict[SplitName, Storage] = {}
         self._dataset: Dataset | None = None
         self._prepared_for: _Request | None = None
         self._user_dtype: torch.dtype | None = None
@@ -153,7 +159,7 @@ class RowData(LightningDataModule):
 
     @_raising_when_read
     def val_dataloader(self) -> Iterable[Batch]:
-        """Return the validation batches, of which there are none if `val_fraction` is 0.
+        """Return the validation batches, of which there are none unless rows are held out for it.
 
         Under `trainer.validate`, the rows are chosen in the same way as by `test_dataloader`.
         """
@@ -171,7 +177,8 @@ class RowData(LightningDataModule):
         """Return the batches that `trainer.test` scores.
 
         If the model was fitted on this data, they hold the test rows that the fit held out, unless
-        `all_rows` is set. Any other data is new to the model, so all of its rows are scored.
+        `all_rows` is set. Any other data is new to the model, so all of its rows are scored. If
+        the test rows have a table of their own, only that table is read.
         """
         return self._batches_to_score("test")
 
@@ -228,10 +235,23 @@ class RowData(LightningDataModule):
         with raise_on_all_ranks(ranks):
             if self._storage is None or not (needs.streamed or self._storage.is_shuffled):
                 self._storage = self.load(needs.streamed)
+                self._given_storage = {}  # They were encoded by the schema of the earlier rows.
             schema = needs.applied_to(self._storage.schema)
-        self._dataset = prepare_dataset(self._storage, schema, ranks, self.batch_size)
+        self._load_given_splits(schema, ranks)
+        dataset = prepare_dataset(self._storage, schema, ranks, self.batch_size)
+        self._dataset = add_given_rows(dataset, self._given_storage, self.day_first)
         self._prepared_for = request
         return self._dataset
+
+    def _load_given_splits(self, schema: Schema, ranks: Ranks) -> None:
+        """Read each given table that is not yet loaded in a form that suits the model."""
+        for split in self.given:
+            # Test rows are read once, but SGD reads the validation rows in every epoch.
+            streamed = self._needs.streamed or split == "test"
+            with raise_on_all_ranks(ranks):
+                loaded = self._given_storage.get(split)
+                if loaded is None or (isinstance(loaded, Stream) and not streamed):
+                    self._given_storage[split] = self.load_given(split, schema, streamed)
 
     def load(self, streamed: bool) -> Storage:
         """Read the rows for a fit, and learn their schema. A subclass must implement this.
@@ -242,6 +262,14 @@ class RowData(LightningDataModule):
 
     def load_for(self, schema: Schema) -> Storage:
         """Read the rows to score, by a fitted model's `schema`. A subclass must implement this."""
+        raise NotImplementedError
+
+    def load_given(self, split: SplitName, schema: Schema, streamed: bool) -> Storage:
+        """Read the table of a split in `given` for a fit, by the training rows' `schema`."""
+        raise NotImplementedError
+
+    def load_given_for(self, split: SplitName, schema: Schema) -> Storage:
+        """Read the table of a split in `given` to score it, by a fitted model's `schema`."""
         raise NotImplementedError
 
     def queries(self, schema: Schema, effects: Effects | None = None) -> Iterable[Query]:
@@ -259,15 +287,23 @@ class RowData(LightningDataModule):
 
     def identity(self, provenance: Provenance) -> Identity:
         """Return what a checkpoint keeps in order to recognise this data and its split later."""
-        return identity_of(self.source, self.split, provenance)
+        identity = identity_of(self.source, self.split, provenance)
+        if provenance.given:
+            identity["given"] = {
+                split: {"source": self.given[split], "checksum": table.checksum}
+                for split, table in provenance.given.items()
+            }
+        return identity
 
     def _batches_to_score(self, split: SplitName) -> Iterable[Batch]:
         schema = self._fitted_schema()
         ranks = ranks_of(self.trainer)
         with raise_on_all_ranks(ranks):
-            storage = self.load_for(schema)
+            is_given = split in self.given and not self.all_rows
+            storage = self.load_given_for(split, schema) if is_given else self.load_for(schema)
             self.notes = list(storage.provenance.notes)
-            span = self._choose_rows_to_score(storage, split)
+            choose = self._choose_given_rows if is_given else self._choose_rows_to_score
+            span = choose(storage, split)
         effects = self._fitted_effects()
         offsets = None
         if effects is not None:
@@ -277,6 +313,23 @@ class RowData(LightningDataModule):
             schema, ranks, subtract_effects=offsets, sparse_entries=storage.sparse_entries
         )
         return self._safe_from_hooks(storage.batches(span, collate))
+
+    def _choose_given_rows(self, storage: Storage, split: SplitName) -> range:
+        """Return the positions of all the rows of a given table, and describe them in `scored`.
+
+        It raises `InputError` if the fit had the same files, and they have changed since.
+        """
+        provenance = storage.provenance
+        trained_on = {} if self._model is None else self._model.trained_on
+        fitted = trained_on.get("given", {}).get(split, {})
+        is_same_path = bool(self.given[split]) and fitted.get("source") == self.given[split]
+        if is_same_path and fitted["checksum"] != provenance.checksum:
+            raise InputError(
+                f"{provenance.name} (--data.{split}_path) has changed since the fit. To score its "
+                "rows as they are, name it with --data.path."
+            )
+        self.scored = f"all {counted(provenance.rows, 'row')} of {provenance.name}"
+        return range(provenance.rows)
 
     def _choose_rows_to_score(self, storage: Storage, split: SplitName) -> range:
         """Return the positions in `storage` of the rows to score, and describe them in `scored`.
@@ -340,7 +393,7 @@ class RowData(LightningDataModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the loaded rows out of a pickle. A spawned rank or a copy loads them for itself."""
-        return {**vars(self), "_storage": None, "_dataset": None}
+        return {**vars(self), "_storage": None, "_given_storage": {}, "_dataset": None}
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,11 @@ from lit_linreg.engine.store.cache import Cache
 from lit_linreg.engine.store.storage import Storage, Stream
 from lit_linreg.engine.store.table_storage import StoragePolicy
 from lit_linreg.engine.tables.describe import describe_table, leakage_notes
+from lit_linreg.engine.tables.given_splits import (
+    check_given_files,
+    check_given_options,
+    naming_split,
+)
 from lit_linreg.engine.tables.groups import match_effects
 from lit_linreg.engine.tables.infer_types import Locale, NaValues
 from lit_linreg.engine.tables.learn_schema import check_against_schema, learn_schema
@@ -41,7 +46,7 @@ from lit_linreg.engine.tables.roles import (
     check_table_options,
 )
 from lit_linreg.engine.tables.scan import scan_table
-from lit_linreg.engine.tables.split import Order
+from lit_linreg.engine.tables.split import Order, Split, SplitName
 from lit_linreg.engine.tables.split_by import partition_table
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Mark, Schema
@@ -52,6 +57,10 @@ if TYPE_CHECKING:
 else:
     # Given those classes, LightningCLI would open the file and expect the config of one of them.
     Location = str
+
+# `Table` recognises this very object, to tell its default from a 0.2 that the caller has written.
+DEFAULT_TEST_FRACTION = float("0.2")
+_NO_SPLIT = Split(test_fraction=0, val_fraction=0, order="ordered", seed=0)
 
 
 class Table(RowData):
@@ -97,6 +106,9 @@ class Table(RowData):
         folds: The number of folds for cross-validation within the training rows, or 0 for none.
         absorb: Columns to absorb as fixed effects, with one intercept for each level. There may be
             millions of levels.
+        test_path: Test rows that are already set aside, in any form that `path` takes. Nothing is
+            learned from them. `test_fraction` is then 0.
+        val_path: Validation rows that are already set aside. `val_fraction` is then 0.
     """
 
     def __init__(
@@ -109,7 +121,7 @@ class Table(RowData):
         sample_weight: str | None = None,
         cluster: Names = None,
         missing: Missing = "drop",
-        test_fraction: float = 0.2,
+        test_fraction: float = DEFAULT_TEST_FRACTION,
         val_fraction: float = 0.0,
         split: Order = "random",
         seed: int = 0,
@@ -130,7 +142,11 @@ class Table(RowData):
         split_by: str | None = None,
         folds: int = 0,
         absorb: Names = None,
+        test_path: Location | None = None,
+        val_path: Location | None = None,
     ) -> None:
+        if test_path is not None and test_fraction is DEFAULT_TEST_FRACTION:
+            test_fraction = 0.0
         super().__init__(
             test_fraction=test_fraction,
             val_fraction=val_fraction,
@@ -142,6 +158,10 @@ class Table(RowData):
         self._cache_dir = Path(cache_dir or platformdirs.user_cache_dir("lit-linreg")).expanduser()
         self._memory_bytes = memory_mb * 1e6
         self._location = TableLocation(path, target, self._cache_dir)
+        self._given_locations = self._locate_given({"val": val_path, "test": test_path})
+        check_given_options(
+            self._location, self._given_locations, {"val": val_fraction, "test": test_fraction}
+        )
         self._spec = ColumnSpec(
             names={
                 Role.TARGET: None if self._has_target_files else target,
@@ -173,7 +193,8 @@ class Table(RowData):
         )
         self.path = self._location.table
         self.source = self._location.absolute
-        self.all_rows = target is None and formula is None
+        self.given = {name: each.absolute for name, each in self._given_locations.items()}
+        self.all_rows = target is None and formula is None and not self.given
         self.missing = missing
         self.day_first = day_first
         self.absorbs = self._spec.absorbs
@@ -185,15 +206,8 @@ class Table(RowData):
         `streamed` says that the model needs no shuffled batches, so the rows need not be stored.
         """
         check_fit_target(self._spec, has_target_files=self._has_target_files)
-        scan_ranks = self._scan_ranks(streamed)
-        policy = StoragePolicy(
-            split=self.split,
-            streamed=streamed,
-            ranks=ranks_of(self.trainer),
-            scan_ranks=scan_ranks,
-            memory_bytes=self._memory_bytes,
-            cache=self._cache() if scan_ranks.size == 1 else None,
-        )
+        policy = self._storage_policy(self._location, self.split, streamed)
+        check_given_files(self._location, self._given_locations)
         return policy.load(partial(self._read, policy))
 
     def _read(self, policy: StoragePolicy) -> Storage:
@@ -229,14 +243,35 @@ class Table(RowData):
         """Return the table's rows as a stream, for a fitted model with this schema to score."""
         if not self.all_rows:
             check_held_out_filter(self._spec, schema)
-        return self._read_for(schema, scored=True, ranks=self._scan_ranks(streamed=True))
+        ranks = self._scan_ranks(self._location, streamed=True)
+        return self._read_for(self._location, schema, scored=True, ranks=ranks)
+
+    def load_given(self, split: SplitName, schema: Schema, streamed: bool) -> Storage:
+        """Return the rows of `val_path` or `test_path` for a fit, kept as those of `path` are."""
+        location = self._given_locations[split]
+
+        def read() -> Storage:
+            stream = self._read_for(location, schema, scored=True, ranks=policy.scan_ranks)
+            return policy.keep(stream.table, stream.partition, schema, stream.provenance, None)
+
+        with naming_split(split):
+            policy = self._storage_policy(location, _NO_SPLIT, streamed, schema)
+            return policy.load(read)
+
+    def load_given_for(self, split: SplitName, schema: Schema) -> Storage:
+        """Return the rows of `val_path` or `test_path` as a stream, for a fitted model to score."""
+        check_held_out_filter(self._spec, schema)
+        location = self._given_locations[split]
+        with naming_split(split):
+            ranks = self._scan_ranks(location, streamed=True)
+            return self._read_for(location, schema, scored=True, ranks=ranks)
 
     def queries(self, schema: Schema, effects: Effects | None = None) -> Iterable[Query]:
         """Return every row as batches for a fitted model to predict, in the order of the input.
 
         `effects` are the model's absorbed effects, if it has any. This also sets `notes`.
         """
-        stream = self._read_for(schema, scored=False, ranks=Ranks())
+        stream = self._read_for(self._location, schema, scored=False, ranks=Ranks())
         self.notes = list(stream.provenance.notes)
         if self._spec.where not in (None, "", schema.where):
             message = "Every row is predicted, whatever --data.where says. Select the rows first."
@@ -250,15 +285,19 @@ class Table(RowData):
             self.notes += offsets.notes
         return table_queries(stream.table, schema, offsets, ranks)
 
-    def _read_for(self, schema: Schema, *, scored: bool, ranks: Ranks) -> Stream:
+    def _read_for(
+        self, location: TableLocation, schema: Schema, *, scored: bool, ranks: Ranks
+    ) -> Stream:
         """Take the steps of `_read` for a fitted model, whose schema is checked and not learned.
 
         `scored` is false for rows to predict, which need no targets. `ranks` are the processes that
-        divide the scan among them.
+        divide the scan among them. Only the table of `path` is split.
         """
+        is_given = location is not self._location
+        split = _NO_SPLIT if is_given else replace(self.split, folds=0)
         layout = layout_for_model(self._layout, schema, scored=scored)
         with raise_on_all_ranks(ranks), room_in(self._cache_dir):
-            source = self._location.open(layout, with_targets=scored)
+            source = location.open(layout, with_targets=scored)
             if scored and source.is_numpy and not self._has_target_files:
                 raise InputError(f"Name the .npy file of {self.path}'s targets with --data.target.")
             plan = plan_for_model(
@@ -267,19 +306,23 @@ class Table(RowData):
                 schema,
                 self._cache_dir,
                 scored=scored,
-                held_out=scored and not self.all_rows,
+                held_out=scored and not self.all_rows and not is_given,
                 keep=None if scored else self.keep,
             )
         table = scan_table(plan, ranks)
         with room_in(self._cache_dir):
-            partition = partition_table(table, replace(self.split, folds=0), self._cache_dir)
+            partition = partition_table(table, split, self._cache_dir)
         schema_notes = check_against_schema(table, schema)
         provenance = describe_table(table, partition, later_notes=schema_notes)
         return Stream.of(table, partition, schema, provenance, activity="Scoring")
 
-    def input_files(self) -> list[Path]:
-        """Return every file that the table is read from. A frame or a pipe has none."""
-        return [] if self._location.is_pipe else self._location.files()
+    def input_files(self, split: SplitName = "train") -> list[Path]:
+        """Return every file that a split's rows are read from. A frame or a pipe has none."""
+        if self.all_rows or split not in self.given:
+            return [] if self._location.is_pipe else self._location.files()
+        location = self._given_locations[split]
+        with naming_split(split):
+            return [] if location.is_pipe else location.files()
 
     def has_column(self, name: str) -> bool:
         """Return whether the table's header has a column with this name.
@@ -304,14 +347,38 @@ class Table(RowData):
         targets = [name for name in source.header.names if name.startswith("y")]
         return replace(self._spec, names={**self._spec.names, Role.TARGET: targets})
 
-    def _cache(self) -> Cache | None:
-        """Return the cache for these files under these options. A frame has none."""
-        if self._location.path is None:
-            return None
-        options = (self._spec, self._layout, self.split)
-        return Cache(self._cache_dir, self._location.path, self._location.files(), options)
+    def _locate_given(
+        self, paths: dict[SplitName, Location | None]
+    ) -> dict[SplitName, TableLocation]:
+        locations = {}
+        for split, path in paths.items():
+            if path is not None:
+                with naming_split(split):
+                    locations[split] = TableLocation(path, target=None, scratch=self._cache_dir)
+        return locations
 
-    def _scan_ranks(self, streamed: bool) -> Ranks:
+    def _storage_policy(
+        self, location: TableLocation, split: Split, streamed: bool, schema: Schema | None = None
+    ) -> StoragePolicy:
+        """Return how to keep a table's rows. A given table is encoded by the training `schema`."""
+        scan_ranks = self._scan_ranks(location, streamed)
+        return StoragePolicy(
+            split=split,
+            streamed=streamed,
+            ranks=ranks_of(self.trainer),
+            scan_ranks=scan_ranks,
+            memory_bytes=self._memory_bytes,
+            cache=self._cache(location, split, schema) if scan_ranks.size == 1 else None,
+        )
+
+    def _cache(self, location: TableLocation, split: Split, schema: Schema | None) -> Cache | None:
+        """Return the cache for a table's files under these options. A frame has none."""
+        if location.path is None:
+            return None
+        options = (self._spec, self._layout, split, None if schema is None else schema.to_dict())
+        return Cache(self._cache_dir, location.path, location.files(), options)
+
+    def _scan_ranks(self, location: TableLocation, streamed: bool) -> Ranks:
         """Return the ranks that share the scan: all of them, or this process alone.
 
         They share it only for large Parquet or .npy files that will be streamed, and only if every
@@ -321,10 +388,10 @@ class Table(RowData):
         alone = Ranks()
         if ranks.size == 1:
             return alone
-        if self._location.is_pipe:
+        if location.is_pipe:
             raise InputError("Only one process can read a pipe. Save the table to a file.")
         if not streamed:
             return alone
-        fingerprint = partial(self._location.fingerprint, self._memory_bytes)
+        fingerprint = partial(location.fingerprint, self._memory_bytes)
         fingerprints = set(collect_shares(ranks, fingerprint))
         return ranks if len(fingerprints) == 1 and None not in fingerprints else alone

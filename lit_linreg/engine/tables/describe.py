@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from lit_linreg.engine.array_types import Floats, Indices
 from lit_linreg.engine.tables.cells.suspects import id_notes
+from lit_linreg.engine.tables.given_splits import pooled_notes
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition
@@ -55,12 +56,13 @@ def leakage_notes(table: ScannedTable, partition: Partition) -> list[Note]:
     """Return a note for each way in which this partition of a table leaks.
 
     A split leaks if the training rows carry information about the held-out rows, which flatters the
-    scores. Two cases are detected: a random split that separates the rows of a cluster, and an
-    ordered split of a table that is sorted from the latest date to the earliest. Only the first
-    cluster column is checked, and not if it is absorbed.
+    scores. Three cases are detected: files that were already split and are read as one table, a
+    random split that separates the rows of a cluster, and an ordered split of a table that is
+    sorted from the latest date to the earliest. Only the first cluster column is checked, and not
+    if it is absorbed.
     """
     plan = table.plan
-    notes = []
+    notes = pooled_notes(mask.file for mask in table.masks.values() if mask.used)
     # An absorbed group has to be on both sides, so that it can be scored with its own effect.
     if plan.clusters and plan.clusters[0] not in plan.absorbed:
         name = plan.clusters[0].name

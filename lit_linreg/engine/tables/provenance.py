@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from lit_linreg.engine.tables.split import SplitName
 from lit_linreg.errors import Note
 
 
@@ -61,6 +62,8 @@ class Provenance:
         held_out: Under a split by group or time, a checksum of which rows are held out.
         recipe: For synthetic rows, a checksum of the generator's inputs. It identifies the rows in
             place of `checksum`, because different CPUs round them differently.
+        given: The provenance of the validation or test rows that have a table of their own. Their
+            notes and their counts of rows left out are included in the fields above.
     """
 
     name: str
@@ -73,6 +76,7 @@ class Provenance:
     masks: list[RowMask] = field(default_factory=list)
     held_out: str = ""
     recipe: str = ""
+    given: "dict[SplitName, Provenance]" = field(default_factory=dict)
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:
