@@ -65,6 +65,8 @@ _SERIOUS_CODES = frozenset(
         "rows_not_predicted",
         "slow_rank",
         "split_changed",
+        "splits_overlap",
+        "splits_pooled",
         "suspect_code",
         "target_named_missing",
         "target_not_classes",

@@ -136,6 +136,7 @@ fit
   --data.absorb NAMES       columns of fixed effects, with up to millions of levels
   --data.missing MODE       for missing numbers: drop (the default), mean or error
   --data.test_fraction F    the share of rows held out (0.2); --data.folds K cross-validates
+  --data.test_path PATH     test rows that are already set aside; also --data.val_path
   --data NAME               Boston or Synthetic, in place of a path
   --model.solver NAME       sgd (the default), or analytic alone
   --model.ridge ALPHA       a number, or auto; so is --model.lasso

@@ -93,6 +93,9 @@ def _data_defaults(command: str, given: Flags, saved: Flags) -> Flags:
         raise InputError(f"{opening} the table to use with --data.path.")
     if command != "fit" and "data.path" in given and is_npy(defaults.get("data.target")):
         del defaults["data.target"]  # That file holds the training rows' targets, not the new ones.
+    for split in ("test", "val"):
+        if data == "Table" and f"data.{split}_path" in given:
+            defaults[f"data.{split}_fraction"] = 0.0
     if command == "fit" and "data.formula" in given:
         defaults.pop("data.target", None)
     return {"data": f"lit_linreg.{data}"} | defaults

@@ -21,6 +21,7 @@ from lit_linreg.engine.report.folder import is_run_file
 from lit_linreg.engine.tables.readers.header import name_key, name_list
 from lit_linreg.engine.tables.readers.paths import find_files
 from lit_linreg.engine.tables.roles import OPTIONS_SETTLED_BY_FIT
+from lit_linreg.engine.tables.split import SplitName
 from lit_linreg.errors import InputError, Note
 from lit_linreg.training.overrides import overridden
 
@@ -29,6 +30,8 @@ _FIXED_GROUPS = ("model", "analytic")
 _FIXED_DATA_OPTIONS = (*OPTIONS_SETTLED_BY_FIT, "folds")
 # Each command's stage, as Lightning spells it in `val_dataloader` and `limit_val_batches`.
 _STAGES = {"validate": "val", "test": "test", "predict": "predict"}
+# The split whose table each command reads. Without --data.path, `predict` reads the training table.
+_SPLITS: dict[str, SplitName] = {"validate": "val", "test": "test", "predict": "train"}
 
 
 def load_trained_model(cli: RegressionCLI, output: Path | None) -> None:
@@ -47,8 +50,8 @@ def load_trained_model(cli: RegressionCLI, output: Path | None) -> None:
     if cli.given.get("data.missing", "mean") != "mean":
         model.forget_fills()
     if isinstance(cli.datamodule, Table):
-        cli.datamodule.all_rows = "data.path" in cli.given
-        _require_files(cli.datamodule)
+        cli.datamodule.all_rows = _names_table_to_score(cli)
+        _require_files(cli.datamodule, _SPLITS[cli.command])
     _require_dataloader(cli)
     if output is not None:
         _refuse_overwriting(output, cli)
@@ -81,6 +84,16 @@ def inference_trainer(
         yield trainer
 
 
+def _names_table_to_score(cli: RegressionCLI) -> bool:
+    """Return whether `--data.path` names the rows to use, and not the fit's training table.
+
+    It names the training table if the command's own `--data.test_path` or `--data.val_path` is
+    given beside it, as in a fit's config file.
+    """
+    flags = cli.typed if "data.path" in cli.typed else cli.given
+    return "data.path" in flags and f"data.{_SPLITS[cli.command]}_path" not in flags
+
+
 def _limit_flag(cli: RegressionCLI) -> str:
     return f"trainer.limit_{_STAGES[cli.command]}_batches"
 
@@ -88,10 +101,12 @@ def _limit_flag(cli: RegressionCLI) -> str:
 def _refuse_changed_fit_options(cli: RegressionCLI) -> None:
     """Refuse a flag that contradicts the fit. Repeating the fit's own value is allowed."""
     changed = [flag for flag in cli.typed if flag in OPTIMIZER_FLAGS]
+    unread_tables = {"data.test_path", "data.val_path"} - {f"data.{_SPLITS[cli.command]}_path"}
     for flag in cli.given:
         # A config file may hold options that the checkpoint did not store.
         is_comparable = flag in cli.saved or flag in cli.typed
-        if _is_fixed_by_fit(flag) and is_comparable and cli.flags.get(flag) != cli.saved.get(flag):
+        is_fixed = _is_fixed_by_fit(flag) or flag in unread_tables
+        if is_fixed and is_comparable and cli.flags.get(flag) != cli.saved.get(flag):
             changed.append(flag)
     if isinstance(cli.datamodule, Table) and _names_other_targets(cli):
         changed.append("data.target")
@@ -118,11 +133,11 @@ def _names_other_targets(cli: RegressionCLI) -> bool:
     ]
 
 
-def _require_files(table: Table) -> None:
+def _require_files(table: Table, split: SplitName) -> None:
     try:
-        table.input_files()
+        table.input_files(split)
     except InputError:
-        if table.all_rows:  # The user named this path, so the original message fits.
+        if table.all_rows or split in table.given:  # The original message names the right flag.
             raise
         raise InputError(
             f"The training data {table.path} is gone. Name the table to use with --data.path."
@@ -154,13 +169,16 @@ def _input_files(cli: RegressionCLI) -> list[Path]:
     if cli.checkpoint_path is not None:
         files.append(cli.checkpoint_path)
     if isinstance(cli.datamodule, Table):
-        return files + cli.datamodule.input_files()
+        return files + cli.datamodule.input_files(_SPLITS[cli.command])
     return files + _files_in_data_flags(cli.flags)
 
 
 def _training_files(cli: RegressionCLI) -> list[Path]:
     files = _files_in_data_flags(cli.saved)
-    patterns = [cli.model.trained_on.get("source")]
+    trained_on = cli.model.trained_on
+    patterns = [
+        table.get("source") for table in (trained_on, *trained_on.get("given", {}).values())
+    ]
     if is_npy(cli.saved.get("data.target")):
         patterns.append(cli.saved["data.target"])
     for pattern in filter(None, patterns):

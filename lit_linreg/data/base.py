@@ -322,13 +322,15 @@ class RowData(LightningDataModule):
         provenance = storage.provenance
         trained_on = {} if self._model is None else self._model.trained_on
         fitted = trained_on.get("given", {}).get(split, {})
-        is_same_path = bool(self.given[split]) and fitted.get("source") == self.given[split]
-        if is_same_path and fitted["checksum"] != provenance.checksum:
+        if fitted.get("checksum") == provenance.checksum:
+            self.scored = counted(provenance.rows, "held-out row")
+        elif self.given[split] and fitted.get("source") == self.given[split]:
             raise InputError(
                 f"{provenance.name} (--data.{split}_path) has changed since the fit. To score its "
                 "rows as they are, name it with --data.path."
             )
-        self.scored = f"all {counted(provenance.rows, 'row')} of {provenance.name}"
+        else:
+            self.scored = f"all {counted(provenance.rows, 'row')}"
         return range(provenance.rows)
 
     def _choose_rows_to_score(self, storage: Storage, split: SplitName) -> range:

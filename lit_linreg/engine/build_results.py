@@ -110,6 +110,7 @@ def build_results(
     traces = make_traces(
         problem, schema, scores.samples, analytic.fit, training, diagnostics.influence_table
     )
+    given_names = {split: table.name for split, table in data.provenance.given.items()}
     results = Results(
         data=data.provenance.name,
         solver="analytic" if training is None else "sgd",
@@ -138,6 +139,8 @@ def build_results(
         cv=cv,
         absorbed=dict(zip(schema.absorbed, absorbed_levels, strict=True)),
         understated=_coefficient_names(schema.terms, torch.tensor(inference.understated)),
+        val_data=given_names.get("val"),
+        test_data=given_names.get("test"),
     )
     return results, inference.uncertainty
 

@@ -74,7 +74,9 @@ def absolute_if_path(name: str, value: Any) -> Any:
 
     A stored option then means the same from any working folder.
     """
-    is_path = name in ("path", "cache_dir") or (name == "target" and is_npy(value))
+    is_path = name in ("path", "test_path", "val_path", "cache_dir") or (
+        name == "target" and is_npy(value)
+    )
     if is_path and value and value != "-":
         return str(Path(value).expanduser().absolute())
     return value

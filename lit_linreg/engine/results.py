@@ -74,6 +74,8 @@ class Results:
         absorbed: For each absorbed column, its number of levels in the training rows.
         understated: The terms, and perhaps the bias, whose robust standard errors may be far too
             small. A note says why.
+        val_data: The name of the table of `--data.val_path`, or None without that option.
+        test_data: The same for `--data.test_path`.
     """
 
     data: str
@@ -104,6 +106,8 @@ class Results:
     cv: CrossValidation | None = None
     absorbed: dict[str, int] = field(default_factory=dict)
     understated: list[str] = field(default_factory=list)
+    val_data: str | None = None
+    test_data: str | None = None
 
     @property
     def has_classes(self) -> bool:

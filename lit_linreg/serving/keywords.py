@@ -47,7 +47,9 @@ _ONLY_FOR_FITS = {
     "split_by",
     "target",
     "test_fraction",
+    "test_path",
     "val_fraction",
+    "val_path",
     "where",
 }
 

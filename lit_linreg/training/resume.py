@@ -79,6 +79,18 @@ def _check_same_problem(model: LinearRegression, checkpoint: Checkpoint) -> None
             f"{model.trained_on['name']}, or a --data option that selects or splits them. Start a "
             "new run."
         )
+    for split in ("val", "test"):
+        if _given_checksum(trained_on, split) != _given_checksum(model.trained_on, split):
+            raise InputError(
+                f"The data has changed since the checkpoint: the rows of --data.{split}_path. "
+                "Start a new run."
+            )
+
+
+def _given_checksum(trained_on: dict[str, Any], split: str) -> str | None:
+    """Return the checksum of a held-out split's own table, or None if it has no such table."""
+    checksum: str | None = trained_on.get("given", {}).get(split, {}).get("checksum")
+    return checksum
 
 
 def _apply_optimizer_changes(

@@ -103,6 +103,10 @@ def data_section(results: Results) -> Section:
     rows = ", ".join(f"{count:,} {split}" for split, count in results.rows.items() if count)
     terms = counted(len(results.terms), "term")
     lines = [f"{results.data}: {listing(results.targets)} from {terms}. Rows: {rows}."]
+    if results.val_data is not None:
+        lines.append(f"Validation rows: {results.val_data}.")
+    if results.test_data is not None:
+        lines.append(f"Test rows: {results.test_data}.")
     if results.formula is not None:
         lines.append(f"Formula: {results.formula}")
     if results.where is not None:
