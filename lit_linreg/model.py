@@ -32,6 +32,7 @@ from torch.optim import Optimizer
 
 from lit_linreg.data.batch_hooks import eval_mode
 from lit_linreg.data.user_loader import as_batch
+from lit_linreg.engine.linalg.offload import offloading
 from lit_linreg.engine.linalg.products import centred_linear
 from lit_linreg.engine.linalg.rows import Unseen
 from lit_linreg.engine.results import Results
@@ -196,9 +197,10 @@ class LinearRegression(LightningModule, FittedWeights):
         overrides = find_overrides(self, base=LinearRegression)
         check_overrides(self, self.options, overrides)
         data = load_dataset(self.trainer, self.options)
-        problem = problem_for(data, self.options)
-        layer = prepare_layer(self, data, problem)  # This calls `build`.
-        self._run = Run(self, data, problem, layer, overrides)
+        with offloading(data.train.ranks):  # Large matrices are factored on the GPU, if any.
+            problem = problem_for(data, self.options)
+            layer = prepare_layer(self, data, problem)  # This calls `build`.
+            self._run = Run(self, data, problem, layer, overrides)
         self.schema = data.schema
         self.trained_on = self._run.trained_on
         self.record = self._run.record

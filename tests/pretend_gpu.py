@@ -2,15 +2,16 @@
 
 Every tensor really is on the CPU, and a tag on its storage says where it pretends to be. An
 operation then raises where CUDA would: on mixed devices, on `.numpy()`, on a CPU tensor in a
-collective, and on a wait for the device under `set_sync_debug_mode("error")`. It can show nothing
-of kernels, streams, memory, speed or NCCL.
+collective, and on a wait for the device under `set_sync_debug_mode("error")`. It also refuses an
+SVD by CUDA's less accurate methods. It can show nothing of kernels, streams, memory, speed or NCCL.
 
 `python -m tests.pretend_gpu fit ...` is the command line on two such devices.
 """
 
 import warnings
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -45,8 +46,30 @@ SYNCHRONIZING_OPERATIONS = {
 CONCATENATIONS = {"cat", "stack", "column_stack"}
 CONSTRUCTORS_FROM_DATA = {"as_tensor", "asarray", "tensor"}
 COLLECTIVES = {"all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "reduce"}
+SVDS = {"linalg_svd", "linalg_svdvals"}
+# These operations take cubic time when all their matrices are large.
+MATRIX_ALGEBRA = SVDS | {
+    "linalg_cholesky",
+    "linalg_cholesky_ex",
+    "linalg_eigh",
+    "linalg_eigvalsh",
+    "linalg_qr",
+    "linalg_solve_triangular",
+    "cholesky_solve",
+    "matmul",
+    "mm",
+    "addmm_",
+}
 # Inside this context manager, torch behaves normally again.
 real_torch = torch._C.DisableTorchFunction
+
+
+class Algebra(NamedTuple):
+    """One call of an operation in `MATRIX_ALGEBRA`, with the shortest side of its matrices."""
+
+    name: str
+    side: int
+    on_gpu: bool
 
 
 @dataclass
@@ -55,12 +78,15 @@ class Machine:
 
     `current` is the index of the current device, and `waits_raise` is whether a synchronisation is
     an error. `operations` counts the operations on a GPU, so that a test can tell that one was
-    used.
+    used. `algebra` lists the decompositions and products on any device, and `uploads` the shapes of
+    the tensors that were moved to a GPU.
     """
 
     current: int = 0
     waits_raise: bool = False
     operations: int = 0
+    algebra: list[Algebra] = field(default_factory=list)
+    uploads: list[tuple[int, ...]] = field(default_factory=list)
 
     def resolve(self, device):
         """Return `device` as a `torch.device`, with the current index if it is a bare "cuda"."""
@@ -157,6 +183,8 @@ class PretendCudaMode(TorchFunctionMode):
                 target = device_of(args[0])
         target = device_of(tensor) if target is None else self.machine.resolve(target)
         travels = target != device_of(tensor)
+        if travels and target.type == "cuda":
+            self.machine.uploads.append(tuple(tensor.shape))
         if travels and not non_blocking:
             self.machine.wait()
         return tag_device(
@@ -182,8 +210,13 @@ class PretendCudaMode(TorchFunctionMode):
     def compute(self, function, name, args, kwargs):
         tensors = tensors_in((args, kwargs))
         device = next((each for each in map(device_of, tensors) if each.type == "cuda"), None)
+        if name in MATRIX_ALGEBRA:
+            side = min(min(each.shape[-2:]) if each.ndim > 1 else 1 for each in tensors)
+            self.machine.algebra.append(Algebra(name, side, on_gpu=device is not None))
         if device is None:
             return function(*args, **kwargs)
+        if name in SVDS and kwargs.pop("driver", None) != "gesvd":
+            raise RuntimeError(f"{name}: CUDA's SVD may lose digits unless its driver is gesvd")
         self.machine.operations += 1
         if name in ("numpy", "__array__") and not kwargs.get("force"):
             raise TypeError(f"can't convert {device} device type tensor to numpy")

@@ -13,6 +13,7 @@ from lit_linreg.engine.linalg.column_moments import ColumnMoments, measure_colum
 from lit_linreg.engine.linalg.conversion import Values
 from lit_linreg.engine.linalg.folds import DEFAULT_FOLDS, FoldMoments
 from lit_linreg.engine.linalg.moments import UnusableRowsError, check_no_underflow, measure_moments
+from lit_linreg.engine.linalg.offload import offloading
 from lit_linreg.engine.linalg.sparse import entries_of, is_sparse
 from lit_linreg.engine.solvers.build import build_problem, build_wide_problem
 from lit_linreg.engine.solvers.losses import LossName
@@ -133,9 +134,11 @@ class SolvedArrays:
 
 def solve_arrays(data: Matrices, objective: Objective) -> SolvedArrays:
     """Minimise the objective on all rows of `data`. Both `solve` and `LitRegressor` call this."""
-    problem = problem_of(data, objective)
-    analytic = solve_reference(problem, data.rows(), counts_digits=False)
-    notes = python_notes(problem_notes(problem, analytic, data.schema))
+    rows = data.rows()
+    with offloading(rows.ranks):
+        problem = problem_of(data, objective)
+        analytic = solve_reference(problem, rows, counts_digits=False)
+        notes = python_notes(problem_notes(problem, analytic, data.schema))
     return SolvedArrays(problem=problem, analytic=analytic, notes=notes)
 
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from lit_linreg.data.base import RowData
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.data.user_loader import as_batch
+from lit_linreg.engine.linalg.offload import offloading
 from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.solvers.losses import HuberLoss, Loss, QuantileLoss, SquaredLoss
 from lit_linreg.engine.solvers.problem import Fit, Problem
@@ -131,7 +132,8 @@ class Run:
 
     def initial_lr(self) -> float:
         """Return the learning rate with which to create our optimizer."""
-        return self.descent.lr(epoch=0) if self.uses_sgd else 0.0
+        with offloading(self.data.train.ranks):
+            return self.descent.lr(epoch=0) if self.uses_sgd else 0.0
 
     def start(self, options: Options) -> None:
         """Begin the fit, with the model's current `options`, which a Tuner may have changed.
@@ -282,7 +284,8 @@ class Run:
 
     def _take_snapshot(self, after_full_epoch: bool = False) -> None:
         """Call `Descent.take_snapshot`, and copy SGD's state and convergence into the record."""
-        self.descent.take_snapshot(self.record.epochs, after_full_epoch=after_full_epoch)
+        with offloading(self.data.train.ranks):
+            self.descent.take_snapshot(self.record.epochs, after_full_epoch=after_full_epoch)
         self.record.descent_state = self.descent.state_dict()
         is_our_objective = self.descent.overrides.objective is None
         self.record.unconverged = is_our_objective and not self.descent.converged

@@ -8,6 +8,7 @@ from lightning import LightningModule, Trainer
 from torch import Tensor
 
 from lit_linreg.data.batch_hooks import eval_mode
+from lit_linreg.engine.linalg.offload import offloading
 from lit_linreg.engine.linalg.ranks import raise_on_all_ranks
 from lit_linreg.engine.solvers.problem import Fit
 from lit_linreg.engine.stats.convergence import HistoryEntry, Training
@@ -43,7 +44,8 @@ class UserModuleRun:
         self.data = load_dataset(trainer, Options())
         skip_absent_validation(trainer)
         self._reader = AffineReader(module, self.data)
-        self.problem = problem_for(self.data, Options(bias=self._reader.has_bias()))
+        with offloading(self.data.train.ranks):
+            self.problem = problem_for(self.data, Options(bias=self._reader.has_bias()))
         self._reader.read()  # This refuses a module that is not affine before it is trained.
 
     def current_fit(self) -> Fit:

@@ -14,7 +14,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from lit_linreg.engine.linalg.decompositions import inverse, norms
+from lit_linreg.engine.linalg.decompositions import matmul, norms, svd
 from lit_linreg.engine.linalg.rows import zeros
 from lit_linreg.engine.solvers.problem import Fit, Problem
 from lit_linreg.engine.solvers.wide.problem import WideProblem
@@ -61,15 +61,15 @@ def make_coordinates(problem: Problem, method: ScalingMethod) -> Coordinates:
 
     # If X'X plus the ridge is R'R, then the inverse of R whitens the objective.
     least_ridge = float(problem.ridge.min())
-    upper, _ = problem.reduced(least_ridge)
+    upper_inverse = problem.reduced(least_ridge).upper_inverse
     matrix = zeros(len(kept), len(kept))
-    matrix[kept[:, None] & kept] = (inverse(upper) * total_weight**0.5).flatten()
+    matrix[kept[:, None] & kept] = (upper_inverse * total_weight**0.5).flatten()
     if (problem.ridge > least_ridge).any():
         # The targets differ in their ridge, but must share one matrix. Along the principal axes of
         # the penalty, each target's extra ridge is diagonal, so its gain can make up for it.
-        _, singular_values, axes = torch.linalg.svd(problem.penalty[:, None] * matrix)
+        _, singular_values, axes = svd(problem.penalty[:, None] * matrix)
         extra_ridge = (problem.ridge[:, None] - least_ridge) / total_weight
-        matrix = matrix @ axes.T
+        matrix = matmul(matrix, axes.T)
         gain = (1 + extra_ridge * singular_values.square()).rsqrt()
     return Coordinates(centre=problem.centre, offset=problem.y_centre, gain=gain, matrix=matrix)
 

@@ -7,5 +7,6 @@ finds redundant terms. Nothing here uses Lightning, pandas or files.
 
 Shapes are written with n rows, p terms (the columns of x), k targets, and r terms that are not
 aliased (not linear combinations of earlier terms). A pass runs on the device that holds the rows.
-Its small results are float64 tensors on the CPU.
+Its small results are float64 tensors on the CPU, and `offload.py` lends them that device for any
+large decomposition.
 """

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.decompositions import back_solve, inverse, norms, qr_r
+from lit_linreg.engine.linalg.offload import offloaded
 from lit_linreg.engine.linalg.rows import zeros
 
 # The relative error allowed for in the data. It covers numbers saved with 15 digits, as
@@ -25,6 +26,7 @@ HARMLESS = 1e-6
 PANEL_COLUMNS = 64
 
 
+@offloaded
 def independent_terms(factor: Tensor, magnitude: Tensor, factor_error: float) -> Tensor:
     """Return a mask (p,) of the columns of `factor` that are not combinations of earlier ones.
 
@@ -40,8 +42,8 @@ def independent_terms(factor: Tensor, magnitude: Tensor, factor_error: float) ->
     """
     height, width = factor.shape
     # Throughout, factor[:, kept] = basis @ upper, and the columns of the basis are orthonormal.
-    basis = zeros(height, height)
-    upper = zeros(height, height)
+    basis = factor.new_zeros(height, height)
+    upper = factor.new_zeros(height, height)
     kept: list[int] = []
     lengths = norms(factor)
     errors = _column_errors(factor, magnitude, factor_error)

@@ -1,10 +1,16 @@
-"""Matrix decompositions: QR, solving with its upper triangular factor R, and a careful SVD."""
+"""Dense matrix algebra: QR, Cholesky, triangular solves, products, eigenvalues and a careful SVD.
+
+Use these functions in place of `torch.linalg` wherever a matrix can be as large as (terms, terms).
+Those that are marked `@offloaded` then run on the fit's GPU, as `offload.py` explains.
+"""
 
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from lit_linreg.engine.linalg.offload import offloaded
 
 # A singular value is taken for rounding error below this share of the largest one.
 NEGLIGIBLE = 1e-12
@@ -14,27 +20,108 @@ WELL_RESOLVED = 1e-9
 SIMILAR_LENGTHS = 1e6
 
 
+@offloaded
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Return left @ right."""
+    return left @ right
+
+
+@offloaded
+def times_own_transpose(matrix: Tensor) -> Tensor:
+    """Return matrix @ matrix.T. On a CPU, NumPy computes only half of that symmetric product."""
+    if not matrix.is_cpu:
+        return matrix @ matrix.T
+    array = matrix.numpy()
+    return torch.from_numpy(array @ array.T)
+
+
+@offloaded
+def qr(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Return Q with orthonormal columns and the upper triangular R, where matrix = Q R."""
+    basis, factor = torch.linalg.qr(matrix)
+    return basis, factor
+
+
+@offloaded
 def qr_r(matrix: Tensor) -> Tensor:
     """Return the factor R of the QR decomposition, made unique by a non-negative diagonal."""
     factor: Tensor = torch.linalg.qr(matrix, mode="r").R
     return torch.where(factor.diagonal()[:, None] < 0, -factor, factor)
 
 
+@offloaded
+def cholesky(matrix: Tensor, upper: bool = False) -> Tensor:
+    """Return the lower or `upper` Cholesky factor of a positive definite matrix, or of a batch."""
+    factor: Tensor = torch.linalg.cholesky(matrix, upper=upper)
+    return factor
+
+
+@offloaded
+def try_cholesky(matrix: Tensor, upper: bool = False) -> tuple[Tensor, Tensor]:
+    """Return what `cholesky` does, and whether it failed because `matrix` is not definite."""
+    factor, status = torch.linalg.cholesky_ex(matrix, upper=upper)
+    # CUDA may report success for a factor that holds NaN.
+    return factor, (status != 0) | factor.diagonal().isnan().any()
+
+
+@offloaded
+def cholesky_solve(lower: Tensor, right: Tensor) -> Tensor:
+    """Solve L L' x = right, where L is the Cholesky factor `lower`."""
+    return torch.cholesky_solve(right, lower)
+
+
+@offloaded
 def back_solve(factor: Tensor, right: Tensor) -> Tensor:
     """Solve R x = right by back substitution, where R is the upper triangular `factor`."""
     solved: Tensor = torch.linalg.solve_triangular(factor, right, upper=True)
     return solved
 
 
+@offloaded
 def forward_solve(factor: Tensor, right: Tensor) -> Tensor:
     """Solve R' x = right by forward substitution, where R is the upper triangular `factor`."""
     solved: Tensor = torch.linalg.solve_triangular(factor.T, right, upper=False)
     return solved
 
 
+@offloaded
 def inverse(factor: Tensor) -> Tensor:
-    """Return the inverse of an upper triangular matrix."""
-    return back_solve(factor, torch.eye(len(factor), dtype=factor.dtype))
+    """Return the inverse of an upper triangular matrix, or of each one in a batch."""
+    identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
+    return back_solve(factor, identity)
+
+
+@offloaded
+def eigh(symmetric: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rising eigenvalues of a symmetric matrix, and its eigenvectors as columns."""
+    values, vectors = torch.linalg.eigh(symmetric)
+    return values, vectors
+
+
+@offloaded
+def eigvalsh(symmetric: Tensor) -> Tensor:
+    """Return the rising eigenvalues of a symmetric matrix."""
+    values: Tensor = torch.linalg.eigvalsh(symmetric)
+    return values
+
+
+@offloaded
+def svd(matrix: Tensor, full_matrices: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """Return U, s and V' with matrix = U diag(s) V'. With `full_matrices`, U and V are square."""
+    left, values, right = torch.linalg.svd(matrix, full_matrices, driver=_svd_driver(matrix))
+    return left, values, right
+
+
+@offloaded
+def svdvals(matrix: Tensor) -> Tensor:
+    """Return the falling singular values of a matrix."""
+    values: Tensor = torch.linalg.svdvals(matrix, driver=_svd_driver(matrix))
+    return values
+
+
+def _svd_driver(matrix: Tensor) -> str | None:
+    """Return CUDA's QR-based method, as its default is less accurate. A CPU offers no choice."""
+    return "gesvd" if matrix.is_cuda else None
 
 
 def norms(matrix: Tensor) -> Tensor:
@@ -90,7 +177,7 @@ def compact_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     lengths = norms(matrix)
     nonzero = lengths > 0
     if differ_widely(lengths):
-        scaled_values = torch.linalg.svdvals(matrix[:, nonzero] / lengths[nonzero])
+        scaled_values = svdvals(matrix[:, nonzero] / lengths[nonzero])
         rank = int((scaled_values > NEGLIGIBLE * scaled_values[0]).sum())
         if values[rank - 1] < WELL_RESOLVED * values[0]:
             left, values, right = _jacobi_svd(matrix)
@@ -110,15 +197,15 @@ def differ_widely(lengths: Tensor) -> bool:
 
 
 def _usual_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return U, s and V' by divide and conquer.
+    """Return U, s and V', which a CPU finds by divide and conquer.
 
     That method now and then fails to converge among many equal singular values, which dummies have.
     The transpose has the same decomposition, and reaches it by other steps.
     """
     try:
-        left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+        left, values, right = svd(matrix)
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
-        right, values, left = torch.linalg.svd(matrix.T, full_matrices=False)
+        right, values, left = svd(matrix.T)
         return left.T, values, right.T
     return left, values, right
 

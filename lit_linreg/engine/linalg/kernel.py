@@ -19,9 +19,13 @@ from torch import Tensor
 from lit_linreg.engine.linalg.decompositions import (
     NEGLIGIBLE,
     back_solve,
+    cholesky,
     differ_widely,
+    eigh,
     forward_solve,
+    matmul,
     norms,
+    times_own_transpose,
 )
 from lit_linreg.engine.linalg.rows import EPSILON, Batch, Rows
 
@@ -33,7 +37,7 @@ RESOLVED_EIGENVALUE = 1e-9
 
 @dataclass(frozen=True)
 class Kernel:
-    """A matrix `x` (n, p) and the products of its rows. All work is done on the device of `x`."""
+    """A matrix `x` (n, p) and the products of its rows. Results are on the device of `x`."""
 
     x: Tensor
 
@@ -49,7 +53,7 @@ class Kernel:
             return None
         shifted = self.matrix.clone()
         shifted.diagonal().add_(alpha)
-        upper = torch.linalg.cholesky(shifted, upper=True)
+        upper = cholesky(shifted, upper=True)
         return KernelRidge(x=self.x, alpha=alpha, upper=upper, loss=loss)
 
     def left_svd(self) -> tuple[Tensor, Tensor] | None:
@@ -58,10 +62,10 @@ class Kernel:
         Those are the squares of s, so rounding hides the small ones. Return None unless every
         hidden one is negligible, as it is where a row is repeated.
         """
-        eigenvalues, vectors = torch.linalg.eigh(self.matrix)
+        eigenvalues, vectors = eigh(self.matrix)
         is_resolved = eigenvalues > RESOLVED_EIGENVALUE * eigenvalues[-1]
         if not is_resolved.all():
-            hidden = torch.linalg.matrix_norm(vectors[:, ~is_resolved].T @ self.x)
+            hidden = torch.linalg.matrix_norm(matmul(vectors[:, ~is_resolved].T, self.x))
             if not hidden < NEGLIGIBLE * eigenvalues[-1].sqrt() or differ_widely(norms(self.x)):
                 return None
         return vectors[:, is_resolved].flip(1), eigenvalues[is_resolved].flip(0).sqrt()
@@ -140,11 +144,3 @@ def gather_columns(blocks: list[Batch], rows: Rows) -> tuple[Tensor, Tensor]:
         start += len(place)
     gathered = rows.ranks.sum_on_device(gathered)
     return gathered[:, :-1], gathered[:, -1].contiguous()
-
-
-def times_own_transpose(matrix: Tensor) -> Tensor:
-    """Return matrix @ matrix.T. On a CPU, NumPy computes only half of that symmetric product."""
-    if not matrix.is_cpu:
-        return matrix @ matrix.T
-    array = matrix.numpy()
-    return torch.from_numpy(array @ array.T)

@@ -20,9 +20,18 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.decompositions import condition_number, forward_solve, norms, qr_r
+from lit_linreg.engine.linalg.decompositions import (
+    condition_number,
+    eigh,
+    forward_solve,
+    norms,
+    qr_r,
+    times_own_transpose,
+    try_cholesky,
+)
 from lit_linreg.engine.linalg.gram import ShiftedGram, augmented, rough_mean, shifted_gram
-from lit_linreg.engine.linalg.kernel import gather_columns, times_own_transpose
+from lit_linreg.engine.linalg.kernel import gather_columns
+from lit_linreg.engine.linalg.offload import offloading
 from lit_linreg.engine.linalg.products import largest_entries
 from lit_linreg.engine.linalg.rows import EPSILON, Batch, Rows, zeros
 from lit_linreg.errors import InputError, listing
@@ -157,8 +166,9 @@ def measure_moments(rows: Rows, gram: ShiftedGram | None = None) -> Moments:
     total_weight = float(gram.matrix[-1, -1])
     mean = gram.shift + gram.matrix[-1, :-1] / total_weight
     means = _means_only(rows=gram.rows, total_weight=total_weight, mean=mean, terms=rows.terms)
-    by_gram = None if means.small else _by_cholesky(means, gram.matrix)
-    return by_gram or _by_qr(means, rows)
+    with offloading(rows.ranks):
+        by_gram = None if means.small else _by_cholesky(means, gram.matrix)
+        return by_gram or _by_qr(means, rows)
 
 
 def check_no_underflow(
@@ -324,9 +334,9 @@ def _semidefinite_factor(gram: Tensor) -> Tensor:
     scale = torch.where(lengths > 0, lengths, 1)
     scaled = gram / scale.outer(scale)
     scaled.diagonal().fill_(1)
-    upper, failed = torch.linalg.cholesky_ex(scaled, upper=True)
+    upper, failed = try_cholesky(scaled, upper=True)
     if failed:
-        values, vectors = torch.linalg.eigh(scaled)
+        values, vectors = eigh(scaled)
         upper = qr_r(values.clamp(min=0).sqrt()[:, None] * vectors.T)
     factor: Tensor = upper * lengths
     return factor
@@ -368,7 +378,7 @@ def _by_cholesky(means: Moments, gram: Tensor) -> Moments | None:
     # A constant term would make the matrix singular, so it becomes a row of the identity for now.
     centred *= varies * varies[:, None]
     centred.diagonal()[:p][~varies[:p]] = 1
-    factor, failed = torch.linalg.cholesky_ex(centred[:p, :p], upper=True)
+    factor, failed = try_cholesky(centred[:p, :p], upper=True)
     if failed or not len(cancellations):
         return None
     condition = condition_number(factor)

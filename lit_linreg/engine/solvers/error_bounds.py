@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.decompositions import inverse, norms
+from lit_linreg.engine.linalg.decompositions import matmul, norms
 from lit_linreg.engine.linalg.rows import EPSILON
-from lit_linreg.engine.solvers.problem import Problem
+from lit_linreg.engine.solvers.problem import Problem, TriangularForm
 
 # Storing a column in float64 may change it by this share of its length.
 DATA_ERROR = 2 * EPSILON
@@ -84,15 +84,15 @@ class Sensitivity:
     lengths: Tensor
 
     @classmethod
-    def from_factor(cls, centre: Tensor, upper: Tensor) -> "Sensitivity":
-        """Return it for the kept terms' `centre` (r,), and the triangular R (r, r) with R'R = G."""
-        upper_inverse = inverse(upper)
+    def from_factor(cls, centre: Tensor, form: TriangularForm) -> "Sensitivity":
+        """Return it for the kept terms' `centre` (r,), and the `form` whose R has R'R = G."""
+        upper_inverse = form.upper_inverse
         # This matrix (1 + r, r) turns a change in R w into the change in the bias and the weights.
         response = torch.cat([-centre[None] @ upper_inverse, upper_inverse])
         return cls(
-            gram_inverse=response @ upper_inverse.T,
+            gram_inverse=matmul(response, upper_inverse.T),
             by_centred_y=norms(response.T),
-            lengths=norms(upper),
+            lengths=norms(form.upper),
         )
 
     @classmethod

@@ -20,7 +20,7 @@ from lit_linreg.engine.solvers.error_bounds import (
     rounding_errors,
     term_digits,
 )
-from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
+from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution, TriangularForm
 from lit_linreg.engine.solvers.refinement import refine
 
 # Up to this condition number, going through the Gram matrix leaves 12 digits without refinement.
@@ -77,7 +77,7 @@ def least_squares(problem: Problem, rows: Rows, counts_digits: bool = True) -> R
     )
     if needs_refinement:
         assert isinstance(system, _TriangularSystem)  # The kernel form needs a penalty.
-        fit = refine(problem, rows, upper=system.upper, fit=fit, amplification=condition**2)
+        fit = refine(problem, rows, upper=system.form.upper, fit=fit, amplification=condition**2)
         method += "+refinement"
 
     coefficients = _coefficients(fit, problem.kept)
@@ -141,7 +141,7 @@ class _SolvedSystem(ABC):
 class _TriangularSystem(_SolvedSystem):
     """A solution of R w = z by back substitution."""
 
-    upper: Tensor  # (r, r)
+    form: TriangularForm
 
     @property
     def method(self) -> str:
@@ -150,11 +150,11 @@ class _TriangularSystem(_SolvedSystem):
     def condition_number(self) -> float:
         problem = self.problem
         if problem.moments.gram_condition is None or problem.penalised or not problem.bias:
-            return condition_number(self.upper)
+            return condition_number(self.form.upper)
         return problem.moments.gram_condition
 
     def sensitivity(self) -> Sensitivity:
-        return Sensitivity.from_factor(self.problem.centre[self.problem.kept], self.upper)
+        return Sensitivity.from_factor(self.problem.centre[self.problem.kept], self.form)
 
 
 @dataclass(frozen=True)
@@ -195,9 +195,9 @@ def _solve_system(problem: Problem, alpha: float) -> _SolvedSystem:
     if ridge is not None:
         weight = ridge.weights(problem.projected[:, targets].T) / problem.penalty
         return _KernelSystem(problem=problem, targets=targets, weight=weight, ridge=ridge)
-    upper, right = problem.reduced(alpha)
-    weight = back_solve(upper, right[:, targets]).T
-    return _TriangularSystem(problem=problem, targets=targets, weight=weight, upper=upper)
+    form = problem.reduced(alpha)
+    weight = back_solve(form.upper, form.right[:, targets]).T
+    return _TriangularSystem(problem=problem, targets=targets, weight=weight, form=form)
 
 
 def _coefficients(fit: Fit, kept: Tensor) -> Tensor:

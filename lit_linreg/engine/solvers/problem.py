@@ -96,6 +96,24 @@ class PenaltyPath:
 
 
 @dataclass(frozen=True)
+class TriangularForm:
+    """Least squares on the kept terms, under one strength of ridge, as the system R w = z.
+
+    Attributes:
+        upper: The upper triangular R, shaped (r, r).
+        right: The right-hand side z, shaped (r, k).
+    """
+
+    upper: Tensor
+    right: Tensor
+
+    @cached_property
+    def upper_inverse(self) -> Tensor:
+        """The inverse (r, r) of `upper`."""
+        return inverse(self.upper)
+
+
+@dataclass(frozen=True)
 class Problem:
     """An `Objective` applied to the training rows, with every choice made and nothing yet solved.
 
@@ -206,24 +224,31 @@ class Problem:
     @cached_property
     def upper(self) -> Tensor:
         """The upper triangular R (r, r) with R'R = X'X over the kept terms, without any penalty."""
-        upper, _ = self.reduced(ridge=0)
-        return upper
+        return self.reduced(ridge=0).upper
 
     @cached_property
     def upper_inverse(self) -> Tensor:
         """The inverse (r, r) of `upper`."""
-        return inverse(self.upper)
+        return self.reduced(ridge=0).upper_inverse
 
-    def reduced(self, ridge: float) -> tuple[Tensor, Tensor]:
-        """Reduce least squares with the given ridge strength to the triangular system R w = z.
+    def reduced(self, ridge: float) -> TriangularForm:
+        """Reduce least squares with the given ridge strength to a triangular system.
 
-        Return the upper triangular R (r, r) and the right-hand side z (r, k), on the kept terms.
+        The system for the problem's least ridge is kept, because the solver, the whitening and the
+        standard errors all need it and its inverse.
         """
+        return self._at_least_ridge if ridge == float(self.ridge.min()) else self._reduce(ridge)
+
+    @cached_property
+    def _at_least_ridge(self) -> TriangularForm:
+        return self._reduce(float(self.ridge.min()))
+
+    def _reduce(self, ridge: float) -> TriangularForm:
         factor = self.factor[:, self.kept]
         rank = factor.shape[1]
         is_triangular = not factor.tril(-1).any()
         if is_triangular and not ridge:
-            return factor[:rank], self.projected[:rank]
+            return TriangularForm(upper=factor[:rank], right=self.projected[:rank])
         system = torch.cat([factor, self.projected], dim=1)
         if ridge:
             # Ridge is least squares with one more row for each term, whose target is zero.
@@ -234,7 +259,7 @@ class Problem:
             blocks = [penalty_rows, system] if penalty_dominates else [system, penalty_rows]
             system = torch.cat(blocks)
         upper = qr_r(system)
-        return upper[:rank, :rank], upper[:rank, rank:]
+        return TriangularForm(upper=upper[:rank, :rank], right=upper[:rank, rank:])
 
     def objective(self, fit: Fit) -> Tensor:
         """Return each target's MSE plus penalties (k,) for any fit, without reading the rows."""

@@ -14,7 +14,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.decompositions import compact_svd
+from lit_linreg.engine.linalg.decompositions import compact_svd, matmul
 from lit_linreg.engine.linalg.moments import Moments
 from lit_linreg.engine.solvers.problem import PenaltyPath, Problem
 
@@ -94,7 +94,7 @@ class _RidgeSvd:
         root_weight = held_out.total_weight**0.5
         x_offset = root_weight * (held_out.x_mean - self._problem.centre)
         y_offset = root_weight * (held_out.y_mean - self._problem.y_centre)
-        design = reduce(torch.mm, self._right_factors, torch.cat([held_out.factor, x_offset[None]]))
+        design = reduce(matmul, self._right_factors, torch.cat([held_out.factor, x_offset[None]]))
         wanted = torch.cat([held_out.projected, y_offset[None]])
         errors = []
         for gain in self._gains(alphas):

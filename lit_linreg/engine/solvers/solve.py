@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from lit_linreg.engine.linalg.offload import offloading
 from lit_linreg.engine.linalg.rows import Rows
 from lit_linreg.engine.solvers.lasso import solve_lasso
 from lit_linreg.engine.solvers.least_squares import least_squares
@@ -39,12 +40,13 @@ def solve_reference(problem: Problem, rows: Rows, counts_digits: bool = True) ->
     """
     if isinstance(problem, WideProblem):
         return solve_wide(problem)
-    if problem.lasso.any():  # `Objective` allows a penalty only with the squared loss.
-        return solve_lasso(problem)
-    if problem.loss.is_quadratic:
-        return least_squares(problem, rows, counts_digits=counts_digits)
-    solver = ROBUST_SOLVERS[type(problem.loss)]
-    return solver(problem, rows)
+    with offloading(rows.ranks):
+        if problem.lasso.any():  # `Objective` allows a penalty only with the squared loss.
+            return solve_lasso(problem)
+        if problem.loss.is_quadratic:
+            return least_squares(problem, rows, counts_digits=counts_digits)
+        solver = ROBUST_SOLVERS[type(problem.loss)]
+        return solver(problem, rows)
 
 
 def excess(problem: Problem, rows: Rows, analytic: ReferenceSolution, fit: Fit) -> Tensor:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lit_linreg.engine.linalg.decompositions import cholesky, cholesky_solve, inverse
 from lit_linreg.engine.linalg.rows import zeros
 from lit_linreg.training.sgd.descent import Descent
 from lit_linreg.training.sgd.learning_rate import Preconditioner, largest_squared_norm
@@ -195,10 +196,10 @@ def choose_orthant(quadratic: Quadratic, usable: Tensor, target_size: float) -> 
     # Drop entering weights that would move against their sign, until none does.
     while True:
         trial_signs = torch.where(entering, negative_gradient.sign(), signs)
-        step, cholesky, decrease = _newton_step(quadratic, trial_signs)
+        step, lower, decrease = _newton_step(quadratic, trial_signs)
         wrong_way = entering & (step * trial_signs <= 0)
         if not wrong_way.any():
-            root = _inverse_root(cholesky, active=trial_signs != 0)
+            root = _inverse_root(lower, active=trial_signs != 0)
             return Orthant(signs=trial_signs, root=root, decrease=decrease)
         if wrong_way.equal(entering) and int(entering.sum()) > 1:
             wrong_way[worst[0]] = False  # By itself, the worst violator always moves the right way.
@@ -213,19 +214,17 @@ def _newton_step(quadratic: Quadratic, signs: Tensor) -> tuple[Tensor, Tensor, f
     active = signs != 0
     gram = quadratic.gram[active][:, active]
     gram.diagonal().add_(JITTER)
-    cholesky = torch.linalg.cholesky(gram)
+    lower = cholesky(gram)
     downhill = (quadratic.negative_gradient - quadratic.threshold * signs)[active]
     step = torch.zeros_like(signs)
-    step[active] = torch.cholesky_solve(downhill[:, None], cholesky)[:, 0]
-    return step, cholesky, float(downhill @ step[active])
+    step[active] = cholesky_solve(lower, downhill[:, None])[:, 0]
+    return step, lower, float(downhill @ step[active])
 
 
-def _inverse_root(cholesky: Tensor, active: Tensor) -> Tensor:
-    """Return the inverse of `cholesky.T`, padded with zeros for the inactive terms to (p, p)."""
-    identity = torch.eye(len(cholesky), dtype=cholesky.dtype)
-    inverse = torch.linalg.solve_triangular(cholesky.T, identity, upper=True)
+def _inverse_root(lower: Tensor, active: Tensor) -> Tensor:
+    """Return the inverse of `lower.T`, padded with zeros for the inactive terms to (p, p)."""
     root = zeros(len(active), len(active))
-    root[active[:, None] & active] = inverse.flatten()
+    root[active[:, None] & active] = inverse(lower.T).flatten()
     return root
 
 

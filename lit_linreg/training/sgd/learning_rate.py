@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lit_linreg.engine.linalg.decompositions import probes
+from lit_linreg.engine.linalg.decompositions import probes, svdvals
 from lit_linreg.engine.linalg.products import centred_squared_norms, linear
 from lit_linreg.engine.linalg.rows import Rows
 from lit_linreg.engine.solvers.problem import Problem
@@ -54,7 +54,7 @@ def curvature_range(problem: Problem, coordinates: Coordinates) -> tuple[float, 
     eigenvalues = []
     # The extremes belong to the targets with the least and the most ridge.
     for target in {int(problem.ridge.argmin()), int(problem.ridge.argmax())}:
-        upper, _ = problem.reduced(float(problem.ridge[target]))
+        upper = problem.reduced(float(problem.ridge[target])).upper
         root = upper / problem.moments.total_weight**0.5  # The Hessian is root' root.
         if problem.bias:
             root = torch.cat([root, (problem.centre - coordinates.centre)[kept][None]])
@@ -62,7 +62,7 @@ def curvature_range(problem: Problem, coordinates: Coordinates) -> tuple[float, 
         if problem.bias:
             root = nn.functional.pad(root, (0, 1))
             root[-1, -1] = 1
-        eigenvalues += torch.linalg.svdvals(root).square().tolist()
+        eigenvalues += svdvals(root).square().tolist()
     return min(eigenvalues, default=1.0), max(eigenvalues, default=1.0)
 
 

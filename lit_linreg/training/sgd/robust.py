@@ -15,6 +15,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from lit_linreg.engine.linalg.decompositions import cholesky, inverse
 from lit_linreg.engine.linalg.rows import EPSILON, Batch, Rows, zeros
 from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD, QuantileLoss
 from lit_linreg.engine.solvers.problem import Fit, Problem
@@ -130,10 +131,7 @@ class RobustDescent(Descent):
         diagonal = hessian.diagonal(dim1=1, dim2=2)
         is_trained = diagonal > 0  # This is false for an aliased term, and for an absent bias.
         diagonal += torch.where(is_trained, JITTER * diagonal.amax(1, keepdim=True), 1)
-        identity = torch.eye(hessian.shape[1], dtype=torch.float64)
-        cholesky = torch.linalg.cholesky(hessian)
-        roots = torch.linalg.solve_triangular(cholesky.mT, identity, upper=True)
-        roots = roots * is_trained[:, None]
+        roots = inverse(cholesky(hessian).mT) * is_trained[:, None]
 
         assert self._whitened.matrix is not None
         shift = self._whitened.centre - gradient.fit.centre
@@ -328,9 +326,14 @@ class RobustPasses:
 
     def _whiten(self, x: Tensor) -> Tensor:
         """Return the whitened rows (n, m). An absent bias and aliased terms get columns of zero."""
-        assert self.whitened.matrix is not None
-        centre, matrix = self._on_device(self.whitened.centre, self.whitened.matrix)
+        centre, matrix = self._centre_and_matrix
         return torch.nn.functional.pad((x - centre) @ matrix, (1, 0), value=self.problem.bias)
+
+    @cached_property
+    def _centre_and_matrix(self) -> list[Tensor]:
+        """The whitening's centre (p,) and matrix (p, p), which are copied to the device once."""
+        assert self.whitened.matrix is not None
+        return self._on_device(self.whitened.centre, self.whitened.matrix)
 
     def _mean(self, sums: Tensor) -> Tensor:
         return self.rows.ranks.sum(sums) / self.problem.moments.total_weight

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lit_linreg.engine.linalg.decompositions import cholesky_solve, try_cholesky
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import CACHED_ENTRIES, Rows, zeros
 from lit_linreg.engine.solvers.problem import Orthonormal, Problem
@@ -202,11 +203,11 @@ def newton_solve(hessian: Tensor, right: Tensor) -> Tensor:
     identity = torch.eye(len(hessian), dtype=hessian.dtype)
     jitter = JITTER * float(hessian.diagonal().max()) or 1.0
     for _ in range(30):
-        factor, failed = torch.linalg.cholesky_ex(hessian + jitter * identity)
+        factor, failed = try_cholesky(hessian + jitter * identity)
         if not failed:
             break
         jitter *= 10
-    return torch.cholesky_solve(right.reshape(len(right), -1), factor).reshape(right.shape)
+    return cholesky_solve(factor, right.reshape(len(right), -1)).reshape(right.shape)
 
 
 def spaced_sample(rows: Rows, count: int, values: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

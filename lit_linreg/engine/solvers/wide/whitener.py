@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.decompositions import probes
+from lit_linreg.engine.linalg.decompositions import probes, svd
 from lit_linreg.engine.solvers.wide.problem import WideProblem
 
 NYSTROM_RANK = 100
@@ -113,5 +113,5 @@ def _nystrom(problem: WideProblem, scale: Tensor) -> tuple[Tensor, Tensor]:
     lower = torch.linalg.cholesky(image @ sketch.T)
     root = torch.linalg.solve_triangular(lower, image, upper=False)  # X'X / W is about root' root.
     basis, triangle = torch.linalg.qr(root.T)
-    rotation, singular_values, _ = torch.linalg.svd(triangle)
+    rotation, singular_values, _ = svd(triangle)
     return singular_values.square(), (basis @ rotation).T.contiguous()

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lit_linreg.engine.linalg.decompositions import eigvalsh
 from lit_linreg.engine.linalg.effects.demean import Absorption
 from lit_linreg.engine.linalg.rows import Rows
 from lit_linreg.engine.solvers.problem import Fit, Orthonormal, Problem, ReferenceSolution
@@ -109,7 +110,7 @@ class Covariance:
             return False
         # An absorbed bias has the first coordinate but no standard error, so it is skipped.
         first = self.coordinates.parameters - int(self.estimated.sum())
-        variances = torch.linalg.eigvalsh(self.meat[~self.is_exact_fit, first:, first:])
+        variances = eigvalsh(self.meat[~self.is_exact_fit, first:, first:])
         return bool((variances < -SINGULAR * variances[:, -1:].abs()).any())
 
 

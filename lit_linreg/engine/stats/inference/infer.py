@@ -13,6 +13,7 @@ from scipy import special
 from torch import Tensor
 
 from lit_linreg.engine.array_types import Floats
+from lit_linreg.engine.linalg.decompositions import eigh, matmul
 from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.solvers.problem import Fit, Problem
 from lit_linreg.engine.stats.inference.aliased import name_coefficients, unidentified
@@ -234,7 +235,7 @@ def _uncertainty(covariance: Covariance, f_statistic: Tensor) -> Uncertainty:
         root = basis[None]
         scale = covariance.residual_sd
     else:
-        root = torch.stack([basis @ _matrix_square_root(meat) for meat in covariance.meat])
+        root = torch.stack([matmul(basis, _matrix_square_root(meat)) for meat in covariance.meat])
         scale = (~covariance.is_exact_fit).double()
     return Uncertainty(
         kind=covariance.kind,
@@ -252,7 +253,7 @@ def _uncertainty(covariance: Covariance, f_statistic: Tensor) -> Uncertainty:
 
 def _matrix_square_root(symmetric: Tensor) -> Tensor:
     """Return a matrix R with R R' equal to `symmetric`, taking negative eigenvalues as zero."""
-    eigenvalues, eigenvectors = torch.linalg.eigh(symmetric)
+    eigenvalues, eigenvectors = eigh(symmetric)
     root: Tensor = eigenvectors * eigenvalues.clamp(min=0).sqrt()
     return root
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lit_linreg.engine.linalg.offload import offload_device
 from lit_linreg.engine.linalg.rows import Batch, Rows, zeros
 from lit_linreg.engine.linalg.single_group import SingleGroupTerms
 from lit_linreg.engine.stats.inference.estimators import (
@@ -140,7 +141,7 @@ def _rests_on_single_rows(data: FittedRows, full_leverage_variance: Tensor) -> T
     return data.rows.ranks.sum(full_leverage_variance) > limit
 
 
-def _empty_meat(data: FittedRows, device: torch.device | None = None) -> Tensor | None:
+def _empty_meat(data: FittedRows, device: torch.device) -> Tensor | None:
     if not can_hold_meat(data):
         return None
     parameters = data.coordinates.parameters
@@ -188,8 +189,10 @@ def _sum_one_way(estimator: Estimator, data: FittedRows) -> Sandwich:
     rows = data.rows
     coordinates = data.coordinates
     (cluster_count,) = data.cluster_counts
-    variances = zeros(rows.targets, 1 + rows.terms)
-    meat = _empty_meat(data)
+    device = offload_device()  # Every rank squares the same sums, and must get the same result.
+    to_coefficients = coordinates.to_coefficients.to(device)
+    variances = zeros(rows.targets, 1 + rows.terms, device=device)
+    meat = _empty_meat(data, device)
     has_rows = rows.zeros(cluster_count)
     single_cluster_terms = SingleGroupTerms(rows)
 
@@ -211,9 +214,9 @@ def _sum_one_way(estimator: Estimator, data: FittedRows) -> Sandwich:
                 has_rows.index_fill_(0, cluster, 1)
                 single_cluster_terms.add(block.x, cluster)
         # A cluster may span several ranks, so their sums are added before anything is squared.
-        sums = rows.ranks.sum(sums[:, :spare_slot])
+        sums = rows.ranks.sum_on_device(sums[:, :spare_slot]).to(device)
         for target, by_cluster in zip(targets, sums, strict=True):
-            variances[target] += (by_cluster @ coordinates.to_coefficients.T).square_().sum(0)
+            variances[target] += (by_cluster @ to_coefficients.T).square_().sum(0)
             if meat is not None:
                 meat[target].addmm_(by_cluster.T, by_cluster)
 
@@ -223,8 +226,8 @@ def _sum_one_way(estimator: Estimator, data: FittedRows) -> Sandwich:
     # If all clusters but one have a term of their own, the bias rests on the remaining cluster.
     bias_in_one_cluster = len(only_cluster[in_one_cluster].unique()) >= clusters_with_rows - 1
     return Sandwich(
-        variances=variances,
-        meat=meat,
+        variances=variances.cpu(),
+        meat=None if meat is None else meat.cpu(),
         understated=torch.cat([torch.tensor([bias_in_one_cluster]), in_one_cluster]),
         clusters=clusters_with_rows,
     )

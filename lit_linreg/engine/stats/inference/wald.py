@@ -7,7 +7,7 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from lit_linreg.engine.linalg.decompositions import forward_solve, norms
+from lit_linreg.engine.linalg.decompositions import eigh, forward_solve, matmul, norms, qr, svd
 from lit_linreg.engine.linalg.rows import zeros
 from lit_linreg.engine.solvers.problem import Problem
 from lit_linreg.engine.stats.inference.aliased import null_directions
@@ -97,7 +97,7 @@ def _estimable_contrasts(problem: Problem, null: Tensor, terms: range) -> Tensor
     undetermined = null[coefficients][:, null[coefficients].any(0)] * lengths[:, None]
     estimable = torch.eye(len(terms), dtype=torch.float64)
     if undetermined.shape[1]:
-        axes, singular_values, _ = torch.linalg.svd(undetermined / norms(undetermined))
+        axes, singular_values, _ = svd(undetermined / norms(undetermined), full_matrices=True)
         rank = int((singular_values > ORTHOGONAL).sum())
         estimable = axes[:, rank:].T
     contrasts = zeros(len(estimable), len(null))
@@ -111,7 +111,7 @@ def _test_contrasts(
     """Test contrasts @ [bias, weight] = values. The rows of `contrasts` must be independent."""
     if not len(contrasts):
         return _no_test(covariance, df=0)
-    axes, upper = torch.linalg.qr((contrasts @ covariance.coordinates.to_coefficients).T)
+    axes, upper = qr(matmul(contrasts, covariance.coordinates.to_coefficients).T)
     deviations = covariance.coefficients @ contrasts.T - values  # (k, df)
     return _test_along_axes(
         covariance,
@@ -148,7 +148,7 @@ def _test_along_axes(
     if (covariance.invalid & involved).any():
         return _no_test(covariance, df, "it takes in terms that have no valid standard error")
 
-    variances, eigenvectors = torch.linalg.eigh(axes.T @ meat @ axes)
+    variances, eigenvectors = eigh(matmul(matmul(axes.T, meat), axes))
     f = ((deviations[:, None] @ eigenvectors)[:, 0].square() / variances).sum(1) / df
     largest_variance = meat.diagonal(dim1=1, dim2=2).amax(1)
     negligible = (SINGULAR * largest_variance).maximum(covariance.rounding_floor.square())
