@@ -14,6 +14,9 @@ from dataclasses import dataclass, replace
 class InputError(ValueError):
     """The data, a checkpoint or an option cannot be used. The message says what to change."""
 
+    # Whether every rank of a distributed fit is known to be raising this error.
+    is_on_all_ranks = False
+
 
 class DivergedError(RuntimeError):
     """SGD diverged. The message says how to change the learning rate."""

@@ -48,9 +48,9 @@ def exit_on_error() -> Iterator[None]:
         try:
             yield
         except InputError as error:
-            _exit_on_every_rank(BAD_INPUT, f"Error: {error}")
+            _exit_reporting_once(BAD_INPUT, error, is_on_all_ranks=error.is_on_all_ranks)
         except DivergedError as error:
-            _exit_on_every_rank(FAILED, f"Error: {error}")
+            _exit_reporting_once(FAILED, error, is_on_all_ranks=True)
         except BrokenPipeError:
             # Python flushes stdout at exit, which would raise the same error again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -130,13 +130,15 @@ def _out_of_memory_message(error: Exception) -> str | None:
     return None
 
 
-def _exit_on_every_rank(status: int, message: str) -> NoReturn:
-    """Exit with an error that every rank has raised, and that only rank 0 prints."""
-    if process_rank() == 0:
-        _exit(status, message)
-    # A launcher kills all ranks as soon as one has exited, so give rank 0 time to print.
+def _exit_reporting_once(status: int, error: Exception, is_on_all_ranks: bool) -> NoReturn:
+    """Exit with an error that rank 0 prints, unless it may be this rank's alone."""
+    rank = process_rank()
+    if rank == 0:
+        _exit(status, f"Error: {error}")
+    # A launcher kills all ranks as soon as one has exited, so give rank 0 time to print. If this
+    # rank is still alive after that, rank 0 may know nothing of the error.
     time.sleep(GRACE_SECONDS)
-    raise SystemExit(status) from None
+    _exit(status, "" if is_on_all_ranks else f"Error: {error} (on rank {rank})")
 
 
 def _exit(status: int, message: str) -> NoReturn:

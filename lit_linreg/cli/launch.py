@@ -1,7 +1,7 @@
 """Running a command as several processes (ranks), started by Lightning, torchrun or SLURM.
 
 `launch_options` adapts the Trainer's options to the processes that exist, `check_world_size`
-refuses a mismatch, and `supervise_ranks` makes all the ranks end together.
+refuses a mismatch, and `supervise_ranks` and `LeaveAfterFailure` make all the ranks end together.
 """
 
 import os
@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning import Trainer
+from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
@@ -25,6 +25,7 @@ from torch.multiprocessing.spawn import ProcessException
 
 from lit_linreg.engine.config import Flags
 from lit_linreg.errors import DivergedError, InputError
+from lit_linreg.training import lightning_internals
 
 SHARDING_STRATEGIES = ("fsdp", "deepspeed", "xla", "single_xla", "modelparallel")
 PARENT_POLL_SECONDS = 1
@@ -129,10 +130,7 @@ def supervise_ranks(trainer: Trainer) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        launcher = trainer.strategy.launcher
-        if launcher is not None:
-            with suppress(NotImplementedError):
-                launcher.kill(getattr(signal, "SIGKILL", signal.SIGTERM))
+        _end_other_ranks(trainer)
         simpler = _simplify_distributed_error(error, trainer)
         if simpler is not None:
             raise simpler from None
@@ -140,6 +138,41 @@ def supervise_ranks(trainer: Trainer) -> Iterator[None]:
     if not had_group and _has_process_group():
         dist.barrier()
         dist.destroy_process_group()
+
+
+class LeaveAfterFailure(Callback):
+    """Makes a rank that fails under NCCL leave without Lightning's teardown, which could hang.
+
+    The failed rank may have queued an all-reduce that no other rank will match. The teardown copies
+    the model to the CPU, and that copy would wait behind the all-reduce for half an hour.
+    """
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        # All ranks find out together that SGD has diverged, so none is left waiting.
+        if not _uses_nccl() or isinstance(exception, DivergedError):
+            return
+        try:
+            for logger in trainer.loggers:
+                logger.finalize("failed")
+        finally:
+            _end_other_ranks(trainer)
+        raise exception  # This skips the hooks of any later callback too.
+
+
+def _end_other_ranks(trainer: Trainer) -> None:
+    """Kill the ranks that this process started, and see that it does not wait for any at exit."""
+    if _uses_nccl():  # Closing NCCL's group waits for its kernels, whose peers are gone.
+        lightning_internals.leave_process_group_open_at_exit()
+    launcher = trainer.strategy.launcher
+    if launcher is not None:
+        with suppress(NotImplementedError):
+            launcher.kill(getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+def _uses_nccl() -> bool:
+    return _has_process_group() and dist.get_backend() == "nccl"
 
 
 def _in_slurm_shell() -> bool:

@@ -17,7 +17,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from lit_linreg.cli.arguments import short_message
-from lit_linreg.cli.launch import launch_options, supervise_ranks
+from lit_linreg.cli.launch import LeaveAfterFailure, launch_options, supervise_ranks
 from lit_linreg.cli.lightning_cli import RegressionCLI
 from lit_linreg.engine import progress
 from lit_linreg.engine.config import Flags
@@ -162,6 +162,8 @@ def build_trainer(
         flags = listing(f"--{flag}" for flag in options.given if flag.startswith("trainer."))
         message = f"Lightning refuses a value among {flags}: {short_message(error)}"
         raise InputError(message) from None
+    # It is added here, and not above, because the Trainer moves checkpoint callbacks to the end.
+    trainer.callbacks.append(LeaveAfterFailure())  # type: ignore[attr-defined]
     lightning_internals.leave_signals_alone(trainer)
     return trainer
 

@@ -3,9 +3,11 @@
 A test checks that these names exist, and that no other file uses a private name.
 """
 
+import atexit
 from typing import Any
 
 from lightning import Trainer
+from lightning.fabric.utilities.distributed import _destroy_dist_connection
 
 
 def training_source(trainer: Trainer) -> object:
@@ -54,6 +56,11 @@ def leave_signals_alone(trainer: Trainer) -> None:
     """
     trainer._signal_connector.register_signal_handlers = _nothing  # type: ignore[method-assign]
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = _nothing  # type: ignore[method-assign]
+
+
+def leave_process_group_open_at_exit() -> None:
+    """Keep Lightning from closing the process group at exit, which it does with Ctrl-C ignored."""
+    atexit.unregister(_destroy_dist_connection)
 
 
 def is_compiled(function: object) -> bool:

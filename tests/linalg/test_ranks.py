@@ -1,36 +1,67 @@
 """Which error each rank raises when one of them meets bad input."""
 
+import json
+from pathlib import Path
+
 import pytest
 
-from lit_linreg import InputError
+from tests.support import TORCHRUN, finish, free_port, start
+
+SCRIPT = """
+import json, pathlib
+import torch, torch.distributed as dist
 from lit_linreg.engine.linalg.ranks import Ranks, collect_shares, raise_on_all_ranks
+from lit_linreg.errors import InputError
+from tests.process_group import process_group
+
+def fail_on(*failing):
+    if ranks.rank in failing:
+        raise InputError(f"bad {ranks.rank}")
+
+def before(collective):
+    with raise_on_all_ranks(ranks), raise_on_all_ranks(Ranks()):
+        fail_on(1)
+        collective()
+
+def own():
+    with raise_on_all_ranks(ranks):
+        fail_on(1, 2)
+
+def inner():
+    with raise_on_all_ranks(ranks):
+        collect_shares(ranks, lambda: fail_on(2))
+        ranks.sum(torch.ones(3))
+
+CASES = {
+    "own": own,
+    "shared": lambda: collect_shares(ranks, lambda: fail_on(1, 2)),
+    "inner": inner,
+    "sum": lambda: before(lambda: ranks.sum(torch.ones(3))),
+    "collect": lambda: before(lambda: ranks.collect(1)),
+    "gather": lambda: before(lambda: ranks.gather(1)),
+    "nested": lambda: before(lambda: collect_shares(ranks, int)),
+}
+with process_group():
+    ranks = Ranks(rank=dist.get_rank(), size=3)
+    messages = {}
+    for name, case in CASES.items():
+        try:
+            case()
+        except InputError as error:
+            messages[name] = ranks.collect(str(error))  # The ranks are still in step.
+    if ranks.rank == 0:
+        pathlib.Path("messages.json").write_text(json.dumps(messages))
+"""
 
 
-class AfterAFailedRank(Ranks):
-    """Rank 1 of 2, where rank 0 has raised an error."""
-
-    def collect(self, item):
-        return [InputError("first"), item]
-
-
-def succeed():
-    return None
-
-
-def fail():
-    raise InputError("second")
-
-
-@pytest.mark.parametrize(("work", "message"), [(succeed, r"first \(on rank 0\)"), (fail, "second")])
-def test_a_rank_raises_its_own_error_or_names_the_rank_that_failed(work, message):
-    with (
-        pytest.raises(InputError, match=f"^{message}$"),
-        raise_on_all_ranks(AfterAFailedRank(rank=1, size=2)),
-    ):
-        work()
-
-
-@pytest.mark.parametrize("work", [succeed, fail])
-def test_shares_of_one_input_all_raise_the_first_error(work):
-    with pytest.raises(InputError, match=r"^first$"):
-        collect_shares(AfterAFailedRank(rank=1, size=2), work)
+@pytest.mark.slow
+def test_every_rank_raises_wherever_one_fails():
+    Path("ranks.py").write_text(SCRIPT)
+    finish(start(f"--nproc-per-node 3 --master-port {free_port()} ranks.py", TORCHRUN))
+    by_rank_1 = ["bad 1 (on rank 1)", "bad 1", "bad 1 (on rank 1)"]
+    assert json.loads(Path("messages.json").read_text()) == {
+        "own": ["bad 1 (on rank 1)", "bad 1", "bad 2"],
+        "shared": ["bad 1"] * 3,
+        "inner": ["bad 2"] * 3,
+        **dict.fromkeys(["sum", "collect", "gather", "nested"], by_rank_1),
+    }

@@ -41,7 +41,9 @@ def test_it_exists(name):
 
 
 def test_the_list_is_whole():
-    assert private_names(INTERNALS) == set(filter(is_private, ".".join(NAMES).split(".")))
+    imported = {"_destroy_dist_connection"}  # The package would not import without it.
+    read = set(filter(is_private, ".".join(NAMES).split(".")))
+    assert private_names(INTERNALS) == imported | read
 
 
 def test_no_other_file_that_knows_lightning_uses_a_private_name():
