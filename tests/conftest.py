@@ -1,4 +1,4 @@
-"""Loads fixtures.py, which has the settings and fixtures that apply to every test."""
+"""Loads fixtures.py, whose settings and fixtures apply to every test, and s3_server.py."""
 
 
 def pytest_configure(config):
@@ -8,3 +8,4 @@ def pytest_configure(config):
     """
     if not config.getoption("numprocesses", default=None):
         config.pluginmanager.import_plugin("tests.fixtures")
+        config.pluginmanager.import_plugin("tests.s3_server")

@@ -20,5 +20,6 @@ A `Dataset` holds the `Rows` and the `Batches` of one fit. It is not torch's cla
 
 `linalg/` has the numerical base that the others share: passes over `Rows`, and their `Moments`.
 `config.py`, `files.py` and `progress.py` convert options, write files safely and show progress.
+`locations.py` turns a path or a URL into a path object.
 `array_types.py` has the names that annotations use for NumPy arrays.
 """
