@@ -35,6 +35,7 @@ from lit_linreg.data.user_loader import as_batch
 from lit_linreg.engine.linalg.offload import offloading
 from lit_linreg.engine.linalg.products import centred_linear
 from lit_linreg.engine.linalg.rows import Unseen
+from lit_linreg.engine.locations import locate
 from lit_linreg.engine.results import Results
 from lit_linreg.engine.solvers.losses import LossName
 from lit_linreg.engine.solvers.objective import Standardize, Strength
@@ -241,18 +242,22 @@ class LinearRegression(LightningModule, FittedWeights):
         """Export to ONNX, by default with an input `x` and an output `y` of any number of rows."""
         self._warn_of_what_exports_lack()
         sample, arguments = export.onnx_arguments(self.current_fit(), input_sample, kwargs)
-        with eval_mode(self):
+        with eval_mode(self), export.onnx_file(file_path, arguments) as file:
             if self.fitted_hooks.name:
-                return WithoutHooks(self).eval().to_onnx(file_path, sample, **arguments)
-            return super().to_onnx(file_path, sample, **arguments)
+                return WithoutHooks(self).eval().to_onnx(file, sample, **arguments)
+            return super().to_onnx(file, sample, **arguments)
 
     def _warn_of_what_exports_lack(self) -> None:
         effects = effects_left_out(self.fitted_schema.absorbed)
         warn_of([*effects, *self.fitted_hooks.notes_on_terms()], stacklevel=3)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a run's folder for the command line. A folder with other content is refused."""
-        run_files.save_model(self, Path(folder).expanduser())
+    def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Write a run's folder for the command line, at a path or a URL.
+
+        A folder with other content is refused. With `overwrite`, an earlier run in it is replaced
+        once this one is whole.
+        """
+        run_files.save_model(self, locate(folder).expanduser(), overwrite=overwrite)
 
     def current_fit(self) -> Fit:
         """Return a copy of the weight and the bias in the data's units, on the CPU."""

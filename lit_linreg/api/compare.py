@@ -4,10 +4,10 @@ import io
 import os
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lit_linreg.engine.files import CsvWriter, write_text
+from lit_linreg.engine.locations import Location, locate
 from lit_linreg.engine.report.comparison import (
     Line,
     comparison_lines,
@@ -46,8 +46,9 @@ def compare(*runs: Any) -> "Comparison":
     tested on different rows.
 
     Args:
-        runs: Each is a run's folder, a folder of runs, a fitted model or a model's `results`. You
-            can also pass one list of these, or one dict whose keys become the headings.
+        runs: Each is a run's folder, a folder of runs, a fitted model or a model's `results`. A
+            folder may be a URL or a glob. You can also pass one list of these, or one dict whose
+            keys become the headings.
     """
     comparison = Comparison(gather_runs(runs))
     for message in comparison.warnings:
@@ -120,8 +121,8 @@ class Comparison:
         paragraphs = [Paragraph(f"Warning: {message}", warning=True) for message in self.warnings]
         return [*paragraphs, *note_paragraphs(self.notes)]
 
-    def _checked_output(self, path: str | os.PathLike[str]) -> Path:
-        file = Path(path).expanduser()
+    def _checked_output(self, path: str | os.PathLike[str]) -> Location:
+        file = locate(path).expanduser()
         if is_run_file(file.resolve()) or any(run.depends_on(file.resolve()) for run in self._runs):
             raise InputError(
                 f"{path} would overwrite a run's own file or its data. Choose another name."

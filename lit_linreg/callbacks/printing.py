@@ -1,16 +1,19 @@
 """The callbacks that print: the loss of each epoch, the layer, a progress bar and the outcome."""
 
-from pathlib import Path
+from __future__ import annotations
+
 from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 
 from lit_linreg.callbacks.analytic import our_model
+from lit_linreg.callbacks.folder_logger import FolderLogger
 from lit_linreg.callbacks.report import tensorboard_loggers
 from lit_linreg.callbacks.run_folder import RunFolder
 from lit_linreg.data.base import RowData
 from lit_linreg.engine.files import shell_word
+from lit_linreg.engine.locations import Location, locate
 from lit_linreg.engine.progress import Bar
 from lit_linreg.engine.report.documents import write_json
 from lit_linreg.engine.report.summary import note_lines, scores_table, summary
@@ -89,7 +92,9 @@ class PrintSummary(Callback):
         line = f"Saved in {self._folder.path}."
         loggers = tensorboard_loggers(trainer)
         if loggers:
-            line += f" Curves: tensorboard --logdir {shell_word(Path(loggers[0].log_dir))}"
+            logger = loggers[0]
+            logs = logger.folder if isinstance(logger, FolderLogger) else locate(logger.log_dir)
+            line += f" Curves: tensorboard --logdir {shell_word(logs)}"
         return printable(line)
 
 
@@ -99,7 +104,7 @@ class PrintScores(Callback):
     Unless `output` is None, the scores are also written to that file as JSON.
     """
 
-    def __init__(self, output: Path | None, notes: list[Note]) -> None:
+    def __init__(self, output: Location | None, notes: list[Note]) -> None:
         self._output = output
         self._notes = notes
 

@@ -1,13 +1,16 @@
 """The callback that writes a fit's results to files, and sends its final values to the loggers."""
 
+from __future__ import annotations
+
 import os
-from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_linreg.callbacks.analytic import analytic_solution
+from lit_linreg.engine.files import remove_file
+from lit_linreg.engine.locations import Location, locate
 from lit_linreg.engine.report import tensorboard
 from lit_linreg.engine.report.summary import summary
 from lit_linreg.engine.results import Results
@@ -22,11 +25,11 @@ class Report(Callback):
     hyperparameters at the end of the fit, and not at the start.
 
     Args:
-        folder: Where to write. By default, the Trainer's `log_dir`.
+        folder: Where to write: a path or a URL. By default, the Trainer's `log_dir`.
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        self.folder = folder
+        self.folder: str | os.PathLike[str] | Location | None = folder
         # The hyperparameters wait here from the start of a fit until they are logged.
         self._hparams: dict[str, Any] | None = None
 
@@ -61,7 +64,7 @@ class Report(Callback):
         analytic = analytic_solution(trainer, self)
         results = analytic.results
         # Reading `log_dir` is a broadcast, so every rank must do it.
-        folder = Path(self.folder or trainer.log_dir or ".").expanduser()
+        folder = locate(self.folder or trainer.log_dir or ".").expanduser()
         step = 0 if results.sgd is None else max(0, results.sgd.epochs - 1)
         if trainer.is_global_zero:
             data = analytic.run.data
@@ -103,7 +106,7 @@ class Report(Callback):
                 for entry in tensorboard.hparams_summaries(hparams):
                     logger.experiment.file_writer.add_summary(entry)
                 logger.hparams.update(hparams)
-                Path(logger.log_dir, logger.NAME_HPARAMS_FILE).unlink(missing_ok=True)
+                remove_file(locate(logger.log_dir) / logger.NAME_HPARAMS_FILE)
             logger.save()
         trainer.enable_autolog_hparams = True
         self._hparams = None

@@ -1,20 +1,22 @@
 """The callback that gives a run of the command line its folder."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from __future__ import annotations
+
 from pathlib import Path
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import Logger
 from lightning.pytorch.profilers import PassThroughProfiler
 
+from lit_linreg.callbacks.folder_logger import FolderLogger
 from lit_linreg.callbacks.report import Report
 from lit_linreg.callbacks.save_model import SaveModel
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.engine.files import NO_ROOM, write_text
 from lit_linreg.engine.linalg.ranks import raise_on_all_ranks
+from lit_linreg.engine.locations import Location
 from lit_linreg.engine.report import folder
+from lit_linreg.engine.report.swap import roll_back
 from lit_linreg.errors import InputError
 
 
@@ -29,24 +31,31 @@ class RunFolder(Callback):
         numbered: Whether to create the next `version_N` inside `path`.
         resumed: The checkpoint that the fit resumes from, if any.
         config: The text of config.yaml.
-        make_logger: Makes the Trainer's logger from the folder, once that exists. With None, the
-            Trainer keeps the logger that it has.
+        overwrite: Whether to replace a run that is in the folder, once this one has succeeded.
+        adds_logger: Whether to give the Trainer a `FolderLogger`, once the folder exists.
     """
 
     def __init__(
         self,
-        path: Path,
+        path: Location,
         numbered: bool,
-        resumed: Path | None,
+        resumed: Location | None,
         config: str,
-        make_logger: Callable[[Path], Logger] | None = None,
+        overwrite: bool = False,
+        adds_logger: bool = False,
     ) -> None:
         self.path = path
         self._numbered = numbered
         self._config = config
-        self._make_logger = make_logger
-        self._resumes_in_place = resumed is not None and resumed.resolve().parent == path.resolve()
-        self._lock: ExitStack | None = None
+        self._overwrite = overwrite
+        self._adds_logger = adds_logger
+        resumed_folder = None if resumed is None else resumed.resolve().parent
+        replacement = path / folder.REPLACEMENT
+        resumes_replacement = overwrite and resumed_folder == replacement.resolve()
+        self._resumes_in_place = resumes_replacement or resumed_folder == path.resolve()
+        # The fit writes here. While it is overwriting another run, this is a subfolder of `path`.
+        self._written = replacement if resumes_replacement else path
+        self._lock: folder.FolderLock | None = None
         self._checkpoints_without_dirpath: list[ModelCheckpoint] = []
 
     def check(self) -> None:
@@ -55,7 +64,7 @@ class RunFolder(Callback):
         A `numbered` folder is always new, so it needs no check.
         """
         if not self._numbered and not self._resumes_in_place:
-            folder.check_unused(self.path, flag="--run_dir")
+            folder.check_unused(self.path, flag="--run_dir", overwrite=self._overwrite)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._checkpoints_without_dirpath = [
@@ -71,23 +80,35 @@ class RunFolder(Callback):
             if trainer.is_global_zero:
                 self._create_and_lock()
         self.path = trainer.strategy.broadcast(self.path)
+        self._written = trainer.strategy.broadcast(self._written)
         self._direct_checkpoints()
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, Report | SaveModel) and callback.folder is None:
-                callback.folder = self.path
-        if self._make_logger is not None:
-            trainer.logger = self._make_logger(self.path)
+                callback.folder = self._written
+            if isinstance(callback, SaveModel):
+                callback.lock = self._lock
+        if self._adds_logger:
+            trainer.logger = FolderLogger(self._written)
+        # A profiler reports after `teardown`, when the run is in its final place.
         direct_profiler(trainer, self.path)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._lock is None:  # Only rank 0 holds the lock, and writes.
+            return
+        self._lock.check()
         # A resumed run keeps its old config.yaml for as long as it keeps its old results.
-        if self._resumes_in_place and trainer.is_global_zero:
-            write_text(self.path / folder.CONFIG, self._config)
+        if self._resumes_in_place:
+            write_text(self._written / folder.CONFIG, self._config)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Lightning calls this hook only after a fit that has succeeded.
-        if trainer.is_global_zero:
-            folder.finish_run(self.path)
+        if self._lock is None:
+            return
+        self._lock.check()
+        if isinstance(trainer.logger, FolderLogger):
+            trainer.logger.finalize("success")  # The log must be whole before the run is finished.
+            trainer.logger.folder = self.path
+        folder.finish_run(self.path, self._written)
         self._unlock()
 
     def on_exception(
@@ -107,25 +128,29 @@ class RunFolder(Callback):
             if self._numbered:
                 self.path = folder.next_version(self.path)
                 self._numbered = False
-            self._lock = ExitStack()
-            self._lock.enter_context(folder.locked(self.path))
-            if not self._resumes_in_place:
-                folder.start_run(self.path, config=self._config, flag="--run_dir")
+            self._lock = folder.FolderLock(self.path)
+            if self._resumes_in_place:
+                roll_back(self.path)
+            else:
+                self._written = folder.start_run(
+                    self.path, config=self._config, flag="--run_dir", overwrite=self._overwrite
+                )
         except OSError as error:
-            if error.errno in NO_ROOM:
+            if error.errno in NO_ROOM or not isinstance(self.path, Path):
                 raise
             raise InputError(f"Cannot write the run to {self.path} (--run_dir): {error}") from None
 
     def _direct_checkpoints(self) -> None:
         for callback in self._checkpoints_without_dirpath:
-            callback.dirpath = str((self.path / "checkpoints").resolve())
+            callback.dirpath = str((self._written / folder.CHECKPOINTS).resolve())
 
     def _unlock(self) -> None:
         if self._lock is not None:
-            self._lock.close()
+            self._lock.release()
+            self._lock = None
 
 
-def direct_profiler(trainer: Trainer, run_folder: Path) -> None:
+def direct_profiler(trainer: Trainer, run_folder: Location) -> None:
     """Make the Trainer's profiler, if it has one, write its report into the run's folder.
 
     A profiler with no file of its own would report to Python's logging, which the command line
@@ -135,4 +160,4 @@ def direct_profiler(trainer: Trainer, run_folder: Path) -> None:
     if not isinstance(profiler, PassThroughProfiler):
         profiler.filename = profiler.filename or "profile"
         if profiler.dirpath in (None, trainer.default_root_dir):
-            profiler.dirpath = run_folder
+            profiler.dirpath = str(run_folder)

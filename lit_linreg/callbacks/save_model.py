@@ -1,5 +1,7 @@
 """The callback that keeps model.ckpt current, so that a stopped run can be resumed."""
 
+from __future__ import annotations
+
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -9,8 +11,9 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from lit_linreg.callbacks.analytic import our_model
 from lit_linreg.engine.config import Flags
-from lit_linreg.engine.files import replacing
-from lit_linreg.engine.report.folder import CHECKPOINT, RESULTS
+from lit_linreg.engine.files import is_file, read_bytes, remove_file, replacing
+from lit_linreg.engine.locations import Location
+from lit_linreg.engine.report.folder import CHECKPOINT, RESULTS, FolderLock
 from lit_linreg.errors import DivergedError
 
 # After a save we wait this many times as long as it took, so saving costs under a tenth of the run.
@@ -30,7 +33,9 @@ class SaveModel(Checkpoint):
     """
 
     def __init__(self, options: Flags) -> None:
-        self.folder: Path | None = None
+        self.folder: Location | None = None
+        # `RunFolder` assigns this on rank 0, which is the rank that writes.
+        self.lock: FolderLock | None = None
         self._options = options
         # This is the time of the next save. It is 0 until a trained epoch has been saved.
         self._due = 0.0
@@ -38,29 +43,28 @@ class SaveModel(Checkpoint):
         self._earlier: bytes | None = None
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Location:
         """The checkpoint's file, in the `folder` that `RunFolder` assigns."""
         return (self.folder or Path()) / CHECKPOINT
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         our_model(pl_module).record.options = self._options
-        finished = self.path.is_file() and self.path.with_name(RESULTS).is_file()
-        if finished and trainer.is_global_zero:
-            self._earlier = self.path.read_bytes()
+        if trainer.is_global_zero and is_file(self.path) and is_file(self.path.with_name(RESULTS)):
+            self._earlier = read_bytes(self.path)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if our_model(pl_module).epochs == 0:
-            trainer.save_checkpoint(self.path, weights_only=False)
+            self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         due = trainer.strategy.broadcast(time.monotonic() >= self._due)
         if due and our_model(pl_module).run.descent.improved:
             start = time.monotonic()
-            trainer.save_checkpoint(self.path, weights_only=False)
+            self._save(trainer)
             self._due = start + (1 + PAUSE) * (time.monotonic() - start)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.save_checkpoint(self.path, weights_only=False)
+        self._save(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -72,4 +76,9 @@ class SaveModel(Checkpoint):
                 partial.write_bytes(self._earlier)
         elif self._due == 0 and trainer.ckpt_path is None:
             # The file has only the untrained starting weights, which nobody should use.
-            self.path.unlink(missing_ok=True)
+            remove_file(self.path)
+
+    def _save(self, trainer: Trainer) -> None:
+        if self.lock is not None:
+            self.lock.check()
+        trainer.save_checkpoint(str(self.path), weights_only=False)

@@ -143,6 +143,7 @@ fit
   --model.loss NAME         mse (the default), huber, or quantile with --model.quantile Q
   --trainer.devices N       GPUs or CPU processes (1)
   --run_dir DIR             where results go (runs/<data name>/version_N)
+  --overwrite               replace the run in --run_dir, once this one has succeeded
   --config FILE             options from YAML; --print_config shows them all
   --ckpt_path RUN           resume this run
 """

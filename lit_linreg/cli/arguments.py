@@ -8,11 +8,15 @@ each into one line that names the flag.
 
 import json
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from pathlib import Path
 
 from lit_linreg.cli.saved_options import BUILT_IN_DATA
+from lit_linreg.engine.files import copy_file
+from lit_linreg.engine.locations import Location, is_url, locate, redacted
 from lit_linreg.engine.tables.roles import NAME_LIST_OPTIONS
 from lit_linreg.errors import InputError
 
@@ -25,6 +29,8 @@ _TABLE_FILE = re.compile(
     r".*\.(csv|tsv|txt|parquet|xlsx|npy|npz|dta|sav|feather|jsonl|zip|gz|zst)", re.IGNORECASE
 )
 _CONFIG = re.compile(r"\s*\{.*|.*\.(ya?ml|json)", re.IGNORECASE | re.DOTALL)
+# Each of these flags can take a config file.
+_CONFIG_FLAGS = ("--config", "-c", "--data", "--model", "--trainer", "--analytic")
 # YAML reads these two separators as a comment and as null, so they are passed on by name.
 _SEPARATOR_NAMES = {"#": "hash", "~": "tilde"}
 
@@ -74,7 +80,7 @@ def _quote_value(flag: str, value: str) -> str:
     flag = flag.replace(".init_args", "")
     if _is_table_given_as_config(flag, value):
         expected = "Boston, Synthetic or Table" if flag == "--data" else "a YAML file"
-        raise InputError(f"{flag} takes {expected}. For a table: --data.path {value}")
+        raise InputError(f"{flag} takes {expected}. For a table: --data.path {redacted(value)}")
     if flag in _NAME_FLAGS and not _NEEDS_NO_QUOTES.fullmatch(value):
         return json.dumps([value])  # A quoted string outside a list would be read as YAML again.
     if flag == "--data.separator":
@@ -89,6 +95,27 @@ def _is_table_given_as_config(flag: str, value: str) -> bool:
     return flag in ("--config", "-c") and bool(_TABLE_FILE.fullmatch(value))
 
 
+@contextmanager
+def local_configs(args: Sequence[str]) -> Iterator[tuple[list[str], list[Location]]]:
+    """Yield the words with a local copy in place of each config file at a URL, and those URLs.
+
+    The parser can read URLs only by a setting of the whole process, and would hide why one failed.
+    """
+    words: list[str] = []
+    urls: list[Location] = []
+    with ExitStack() as copies:
+        for previous, word in pairwise(["", *args]):
+            flag, _, value = word.partition("=") if word.startswith("-") else (previous, "", word)
+            if flag in _CONFIG_FLAGS and is_url(value):
+                url = locate(value, flag)
+                copy = Path(copies.enter_context(tempfile.TemporaryDirectory()), "config.yaml")
+                copy_file(url, copy)
+                urls.append(url)
+                word = word.removesuffix(value) + str(copy)
+            words.append(word)
+        yield words, urls
+
+
 def short_message(error: BaseException) -> str:
     """Return a one-line message for an error that jsonargparse or Lightning raised.
 
@@ -100,7 +127,7 @@ def short_message(error: BaseException) -> str:
         if isinstance(cause, InputError):
             return str(cause)
         cause = cause.__cause__ or cause.__context__
-    return f"{_reword(str(error))} See lit-linreg --help."
+    return f"{_reword(redacted(str(error)))} See lit-linreg --help."
 
 
 def _reword(text: str) -> str:

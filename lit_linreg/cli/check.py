@@ -11,7 +11,6 @@ import time
 from argparse import ArgumentError
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -29,6 +28,7 @@ from lit_linreg.data.arrays import Arrays
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.engine.config import flags_of
 from lit_linreg.engine.linalg.rows import zeros
+from lit_linreg.engine.locations import locate
 from lit_linreg.engine.report.documents import write_json
 from lit_linreg.engine.report.folder import is_run_file
 from lit_linreg.engine.report.markup import Grid, Paragraph, text_lines
@@ -173,7 +173,7 @@ def _parse(args: Sequence[str]) -> Namespace:
         parsed: Namespace = parser.parse_args(list(args))
     except ArgumentError as error:
         raise InputError(short_message(error)) from None
-    if parsed.output is not None and is_run_file(Path(parsed.output)):
+    if parsed.output is not None and is_run_file(locate(parsed.output, "--output")):
         raise InputError(f"--output {parsed.output} would overwrite a run's own file.")
     return parsed
 
@@ -258,7 +258,7 @@ def _report(
     print(*lines, sep="\n", flush=True)
     if output is not None:
         findings = {"passed": not failures, "failures": failures, "notes": notes, "ranks": reports}
-        write_json(Path(output).expanduser(), findings)
+        write_json(locate(output).expanduser(), findings)
 
 
 def _milliseconds(seconds: float | None) -> str:

@@ -1,13 +1,13 @@
 """`lit-linreg validate` and `lit-linreg test`: score a trained model, and print the scores."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from lit_linreg.callbacks.printing import PrintScores
 from lit_linreg.cli.launch import check_world_size
 from lit_linreg.cli.lightning_cli import RegressionCLI, allow_local_imports
 from lit_linreg.cli.trained_model import caveats, inference_trainer, load_trained_model
 from lit_linreg.cli.trainer import TrainerOptions
+from lit_linreg.engine.locations import locate
 from lit_linreg.training.quiet import quiet
 
 
@@ -25,7 +25,9 @@ def test(args: Sequence[str]) -> None:
 @allow_local_imports()
 def _evaluate(command: str, args: Sequence[str]) -> None:
     cli = RegressionCLI(command, args)
-    output = None if cli.config.output is None else Path(cli.config.output).expanduser()
+    output = (
+        None if cli.config.output is None else locate(cli.config.output, "--output").expanduser()
+    )
     load_trained_model(cli, output)
     options = TrainerOptions.from_cli(cli)
     accelerator, device_notes = options.choose_accelerator()

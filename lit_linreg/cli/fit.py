@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lightning import Callback
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from lit_linreg.callbacks.moving_line import MovingLine
@@ -18,6 +18,7 @@ from lit_linreg.cli.lightning_cli import OPTIMIZER_FLAGS, RegressionCLI, allow_l
 from lit_linreg.cli.saved_options import options_to_save
 from lit_linreg.cli.trainer import TrainerOptions, build_trainer, supervise
 from lit_linreg.engine.config import config_text
+from lit_linreg.engine.locations import locate
 from lit_linreg.errors import InputError
 from lit_linreg.model import LinearRegression
 from lit_linreg.training.overrides import overridden
@@ -65,36 +66,25 @@ def fit(args: Sequence[str]) -> None:
         run_folder.check()  # No other rank is waiting yet, so an occupied folder is refused early.
 
     # 4. Train, or resume training if --ckpt_path was given.
+    resumed = None if cli.checkpoint_path is None else str(cli.checkpoint_path.absolute())
     with supervise(trainer, options):
-        trainer.fit(model, datamodule=datamodule, ckpt_path=cli.checkpoint_path)
-
-
-class FolderLogger(TensorBoardLogger):
-    """The default logger, which writes TensorBoard's event file directly into `folder`."""
-
-    def __init__(self, folder: Path) -> None:
-        # A signal can interrupt the call that wakes TensorBoard's writer thread. The process then
-        # cannot exit until that thread's next flush, which by default is up to two minutes away.
-        super().__init__(
-            save_dir=folder, name="", version="", default_hp_metric=False, flush_secs=1
-        )
-
-    @property
-    def log_dir(self) -> str:
-        """The folder as it was named. Lightning would expand a `$NAME` in it as a variable."""
-        return self.save_dir
+        trainer.fit(model, datamodule=datamodule, ckpt_path=resumed, weights_only=True)
 
 
 def _run_folder(cli: RegressionCLI, options: TrainerOptions) -> RunFolder:
     """Return the callback that creates `--run_dir`, or by default runs/<data name>/version_N."""
-    root = Path(options["default_root_dir"] or "runs")
-    path = cli.config.run_dir or root / _data_name(cli)
+    if cli.config.run_dir:
+        path = locate(cli.config.run_dir, "--run_dir")
+    else:
+        root = locate(options["default_root_dir"] or "runs", "--trainer.default_root_dir")
+        path = root / _data_name(cli)
     return RunFolder(
-        path=Path(path).expanduser(),
+        path=path.expanduser(),
         numbered=not cli.config.run_dir,
         resumed=cli.checkpoint_path,
         config=config_text(cli.config_tree),
-        make_logger=FolderLogger if options.uses_default_logger else None,
+        overwrite=cli.config.overwrite,
+        adds_logger=options.uses_default_logger,
     )
 
 
@@ -115,7 +105,9 @@ def _may_log_by_step(model: LinearRegression, options: TrainerOptions) -> bool:
 
 
 def _refuse_ignored_flags(cli: RegressionCLI) -> None:
-    """Refuse a new seed on resume, and optimizer flags for a model that makes its own optimizer."""
+    """Refuse the flags that could have no effect on this fit."""
+    if cli.config.overwrite and not cli.config.run_dir:
+        raise InputError("--overwrite needs --run_dir, to name the run that it replaces.")
     seed = cli.config.seed_everything
     if cli.saved.get("seed_everything", seed) != seed:
         raise InputError("--seed_everything cannot change on resume: the weights are drawn.")

@@ -5,6 +5,8 @@ own. And it parses the flags twice, because the defaults depend on what was give
 implies `--data Table`, and `--ckpt_path` brings back the options of that run.
 """
 
+from __future__ import annotations
+
 import json
 import pkgutil
 import re
@@ -25,12 +27,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lit_linreg.callbacks.analytic import AnalyticSolution
-from lit_linreg.cli.arguments import quote_text_values, short_message
+from lit_linreg.cli.arguments import local_configs, quote_text_values, short_message
 from lit_linreg.cli.saved_options import default_config, saved_options
 from lit_linreg.data import arrays, boston  # noqa: F401  --data searches the imported classes.
 from lit_linreg.data.synthetic import Synthetic
 from lit_linreg.data.table import Table
 from lit_linreg.engine.config import Flags, absolute_if_path, flags_of
+from lit_linreg.engine.locations import Location, locate
 from lit_linreg.engine.tables.readers.header import Names
 from lit_linreg.errors import InputError
 from lit_linreg.model import LinearRegression
@@ -78,7 +81,7 @@ class RegressionCLI(LightningCLI):
         self.typed: Flags = {}
         self.saved: Flags = {}
         self.checkpoint: Checkpoint | None = None
-        self.checkpoint_path: Path | None = None
+        self.checkpoint_path: Location | None = None
         try:
             super().__init__(
                 model_class=LinearRegression,
@@ -119,6 +122,14 @@ class RegressionCLI(LightningCLI):
         parser.add_lightning_class_args(AnalyticSolution, "analytic")
         parser.add_argument("--run_dir", type=str | None, help="The folder that a fit writes.")
         parser.add_argument("--ckpt_path", type=str | None, help="A run's folder or checkpoint.")
+        parser.add_argument(
+            "--overwrite",
+            type=bool,
+            nargs="?",
+            const=True,
+            default=False,
+            help="Replace the run in --run_dir, once this fit has succeeded.",
+        )
         if self.command != "fit":
             parser.add_argument("--output", type=str | None, help="The file to write.")
         if self.command == "predict":
@@ -126,21 +137,11 @@ class RegressionCLI(LightningCLI):
             parser.add_argument("--interval", type=float | None, help="A level such as 0.95.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        """Parse once to learn what the user gave, and again on top of the defaults it implies."""
+        """Parse the flags, and the config files that they name, which may be URLs."""
         args = ["--help" if word == "--help-all" else word for word in args]
-        settings = _without_requests_to_print(args)
-        only_prints = len(settings) < len(args)
-        self._find_given_flags(settings)
-        if "ckpt_path" in self.given:
-            self.checkpoint_path = checkpoint_file(self.given["ckpt_path"])
-            self.checkpoint = read_checkpoint(self.checkpoint_path)
-            self.saved = saved_options(self.checkpoint)
-        elif self.command != "fit" and not only_prints:
-            raise InputError(f"{self.command} needs a trained model: give --ckpt_path RUN.")
-        elif only_prints and "data" not in self.given and "data.path" not in self.given:
-            self.given["data"] = "Synthetic"
-        defaults = default_config(self.command, given=self.given, saved=self.saved)
-        self.config = self.parser.parse_args([f"--config={json.dumps(defaults)}", *args])
+        with local_configs(args) as (local_args, urls):
+            self._parse_twice(local_args)
+        self.config_files += urls
 
     def instantiate_classes(self) -> None:
         """Build the model, the DataModule and the `AnalyticSolution` callback, but no Trainer."""
@@ -161,6 +162,27 @@ class RegressionCLI(LightningCLI):
                 built.lr_scheduler, self.model.optimizer, epochs=built.trainer.max_epochs or 0
             )
 
+    def _parse_twice(self, args: list[str]) -> None:
+        """Parse once to learn what the user gave, and again on top of the defaults it implies."""
+        settings = _without_requests_to_print(args)
+        only_prints = len(settings) < len(args)
+        self._find_given_flags(settings)
+        if "ckpt_path" in self.given:
+            self.checkpoint_path = checkpoint_file(self.given["ckpt_path"])
+            self.checkpoint = read_checkpoint(self.checkpoint_path)
+            self.saved = saved_options(self.checkpoint)
+        elif self.command != "fit" and not only_prints:
+            raise InputError(f"{self.command} needs a trained model: give --ckpt_path RUN.")
+        elif only_prints and "data" not in self.given and "data.path" not in self.given:
+            self.given["data"] = "Synthetic"
+        if self.command != "fit" and self.typed.get("overwrite"):
+            raise InputError(f"--overwrite is for fit, not {self.command}.")
+        if "trainer.default_root_dir" in self.given:
+            # This refuses a URL with credentials, which config.yaml would otherwise store.
+            locate(self.given["trainer.default_root_dir"], "--trainer.default_root_dir")
+        defaults = default_config(self.command, given=self.given, saved=self.saved)
+        self.config = self.parser.parse_args([f"--config={json.dumps(defaults)}", *args])
+
     def _find_given_flags(self, args: list[str]) -> None:
         """Do the first parse, which sets `given`, `typed` and `config_files`."""
         try:
@@ -175,7 +197,9 @@ class RegressionCLI(LightningCLI):
                 add_subcommands=False, main_kwargs=self.parser_kwargs, subparser_kwargs={}
             )
             parsed = self._parse_without_defaults(args)
-        self.config_files = [Path(str(path)) for path in parsed.get("config") or [] if path]
+        self.config_files: list[Location] = [
+            Path(str(path)) for path in parsed.get("config") or [] if path
+        ]
         self.given = _flags_set_by_user(parsed)
         self.typed = self.given
         if self.config_files:
@@ -211,6 +235,7 @@ class RegressionCLI(LightningCLI):
         tree: dict[str, Any] = yaml.safe_load(dump)
         del tree["run_dir"]
         del tree["ckpt_path"]
+        del tree["overwrite"]
         # A resumed model restores its optimizer and scheduler by itself, but a new run needs them.
         for flag in OPTIMIZER_FLAGS:
             saved = None if self.checkpoint is None else self.checkpoint[ENTRY].get(flag)

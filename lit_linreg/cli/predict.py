@@ -1,7 +1,6 @@
 """`lit-linreg predict`: write a trained model's predictions to a CSV or Parquet file."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from lit_linreg.callbacks.predictions import PredictionWriter
 from lit_linreg.cli.exits import process_rank
@@ -10,6 +9,7 @@ from lit_linreg.cli.lightning_cli import RegressionCLI, allow_local_imports
 from lit_linreg.cli.trained_model import caveats, inference_trainer, load_trained_model
 from lit_linreg.cli.trainer import TrainerOptions
 from lit_linreg.data.table import Table
+from lit_linreg.engine.locations import locate
 from lit_linreg.engine.report.summary import note_lines
 from lit_linreg.engine.tables.write import table_file
 from lit_linreg.errors import InputError, counted, printable
@@ -26,7 +26,7 @@ def predict(args: Sequence[str]) -> None:
     cli = RegressionCLI("predict", args)
     model = cli.model
     datamodule = cli.datamodule
-    output = Path(cli.config.output or "predictions.csv").expanduser()
+    output = locate(cli.config.output or "predictions.csv", "--output").expanduser()
     load_trained_model(cli, output)
 
     columns = PredictionColumns(model, level=cli.config.interval)

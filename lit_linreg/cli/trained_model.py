@@ -4,6 +4,8 @@ The flags must agree with what the fit decided, and `--output` must not overwrit
 training data or one of a run's own files.
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +19,8 @@ from lit_linreg.cli.lightning_cli import OPTIMIZER_FLAGS, RegressionCLI
 from lit_linreg.cli.trainer import TrainerOptions, build_trainer, supervise
 from lit_linreg.data.table import Table
 from lit_linreg.engine.config import Flags, is_npy
+from lit_linreg.engine.files import is_file, is_same_file, list_folder
+from lit_linreg.engine.locations import Location, is_url, locate
 from lit_linreg.engine.report.folder import is_run_file
 from lit_linreg.engine.tables.readers.header import name_key, name_list
 from lit_linreg.engine.tables.readers.paths import find_files
@@ -34,7 +38,7 @@ _STAGES = {"validate": "val", "test": "test", "predict": "predict"}
 _SPLITS: dict[str, SplitName] = {"validate": "val", "test": "test", "predict": "train"}
 
 
-def load_trained_model(cli: RegressionCLI, output: Path | None) -> None:
+def load_trained_model(cli: RegressionCLI, output: Location | None) -> None:
     """Load the checkpoint into `cli.model`, and check the flags and the output file against it.
 
     If the user gave `--data.path`, this also tells the table to score all of its rows.
@@ -150,21 +154,27 @@ def _require_dataloader(cli: RegressionCLI) -> None:
         raise InputError(f"--data {cli.flags['data']} has no {hook}(), which {cli.command} needs.")
 
 
-def _refuse_overwriting(output: Path, cli: RegressionCLI) -> None:
+def _refuse_overwriting(output: Location, cli: RegressionCLI) -> None:
     resolved = output.resolve()  # The path new/../t.csv leads to t.csv as soon as new is created.
-    if resolved.is_dir():
+    is_folder = resolved.is_dir() if isinstance(resolved, Path) else bool(list_folder(resolved))
+    if is_folder:
         raise InputError(f"--output {output} is a folder. Name a file.")
-    protected = {"an input": _input_files(cli), "the training data": _training_files(cli)}
-    for what, files in protected.items():
-        if resolved.exists() and any(file.exists() and resolved.samefile(file) for file in files):
-            raise InputError(f"--output {output} would overwrite {what}. Choose another name.")
+    if is_file(resolved):
+        protected = {
+            "an input": _input_files(cli),
+            "the training data": _training_files(cli, output),
+        }
+        for what, files in protected.items():
+            existing = [file for file in files if is_url(file) or file.exists()]
+            if any(is_same_file(resolved, file) for file in existing):
+                raise InputError(f"--output {output} would overwrite {what}. Choose another name.")
     if is_run_file(output):
         raise InputError(
             f"--output {output} would overwrite a run's own file. Choose another name."
         )
 
 
-def _input_files(cli: RegressionCLI) -> list[Path]:
+def _input_files(cli: RegressionCLI) -> list[Location]:
     files = [file.expanduser() for file in cli.config_files]
     if cli.checkpoint_path is not None:
         files.append(cli.checkpoint_path)
@@ -173,7 +183,8 @@ def _input_files(cli: RegressionCLI) -> list[Path]:
     return files + _files_in_data_flags(cli.flags)
 
 
-def _training_files(cli: RegressionCLI) -> list[Path]:
+def _training_files(cli: RegressionCLI, output: Location) -> list[Location]:
+    """Return the files of the fit's data that `output` could be."""
     files = _files_in_data_flags(cli.saved)
     trained_on = cli.model.trained_on
     patterns = [
@@ -182,15 +193,21 @@ def _training_files(cli: RegressionCLI) -> list[Path]:
     if is_npy(cli.saved.get("data.target")):
         patterns.append(cli.saved["data.target"])
     for pattern in filter(None, patterns):
+        if is_url(pattern) != is_url(output):  # A store that is out of reach must not stop us.
+            continue
         with suppress(InputError):  # Data that no longer exists needs no protection.
             files += find_files(str(pattern))
     return files
 
 
-def _files_in_data_flags(flags: Flags) -> list[Path]:
+def _files_in_data_flags(flags: Flags) -> list[Location]:
     """Return every file that a `--data.*` value names, since a user's DataModule may read it."""
     values = [value for flag, value in flags.items() if flag.startswith("data.")]
     items = [item for value in values for item in (value if isinstance(value, list) else [value])]
     texts = [os.path.expanduser(item) for item in items if isinstance(item, str)]  # noqa: PTH111
     # Unlike os.path.isfile, Path.is_file raises an error for text that is too long to be a path.
-    return [Path(text) for text in texts if os.path.isfile(text)]  # noqa: PTH113
+    files: list[Location] = [Path(text) for text in texts if os.path.isfile(text)]  # noqa: PTH113
+    for url in filter(is_url, texts):
+        with suppress(InputError):  # It may be the address of a database, and not of a file.
+            files.append(locate(url))
+    return files

@@ -9,10 +9,11 @@ as the nested tree that LightningCLI reads. These two say the same:
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import yaml
+
+from lit_linreg.engine.locations import locate
 
 Flags = dict[str, Any]
 
@@ -78,7 +79,7 @@ def absolute_if_path(name: str, value: Any) -> Any:
         name == "target" and is_npy(value)
     )
     if is_path and value and value != "-":
-        return str(Path(value).expanduser().absolute())
+        return str(locate(value, f"--data.{name}").expanduser().absolute())
     return value
 
 

@@ -1,10 +1,15 @@
 """A fitted model in the data's units: as a plain layer, and as ONNX."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
+from lit_linreg.engine.files import replacing
+from lit_linreg.engine.locations import is_path, is_url, locate
 from lit_linreg.engine.solvers.problem import Fit
+from lit_linreg.errors import InputError
 
 
 def plain_layer(fit: Fit, bias: bool) -> nn.Linear:
@@ -16,6 +21,18 @@ def plain_layer(fit: Fit, bias: bool) -> nn.Linear:
     if bias:
         layer.bias = nn.Parameter(fit.bias)
     return layer
+
+
+@contextmanager
+def onnx_file(file: Any, arguments: dict[str, Any]) -> Iterator[Any]:
+    """Yield what `torch.onnx.export` should write to. For a URL, that is a file to be uploaded."""
+    if not is_url(file):
+        yield locate(file) if is_path(file) else file
+    elif arguments["external_data"]:
+        raise InputError("external_data=True writes a second file, so it needs a local path.")
+    else:
+        with replacing(locate(file)) as temporary:
+            yield temporary
 
 
 def onnx_arguments(fit: Fit, sample: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

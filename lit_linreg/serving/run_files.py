@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import lightning
 import torch.distributed as dist
 
 from lit_linreg.engine.config import config_text, config_tree
+from lit_linreg.engine.files import is_file, make_folder
+from lit_linreg.engine.locations import Location
 from lit_linreg.engine.report.documents import write_documents, write_influence
 from lit_linreg.engine.report.folder import (
     CHECKPOINT,
@@ -17,11 +17,12 @@ from lit_linreg.engine.report.folder import (
     FIGURES,
     OPTIONAL_FILES,
     RESULTS,
+    FolderLock,
     check_unused,
     finish_run,
-    locked,
     start_run,
 )
+from lit_linreg.engine.report.swap import roll_back, staging_folder, swap_in
 from lit_linreg.engine.report.tensorboard import Png
 from lit_linreg.engine.results import Results
 from lit_linreg.engine.tables.write import table_file
@@ -36,7 +37,7 @@ Images = dict[str, Png]
 
 
 def write_results(
-    folder: Path, results: Results, schema: Schema, effects: Effects | None = None
+    folder: Location, results: Results, schema: Schema, effects: Effects | None = None
 ) -> Images:
     """Write a fit's documents, figures and report into `folder`, and return the figures by title.
 
@@ -49,9 +50,8 @@ def write_results(
     from lit_linreg.engine.report.plots.figures import draw_figures
 
     images = {title: Png.of(rgb) for title, rgb in draw_figures(results).items()}
-    (folder / FIGURES).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".", suffix=".partial") as name:
-        staged = Path(name)
+    make_folder(folder / FIGURES)
+    with staging_folder(folder) as staged:
         write_documents(staged, results, schema)
         write_influence(staged, results)
         if effects is not None:
@@ -62,15 +62,14 @@ def write_results(
         for title, image in images.items():
             (staged / FIGURES / f"{title}.png").write_bytes(image.content)
         write_report(staged, results, schema)
-        if (folder / RESULTS).is_file():  # Otherwise a file of such a name is the user's own.
-            for optional in OPTIONAL_FILES:
-                (folder / optional).unlink(missing_ok=True)
-        for file in sorted(path for path in staged.rglob("*") if path.is_file()):
-            file.replace(folder / file.relative_to(staged))
+        roll_back(folder)
+        # Without earlier results, a file of such a name is the user's own.
+        stale = OPTIONAL_FILES if is_file(folder / RESULTS) else ()
+        swap_in(folder, source=staged, stale=stale)
     return images
 
 
-def save_model(model: LinearRegression, folder: Path) -> None:
+def save_model(model: LinearRegression, folder: Location, overwrite: bool) -> None:
     """Write a fitted model's folder as the command line would. This is `model.save`.
 
     A model that has no results, such as one loaded from a checkpoint, gets only model.ckpt and
@@ -89,11 +88,15 @@ def save_model(model: LinearRegression, folder: Path) -> None:
     }
     model.on_save_checkpoint(checkpoint)
     flags = {f"model.{name}": value for name, value in checkpoint["hyper_parameters"].items()}
-    check_unused(folder, flag="The folder")
-    with locked(folder):
-        config = config_text(config_tree(flags | record.options))
-        start_run(folder, config=config, flag="The folder")
+    config = config_text(config_tree(flags | record.options))
+    check_unused(folder, flag="The folder", overwrite=overwrite)
+    lock = FolderLock(folder)
+    try:
+        written = start_run(folder, config=config, flag="The folder", overwrite=overwrite)
         if record.results is not None:
-            write_results(folder, record.results, schema, record.effects)
-        write_checkpoint(checkpoint, folder / CHECKPOINT)
-        finish_run(folder)
+            write_results(written, record.results, schema, record.effects)
+        lock.check()
+        write_checkpoint(checkpoint, written / CHECKPOINT)
+        finish_run(folder, written)
+    finally:
+        lock.release()

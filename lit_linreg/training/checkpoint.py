@@ -5,6 +5,8 @@ only tensors and plain values, so loading one never runs code. `write_checkpoint
 line and `model.save` use, writes it whole or not at all.
 """
 
+from __future__ import annotations
+
 import io
 import json
 import os
@@ -16,7 +18,8 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
 
-from lit_linreg.engine.files import replacing
+from lit_linreg.engine.files import is_file, read_bytes, replacing
+from lit_linreg.engine.locations import Location, is_path, is_url, locate
 from lit_linreg.engine.report.folder import CHECKPOINT
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError
@@ -34,38 +37,41 @@ _LATER_FIELDS = {"separator": None, "is_exact": False}
 # ---- Reading and writing
 
 
-def checkpoint_file(path: str | os.PathLike[str]) -> Path:
+def checkpoint_file(path: str | os.PathLike[str] | Location) -> Location:
     """Return the checkpoint file that `path` names, either directly or as a run's folder."""
-    file = Path(path).expanduser()
-    if file.is_dir():
+    file = locate(path, "--ckpt_path").expanduser()
+    # A store may have no folders, and a web server answers for a folder as it does for a file.
+    is_folder = file.is_dir() if isinstance(file, Path) else is_file(file / CHECKPOINT)
+    if is_folder:
         file /= CHECKPOINT
-    if not file.is_file():
+    if not is_file(file):
         raise InputError(
             f"There is no checkpoint file {file}. Give --ckpt_path a run's folder or model.ckpt."
         )
     return file
 
 
-def checked_source(source: str | os.PathLike[str] | IO[bytes]) -> Path | IO[bytes]:
+def checked_source(source: Any) -> Path | IO[bytes]:
     """Check that `source` holds one of our checkpoints, and return it ready for Lightning to load.
 
-    A run's folder becomes the path of its checkpoint, and a stream is rewound.
+    `source` is a path, a URL or a binary stream. A run's folder becomes the path of its checkpoint,
+    a URL becomes a stream of its content, and a stream is rewound.
     """
-    if isinstance(source, str | os.PathLike):
-        file = checkpoint_file(source)
-        read_checkpoint(file)
-        return file
-    read_checkpoint(source)
-    source.seek(0)
-    return source
+    if is_path(source):
+        source = checkpoint_file(source)
+    content = _downloaded(source)
+    migrate(_load_data_only(content, name=str(source)), name=str(source))
+    if not isinstance(content, Path):
+        content.seek(0)
+    return content
 
 
-def read_checkpoint(source: Path | IO[bytes]) -> Checkpoint:
+def read_checkpoint(path: Location) -> Checkpoint:
     """Read one of our checkpoints onto the CPU, and migrate it to the current format."""
-    return migrate(_load_data_only(source), name=str(source))
+    return migrate(_load_data_only(_downloaded(path), name=str(path)), name=str(path))
 
 
-def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+def write_checkpoint(checkpoint: Checkpoint, path: Location) -> None:
     """Write a checkpoint atomically, so that a failure leaves any earlier file as it was."""
     # We serialise in memory first, because torch reports a full disk as an obscure RuntimeError.
     content = io.BytesIO()
@@ -74,7 +80,12 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         partial.write_bytes(content.getbuffer())
 
 
-def _load_data_only(source: Path | IO[bytes]) -> Any:
+def _downloaded(source: Any) -> Path | IO[bytes]:
+    """Return the content of a URL as a stream, and a local path or a stream as it is."""
+    return io.BytesIO(read_bytes(source)) if is_url(source) else source
+
+
+def _load_data_only(source: Path | IO[bytes], name: str) -> Any:
     try:
         # torch does not verify the archive's checksums, and would load damaged weights.
         with zipfile.ZipFile(source) as archive:
@@ -87,7 +98,7 @@ def _load_data_only(source: Path | IO[bytes]) -> Any:
         raise
     except Exception:  # What torch raises depends on where the bytes go wrong.
         raise InputError(
-            f"{source} cannot be loaded: it is truncated or damaged, or is not a lit-linreg "
+            f"{name} cannot be loaded: it is truncated or damaged, or is not a lit-linreg "
             "checkpoint, which holds only tensors and plain values."
         ) from None
 
@@ -102,11 +113,11 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: Checkpoint, path: str | Path, storage_options: Any = None
     ) -> None:
-        write_checkpoint(checkpoint, Path(path))
+        write_checkpoint(checkpoint, locate(path))
 
     def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> Checkpoint:
         # Spawned ranks return a bare state dict this way, so the model checks the format.
-        loaded: Checkpoint = _load_data_only(Path(path))
+        loaded: Checkpoint = _load_data_only(_downloaded(locate(path)), name=str(path))
         return loaded
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from itertools import count
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor
 
+from lit_linreg.engine.files import is_file
+from lit_linreg.engine.locations import locate
 from lit_linreg.engine.solvers.wide.whitener import deflate
 from lit_linreg.training.checkpoint import (
     ENTRY,
@@ -173,8 +174,8 @@ def _add_results(callback: ModelCheckpoint, record: Record) -> None:
     if all(value is None for value in additions.values()):
         return
     names = {*callback.best_k_models, callback.best_model_path, callback.last_model_path}
-    for path in {Path(name).resolve() for name in names}:
-        if path.is_file():
+    for path in {locate(name).resolve() for name in names}:
+        if is_file(path):
             checkpoint = read_checkpoint(path)
             checkpoint[ENTRY].update(additions)
             write_checkpoint(checkpoint, path)

@@ -12,7 +12,7 @@ import pytest
 import lit_linreg
 from lit_linreg import AnalyticSolution, InputError, LinearRegression, Table
 from lit_linreg.callbacks import Report
-from lit_linreg.cli.fit import FolderLogger
+from lit_linreg.callbacks.folder_logger import FolderLogger
 from lit_linreg.engine.report import folder
 from lit_linreg.engine.report.plots import figures
 from tests.support import ROOT, houses, saved, trainer

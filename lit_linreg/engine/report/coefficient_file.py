@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from lit_linreg.engine.files import replacing
+from lit_linreg.engine.locations import Location, StoreError, store_errors
 from lit_linreg.engine.report.results_fields import BIAS
 from lit_linreg.errors import InputError
 
@@ -45,12 +46,14 @@ def write_coefficients(path: Path, results: Results) -> None:
             writer.write_table(table)
 
 
-def read_coefficients(path: Path, terms: Sequence[str]) -> pa.Table:
+def read_coefficients(path: Location, terms: Sequence[str]) -> pa.Table:
     """Return the file's rows for these terms, with the target, the term and both weights."""
     try:
-        with pq.ParquetFile(path) as file:
+        with store_errors(path), path.open("rb") as stream, pq.ParquetFile(stream) as file:
             batches = file.iter_batches(columns=_WEIGHT_COLUMNS)
             return _rows_of(terms, (pa.Table.from_batches([batch]) for batch in batches))
+    except StoreError:
+        raise
     except (OSError, KeyError, pa.ArrowException):
         raise InputError(f"{path} cannot be read; is it missing, damaged or cut short?") from None
 

@@ -14,10 +14,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, product
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from lit_linreg.engine.files import replacing
+from lit_linreg.engine.locations import Location
 from lit_linreg.engine.report.finished_runs import FinishedRun
 from lit_linreg.engine.report.results_fields import BIAS, SPLITS
 from lit_linreg.errors import InputError, Note, listing, printable
@@ -377,7 +377,7 @@ def _repeated_notes(runs: Sequence[FinishedRun]) -> Iterator[Note]:
         yield Note(note.code, f"In {listing(names)}: {note.message}")
 
 
-def save_gap_curves(runs: Sequence[FinishedRun], path: Path) -> None:
+def save_gap_curves(runs: Sequence[FinishedRun], path: Location) -> None:
     """Plot each run's gap between SGD and the analytic solution by epoch, and save it at `path`.
 
     Raises `InputError` if `path` does not end in .png, .pdf or .svg, or if no run has a curve.

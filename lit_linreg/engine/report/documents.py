@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from lit_linreg.engine.files import CsvWriter, replacing, write_text
+from lit_linreg.engine.locations import Location
 from lit_linreg.engine.report.coefficient_file import write_coefficients
 from lit_linreg.engine.report.coefficients import lists_weights
 from lit_linreg.engine.report.folder import COEFFICIENTS_CSV, COEFFICIENTS_PARQUET, RESULTS
@@ -71,7 +72,7 @@ def write_influence(folder: Path, results: Results) -> None:
             writer.write_frame(frame, header=target == 0)
 
 
-def write_json(path: Path, value: object) -> None:
+def write_json(path: Location, value: object) -> None:
     """Write `value` atomically as JSON. It may hold dataclasses and arrays; NaN becomes null."""
     write_text(path, json.dumps(plain(value), indent=1, ensure_ascii=False) + "\n")
 

@@ -3,9 +3,13 @@
 Nothing here imports torch, so that `lit-linreg compare` starts at once.
 """
 
+from __future__ import annotations
+
+import fnmatch
 import json
 import os
 import re
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,8 +21,17 @@ from typing import Any
 import yaml
 
 from lit_linreg.engine.config import flags_of
-from lit_linreg.engine.report.folder import COEFFICIENTS_PARQUET, CONFIG, RESULTS
+from lit_linreg.engine.files import copy_file, is_file, is_same_file, list_folder, read_bytes
+from lit_linreg.engine.locations import Location, StoreError, is_path, is_url, locate, store_errors
+from lit_linreg.engine.report.folder import (
+    COEFFICIENTS_PARQUET,
+    CONFIG,
+    EVENTS,
+    REPLACEMENT,
+    RESULTS,
+)
 from lit_linreg.engine.report.results_fields import first_fault
+from lit_linreg.engine.report.swap import BACKUP
 from lit_linreg.errors import InputError, Note
 
 NEWEST_RESULTS_FORMAT = 2
@@ -42,7 +55,7 @@ class FinishedRun:
     results: dict[str, Any]
     options: dict[str, Any]
     read_gaps: Callable[[], dict[int, float]]
-    folder: Path | None = None
+    folder: Location | None = None
     in_memory: Any = None
 
     @property
@@ -77,21 +90,20 @@ class FinishedRun:
         """The notes of the run's own summary."""
         return [Note(each["code"], each["message"]) for each in self.results.get("notes", [])]
 
-    def depends_on(self, file: Path) -> bool:
+    def depends_on(self, file: Location) -> bool:
         """Return whether `file` is part of this run's training data, or one of its figures."""
-        if not file.exists():
+        if not is_file(file):
             return False
-        paths = []
-        if self.options.get("--data.path"):
-            paths.append(Path(str(self.options["--data.path"])).expanduser())
-        if self.folder is not None:
-            paths.append(self.folder / "figures")
-        # `--data.path` may be a pattern, and Path.glob accepts no absolute patterns.
-        paths += [Path(match) for path in paths for match in glob(str(path), recursive=True)]  # noqa: PTH207
+        paths = [] if self.folder is None else [self.folder / "figures"]
+        data = str(self.options.get("--data.path") or "")
+        # A local file needs no look into a store, which may be out of reach.
+        if data and is_url(data) == is_url(file):
+            given = locate(data).expanduser()
+            paths += [given, *_matches(given)]
         file_and_parents = [file, *file.resolve().parents]  # A table may be a folder of files.
-        # Unlike Path.exists, this is also false for a name that is too long for the file system.
-        existing = filter(os.path.exists, paths)
-        return any(path.samefile(each) for path in existing for each in file_and_parents)
+        # Unlike Path.exists, os.path.exists is false for a name that is too long for the disk.
+        existing = [path for path in paths if is_url(path) or os.path.exists(str(path))]  # noqa: PTH110
+        return any(is_same_file(path, each) for path in existing for each in file_and_parents)
 
 
 def gather_runs(arguments: Sequence[Any]) -> list[FinishedRun]:
@@ -149,10 +161,10 @@ def _load_all(arguments: Sequence[Any]) -> list[FinishedRun]:
     if len(arguments) == 1 and isinstance(arguments[0], list | tuple):
         arguments = arguments[0]
     sources = _expand_folders(arguments)
-    folders = [source.resolve() for source in sources if isinstance(source, Path)]
+    folders = [source.resolve() for source in sources if is_path(source)]
     runs: dict[str, FinishedRun] = {}
     for position, source in enumerate(sources, start=1):
-        if isinstance(source, Path):
+        if is_path(source):
             name = _shortest_distinct_name(source.resolve(), folders)
         else:
             name = f"model {position}"
@@ -169,9 +181,9 @@ def _named_runs(sources_by_name: Mapping[Any, Any]) -> list[FinishedRun]:
     return [_load(source, str(name)) for name, source in zip(sources_by_name, sources, strict=True)]
 
 
-def _shortest_distinct_name(folder: Path, folders: list[Path]) -> str:
+def _shortest_distinct_name(folder: Location, folders: list[Location]) -> str:
     """Return the last few parts of a folder's path, enough to tell it from the other folders."""
-    others = [other.parts for other in folders if other != folder]
+    others = [other.parts for other in folders if other.parts != folder.parts]
     length = 1
     while any(parts[-length:] == folder.parts[-length:] for parts in others):
         length += 1
@@ -184,33 +196,58 @@ def _expand_folders(sources: Sequence[Any]) -> list[Any]:
         raise InputError("Name the runs to compare.")
     expanded: list[Any] = []
     for source in sources:
-        expanded += _run_folders(source) if isinstance(source, str | os.PathLike) else [source]
+        expanded += _run_folders(source) if is_path(source) else [source]
     return expanded
 
 
-def _run_folders(path: str | os.PathLike[str]) -> list[Path]:
+def _run_folders(path: str | os.PathLike[str]) -> list[Location]:
     """Return the folders of the runs that `path` names, or raise `InputError` if there are none.
 
-    `path` may be a run's folder, a file directly in it, or a folder of runs.
+    `path` may be a run's folder, a file directly in it, a folder of runs, or a glob of those.
     """
-    given = Path(path).expanduser()
-    folder = given.parent if given.is_file() else given
-    if (folder / RESULTS).is_file():
-        return [folder]
-    inside = [file.parent for file in given.glob("*/results.json")]
-    if not inside:
-        reason = "it has no results.json" if given.exists() else "there is no such folder"
+    given = locate(path).expanduser()
+    runs = _runs_at(given)
+    if not runs:
+        matches = sorted(_matches(given), key=_natural_order)
+        runs = [run for match in matches for run in _runs_at(match)]
+    if not runs:
+        exists = given.exists() if isinstance(given, Path) else is_file(given) or list_folder(given)
+        reason = "it has no results.json" if exists else "there is no such folder"
         raise InputError(f"{path} is not a finished run: {reason}.")
-    return sorted(inside, key=_natural_order)
+    return list(dict.fromkeys(runs))
 
 
-def _natural_order(folder: Path) -> str:
+def _runs_at(path: Location) -> list[Location]:
+    if is_file(path / RESULTS):
+        return [path]
+    if is_file(path):
+        return [path.parent] if is_file(path.parent / RESULTS) else []
+    names = [name.removesuffix("/") for name in list_folder(path) if name.endswith("/")]
+    inside = [path / name for name in names if name not in (REPLACEMENT, BACKUP)]
+    return sorted((each for each in inside if is_file(each / RESULTS)), key=_natural_order)
+
+
+def _matches(pattern: Location) -> list[Location]:
+    """Return the paths that match a glob. As in a shell, a wildcard skips hidden names."""
+    if isinstance(pattern, Path):
+        # Path.glob accepts no absolute patterns.
+        return [Path(match) for match in glob(str(pattern), recursive=True)]  # noqa: PTH207
+    with store_errors(pattern, "list"):
+        matches = [pattern.with_segments(name) for name in pattern.fs.glob(pattern.path)]
+    return [
+        match
+        for match in matches
+        if all(part in pattern.parts for part in match.parts if part.startswith("."))
+    ]
+
+
+def _natural_order(folder: Location) -> str:
     """Return a sort key that puts version_9 before version_10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), folder.name)
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(folder))
 
 
 def _load(source: Any, name: str) -> FinishedRun:
-    return _from_folder(source, name) if isinstance(source, Path) else _from_model(source, name)
+    return _from_folder(source, name) if is_path(source) else _from_model(source, name)
 
 
 def _from_model(model: Any, name: str) -> FinishedRun:
@@ -234,7 +271,7 @@ def _from_model(model: Any, name: str) -> FinishedRun:
     )
 
 
-def _from_folder(folder: Path, name: str) -> FinishedRun:
+def _from_folder(folder: Location, name: str) -> FinishedRun:
     results = _read_mapping(folder / RESULTS, json.loads)
     if isinstance(results.get("format"), int) and results["format"] > NEWEST_RESULTS_FORMAT:
         raise InputError(f"{folder} is from a newer lit-linreg than this one. Upgrade lit-linreg.")
@@ -244,7 +281,7 @@ def _from_folder(folder: Path, name: str) -> FinishedRun:
             f"{folder / RESULTS} is damaged, or is not the results of a lit-linreg fit: {fault}."
         )
     # A run that was made with the user's own Trainer has no config.yaml.
-    config = _read_mapping(folder / CONFIG, yaml.safe_load) if (folder / CONFIG).is_file() else {}
+    config = _read_mapping(folder / CONFIG, yaml.safe_load) if is_file(folder / CONFIG) else {}
     flags = flags_of(_with_bare_class_names(config))
     return FinishedRun(
         name,
@@ -255,11 +292,13 @@ def _from_folder(folder: Path, name: str) -> FinishedRun:
     )
 
 
-def _read_mapping(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+def _read_mapping(file: Location, parse: Callable[[bytes], Any]) -> dict[str, Any]:
     try:
-        content = parse(file.read_bytes())
+        content = parse(read_bytes(file))
         # This fails on a YAML value that contains itself, and on text that is not valid Unicode.
         json.dumps(content, ensure_ascii=False, skipkeys=True, default=str).encode()
+    except StoreError:
+        raise
     except (OSError, ValueError, RecursionError, yaml.YAMLError):
         content = None
     if not isinstance(content, dict):
@@ -278,7 +317,16 @@ def _with_bare_class_names(config: dict[str, Any]) -> dict[str, Any]:
     return copy
 
 
-def _read_logged_gaps(folder: Path) -> dict[int, float]:
+def _read_logged_gaps(folder: Location) -> dict[int, float]:
+    if isinstance(folder, Path):
+        return _read_local_gaps(folder)
+    with tempfile.TemporaryDirectory() as local:
+        for name in fnmatch.filter(list_folder(folder), EVENTS):
+            copy_file(folder / name, Path(local, name))
+        return _read_local_gaps(Path(local))
+
+
+def _read_local_gaps(folder: Path) -> dict[int, float]:
     # TensorBoard is slow to import, and only a figure needs it.
     from tensorboard.backend.event_processing import event_accumulator  # type: ignore[import-untyped]
 

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from lit_linreg.engine.files import CsvWriter, replacing
+from lit_linreg.engine.locations import Location
 from lit_linreg.engine.tables.readers import paths
 from lit_linreg.engine.tables.readers.paths import format_suffix
 from lit_linreg.errors import InputError
@@ -22,7 +23,7 @@ Sink = Callable[[pa.Table], None]
 
 
 @contextmanager
-def table_file(path: Path) -> Iterator[Sink]:
+def table_file(path: Location) -> Iterator[Sink]:
     """Yield a function that appends batches of rows to `path`, in the format of its suffix.
 
     The rows go to a temporary file, which replaces `path` only if the block raises no error.
