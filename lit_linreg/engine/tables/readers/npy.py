@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lit_linreg.engine.linalg.conversion import as_matrix
+from lit_linreg.engine.linalg.conversion import NARROW_DTYPES, as_matrix
 from lit_linreg.engine.tables.readers.chunk import Chunk, IsMyTurn, Reader, chunk_rows
 from lit_linreg.engine.tables.readers.header import Header, WideVector
 from lit_linreg.engine.tables.readers.npz import NpzMatrix
@@ -50,11 +50,17 @@ class NpyReader(Reader):
         names = [*(vectors or numbered("x", inputs)), *numbered("y", outputs)]
         file = str(features) if targets is None else f"{features} with {targets}"
         target_type = pa.string() if _is_text(y) else pa.float64()
-        types = [pa.float64()] * (len(names) - outputs) + [target_type] * outputs
+        types = [self._feature_type()] * (len(names) - outputs) + [target_type] * outputs
         super().__init__(Header(file, names, vectors=vectors), types=types, rows=rows)
         self.files = [features] if targets is None else [features, targets]
         self._targets = targets
         self._target_rows = slice(first_target, first_target + rows)
+
+    def _feature_type(self) -> pa.DataType:
+        """Return the file's type if that is a narrow float. The chunks hold float64 in any case."""
+        if isinstance(self._features, _NpyMatrix) and self._features.dtype in NARROW_DTYPES:
+            return pa.from_numpy_dtype(self._features.dtype)
+        return pa.float64()
 
     def chunks(self, positions: Mapping[str, int], is_my_turn: IsMyTurn) -> Iterator[Chunk]:
         # The files are opened again on each pass, so that many shards do not all stay open.
@@ -90,7 +96,9 @@ class _NpyMatrix:
 
     def __init__(self, file: File) -> None:
         self._file = file
-        rows, width = _load(file).shape
+        matrix = _load(file)
+        rows, width = matrix.shape
+        self.dtype = matrix.dtype
         self.shape = (rows, width)
         self.entries = rows * width
 

@@ -140,11 +140,12 @@ class _ListColumns(Reader):
                 entries = range(vectors[position].width)
                 lists[name] = [f"{name}[{entry}]" for entry in entries]
                 names += lists[name]
-                types += [pa.float64()] * len(entries)
+                types += [_entry_type(inner.types[position])] * len(entries)
                 self._stored_at += [_StoredAt(position, entry) for entry in entries]
             else:
                 names.append(name)
-                types.append(pa.float64() if position in whole else inner.types[position])
+                stored = inner.types[position]
+                types.append(_entry_type(stored) if position in whole else stored)
                 self._stored_at.append(_StoredAt(position))
         header = Header(
             inner.header.file,
@@ -252,6 +253,12 @@ def _find_vectors(reader: Reader) -> dict[int, WideVector]:
                     entries=stored / len(found),
                 )
     return vectors
+
+
+def _entry_type(dtype: pa.DataType) -> pa.DataType:
+    """Return the type of a list's floats, or else float64. Chunks hold float64 in any case."""
+    has_floats = not is_spark_vector(dtype) and pa.types.is_floating(dtype.value_type)
+    return dtype.value_type if has_floats else pa.float64()
 
 
 def _lengths(vectors: pa.Array) -> pa.Array:
