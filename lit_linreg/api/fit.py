@@ -164,8 +164,9 @@ def _check_options(options: Keywords, data_class: Callable[..., Any]) -> None:
         check_table_types(options)
     holds_out = any(options.get(name) for name in ("test_fraction", "val_fraction", "folds"))
     if "split" in options and not holds_out:
+        example = "test_fraction=0.2" if options.get("test_path") is None else "folds=5"
         raise InputError(
-            "split= has nothing to split, as fit trains on every row. Add test_fraction=0.2, say."
+            f"split= has nothing to split, as fit trains on every row. Add {example}, say."
         )
 
 

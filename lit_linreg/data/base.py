@@ -250,7 +250,7 @@ class RowData(LightningDataModule):
             streamed = self._needs.streamed or split == "test"
             with raise_on_all_ranks(ranks):
                 loaded = self._given_storage.get(split)
-                if loaded is None or (isinstance(loaded, Stream) and not streamed):
+                if loaded is None or not (streamed or loaded.is_shuffled):
                     self._given_storage[split] = self.load_given(split, schema, streamed)
 
     def load(self, streamed: bool) -> Storage:

@@ -159,9 +159,7 @@ class Table(RowData):
         self._memory_bytes = memory_mb * 1e6
         self._location = TableLocation(path, target, self._cache_dir)
         self._given_locations = self._locate_given({"val": val_path, "test": test_path})
-        check_given_options(
-            self._location, self._given_locations, {"val": val_fraction, "test": test_fraction}
-        )
+        check_given_options(self._location, self._given_locations, self.split)
         self._spec = ColumnSpec(
             names={
                 Role.TARGET: None if self._has_target_files else target,

@@ -31,6 +31,7 @@ from tests.support import (
 pytestmark = pytest.mark.filterwarnings("ignore::lit_linreg.FitWarning")
 PLAIN = {"target": "price", "drop": "w,street"}
 FIT = "fit --data.path train.csv --data.target price --data.drop w,street --run_dir run"
+GIVEN = {"val_path": "val.csv", "test_path": "test.csv"}
 BOTH = "--data.test_path test.csv --data.val_path val.csv"
 
 
@@ -55,7 +56,7 @@ def awkward_test_rows():
 
 def test_the_scores_are_those_of_numpy(tables):
     train, val, test = tables
-    data = Table("train.csv", "price", drop="street", sample_weight="w", **given_files())
+    data = Table("train.csv", "price", drop="street", sample_weight="w", **GIVEN)
     results = analytic(data)
     root = np.sqrt(train.w.to_numpy())
     expected = np.linalg.lstsq(design(train) * root[:, None], train.price * root)[0]
@@ -64,10 +65,6 @@ def test_the_scores_are_those_of_numpy(tables):
     for scores, frame in ((results.analytic.val, val), (results.analytic.test, test)):
         errors = frame.price - design(frame) @ expected
         close(scores.mse, np.average(errors**2, weights=frame.w), 1e-8)
-
-
-def given_files():
-    return {"val_path": "val.csv", "test_path": "test.csv"}
 
 
 @pytest.mark.parametrize("memory_mb", [256, 1e-4])
@@ -124,7 +121,7 @@ def test_a_wide_table_takes_given_rows():
     train, test = frame[:6000], frame[6000:]
     model = lit_linreg.fit(train, "y", categorical="user", ridge=2.0, test_path=test)
     assert len(model.results.terms) == 5201
-    close(model.results.analytic.test.mse, np.mean((model.predict(test) - test.y) ** 2))
+    close(model.results.analytic.test.mse, np.mean((model.predict(test).squeeze() - test.y) ** 2))
 
 
 def test_ridge_is_chosen_on_the_given_validation_rows():
@@ -149,6 +146,7 @@ def test_the_other_fraction_keeps_its_default(tables):
     assert rows == {"train": 72, "val": 25, "test": 18, "dropped": 0}
 
 
+@pytest.mark.slow
 def test_a_saved_run_scores_the_given_rows_without_its_training_file(tables, lit, monkeypatch):
     prose = lit(f"{FIT} {BOTH}").prose
     assert "Validation rows: val.csv. Test rows: test.csv." in prose
@@ -166,6 +164,14 @@ def test_a_saved_run_scores_the_given_rows_without_its_training_file(tables, lit
         out = lit(f"{command} --ckpt_path ../run").out
         assert f"{rows} held-out rows" in out
         assert f"{results['sgd'][split]['rmse'][0]:.6g}" in out
+
+
+@pytest.mark.parametrize("solver", ["sgd", "analytic"])
+def test_a_gpu_agrees_with_the_cpu(gpu, tables, lit, solver):
+    line = f"{FIT} {BOTH} --data.drop w --data.absorb street --model.solver {solver}"
+    lit(f"{line} --trainer.max_epochs 2 --trainer.accelerator cpu --run_dir cpu")
+    assert "Ran on cuda:0" in lit(f"{line} --trainer.max_epochs 2").out
+    agree(saved("cpu"), saved())
 
 
 def test_a_fit_from_python_stores_the_path(tables, lit):
@@ -213,6 +219,8 @@ def test_the_test_rows_may_be_piped_in(tables, lit, monkeypatch):
         (f"{BOTH} --data.val_fraction 0.1", "--data.val_fraction must be 0"),
         ("--data.val_path none.csv", "There is no file none.csv (--data.val_path)"),
         ("--data.test_path test.csv --data.path t*.csv", "--data.path includes it too"),
+        ("--data.val_path val.csv --data.test_path [tv][ea]*.csv", "--data.val_path includes it"),
+        (f"{BOTH} --data.split group --data.split_by street", "as --data.test_path gives the test"),
         ("--data.test_path x.npy", "--data.test_path does not go with .npy"),
         (f"{BOTH} --data.path x.npy --data.target y.npy", "--data.val_path does not go with .npy"),
         ("--data.test_path - --data.path -", "A pipe can give only one"),
@@ -234,7 +242,7 @@ def test_an_error_names_the_given_table_and_its_row(tables, refused):
     test = test.astype({"rooms": object})
     test.loc[6, "rooms"] = "many"
     test.to_csv("test.csv", index=False)
-    assert "test.csv, line 8, column 'rooms'" in refused(f"{FIT} {BOTH}")
+    assert "test.csv, column 'rooms', data row 7 (line 8)" in refused(f"{FIT} {BOTH}")
     with pytest.raises(InputError, match=r"In the test rows \(test_path=\): .*'price'"):
         lit_linreg.fit(train, "price", test_path=train.drop(columns="price"))
 

@@ -10,12 +10,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, combinations, dropwhile, zip_longest
+from pathlib import Path
 from typing import NamedTuple
 
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.readers.paths import ARRAYS, format_suffix
 from lit_linreg.engine.tables.readers.source import TableLocation
-from lit_linreg.engine.tables.split import SplitName
+from lit_linreg.engine.tables.split import Split, SplitName
 from lit_linreg.errors import InputError, Note
 
 _SPLIT_WORDS: dict[SplitName, str] = {"train": "training", "val": "validation", "test": "test"}
@@ -32,11 +33,10 @@ def path_flag(split: SplitName) -> str:
 
 
 def check_given_options(
-    training: TableLocation,
-    given: Mapping[SplitName, TableLocation],
-    fractions: Mapping[SplitName, float],
+    training: TableLocation, given: Mapping[SplitName, TableLocation], options: Split
 ) -> None:
     """Refuse the options that contradict a given table. No file is read."""
+    fractions = {"val": options.val_fraction, "test": options.test_fraction}
     for split in given:
         if fractions[split] != 0:
             raise InputError(
@@ -45,26 +45,38 @@ def check_given_options(
             )
         if training.targets is not None:
             raise _no_targets_error(split)
+    if "test" in given and options.is_keyed and not options.holds_out:
+        raise InputError(
+            f"--data.split {options.order} has nothing to split, as --data.test_path gives the "
+            "test rows. Leave it out, or set --data.folds."
+        )
     pipes = [location.path for location in (training, *given.values()) if location.is_pipe]
     if len(set(pipes)) < len(pipes):
         raise InputError("A pipe can give only one of the tables. Save the others to files.")
 
 
 def check_given_files(training: TableLocation, given: Mapping[SplitName, TableLocation]) -> None:
-    """Refuse a given table that is missing, has no targets, or is among the training files."""
-    training_files = {file.resolve() for file in training.files()} if given else set()
+    """Refuse a given table that is missing, has no targets, or shares a file with another split.
+
+    One table may serve both to validate and to test, which draws a warning once it is read.
+    """
+    if not given:
+        return
+    files: dict[SplitName, set[Path]] = {}
+    files["train"] = {file.resolve() for file in training.files()}
     for split, location in given.items():
         with naming_split(split):
-            files = location.files()
-        for file in files:
-            if format_suffix(file) in ARRAYS:
-                raise _no_targets_error(split)
-            if file.resolve() in training_files:
-                raise InputError(
-                    f"{file} is in {path_flag(split)}, but --data.path includes it too, so the "
-                    "model would train on it. Give --data.path a file, a folder or a glob that "
-                    "has only the training rows."
-                )
+            named = location.files()
+        if any(format_suffix(file) in ARRAYS for file in named):
+            raise _no_targets_error(split)
+        files[split] = {file.resolve() for file in named}
+    for one, other in combinations(files, 2):
+        shared = files[one] & files[other]
+        if shared and (one == "train" or files[one] != files[other]):
+            raise InputError(
+                f"{min(map(str, shared))} is in {path_flag(other)}, but {path_flag(one)} includes "
+                "it too. Give each split a file, a folder or a glob that has only its own rows."
+            )
 
 
 @contextmanager
@@ -101,9 +113,9 @@ def notes_about_split(split: SplitName, notes: Iterable[Note]) -> list[Note]:
 def pooled_notes(files: Iterable[str]) -> list[Note]:
     """Return a warning if some of a table's files are named as training rows, and some as held out.
 
-    Only the parts of the paths below the files' common folder count. The two names must have the
-    same words besides the split's, as train-00001.parquet and test-00000.parquet do, or one must
-    have no others. So training_hours.csv beside test_scores.csv draws no warning.
+    Only the parts of the paths below the files' common folder count. Apart from the split's word
+    and any numbers, one name's words must all be in the other. So train-01.csv goes with test.csv,
+    but training_hours.csv does not go with test_scores.csv.
     """
     paths = [re.split(r"[/\\]", file) for file in dict.fromkeys(files)]
     names_by_depth = (dict.fromkeys(names) for names in zip_longest(*paths, fillvalue=""))
