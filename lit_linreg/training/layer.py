@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -11,7 +11,9 @@ from torch import nn
 from lit_linreg.engine.solvers.problem import Problem, ReferenceSolution
 from lit_linreg.engine.solvers.solve import solve_reference
 from lit_linreg.engine.store.dataset import Dataset
+from lit_linreg.training.continuation import same_coordinates, same_terms, same_training_rows
 from lit_linreg.training.options import Options
+from lit_linreg.training.prepare_fit import describe_training_rows, rows_as_read
 from lit_linreg.training.whitening import Coordinates, make_coordinates
 
 if TYPE_CHECKING:
@@ -25,12 +27,14 @@ class PreparedLayer:
     Attributes:
         coordinates: The coordinates in which the layer holds its weights.
         solution: The analytic solution, which the layer holds, or None under SGD.
-        is_new: Whether the layer was created. Otherwise it has the weights of an earlier fit.
+        trained_on: The description of the training rows, for the model to keep.
+        epochs: The number of epochs for which the weights have been trained on those rows.
     """
 
     coordinates: Coordinates
     solution: ReferenceSolution | None
-    is_new: bool
+    trained_on: dict[str, Any]
+    epochs: int
 
 
 def prepare_layer(model: LinearRegression, data: Dataset, problem: Problem) -> PreparedLayer:
@@ -41,11 +45,18 @@ def prepare_layer(model: LinearRegression, data: Dataset, problem: Problem) -> P
     options = model.options
     solution = None if options.solver == "sgd" else solve_reference(problem, data.train)
     coordinates = _choose_coordinates(problem, options)
-    is_new = solution is not None or not _can_keep_layer(model, data, problem, coordinates)
-    if is_new:
+    trained_on = describe_training_rows(model.trainer, data)
+    has_same_rows = same_training_rows(model.trained_on, trained_on, rows_as_read(data).moments)
+    if solution is None and _can_keep_layer(model, data, problem, coordinates, has_same_rows):
+        coordinates = model.scaling.coordinates()  # The weights mean the same only in these.
+        epochs = model.epochs if has_same_rows else 0
+    else:
         model.build(coordinates, bias=problem.bias)
         _initialise(model.linear, solution, options)
-    return PreparedLayer(coordinates=coordinates, solution=solution, is_new=is_new)
+        epochs = 0
+    return PreparedLayer(
+        coordinates=coordinates, solution=solution, trained_on=trained_on, epochs=epochs
+    )
 
 
 def _choose_coordinates(problem: Problem, options: Options) -> Coordinates:
@@ -57,13 +68,17 @@ def _choose_coordinates(problem: Problem, options: Options) -> Coordinates:
 
 
 def _can_keep_layer(
-    model: LinearRegression, data: Dataset, problem: Problem, coordinates: Coordinates
+    model: LinearRegression,
+    data: Dataset,
+    problem: Problem,
+    coordinates: Coordinates,
+    has_same_rows: bool,
 ) -> bool:
     """Return whether SGD can go on from the current layer: same terms, bias and coordinates."""
-    if model.schema != data.schema:
+    if model.schema is None or not same_terms(model.schema, data.schema, has_same_rows):
         return False
     same_bias = (model.linear.bias is not None) == problem.bias
-    return same_bias and model.scaling.holds(coordinates)
+    return same_bias and same_coordinates(model.scaling.coordinates(), coordinates, problem)
 
 
 @torch.no_grad()

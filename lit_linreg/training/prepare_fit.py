@@ -94,11 +94,8 @@ def describe_training_rows(trainer: Trainer, data: Dataset) -> dict[str, Any]:
     """
     source = lightning_internals.training_source(trainer)
     identity = source.identity(data.provenance) if isinstance(source, RowData) else {}
-    hooks = {}
-    as_read = data  # Missing values are filled in before any hook sees them.
-    if data.hooked is not None:
-        hooks = FittedHooks.describe(data.hooked)
-        as_read = data.hooked.original or data
+    hooks = {} if data.hooked is None else FittedHooks.describe(data.hooked)
+    as_read = rows_as_read(data)  # Missing values are filled in before any hook sees them.
     return {
         "name": data.provenance.name,
         **_describe_means(as_read),
@@ -106,6 +103,11 @@ def describe_training_rows(trainer: Trainer, data: Dataset) -> dict[str, Any]:
         **identity,
         **hooks,
     }
+
+
+def rows_as_read(data: Dataset) -> Dataset:
+    """Return the rows as they were before any batch hook changed them, where those are known."""
+    return data if data.hooked is None else data.hooked.original or data
 
 
 def _describe_means(data: Dataset) -> dict[str, Any]:

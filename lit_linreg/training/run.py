@@ -26,11 +26,7 @@ from lit_linreg.training.epoch_log import log_epoch
 from lit_linreg.training.layer import PreparedLayer
 from lit_linreg.training.options import Options
 from lit_linreg.training.overrides import Overrides
-from lit_linreg.training.prepare_fit import (
-    describe_training_rows,
-    load_dataset,
-    skip_absent_validation,
-)
+from lit_linreg.training.prepare_fit import load_dataset, skip_absent_validation
 from lit_linreg.training.record import Record
 from lit_linreg.training.saving import complete_checkpoints
 from lit_linreg.training.sgd.advice import advice
@@ -88,11 +84,8 @@ class Run:
         self.uses_sgd = self.options.solver == "sgd"
         self.solution = layer.solution
 
-        self.trained_on = describe_training_rows(self._trainer, data)
-        continues = not layer.is_new and model.trained_on == self.trained_on
-        self.record = Record.for_new_fit(
-            data, problem, epochs=model.epochs if continues else 0, uses_sgd=self.uses_sgd
-        )
+        self.trained_on = layer.trained_on
+        self.record = Record.for_new_fit(data, problem, epochs=layer.epochs, uses_sgd=self.uses_sgd)
         if self.solution is not None and self.solution.scale is not None:
             self.record.loss_scale = self.solution.scale
 

@@ -129,10 +129,6 @@ class Scaling(nn.Module):
             weight=self(layer.weight).cpu(),
         )
 
-    def holds(self, coordinates: Coordinates) -> bool:
-        """Return whether this module's buffers are exactly these coordinates."""
-        buffers = dict(self.named_buffers())
-        given = {name: value for name, value in vars(coordinates).items() if value is not None}
-        if buffers.keys() != given.keys():
-            return False
-        return all(value.equal(buffers[name].cpu()) for name, value in given.items())
+    def coordinates(self) -> Coordinates:
+        """Return the coordinates that this module holds, on the CPU."""
+        return Coordinates(**{name: buffer.cpu() for name, buffer in self.named_buffers()})

@@ -72,7 +72,7 @@ class _RidgeSvd:
     def weights(self, alphas: Tensor, target: int) -> Tensor:
         """Return one target's weights at each alpha, shaped (a, p)."""
         coordinates = self._gains(alphas) * self._y_coordinates[:, target]
-        return reduce(torch.mm, [part.T for part in reversed(self._right_factors)], coordinates)
+        return reduce(matmul, [part.T for part in reversed(self._right_factors)], coordinates)
 
     def generalised_cv(self, alphas: Tensor) -> Tensor:
         """Return the training MSE times (rows / residual degrees of freedom)^2, shaped (a, k)."""
