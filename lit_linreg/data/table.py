@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING
 import pandas as pd
 import platformdirs
 
-from lit_linreg.data.base import RowData
+from lit_linreg.data.base import Needs, RowData
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.engine.files import room_in
 from lit_linreg.engine.linalg.ranks import Ranks, collect_shares, raise_on_all_ranks
 from lit_linreg.engine.store.batches import BatchSize, Query, table_queries
 from lit_linreg.engine.store.cache import Cache
+from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.engine.store.storage import Storage, Stream
 from lit_linreg.engine.store.table_storage import StoragePolicy
 from lit_linreg.engine.tables.describe import describe_table, leakage_notes
@@ -197,6 +198,17 @@ class Table(RowData):
         self.day_first = day_first
         self.absorbs = self._spec.absorbs
         self.keep: Names = None  # The columns to copy into the predictions.
+
+    def prepare(self, needs: Needs | None = None) -> Dataset:
+        """Prepare the rows as `RowData` does.
+
+        A new fit, which brings its `needs`, checks a streamed frame again. The stream shares the
+        frame's memory, and the user may have written to that since the last fit.
+        """
+        if needs is not None and self._location.path is None and isinstance(self._storage, Stream):
+            self._storage = None
+            self._dataset = None
+        return super().prepare(needs)
 
     def load(self, streamed: bool) -> Storage:
         """Return the table's rows for a new fit, from the cache or else by reading the table.

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 
 from lit_linreg.engine.linalg.ranks import Ranks
+from lit_linreg.engine.store.array_storage import MAX_SMALL_ENTRIES
 from lit_linreg.engine.store.cache import Cache
 from lit_linreg.engine.store.narrow_floats import feature_dtype, narrowed
 from lit_linreg.engine.store.sparse_store import fill_sparse_store, stored_rows
@@ -23,7 +24,7 @@ from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition, Split, restore_partition
 from lit_linreg.engine.terms.ids import Ids
-from lit_linreg.engine.terms.schema import Schema
+from lit_linreg.engine.terms.schema import MAX_TERMS, Schema
 
 FLOAT_BYTES = 8
 
@@ -33,8 +34,10 @@ class StoragePolicy:
     """Chooses how to keep a table's rows for one fit.
 
     A table is streamed if the model allows that, its cells are quick to read again, and it is
-    large or has absorbed columns. So is a table that several ranks have checked. Any other table is
-    shuffled into a store, which is in the cache if the table is large, and otherwise in memory.
+    large or has absorbed columns. So is a table that several ranks have checked. A frame of plain
+    numbers is streamed from the user's own memory, unless it is so small that a copy takes no time.
+    Any other table is shuffled into a store, which is in the cache if the table is large, and
+    otherwise in memory.
 
     Attributes:
         split: How to divide the rows into training, validation and test rows.
@@ -71,12 +74,11 @@ class StoragePolicy:
     def early_sums(self, plan: Plan) -> EarlySums | None:
         """Return an accumulator that sums the training rows during the scan, or None.
 
-        It saves one pass, and is made only for a large table that a single CPU process may stream.
+        It saves one pass, and is made only for a table that a single CPU process will stream.
         """
         sums = EarlySums(plan, self.split)
         on_one_cpu = self.ranks.size == 1 and self.ranks.device.type == "cpu"
-        seems_large = self._is_large(plan, plan.source.rows or 0)
-        is_useful = self._may_stream(plan) and on_one_cpu and sums.possible and seems_large
+        is_useful = on_one_cpu and sums.possible and self._streams(plan, plan.source.rows or 0)
         return sums if is_useful else None
 
     def keep(
@@ -89,10 +91,7 @@ class StoragePolicy:
     ) -> Storage:
         """Return a stream of the scanned table, or encode its rows and return them in a store."""
         plan = table.plan
-        is_large = self._is_large(plan, partition.rows)
-        # Absorbing is quicker in the file's order, where a level's rows tend to lie together.
-        prefers_stream = is_large or bool(plan.absorbed)
-        if self.scan_ranks.size > 1 or (prefers_stream and self._may_stream(plan)):
+        if self.scan_ranks.size > 1 or self._streams(plan, partition.rows):
             gram = None if early_sums is None else early_sums.gram
             return Stream.of(
                 table=table,
@@ -104,7 +103,7 @@ class StoragePolicy:
             )
 
         fill = partial(_fill_store, table, schema, partition)
-        if self.cache is not None and is_large:
+        if self.cache is not None and self._is_large(plan, partition.rows):
             arrays = _build_in_cache(
                 self.cache,
                 fill,
@@ -122,6 +121,26 @@ class StoragePolicy:
             absorbed_ids=table.absorbed_ids,
             arrays=stored_rows(arrays, schema),
         )
+
+    def _streams(self, plan: Plan, rows: int) -> bool:
+        """Return whether the table is better streamed than stored, if it has `rows` used rows."""
+        # Absorbing is quicker in the file's order, where a level's rows tend to lie together.
+        prefers_stream = (
+            self._is_large(plan, rows) or self._is_frame_of_numbers(plan, rows) or plan.absorbed
+        )
+        return bool(prefers_stream) and self._may_stream(plan)
+
+    def _is_frame_of_numbers(self, plan: Plan, rows: int) -> bool:
+        """Return whether the table is a frame of many rows, whose cells need only be copied.
+
+        Labels, clusters, text and a formula would have to be worked out again on every pass. With
+        very many columns, the algebra takes far longer than a store does.
+        """
+        has_labels = any(parser.kind == "label" for parser in [*plan.features, *plan.targets])
+        is_plain = plan.formula is None and not (has_labels or plan.clusters or plan.parses_text)
+        columns = len(plan.features)
+        is_tall = columns <= min(MAX_TERMS, rows // 2) and not plan.vectors
+        return self.cache is None and is_plain and is_tall and rows * columns > MAX_SMALL_ENTRIES
 
     def _may_stream(self, plan: Plan) -> bool:
         # A few passes over plain numbers cost less than shuffling them into a store.

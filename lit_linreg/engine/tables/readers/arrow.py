@@ -7,6 +7,7 @@ held whole in memory: users' DataFrames, Feather, JSON lines, and the files of `
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
@@ -245,6 +246,10 @@ def to_arrow(series: "pd.Series[Any]") -> pa.Array:
     """Convert a pandas column. Objects of mixed types and `pd.cut`'s intervals become text."""
     if isinstance(series.dtype, pd.PeriodDtype):
         series = series.dt.to_timestamp()
+    if series.dtype in (np.float32, np.float64):
+        values = np.ascontiguousarray(series.to_numpy())
+        has_nan = np.isnan(values.min(initial=0))  # Arrow takes several times as long to find out.
+        return pa.array(values, from_pandas=bool(has_nan))
     try:
         array = pa.array(series, from_pandas=True)
     except (pa.ArrowException, TypeError, OverflowError):
