@@ -251,6 +251,8 @@ class RegressionCLI(LightningCLI):
                 arguments[name] = list(value)  # Dumping has reinterpreted each name as YAML.
             elif is_table and isinstance(value, str):
                 arguments[name] = absolute_if_path(name, value)
+        if is_table and arguments.get("test_path") and "test_fraction" in arguments:
+            arguments["test_fraction"] = 0.0  # A subclass's default would be refused if written.
         return tree
 
 

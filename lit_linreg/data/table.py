@@ -262,7 +262,10 @@ class Table(RowData):
 
         def read() -> Storage:
             stream = self._read_for(location, schema, scored=True, ranks=policy.scan_ranks)
-            return policy.keep(stream.table, stream.partition, schema, stream.provenance, None)
+            provenance = stream.provenance
+            if location.path is None:
+                provenance = replace(provenance, name=f"the frame in {split}_path")
+            return policy.keep(stream.table, stream.partition, schema, provenance, early_sums=None)
 
         with naming_split(split):
             policy = self._storage_policy(location, _NO_SPLIT, streamed, schema)

@@ -167,11 +167,20 @@ def test_a_saved_run_scores_the_given_rows_without_its_training_file(tables, lit
 
 
 @pytest.mark.parametrize("solver", ["sgd", "analytic"])
+@pytest.mark.slow
 def test_a_gpu_agrees_with_the_cpu(gpu, tables, lit, solver):
     line = f"{FIT} {BOTH} --data.drop w --data.absorb street --model.solver {solver}"
     lit(f"{line} --trainer.max_epochs 2 --trainer.accelerator cpu --run_dir cpu")
     assert "Ran on cuda:0" in lit(f"{line} --trainer.max_epochs 2").out
     agree(saved("cpu"), saved())
+
+
+@pytest.mark.slow
+def test_the_config_of_a_subclass_runs_again(tables, lit):
+    Path("own_table.py").write_text("from lit_linreg import Table\nclass Own(Table): ...\n")
+    lit(f"fit --data own_table.Own {FIT.removeprefix('fit')} {BOTH} --model.solver analytic")
+    lit("fit --config run/config.yaml --run_dir again")
+    agree(saved(), saved("again"))
 
 
 def test_a_fit_from_python_stores_the_path(tables, lit):
@@ -221,6 +230,7 @@ def test_the_test_rows_may_be_piped_in(tables, lit, monkeypatch):
         ("--data.test_path test.csv --data.path t*.csv", "--data.path includes it too"),
         ("--data.val_path val.csv --data.test_path [tv][ea]*.csv", "--data.val_path includes it"),
         (f"{BOTH} --data.split group --data.split_by street", "as --data.test_path gives the test"),
+        ("--data.val_path=", "--data.val_path is empty"),
         ("--data.test_path x.npy", "--data.test_path does not go with .npy"),
         (f"{BOTH} --data.path x.npy --data.target y.npy", "--data.val_path does not go with .npy"),
         ("--data.test_path - --data.path -", "A pipe can give only one"),

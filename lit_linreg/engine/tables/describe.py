@@ -62,7 +62,10 @@ def leakage_notes(table: ScannedTable, partition: Partition) -> list[Note]:
     if it is absorbed.
     """
     plan = table.plan
-    notes = pooled_notes(mask.file for mask in table.masks.values() if mask.used)
+    files = [mask.file for mask in table.masks.values() if mask.used]
+    if plan.source.is_numpy:  # These are named with their targets, as in "x.npy with y.npy".
+        files = [file.partition(" with ")[0] for file in files]
+    notes = pooled_notes(files)
     # An absorbed group has to be on both sides, so that it can be scored with its own effect.
     if plan.clusters and plan.clusters[0] not in plan.absorbed:
         name = plan.clusters[0].name

@@ -37,7 +37,9 @@ def check_given_options(
 ) -> None:
     """Refuse the options that contradict a given table. No file is read."""
     fractions = {"val": options.val_fraction, "test": options.test_fraction}
-    for split in given:
+    for split, location in given.items():
+        if location.path == "":  # An unset shell variable would stand for the working folder.
+            raise InputError(f"{path_flag(split)} is empty. Name a table, or leave the option out.")
         if fractions[split] != 0:
             raise InputError(
                 f"{path_flag(split)} gives the {_SPLIT_WORDS[split]} rows, so "
