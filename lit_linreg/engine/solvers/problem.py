@@ -400,10 +400,10 @@ class Orthonormal:
         """Return the coordinates q (n, m) of the rows x (n, p)."""
         return torch.addmm(self.basis[0], x - self.centre, self.basis[1:])
 
-    def squared_lengths(self, x: Tensor) -> Tensor:
-        """Return |q|^2 (n,) for the rows x (n, p). For an unweighted row this is its leverage."""
+    def squared_lengths(self, centred: Tensor) -> Tensor:
+        """Return |q|^2 (n,), given x - centre (n, p). For an unweighted row it is the leverage."""
         # The transposed product (m, n) is faster, because the rows lie along its contiguous axis.
-        q = self.basis[1:].T @ (x - self.centre).T
+        q = self.basis[1:].T @ centred.T
         # The bias has a coordinate to itself, so its square can be added separately.
         return q.square_().sum(0) + self.basis[0].square().sum()
 

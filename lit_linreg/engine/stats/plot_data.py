@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_linreg.engine.array_types import Floats
-from lit_linreg.engine.linalg.rows import Batch, Rows, zeros
+from lit_linreg.engine.linalg.rows import Batch, Rows, select_rows, zeros
 from lit_linreg.engine.linalg.sparse import is_sparse
 from lit_linreg.engine.solvers.problem import Fit, Problem
 from lit_linreg.engine.solvers.ridge_path import search_ridge
@@ -285,7 +285,8 @@ class Sampler:
             return
         candidates = self._more_extreme_than_so_far(keys)
         if len(candidates):
-            block_extremes = table_of(candidates[_extreme_indices(keys[:, candidates])])
+            candidate_keys = select_rows(keys.T, candidates).T
+            block_extremes = table_of(candidates[_extreme_indices(candidate_keys)])
             self._extreme = _extreme_rows(torch.cat([self._extreme, block_extremes]))
 
     def sample(self, split: str) -> Sample:

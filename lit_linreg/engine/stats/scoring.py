@@ -25,7 +25,7 @@ from lit_linreg.engine.linalg.threads import half_the_threads, prefetch
 from lit_linreg.engine.solvers.build import rebuild_problem
 from lit_linreg.engine.solvers.least_squares import unrefined_fit
 from lit_linreg.engine.solvers.losses import Loss, QuantileLoss
-from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
+from lit_linreg.engine.solvers.problem import Fit, Orthonormal, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.robust.solve import negligible_residual
 from lit_linreg.engine.solvers.solve import solve_reference
 from lit_linreg.engine.stats.diagnostics.checks import FitChecker
@@ -105,12 +105,12 @@ def score_fits(
     samplers = {split: Sampler(rows, size) for split, size in sizes.items()}
     has_log_target = any(data.schema.originals)
     exp_residual_sums = rows.zeros(len(fits) * targets)
+    coordinates = None if checker is None else checker.leverage_coordinates
 
-    for split, block, predicted in _prefetched_predictions(data, fits):
+    for split, block, predicted, leverage in _prefetched_predictions(data, fits, coordinates):
         scorers[split].add(predicted, block)
-        leverage = None
         if split == "train" and checker is not None:
-            leverage = checker.add(block, fitted=predicted[:, :targets])
+            checker.add(block, fitted=predicted[:, :targets], leverage=leverage)
         if split == "train" and has_log_target:
             residual = block.y.repeat(1, len(fits)) - predicted
             exp_residual_sums += block.weighted(residual.exp()).sum(0)
@@ -154,7 +154,7 @@ def _with_original_units(
         split: Scorer(rows.targets, rows.ranks, loss=loss, fits=len(fits), original_units=units)
         for split in _nonempty_splits(data)
     }
-    for split, block, predicted in _prefetched_predictions(data, fits):
+    for split, block, predicted, _ in _prefetched_predictions(data, fits, coordinates=None):
         scorers[split].add(predicted, block)
     unlogged = []
     for in_logs, factors, by_split in zip(
@@ -194,17 +194,38 @@ def _metrics_by_fit(scorers: dict[str, Scorer], fits: int) -> list[dict[str, Met
     ]
 
 
-def _prefetched_predictions(data: Dataset, fits: Fits) -> Iterator[tuple[str, Batch, Tensor]]:
+class _PredictedBlock(NamedTuple):
+    """A block of one split's rows, and what the fits make of it.
+
+    Attributes:
+        split: The name of the split.
+        block: The rows.
+        predicted: The fits' predictions (n, 3k), side by side.
+        leverage: The leverages (n,), if these are training rows and leverages were asked for.
+    """
+
+    split: str
+    block: Batch
+    predicted: Tensor
+    leverage: Tensor | None
+
+
+def _prefetched_predictions(
+    data: Dataset, fits: Fits, coordinates: Orthonormal | None
+) -> Iterator[_PredictedBlock]:
     """Yield the same as `_predictions`. For a streamed table on a CPU, a thread works ahead."""
+    predictions = _predictions(data, fits, coordinates)
     if not data.is_streamed or data.train.ranks.device.type != "cpu":
-        yield from _predictions(data, fits)
+        yield from predictions
         return
     with half_the_threads():  # Reading the file and predicting are about half of the work.
-        yield from prefetch(_predictions(data, fits))
+        yield from prefetch(predictions)
 
 
-def _predictions(data: Dataset, fits: Fits) -> Iterator[tuple[str, Batch, Tensor]]:
-    """Yield a split's name, a block of its rows, and the fits' predictions (n, 3k) side by side.
+def _predictions(
+    data: Dataset, fits: Fits, coordinates: Orthonormal | None
+) -> Iterator[_PredictedBlock]:
+    """Yield every block with its predictions and, given `coordinates`, the training leverages.
 
     Every block has row numbers. Absorbed effects are added back to its targets and to the
     predictions, except the baseline's, which has no effects.
@@ -222,20 +243,34 @@ def _predictions(data: Dataset, fits: Fits) -> Iterator[tuple[str, Batch, Tensor
             numbers = rows_seen[split] + torch.arange(count, device=block.x.device)
             block = block._replace(row=numbers)
         rows_seen[split] += count
-        predicted = _predict(stacked, block)
+        predicted, leverage = _predict(stacked, block, coordinates if split == "train" else None)
         if block.offset is not None:
             predicted[:, : -data.train.targets] += block.offset.repeat(1, len(fits) - 1)
             block = block._replace(y=block.y + block.offset, offset=None)
-        yield split, block, predicted
+        yield _PredictedBlock(split=split, block=block, predicted=predicted, leverage=leverage)
 
 
-def _predict(fit: Fit, block: Batch) -> Tensor:
+def _predict(
+    fit: Fit, block: Batch, coordinates: Orthonormal | None
+) -> tuple[Tensor, Tensor | None]:
+    """Return the block's predictions and, given `coordinates` with the fit's centre, leverages.
+
+    They are computed together because centring the rows takes longer than predicting them.
+    """
     if is_sparse(block.x):
-        return fit(block.x, block.unseen)
-    # The product is transposed so that each fit's predictions are contiguous, which speeds up both
-    # the product and the sums.
-    products = [fit.weight @ (piece.x - fit.centre).T for piece in block.pieces()]
-    return torch.cat(products, dim=1).T + fit.value_at_centre
+        return fit(block.x, block.unseen), None
+    products = []
+    lengths = []
+    for piece in block.pieces():
+        centred = piece.x - fit.centre
+        # The product is transposed so that each fit's predictions are contiguous, which speeds up
+        # both the product and the sums.
+        products.append(fit.weight @ centred.T)
+        if coordinates is not None:
+            lengths.append(coordinates.squared_lengths(centred))
+    predicted = torch.cat(products, dim=1).T + fit.value_at_centre
+    leverage = block.weighted(torch.cat(lengths)[:, None])[:, 0] if lengths else None
+    return predicted, leverage
 
 
 def negative_r2_notes(

@@ -85,13 +85,17 @@ class FitChecker:
                 data.train, problem, data.schema, keep_every_row=influence is True
             )
 
-    def add(self, block: Batch, fitted: Tensor) -> Tensor | None:
-        """Add training rows and their fitted values (n, k).
+    @property
+    def leverage_coordinates(self) -> Orthonormal | None:
+        """The coordinates that give the leverages for `add`, or None if it needs no leverages."""
+        return None if self._influence is None else self._influence.coordinates
 
-        Returns the rows' leverages (n,), or None if influence is not being computed.
-        """
+    def add(self, block: Batch, fitted: Tensor, leverage: Tensor | None) -> None:
+        """Add training rows with their fitted values (n, k) and any leverages (n,)."""
         self._residuals.add(block, fitted)
-        return None if self._influence is None else self._influence.add(block, fitted)
+        if self._influence is not None:
+            assert leverage is not None
+            self._influence.add(block, fitted, leverage)
 
     def result(self, mse: Tensor, kind: KindName, reported: CoefficientTable | None) -> Diagnostics:
         """Finish the checks. Every rank must call this.
@@ -292,7 +296,7 @@ class ResidualSums:
         start = 0
         for piece in block.pieces():
             stop = start + len(piece.x)
-            self._products[:, 1:] += columns[:, start:stop] @ (piece.x - self._centre)
+            self._products[:, 1:] += _short_product(columns[:, start:stop], piece.x - self._centre)
             start = stop
 
     def result(
@@ -323,6 +327,15 @@ class ResidualSums:
             message = f"The residuals bend (RESET{evidence}): {remedy}."
             notes.append(Note("curved_residuals", message))
         return ResidualTests(breusch_pagan=breusch_pagan, reset=reset, notes=notes)
+
+
+def _short_product(vectors: Tensor, x: Tensor) -> Tensor:
+    """Return vectors @ x, for a few vectors (m, n) and rows x (n, p).
+
+    If x is laid out by column, as a table's rows are, BLAS takes half as long over the transposes.
+    """
+    is_column_major = x.stride(1) > 1
+    return (x.T @ vectors.T).T if is_column_major else vectors @ x
 
 
 def _breusch_pagan(

@@ -100,13 +100,16 @@ class InfluenceTracker:
         problem: The least-squares problem on those rows.
         schema: The names of the terms and targets.
         keep_every_row: Whether to keep an `InfluenceTable` of all the rows too.
+
+    Attributes:
+        coordinates: The coordinates, on the rows' device, that give the leverages for `add`.
     """
 
     def __init__(self, rows: Rows, problem: Problem, schema: Schema, keep_every_row: bool) -> None:
         self._ranks = rows.ranks
         self._schema = schema
         coordinates = Orthonormal.of(problem)
-        self._coordinates = coordinates.to(rows.ranks.device)
+        self.coordinates = coordinates.to(rows.ranks.device)
 
         is_watched = problem.kept & ~unidentified(problem)[1:]
         for terms in schema.groups.values():
@@ -122,18 +125,16 @@ class InfluenceTracker:
         # Each block's [row, weight, leverage, residuals].
         self._every_row = [zeros(0, 3 + rows.targets)] if keep_every_row else None
 
-    def add(self, block: Batch, fitted: Tensor) -> Tensor:
-        """Add numbered training rows with their fitted values (n, k), and return leverages (n,)."""
+    def add(self, block: Batch, fitted: Tensor, leverage: Tensor) -> None:
+        """Add numbered training rows with their fitted values (n, k) and their leverages (n,)."""
         assert block.row is not None
-        lengths = [self._coordinates.squared_lengths(piece.x) for piece in block.pieces()]
-        leverage = block.weighted(torch.cat(lengths)[:, None])  # (n, 1)
+        leverage = leverage[:, None]
         residual = block.y - fitted
         self._update_top(block, residual, leverage)
         self._update_top_full_leverage(block, leverage)
         if self._every_row is not None:
             columns = [block.row, _row_weights(block), leverage, residual]
             self._every_row.append(torch.column_stack(columns).cpu())
-        return leverage[:, 0]
 
     def result(
         self, classical: Covariance, shown_errors: Tensor, provenance: Provenance
@@ -200,7 +201,7 @@ class InfluenceTracker:
         """Return the block's rows as a table of candidates (n, k, fields), on the CPU."""
         assert block.row is not None
         weight = _row_weights(block)[:, None]
-        sensitivities = weight.sqrt() * self._coordinates(block.x) @ self._to_weights.T  # (n, p)
+        sensitivities = weight.sqrt() * self.coordinates(block.x) @ self._to_weights.T  # (n, p)
         sensitivity, term = sensitivities.abs().max(1, keepdim=True)
         fields = [priority, block.row[:, None], residual, weight, leverage, term, sensitivity]
         return torch.stack([field.double().expand_as(priority) for field in fields], dim=2).cpu()
