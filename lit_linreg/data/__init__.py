@@ -9,7 +9,8 @@ Lightning's hooks (`setup`, `train_dataloader` and the rest) from `base.py`.
         Table (table.py): files or a DataFrame
             Boston (boston.py)
 
-`user_loader.py` adapts a DataLoader that is not ours. `batch_hooks.py` and `hooked_rows.py` send
-our passes over the rows through a user's batch hooks. `ranks.py` describes a Trainer's processes.
+`user_loader.py` adapts a DataLoader that is not ours, and `read_loader.py` reads one into `Arrays`.
+`batch_hooks.py` and `hooked_rows.py` send our passes over the rows through a user's batch hooks.
+`ranks.py` describes a Trainer's processes.
 The work of reading, shuffling and batching is done in `engine/tables/` and `engine/store/`.
 """

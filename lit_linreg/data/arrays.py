@@ -1,9 +1,14 @@
 """`Arrays`: the DataModule for NumPy arrays and tensors that are already in memory."""
 
+import inspect
 from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
 
 from lit_linreg.data.base import Needs, RowData
 from lit_linreg.data.ranks import ranks_of
+from lit_linreg.data.read_loader import Transform, check_ranks_agree, read_loader, shuffles
 from lit_linreg.engine.linalg.conversion import Values
 from lit_linreg.engine.store.array_storage import (
     ArrayView,
@@ -22,7 +27,10 @@ from lit_linreg.engine.tables.split_by import partition_arrays
 from lit_linreg.engine.terms.classes import Classes
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Schema, check_size
-from lit_linreg.errors import InputError
+from lit_linreg.errors import InputError, python_errors
+
+# These arguments have a value for each row.
+_OPTIONS_BY_ROW = ("sample_weight", "cluster", "split_by")
 
 
 class Arrays(RowData):
@@ -83,6 +91,60 @@ class Arrays(RowData):
             if len(keys) != rows:
                 raise InputError(f"x has {rows:,} rows, but split_by has {len(keys):,}.")
             self._split_keys = keys
+        self._loader_checksum: int | None = None
+
+    @classmethod
+    def from_loader(
+        cls, loader: Iterable[Any], transform: Transform | None = None, **options: Any
+    ) -> Self:
+        """Read a loader once, with no gradients, and keep its rows in memory at their own width.
+
+        Use this when batches are costly to make, as they are for a probe on a frozen network. A
+        fit on the loader itself would read it several times in every epoch. With several ranks,
+        each reads the whole loader, and all must get the same rows in the same order.
+
+        Args:
+            loader: Any iterable of batches.
+            transform: Turns a batch of any form into `(x, y)` or `(x, y, weight)`, and may run a
+                network on any device. Without it, the batches must have that form already.
+            options: Any other arguments of `Arrays`, such as `classes` and `test_fraction`.
+        """
+        cls._check_loader_options(loader, options)
+        rows = read_loader(loader, transform)
+        if rows.weight is not None:
+            if options.get("sample_weight") is not None:
+                raise InputError("The batches have weights already, so leave out sample_weight=.")
+            options["sample_weight"] = rows.weight
+        data = cls(rows.x, rows.y, **options)
+        data._loader_checksum = rows.checksum
+        return data
+
+    @classmethod
+    def _check_loader_options(cls, loader: Iterable[Any], options: dict[str, Any]) -> None:
+        """Refuse bad options before the loader is read, which may take hours."""
+        known = [name for name in inspect.signature(cls).parameters if name not in ("x", "y")]
+        if unknown := sorted(options.keys() - known):
+            raise InputError(
+                f"from_loader has no option {unknown[0]}=. It takes {', '.join(known)}."
+            )
+        by_row = [name for name in _OPTIONS_BY_ROW if options.get(name) is not None]
+        needs_order = [f"{name}=" for name in by_row]
+        if options.get("split") == "ordered":
+            needs_order.append('split="ordered"')
+        if needs_order and shuffles(loader):
+            raise InputError(
+                f"{needs_order[0]} depends on the order of the rows, but the loader shuffles them. "
+                "Make the loader with shuffle=False."
+            )
+        one_row = np.ones(1)  # The constructor checks the other options, on any rows.
+        with python_errors():
+            cls(one_row, one_row, **options | dict.fromkeys(by_row, one_row))
+
+    def setup(self, stage: str) -> None:
+        """Set up as `RowData` does, and check that a loader gave every rank the same rows."""
+        super().setup(stage)
+        if self._loader_checksum is not None:
+            check_ranks_agree(self._loader_checksum, ranks_of(self.trainer))
 
     def prepare(self, needs: Needs | None = None) -> Dataset:
         """Prepare the rows as `RowData` does, but refuse too many terms before copying any.
@@ -97,10 +159,15 @@ class Arrays(RowData):
         return super().prepare(needs)
 
     def load(self, streamed: bool) -> Storage:
-        """Return a view of large arrays if they need no shuffle, and else a shuffled copy."""
-        if streamed and is_worth_viewing(self._data):
+        """Return a view of large arrays if they need no shuffle, and else a shuffled copy.
+
+        A loader's many rows are never copied. Nobody else can change them, so even SGD takes its
+        shuffled batches from a view.
+        """
+        is_from_loader = self._loader_checksum is not None
+        if (streamed or is_from_loader) and is_worth_viewing(self._data):
             return view_arrays(
-                self._data, self._partition(), name=type(self).__name__, shuffles=False
+                self._data, self._partition(), name=type(self).__name__, shuffles=not streamed
             )
         return self._store()
 

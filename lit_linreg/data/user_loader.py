@@ -1,7 +1,8 @@
 """Makes a `Dataset` from a user's own DataLoader of (x, y) or (x, y, weight) batches.
 
 The training steps use the user's loader as it is. The analytic solution and the full gradient must
-see each row exactly once, so they make their own passes over the loader's data.
+see each row exactly once, so they make their own passes over the loader's data. For a loader that
+is costly to read, `read_loader.py` reads it once and keeps the rows.
 """
 
 import math
@@ -19,7 +20,7 @@ from torch.utils.data import (
 )
 
 from lit_linreg.data.batch_hooks import same_random_state
-from lit_linreg.engine.linalg.conversion import as_block
+from lit_linreg.engine.linalg.conversion import as_block, as_float64
 from lit_linreg.engine.linalg.ranks import Ranks, raise_on_all_ranks
 from lit_linreg.engine.linalg.rows import WIDE_BLOCK_ENTRIES, Batch, Rows, join
 from lit_linreg.engine.linalg.sparse import entries_of, is_sparse
@@ -100,23 +101,23 @@ def check_rereadable(loader: Any) -> None:
         raise InputError("The training data is read several times, so it cannot be an iterator.")
 
 
-def as_batch(batch: Any) -> Batch:
+def as_batch(batch: Any, device: torch.device | None = None) -> Batch:
     """Return a user's (x, y) or (x, y, weight), or a `Batch`, as a `Batch` of float64 matrices.
 
     An x or y of shape (rows,) becomes one column, of shape (rows, 1). A sparse x stays sparse only
-    if it is wide.
+    if it is wide. A user's dense x and y are moved to any `device` before they are widened.
     """
     if isinstance(batch, Batch):
         if _is_matrix(batch.x) and _is_matrix(batch.y):
             return batch
         # A batch hook has changed a shape or a dtype.
-        converted = as_batch((batch.x, batch.y))
+        converted = as_batch((batch.x, batch.y), device)
         return batch._replace(x=converted.x, y=converted.y)
     is_sequence = isinstance(batch, tuple | list) and len(batch) in (2, 3)
     if not is_sequence or not all(isinstance(part, Tensor) and part.ndim for part in batch):
         raise InputError("A batch must be tensors (x, y) or (x, y, weight), with rows first.")
-    x = as_block(batch[0]) if is_sparse_input(batch[0]) else _as_columns(batch[0])
-    y = _as_columns(batch[1])
+    x = as_block(batch[0]) if is_sparse_input(batch[0]) else _as_columns(batch[0], device)
+    y = _as_columns(batch[1], device)
     weight = batch[2].double().flatten() if len(batch) == 3 else None
     has_same_rows = len(y) == len(x) and (weight is None or len(weight) == len(x))
     if x.ndim != 2 or y.ndim != 2 or not has_same_rows:
@@ -146,8 +147,8 @@ def _is_matrix(values: Tensor) -> bool:
     return has_our_layout and values.ndim == 2 and values.dtype == torch.float64
 
 
-def _as_columns(values: Tensor) -> Tensor:
-    values = values.to_dense().double()
+def _as_columns(values: Tensor, device: torch.device | None) -> Tensor:
+    values = as_float64(values.to_dense(), device)
     return values[:, None] if values.ndim == 1 else values
 
 
@@ -211,7 +212,8 @@ def _read_blocks(loader: Iterable[Any], ranks: Ranks) -> Iterator[Batch]:
     seen = 0
     with same_random_state():
         for batch in loader:
-            block = as_batch(batch).apply(lambda tensor: tensor.detach().to(ranks.device))
+            block = as_batch(batch, ranks.device)
+            block = block.apply(lambda tensor: tensor.detach().to(ranks.device))
             # The ranks take turns, so this rank's i-th row is row i * size + rank of the whole.
             positions = torch.arange(seen, seen + len(block.x), device=ranks.device)
             block = block._replace(row=positions * ranks.size + ranks.rank)

@@ -124,7 +124,7 @@ def view_arrays(data: Matrices, partition: Partition, name: str, shuffles: bool)
     row_numbers = np.zeros(len(data.x), dtype=np.int64)
     row_numbers[used] = np.arange(len(used))
     arrays = EncodedRows(
-        numbers=as_tensor(as_array(data.x)),
+        numbers=data.x.cpu() if isinstance(data.x, Tensor) else as_tensor(data.x),
         y=as_float64(data.y).cpu(),
         weight=data.weight,
         cluster=data.cluster,
