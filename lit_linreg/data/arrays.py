@@ -8,7 +8,7 @@ import numpy as np
 
 from lit_linreg.data.base import Needs, RowData
 from lit_linreg.data.ranks import ranks_of
-from lit_linreg.data.read_loader import Transform, check_ranks_agree, read_loader, shuffles
+from lit_linreg.data.read_loader import Transform, check_ranks_agree, loader_shuffles, read_loader
 from lit_linreg.engine.linalg.conversion import Values
 from lit_linreg.engine.store.array_storage import (
     ArrayView,
@@ -36,8 +36,8 @@ _OPTIONS_BY_ROW = ("sample_weight", "cluster", "split_by")
 class Arrays(RowData):
     """NumPy arrays, SciPy sparse matrices or tensors of any real type.
 
-    The analytic solver reads large arrays in place, so leave them unchanged until you have scored
-    the model. SGD keeps a shuffled copy, in which features of 16 or 32 bits keep their width.
+    Large arrays may be read in place, so leave them unchanged until you have scored the model. Any
+    shuffled copy, such as SGD needs, keeps features of 16 or 32 bits at their own width.
 
     Args:
         x: The features, shaped (rows, features). A vector is one feature.
@@ -131,7 +131,7 @@ class Arrays(RowData):
         needs_order = [f"{name}=" for name in by_row]
         if options.get("split") == "ordered":
             needs_order.append('split="ordered"')
-        if needs_order and shuffles(loader):
+        if needs_order and loader_shuffles(loader):
             raise InputError(
                 f"{needs_order[0]} depends on the order of the rows, but the loader shuffles them. "
                 "Make the loader with shuffle=False."
@@ -159,17 +159,18 @@ class Arrays(RowData):
         return super().prepare(needs)
 
     def load(self, streamed: bool) -> Storage:
-        """Return a view of large arrays if they need no shuffle, and else a shuffled copy.
+        """Return a view of large arrays if a few passes will do, and else a shuffled copy.
 
         A loader's many rows are never copied. Nobody else can change them, so even SGD takes its
         shuffled batches from a view.
         """
+        shuffles = not streamed or self._needs.many_passes or self.split.folds > 0
         is_from_loader = self._loader_checksum is not None
-        if (streamed or is_from_loader) and is_worth_viewing(self._data):
-            return view_arrays(
-                self._data, self._partition(), name=type(self).__name__, shuffles=not streamed
-            )
-        return self._store()
+        if not is_worth_viewing(self._data) or (shuffles and not is_from_loader):
+            return self._store()
+        return view_arrays(
+            self._data, self._partition(), name=type(self).__name__, shuffles=shuffles
+        )
 
     def load_for(self, schema: Schema) -> Storage:
         """Return the rows to score, after checking that their columns suit the model's `schema`."""

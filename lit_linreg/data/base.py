@@ -410,12 +410,15 @@ class Needs:
         penalised: Whether the model has a ridge or lasso penalty. With one, every column of labels
             gets a term for every level.
         allows_wide: Whether the model can have more terms than a dense solve takes.
+        many_passes: Whether the analytic solver reads the rows again and again, or fold by fold.
+            A copy of arrays is then quicker than taking the rows from them each time.
     """
 
     streamed: bool = False
     bias: bool = True
     penalised: bool = False
     allows_wide: bool = False
+    many_passes: bool = False
 
     def applied_to(self, schema: Schema) -> Schema:
         """Return the schema whose terms suit the model. Raise InputError if they are too many."""

@@ -56,7 +56,7 @@ def read_loader(loader: Iterable[Any], transform: Transform | None) -> LoaderRow
     return collector.rows()
 
 
-def shuffles(loader: Iterable[Any]) -> bool:
+def loader_shuffles(loader: Iterable[Any]) -> bool:
     """Return whether `loader` is known to give its rows in a random order."""
     batch_sampler = getattr(loader, "batch_sampler", None)
     samplers = [getattr(owner, "sampler", None) for owner in (loader, batch_sampler)]

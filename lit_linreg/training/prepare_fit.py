@@ -58,6 +58,7 @@ def _load_our_rows(trainer: Trainer, source: RowData, options: Options) -> Datas
         bias=options.bias,
         penalised=options.objective.penalised,
         allows_wide=options.objective.allows_wide,
+        many_passes=options.objective.loss != "mse" or options.objective.lasso == "auto",
     )
     data = source.prepare(needs)
     if name_hooks(trainer, source):

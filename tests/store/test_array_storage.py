@@ -89,6 +89,13 @@ def test_a_bad_value_is_refused_unless_its_row_has_no_weight(dtype, value):
     close(data.prepare(Needs(streamed=True)).moments.x_mean, x.double()[x[:, 1] > -9].mean(0))
 
 
+def test_sorted_rows_lose_no_digits():
+    x = np.sort(np.random.default_rng(1).normal(size=(150_000, 1)), axis=0)
+    y = x + np.cos(np.arange(len(x)))[:, None]
+    in_place = Arrays(x, y).prepare(Needs(streamed=True)).moments
+    assert in_place.cancellation < 1.01  # The first block's mean as a shift would cancel far more.
+
+
 def test_sgd_afterwards_gets_a_shuffled_store():
     order = Y.argsort()
     data = Arrays(X[order], Y[order])

@@ -43,7 +43,7 @@ def shifted_gram(rows: Rows, begun: Iterable[Batch] | None = None) -> ShiftedGra
     """
     blocks = iter(rows if begun is None else begun)
     first = next(blocks, None)
-    shift = _common_shift(rows, first)
+    shift = _common_shift(rows, first if rows.sample is None else rows.sample)
     matrix = rows.zeros(len(shift) + 1, len(shift) + 1)
     count = 0
     all_blocks = chain([] if first is None else [first], blocks)
@@ -85,11 +85,11 @@ def rough_mean(block: Batch) -> Tensor:
     return values[0] + (values - values[0]).mean(0)
 
 
-def _common_shift(rows: Rows, first_block: Batch | None) -> Tensor:
-    """Average the rough means of the ranks' first blocks. A rank may have no rows."""
+def _common_shift(rows: Rows, block: Batch | None) -> Tensor:
+    """Average the rough means of one block from each rank. A rank may have no rows."""
     total = rows.zeros(rows.terms + rows.targets + 1)  # The last entry counts the ranks with rows.
-    if first_block is not None:
-        total[:-1] = rough_mean(first_block)
+    if block is not None and len(block.x):
+        total[:-1] = rough_mean(block)
         total[-1] = 1
     total = rows.ranks.sum(total)
     return total[:-1] / total[-1].clamp(min=1)

@@ -122,12 +122,14 @@ class Rows:
         terms: The number p of columns in `Batch.x`.
         targets: The number k of columns in `Batch.y`.
         ranks: The processes that share the rows, and the device that the batches are on.
+        sample: A batch of rows drawn at random, if a pass may give them in a sorted order.
     """
 
     read: Callable[[], Iterable[Batch]]
     terms: int
     targets: int
     ranks: Ranks = field(default_factory=Ranks)
+    sample: Batch | None = None
 
     def __iter__(self) -> Iterator[Batch]:
         most = block_rows(self.terms)

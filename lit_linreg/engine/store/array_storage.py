@@ -26,6 +26,8 @@ from lit_linreg.engine.linalg.conversion import (
     as_float64,
     as_tensor,
 )
+from lit_linreg.engine.linalg.gram import SAMPLE_ROWS
+from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.linalg.sparse import as_scipy, is_sparse
 from lit_linreg.engine.store.batches import Batches, Collator
 from lit_linreg.engine.store.matrices import Matrices
@@ -33,7 +35,7 @@ from lit_linreg.engine.store.storage import Storage, Store, digest_of
 from lit_linreg.engine.tables.describe import cluster_notes
 from lit_linreg.engine.tables.encode import EncodedRows
 from lit_linreg.engine.tables.provenance import Provenance, RowMask
-from lit_linreg.engine.tables.split import Partition
+from lit_linreg.engine.tables.split import Partition, shuffled
 from lit_linreg.engine.terms.classes import Classes
 
 T = TypeVar("T")
@@ -68,6 +70,16 @@ class ArrayView(Storage):
 
     def batches(self, span: range, collate: Collator, size: int | None = None) -> Batches:
         return Batches.of(self.arrays, span=span, size=size, collate=collate, order=self.order)
+
+    def sample(self, collate: Collator) -> Batch:
+        """Return this rank's share of some random training rows, for `Rows.sample`."""
+        train_rows = len(self.partition.spans["train"])
+        count = min(SAMPLE_ROWS, train_rows)
+        order = self.order[shuffled(np.arange(count), train_rows, seed=0)]
+        (batch,) = Batches.of(
+            self.arrays, span=range(count), size=count, collate=collate, order=order
+        )
+        return batch
 
     def has_changed(self) -> bool:
         """Return whether the user has written to the arrays since this view was made."""

@@ -16,6 +16,7 @@ from lit_linreg.engine.linalg.folds import FoldAssignment
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.progress import track
+from lit_linreg.engine.store.array_storage import ArrayView
 from lit_linreg.engine.store.batches import (
     Batches,
     BatchSize,
@@ -74,6 +75,8 @@ def prepare_dataset(
         splits["train"] = _as_rows(
             storage.batches(spans["train"], collate), spans["train"], collate
         )
+    if isinstance(storage, ArrayView) and not storage.is_shuffled:
+        splits["train"] = replace(splits["train"], sample=storage.sample(collate))
 
     blocks: Iterable[tuple[SplitName, Batch]]
     is_streamed = False
