@@ -104,7 +104,9 @@ def solve(
         class_notes: list[Note] = []
         if has_classes:
             data, class_notes = data.with_classes_of(data.used_rows)
-        solved = _solve_very_sparse(data, objective) or solve_arrays(data, objective)
+        solved = _solve_very_sparse(data, objective)
+        if solved is None:
+            solved = solve_arrays(data, objective, only_weights=True)
     notes = [*class_notes, *solved.notes]
     warn_of(notes, stacklevel=3)
     return Solution(
@@ -132,11 +134,16 @@ class SolvedArrays:
     notes: list[Note]
 
 
-def solve_arrays(data: Matrices, objective: Objective) -> SolvedArrays:
-    """Minimise the objective on all rows of `data`. Both `solve` and `LitRegressor` call this."""
+def solve_arrays(data: Matrices, objective: Objective, only_weights: bool = False) -> SolvedArrays:
+    """Minimise the objective on all rows of `data`. Both `solve` and `LitRegressor` call this.
+
+    With `only_weights`, no standard errors will follow, so the problem's factor may have fewer
+    digits wherever iterative refinement restores those of the weights.
+    """
+    is_ordinary = objective.loss == "mse" and not objective.penalised and data.weight is None
     rows = data.rows()
     with offloading(rows.ranks):
-        problem = problem_of(data, objective)
+        problem = problem_of(data, objective, will_refine=only_weights and is_ordinary)
         analytic = solve_reference(problem, rows, counts_digits=False)
         notes = python_notes(problem_notes(problem, analytic, data.schema))
     return SolvedArrays(problem=problem, analytic=analytic, notes=notes)
@@ -166,13 +173,15 @@ def _solve_very_sparse(data: Matrices, objective: Objective) -> SolvedArrays | N
     return SolvedArrays(problem=problem, analytic=analytic, notes=notes)
 
 
-def problem_of(data: Matrices, objective: Objective, as_wide: bool = False) -> Problem:
+def problem_of(
+    data: Matrices, objective: Objective, as_wide: bool = False, will_refine: bool = False
+) -> Problem:
     """Return the problem of minimising the objective on all rows of `data`.
 
     An `auto` lasso is chosen by cross-validation on interleaved folds. An `auto` ridge is chosen by
     generalised cross-validation or, if the data is wide, on a random fifth of the rows. A value
     that is not finite raises an `InputError` that names it. With `as_wide`, the problem is a
-    `WideProblem` however few terms it has.
+    `WideProblem` however few terms it has. `will_refine` is as for `measure_moments`.
     """
     schema = data.schema
     check_size({"x": schema.width}, objective.allows_wide)
@@ -180,7 +189,9 @@ def problem_of(data: Matrices, objective: Objective, as_wide: bool = False) -> P
     is_wide = schema.is_wide or as_wide
     rows = data.rows(keep_sparse=True).held() if is_wide else data.rows()
     try:
-        moments = measure_columns(rows) if is_wide else measure_moments(rows)
+        moments = (
+            measure_columns(rows) if is_wide else measure_moments(rows, will_refine=will_refine)
+        )
     except UnusableRowsError:
         raise data.first_bad_value() from None
     check_no_underflow(moments, rows, terms=schema.terms, targets=schema.targets)

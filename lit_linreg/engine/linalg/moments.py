@@ -36,7 +36,7 @@ from lit_linreg.engine.linalg.products import largest_entries
 from lit_linreg.engine.linalg.rows import EPSILON, Batch, Rows, zeros
 from lit_linreg.errors import InputError, listing
 
-# On data with at most this many values QR takes milliseconds, so it is always used.
+# On data with at most this many values QR takes milliseconds, so it is used unless `will_refine`.
 SMALL_ENTRIES = 200_000
 # Going through the Gram matrix may magnify rounding errors this much, which leaves 10 digits.
 MAX_GRAM_LOSS = 1e6
@@ -45,6 +45,8 @@ MAX_GRAM_LOSS = 1e6
 QR_ROWS = 8192
 # A column is constant if its standard deviation is at most this fraction of its absolute mean.
 CONSTANT_SPREAD = 4 * EPSILON
+# Rounding cannot hide a part of a column that has this fraction of the column's length.
+CLEAR_SHARE = 1e-4
 # The squares of a column that is smaller than this lose their digits to underflow.
 SMALLEST = 1e-150
 NOT_FINITE = "a value is missing, infinite or beyond 1e150 in size"
@@ -143,12 +145,18 @@ class Moments:
         return is_small(self.rows, len(self.x_mean) + len(self.y_mean))
 
 
-def measure_moments(rows: Rows, gram: ShiftedGram | None = None) -> Moments:
+def measure_moments(
+    rows: Rows, gram: ShiftedGram | None = None, will_refine: bool = False
+) -> Moments:
     """Compute the moments of `rows` in one or two passes. Every rank must call this.
 
     The first pass sums the Gram matrix, and is skipped if that is given as `gram`. A second pass,
     by QR, follows if the data is small or the Cholesky factor would lose too many digits.
     Larger data with fewer rows than terms takes one pass, and no Gram matrix.
+
+    Set `will_refine` if the rows are unweighted and on one rank, and their moments serve only for
+    a solution that iterative refinement will finish. Small data then skips QR too, unless that
+    could change the solution or its notes.
 
     Raises:
         UnusableRowsError: If there are no rows, or a value is not finite or is too large.
@@ -167,8 +175,10 @@ def measure_moments(rows: Rows, gram: ShiftedGram | None = None) -> Moments:
     mean = gram.shift + gram.matrix[-1, :-1] / total_weight
     means = _means_only(rows=gram.rows, total_weight=total_weight, mean=mean, terms=rows.terms)
     with offloading(rows.ranks):
-        by_gram = None if means.small else _by_cholesky(means, gram.matrix)
-        return by_gram or _by_qr(means, rows)
+        by_gram = _by_cholesky(means, gram.matrix) if will_refine or not means.small else None
+        if by_gram is not None and (not means.small or _is_far_from_rounding(by_gram)):
+            return by_gram
+        return _by_qr(means, rows)
 
 
 def check_no_underflow(
@@ -396,6 +406,19 @@ def _by_cholesky(means: Moments, gram: Tensor) -> Moments | None:
         gram_condition=condition,
         cancellation=cancellation,
     )
+
+
+def _is_far_from_rounding(moments: Moments) -> bool:
+    """Return whether neither a term nor a residual is nearly lost in the rounding of the data.
+
+    Only QR can tell whether such a term is aliased, or such a fit exact. The `moments` must have
+    come from Cholesky.
+    """
+    assert moments.gram_condition is not None
+    own_lengths = norms(moments.factor) / moments.gram_condition
+    terms_are_clear = (own_lengths > CLEAR_SHARE * moments.x_length).all()
+    residuals_are_clear = (moments.residual_ss.sqrt() > CLEAR_SHARE * moments.y_length).all()
+    return bool(terms_are_clear and residuals_are_clear)
 
 
 def _from_factor(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from itertools import repeat
+from itertools import chain, islice, repeat
 from typing import TypeVar
 
 import torch
@@ -28,10 +28,18 @@ MAX_WORKERS = 8
 def map_on_threads(work: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
     """Yield `work(item)` for each item, in order, computing up to `workers` of them at once.
 
-    Unlike `Executor.map`, this takes only a few items from `items` ahead of the consumer.
+    Unlike `Executor.map`, this takes only a few items from `items` ahead of the consumer. A lone
+    item is not worth starting a thread for.
     """
+    remaining = iter(items)
+    leading = deque(islice(remaining, 2))
+    if len(leading) < 2:
+        yield from map(work, leading)
+        return
+    # Popping the leading items lets their memory go as soon as they have been worked on.
+    popped = (leading.popleft() for _ in range(len(leading)))
     with ThreadPoolExecutor(workers) as pool:
-        yield from _run_ahead(pool, work, items, depth=workers)
+        yield from _run_ahead(pool, work, chain(popped, remaining), depth=workers)
 
 
 def map_ahead(work: Callable[[T], R], items: Iterable[T], cores: int) -> Iterator[tuple[T, R]]:

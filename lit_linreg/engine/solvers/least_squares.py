@@ -49,17 +49,18 @@ def least_squares(problem: Problem, rows: Rows, counts_digits: bool = True) -> R
     Ridge with fewer rows than terms replaces steps 1 and 2 by the far smaller kernel form,
     w = X'(XX' + ridge I)^-1 y, unless the penalty is so weak that this would lose digits.
 
-    The result also says how many digits can be trusted. Under ridge that can take longer than
-    solving. So without `counts_digits` a ridge's `digits` may be NaN, and so may a condition number
-    that is sure to draw no warning. Every rank must call this.
+    The result also says how many digits can be trusted. That can take longer than solving. So
+    without `counts_digits`, `digits` may be NaN, and so may a condition number that is sure to draw
+    no warning. Every rank must call this.
     """
     moments = problem.moments
     weight = zeros(rows.targets, rows.terms)
+    is_always_refined = moments.small or moments.gram_condition is None
     errors = []  # For each alpha, this gets a mask of its targets, and their rounding errors.
     for alpha in reversed(problem.ridge.unique(sorted=True).tolist()):
         system = _solve_system(problem, alpha)
         system.write_into(weight)
-        if counts_digits or not problem.penalised:
+        if counts_digits or not (problem.penalised or is_always_refined):
             bounds = rounding_errors(problem, system.sensitivity(), system.weight, system.targets)
             errors.append((system.targets, bounds))
     fit = Fit.about(centre=problem.centre, value_at_centre=problem.y_centre, weight=weight)
@@ -71,7 +72,7 @@ def least_squares(problem: Problem, rows: Rows, counts_digits: bool = True) -> R
 
     # Without a penalty there is only one alpha, so `bounds` covers every target.
     needs_refinement = not problem.penalised and (
-        method == "qr"
+        is_always_refined
         or condition > MAX_UNREFINED_CONDITION
         or bounds.need_refinement(_coefficients(fit, problem.kept), moments.rows)
     )

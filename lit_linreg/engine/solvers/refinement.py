@@ -9,24 +9,32 @@ design matrix is [1, x - centre].
 """
 
 import math
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lit_linreg.engine.linalg.decompositions import back_solve, forward_solve
-from lit_linreg.engine.linalg.rows import Rows, zeros
+from lit_linreg.engine.array_types import Floats
+from lit_linreg.engine.linalg.decompositions import back_solve, forward_solve, norms
+from lit_linreg.engine.linalg.rows import Rows, join, zeros
 from lit_linreg.engine.solvers.problem import Fit, Problem
 
 MAX_STEPS = 4
+# Up to this squared condition number, sums of 21 digits leave an error far below a weight's last.
+MAX_QUICK_AMPLIFICATION = 1e3
+HALF_THE_BITS = 26  # The product of two numbers with this many bits is exact in float64.
 
 Pair = tuple[Tensor, Tensor]
+Array = TypeVar("Array", Tensor, Floats)
 
 
 def refine(problem: Problem, rows: Rows, upper: Tensor, fit: Fit, amplification: float) -> Fit:
     """Return `fit` corrected for the rounding errors of solving. Every rank must call this.
 
     Each step solves R'R step = X' residual and adds the step to the solution. The right-hand side
-    is zero at the true minimum. It is summed to 28 digits, in one pass over the rows.
+    is zero at the true minimum. It is summed in one pass over the rows, to 28 digits, or to 21
+    where those are sure to be enough.
 
     Args:
         problem: A least-squares problem without a penalty.
@@ -45,8 +53,13 @@ def refine(problem: Problem, rows: Rows, upper: Tensor, fit: Fit, amplification:
 
     start = torch.cat([fit.value_at_centre[None], fit.weight.T])  # (1 + p, k)
     solution = _as_pair(start)
+    # Small data comes from Cholesky only if it is unweighted and far from rounding.
+    is_easy = moments.small and moments.gram_condition is not None
     for _ in range(MAX_STEPS):
-        right = _design_times_residual(rows, problem.centre, scale, solution)
+        if is_easy and amplification <= MAX_QUICK_AMPLIFICATION:
+            right = _quick_design_times_residual(problem, rows, solution)
+        else:
+            right = _design_times_residual(rows, problem.centre, scale, solution)
         step = torch.zeros_like(start)
         step[0] = problem.bias * right[0] / moments.total_weight
         step[1:][kept] = back_solve(upper, forward_solve(upper, right[1:][kept]))
@@ -86,6 +99,57 @@ def _design_times_residual(rows: Rows, centre: Tensor, scale: Tensor, solution: 
     return total[0] * scale
 
 
+def _quick_design_times_residual(problem: Problem, rows: Rows, solution: Pair) -> Tensor:
+    """Return [1, x - centre]' residual to 21 digits, for few rows, unweighted and on one rank.
+
+    Each factor is split once, into a coarse part and a fine one. The coarse parts are cut relative
+    to the lengths of whole vectors, so by the Cauchy-Schwarz inequality their products are exact in
+    any order of summation. Only the small products of fine parts are rounded. At this size NumPy
+    is quicker than torch, whose threads take longer to start than the work does.
+    """
+    block = join(list(rows)).apply(Tensor.cpu)
+    weight, weight_low = (part.numpy() for part in solution)
+    centre = np.append(0, problem.centre.numpy())[:, None]
+    lengths = np.append(math.sqrt(len(block.x)), norms(problem.factor).numpy())[:, None]
+    lengths = _power_of_two_above(lengths)
+
+    design = np.empty((len(centre), len(block.x)))  # It is transposed, to keep inner loops long.
+    design[0] = 1
+    design[1:] = block.x.numpy().T
+    coarse = _coarse_part(design, lengths)
+    fine = np.subtract(design, coarse, out=design)
+    coarse_centre = _coarse_part(centre, lengths)
+    coarse -= coarse_centre
+    fine -= centre - coarse_centre
+
+    size_of_fit = _power_of_two_above(abs(weight * lengths).sum(0))  # (k,)
+    coarse_weight = _coarse_part(weight, size_of_fit / lengths)
+    fine_weight = weight - coarse_weight + weight_low
+    high, low = two_sum(block.y.numpy().T, -coarse_weight.T @ coarse)  # The residual is (k, n).
+    low -= fine_weight.T @ coarse + weight.T @ fine
+
+    residual = high + low
+    residual_length = _power_of_two_above(np.linalg.norm(residual, axis=1, keepdims=True))
+    coarse_residual = _coarse_part(residual, residual_length)
+    fine_residual = high - coarse_residual + low
+    small = coarse @ fine_residual.T + fine @ residual.T
+    return torch.from_numpy(coarse @ coarse_residual.T + small)
+
+
+def _coarse_part(values: Floats, size: Floats) -> Floats:
+    """Round `values` to `HALF_THE_BITS` bits below `size`, which holds powers of two."""
+    large = 1.5 * 2.0 ** (52 - HALF_THE_BITS) * size
+    coarse: Floats = values + large
+    coarse -= large
+    return coarse
+
+
+def _power_of_two_above(lengths: Floats) -> Floats:
+    _, exponents = np.frexp(lengths)
+    powers: Floats = np.ldexp(1.0, exponents)
+    return powers
+
+
 def _pair_product(a: Pair, b: Pair) -> Pair:
     """Return a @ b. The product of the two low parts is too small to matter."""
     high, low = product(a[0], b[0])
@@ -96,7 +160,7 @@ def _as_pair(value: Tensor) -> Pair:
     return value, torch.zeros_like(value)
 
 
-def two_sum(a: Tensor, b: Tensor) -> Pair:
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     """Return the rounded sum a + b and its exact rounding error, by Knuth's TwoSum."""
     total = a + b
     part = total - a
