@@ -1,16 +1,19 @@
 """A GPU gives the answer of the CPU. Each test runs on the pretend GPU, and on a real one."""
 
 import warnings
+from collections import Counter
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from lightning import Callback
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader, TensorDataset
 
 from examples.plain_module import Line
-from lit_linreg import AnalyticSolution, Arrays, FitWarning, LinearRegression, fit, solve
-from lit_linreg.engine.store import batches
+from lit_linreg import AnalyticSolution, Arrays, FitWarning, LinearRegression, Table, fit, solve
+from lit_linreg.engine.store import array_storage, batches
 from tests.effects.panels import divided
 from tests.pretend_gpu import pretend_gpus
 from tests.support import COMMAND, agree, close, finish, houses, saved, start, trainer
@@ -178,3 +181,65 @@ def test_the_pretend_gpu_raises_where_cuda_would():
         torch.cuda.set_sync_debug_mode("error")
         with pytest.raises(RuntimeError, match="synchronizing"):
             there.sum().item()
+
+
+class Uploads(TorchFunctionMode):
+    """Records the dtype and the bytes of each batch of `X` that is sent to a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.bytes = Counter()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        is_upload = function is torch.Tensor.to and args[0].is_cpu and result.is_cuda
+        # A batch has at least 50 rows, and the model's own matrices have fewer.
+        if is_upload and result.shape[1:] == X.shape[1:] and len(result) >= 50:
+            self.bytes[result.dtype] += result.nbytes
+        return result
+
+
+@pytest.mark.filterwarnings("ignore::lit_linreg.FitWarning")
+@pytest.mark.parametrize(
+    ("source", "dtype", "resident"),
+    [
+        ("arrays", torch.bfloat16, True),
+        ("arrays", torch.float32, False),
+        ("in place", torch.float16, True),
+        ("loader", torch.bfloat16, False),
+        ("plain loader", torch.float32, False),
+        ("npy", torch.float16, True),
+        ("streamed", torch.float32, False),
+    ],
+)
+def test_narrow_features_are_widened_there(gpu, monkeypatch, source, dtype, resident):
+    monkeypatch.setattr(batches, "MAX_DEVICE_SHARE", 0.5 * resident)
+    monkeypatch.setattr(array_storage, "MAX_SMALL_ENTRIES", 0)
+    y = torch.from_numpy(X @ [1, 2, 3] + np.cos(np.arange(len(X))))
+
+    def fit_and_predict(x):
+        data = Arrays(x, y, test_fraction=0, batch_size=50)
+        loader = DataLoader(TensorDataset(x, y), batch_size=50)
+        if source == "loader":
+            data = Arrays.from_loader([(x.cuda(), y)], test_fraction=0, batch_size=50)
+        if source in ("npy", "streamed"):
+            np.save("x.npy", x.numpy())
+            np.save("y.npy", y.numpy())
+            memory_mb = 0.001 if source == "streamed" else 1
+            data = Table("x.npy", "y.npy", test_fraction=0, batch_size=50, memory_mb=memory_mb)
+        is_analytic = source in ("in place", "streamed")
+        model = LinearRegression(solver="analytic" if is_analytic else "sgd")
+        on_gpu = trainer(AnalyticSolution(), accelerator="cuda", devices=1, max_epochs=2)
+        with Uploads() as uploads:
+            on_gpu.fit(model, loader if source == "plain loader" else data)
+            predictions = torch.cat(on_gpu.predict(model, data))
+        if source != "streamed":
+            assert data.prepare().loaders["train"].tensors.numbers.nbytes == x.nbytes
+        return predictions, uploads.bytes
+
+    x = torch.from_numpy(X).to(dtype)
+    predictions, moved = fit_and_predict(x)
+    expected, moved_as_float64 = fit_and_predict(x.double())
+    assert torch.equal(predictions, expected)
+    assert moved == {dtype: moved_as_float64[torch.float64] * dtype.itemsize // 8}
+    assert moved[dtype] >= 2 * x.nbytes
