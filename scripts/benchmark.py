@@ -15,6 +15,7 @@ from benchmarks import (
     folds,
     formulas,
     lasso_and_robust,
+    overhead,
     reading,
     sgd,
     solving,
@@ -25,6 +26,7 @@ from benchmarks.measuring import Setting, hardware
 
 SECTIONS = {
     "solve": solving.solve_shapes,
+    "targets": overhead.against_targets,
     "ridge": solving.automatic_ridge,
     "kernel": wide.few_dense_rows,
     "sparse": wide.beside_scikit_learn,

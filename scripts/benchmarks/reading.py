@@ -20,20 +20,19 @@ from benchmarks.measuring import (
 
 RUNS = 3
 FEW_ROWS = 1000
-SCRIPTS = {
-    "polars and `Ridge`": """
+POLARS_SCRIPT = """
 import numpy, polars, sklearn.linear_model
 table = polars.read_{kind}("table.{kind}")
 model = sklearn.linear_model.Ridge(alpha=1e-9, solver="cholesky")
 numpy.save("weight.npy", model.fit(table.drop("y").to_numpy(), table["y"].to_numpy()).coef_)
-""",
-    "pandas and `LinearRegression`": """
+"""
+PANDAS_SCRIPT = """
 import numpy, pandas, sklearn.linear_model
 x = pandas.read_{kind}("table.{kind}")
 y = x.pop("y")
 numpy.save("weight.npy", sklearn.linear_model.LinearRegression().fit(x, y).coef_)
-""",
-}
+"""
+SCRIPTS = {"polars and `Ridge`": POLARS_SCRIPT, "pandas and `LinearRegression`": PANDAS_SCRIPT}
 
 
 def write_csv(path: Path, rows: int) -> None:
