@@ -137,8 +137,9 @@ class Arrays(RowData):
                 "Make the loader with shuffle=False."
             )
         one_row = np.ones(1)  # The constructor checks the other options, on any rows.
+        trial: dict[str, Any] = options | dict.fromkeys(by_row, one_row)
         with python_errors():
-            cls(one_row, one_row, **options | dict.fromkeys(by_row, one_row))
+            cls(one_row, one_row, **trial)
 
     def setup(self, stage: str) -> None:
         """Set up as `RowData` does, and check that a loader gave every rank the same rows."""

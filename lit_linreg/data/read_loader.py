@@ -169,6 +169,7 @@ def _as_features(x: Any) -> Tensor:
 
 def _as_column_values(values: Any, name: str, rows: int) -> NDArray[Any]:
     """Return a copy of one batch's targets or weights, which must have `rows` rows."""
+    array: NDArray[Any]
     if isinstance(values, Tensor):
         values = values.detach().cpu().to_dense()
         array = (values.float() if values.dtype == torch.bfloat16 else values).numpy().copy()
