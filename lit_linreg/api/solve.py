@@ -3,6 +3,7 @@
 This module imports neither Lightning nor pandas, so that it starts quickly.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,9 +13,15 @@ from torch import Tensor
 from lit_linreg.engine.linalg.column_moments import ColumnMoments, measure_columns
 from lit_linreg.engine.linalg.conversion import Values
 from lit_linreg.engine.linalg.folds import DEFAULT_FOLDS, FoldMoments
-from lit_linreg.engine.linalg.moments import UnusableRowsError, check_no_underflow, measure_moments
+from lit_linreg.engine.linalg.moments import (
+    UnusableRowsError,
+    check_no_underflow,
+    is_small,
+    measure_moments,
+)
 from lit_linreg.engine.linalg.offload import offloading
 from lit_linreg.engine.linalg.sparse import entries_of, is_sparse
+from lit_linreg.engine.linalg.threads import one_torch_thread
 from lit_linreg.engine.solvers.build import build_problem, build_wide_problem
 from lit_linreg.engine.solvers.losses import LossName
 from lit_linreg.engine.solvers.objective import Objective, Standardize, Strength
@@ -142,8 +149,9 @@ def solve_arrays(data: Matrices, objective: Objective, only_weights: bool = Fals
     """
     is_ordinary = objective.loss == "mse" and not objective.penalised and data.weight is None
     rows = data.rows()
-    with offloading(rows.ranks):
-        problem = problem_of(data, objective, will_refine=only_weights and is_ordinary)
+    is_quick = only_weights and is_ordinary and is_small(len(data.x), rows.terms + rows.targets)
+    with offloading(rows.ranks), one_torch_thread() if is_quick else nullcontext():
+        problem = problem_of(data, objective, will_refine=is_quick)
         analytic = solve_reference(problem, rows, counts_digits=False)
         notes = python_notes(problem_notes(problem, analytic, data.schema))
     return SolvedArrays(problem=problem, analytic=analytic, notes=notes)

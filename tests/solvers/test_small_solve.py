@@ -70,3 +70,13 @@ def test_rows_on_a_gpu_give_the_same_digits(gpu):
     y = X @ SLOPES + NOISE
     exact = exact_solution(np.column_stack([np.ones(len(X)), X]), y)
     close(solve(torch.from_numpy(X).cuda(), y).weight, exact[:, 1:], 1e-15)
+
+
+def test_the_thread_count_is_left_as_it_was():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        solve(X, NOISE)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(threads)

@@ -108,6 +108,18 @@ def blas_threads(count: int) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """Keep torch's work on the calling thread, without affecting any other Python thread.
+
+    Some operations wake torch's workers even for a tiny matrix. That takes milliseconds if BLAS's
+    own workers are still spinning on the other cores.
+    """
+    torch.get_num_threads()  # A thread's first call sets its count, which would undo the limit.
+    with _thread_pools().select(user_api="openmp").limit(limits=1):
+        yield
+
+
 @cache
 def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
