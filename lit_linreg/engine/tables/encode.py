@@ -46,7 +46,7 @@ class EncodedRows(Generic[Array]):
     Attributes:
         numbers: The features that are numbers or dates, as float64 (rows, such features).
             A wide vector has a column for each entry. Sparse rows are in the CSR layout, as a SciPy
-            array or a tensor.
+            array or a tensor. Floats of 16 or 32 bits may keep that width until a batch is made.
         y: The targets, as float64 (rows, targets). A target of classes is one column, which holds
             the index of each row's class, or `UNSEEN`.
         codes: As int32 (rows, codes), the level's index in each feature that is a label. After
