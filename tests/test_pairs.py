@@ -32,6 +32,7 @@ CHOICES = {
     "ranks": [1, 3],
     "streaming": [False, True],
     "resume": [False, True],
+    "given": [None, "test", "val"],
 }
 PLAIN = {name: values[0] for name, values in CHOICES.items()}
 NOT_BUILT = [
@@ -62,9 +63,9 @@ with process_group():
 """
 
 
-def table():
+def table(seed=0):
     """Return the table that every case fits, with two targets and columns for each role."""
-    draw = np.random.default_rng(0)
+    draw = np.random.default_rng(seed)
     frame = pd.DataFrame({name: draw.lognormal(0, 0.5, ROWS) for name in "abc"})
     for name, levels in {"shop": 12, "week": 30, "town": 4, "buyer": 25}.items():
         frame[name] = draw.integers(0, levels, ROWS)
@@ -114,6 +115,9 @@ def data_options(case):
         "cluster": case["clusters"],
         "memory_mb": case["streaming"] and 0.001,
         "cache_dir": case["streaming"] and "cache",
+        "test_path": case["given"] == "test" and "given.parquet",
+        "val_path": case["given"] == "val" and "given.parquet",
+        "val_fraction": case["given"] == "test" and 0.2,
     }
     return options | {name: value for name, value in given.items() if value}
 
@@ -194,12 +198,17 @@ def check(lit, case, run):
         close(results["sgd"]["weight"], expected, 0, 0.02 if case["loss"] == "quantile" else 2e-3)
 
     # The scores are those of the predictions, on the rows that were held out.
-    lit(f"predict --ckpt_path {run} --data.path t.parquet --output p.parquet")
-    lit(f"test --ckpt_path {run} --output scores.json")
-    errors = (pd.read_parquet("p.parquet").to_numpy() - whole[case["targets"]]).drop(train.index)
-    mse = np.average(errors**2, 0, whole.w[errors.index] if case["weights"] else None)
+    split = case["given"] or "test"
+    file = "given.parquet" if case["given"] else "t.parquet"
+    lit(f"predict --ckpt_path {run} --data.path {file} --output p.parquet")
+    lit(f"{'validate' if split == 'val' else 'test'} --ckpt_path {run} --output scores.json")
+    scored = pd.read_parquet(file)
+    errors = pd.read_parquet("p.parquet").to_numpy() - scored[case["targets"]]
+    if not case["given"]:
+        errors = errors.drop(train.index)
+    mse = np.average(errors**2, 0, scored.w[errors.index] if case["weights"] else None)
     close(saved(".", "scores.json")["mse"], mse, 1e-9)
-    close(results[case["solver"]]["test"]["mse"], mse, 1e-9)
+    close(results[case["solver"]][split]["mse"], mse, 1e-9)
 
     # Standard errors and folds equal those of an uninterrupted run on one rank, in memory.
     simplest = case | {"solver": "analytic", "ranks": 1, "streaming": False, "resume": False}
@@ -217,6 +226,7 @@ def check(lit, case, run):
 @pytest.fixture(autouse=True)
 def files():
     table().to_parquet("t.parquet", row_group_size=40)
+    table(seed=1)[:50].to_parquet("given.parquet", row_group_size=40)
 
 
 def test_the_cases_cover_every_pair_that_is_built():
