@@ -205,7 +205,7 @@ class Table(RowData):
         A new fit, which brings its `needs`, checks a streamed frame again. The stream shares the
         frame's memory, and the user may have written to that since the last fit.
         """
-        if needs is not None and self._location.path is None and isinstance(self._storage, Stream):
+        if needs is not None and self._streams_a_frame:
             self._storage = None
             self._dataset = None
         return super().prepare(needs)
@@ -347,6 +347,15 @@ class Table(RowData):
             if not self._location.is_pipe:
                 return bool(self._location.open(self._layout).header.matches(name))
         return False
+
+    @property
+    def _streams_a_frame(self) -> bool:
+        """Whether any of the loaded tables is a frame whose rows are read again on every pass."""
+        loaded = [(self._location, self._storage)]
+        loaded += [
+            (self._given_locations[name], each) for name, each in self._given_storage.items()
+        ]
+        return any(where.path is None and isinstance(rows, Stream) for where, rows in loaded)
 
     @property
     def _has_target_files(self) -> bool:

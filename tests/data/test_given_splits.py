@@ -215,6 +215,15 @@ def test_the_cache_follows_both_files(tables):
     close(val_mse(1e-4), val_mse(256))
 
 
+def test_a_new_fit_checks_a_streamed_frame_of_test_rows_again(tables):
+    values = np.random.default_rng(0).integers(0, 9, size=(3, 50)).astype(float)
+    test = pd.DataFrame(values.T, columns=["area", "price", "street"], copy=False)
+    data = Table("train.csv", formula="price ~ area | street", test_path=test)
+    assert analytic(data).rows["test"] == 50
+    values[1, 0] = np.nan
+    assert analytic(data).rows["test"] == 49
+
+
 def test_the_test_rows_may_be_piped_in(tables, lit, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(Path("test.csv").read_bytes())))
     lit(f"{FIT} --model.solver analytic --data.cache_dir cache --data.test_path -")
