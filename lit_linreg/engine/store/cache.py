@@ -33,7 +33,9 @@ from numpy.typing import NDArray
 from lit_linreg import __version__
 from lit_linreg.engine.files import room_in
 from lit_linreg.engine.linalg.threads import map_ahead
+from lit_linreg.engine.locations import is_url, locate
 from lit_linreg.engine.store.storage import Allocate, NamedArrays
+from lit_linreg.engine.tables.readers.paths import File, Stamp
 
 PREFIX = "lit-linreg-rows-"  # Only folders whose names start like this are ever deleted.
 MANIFEST = "about.json"
@@ -57,24 +59,24 @@ class Cache:
     """Finds or builds the cached store of one table.
 
     A store is reused only if the files' sizes and times, the options and the package's version
-    are all unchanged.
+    are all unchanged. For a file at a URL, its ETag takes the place of the time.
 
     Args:
-        root: The cache folder, which all tables share.
+        root: The cache folder on a local disk, which all tables share.
         path: The table's path as the user gave it. A new store replaces the others of this path.
         files: Every file that the table is read from.
         options: Whatever else decides the content of the store. Its `repr` is hashed.
     """
 
-    def __init__(self, root: Path, path: str, files: list[Path], options: object) -> None:
+    def __init__(self, root: Path, path: str, files: list[File], options: object) -> None:
         self.root = root
-        self._prefix = f"{PREFIX}{xxhash.xxh3_64_hexdigest(os.fsencode(Path(path).resolve()))}"
-        self._files = [str(file.resolve()) for file in files]
-        stats = [file.stat() for file in files]
-        stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+        resolved = os.fsencode(str(locate(path).resolve()))
+        self._prefix = f"{PREFIX}{xxhash.xxh3_64_hexdigest(resolved)}"
+        self._files = [str(file.path.resolve()) for file in files]
+        stamps = [_lasting_stamp(file) for file in files]
         description = ascii((__version__, self._files, stamps, options))
         self._key = xxhash.xxh3_128_hexdigest(description.encode())
-        self.input_bytes = sum(stat.st_size for stat in stats)
+        self.input_bytes = sum(file.size for file in files)
         self._lock = FileLock(root / f"{PREFIX}lock")
         self._damaged: set[Path] = set()
 
@@ -179,15 +181,24 @@ class Cache:
                 _delete_unless_leased(folder)
 
 
+def _lasting_stamp(file: File) -> Stamp:
+    """Return a stamp that a later run gets too, on any machine, unless the file has changed."""
+    if isinstance(file.stored, Path):
+        status = file.stored.stat()
+        return (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    # Without a version, nothing shows that the file is unchanged, so no other run may match.
+    return (file.stored.size, file.stored.version or uuid.uuid4().hex)
+
+
 def _read_manifest(folder: Path) -> dict[str, Any]:
     manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
     return manifest
 
 
 def _has_input_files(folder: Path) -> bool:
-    """Return whether `folder` has a readable manifest, and the files that it names still exist."""
+    """Return whether `folder` has a readable manifest, and its local input files still exist."""
     try:
-        return all(Path(file).exists() for file in _read_manifest(folder)["files"])
+        return all(is_url(file) or Path(file).exists() for file in _read_manifest(folder)["files"])
     except (OSError, ValueError, KeyError, TypeError):
         return False
 

@@ -35,7 +35,7 @@ class ParquetReader(Reader):
     """Reads a Parquet file. If several ranks divide the reading, they take row groups in turn."""
 
     def __init__(self, file: File) -> None:
-        if not file.path.stat().st_size:
+        if not file.size:
             raise EmptyFileError(f"{file} is empty.")
         with _open_parquet(file) as parquet:
             schema = parquet.schema_arrow
@@ -216,7 +216,8 @@ def _open_parquet(file: File) -> pq.ParquetFile:
         # Without a buffer, Arrow holds a whole row group in memory. The buffer is small so that
         # pages bypass it and are copied only once.
         buffer_size=2**14,
-        pre_buffer=False,
+        # At a URL, a request for each page would be slow, so a row group's columns come together.
+        pre_buffer=file.is_remote,
         # In nanoseconds, the year 9999 in Spark's timestamps would overflow and become 1816.
         coerce_int96_timestamp_unit="us",
     )

@@ -15,7 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_linreg.engine.linalg.sparse_input import canonical
+from lit_linreg.engine.tables.readers.chunk import IsMyTurn
 from lit_linreg.engine.tables.readers.paths import File
+from lit_linreg.engine.tables.readers.remote import RemoteReadError
 from lit_linreg.errors import InputError
 
 
@@ -33,13 +35,19 @@ class NpzMatrix:
             self._format = _whole(archive, "format").astype(str).item()
             rows, width = map(int, _whole(archive, "shape"))
             with archive.open("data.npy") as stream:
-                stored_shape, dtype = _read_header(stream)
+                stored_shape, _, dtype = read_npy_header(stream)
         if dtype.kind not in "biuf":
             raise InputError(f"{file} must hold real numbers, not {dtype}.")
         self.shape = (rows, width)
         self.entries = int(np.prod(stored_shape))
 
-    def blocks(self, step: int) -> Iterator[Any]:
+    def blocks(self, step: int, is_my_turn: IsMyTurn) -> Iterator[tuple[int, Any]]:
+        """Yield this rank's blocks of `step` rows, each with the number of its first row."""
+        for number, block in enumerate(self._all_blocks(step)):
+            if is_my_turn():
+                yield number * step, block
+
+    def _all_blocks(self, step: int) -> Iterator[Any]:
         """Yield the matrix `step` rows at a time, as checked CSR arrays of float64."""
         import scipy.sparse  # Only sparse data needs this import, which is slow.
 
@@ -54,8 +62,8 @@ class NpzMatrix:
             if len(all_starts) != rows + 1 or all_starts[0] or (np.diff(all_starts) < 0).any():
                 raise ValueError("its rows are not described correctly")
             with archive.open("indices.npy") as columns, archive.open("data.npy") as values:
-                _, column_type = _read_header(columns)
-                _, value_type = _read_header(values)
+                _, _, column_type = read_npy_header(columns)
+                _, _, value_type = read_npy_header(values)
                 for first in range(0, rows, step):
                     starts = all_starts[first : first + step + 1] - all_starts[first]
                     count = int(starts[-1])
@@ -70,6 +78,8 @@ class NpzMatrix:
             with zipfile.ZipFile(self._file.seekable()) as archive:
                 yield archive
         except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            if isinstance(error, RemoteReadError):
+                raise
             raise InputError(
                 f"{self._file} cannot be read as a matrix from scipy.sparse.save_npz: {error}. "
                 'Save a dense array with numpy.save("x.npy", array).'
@@ -81,13 +91,11 @@ def _whole(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
         return np.lib.format.read_array(stream, allow_pickle=False)
 
 
-def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """Read up to the values of a .npy array, and return their shape and type."""
+def read_npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Read up to a .npy array's values. Return its shape, whether it is by columns, and its type."""
     if np.lib.format.read_magic(stream) == (1, 0):
-        shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
-    else:
-        shape, _, dtype = np.lib.format.read_array_header_2_0(stream)
-    return shape, dtype
+        return np.lib.format.read_array_header_1_0(stream)
+    return np.lib.format.read_array_header_2_0(stream)
 
 
 def _read(stream: IO[bytes], dtype: np.dtype[Any], count: int) -> NDArray[Any]:

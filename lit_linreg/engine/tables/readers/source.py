@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO, Any
 
 import pandas as pd
@@ -32,6 +32,7 @@ from python_calamine import CalamineError
 from lit_linreg.engine.files import room_in
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.engine.linalg.threads import prefetch
+from lit_linreg.engine.locations import Location, is_path, is_url, locate
 from lit_linreg.engine.progress import track
 from lit_linreg.engine.tables.readers import arrow, paths, readstat
 from lit_linreg.engine.tables.readers.chunk import Chunk, EmptyFileError, IsMyTurn, Layout, Reader
@@ -43,10 +44,12 @@ from lit_linreg.engine.tables.readers.paths import (
     File,
     Stamp,
     common_folder,
-    find_files,
     format_suffix,
+    remote_stamps,
+    stored_files,
     tables_in,
 )
+from lit_linreg.engine.tables.readers.remote import changed_error
 from lit_linreg.engine.tables.readers.virtual_columns import (
     enclosing_partitions,
     with_folder_columns,
@@ -87,7 +90,7 @@ class TableLocation:
     depends on. It can be opened many times, because fitting and predicting use different layouts.
 
     Args:
-        table: A file, a folder, a glob, a pipe, or a frame of pandas, polars or Arrow.
+        table: A file, a folder, a glob, a URL, a pipe, or a frame of pandas, polars or Arrow.
         target: The value of --data.target. It matters here only if it names .npy files.
         scratch: The folder that receives the copy of a pipe.
 
@@ -98,15 +101,16 @@ class TableLocation:
     """
 
     def __init__(self, table: object, target: object, scratch: Path) -> None:
-        self.table = (
-            os.fspath(table) if isinstance(table, str | os.PathLike) else arrow.as_frame(table)
-        )
+        self.table = _as_text(table, "--data.path") if is_path(table) else arrow.as_frame(table)
         self.path = self.table if isinstance(self.table, str) else None
         self.targets: str | None = None
         if self.path is not None and str(target).lower().endswith(paths.NUMPY):
-            given = Path(self.path).expanduser()
-            if format_suffix(given) in (*paths.ARRAYS, "") or not given.is_file():
-                self.targets = str(target)
+            given = locate(self.path).expanduser()
+            is_local_file = isinstance(given, Path) and given.is_file()
+            if format_suffix(given) in (*paths.ARRAYS, "") or not is_local_file:
+                self.targets = _as_text(target, "--data.target")
+        elif is_url(target):
+            locate(str(target), "--data.target")  # This refuses a URL that has credentials.
         if all(str(each).lower().endswith(paths.SCIPY) for each in (self.path, target)):
             raise InputError(
                 '--data.target must be dense. Save it with numpy.save("y.npy", y.toarray()).'
@@ -122,18 +126,22 @@ class TableLocation:
     @property
     def is_pipe(self) -> bool:
         """Whether the table comes from standard input or from a named pipe."""
-        if self.path is None:
+        if self.path is None or is_url(self.path):
             return False
         return self.path in STANDARD_INPUT or Path(self.path).is_fifo()
 
     @property
     def absolute(self) -> str:
-        """The absolute path, or "" for a frame or a pipe, which a later run cannot find again."""
+        """The absolute path or the URL. It is "" for a frame or a pipe, which no later run finds."""
         if self.path is None or self.is_pipe:
             return ""
-        return str(Path(self.path).expanduser().absolute())
+        return str(locate(self.path).expanduser().absolute())
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[Location]:
+        """Return the paths of the `stored_files`."""
+        return [file.path for file in self.stored_files()]
+
+    def stored_files(self) -> list[File]:
         """Return every file that the table is read from. A frame has none.
 
         A pipe is read to its end on the first call, and its copy on disk is returned.
@@ -141,30 +149,34 @@ class TableLocation:
         if self.path is None:
             return []
         if self.is_pipe:
-            return [self._copy_of_pipe().path]
-        files = find_files(self.path)
+            return [self._copy_of_pipe()]
+        files = stored_files(self.path)
         if self.targets is not None:
-            files += find_files(self.targets, "--data.target")
+            files += stored_files(self.targets, "--data.target")
         return files
 
     def fingerprint(self, fewest_bytes: float) -> str | None:
         """Return a cheap hash of the files, with which ranks check that they see the same table.
 
         The hash covers the sizes and three samples of each file. The last sample includes Parquet's
-        footer, which describes the whole file, with the size and range of each column.
+        footer, which describes the whole file, with the size and range of each column. A file at a
+        URL is known by its version instead, which takes no request.
 
         Returns None if the ranks should not divide the reading: the files are not all Parquet or
         .npy, they have no more than `fewest_bytes` in all, or they cannot be read.
         """
-        files = self.files()
-        sizes = [file.stat().st_size for file in files]
-        shareable = all(format_suffix(file) in (*paths.PARQUET, paths.NUMPY) for file in files)
+        files = self.stored_files()
+        sizes = [file.size for file in files]
+        shareable = all(file.suffix in (*paths.PARQUET, paths.NUMPY) for file in files)
         if not shareable or sum(sizes) <= fewest_bytes:
             return None
         digest = xxhash.xxh3_64(repr(sizes).encode())
         try:
             for file, size in zip(files, sizes, strict=True):
-                with file.open("rb") as stream:
+                if file.is_remote:
+                    digest.update(ascii((str(file), file.stamp())).encode())
+                    continue
+                with file.open_stored() as stream:
                     for start in (0, size // 2, max(0, size - SAMPLE_BYTES)):
                         stream.seek(start)
                         digest.update(stream.read(SAMPLE_BYTES))
@@ -226,6 +238,7 @@ class Source:
         self.notes: list[Note] = []
         self.is_numpy = False
         self._stamps: dict[Reader, dict[File, Stamp]] = {}
+        self._paths = [locate(each) for each in (table, targets) if isinstance(each, str)]
         self._spool: Spool | None = None
         if isinstance(table, str | File):
             self._open_files(table, layout, targets)
@@ -352,7 +365,7 @@ class Source:
 
         root = common_folder(table, files) if isinstance(table, str) else table.full_path.parent
         # A model of a whole partitioned table needs the partition's column to predict one part.
-        above = enclosing_partitions(root) if layout.for_model else Path()
+        above = enclosing_partitions(_outside_zip(root, files[0])) if layout.for_model else Path()
         empty = []
         for file in files:
             try:
@@ -379,6 +392,26 @@ class Source:
         self.notes += [note for note in reader.notes if note.code not in known]
 
     def _read_files(self, names: Sequence[str], is_my_turn: IsMyTurn) -> Iterator[Chunk]:
+        try:
+            yield from self._read_each_file(names, is_my_turn)
+        except Exception:
+            # If a file has changed, that is the likelier cause, and is reported instead.
+            self._check_urls_unchanged()
+            raise
+        self._check_urls_unchanged()
+
+    def _check_urls_unchanged(self) -> None:
+        """Compare the files at URLs with one new listing, which costs far less than asking each."""
+        current: dict[str, Stamp] = {}
+        for path in self._paths:
+            if not isinstance(path, Path):
+                current |= remote_stamps(path)
+        for stamps in self._stamps.values():
+            for file, stamp in stamps.items():
+                if file.is_remote and current.get(str(file.path)) != stamp:
+                    raise changed_error(file) from None
+
+    def _read_each_file(self, names: Sequence[str], is_my_turn: IsMyTurn) -> Iterator[Chunk]:
         for reader in self.readers:
             positions = {name: reader.header.position(name, _IN_OTHER_FILES) for name in names}
             stamps = self._stamps[reader]
@@ -496,10 +529,23 @@ def _open_grid(make_reader: Callable[[File, Layout], Reader], file: File, layout
     return make_reader(file, layout)
 
 
+def _as_text(path: Any, flag: str) -> str:
+    """Return a path as it was typed, or a URL in its usual spelling once it has been checked."""
+    located = locate(path, flag)
+    text = os.fspath(path) if isinstance(path, os.PathLike) else str(path)
+    return text if located == Path(text) else str(located)
+
+
+def _outside_zip(root: PurePath, first: File) -> PurePath:
+    """Return the folder that holds a table's `root` if that is a zip, and otherwise `root`."""
+    is_zip = first.member is not None and root / first.member == first.full_path
+    return root.parent if is_zip else root
+
+
 def _files_at(path: str, flag: str) -> list[File]:
     """Return the files that `path` stands for, with each zip replaced by the tables in it."""
     files = []
-    for found in find_files(path, flag):
+    for found in stored_files(path, flag):
         with _explaining_errors(found):
             files += tables_in(found)
     return files
@@ -508,9 +554,7 @@ def _files_at(path: str, flag: str) -> list[File]:
 def _check_unchanged(stamps: dict[File, Stamp]) -> None:
     for file, stamp in stamps.items():
         if file.stamp() != stamp:
-            raise InputError(
-                f"{file} changed while it was being read. Run again once nothing writes to it."
-            ) from None
+            raise changed_error(file) from None
 
 
 @contextmanager

@@ -50,11 +50,9 @@ def enclosing_partitions(root: PurePath) -> PurePath:
     """Return the folders named like `year=2024` that end the path of a table's root folder.
 
     There are some if the table is one partition of a larger one. For sales/year=2024/month=1 they
-    are year=2024/month=1. If `root` is a zip, they are the folders that it lies in.
+    are year=2024/month=1.
     """
     folder = Path(os.path.abspath(root))  # noqa: PTH100  Unlike `resolve`, this keeps links' names.
-    if folder.is_file():
-        folder = folder.parent
     innermost_first = list(takewhile(lambda name: "=" in name, reversed(folder.parts)))
     return PurePath(*reversed(innermost_first))
 
