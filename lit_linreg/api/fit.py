@@ -16,6 +16,7 @@ from lit_linreg.data.base import RowData
 from lit_linreg.data.table import Table
 from lit_linreg.engine.config import Flags, absolute_if_path, is_npy
 from lit_linreg.engine.linalg.sparse_input import is_sparse_input
+from lit_linreg.engine.locations import is_path, locate
 from lit_linreg.engine.tables.readers.arrow import as_frame
 from lit_linreg.errors import InputError, python_errors, python_notes, warn_of
 from lit_linreg.model import LinearRegression
@@ -79,7 +80,7 @@ def fit(
             data_options |= _target_or_formula(data, target, options)
             rows: RowData = Table(data, **data_options)
         else:
-            if isinstance(data, str | os.PathLike):
+            if is_path(data):
                 raise InputError('With a path, name the column to predict: fit(path, "price").')
             _check_indexes(data, target, options)
             rows = Arrays(data, target, **data_options)
@@ -127,7 +128,7 @@ def _names_columns(target: Any) -> bool:
     """Return whether `target` refers to columns of a table, instead of being the values of y."""
     if isinstance(target, list | tuple | pd.Index):
         return all(isinstance(name, str) for name in target)
-    return target is None or isinstance(target, str | int | os.PathLike)
+    return target is None or isinstance(target, int) or is_path(target)
 
 
 def _lists_classes(data: Any, target: Any) -> bool:
@@ -198,14 +199,14 @@ def _readable_twice(data: Any) -> Any:
     """Return `data` as a path or a frame, because an Arrow stream can be read only once."""
     if isinstance(data, np.ndarray | torch.Tensor | list) or is_sparse_input(data):
         raise InputError("An array has no named columns, so give its targets: fit(x, y).")
-    return data if isinstance(data, str | os.PathLike) else as_frame(data)
+    return data if is_path(data) else as_frame(data)
 
 
 def _target_or_formula(data: Any, target: Any, options: Keywords) -> Keywords:
     if target is None and "formula" not in options:
         raise InputError('Name what to predict: fit(data, "price"), or a formula such as "y ~ x".')
-    if isinstance(target, os.PathLike):
-        return {"target": os.fspath(target)}
+    if is_path(target) and not isinstance(target, str):
+        return {"target": str(locate(target, "--data.target"))}
     if isinstance(target, str) and "~" in target and not _has_column(data, target, options):
         if "formula" in options:
             raise InputError("There are two formulas: give only one.")
@@ -226,8 +227,8 @@ def _table_flags(data: Any, options: Keywords) -> Flags:
     options = {"path": data, **options}
     for name in options.keys() & {"path", *GIVEN_TABLES}:
         table = options[name]
-        if isinstance(table, str | os.PathLike):
-            options[name] = os.fspath(table)
+        if is_path(table):
+            options[name] = str(locate(table))
         else:
             del options[name]
     absolute = {name: absolute_if_path(name, value) for name, value in options.items()}

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -17,6 +16,7 @@ import platformdirs
 
 from lit_linreg.data.base import Needs, RowData
 from lit_linreg.data.ranks import ranks_of
+from lit_linreg.engine import locations
 from lit_linreg.engine.files import room_in
 from lit_linreg.engine.linalg.ranks import Ranks, collect_shares, raise_on_all_ranks
 from lit_linreg.engine.store.batches import BatchSize, Query, table_queries
@@ -68,8 +68,8 @@ class Table(RowData):
     """A table in files (CSV, Parquet, Excel, Stata, .npy and more) or in a frame.
 
     Args:
-        path: A file, folder, glob or zip; `-` for standard input; or a frame of pandas, polars
-            or any library with Arrow's interface.
+        path: A file, folder, glob or zip, which may be at a URL such as s3://bucket/sales; `-` for
+            standard input; or a frame of pandas, polars or any library with Arrow's interface.
         target: The column or columns to predict, or a .npy file for features in .npy or .npz files.
             A column of words holds classes. Without a target or a formula, a fitted model scores
             or predicts every row.
@@ -156,7 +156,8 @@ class Table(RowData):
             batch_size=batch_size,
             folds=folds,
         )
-        self._cache_dir = Path(cache_dir or platformdirs.user_cache_dir("lit-linreg")).expanduser()
+        cache_dir = cache_dir or platformdirs.user_cache_dir("lit-linreg")
+        self._cache_dir = locations.local_only(cache_dir, "--data.cache_dir").expanduser()
         self._memory_bytes = memory_mb * 1e6
         self._location = TableLocation(path, target, self._cache_dir)
         self._given_locations = self._locate_given({"val": val_path, "test": test_path})
@@ -329,7 +330,7 @@ class Table(RowData):
         provenance = describe_table(table, partition, later_notes=schema_notes)
         return Stream.of(table, partition, schema, provenance, activity="Scoring")
 
-    def input_files(self, split: SplitName = "train") -> list[Path]:
+    def input_files(self, split: SplitName = "train") -> list["locations.Location"]:
         """Return every file that a split's rows are read from. A frame or a pipe has none."""
         if self.all_rows or split not in self.given:
             return [] if self._location.is_pipe else self._location.files()
@@ -398,7 +399,7 @@ class Table(RowData):
         if location.path is None:
             return None
         options = (self._spec, self._layout, split, None if schema is None else schema.to_dict())
-        return Cache(self._cache_dir, location.path, location.files(), options)
+        return Cache(self._cache_dir, location.path, location.stored_files(), options)
 
     def _scan_ranks(self, location: TableLocation, streamed: bool) -> Ranks:
         """Return the ranks that share the scan: all of them, or this process alone.

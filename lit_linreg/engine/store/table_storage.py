@@ -1,6 +1,7 @@
 """Decides whether a table's rows are streamed, stored in memory or stored in the cache."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 
@@ -18,6 +19,7 @@ from lit_linreg.engine.store.storage import (
     allocate_in_memory,
     fill_store,
 )
+from lit_linreg.engine.store.waiting import all_cores, finishing_together
 from lit_linreg.engine.tables.encode import EarlySums, encode_spans
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.provenance import Provenance
@@ -61,15 +63,16 @@ class StoragePolicy:
         """Return the table's store from the cache if it is there, or else call `read_table`."""
         if self.cache is None:
             return read_table()
-        cached = self._from_cache(self.cache)
-        if cached is not None:
-            return cached
+        with finishing_together(self.ranks):
+            return self._from_cache(self.cache) or self._read_in_turn(self.cache, read_table)
+
+    def _read_in_turn(self, cache: Cache, read_table: Callable[[], Storage]) -> Storage:
         streams_alone = self.streamed and self.ranks.size == 1
-        if streams_alone or self.cache.input_bytes <= self.memory_bytes:
+        if streams_alone or cache.input_bytes <= self.memory_bytes:
             return read_table()
         # The first rank on a machine reads the table. The others wait, and then find its store.
-        with self.cache.locked():
-            return self._from_cache(self.cache) or read_table()
+        with cache.locked(), all_cores() if self.ranks.size > 1 else nullcontext():
+            return self._from_cache(cache) or read_table()
 
     def early_sums(self, plan: Plan) -> EarlySums | None:
         """Return an accumulator that sums the training rows during the scan, or None.

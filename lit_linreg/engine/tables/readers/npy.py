@@ -24,7 +24,7 @@ from lit_linreg.engine.tables.readers.virtual_columns import transposed
 from lit_linreg.engine.terms.schema import MAX_TERMS, Schema, numbered
 from lit_linreg.errors import InputError, counted
 
-# An array at a URL that is stored by columns takes a request for each, so this much is read at once.
+# An array that is stored by columns takes a request for each column, so this much is read at once.
 BY_COLUMNS_BYTES = 2**26
 
 

@@ -92,7 +92,7 @@ def _whole(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
 
 
 def read_npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """Read up to a .npy array's values. Return its shape, whether it is by columns, and its type."""
+    """Read a .npy header, and return the shape, whether the order is Fortran's, and the type."""
     if np.lib.format.read_magic(stream) == (1, 0):
         return np.lib.format.read_array_header_1_0(stream)
     return np.lib.format.read_array_header_2_0(stream)

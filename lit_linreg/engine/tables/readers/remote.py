@@ -182,7 +182,9 @@ def holds(folder: UPath, pattern: str) -> bool:
 
 def changed_error(file: object) -> InputError:
     """Return the error about a file, local or not, that was written to during the reading."""
-    return InputError(f"{file} changed while it was being read. Run again once nothing writes to it.")
+    return InputError(
+        f"{file} changed while it was being read. Run again once nothing writes to it."
+    )
 
 
 def _listing_for(folder: UPath, pattern: Sequence[str]) -> Listing:

@@ -132,7 +132,7 @@ class TableLocation:
 
     @property
     def absolute(self) -> str:
-        """The absolute path or the URL. It is "" for a frame or a pipe, which no later run finds."""
+        """The absolute path or the URL, or "" for a frame or a pipe, which no later run finds."""
         if self.path is None or self.is_pipe:
             return ""
         return str(locate(self.path).expanduser().absolute())
