@@ -55,7 +55,7 @@ def fit_with_trainer(table):
         {},
         {"sample_weight": "w", "standard_errors": "hc3"},
         {"split": "time", "split_by": "w", "val_fraction": 0.1},
-        {"folds": 4, "ridge": "auto"},
+        {"ridge": "auto", "missing": "mean"},
         {"where": "a > -1", "loss": "huber"},
     ],
     ids=lambda options: ",".join(options),
@@ -84,6 +84,17 @@ def test_a_streamed_frame_gives_the_results_of_a_store(options, has_gap, request
         assert rows[0] == rows[1]
 
 
+@pytest.mark.parametrize("weight", [None, "w"])
+def test_sorted_rows_lose_no_digits_to_the_shift_of_the_gram_matrix(weight, monkeypatch):
+    monkeypatch.setattr(table_storage, "MAX_SMALL_ENTRIES", 0)
+    frame = make_frame(600_000)
+    table = Table(frame, "y", features=FEATURES, sample_weight=weight)
+    data = table.prepare(Needs(streamed=True))
+    assert data.is_streamed
+    assert data.moments.gram_condition is not None
+    assert data.moments.cancellation < 1.1  # A shift by the first rows would give 2.
+
+
 @pytest.mark.usefixtures("frames_are_large")
 def test_only_plain_numbers_for_the_analytic_solver_are_streamed():
     frame = make_frame(200)
@@ -91,6 +102,7 @@ def test_only_plain_numbers_for_the_analytic_solver_are_streamed():
     assert isinstance(Table(frame, "y").load(streamed=False), Store)
     assert isinstance(Table(frame.assign(kind=["p", "q"] * 100), "y").load(streamed=True), Store)
     assert isinstance(Table(frame, formula="y ~ a * b").load(streamed=True), Store)
+    assert isinstance(Table(frame, "y", folds=3).load(streamed=True), Store)
     assert isinstance(Table(frame[:8], "y").load(streamed=True), Store)
 
 

@@ -122,7 +122,7 @@ class Rows:
         terms: The number p of columns in `Batch.x`.
         targets: The number k of columns in `Batch.y`.
         ranks: The processes that share the rows, and the device that the batches are on.
-        sample: A batch of rows drawn at random, if a pass may give them in a sorted order.
+        sample: A batch of rows from all parts of the data, if a pass may give them sorted.
     """
 
     read: Callable[[], Iterable[Batch]]

@@ -77,6 +77,9 @@ def prepare_dataset(
         )
     if isinstance(storage, ArrayView) and not storage.is_shuffled:
         splits["train"] = replace(splits["train"], sample=storage.sample(collate))
+    elif isinstance(storage, Stream) and storage.sample is not None:
+        sample = storage.sample.apply(lambda part: part.to(ranks.device))
+        splits["train"] = replace(splits["train"], sample=sample)
 
     blocks: Iterable[tuple[SplitName, Batch]]
     is_streamed = False

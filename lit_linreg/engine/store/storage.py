@@ -112,11 +112,13 @@ class Stream(Storage):
         table: The table, whose usable rows are already known.
         activity: The label of the progress bar during a pass, such as "Scoring".
         gram: The Gram matrix of the training rows, if it was summed while the table was checked.
+        sample: The `Rows.sample` of the training rows, on the CPU, if one was taken.
     """
 
     table: ScannedTable
     activity: str
     gram: ShiftedGram | None = None
+    sample: Batch | None = None
 
     @classmethod
     def of(
@@ -127,6 +129,7 @@ class Stream(Storage):
         provenance: Provenance,
         activity: str,
         gram: ShiftedGram | None = None,
+        sample: Batch | None = None,
     ) -> "Stream":
         """Return a stream of `table`. The levels of any absorbed columns come from its scan."""
         return cls(
@@ -137,6 +140,7 @@ class Stream(Storage):
             table=table,
             activity=activity,
             gram=gram,
+            sample=sample,
         )
 
     @property

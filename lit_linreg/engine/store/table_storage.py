@@ -20,7 +20,7 @@ from lit_linreg.engine.store.storage import (
     fill_store,
 )
 from lit_linreg.engine.store.waiting import all_cores, finishing_together
-from lit_linreg.engine.tables.encode import EarlySums, encode_spans
+from lit_linreg.engine.tables.encode import EarlySums, encode_spans, sample_training_rows
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.scan import ScannedTable
@@ -79,9 +79,10 @@ class StoragePolicy:
 
         It saves one pass, and is made only for a table that a single CPU process will stream.
         """
-        sums = EarlySums(plan, self.split)
+        rows = plan.source.rows or 0
+        sums = EarlySums(plan, self.split, takes_sample=self._is_frame_of_numbers(plan, rows))
         on_one_cpu = self.ranks.size == 1 and self.ranks.device.type == "cpu"
-        is_useful = on_one_cpu and sums.possible and self._streams(plan, plan.source.rows or 0)
+        is_useful = on_one_cpu and sums.possible and self._streams(plan, rows)
         return sums if is_useful else None
 
     def keep(
@@ -96,6 +97,10 @@ class StoragePolicy:
         plan = table.plan
         if self.scan_ranks.size > 1 or self._streams(plan, partition.rows):
             gram = None if early_sums is None else early_sums.gram
+            sample = None
+            if gram is None and self._is_frame_of_numbers(plan, partition.rows):
+                rows = table.read(plan.names, "Sampling the rows")
+                sample = sample_training_rows(plan, partition, rows)
             return Stream.of(
                 table=table,
                 partition=partition,
@@ -103,6 +108,7 @@ class StoragePolicy:
                 provenance=provenance,
                 activity="Summing over the rows",
                 gram=gram,
+                sample=sample,
             )
 
         fill = partial(_fill_store, table, schema, partition)
@@ -137,13 +143,17 @@ class StoragePolicy:
         """Return whether the table is a frame of many rows, whose cells need only be copied.
 
         Labels, clusters, text and a formula would have to be worked out again on every pass. With
-        very many columns, the algebra takes far longer than a store does.
+        very many columns, the algebra takes far longer than a store does. Folds are summed most
+        accurately from shuffled rows.
         """
+        is_frame = self.cache is None and self.scan_ranks.size == 1
+        if not is_frame or self.split.folds or plan.absorbed:
+            return False
         has_labels = any(parser.kind == "label" for parser in [*plan.features, *plan.targets])
         is_plain = plan.formula is None and not (has_labels or plan.clusters or plan.parses_text)
         columns = len(plan.features)
         is_tall = columns <= min(MAX_TERMS, rows // 2) and not plan.vectors
-        return self.cache is None and is_plain and is_tall and rows * columns > MAX_SMALL_ENTRIES
+        return is_plain and is_tall and rows * columns > MAX_SMALL_ENTRIES
 
     def _may_stream(self, plan: Plan) -> bool:
         # A few passes over plain numbers cost less than shuffling them into a store.

@@ -17,15 +17,15 @@ from torch import Tensor
 
 from lit_linreg.engine.array_types import Floats, Indices
 from lit_linreg.engine.linalg.conversion import as_tensor
-from lit_linreg.engine.linalg.gram import ShiftedGram, shifted_gram
+from lit_linreg.engine.linalg.gram import SAMPLE_ROWS, ShiftedGram, shifted_gram
 from lit_linreg.engine.linalg.ranks import Ranks
-from lit_linreg.engine.linalg.rows import Batch, Rows
+from lit_linreg.engine.linalg.rows import Batch, Rows, join
 from lit_linreg.engine.linalg.sparse import is_sparse, take_rows
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.chunk_expressions import ChunkCells
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.readers.chunk import Chunk
-from lit_linreg.engine.tables.scan import ScannedTable
+from lit_linreg.engine.tables.scan import ScannedTable, UsedRows
 from lit_linreg.engine.tables.split import Partition, PositionalPartition, Split
 from lit_linreg.engine.tables.wide_vectors import with_vectors
 from lit_linreg.engine.terms.decisions import Evaluator
@@ -33,6 +33,9 @@ from lit_linreg.engine.terms.schema import MAX_TERMS, Schema
 
 Array = TypeVar("Array", NDArray[Any], Tensor)
 OtherArray = TypeVar("OtherArray", NDArray[Any], Tensor)
+
+# A sample is made of this many runs of consecutive rows, so that few chunks have to be parsed.
+SAMPLE_RUNS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +140,30 @@ def encode_every_row(
         yield chunk, encoder.encode(chunk, np.arange(chunk.size))
 
 
+def sample_training_rows(
+    plan: Plan, partition: Partition, rows: Iterable[UsedRows]
+) -> Batch | None:
+    """Return a `Rows.sample` from all parts of a table whose terms are its columns as they are.
+
+    This takes a pass over `rows`, which is quick for a table in memory. A missing value becomes its
+    column's median. The result is None if no training row happens to be sampled.
+    """
+    starts = (2 * np.arange(SAMPLE_RUNS) + 1) * partition.rows // (2 * SAMPLE_RUNS)
+    wanted = np.unique(starts[:, None] + np.arange(SAMPLE_ROWS // SAMPLE_RUNS))
+    wanted = wanted[wanted < partition.rows]
+    wanted = wanted[partition.members(wanted)["train"]]
+    runs = []
+    for chunk, positions, row in rows:
+        in_chunk = wanted[(wanted >= row[0]) & (wanted <= row[-1])] if len(row) else row
+        if len(in_chunk):
+            runs.append(_columns_as_batch(plan, chunk, positions[in_chunk - row[0]]))
+    if not runs:
+        return None
+    sample = join(runs)
+    medians = sample.x.nanmedian(0).values.nan_to_num()
+    return sample._replace(x=sample.x.where(~sample.x.isnan(), medians))
+
+
 class EarlySums:
     """Sums the Gram matrix of the training rows during the scan, guessing that all rows are used.
 
@@ -144,13 +171,20 @@ class EarlySums:
     split depends on the number of used rows, which is known only after the scan. If a row turns out
     to be unusable, the guess was wrong and the sums are discarded.
 
+    Args:
+        plan: The plan for reading the table.
+        split: How to divide the rows.
+        takes_sample: Whether to shift the sums by `sample_training_rows`, and not by the first
+            rows. That suits a frame, which is quick to sample.
+
     Attributes:
         gram: The Gram matrix, or None unless the guess has proved right.
     """
 
-    def __init__(self, plan: Plan, split: Split) -> None:
+    def __init__(self, plan: Plan, split: Split, takes_sample: bool) -> None:
         self._plan = plan
         self._split = split
+        self._takes_sample = takes_sample
         self._rows_seen = 0
         self.gram: ShiftedGram | None = None
 
@@ -171,23 +205,29 @@ class EarlySums:
     def take(self, chunks: Iterable[Chunk]) -> None:
         """Sum the chunks that `scan_table` passes on, and set `gram` if they hold every row."""
         self._rows_seen = 0
+        partition = PositionalPartition(self._split, self._plan.source.rows or 0)
         rows = Rows(
-            read=partial(self._training_batches, chunks),
+            read=partial(self._training_batches, chunks, partition),
             terms=len(self._plan.features),
             targets=len(self._plan.targets),
+            sample=self._sample(partition) if self._takes_sample else None,
         )
         gram = shifted_gram(rows)
         if self._rows_seen == self._plan.source.rows:
             self.gram = gram
 
-    def _training_batches(self, chunks: Iterable[Chunk]) -> Iterator[Batch]:
-        plan = self._plan
-        partition = PositionalPartition(self._split, plan.source.rows or 0)
-        terms = len(plan.features)
+    def _sample(self, partition: Partition) -> Batch | None:
+        chunks = self._plan.source.chunks(self._plan.names, "Sampling the rows")
+        rows = (
+            UsedRows(chunk, np.arange(chunk.size), row=chunk.first + np.arange(chunk.size))
+            for chunk in chunks
+        )
+        return sample_training_rows(self._plan, partition, rows)
+
+    def _training_batches(self, chunks: Iterable[Chunk], partition: Partition) -> Iterator[Batch]:
         for chunk in chunks:
             train = partition.members(self._rows_seen + np.arange(chunk.size))["train"]
-            values = as_tensor(_stack_columns([*plan.features, *plan.targets], chunk, train)).T
-            yield Batch(x=values[:, :terms], y=values[:, terms:])
+            yield _columns_as_batch(self._plan, chunk, train)
             self._rows_seen += chunk.size
 
 
@@ -268,6 +308,12 @@ class _ChunkEncoder:
             evaluator = Evaluator(ChunkCells(targets, self._plan.target_levels, chunk, positions))
             y = np.stack([evaluator.evaluate(target.value) for target in self._formula.targets])
         return numbers.T, y.T
+
+
+def _columns_as_batch(plan: Plan, chunk: Chunk, positions: Indices) -> Batch:
+    """Return some of a chunk's rows, for a plan whose terms and targets are its columns."""
+    values = as_tensor(_stack_columns([*plan.features, *plan.targets], chunk, positions)).T
+    return Batch(x=values[:, : len(plan.features)], y=values[:, len(plan.features) :])
 
 
 def _stack_columns(parsers: Sequence[ColumnParser], chunk: Chunk, positions: Indices) -> Floats:
