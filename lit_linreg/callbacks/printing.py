@@ -95,7 +95,8 @@ class PrintSummary(Callback):
             logger = loggers[0]
             logs = logger.folder if isinstance(logger, FolderLogger) else locate(logger.log_dir)
             line += f" Curves: tensorboard --logdir {shell_word(logs)}"
-        return printable(line)
+        lines = [line, self._folder.stopped_replacement()]
+        return "\n".join(printable(each) for each in lines if each)
 
 
 class PrintScores(Callback):

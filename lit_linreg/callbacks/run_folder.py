@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from lightning import Callback, LightningModule, Trainer
@@ -12,7 +13,7 @@ from lit_linreg.callbacks.folder_logger import FolderLogger
 from lit_linreg.callbacks.report import Report
 from lit_linreg.callbacks.save_model import SaveModel
 from lit_linreg.data.ranks import ranks_of
-from lit_linreg.engine.files import NO_ROOM, write_text
+from lit_linreg.engine.files import NO_ROOM, is_file, shell_word, write_text
 from lit_linreg.engine.linalg.ranks import raise_on_all_ranks
 from lit_linreg.engine.locations import Location
 from lit_linreg.engine.report import folder
@@ -32,6 +33,7 @@ class RunFolder(Callback):
         resumed: The checkpoint that the fit resumes from, if any.
         config: The text of config.yaml.
         overwrite: Whether to replace a run that is in the folder, once this one has succeeded.
+        inputs: The files of the data, which `overwrite` must not delete.
         adds_logger: Whether to give the Trainer a `FolderLogger`, once the folder exists.
     """
 
@@ -42,12 +44,14 @@ class RunFolder(Callback):
         resumed: Location | None,
         config: str,
         overwrite: bool = False,
+        inputs: Sequence[Location] = (),
         adds_logger: bool = False,
     ) -> None:
         self.path = path
         self._numbered = numbered
         self._config = config
         self._overwrite = overwrite
+        self._inputs = inputs
         self._adds_logger = adds_logger
         resumed_folder = None if resumed is None else resumed.resolve().parent
         replacement = path / folder.REPLACEMENT
@@ -65,6 +69,27 @@ class RunFolder(Callback):
         """
         if not self._numbered and not self._resumes_in_place:
             folder.check_unused(self.path, flag="--run_dir", overwrite=self._overwrite)
+        if not self._overwrite:
+            return
+        if stopped := self.stopped_replacement():
+            raise InputError(f"--ckpt_path names the earlier of two runs. {stopped}")
+        for file in self._inputs:
+            if folder.is_replaced(file, self.path):
+                raise InputError(f"--overwrite would delete the data, {file}. Copy it elsewhere.")
+
+    def stopped_replacement(self) -> str:
+        """Return advice if this fit resumes a run that another had begun to overwrite, or else "".
+
+        The user may well have meant to resume that other run.
+        """
+        replacement = self.path / folder.REPLACEMENT
+        resumes_earlier = self._resumes_in_place and self._written == self.path
+        if not resumes_earlier or not is_file(replacement / folder.CHECKPOINT):
+            return ""
+        return (
+            f"A later run was stopped while it was overwriting {self.path}. Resume it with "
+            f"--ckpt_path {shell_word(replacement)} and --overwrite, or delete that subfolder."
+        )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._checkpoints_without_dirpath = [

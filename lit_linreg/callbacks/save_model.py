@@ -76,7 +76,8 @@ class SaveModel(Checkpoint):
                 partial.write_bytes(self._earlier)
         elif self._due == 0 and trainer.ckpt_path is None:
             # The file has only the untrained starting weights, which nobody should use.
-            remove_file(self.path)
+            with suppress(OSError):
+                remove_file(self.path)
 
     def _save(self, trainer: Trainer) -> None:
         if self.lock is not None:

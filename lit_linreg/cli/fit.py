@@ -17,8 +17,9 @@ from lit_linreg.cli.launch import check_world_size, detect_launch
 from lit_linreg.cli.lightning_cli import OPTIMIZER_FLAGS, RegressionCLI, allow_local_imports
 from lit_linreg.cli.saved_options import options_to_save
 from lit_linreg.cli.trainer import TrainerOptions, build_trainer, supervise
-from lit_linreg.engine.config import config_text
-from lit_linreg.engine.locations import locate
+from lit_linreg.data.table import Table
+from lit_linreg.engine.config import TABLE_OPTIONS, config_text
+from lit_linreg.engine.locations import Location, locate
 from lit_linreg.errors import InputError
 from lit_linreg.model import LinearRegression
 from lit_linreg.training.overrides import overridden
@@ -84,8 +85,17 @@ def _run_folder(cli: RegressionCLI, options: TrainerOptions) -> RunFolder:
         resumed=cli.checkpoint_path,
         config=config_text(cli.config_tree),
         overwrite=cli.config.overwrite,
+        inputs=_data_paths(cli),
         adds_logger=options.uses_default_logger,
     )
+
+
+def _data_paths(cli: RegressionCLI) -> list[Location]:
+    """Return the paths that the flags give for the training, validation and test tables."""
+    if not isinstance(cli.datamodule, Table):
+        return []
+    paths = (cli.flags.get(f"data.{name}") for name in TABLE_OPTIONS)
+    return [locate(path) for path in paths if isinstance(path, str)]
 
 
 def _data_name(cli: RegressionCLI) -> str:

@@ -17,6 +17,8 @@ from lit_linreg.engine.locations import locate
 
 Flags = dict[str, Any]
 
+# Each of these --data.* options names a table.
+TABLE_OPTIONS = ("path", "test_path", "val_path")
 # The first line of every config.yaml that we write. It also marks a folder as one of our runs.
 CONFIG_HEADER = "# Written by lit-linreg. `lit-linreg fit --config` runs it again.\n"
 
@@ -75,9 +77,7 @@ def absolute_if_path(name: str, value: Any) -> Any:
 
     A stored option then means the same from any working folder.
     """
-    is_path = name in ("path", "test_path", "val_path", "cache_dir") or (
-        name == "target" and is_npy(value)
-    )
+    is_path = name in (*TABLE_OPTIONS, "cache_dir") or (name == "target" and is_npy(value))
     if is_path and value and value != "-":
         return str(locate(value, f"--data.{name}").expanduser().absolute())
     return value

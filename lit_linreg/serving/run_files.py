@@ -90,13 +90,10 @@ def save_model(model: LinearRegression, folder: Location, overwrite: bool) -> No
     flags = {f"model.{name}": value for name, value in checkpoint["hyper_parameters"].items()}
     config = config_text(config_tree(flags | record.options))
     check_unused(folder, flag="The folder", overwrite=overwrite)
-    lock = FolderLock(folder)
-    try:
+    with FolderLock(folder) as lock:
         written = start_run(folder, config=config, flag="The folder", overwrite=overwrite)
         if record.results is not None:
             write_results(written, record.results, schema, record.effects)
         lock.check()
         write_checkpoint(checkpoint, written / CHECKPOINT)
         finish_run(folder, written)
-    finally:
-        lock.release()

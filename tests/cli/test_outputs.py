@@ -11,7 +11,7 @@ import torch
 from lit_linreg import Table
 from lit_linreg.cli.exits import Stopped
 from lit_linreg.engine.files import replacing
-from lit_linreg.engine.report.folder import locked
+from lit_linreg.engine.report.folder import FolderLock
 from tests.support import finish, houses, saved, start
 
 FIT = "fit --data.path t.csv --data.target price --run_dir run"
@@ -85,10 +85,10 @@ def test_two_writers_of_one_file_never_mix():
 
 @pytest.mark.slow
 def test_a_folder_takes_one_run_at_a_time(lit, refused):
-    with locked(Path("run")):
+    with FolderLock(Path("run")):
         assert "Another run is writing" in refused(FIT)
     lit(f"{FIT} --trainer.max_epochs 1")
-    with locked(Path("run")):
+    with FolderLock(Path("run")):
         assert "Another run is writing" in refused(RESUME)
 
 

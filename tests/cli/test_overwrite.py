@@ -87,6 +87,12 @@ def test_a_folder_that_is_not_a_runs_is_refused(refused, name):
     assert [file.name for file in Path("run").iterdir()] == [name]
 
 
+def test_the_new_runs_data_is_not_deleted(lit, refused):
+    lit(EARLIER)
+    line = "fit --data.path run/effects.csv --data.target effect --run_dir run --overwrite"
+    assert "would delete the data" in refused(line)
+
+
 def test_a_resumed_run_replaces_another_but_continues_its_own(lit, refused):
     lit(EARLIER)
     lit(f"{NOISY_SGD} --trainer.max_epochs 1 --run_dir other")
@@ -101,7 +107,7 @@ def test_a_resumed_run_replaces_another_but_continues_its_own(lit, refused):
 
 
 @pytest.mark.slow
-def test_a_killed_run_loses_nothing_and_can_be_resumed(lit):
+def test_a_killed_run_loses_nothing_and_can_be_resumed(lit, refused):
     lit(EARLIER)
     earlier = contents()
     checkpoint = REPLACEMENT / folder.CHECKPOINT
@@ -110,6 +116,9 @@ def test_a_killed_run_loses_nothing_and_can_be_resumed(lit):
     process.kill()
     finish(process, status=None)
     assert contents() == earlier
+    advice = f"Resume it with --ckpt_path {REPLACEMENT} and --overwrite"
+    assert advice in refused("fit --ckpt_path run --run_dir run --overwrite")
+    assert advice in lit("fit --ckpt_path run --run_dir run").out
     end = f"--trainer.max_epochs {torch.load(checkpoint)['lit_linreg']['epochs'] + 2}"
     lit(f"fit --ckpt_path {REPLACEMENT} --run_dir run --overwrite {end}")
     lit(f"{NOISY_SGD} {end} --run_dir whole")

@@ -20,7 +20,7 @@ from typing import Any
 
 import yaml
 
-from lit_linreg.engine.config import flags_of
+from lit_linreg.engine.config import TABLE_OPTIONS, flags_of
 from lit_linreg.engine.files import copy_file, is_file, is_same_file, list_folder, read_bytes
 from lit_linreg.engine.locations import Location, StoreError, is_path, is_url, locate, store_errors
 from lit_linreg.engine.report.folder import (
@@ -91,15 +91,16 @@ class FinishedRun:
         return [Note(each["code"], each["message"]) for each in self.results.get("notes", [])]
 
     def depends_on(self, file: Location) -> bool:
-        """Return whether `file` is part of this run's training data, or one of its figures."""
+        """Return whether `file` is part of this run's data, or one of its figures."""
         if not is_file(file):
             return False
         paths = [] if self.folder is None else [self.folder / "figures"]
-        data = str(self.options.get("--data.path") or "")
-        # A local file needs no look into a store, which may be out of reach.
-        if data and is_url(data) == is_url(file):
-            given = locate(data).expanduser()
-            paths += [given, *_matches(given)]
+        for name in TABLE_OPTIONS:
+            data = str(self.options.get(f"--data.{name}") or "")
+            # A local file needs no look into a store, which may be out of reach.
+            if data and is_url(data) == is_url(file):
+                given = locate(data).expanduser()
+                paths += [given, *_matches(given)]
         file_and_parents = [file, *file.resolve().parents]  # A table may be a folder of files.
         # Unlike Path.exists, os.path.exists is false for a name that is too long for the disk.
         existing = [path for path in paths if is_url(path) or os.path.exists(str(path))]  # noqa: PTH110

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Self
 
 from filelock import FileLock, Timeout
 
@@ -81,13 +82,19 @@ def is_run_file(path: Location) -> bool:
     The path may have `~`, `..` and links in it. If it is a link, both it and its target count.
     """
     path = path.expanduser()
-    return any(
-        is_file(folder / CHECKPOINT) or is_file(folder / RESULTS)
-        for file in (path.parent.resolve() / path.name, path.resolve())
+    for file in (path.parent.resolve() / path.name, path.resolve()):
         # A figure is two levels down.
-        for depth, folder in enumerate(list(file.parents)[:2], start=1)
-        if _is_among("/".join(file.parts[-depth:]).lower(), _RUN_FILES)
-    )
+        for folder, depth in ((file.parent, 1), (file.parent.parent, 2)):
+            has_run_name = _is_among("/".join(file.parts[-depth:]).lower(), _RUN_FILES)
+            if has_run_name and (is_file(folder / CHECKPOINT) or is_file(folder / RESULTS)):
+                return True
+    return False
+
+
+def is_replaced(file: Location, folder: Location) -> bool:
+    """Return whether `file` has the place and the name of a file of the run in `folder`."""
+    resolved = file.resolve()
+    return resolved.parent == folder.resolve() and _is_among(resolved.name, _RUN_FILES)
 
 
 def check_unused(folder: Location, flag: str, overwrite: bool = False) -> None:
@@ -168,7 +175,7 @@ def next_version(parent: Location) -> Location:
 
 
 class FolderLock:
-    """Creates a folder and keeps other runs out of it, until `release`.
+    """Creates a folder and keeps other runs out of it, until `release` or the end of a `with`.
 
     A local folder has a lock of the operating system, which is released if this process dies. The
     constructor raises `InputError` if another run holds it.
@@ -193,6 +200,12 @@ class FolderLock:
             raise InputError(
                 f"Another run is writing to {folder}. Choose another folder."
             ) from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
 
     def check(self) -> None:
         """Raise `OSError` if a later run has taken the folder."""

@@ -32,7 +32,7 @@ def table_file(path: Location) -> Iterator[Sink]:
         open_sink = _parquet_sink
     elif path.suffix.lower() == paths.NUMPY:
         open_sink = _npy_sink
-    elif format_suffix(path) in (".csv", ".tsv"):
+    elif format_suffix(Path(path.name)) in (".csv", ".tsv"):
         open_sink = _csv_sink
     else:
         raise InputError(f"--output {path} must end in .npy, .csv, .tsv or .parquet.")
