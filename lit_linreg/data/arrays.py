@@ -160,18 +160,13 @@ class Arrays(RowData):
         return super().prepare(needs)
 
     def load(self, streamed: bool) -> Storage:
-        """Return a view of large arrays if a few passes will do, and else a shuffled copy.
-
-        A loader's many rows are never copied. Nobody else can change them, so even SGD takes its
-        shuffled batches from a view.
-        """
-        shuffles = not streamed or self._needs.many_passes or self.split.folds > 0
-        is_from_loader = self._loader_checksum is not None
-        if not is_worth_viewing(self._data) or (shuffles and not is_from_loader):
-            return self._store()
-        return view_arrays(
-            self._data, self._partition(), name=type(self).__name__, shuffles=shuffles
-        )
+        """Return a view of large arrays if a few passes will do, and else shuffled rows."""
+        needs_few_passes = streamed and not self._needs.many_passes and not self.split.folds
+        if needs_few_passes and is_worth_viewing(self._data):
+            return view_arrays(
+                self._data, self._partition(), name=type(self).__name__, shuffles=False
+            )
+        return self._shuffled()
 
     def load_for(self, schema: Schema) -> Storage:
         """Return the rows to score, after checking that their columns suit the model's `schema`."""
@@ -188,17 +183,21 @@ class Arrays(RowData):
             )
         if self._storage is not None and self._storage.schema.classes == schema.classes:
             return self._storage
-        return self.load(streamed=False) if schema.classes is None else self._store(schema.classes)
+        if schema.classes is None:
+            return self.load(streamed=False)
+        return self._shuffled(schema.classes)
 
     def queries(self, schema: Schema, effects: Effects | None = None) -> Iterable[Query]:
         """Return the rows of `x` as batches to predict, in their original order."""
         self._check_columns(schema)
         return Reiterable(self._read_queries)
 
-    def _store(self, classes: Classes | None = None) -> Storage:
-        return store_arrays(
-            self._data, self._partition(), name=type(self).__name__, classes=classes
-        )
+    def _shuffled(self, classes: Classes | None = None) -> Storage:
+        """Return a shuffled copy, or a shuffled view of a loader's rows, which never change."""
+        name = type(self).__name__
+        if self._loader_checksum is not None and is_worth_viewing(self._data):
+            return view_arrays(self._data, self._partition(), name, shuffles=True, classes=classes)
+        return store_arrays(self._data, self._partition(), name, classes=classes)
 
     def _partition(self) -> Partition:
         used = self._data.used_rows

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from examples import linear_probe
 from lit_linreg import Arrays, InputError
 from lit_linreg.engine.store import array_storage
-from tests.support import analytic, close, finish, fitted, free_port, start
+from tests.support import analytic, close, finish, fitted, free_port, start, trainer
 
 GENERATOR = torch.Generator().manual_seed(0)
 X = torch.randn(103, 3, generator=GENERATOR)
@@ -74,12 +74,17 @@ def test_arrays_and_sparse_batches(convert):
 
 
 @pytest.mark.parametrize("are_words", [False, True])
-def test_classes_are_those_of_scikit_learn(are_words):
+def test_classes_are_those_of_scikit_learn(are_words, monkeypatch):
+    monkeypatch.setattr(array_storage, "MAX_SMALL_ENTRIES", 0)
     labels = [f"class {code}" if are_words else code for code in X.argmax(1).tolist()]
     loader = DataLoader(list(zip(X, labels, strict=True)), batch_size=20)
     data = Arrays.from_loader(loader, classes=not are_words, test_fraction=0)
     expected = RidgeClassifier(2.0).fit(X.double(), labels)
-    close(2 * fitted(data, solver="analytic", ridge=2.0).weight, expected.coef_)
+    model = fitted(data, solver="analytic", ridge=2.0)
+    close(2 * model.weight, expected.coef_)
+    new = Arrays.from_loader([(X[:30].flip(1), labels[:30])], classes=not are_words)
+    (scores,) = trainer().test(model, new, verbose=False)
+    close(scores["test/accuracy"], expected.score(X[:30].flip(1).double(), labels[:30]))
 
 
 @pytest.mark.parametrize(

@@ -125,13 +125,15 @@ def store_arrays(
     return Store(schema=data.schema, provenance=provenance, partition=partition, arrays=arrays)
 
 
-def view_arrays(data: Matrices, partition: Partition, name: str, shuffles: bool) -> ArrayView:
+def view_arrays(
+    data: Matrices, partition: Partition, name: str, shuffles: bool, classes: Classes | None = None
+) -> ArrayView:
     """Return a view of the rows of `data`, whose features must be `is_worth_viewing`.
 
     The arguments are those of `store_arrays`. With `shuffles`, the batches are those of its store.
     """
     row = _shuffled_rows(partition) if shuffles else _rows_by_split(partition)
-    data, provenance = _check_and_describe(data, partition, row, name=name, classes=None)
+    data, provenance = _check_and_describe(data, partition, row, name=name, classes=classes)
     used = data.used_rows
     row_numbers = np.zeros(len(data.x), dtype=np.int64)
     row_numbers[used] = np.arange(len(used))
