@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from examples.plain_module import Line
 from lit_linreg import AnalyticSolution, Arrays, FitWarning, LinearRegression, Table, fit, solve
+from lit_linreg.engine.linalg.offload import MIN_SIDE
 from lit_linreg.engine.store import array_storage, batches
 from tests.effects.panels import divided
 from tests.pretend_gpu import pretend_gpus
@@ -149,6 +150,16 @@ def test_two_gpus_fit_resume_and_test(gpu, lit):
     assert (devices("many"), saved("many")["ran_on"]["backend"]) == (["cuda:0", "cuda:1"], "nccl")
     finish(start(f"test {two} --output scores.json", gpu))
     close(saved(".", "scores.json")["mse"], saved("one")["sgd"]["test"]["mse"])
+
+
+@pytest.mark.slow
+def test_two_gpus_take_the_same_steps_after_large_algebra(gpu, lit):
+    needs_two(gpu)
+    line = f"fit --data Synthetic --data.rows 2001 --data.inputs {MIN_SIDE} --data.noise 1 {SHORT}"
+    lit(f"{line} --trainer.accelerator cpu --run_dir one")
+    finish(start(f"{line} --trainer.devices 2 --run_dir many", gpu))
+    for solver in ("analytic", "sgd"):
+        close(saved("many")[solver]["weight"], saved("one")[solver]["weight"], atol=1e-12)
 
 
 @pytest.mark.slow
