@@ -161,9 +161,10 @@ def _remote_path(url: str, protocol: str, place: str) -> UPath:
         with warnings.catch_warnings():
             # universal-pathlib warns of each protocol for which it has no class of its own.
             warnings.filterwarnings("ignore", message=".*not explicitly implemented")
-            return UPath(f"{protocol}://{address}", **options)
+            path: UPath = UPath(f"{protocol}://{address}", **options)
     except ValueError as error:
         raise InputError(f"{place} is not a valid URL: {error}.") from None
+    return path
 
 
 def _refuse_credentials(url: str, place: str) -> None:
