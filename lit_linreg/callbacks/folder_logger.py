@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import time
 import weakref
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -45,9 +46,10 @@ class FolderLogger(TensorBoardLogger):
         return self.save_dir
 
     @rank_zero_only
-    def save(self) -> None:
-        super().save()
-        if time.monotonic() >= self._next_upload:
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        super().log_metrics(metrics, step)
+        if not isinstance(self.folder, Path) and time.monotonic() >= self._next_upload:
+            self.experiment.flush()
             self._upload()
 
     @rank_zero_only

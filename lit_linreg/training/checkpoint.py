@@ -18,7 +18,7 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
 
-from lit_linreg.engine.files import is_file, read_bytes, replacing
+from lit_linreg.engine.files import is_file, read_bytes, remove_file, replacing
 from lit_linreg.engine.locations import Location, is_path, is_url, locate
 from lit_linreg.engine.report.folder import CHECKPOINT
 from lit_linreg.engine.terms.schema import Schema
@@ -119,6 +119,9 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         # Spawned ranks return a bare state dict this way, so the model checks the format.
         loaded: Checkpoint = _load_data_only(_downloaded(locate(path)), name=str(path))
         return loaded
+
+    def remove_checkpoint(self, path: str | Path) -> None:
+        remove_file(locate(path))  # Lightning's own method would take the path for a glob.
 
 
 # ---- The format

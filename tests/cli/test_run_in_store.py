@@ -141,6 +141,16 @@ def test_python_saves_and_loads_at_a_url(memory):
         assert LinearRegression.load_from_checkpoint(url).weight.equal(model.weight)
 
 
+@pytest.mark.slow
+def test_onnx_is_exported_to_a_url(memory):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model = lit_linreg.fit("t.csv", "price", features="area,rooms")
+    model.to_onnx(f"{memory}/model.onnx")
+    x = houses()[["area", "rooms"]].to_numpy(float)
+    (y,) = onnxruntime.InferenceSession(read(f"{memory}/model.onnx")).run(None, {"x": x})
+    close(y, x @ model.weight.numpy().T + model.bias.numpy())
+
+
 def test_a_checkpoint_at_a_url_may_hold_no_objects(refused, memory):
     with fsspec.open(f"{memory}/model.ckpt", "wb") as file:
         torch.save({"state_dict": Path("object")}, file)
@@ -231,9 +241,10 @@ def test_a_killed_run_resumes_from_the_store_bit_equal(lit, s3):
 
     run = f"{s3.url}/run"
     process = start(f"{NOISY_SGD} --model.momentum 0.5 --trainer.max_epochs -1 --run_dir {run}")
-    wait_for(epochs_saved, process)
+    wait_for(lambda: epochs_saved() > 1, process)
     process.kill()
     assert finish(process, status=None).status != 0
+    assert any(name.startswith("events.") for name in objects(s3))
     end = f"--trainer.max_epochs {epochs_saved() + 3}"
     lit(f"fit --ckpt_path {run} --run_dir {run} {end}")
     lit(f"{NOISY_SGD} --model.momentum 0.5 {end} --run_dir whole")
