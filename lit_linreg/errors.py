@@ -14,8 +14,13 @@ from dataclasses import dataclass, replace
 class InputError(ValueError):
     """The data, a checkpoint or an option cannot be used. The message says what to change."""
 
-    # Whether every rank of a distributed fit is known to be raising this error.
-    is_on_all_ranks = False
+    was_shared = False  # This is set once the ranks of a fit have told each other of the error.
+
+    @property
+    def is_on_all_ranks(self) -> bool:
+        """Whether every rank is known to be raising this error, or the one that it rewords."""
+        earlier = self.__context__
+        return self.was_shared or (isinstance(earlier, InputError) and earlier.is_on_all_ranks)
 
 
 class DivergedError(RuntimeError):

@@ -32,7 +32,14 @@ def inner():
         collect_shares(ranks, lambda: fail_on(2))
         ranks.sum(torch.ones(3))
 
+def reworded():
+    try:
+        ranks.collect(1)
+    except InputError as error:
+        raise InputError(str(error)) from None
+
 CASES = {
+    "reworded": lambda: before(reworded),
     "own": own,
     "shared": lambda: collect_shares(ranks, lambda: fail_on(1, 2)),
     "inner": inner,
@@ -63,5 +70,5 @@ def test_every_rank_raises_wherever_one_fails():
         "own": ["bad 1 (on rank 1)", "bad 1", "bad 2"],
         "shared": ["bad 1"] * 3,
         "inner": ["bad 2"] * 3,
-        **dict.fromkeys(["sum", "collect", "gather", "nested"], by_rank_1),
+        **dict.fromkeys(["sum", "collect", "gather", "nested", "reworded"], by_rank_1),
     }

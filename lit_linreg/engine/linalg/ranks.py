@@ -80,7 +80,7 @@ class Ranks:
             error = first.error
         else:
             error = InputError(f"{first.error} (on rank {first.rank})")
-        error.is_on_all_ranks = True
+        error.was_shared = True
         raise error
 
     def _raise_if_another_failed(self) -> None:

@@ -15,7 +15,7 @@ from lit_linreg.engine.tables.encode import EncodedRows
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.terms.schema import Schema
 
-Chunk = EncodedRows[NDArray[Any]]
+EncodedChunk = EncodedRows[NDArray[Any]]
 
 
 def feature_dtype(table: ScannedTable, schema: Schema) -> np.dtype[Any]:
@@ -37,6 +37,6 @@ def feature_dtype(table: ScannedTable, schema: Schema) -> np.dtype[Any]:
     return np.dtype(np.float32 if pa.float32() in types else np.float16)
 
 
-def narrowed(chunk: Chunk, dtype: np.dtype[Any]) -> Chunk:
+def narrowed(chunk: EncodedChunk, dtype: np.dtype[Any]) -> EncodedChunk:
     """Return the rows with their `numbers` in the table's `feature_dtype`."""
     return replace(chunk, numbers=chunk.numbers.astype(dtype, copy=False))
