@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 
 import pyarrow as pa
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import PrefixStore, Store
 
 from lit_linreg.engine.linalg.ranks import Ranks
 from lit_linreg.errors import InputError
@@ -54,7 +55,7 @@ def finishing_together(ranks: Ranks) -> Iterator[None]:
         return
     assert dist.group.WORLD is not None
     name = ranks.collect(uuid.uuid4().hex)[0]
-    store = dist.PrefixStore(name, dist.group.WORLD.get_group_store())
+    store = PrefixStore(name, dist.group.WORLD.get_group_store())
     try:
         with _pulsing(store):
             yield
@@ -65,7 +66,7 @@ def finishing_together(ranks: Ranks) -> Iterator[None]:
 
 
 @contextmanager
-def _pulsing(store: dist.Store) -> Iterator[None]:
+def _pulsing(store: Store) -> Iterator[None]:
     finished = threading.Event()
 
     def pulse() -> None:
@@ -83,7 +84,7 @@ def _pulsing(store: dist.Store) -> Iterator[None]:
         thread.join()
 
 
-def _wait_for_others(store: dist.Store, ranks: Ranks) -> None:
+def _wait_for_others(store: Store, ranks: Ranks) -> None:
     store.add("finished", 1)
     pulses = 0
     last_heard = time.monotonic()

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, combinations, dropwhile, zip_longest
-from pathlib import Path
 from typing import NamedTuple
 
+from lit_linreg.engine.locations import Location
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.readers.paths import ARRAYS, format_suffix
 from lit_linreg.engine.tables.readers.source import TableLocation
@@ -64,7 +64,7 @@ def check_given_files(training: TableLocation, given: Mapping[SplitName, TableLo
     """
     if not given:
         return
-    files: dict[SplitName, set[Path]] = {}
+    files: dict[SplitName, set[Location]] = {}
     files["train"] = {file.resolve() for file in training.files()}
     for split, location in given.items():
         with naming_split(split):
