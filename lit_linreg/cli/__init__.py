@@ -132,8 +132,7 @@ fit
   --data.features NAMES     the columns to use (all the others); or --data.drop NAMES
   --data.formula TEXT       instead of those two: "log(price) ~ area * district"
   --data.where TEXT         use only these rows: "rooms > 1 and district != 'North'"
-  --data.categorical NAMES  further columns to read as labels
-  --data.absorb NAMES       columns of fixed effects, with up to millions of levels
+  --data.categorical NAMES  further columns to read as labels; --data.absorb for fixed effects
   --data.missing MODE       for missing numbers: drop (the default), mean or error
   --data.test_fraction F    the share of rows held out (0.2); --data.folds K cross-validates
   --data.test_path PATH     test rows that are already set aside; also --data.val_path
@@ -142,8 +141,7 @@ fit
   --model.ridge ALPHA       a number, or auto; so is --model.lasso
   --model.loss NAME         mse (the default), huber, or quantile with --model.quantile Q
   --trainer.devices N       GPUs or CPU processes (1)
-  --run_dir DIR             where results go (runs/<data name>/version_N)
-  --overwrite               replace the run in --run_dir, once this one has succeeded
+  --run_dir DIR             where results go (runs/<data name>/version_N); --overwrite replaces a run
   --config FILE             options from YAML; --print_config shows them all
   --ckpt_path RUN           resume this run
 """
