@@ -175,6 +175,7 @@ assert "torch" not in sys.modules
 lit_linreg.solve([0, 1, 2], [1, 3, 5])
 assert "lightning" not in sys.modules
 import lightning, matplotlib, numpy, pandas, pyarrow.parquet, scipy.special, sklearn.base, torch
+import torch.utils.tensorboard  # It imports any boto3, which adds a warning filter.
 
 def state():
     return (
