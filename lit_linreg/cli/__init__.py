@@ -141,7 +141,7 @@ fit
   --model.ridge ALPHA       a number, or auto; so is --model.lasso
   --model.loss NAME         mse (the default), huber, or quantile with --model.quantile Q
   --trainer.devices N       GPUs or CPU processes (1)
-  --run_dir DIR             where results go (runs/<data name>/version_N); --overwrite replaces a run
+  --run_dir DIR             where results go (runs/<data name>/version_N); --overwrite replaces one
   --config FILE             options from YAML; --print_config shows them all
   --ckpt_path RUN           resume this run
 """
