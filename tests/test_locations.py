@@ -98,7 +98,8 @@ def test_a_local_folder_may_have_the_name_of_a_protocol():
 
 
 def test_a_missing_package_is_named(monkeypatch):
-    monkeypatch.setitem(known_implementations, "gs", {"class": "not_installed.FileSystem"})
+    missing = {"class": "not_installed.FileSystem", "err": "Please install it."}
+    monkeypatch.setitem(known_implementations, "gs", missing)
     with pytest.raises(InputError, match=r"gs://a/b \(--data.path\) needs .* pip install gcsfs"):
         locate("gs://a/b", "--data.path")
 

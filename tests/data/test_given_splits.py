@@ -318,3 +318,14 @@ def test_three_ranks_agree_with_one(solver, lit):
     lit(f"{line} --run_dir one")
     finish(start(f"{line} --run_dir three --trainer.devices 3"))
     agree(saved("one"), saved("three"))
+
+
+def test_runs_on_the_same_given_rows_compare(tables):
+    train, _, test = tables
+    other_rows = houses(len(test), seed=3)
+    whole, part, other = (
+        lit_linreg.fit(rows, **PLAIN, test_path=given)
+        for rows, given in [(train, test), (train[:60], test), (train, other_rows)]
+    )
+    assert lit_linreg.compare(whole, part).warnings == []
+    assert "different rows" in lit_linreg.compare(whole, other).warnings[0]

@@ -281,7 +281,8 @@ def _why_scored_rows_differ(first: FinishedRun, second: FinishedRun) -> str | No
     if split != second_split or rows != second_rows:
         return f"{rows:,} {split} rows against {second_rows:,} {second_split} rows"
 
-    if split != "train":
+    has_given_rows = first.results.get(f"{split}_data") or second.results.get(f"{split}_data")
+    if split != "train" and not has_given_rows:
         is_shuffled = first.options.get("--data.split") not in ("ordered", "time")
         flags = ["--data.split", "--data.split_by"]
         if is_shuffled:
