@@ -36,6 +36,13 @@ def test_a_file_url_is_local(url):
     assert locate(url) == local_only(url, "--data.cache_dir") == Path("/a/b")
 
 
+@pytest.mark.parametrize("key", ["data/../run", "./run", "/run"])
+def test_a_key_with_dots_or_a_leading_slash_is_refused(s3, key):
+    with pytest.raises(InputError, match=r"\(--run_dir\) has .* or an extra slash"):
+        locate(f"{s3.url}/{key}", "--run_dir")
+    assert not s3.server.requests
+
+
 def test_a_local_path_imports_no_file_system():
     script = (
         "import sys; from lit_linreg.engine.locations import locate; locate('t.csv'); "

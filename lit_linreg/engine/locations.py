@@ -37,6 +37,8 @@ _LOCAL_URL = re.compile(r"(?:file|local):(?://(?:localhost(?=/))?|(?=/))", re.IG
 _PASSWORD = re.compile(r"(?<=://)[^/\s:@]*:(?!\d+/)\S*@|(?:(?<=http://)|(?<=https://))[^/\s]*@")
 # In any other place, a question mark is a wildcard of a glob.
 _QUERY = re.compile(r"(?P<url>://[^\s?]*)\?[\w.%-]+=[^\s'\"]*")
+# This finds a part that is one or two dots, or an empty part just after the bucket.
+_INDIRECT_KEY = re.compile(r"/\.\.?(?:/|$)|^[^/]+//")
 _PACKAGES = {
     "s3": "s3fs",
     "s3a": "s3fs",
@@ -76,8 +78,8 @@ def locate(given: str | os.PathLike[str] | Location, flag: str = "") -> Location
         flag: The option that gave it, such as "--data.path", for the messages.
 
     Raises:
-        InputError: The URL holds credentials, its protocol is unknown, or the package for its
-            protocol is not installed.
+        InputError: The URL holds credentials or has two meanings, its protocol is unknown, or the
+            package for its protocol is not installed.
     """
     text = os.fspath(given) if isinstance(given, os.PathLike) else str(given)
     if local := _LOCAL_URL.match(text):
@@ -87,6 +89,7 @@ def locate(given: str | os.PathLike[str] | Location, flag: str = "") -> Location
         _refuse_credentials(text, place)
         path = _remote_path(text, protocol=url["protocol"].lower(), place=place)
         _refuse_own_options(given, path, place)
+        _refuse_indirect_key(path, place)
         return path
     _refuse_collapsed_url(text, flag)
     return Path(text)
@@ -181,6 +184,22 @@ def _refuse_own_options(given: object, path: UPath, place: str) -> None:
         raise InputError(
             f"{place} has storage options, which cannot be saved with the run. Give the plain "
             "URL, and put the options in the environment."
+        )
+
+
+def _refuse_indirect_key(path: UPath, place: str) -> None:
+    """Refuse a URL such as s3://bucket/a/../b or s3://bucket//b, whose key a store takes literally.
+
+    The checks that protect an earlier run would find nothing there, because `resolve` removes the
+    dots, and s3fs lists no key that starts with a slash.
+    """
+    from upath.implementations.cloud import CloudPath
+    from upath.implementations.memory import MemoryPath
+
+    if isinstance(path, CloudPath | MemoryPath) and _INDIRECT_KEY.search(path.path):
+        raise InputError(
+            f"{place} has '.', '..' or an extra slash, which a store takes as part of the name. "
+            "Give the URL without it."
         )
 
 
