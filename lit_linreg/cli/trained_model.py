@@ -47,6 +47,9 @@ def load_trained_model(cli: RegressionCLI, output: Location | None) -> None:
     assert cli.checkpoint is not None
     model.on_load_checkpoint(cli.checkpoint)
     model.load_state_dict(cli.checkpoint["state_dict"])
+    for flag in ("data.test_path", "data.val_path"):
+        if cli.command == "predict" and flag in cli.typed:
+            raise InputError(f"predict takes no --{flag}. Name the rows with --data.path.")
     _refuse_changed_fit_options(cli)
     if cli.command == "predict" and "data.where" in cli.typed:
         raise InputError("predict writes a row for every row, so it takes no --data.where.")

@@ -188,6 +188,13 @@ def test_a_fit_from_python_stores_the_path(tables, lit):
     assert "31 held-out rows" in lit("test --ckpt_path run").out
 
 
+def test_predict_does_not_ignore_the_flag_of_a_given_table(tables, refused):
+    lit_linreg.fit("train.csv", **PLAIN, test_path="test.csv").save("run")
+    for flag in ("--data.test_path", "--data.val_path"):
+        message = refused(f"predict --ckpt_path run {flag} test.csv")
+        assert f"takes no {flag}. Name the rows with --data.path" in message
+
+
 def test_a_changed_file_is_noticed(tables, lit, refused):
     lit(f"{FIT} {BOTH} --trainer.max_epochs 2")
     lit("fit --ckpt_path run --run_dir run --trainer.max_epochs 3")
