@@ -12,7 +12,13 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from lit_linreg.engine.linalg.conversion import Matrix, as_array, as_matrix, as_tensor
 from lit_linreg.engine.linalg.ranks import Ranks
@@ -44,6 +50,7 @@ class LoaderRows:
 
 def read_loader(loader: Iterable[Any], transform: Transform | None) -> LoaderRows:
     """Read `loader` once, with no gradients, and return the rows that `transform` makes."""
+    _check_arguments(loader, transform)
     collector = _Collector()
     with torch.no_grad():
         for number, batch in enumerate(loader, start=1):
@@ -141,6 +148,18 @@ class _Collector:
             self._hash.update(values)
 
 
+def _check_arguments(loader: object, transform: object) -> None:
+    # A Dataset can be iterated too, but each sample's features would be taken for rows.
+    if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
+        raise InputError("from_loader takes batches, not samples. Put the Dataset in a DataLoader.")
+    is_iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
+    if not is_iterable or not (transform is None or callable(transform)):
+        raise InputError(
+            "from_loader takes a loader of batches, and optionally a function that turns a batch "
+            "into (x, y). For arrays, use Arrays(x, y)."
+        )
+
+
 def _check_form(parts: Any, is_transformed: bool) -> None:
     if isinstance(parts, tuple | list) and len(parts) in (2, 3):
         return
@@ -178,6 +197,8 @@ def _as_column_values(values: Any, name: str, rows: int) -> NDArray[Any]:
         if any(isinstance(entry, Tensor) for entry in values):
             raise InputError(f"{name} is a list of tensors. Use torch.stack in the transform.")
         array = np.array(values, dtype=object)  # NumPy would turn a NaN among words into "nan".
+    elif np.ma.is_masked(values):
+        raise InputError(f"{name} has masked values. Leave their rows out in the transform.")
     else:
         array = np.array(values)
     if array.shape[:1] != (rows,):

@@ -99,6 +99,9 @@ def test_classes_are_those_of_scikit_learn(are_words, monkeypatch):
         ([(X, Y), (X.half(), Y)], "in torch.float16, .* earlier batches .* in torch.float32"),
         ([(X, Y), (X, Y, WEIGHT)], "a weight, but the earlier batches .* no weight"),
         ([(X[:2], [Y[:2], Y[:2]])], "y is a list of tensors"),
+        ([(X, np.ma.masked_greater(Y.numpy(), 1))], "y has masked values"),
+        (TensorDataset(X, 2 * X), "Put the Dataset in a DataLoader"),
+        (None, "takes a loader of batches"),
     ],
 )
 def test_bad_batches_are_refused(batches, message):
@@ -125,6 +128,11 @@ def test_a_transform_must_give_the_targets_and_weights_come_once():
         Arrays.from_loader(loader_of(X, Y), lambda batch: batch[0])
     with pytest.raises(InputError, match="weights already"):
         Arrays.from_loader(loader_of(X, Y, WEIGHT), sample_weight=WEIGHT)
+
+
+def test_arrays_are_not_taken_for_a_loader_and_its_transform():
+    with pytest.raises(InputError, match=r"use Arrays\(x, y\)"):
+        Arrays.from_loader(X, Y)
 
 
 def test_the_example(capsys):
