@@ -120,6 +120,11 @@ class _Collector:
             x = torch.frombuffer(self._dense_x, dtype=self._dtype).view(-1, self._width)
         y = np.concatenate(self._y)
         weight = np.concatenate(self._weight) if self._weight else None
+        if weight is not None and _are_row_numbers(weight):
+            raise InputError(
+                "The third part of a batch is its rows' weights, but these look like row numbers. "
+                "Return only (x, y) from the transform. If they are weights, give them as floats."
+            )
         for values in [y] if weight is None else [y, weight]:
             self._hash.update((values.astype(str) if values.dtype == object else values).tobytes())
         return LoaderRows(x=x, y=y, weight=weight, checksum=self._hash.intdigest())
@@ -169,6 +174,11 @@ def _check_form(parts: Any, is_transformed: bool) -> None:
     if is_transformed:
         raise InputError(f"transform must return (x, y) or (x, y, weight), not {found}.")
     raise InputError(f"it is {found}. Give from_loader a transform that turns it into (x, y).")
+
+
+def _are_row_numbers(values: NDArray[Any]) -> bool:
+    """Return whether `values` are many integers that all differ, as counts hardly ever do."""
+    return values.dtype.kind in "iu" and len(np.unique(values)) == len(values) > 10
 
 
 def _as_features(x: Any) -> Tensor:

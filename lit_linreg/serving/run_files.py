@@ -89,6 +89,8 @@ def save_model(model: LinearRegression, folder: Location, overwrite: bool) -> No
     model.on_save_checkpoint(checkpoint)
     flags = {f"model.{name}": value for name, value in checkpoint["hyper_parameters"].items()}
     config = config_text(config_tree(flags | record.options))
+    if not isinstance(overwrite, bool):  # The text "false" would count as true.
+        raise InputError(f"overwrite must be True or False, not {overwrite!r}.")
     check_unused(folder, flag="The folder", overwrite=overwrite)
     with FolderLock(folder) as lock:
         written = start_run(folder, config=config, flag="The folder", overwrite=overwrite)

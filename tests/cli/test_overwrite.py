@@ -131,6 +131,8 @@ def test_save_overwrites_only_when_asked_to():
     model = lit_linreg.fit("t.csv", "price", features="area,rooms")
     with pytest.raises(InputError, match="replace that run with overwrite=True"):
         model.save("run")
+    with pytest.raises(InputError, match="True or False"):
+        model.save("run", overwrite="false")
     model.save("run", overwrite=True)
     close(saved()["analytic"]["weight"][0], weights_of_later_fit())
     assert "effects.csv" not in contents()

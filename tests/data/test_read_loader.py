@@ -189,3 +189,8 @@ def test_two_ranks_must_read_the_same_rows(monkeypatch):
         monkeypatch.setenv("LOCAL_RANK", rank)
         ranks.append(start("ranks.py", [sys.executable]))
     assert all("checked" in finish(process).out for process in ranks)
+
+
+def test_row_numbers_are_not_taken_for_weights():
+    with pytest.raises(InputError, match="look like row numbers"):
+        Arrays.from_loader(DataLoader(TensorDataset(X, Y, torch.arange(103)), batch_size=10))
