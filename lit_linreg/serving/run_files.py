@@ -28,6 +28,7 @@ from lit_linreg.engine.results import Results
 from lit_linreg.engine.tables.write import table_file
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Schema
+from lit_linreg.errors import InputError
 from lit_linreg.training.checkpoint import Checkpoint, write_checkpoint
 
 if TYPE_CHECKING:
