@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from lit_linreg.engine.files import CsvWriter, write_text
 from lit_linreg.engine.locations import Location, locate
 from lit_linreg.engine.report.comparison import (
+    STAR_LEVELS,
     Line,
+    all_terms,
     comparison_lines,
     comparison_notes,
     comparison_warnings,
@@ -30,16 +33,23 @@ from lit_linreg.engine.report.markup import (
     note_paragraphs,
     number,
 )
-from lit_linreg.errors import FitWarning, InputError, counted
+from lit_linreg.errors import FitWarning, InputError, counted, listing, python_errors
 
 if TYPE_CHECKING:
     import pandas as pd
 
 MAX_PRINTED_TERMS = 60
 UNDERSTATED_MARK = "!"
+# `to_frame` and the CSV have these rows. A formatted table says the same under the coefficients.
+_UNSHOWN_LINES = (("fit", "absorbed"), ("fit", "standard errors"))
+
+# One regular expression, or several of which any may match.
+Patterns = str | Sequence[str] | None
 
 
-def compare(*runs: Any) -> "Comparison":
+def compare(
+    *runs: Any, keep: Patterns = None, drop: Patterns = None, stars: bool = False
+) -> "Comparison":
     """Return a table of the runs' coefficients, their scores, and the options that differ.
 
     A `FitWarning` is issued if the scores are not comparable, for instance because the runs were
@@ -49,8 +59,13 @@ def compare(*runs: Any) -> "Comparison":
         runs: Each is a run's folder, a folder of runs, a fitted model or a model's `results`. A
             folder may be a URL or a glob. You can also pass one list of these, or one dict whose
             keys become the headings.
+        keep: A regular expression, or a list of them. Only the terms that have a match are shown.
+        drop: The same, for terms to leave out.
+        stars: Whether to mark the coefficients whose p-values are below 0.1, 0.05 and 0.01.
     """
-    comparison = Comparison(gather_runs(runs))
+    finished = gather_runs(runs)
+    with python_errors():
+        comparison = Comparison(finished, keep=keep, drop=drop, stars=stars)
     for message in comparison.warnings:
         warnings.warn(message, FitWarning, stacklevel=2)
     return comparison
@@ -65,11 +80,25 @@ class Comparison:
             They include the runs' own warnings, and their notes on standard errors.
     """
 
-    def __init__(self, runs: Sequence[FinishedRun]) -> None:
+    def __init__(
+        self,
+        runs: Sequence[FinishedRun],
+        keep: Patterns = None,
+        drop: Patterns = None,
+        stars: bool = False,
+    ) -> None:
+        if not isinstance(stars, bool):
+            raise InputError(f"--stars must be true or false, not {stars!r}.")
         self._runs = runs
         columns = run_columns(runs)
         self._headings = [column.heading for column in columns]
-        self._lines = comparison_lines(columns)
+        terms = all_terms(columns)
+        kept = set(terms) if keep is None else _matching(terms, keep, flag="--keep")
+        dropped = set() if drop is None else _matching(terms, drop, flag="--drop")
+        shown = [term for term in terms if term in kept and term not in dropped]
+        self._terms_left_out = len(terms) - len(shown)
+        self._stars = stars
+        self._lines = comparison_lines(columns, terms=shown, stars=stars)
         self.warnings = comparison_warnings(runs)
         self.notes = comparison_notes(runs)
 
@@ -138,25 +167,40 @@ class Comparison:
         hidden = set(terms[max_terms:] if max_terms else [])
         header = ["", *self._headings]
         rows: list[list[str]] = []
+        stars = {line.name: line.cells for line in self._lines if line.part == "stars"}
         previous_part = "target"
         for line in self._lines:
             part = "coefficient" if line.part == "se" else line.part
-            if part == "coefficient" and line.name in hidden:
+            is_hidden = part == "coefficient" and line.name in hidden
+            if is_hidden or part == "stars" or (part, line.name) in _UNSHOWN_LINES:
                 continue
             if part != previous_part:
                 rows.append([""] * len(header))
             previous_part = part
             name = "" if line.part == "se" else line.name
-            rows.append([name, *_format_cells(line)])
+            cells = _format_cells(line)
+            if self._stars and part == "coefficient":
+                cells = _with_stars(cells, stars.get(name))
+            rows.append([name, *cells])
+        return [[Grid(header, rows)], self._remarks(hidden_terms=len(hidden)) + self.caveats()]
 
+    def _remarks(self, hidden_terms: int) -> Section:
+        """Return the paragraphs that explain the table's marks, and count the terms it lacks."""
         remarks: Section = []
         if any(line.part == "se" for line in self._lines):
             remarks.append(Paragraph("Standard errors are in brackets."))
         if any(line.understated for line in self._lines):
             remarks.append(Paragraph(f"An error marked {UNDERSTATED_MARK} may be far too small."))
-        if hidden:
-            remarks.append(Paragraph(f"{counted(len(hidden), 'more term')} only in a saved table."))
-        return [[Grid(header, rows)], remarks + self.caveats()]
+        if self._stars:
+            levels = enumerate(STAR_LEVELS, start=1)
+            key = ", ".join(f"{'*' * count} p < {level}" for count, level in levels)
+            remarks.append(Paragraph(f"Stars: {key}. A term with no standard error has none."))
+        if self._terms_left_out:
+            remarks.append(Paragraph(f"Not shown: {counted(self._terms_left_out, 'term')}."))
+        if hidden_terms:
+            more = counted(hidden_terms, "more term")
+            remarks.append(Paragraph(f"{more} only in a saved table."))
+        return remarks
 
     def _csv_text(self) -> str:
         text = io.StringIO()
@@ -167,6 +211,35 @@ class Comparison:
         writer.write_rows(["warning", message, *no_cells] for message in self.warnings)
         writer.write_rows(["note", note.message, *no_cells] for note in self.notes)
         return text.getvalue()
+
+
+def _matching(terms: list[str], patterns: str | Sequence[str], flag: str) -> set[str]:
+    """Return the terms in which any of the regular expressions finds a match.
+
+    A term's exact name, such as `log(area)` or `district[South]`, is taken as plain text, since
+    it would not match itself. A pattern that finds nothing is refused, as it is likely a slip.
+    """
+    found: set[str] = set()
+    listed: Sequence[Any] = patterns if isinstance(patterns, list | tuple) else [patterns]
+    for pattern in listed:
+        try:
+            expression = re.compile(re.escape(pattern) if pattern in terms else pattern)
+        except (re.error, TypeError) as error:
+            raise InputError(f"{flag} {pattern!r} is not a regular expression: {error}.") from None
+        matches = set(filter(expression.search, terms))
+        if not matches:
+            raise InputError(f"{flag} {pattern!r} matches no term. The terms are {listing(terms)}.")
+        found |= matches
+    return found
+
+
+def _with_stars(cells: list[str], stars: list[str | None] | None) -> list[str]:
+    """Append each cell's stars, padded to one width so that the numbers stay aligned."""
+    marks = stars or [None] * len(cells)
+    return [
+        cell and cell + (mark or "").ljust(len(STAR_LEVELS))
+        for cell, mark in zip(cells, marks, strict=True)
+    ]
 
 
 def _format_cells(line: Line) -> list[str]:

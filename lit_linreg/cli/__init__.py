@@ -156,6 +156,7 @@ validate, test, predict
 _COMPARE = """
 compare RUN...              runs side by side; a folder of runs stands for all of them
   --output FILE             write the table as .md, .tex, .csv or .html
+  --keep REGEX              only these terms; or --drop REGEX. --stars marks small p-values
   --figure FILE             overlay the gap curves, as .png, .pdf or .svg
 """
 _CHECK = """

@@ -19,9 +19,14 @@ def compare(args: Sequence[str]) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN")
     parser.add_argument("--output")
     parser.add_argument("--figure")
+    parser.add_argument("--keep", action="append")
+    parser.add_argument("--drop", action="append")
+    parser.add_argument("--stars", action="store_true")
     options = parser.parse_intermixed_args(args)
 
-    comparison = Comparison(gather_runs(options.runs))
+    comparison = Comparison(
+        gather_runs(options.runs), keep=options.keep, drop=options.drop, stars=options.stars
+    )
     if options.output is None:
         print(comparison)
     else:

@@ -43,7 +43,10 @@ _REPEATED_NOTES = frozenset(
 # These warnings are not repeated. The first has a warning of its own, and the rest are about speed.
 _UNREPEATED_WARNINGS = frozenset({"not_converged", "gpu_unusable", "slow_rank"})
 
-Part = Literal["target", "coefficient", "se", "rows", "score", "fit", "option"]
+# A coefficient gets a star for each of these levels that its p-value is below.
+STAR_LEVELS = (0.1, 0.05, 0.01)
+
+Part = Literal["target", "coefficient", "stars", "se", "design", "rows", "score", "fit", "option"]
 
 FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
 LINE_STYLES = ("-", "--", ":")  # They alternate, so that a curve cannot hide an identical one.
@@ -55,7 +58,7 @@ class Line:
     """One row of the comparison table.
 
     Attributes:
-        part: The kind of row. Each "se" row holds the standard errors of the row above it.
+        part: The kind of row. The "stars" and "se" rows belong to the coefficients of their name.
         name: The name of the term, the score or the flag.
         cells: A number or a text for each column, or None where that run has no such value.
         understated: The indices of the cells that hold a standard error which may be too small.
@@ -119,6 +122,15 @@ class RunColumn:
                     errors[term] = "withheld"
         return errors | dict.fromkeys(self.run.results.get("unidentified", []), "not identified")
 
+    def stars(self) -> dict[str, str]:
+        """Return the significance stars by term. A term whose p-value is withheld has no entry."""
+        p_values = self._by_term(bias_key="bias_p", weight_key="weight_p")
+        return {
+            term: "*" * sum(p < level for level in STAR_LEVELS)
+            for term, p in p_values.items()
+            if p is not None
+        }
+
     def _by_term(self, bias_key: str, weight_key: str) -> dict[str, Any]:
         bias = {BIAS: self.from_fit(bias_key)} if self.run.results["has_bias"] else {}
         weights = self.from_fit(weight_key) or []
@@ -137,11 +149,21 @@ def run_columns(runs: Sequence[FinishedRun]) -> list[RunColumn]:
     return [RunColumn(run, target) for run in runs for target in range(len(run.results["targets"]))]
 
 
-def comparison_lines(columns: list[RunColumn]) -> list[Line]:
-    """Return the rows of the comparison table, leaving out those in which no run has a value."""
+def all_terms(columns: list[RunColumn]) -> list[str]:
+    """Return the terms that any run has, with the bias first, and then in the runs' order."""
+    terms = dict.fromkeys(term for column in columns for term in column.weights())
+    return sorted(terms, key=lambda term: term != BIAS)
+
+
+def comparison_lines(columns: list[RunColumn], terms: list[str], stars: bool) -> list[Line]:
+    """Return the rows of the comparison table, leaving out those in which no run has a value.
+
+    Only the `terms` have their coefficients shown.
+    """
     lines = [
         Line("target", "target", [column.target_name for column in columns]),
-        *_coefficient_lines(columns),
+        *_coefficient_lines(columns, terms, stars),
+        *_design_lines(columns),
         *_row_count_lines(columns),
         *_score_lines(columns),
         *_fit_lines(columns),
@@ -150,12 +172,14 @@ def comparison_lines(columns: list[RunColumn]) -> list[Line]:
     return [line for line in lines if any(cell is not None for cell in line.cells)]
 
 
-def _coefficient_lines(columns: list[RunColumn]) -> Iterator[Line]:
+def _coefficient_lines(columns: list[RunColumn], terms: list[str], stars: bool) -> Iterator[Line]:
     weights = [column.weights() for column in columns]
     errors = [column.standard_errors() for column in columns]
     understated = [set(column.run.results.get("understated", [])) for column in columns]
-    for term in dict.fromkeys([BIAS, *(term for each in weights for term in each)]):
+    earned_stars = [column.stars() if stars else {} for column in columns]
+    for term in terms:
         yield Line("coefficient", term, [each.get(term) for each in weights])
+        yield Line("stars", term, [each.get(term) for each in earned_stars])
         cells = [each.get(term) for each in errors]
         marked = frozenset(
             index
@@ -163,6 +187,24 @@ def _coefficient_lines(columns: list[RunColumn]) -> Iterator[Line]:
             if isinstance(cell, float) and term in understated[index]
         )
         yield Line("se", term, cells, understated=marked)
+
+
+def _design_lines(columns: list[RunColumn]) -> Iterator[Line]:
+    """Yield the rows that a paper has under its coefficients: the effects and the errors."""
+    runs = [column.run for column in columns]
+    absorbed = [run.results.get("absorbed", {}) for run in runs]
+    for name in dict.fromkeys(name for each in absorbed for name in each):
+        answers = ["yes" if name in each else "no" for each in absorbed]
+        yield Line("design", f"{name} effects", answers)
+    yield Line("design", "standard errors", [run.fit.get("standard_errors") for run in runs])
+    yield Line("design", "clustered by", [_cluster_columns(run) for run in runs])
+    yield Line("design", "clusters", [run.fit.get("clusters") for run in runs])
+
+
+def _cluster_columns(run: FinishedRun) -> str | None:
+    """Return the columns that a run's errors are clustered by, if they are, and it names them."""
+    names = run.options.get("--data.cluster") if run.fit.get("clusters") else None
+    return ", ".join(map(str, names)) if isinstance(names, list | tuple) else names and str(names)
 
 
 def _row_count_lines(columns: list[RunColumn]) -> Iterator[Line]:

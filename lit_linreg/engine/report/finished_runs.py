@@ -266,6 +266,8 @@ def _from_model(model: Any, name: str) -> FinishedRun:
     data_path = getattr(model, "trained_on", {}).get("source")
     if data_path:
         options["--data.path"] = data_path
+    if hasattr(model, "record") and "data.cluster" in model.record.options:
+        options["--data.cluster"] = model.record.options["data.cluster"]
     gaps = dict(enumerate(results.traces.gaps.tolist()))
     return FinishedRun(
         name, results=results.to_dict(), options=options, read_gaps=lambda: gaps, in_memory=results

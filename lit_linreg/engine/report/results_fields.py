@@ -59,8 +59,10 @@ def _shape_of(results: dict[str, Any]) -> Shape:
     fit: dict[str, Shape] = {"weight": by_term, "bias": by_target, **scored_splits}
     fit_extras: dict[str, Shape] = {
         **{split: Nullable(scores) for split in SPLITS if split not in scored_splits},
-        **dict.fromkeys(("weight_se", "weight_t"), Nullable(by_term)),
-        **dict.fromkeys(("bias_se", "bias_t", "scale", "duality_gap"), Nullable(by_target)),
+        **dict.fromkeys(("weight_se", "weight_t", "weight_p"), Nullable(by_term)),
+        **dict.fromkeys(("bias_se", "bias_t", "bias_p"), Nullable(by_target)),
+        **dict.fromkeys(("scale", "duality_gap"), Nullable(by_target)),
+        "clusters": Nullable(Count()),
         **dict.fromkeys(("adjusted_r2", "within_r2", "smearing"), Nullable(by_target)),
         "original_units": Nullable(Record({}, others=scores)),
         **dict.fromkeys(("standard_errors", "method"), Nullable(Text())),
