@@ -143,10 +143,10 @@ def python_errors() -> Iterator[None]:
 # of the sentence.
 _CHOICES = (
     "auto|sgd|analytic|whiten|standardize|none|drop|mean|error|random|ordered|group|time|"
-    "classical|hc1|hc3|cluster|mse|huber|quantile|tab|space|cpu"
+    "classical|hc0|hc1|hc2|hc3|cluster|mse|huber|quantile|tab|space|cpu"
 )
 _NAME = r"(?:data|model|analytic|trainer)\.(?P<name>\w+)"
-_BARE = r"(?P<bare>interval|keep|optimizer|lr_scheduler)"
+_BARE = r"(?P<bare>interval|keep|drop|stars|optimizer|lr_scheduler)"
 _NUMBER = r"(?P<number>-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
 # A text value is one of the choices, a list such as a,b,c, or a decimal mark.
 _TEXT = rf"(?P<text>(?:{_CHOICES}|\w+(?:,\w+)+)\b|[.,](?=[ .]|$))"

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         fit_intercept: Whether to fit an intercept.
         standardize_penalty: Whether to penalise standardised coefficients, so that the features'
             units do not matter. `auto` does so if there is a lasso.
-        standard_errors: `classical`, `hc1`, `hc3`, or `cluster` with `fit(..., cluster=ids)`.
+        standard_errors: `classical`, `hc0` to `hc3`, or `cluster` with `fit(..., cluster=ids)`.
             Under the `huber` and `quantile` losses, the first two both give sandwich errors.
         max_epochs: The most epochs that SGD may train for.
         lasso: The strength of the lasso penalty (glmnet's lambda), or `auto` to choose one for each
@@ -64,7 +64,7 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         ridge: Strength = 0.0,
         fit_intercept: bool = True,
         standardize_penalty: Standardize = "auto",
-        standard_errors: KindName = "classical",
+        standard_errors: str = "classical",
         max_epochs: int = 100,
         lasso: Strength = 0.0,
         loss: LossName = "mse",
@@ -148,20 +148,25 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         tags.input_tags.sparse = True
         return tags
 
+    @property
+    def _kind(self) -> KindName:
+        """The name of the kind of standard errors in lower case, which `_check_options` checks."""
+        return cast(KindName, str(self.standard_errors).lower())
+
     def _check_options(self, has_clusters: bool) -> None:
         if self.solver not in ("analytic", "sgd"):
             raise InputError(f"solver must be 'analytic' or 'sgd', not {self.solver!r}.")
         by_row = [name for name, kind in KINDS.items() if not kind.needs_clusters]
         by_cluster = [name for name, kind in KINDS.items() if kind.needs_clusters]
-        if self.standard_errors not in (by_cluster if has_clusters else by_row):
+        if self._kind not in (by_cluster if has_clusters else by_row):
             raise InputError(
                 f"standard_errors must be {alternatives(map(repr, by_row))}, or be "
                 f"{alternatives(map(repr, by_cluster))} and go with fit(..., cluster=ids); it is "
                 f"{self.standard_errors!r}."
             )
         # The default, `classical`, is accepted with any loss, and then stands for the sandwich.
-        is_default = self.standard_errors == "classical"
-        needs_least_squares = KINDS[self.standard_errors].needs_least_squares and not is_default
+        is_default = self._kind == "classical"
+        needs_least_squares = KINDS[self._kind].needs_least_squares and not is_default
         if needs_least_squares and self.loss != "mse":
             raise InputError(
                 f"standard_errors='{self.standard_errors}' is for least squares, not for "
@@ -175,7 +180,7 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
                 solved.problem,
                 data.rows(),
                 solved.analytic,
-                self.standard_errors,
+                self._kind,
                 cluster_counts=[data.cluster_count],
             ).errors
         except UndefinedError:

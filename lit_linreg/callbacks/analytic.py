@@ -36,7 +36,7 @@ from lit_linreg.engine.solvers.solve import excess, solve_reference
 from lit_linreg.engine.stats.convergence import HistoryEntry
 from lit_linreg.engine.stats.diagnostics.checks import InfluenceOption
 from lit_linreg.engine.stats.inference.hypotheses import Hypothesis, parse_hypotheses
-from lit_linreg.engine.stats.inference.kinds import KindOption, resolve_kind
+from lit_linreg.engine.stats.inference.kinds import parse_kind, resolve_kind
 from lit_linreg.errors import InputError, Note, printable, warn_of
 from lit_linreg.model import LinearRegression
 from lit_linreg.training import option_checks
@@ -57,8 +57,8 @@ class AnalyticSolution(Callback):
     results, which the model needs for prediction intervals, and to turn a predicted log(y) into y.
 
     Args:
-        standard_errors: The kind of standard errors. `auto` is `cluster` where the data has
-            clusters, and else `classical`.
+        standard_errors: `classical`, `hc0`, `hc1`, `hc2`, `hc3` or `cluster`, in any letter case.
+            `auto` is `cluster` where the data has clusters, and else `classical`.
         test: Linear hypotheses about the coefficients, such as `a = b = 0` or `a + 2*b = 1`, with
             `;` between several.
         influence: `auto` finds the most influential rows where rows x terms^2 is at most 1e10.
@@ -67,12 +67,12 @@ class AnalyticSolution(Callback):
 
     def __init__(
         self,
-        standard_errors: KindOption = "auto",
+        standard_errors: str = "auto",
         test: str | None = None,
         influence: InfluenceOption = "auto",
     ) -> None:
-        option_checks.check_analytic_values(standard_errors, test, influence)
-        self.standard_errors = standard_errors
+        option_checks.check_analytic_values(test, influence)
+        self.standard_errors = parse_kind(standard_errors)
         self.test = test
         self.influence = influence
         self._run: Run | UserModuleRun | None = None

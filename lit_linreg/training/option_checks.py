@@ -11,7 +11,7 @@ before any row is read. These checks are elsewhere, beside the only code that ha
 """
 
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any
 
 from lightning import LightningModule, Trainer
 
@@ -20,7 +20,7 @@ from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.inference.kinds import KINDS, KindOption
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.engine.terms.schema import MAX_TERMS, check_size, check_weight_count
-from lit_linreg.errors import InputError, alternatives, listing
+from lit_linreg.errors import InputError, alternatives
 from lit_linreg.training import lightning_internals
 from lit_linreg.training.options import Options
 from lit_linreg.training.overrides import Overrides
@@ -109,11 +109,8 @@ def check_wide_fit(data: Dataset, options: Options) -> None:
 # ---- The options of AnalyticSolution
 
 
-def check_analytic_values(standard_errors: Any, test: Any, influence: Any) -> None:
+def check_analytic_values(test: Any, influence: Any) -> None:
     """Refuse an argument of `AnalyticSolution` that has the wrong type or an unknown value."""
-    kinds = get_args(KindOption)
-    if standard_errors not in kinds:
-        raise InputError(f"--analytic.standard_errors must be one of {listing(kinds)}.")
     if test is not None and not isinstance(test, str):
         raise InputError("--analytic.test must be text, with ; between several hypotheses.")
     if influence != "auto" and not isinstance(influence, bool):

@@ -13,7 +13,7 @@ from lit_linreg import Arrays, Table
 from lit_linreg.engine.stats.inference import sandwich
 from lit_linreg.engine.stats.inference.kinds import KINDS, KindName, SandwichKind
 from lit_linreg.sklearn import LitRegressor
-from tests.support import analytic, close, design, houses, notes, with_bias
+from tests.support import analytic, close, design, houses, notes, saved, with_bias
 
 FEATURES = "area,rooms,district,sold"
 
@@ -26,7 +26,7 @@ def reference(x, y, weight, groups, kind):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("kind", ["classical", "hc1", "hc3", "cluster"])
+@pytest.mark.parametrize("kind", ["classical", "hc0", "hc1", "hc2", "hc3", "cluster"])
 def test_errors_and_statistics(kind, weighted):
     frame = houses()
     weight = "w" if weighted else None
@@ -43,7 +43,7 @@ def test_errors_and_statistics(kind, weighted):
     assert ours.degrees_of_freedom == theirs.df_resid
 
 
-@pytest.mark.parametrize("kind", ["classical", "hc1", "hc3", "cluster"])
+@pytest.mark.parametrize("kind", ["classical", "hc0", "hc1", "hc2", "hc3", "cluster"])
 def test_several_targets_no_bias_and_an_aliased_term(kind, monkeypatch):
     monkeypatch.setattr(sandwich, "MAX_SCORE_ENTRIES", 30)  # clusters take several passes
     random = np.random.default_rng(0)
@@ -109,3 +109,8 @@ def test_a_new_kind_needs_only_an_entry_in_the_table(monkeypatch):
     ours = LitRegressor(standard_errors="hc2").fit(x[:, 1:], frame.price, sample_weight=frame.w)
     theirs = reference(x, frame.price, frame.w, None, "hc2")
     close([ours.intercept_se_, *ours.coef_se_], theirs.bse, 1e-8)
+
+
+def test_a_kind_is_named_in_any_letter_case(lit):
+    lit("fit --data Boston --model.solver analytic --analytic.standard_errors HC2 --run_dir run")
+    assert saved()["analytic"]["standard_errors"] == "hc2"

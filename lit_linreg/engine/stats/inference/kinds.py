@@ -8,12 +8,13 @@ name too, so that messages in Python quote it; a test checks that.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, cast, get_args
 
 from lit_linreg.engine.stats.inference import sandwich
 from lit_linreg.engine.stats.inference.estimators import Estimator, UndefinedError
+from lit_linreg.errors import InputError
 
-KindName = Literal["classical", "hc1", "hc3", "cluster"]
+KindName = Literal["classical", "hc0", "hc1", "hc2", "hc3", "cluster"]
 KindOption = Literal["auto", KindName]
 
 
@@ -83,10 +84,18 @@ def _cluster_correction(size: SampleSize) -> float:
 
 KINDS: dict[KindName, Kind] = {
     "classical": Kind(title="classical", needs_least_squares=True),
+    "hc0": SandwichKind(title="HC0", sum_meat=sandwich.sum_by_row, correction=_no_correction),
     "hc1": SandwichKind(
         title="HC1",
         sum_meat=sandwich.sum_by_row,
         correction=_degrees_of_freedom_correction,
+    ),
+    "hc2": SandwichKind(
+        title="HC2",
+        needs_leverage=True,
+        needs_least_squares=True,
+        sum_meat=partial(sandwich.sum_squared_residuals, leverage_power=0.5),
+        correction=_no_correction,
     ),
     "hc3": SandwichKind(
         title="HC3",
@@ -102,6 +111,14 @@ KINDS: dict[KindName, Kind] = {
         correction=_cluster_correction,
     ),
 }
+
+
+def parse_kind(text: object) -> KindOption:
+    """Return the option that `text` names in any letter case, such as "hc3" for "HC3"."""
+    options = get_args(KindOption)
+    if not isinstance(text, str) or text.lower() not in options:
+        raise InputError(f"--analytic.standard_errors must be one of {', '.join(options)}.")
+    return cast(KindOption, text.lower())
 
 
 def resolve_kind(option: KindOption, has_clusters: bool) -> KindName:

@@ -74,8 +74,8 @@ def sum_by_row(estimator: Estimator) -> Sandwich:
 def sum_squared_residuals(estimator: Estimator, leverage_power: float = 0) -> Sandwich:
     """Sum White's estimator for least squares, with the variances of all targets in one product.
 
-    Each residual is first divided by (1 - leverage) ** `leverage_power`. The power is 0 for HC1
-    and 1 for HC3.
+    Each residual is first divided by (1 - leverage) ** `leverage_power`. The power is 0 for HC0
+    and HC1, a half for HC2, and 1 for HC3.
     """
     data = estimator.data
     rows = data.rows
