@@ -162,10 +162,10 @@ def two_ranks():
     return trainer(devices=2, strategy="ddp")
 
 with process_group():
-    torch.manual_seed(int(os.environ["RANK"]))
     model = LinearRegression(solver="analytic")
     two_ranks().fit(model, Arrays.from_loader(loader_of(X, Y), test_fraction=0))
     close(model.weight, slopes(X, Y))
+    torch.manual_seed(int(os.environ["RANK"]))  # The fit may have given both ranks one seed.
     for data in [
         Arrays.from_loader(loader_of(X, Y, shuffle=True)),
         Arrays.from_loader(loader_of(X, Y, sampler=DistributedSampler(X, shuffle=False))),
