@@ -265,11 +265,11 @@ class Formula:
         return replace(self, factors=tuple(kept), products=products)
 
     def check_size(self, allows_wide: bool) -> None:
-        """Raise InputError if the formula makes no terms, or too many.
+        """Raise InputError if the formula's products make no terms, or too many.
 
         The limit is `MAX_WIDE_TERMS` if the objective `allows_wide`, or else `MAX_DENSE_TERMS`.
         """
-        if self.width == 0:
+        if self.products and self.width == 0:
             raise InputError("--data.formula makes no terms: its labels have only one level each.")
         if self.is_wide and not allows_wide:
             raise InputError(

@@ -40,6 +40,11 @@ MAX_PRODUCTS = 5000
 # The work needs a limit of its own. Since a:a is a, much crossing can still leave few products.
 MAX_STEPS = 500_000
 
+_ONLY_EFFECTS = (
+    "after | come the columns to absorb, joined by +, and nothing else. For an effect of each pair "
+    "of levels, write a^b."
+)
+
 # A product is a set of factors, held as a bit mask. Bit i is the i-th factor that is mentioned.
 Bits = int
 
@@ -48,7 +53,8 @@ def parse_formula(typed: str) -> Node:
     """Parse a formula, and raise InputError for a mistake in its syntax or in how terms combine.
 
     The arguments of its functions are checked later, by `draft_formula`. The parts of the returned
-    tree are the left side, the right side, and each column to absorb.
+    tree are the left side, the right side, and each effect to absorb. An effect is a column's name,
+    or a `^` node whose parts are the names of the columns whose levels it combines.
     """
     tree = parse(Text(typed, "--data.formula"))
     if tree.kind != "~":
@@ -57,12 +63,9 @@ def parse_formula(typed: str) -> Node:
     absorbed: tuple[Node, ...] = ()
     if _is_bar(right):
         right, effects, *more = right.parts
-        absorbed = effects.parts if effects.kind == "+" else (effects,)
-        misplaced = [*more, *(each for each in absorbed if each.kind != "name")]
-        if misplaced:
-            raise misplaced[0].mistake(
-                "after | come the columns to absorb, joined by +, and nothing else."
-            )
+        if more:
+            raise more[0].mistake(_ONLY_EFFECTS)
+        absorbed = tuple(map(_effect, effects.parts if effects.kind == "+" else (effects,)))
     _multiply_out(right, factor_name=str, others=["."])  # This is called only for its checks.
     return replace(tree, parts=(left, right, *absorbed))
 
@@ -93,8 +96,9 @@ def draft_formula(
     dot = next((node for node in right.walk() if node.kind == "."), right)
     named = [factors.name_of(replace(dot, kind="name", value=name)) for name in others]
     products, bias = _multiply_out(right, factors.name_of, named)
-    if not products:
-        raise right.mistake("there are no terms to fit on.")
+    names_terms = any(node.kind in ("name", ".") for node in right.walk())
+    if not products and (names_terms or not bias):
+        raise right.mistake("there are no terms to fit on. For a bias alone, write y ~ 1.")
     if absorbed and not bias:
         raise right.mistake("absorbed effects hold a constant, so the bias cannot be left out.")
     used = [factors.by_name[name] for name in dict.fromkeys(chain(*products))]
@@ -106,6 +110,19 @@ def draft_formula(
         products=tuple(tuple(names[name] for name in product) for product in products),
         bias=bias,
     )
+
+
+def _effect(node: Node) -> Node:
+    """Return one summand after `|` as a name, or as a `^` node whose parts are all names."""
+    if node.kind == "name":
+        return node
+    columns = [each for each in node.walk() if each.kind not in ("^", ":")]
+    for column in columns:
+        if column.kind != "name":
+            raise column.mistake(_ONLY_EFFECTS)
+    if len(node.names()) < len(columns):
+        raise node.mistake("this combines a column with itself.")
+    return replace(node, kind="^", parts=tuple(columns))
 
 
 def _short_names(factors: list[Factor]) -> dict[str, str]:

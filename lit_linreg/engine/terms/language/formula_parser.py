@@ -83,7 +83,7 @@ class Node:
         -, not                one part
         in                    the tested value, followed by the choices
         * / : ^ < <= ...      two parts
-        ~                     a formula's two sides, followed by any columns to absorb
+        ~                     a formula's two sides, followed by any effects to absorb
     """
 
     kind: str
