@@ -29,6 +29,7 @@ from lit_linreg.engine.terms.decisions import Evaluator, truth_of
 from lit_linreg.engine.terms.formula import (
     UNSEEN,
     CodedFactor,
+    Factor,
     Formula,
     Levels,
     Number,
@@ -42,6 +43,8 @@ from lit_linreg.engine.terms.tensor_expressions import Test, evaluate
 
 # Computes one factor's columns for some rows, shaped (columns, rows).
 FactorColumns = Callable[["_EncodedCells"], Tensor]
+# Expands a factor's values (rows,) into its columns (columns, rows).
+Basis = Callable[[Tensor], Tensor]
 # A product can use a factor with or without its reference level: (name, drops_reference).
 FactorKey = tuple[str, bool]
 
@@ -94,7 +97,7 @@ class DesignMatrixBuilder:
                 numeric_terms.append(start)
             else:
                 place = self._index.in_codes[coded.factor.name]
-                by_level = _dummy_table(coded, device).T.contiguous()
+                by_level = dummy_table(coded, device).T.contiguous()
                 self._dummies.append((slice(start, end), place, by_level))
             start = end
         self._numeric_terms = torch.tensor(numeric_terms, dtype=torch.long, device=device)
@@ -158,7 +161,7 @@ class DesignMatrixBuilder:
             factors = [
                 shared[key] if key in shared else self._factor_columns[key](cells) for key in keys
             ]
-            yield reduce(_interact, factors)
+            yield reduce(interact, factors)
 
 
 class _SparseTerms:
@@ -249,7 +252,7 @@ class _SparseProduct:
     def entries(self, cells: "_EncodedCells") -> _Entries:
         rows = len(cells.encoded["numbers"])
         ones = torch.ones(1, rows, dtype=torch.float64, device=self._device)
-        values = reduce(_interact, (columns(cells) for columns in self._numeric), ones)
+        values = reduce(interact, (columns(cells) for columns in self._numeric), ones)
         codes = self._codes(cells)
         is_unseen = codes == UNSEEN
         takes_average = len(self._terms.categorical) == 1
@@ -367,7 +370,7 @@ class _EncodedCells:
         return self.encoded["codes"][:, self.index.of_computed_levels[factor.name]]
 
 
-def _interact(left: Tensor, right: Tensor) -> Tensor:
+def interact(left: Tensor, right: Tensor) -> Tensor:
     """Multiply each column of `left` by each of `right`, with the left one changing fastest.
 
     Both arguments and the result are shaped (columns, rows).
@@ -378,24 +381,26 @@ def _interact(left: Tensor, right: Tensor) -> Tensor:
 def _compile_factor(coded: CodedFactor, device: torch.device) -> FactorColumns:
     """Return the function that computes a factor's columns, with its constants on the device."""
     factor = coded.factor
-    on_device = partial(torch.tensor, dtype=torch.float64, device=device)
-    value = partial(evaluate, factor.value)
-    if isinstance(factor, Number):
-        return lambda cells: value(cells)[None]
+    if isinstance(factor, Levels):
+        table = dummy_table(coded, device)
+        return lambda cells: table[:, cells.level_codes(factor)]
+    basis = compile_basis(factor, device)
+    return lambda cells: basis(evaluate(factor.value, cells))
+
+
+def compile_basis(factor: Factor, device: torch.device) -> Basis:
+    """Return the function that expands the values of a numeric factor into its columns."""
     if isinstance(factor, Polynomial):
-        polynomials = _raw_powers if factor.raw else _orthogonal_polynomials
-        return lambda cells: polynomials(factor, value(cells))
+        return partial(_raw_powers if factor.raw else _orthogonal_polynomials, factor)
     if isinstance(factor, Spline):
-        knots = on_device(factor.knots)
+        on_device = partial(torch.tensor, dtype=torch.float64, device=device)
         pieces = on_device(factor.pieces).permute(1, 2, 0).contiguous()  # (4, df, knots + 1)
-        return lambda cells: _spline_columns(knots, pieces, value(cells))
-
-    assert isinstance(factor, Levels)
-    table = _dummy_table(coded, device)
-    return lambda cells: table[:, cells.level_codes(factor)]
+        return partial(_spline_columns, on_device(factor.knots), pieces)
+    assert isinstance(factor, Number)
+    return lambda values: values[None]
 
 
-def _dummy_table(coded: CodedFactor, device: torch.device) -> Tensor:
+def dummy_table(coded: CodedFactor, device: torch.device) -> Tensor:
     """Return the table (dummies, levels + 1) in which a level's code looks up its dummies.
 
     Its last entry holds the levels' shares, and serves an unseen level, whose code is -1.
