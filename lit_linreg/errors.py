@@ -81,6 +81,7 @@ _SERIOUS_CODES = frozenset(
         "unseen_classes",
         "unseen_levels",
         "where_ignored",
+        "withheld",
     }
 )
 

@@ -12,7 +12,8 @@ from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.solve import excess
 from lit_linreg.engine.stats.convergence import Training, Verdict, judge_convergence
 from lit_linreg.engine.stats.diagnostics.checks import Diagnostics, FitChecker, InfluenceOption
-from lit_linreg.engine.stats.inference.aliased import unidentified
+from lit_linreg.engine.stats.inference.aliased import null_directions, unidentified
+from lit_linreg.engine.stats.inference.combinations import Estimates
 from lit_linreg.engine.stats.inference.covariance import covariance
 from lit_linreg.engine.stats.inference.estimators import UndefinedError
 from lit_linreg.engine.stats.inference.hypotheses import Hypothesis
@@ -130,6 +131,8 @@ def build_results(
         converged=verdict.converged,
         notes=notes,
         traces=traces,
+        schema=schema,
+        estimates=inference.estimates,
         unidentified=_coefficient_names(schema.terms, unidentified(problem)),
         formula=None if schema.formula is None else schema.formula.text,
         where=schema.where,
@@ -184,7 +187,10 @@ def _inference(
         )
     except UndefinedError as reason:
         missing = "standard errors or tests" if hypotheses else "standard errors"
-        return Inference(notes=[Note("no_standard_errors", f"No {missing}: {reason}.")])
+        estimates = Estimates(
+            analytic.fit, null_directions(problem), covariance=None, why_no_covariance=str(reason)
+        )
+        return Inference([Note("no_standard_errors", f"No {missing}: {reason}.")], estimates)
     return infer(problem, estimate, data.schema, hypotheses)
 
 

@@ -13,6 +13,7 @@ from lit_linreg.engine.report.coefficients import largest_terms_of_any_target, l
 from lit_linreg.engine.report.folder import COEFFICIENTS_PARQUET
 from lit_linreg.engine.report.markup import as_html
 from lit_linreg.engine.report.summary import summary, summary_sections
+from lit_linreg.engine.stats.inference.combinations import Estimates
 from lit_linreg.engine.stats.plot_data import Traces
 from lit_linreg.engine.stats.records import (
     BIAS,
@@ -25,6 +26,7 @@ from lit_linreg.engine.stats.records import (
     SgdResult,
     plain,
 )
+from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import Note
 
 # The versions of the layout of results.json. The second leaves the weights to a file of their own.
@@ -61,7 +63,9 @@ class Results:
             standard deviations of the target per standard deviation of the term.
         converged: Whether SGD has reached the analytic solution, to within a tolerance.
         notes: Warnings and remarks, each with a code for programs and a message for people.
-        traces: The data behind the figures. It is left out of results.json.
+        traces: The data behind the figures. It is left out of results.json, like the next two.
+        schema: How the columns became the terms.
+        estimates: The analytic coefficients and their covariance, which tests are computed from.
         ran_on: The hardware that the fit ran on, and its speed.
         unidentified: The terms, and perhaps the bias, that an aliased term is a combination of.
             Their coefficients include part of its effect, so they have no t, p or interval.
@@ -96,6 +100,8 @@ class Results:
     converged: bool | None
     notes: list[Note]
     traces: Traces = field(metadata={"json": False})
+    schema: Schema = field(metadata={"json": False})
+    estimates: Estimates = field(metadata={"json": False})
     ran_on: RanOn | None = None
     unidentified: list[str] = field(default_factory=list)
     formula: str | None = None

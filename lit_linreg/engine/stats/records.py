@@ -271,6 +271,11 @@ class FTest:
         df: The number of restrictions in the hypothesis.
         p: (targets,) The p-value.
         factor: The factor whose weights are all tested against zero. A user's test has None.
+        estimate: (targets,) For a user's test of one restriction, the estimate of its left side,
+            once every term has been moved there. Other tests have None, here and below.
+        se: (targets,) The standard error of that estimate.
+        lower: (targets,) The lower end of its 95% confidence interval.
+        upper: (targets,) The upper end of that interval.
     """
 
     hypothesis: str
@@ -278,6 +283,10 @@ class FTest:
     df: int
     p: Floats
     factor: str | None = None
+    estimate: Floats | None = None
+    se: Floats | None = None
+    lower: Floats | None = None
+    upper: Floats | None = None
 
 
 @dataclass(frozen=True)

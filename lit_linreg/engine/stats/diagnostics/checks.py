@@ -18,9 +18,9 @@ from lit_linreg.engine.linalg.rows import Batch, Rows
 from lit_linreg.engine.solvers.problem import Fit, Orthonormal, Problem, ReferenceSolution
 from lit_linreg.engine.stats.diagnostics.influence import InfluenceTracker
 from lit_linreg.engine.stats.inference.aliased import unidentified
+from lit_linreg.engine.stats.inference.combinations import Statistics
 from lit_linreg.engine.stats.inference.covariance import Covariance, covariance
 from lit_linreg.engine.stats.inference.estimators import UndefinedError
-from lit_linreg.engine.stats.inference.infer import CoefficientTable
 from lit_linreg.engine.stats.inference.kinds import KindName
 from lit_linreg.engine.stats.plot_data import InfluenceTable
 from lit_linreg.engine.stats.records import InfluentialRow, ResidualTest
@@ -97,7 +97,7 @@ class FitChecker:
             assert leverage is not None
             self._influence.add(block, fitted, leverage)
 
-    def result(self, mse: Tensor, kind: KindName, reported: CoefficientTable | None) -> Diagnostics:
+    def result(self, mse: Tensor, kind: KindName, reported: Statistics | None) -> Diagnostics:
         """Finish the checks. Every rank must call this.
 
         The statistics always use classical errors. A note that speaks of standard errors uses those
@@ -145,7 +145,7 @@ class FitChecker:
         )
 
 
-def _shown_errors(reported: CoefficientTable | None, classical: Covariance) -> Tensor:
+def _shown_errors(reported: Statistics | None, classical: Covariance) -> Tensor:
     """Return the weights' standard errors (k, p) that the summary shows, and NaN for others."""
     if reported is None:
         return torch.full_like(classical.fit.weight, torch.nan)

@@ -7,6 +7,7 @@ Read `covariance.py` first.
     estimators.py   each row's influence on the fit, under each loss
     sandwich.py     the sums of those influences, by row or by cluster
     infer.py        t statistics, p-values, confidence intervals and prediction intervals
+    combinations.py the same statistics for any linear combination of the coefficients
     wald.py         F tests
     hypotheses.py   the parser of the hypotheses that users write
     aliased.py      the coefficients that the data do not determine

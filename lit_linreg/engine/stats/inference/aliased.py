@@ -10,6 +10,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
+from lit_linreg.engine.linalg.rows import zeros
 from lit_linreg.engine.solvers.problem import Problem
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import Note, listing
@@ -24,8 +25,10 @@ def null_directions(problem: Problem) -> Tensor:
     """Return the changes of [bias, weight] that change no fitted value, (1 + p, aliased terms).
 
     Each aliased term gives one direction. That of a constant term leaves the bias out, because the
-    bias is understood to hold whatever is constant.
+    bias is understood to hold whatever is constant. A penalty leaves no such freedom.
     """
+    if problem.kept.all() or problem.penalised:
+        return zeros(1 + len(problem.kept), 0)
     dependencies = problem.dependencies
     aliased = dependencies.aliased
     weight_changes = -dependencies.recipes * dependencies.involved
@@ -44,8 +47,6 @@ def unidentified(problem: Problem) -> Tensor:
     The aliased terms themselves are not in it. Under a penalty, the mask is all false.
     """
     estimated = torch.cat([torch.tensor([problem.bias]), problem.kept])
-    if problem.kept.all() or problem.penalised:
-        return torch.zeros_like(estimated)
     return null_directions(problem).any(1) & estimated
 
 

@@ -7,6 +7,7 @@ and corrected for a small sample.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -90,6 +91,13 @@ class Covariance:
         return self.residual_sd == 0
 
     @property
+    def negligible_variance(self) -> Tensor:
+        """The variance (k,) along a unit direction of the meat that is only rounding error."""
+        assert self.meat is not None
+        largest = self.meat.diagonal(dim1=1, dim2=2).amax(1)
+        return (SINGULAR * largest).maximum(self.rounding_floor.square())
+
+    @property
     def invalid(self) -> Tensor:
         """A mask (1 + p,) of the coefficients whose errors are too small to base a test on.
 
@@ -100,7 +108,7 @@ class Covariance:
         vanishing = ~(self.errors >= MIN_SHARE_OF_CLASSICAL * classical)
         return self.understated & (vanishing & self.understated).any()
 
-    @property
+    @cached_property
     def is_indefinite(self) -> bool:
         """Whether some combination of the coefficients has a negative variance.
 

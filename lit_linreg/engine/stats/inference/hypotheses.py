@@ -1,4 +1,4 @@
-"""The parser of `--analytic.test`: linear hypotheses about the coefficients, as in "a + 2*b = 1".
+"""The parser of `--analytic.test`, `t_test` and `f_test`: hypotheses such as "a + 2*b = 1".
 
     hypotheses:  hypothesis { ";" hypothesis }
     hypothesis:  equation { "," equation }      tested together
@@ -14,7 +14,6 @@ the bias, those of the p weights, and a constant.
 import difflib
 import re
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -42,6 +41,26 @@ _NAME_WITH_OPERATOR = re.compile(r"[^(\[]*[-+*/=,;].*")
 
 
 @dataclass(frozen=True)
+class Restriction:
+    """One equation, as the statement that contrast @ [bias, weight] + offset = value.
+
+    The left side is what is estimated, and it holds all the terms. So `a = b + 1` estimates a - b
+    and compares it with 1, and the lone sum `a + 1` estimates a + 1 and compares it with 0.
+
+    Attributes:
+        text: The equation as the user wrote it.
+        contrast: (1 + p,) The multipliers of the coefficients.
+        offset: The constant of the left side.
+        value: The constant of the right side.
+    """
+
+    text: str
+    contrast: Floats
+    offset: float
+    value: float
+
+
+@dataclass(frozen=True)
 class Hypothesis:
     """The linear hypothesis that contrasts @ [bias, weight] = values.
 
@@ -49,24 +68,52 @@ class Hypothesis:
         text: The hypothesis as the user wrote it.
         contrasts: (df, 1 + p) One row for each restriction. The rows are linearly independent.
         values: (df,) The right-hand sides.
+        restrictions: The same rows, as they were written.
     """
 
     text: str
     contrasts: Tensor
     values: Tensor
+    restrictions: list[Restriction]
 
 
-def parse_hypotheses(text: str, schema: Schema, bias: bool) -> list[Hypothesis]:
+def parse_hypotheses(
+    text: str, schema: Schema, bias: bool, source: str = "--analytic.test"
+) -> list[Hypothesis]:
     """Return the hypotheses in `text`, or raise an `InputError` that points at the mistake.
 
-    The text may name the terms of `schema`, and also the bias if `bias` is true.
+    The text may name the terms of `schema`, and also the bias if `bias` is true. `source` is the
+    flag or the method that was given the text, for error messages.
     """
     if not text:  # The parser lists every term, and there may be millions.
         return []
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(f"--analytic.test takes at most {MAX_CHARACTERS:,} characters.")
     with np.errstate(all="ignore"):  # A result that is not finite is refused afterwards.
-        return _Parser(text, schema, bias).hypotheses()
+        return _Parser(text, schema, bias, source).hypotheses()
+
+
+def parse_restrictions(text: str, schema: Schema, bias: bool, source: str) -> list[Restriction]:
+    """Return each equation in `text` by itself, even if it repeats or contradicts another.
+
+    The arguments are those of `parse_hypotheses`.
+    """
+    with np.errstate(all="ignore"):
+        return _Parser(text, schema, bias, source).restrictions()
+
+
+class _Equation(NamedTuple):
+    """An equation's text, and the linear forms of its two sides."""
+
+    text: str
+    left: Floats
+    right: Floats
+
+    def as_restriction(self) -> Restriction:
+        """Return the equation with its terms on the left. `1 = a` is read as `a = 1`."""
+        left, right = self.left, self.right
+        if _is_constant(left):
+            left, right = right, left
+        contrast = (left - right)[:-1]
+        return Restriction(self.text, contrast, offset=float(left[-1]), value=float(right[-1]))
 
 
 class _Token(NamedTuple):
@@ -81,7 +128,10 @@ class _Token(NamedTuple):
 class _Parser:
     """A recursive-descent parser with one token of lookahead, and a method for each rule."""
 
-    def __init__(self, text: str, schema: Schema, bias: bool) -> None:
+    def __init__(self, text: str, schema: Schema, bias: bool, source: str) -> None:
+        if len(text) > MAX_CHARACTERS:
+            raise InputError(f"{source} takes at most {MAX_CHARACTERS:,} characters.")
+        self._source = source
         self._text = text
         self._schema = schema
         terms = schema.terms
@@ -99,26 +149,61 @@ class _Parser:
                 hypotheses.append(self._hypothesis())
         return hypotheses
 
+    def restrictions(self) -> list[Restriction]:
+        """Parse the whole text, and take `,` and `;` alike."""
+        equations = []
+        while self._token.symbol != "end":
+            if not self._accept(";"):
+                equations += self._equations()
+        for equation in equations:
+            self._independent([equation], equation.text)  # This refuses one that cannot be tested.
+        return [equation.as_restriction() for equation in equations]
+
     def _hypothesis(self) -> Hypothesis:
         start = self._token.start
-        forms = self._equation()
+        written = self._equations()
+        text = self._text_since(start)
+        equations = self._independent(written, text)
+        table = torch.from_numpy(np.array([each.left - each.right for each in equations]))
+        return Hypothesis(
+            text,
+            contrasts=table[:, :-1],
+            values=-table[:, -1],
+            restrictions=[equation.as_restriction() for equation in equations],
+        )
+
+    def _independent(self, equations: list[_Equation], text: str) -> list[_Equation]:
+        forms = [equation.left - equation.right for equation in equations]
+        kept = _independent_forms(forms, place=f"{self._source} {text!r}")
+        return [equations[index] for index in kept]
+
+    def _equations(self) -> list[_Equation]:
+        """Parse up to the next `;`, or to the end."""
+        equations = self._chain()
         while self._accept(","):
-            forms += self._equation()
+            equations += self._chain()
         if self._token.symbol not in (";", "end"):
             self._fail("expected + - * / = , or ;")
-        text = self._text[start : self._token.start].strip()
-        table = torch.from_numpy(_independent_forms(forms, text))
-        return Hypothesis(text, contrasts=table[:, :-1], values=-table[:, -1])
+        return equations
 
-    def _equation(self) -> list[Floats]:
-        """Parse a chain such as `a = b = 0`, and return the forms that it sets to zero."""
-        sides = [self._sum(depth=0)]
+    def _chain(self) -> list[_Equation]:
+        """Parse a chain such as `a = b = 0`, and return an equation for each `=` in it."""
+        start = self._token.start
+        left = self._sum(depth=0)
+        if self._token.symbol != "=":
+            return [_Equation(self._text_since(start), left, np.zeros_like(left))]
+        equations = []
         while self._accept("="):
             self._accept("=")  # "==" means the same.
-            sides.append(self._sum(depth=0))
-        if len(sides) == 1:
-            return sides
-        return [left - right for left, right in pairwise(sides)]
+            right_start = self._token.start
+            right = self._sum(depth=0)
+            equations.append(_Equation(self._text_since(start), left, right))
+            start = right_start
+            left = right
+        return equations
+
+    def _text_since(self, start: int) -> str:
+        return self._text[start : self._token.start].strip()
 
     def _sum(self, depth: int) -> Floats:
         total = self._product(depth)
@@ -210,7 +295,7 @@ class _Parser:
         """Raise an error that quotes the text from `position`, or else from the next token."""
         rest = self._text[self._token.start if position is None else position :]
         where = f"at {rest[:30]!r}" if rest else "at its end"
-        raise InputError(f"--analytic.test, {where}: {complaint}.")
+        raise InputError(f"{self._source}, {where}: {complaint}.")
 
 
 def _is_constant(form: Floats) -> bool:
@@ -242,15 +327,15 @@ def _longest_name(text: str, names: list[str]) -> tuple[int, str]:
     return length, name
 
 
-def _independent_forms(forms: list[Floats], text: str) -> Floats:
-    """Return the forms that do not follow from earlier ones, as the rows of a table.
+def _independent_forms(forms: list[Floats], place: str) -> list[int]:
+    """Return the indices of the forms that do not follow from earlier ones.
 
-    Gaussian elimination finds them. It raises an `InputError`, which quotes `text`, if the forms
+    Gaussian elimination finds them. It raises an `InputError`, which names `place`, if the forms
     are not finite, contradict one another, or mention no coefficient.
     """
     table = np.array(forms)
     if not np.isfinite(table).all():
-        raise InputError(f"--analytic.test {text!r} divides by zero, or holds too large a number.")
+        raise InputError(f"{place} divides by zero, or holds too large a number.")
     is_constant_column = np.arange(table.shape[1]) == table.shape[1] - 1
     used = table[:, table.any(0) | is_constant_column]
     reduced = used / np.where(used.any(0), np.abs(used).max(0), 1)
@@ -262,7 +347,7 @@ def _independent_forms(forms: list[Floats], text: str) -> Floats:
             reduced[index + 1 :] -= np.outer(reduced[index + 1 :, pivot], row / row[pivot])
             kept.append(index)
         elif abs(row[-1]) > ELIMINATION_TOLERANCE:
-            raise InputError(f"--analytic.test {text!r} contradicts itself.")
+            raise InputError(f"{place} contradicts itself.")
     if not kept:
-        raise InputError(f"--analytic.test {text!r} says nothing about any term.")
-    return table[kept]
+        raise InputError(f"{place} says nothing about any term.")
+    return kept

@@ -5,7 +5,7 @@ note says why. `Uncertainty` keeps what prediction intervals need after the fit 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 
 import torch
@@ -16,7 +16,12 @@ from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.linalg.decompositions import eigh, matmul
 from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.solvers.problem import Fit, Problem
-from lit_linreg.engine.stats.inference.aliased import name_coefficients, unidentified
+from lit_linreg.engine.stats.inference.aliased import (
+    name_coefficients,
+    null_directions,
+    unidentified,
+)
+from lit_linreg.engine.stats.inference.combinations import Estimates, Statistics
 from lit_linreg.engine.stats.inference.covariance import Covariance
 from lit_linreg.engine.stats.inference.hypotheses import Hypothesis
 from lit_linreg.engine.stats.inference.kinds import KindName
@@ -24,27 +29,6 @@ from lit_linreg.engine.stats.inference.wald import f_tests, overall_f_test
 from lit_linreg.engine.stats.records import FTest
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import Note, listing
-
-CONFIDENCE_LEVEL = 0.95
-
-
-@dataclass(frozen=True)
-class CoefficientTable:
-    """The statistics of each coefficient, shaped (k, 1 + p) with the bias first.
-
-    Attributes:
-        se: The standard errors.
-        t: The coefficients divided by their standard errors.
-        p: The two-sided p-values of t.
-        lower: The lower ends of the 95% confidence intervals.
-        upper: The upper ends of those intervals.
-    """
-
-    se: Floats
-    t: Floats
-    p: Floats
-    lower: Floats
-    upper: Floats
 
 
 @dataclass(frozen=True)
@@ -55,17 +39,19 @@ class Inference:
 
     Attributes:
         notes: The reasons why statistics are missing or should be distrusted.
-        coefficients: The statistics of each coefficient.
+        estimates: What tests need after the fit has ended.
+        coefficients: The statistics of each coefficient, shaped (k, 1 + p) with the bias first.
         understated: Whether the error of each of [bias, weight] may be far too small. It is empty
             if there are no errors.
         uncertainty: What prediction intervals need. Only least squares has it.
     """
 
     notes: list[Note]
+    estimates: Estimates
     standard_errors: str | None = None
     degrees_of_freedom: int | None = None
     clusters: int | None = None
-    coefficients: CoefficientTable | None = None
+    coefficients: Statistics | None = None
     f_statistic: Floats | None = None
     f_p: Floats | None = None
     tests: list[FTest] = field(default_factory=list)
@@ -101,6 +87,7 @@ def infer(
     understated = covariance.estimated if covariance.is_indefinite else covariance.understated
     return Inference(
         notes=notes + test_notes,
+        estimates=Estimates.of(covariance, null_directions(problem)),
         standard_errors=standard_errors,
         degrees_of_freedom=covariance.degrees_of_freedom,
         clusters=covariance.clusters,
@@ -115,24 +102,15 @@ def infer(
     )
 
 
-def _coefficient_table(covariance: Covariance, withheld: Tensor) -> CoefficientTable:
+def _coefficient_table(covariance: Covariance, withheld: Tensor) -> Statistics:
     """Return each coefficient's statistics.
 
     A coefficient in the mask `withheld` (1 + p,) keeps the standard error that R would print, but
     gets no t, p or interval.
     """
-    coefficients = covariance.coefficients
     usable_errors = torch.where(withheld | (covariance.errors == 0), torch.nan, covariance.errors)
-    critical_t = float(special.stdtrit(covariance.t_freedom, (1 + CONFIDENCE_LEVEL) / 2))
-    half_width = critical_t * usable_errors
-    t = (coefficients / usable_errors).numpy()
-    return CoefficientTable(
-        se=covariance.errors.numpy(),
-        t=t,
-        p=2 * special.stdtr(covariance.t_freedom, -abs(t)),
-        lower=(coefficients - half_width).numpy(),
-        upper=(coefficients + half_width).numpy(),
-    )
+    table = Statistics.of(covariance.coefficients, usable_errors, covariance.t_freedom)
+    return replace(table, se=covariance.errors.numpy())
 
 
 def _adjusted_r2(problem: Problem, covariance: Covariance) -> Tensor:

@@ -1,8 +1,9 @@
-"""Wald F tests: of the whole fit, of each factor, and of the user's own hypotheses."""
+"""Wald tests: of the whole fit, of each factor, and of the user's own hypotheses."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from scipy import special
 from torch import Tensor
@@ -11,13 +12,23 @@ from lit_linreg.engine.linalg.decompositions import eigh, forward_solve, matmul,
 from lit_linreg.engine.linalg.rows import zeros
 from lit_linreg.engine.solvers.problem import Problem
 from lit_linreg.engine.stats.inference.aliased import null_directions
-from lit_linreg.engine.stats.inference.covariance import SINGULAR, Covariance
-from lit_linreg.engine.stats.inference.hypotheses import Hypothesis
+from lit_linreg.engine.stats.inference.combinations import (
+    EXACT_FIT,
+    INVALID_ERRORS,
+    MEAT_TOO_LARGE,
+    NOT_ESTIMABLE,
+    ORTHOGONAL,
+    Estimates,
+    Statistics,
+    centre_contrasts,
+    combine,
+    estimate_combinations,
+    is_estimable,
+)
+from lit_linreg.engine.stats.inference.covariance import Covariance
+from lit_linreg.engine.stats.inference.hypotheses import Hypothesis, Restriction
 from lit_linreg.engine.stats.records import FTest
 from lit_linreg.errors import Note, counted
-
-# Two directions count as orthogonal if the cosine between them is smaller than this.
-ORTHOGONAL = 1e-8
 
 
 @dataclass(frozen=True)
@@ -65,7 +76,8 @@ def f_tests(
     notes = []
     for hypothesis in hypotheses:
         test = _test_hypothesis(covariance, hypothesis, null)
-        tests.append(_with_p_value(test, covariance, hypothesis.text))
+        entry = _with_p_value(test, covariance, hypothesis.text)
+        tests.append(_with_estimate(entry, Estimates.of(covariance, null), hypothesis))
         if test.why_absent:
             notes.append(Note("not_tested", f"No test of {hypothesis.text}: {test.why_absent}."))
     for factor, terms in factors.items():
@@ -75,13 +87,52 @@ def f_tests(
     return tests, notes
 
 
+def f_test(estimates: Estimates, hypothesis: Hypothesis) -> tuple[FTest, list[Note]]:
+    """Test a hypothesis after the fit has ended. The notes say why F is NaN, wherever it is."""
+    covariance = estimates.covariance
+    if covariance is None:
+        f = np.full(len(estimates.fit.bias), np.nan)
+        entry = FTest(hypothesis=hypothesis.text, f=f, df=len(hypothesis.contrasts), p=f.copy())
+        reason = estimates.why_no_covariance
+    else:
+        test = _test_hypothesis(covariance, hypothesis, estimates.null)
+        entry = _with_p_value(test, covariance, hypothesis.text)
+        reason = test.why_absent or (EXACT_FIT if covariance.is_exact_fit.any() else "")
+    notes = [Note("withheld", f"No test of {hypothesis.text}: {reason}.")] if reason else []
+    return _with_estimate(entry, estimates, hypothesis), notes
+
+
+def t_tests(estimates: Estimates, restrictions: Sequence[Restriction]) -> Statistics:
+    """Estimate the left side of each restriction, and test it against the right side."""
+    return estimate_combinations(
+        estimates,
+        contrasts=torch.from_numpy(np.array([each.contrast for each in restrictions])),
+        names=[each.text for each in restrictions],
+        values=torch.tensor([each.value for each in restrictions], dtype=torch.float64),
+        offsets=torch.tensor([each.offset for each in restrictions], dtype=torch.float64),
+    )
+
+
+def _with_estimate(entry: FTest, estimates: Estimates, hypothesis: Hypothesis) -> FTest:
+    """Add the estimate and its interval to the test of a hypothesis that has one restriction."""
+    if entry.df != 1:
+        return entry
+    found = t_tests(estimates, hypothesis.restrictions)
+    is_untested = np.isnan(entry.f)
+    return replace(
+        entry,
+        estimate=found.estimate[:, 0],
+        se=np.where(is_untested, np.nan, found.se[:, 0]),
+        lower=np.where(is_untested, np.nan, found.lower[:, 0]),
+        upper=np.where(is_untested, np.nan, found.upper[:, 0]),
+    )
+
+
 def _test_hypothesis(covariance: Covariance, hypothesis: Hypothesis, null: Tensor) -> WaldTest:
     """Test a hypothesis if it is estimable, which means orthogonal to the `null` directions."""
     contrasts = hypothesis.contrasts
-    rounding = ORTHOGONAL * (contrasts.abs() @ null.abs())
-    if ((contrasts @ null).abs() > rounding).any():
-        reason = "it is about terms that are aliased or not identified"
-        return _no_test(covariance, len(contrasts), reason)
+    if not is_estimable(contrasts, null, covariance.fit.centre).all():
+        return _no_test(covariance, len(contrasts), NOT_ESTIMABLE)
     return _test_contrasts(covariance, contrasts, hypothesis.values)
 
 
@@ -111,8 +162,9 @@ def _test_contrasts(
     """Test contrasts @ [bias, weight] = values. The rows of `contrasts` must be independent."""
     if not len(contrasts):
         return _no_test(covariance, df=0)
-    axes, upper = qr(matmul(contrasts, covariance.coordinates.to_coefficients).T)
-    deviations = covariance.coefficients @ contrasts.T - values  # (k, df)
+    coordinates = covariance.coordinates
+    axes, upper = qr(matmul(centre_contrasts(contrasts, coordinates.centre), coordinates.basis).T)
+    deviations = combine(covariance.fit, contrasts) - values  # (k, df)
     return _test_along_axes(
         covariance,
         axes=axes,
@@ -140,19 +192,16 @@ def _test_along_axes(
 
     meat = covariance.meat
     if meat is None:
-        reason = "there are too many targets and terms to hold their covariances"
-        return _no_test(covariance, df, reason)
+        return _no_test(covariance, df, MEAT_TOO_LARGE)
     if covariance.clusters is not None and df >= covariance.clusters:
         clusters = counted(covariance.clusters, "cluster")
         return _no_test(covariance, df, f"{clusters} are too few to test {df:,} things at once")
     if (covariance.invalid & involved).any():
-        return _no_test(covariance, df, "it takes in terms that have no valid standard error")
+        return _no_test(covariance, df, INVALID_ERRORS)
 
     variances, eigenvectors = eigh(matmul(matmul(axes.T, meat), axes))
     f = ((deviations[:, None] @ eigenvectors)[:, 0].square() / variances).sum(1) / df
-    largest_variance = meat.diagonal(dim1=1, dim2=2).amax(1)
-    negligible = (SINGULAR * largest_variance).maximum(covariance.rounding_floor.square())
-    is_singular = variances[:, 0] <= negligible
+    is_singular = variances[:, 0] <= covariance.negligible_variance
     reason = "the covariance is singular" if (is_singular & ~is_exact_fit).any() else ""
     return WaldTest(f.where(~(is_singular | is_exact_fit), torch.nan), df, reason)
 
