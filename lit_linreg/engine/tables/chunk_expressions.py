@@ -4,8 +4,8 @@
 cannot be used back to the cell that caused it.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -120,6 +120,56 @@ class Filter:
         return list(dict.fromkeys(names))
 
 
+@dataclass(frozen=True)
+class Branches:
+    """Tells which rows need a column that a formula reads only on some branches of `ifelse`.
+
+    Attributes:
+        columns: The names of such columns.
+        expressions: The formula's targets and factors that read them.
+        parsers: The parsers of the columns that those expressions read.
+        levels: For each column that they compare with labels, the levels that matter to that.
+    """
+
+    columns: Sequence[str] = ()
+    expressions: Sequence[Expression] = ()
+    parsers: Sequence[ColumnParser] = ()
+    levels: Mapping[str, LevelCodes] = field(default_factory=dict)
+
+    def lacking(self, chunk: Chunk) -> dict[str, Mask]:
+        """Return, for each of the `columns`, the rows that need its value and do not have it."""
+        cells = ChunkCells(self.parsers, self.levels, chunk)
+        evaluator = Evaluator(cells)
+        every_row = np.ones(chunk.size, dtype=bool)
+        needed = {name: ~every_row for name in self.columns}
+        for expression in self.expressions:
+            for name, rows in _rows_reading(expression, evaluator, among=every_row):
+                if name in needed:
+                    needed[name] |= rows
+        return {name: rows & cells.is_missing(name) for name, rows in needed.items()}
+
+
+def _rows_reading(
+    expression: Expression, evaluator: Evaluator, among: Mask
+) -> Iterator[tuple[str, Mask]]:
+    """Yield each column of an expression, with those of the rows `among` that depend on it.
+
+    A row depends on the test of an `ifelse` only if that is undecided without the missing values.
+    """
+    if not isinstance(expression, tuple) or expression[0] in ("is", "is.na"):
+        return
+    operation, *operands = expression
+    if operation == "column":
+        yield operands[0], among
+        return
+    rows_by_operand = [among] * len(operands)
+    if operation == "ifelse":
+        truth = evaluator.evaluate(operands[0])
+        rows_by_operand = [among & np.isnan(truth), among & (abs(truth) > 0), among & (truth == 0)]
+    for operand, rows in zip(operands, rows_by_operand, strict=True):
+        yield from _rows_reading(operand, evaluator, among=rows)
+
+
 def factor_codes(factor: Levels, cells: ChunkCells, evaluator: Evaluator) -> Integers:
     """Return the code of each row's level in a learned factor, or `UNSEEN`, shaped (rows,)."""
     if factor.holds == "label":
@@ -146,8 +196,7 @@ def evaluate_or_refuse(
     if not len(values) or (values.min() >= -LARGEST and values.max() <= LARGEST):  # NaN fails this.
         return values
     row = int(np.argmin(np.abs(values) <= LARGEST))
-    # Operands are walked before their operation, so this finds the innermost one that fails.
-    parts = walk(expression, leaves=["is.na"])
+    parts = _parts_taken(expression, evaluator, row)
     failed = next(part for part in parts if not abs(evaluator.evaluate(part)[row]) <= LARGEST)
     operation = failed[0]
     operand = failed[-1]
@@ -162,6 +211,24 @@ def evaluate_or_refuse(
         remedy += ", or use log1p where there are zeros." if operation == "log" else "."
     why = f"makes the formula's {name} {problem}. {remedy}"
     raise cells.chunk.cell_error(column, int(cells.positions[row]), why)
+
+
+def _parts_taken(
+    expression: Expression, evaluator: Evaluator, row: int
+) -> Iterator[tuple[Any, ...]]:
+    """Yield the parts of an expression that one row's value comes from, the innermost first."""
+    if not isinstance(expression, tuple):
+        return
+    operation, *operands = expression
+    if operation == "is.na":
+        operands = []
+    elif operation == "ifelse":
+        test, yes, no = operands
+        truth = evaluator.evaluate(test)[row]
+        operands = [test if np.isnan(truth) else yes if truth else no]
+    for operand in operands:
+        yield from _parts_taken(operand, evaluator, row)
+    yield expression
 
 
 def _describe_failure(operation: str, operand: float) -> tuple[str, str]:

@@ -18,7 +18,7 @@ from lit_linreg.engine.tables.cells.text import value_type
 from lit_linreg.engine.tables.chunk_expressions import Filter
 from lit_linreg.engine.tables.learn_factors import level_hint
 from lit_linreg.engine.tables.readers.source import Source
-from lit_linreg.engine.terms.formula import MISSING_LEVEL
+from lit_linreg.engine.terms.formula import MISSING_LEVEL, Formula
 from lit_linreg.engine.terms.language.compile_expression import Holds, compile_condition
 from lit_linreg.engine.terms.language.formula_parser import Node
 from lit_linreg.engine.terms.language.uses import Use, uses_in
@@ -117,6 +117,20 @@ class TableCompiler:
                 relevant, present, day_first=parser.day_first, is_exact=parser.is_exact or is_new
             )
         return levels
+
+    def branch_levels(self, formula: Formula | None) -> dict[str, LevelCodes]:
+        """Return the levels with which to decide the branches of the factors' `ifelse`, by column.
+
+        They tell which rows can be used, so a new fit needs them before it has learned any levels.
+        """
+        if formula is None or not formula.conditional_columns:
+            return {}
+        if self.trained is not None:
+            return {
+                each.name: LevelCodes(each.levels, day_first=self.parsers[each.name].day_first)
+                for each in self.trained.labels
+            }
+        return self.compared_levels(formula.expressions, "--data.formula", is_new=True)
 
     def _stored_levels(self) -> dict[str, tuple[str, ...]]:
         """Return the `compared_levels` of the model's fit, by column."""

@@ -135,7 +135,7 @@ class AbsentLevels:
         """Return the held-out rows' moments, with each absent level encoded as the `shares`.
 
         A fold's weights have the same error on these as its `averaged` weights have on the rows.
-        This is for a penalised fit, which has no reference level and so leaves the bias alone.
+        This is for a penalised fit, in which `averaged` leaves the bias alone.
         """
         encoding, _ = self.averaged(torch.eye(len(moments.x_mean), dtype=torch.float64))
         factor = (encoding.to_sparse() @ moments.factor.T).T  # It is nearly the identity.
@@ -190,8 +190,11 @@ class AbsentLevels:
 
         For the factor g in `x:g`, that is an earlier product of x and perhaps other categorical
         factors. For g alone it is `_BIAS`, if there is a bias. The result is None if the formula
-        has no such product, which its `notes` report.
+        has no such product, which its `notes` report. It is also None under a penalty, where moving
+        weight to another term would make a different fit.
         """
+        if self.formula.every_level:
+            return None
         products = self.formula.products
         rest = set(products[position]) - {coded.factor.name}
         if not rest and self.formula.bias:

@@ -33,7 +33,7 @@ UNDECIDED = -1
 
 # Processors differ in the last digits of these functions. A level that is computed with one of them
 # is therefore recognised within this relative distance.
-_INEXACT_OPERATIONS = ("^", "log", "log1p", "exp")
+_INEXACT_OPERATIONS = ("^", "log", "log1p", "exp", "asinh")
 LEVEL_TOLERANCE = 1e-14
 
 _COMPARISONS = {

@@ -165,7 +165,7 @@ class DesignMatrixBuilder:
 
 
 class _SparseTerms:
-    """Computes the terms of a wide formula, which has a term for every level, as sparse rows."""
+    """Computes the terms of a wide formula as sparse rows."""
 
     def __init__(self, formula: Formula, device: torch.device) -> None:
         starts = accumulate((each.width for each in formula.product_terms), initial=0)
@@ -176,7 +176,7 @@ class _SparseTerms:
         for terms, start in zip(formula.product_terms, starts, strict=False):
             if has_vector and not terms.categorical:
                 numeric_terms.append(torch.arange(start, start + terms.width, dtype=torch.int32))
-            else:
+            elif terms.width:
                 self._products.append(_SparseProduct(terms, first_term=start, device=device))
         self._numeric_terms = torch.cat(numeric_terms).to(device) if has_vector else None
         self._width = formula.width
@@ -229,6 +229,7 @@ class _SparseProduct:
 
     The numeric factors give the values of the entries. The categorical ones decide which terms
     those belong to: the level or combination with code c has the terms `first_terms + step * c`.
+    If the product drops a reference level, that level's entries are 0, and c does not count it.
     """
 
     def __init__(self, terms: ProductTerms, first_term: int, device: torch.device) -> None:
@@ -255,10 +256,15 @@ class _SparseProduct:
         values = reduce(interact, (columns(cells) for columns in self._numeric), ones)
         codes = self._codes(cells)
         is_unseen = codes == UNSEEN
+        has_no_term = is_unseen
+        reference = self._terms.dropped_level
+        if reference is not None:
+            has_no_term = is_unseen | (codes == reference)
+            codes = codes - (codes >= reference).int()
         takes_average = len(self._terms.categorical) == 1
         return _Entries(
             terms=self.first_terms[:, None] + self._step * codes.clamp(min=0),
-            values=values.masked_fill(is_unseen, 0),
+            values=values.masked_fill(has_no_term, 0),
             unseen_amounts=values.masked_fill(~is_unseen, 0) if takes_average else values[:0],
         )
 
@@ -271,6 +277,9 @@ class _SparseProduct:
             return []
         (factor,) = self._terms.categorical
         shares = torch.tensor(factor.shares, dtype=torch.float64, device=self._device)
+        reference = self._terms.dropped_level
+        if reference is not None:
+            shares = torch.cat([shares[:reference], shares[reference + 1 :]])
         steps = self._step * torch.arange(len(shares), dtype=torch.int32, device=self._device)
         return [(first + steps, shares) for first in self.first_terms]
 

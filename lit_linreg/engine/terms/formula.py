@@ -11,7 +11,7 @@ the fields that depend on the training rows, such as levels and knots, which are
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -25,11 +25,13 @@ from lit_linreg.engine.array_types import Floats, Indices
 from lit_linreg.engine.linalg.rows import MAX_DENSE_TERMS
 from lit_linreg.engine.terms.combinations import Combinations, digits_of
 from lit_linreg.engine.terms.tensor_expressions import (
+    FORMAT_3_OPERATIONS,
     MILLISECONDS_A_DAY,
     TESTS,
     WEEKDAYS,
     Expression,
     Test,
+    columns_always_needed,
     columns_in,
     lists_to_tuples,
     walk,
@@ -59,12 +61,14 @@ class Formula:
         products: The names of each product's factors. The products are in the order of the terms.
         bias: Whether the model has a bias (an intercept).
         every_level: Whether every level has a term, with no reference level, as under a penalty.
+            The `indicators` still drop theirs.
         means: The weighted training mean of each numeric or date column on the right side, by name.
         absorbed_margins: Parts of products that the fixed effects stand for, as the effects of
             `unit` stand for `treat` in `treat:C(year, 2003) | unit`. Each counts as an earlier
             product, so the rest of its product drops a reference level.
         combinations: For each of the `crosses`, the combinations that the training rows have. They
             are learned only if the formula is wide with `every_level`, and are used only then.
+        indicators: The calls of fixest's `i`, which say for themselves which levels have terms.
     """
 
     text: str
@@ -76,6 +80,7 @@ class Formula:
     means: dict[str, float] = field(default_factory=dict)
     absorbed_margins: tuple[tuple[str, ...], ...] = ()
     combinations: dict[str, Combinations] = field(default_factory=dict)
+    indicators: tuple["Indicators", ...] = ()
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Formula":
@@ -86,6 +91,7 @@ class Formula:
             "factors": tuple(map(_factor_from_dict, saved["factors"])),
             "products": lists_to_tuples(saved["products"]),
             "absorbed_margins": lists_to_tuples(saved.get("absorbed_margins", ())),
+            "indicators": tuple(map(_indicators_from_dict, saved.get("indicators", ()))),
             "combinations": {
                 name: Combinations.from_text(text) for name, text in combinations.items()
             },
@@ -98,8 +104,9 @@ class Formula:
             "targets": tuple(map(asdict, self.targets)),
             "factors": tuple(map(fields_of, self.factors)),
             "combinations": {name: each.to_text() for name, each in self.combinations.items()},
+            "indicators": tuple(map(asdict, self.indicators)),
         }
-        for name in ("absorbed_margins", "combinations"):
+        for name in ("absorbed_margins", "combinations", "indicators"):
             if not saved[name]:  # Format 2 has no such field.
                 del saved[name]
         return saved
@@ -181,28 +188,42 @@ class Formula:
         This is R's rule for treatment contrasts. A categorical factor drops its reference level if
         the rest of the product is empty or is part of an earlier product, because the bias or that
         product then stands for the level. With no bias, the first categorical factor of the formula
-        keeps every level in any case. With `every_level`, no factor drops one.
+        keeps every level in any case. With `every_level`, no factor drops one. None of this applies
+        to the levels of `indicators`.
         """
         factors = {factor.name: factor for factor in self.factors}
-        earlier: list[frozenset[str]] = [frozenset(), *map(frozenset, self.absorbed_margins)]
+        earlier: list[frozenset[Hashable]] = [frozenset(), *map(frozenset, self.absorbed_margins)]
         needs_constant = not self.bias
         coded_products = []
         for product in self.products:
+            parts = self._parts_of(product)
+            calls = {each.factors[-1]: each for each in self._indicators_of(product)}
             coded = []
             for name in product:
                 factor = factors[name]
-                if not isinstance(factor, Levels) or self.every_level:
+                if name in calls:
+                    drops_reference = calls[name].drops_reference
+                elif not isinstance(factor, Levels) or self.every_level:
                     drops_reference = False
                 elif needs_constant:
                     drops_reference = False
                     needs_constant = False
                 else:
-                    rest = frozenset(product) - {name}
+                    rest = parts - {name}
                     drops_reference = any(rest <= each for each in earlier)
                 coded.append(CodedFactor(factor, drops_reference))
             coded_products.append(tuple(coded))
-            earlier.append(frozenset(product))
+            earlier.append(parts)
         return coded_products
+
+    def _indicators_of(self, product: tuple[str, ...]) -> list["Indicators"]:
+        return [each for each in self.indicators if each.product == product]
+
+    def _parts_of(self, product: tuple[str, ...]) -> frozenset[Hashable]:
+        """Return a product as R's rule sees it: its factors, with a call of `i` counted as one."""
+        calls = self._indicators_of(product)
+        names = set(product).difference(*(each.factors for each in calls))
+        return frozenset([*names, *((each.factors, each.drops_reference) for each in calls)])
 
     @property
     def columns(self) -> list[str]:
@@ -238,14 +259,21 @@ class Formula:
         needed = {name for each in self.expressions for name in columns_in(each, leaves=["is.na"])}
         return read - needed
 
+    @cached_property
+    def conditional_columns(self) -> set[str]:
+        """The columns that only some rows need, depending on the branch of `ifelse` they take."""
+        read = {name for each in self.expressions for name in columns_in(each, leaves=["is.na"])}
+        return read.difference(*map(columns_always_needed, self.expressions))
+
     @property
     def needs_format_3(self) -> bool:
-        """Whether the formula has `is.na` or a long whole number, which format 2 does not know."""
+        """Whether the formula has an operation or a long whole number that format 2 lacks."""
         parts = [part for each in self.expressions for part in walk(each)]
         numbers = [operand for part in parts for operand in part[1:]]
         has_long_number = any(isinstance(number, int) for number in numbers)
         has_long_ids = any(factor.has_long_ids for factor in self.computed_levels)
-        return has_long_number or has_long_ids or any(part[0] == "is.na" for part in parts)
+        has_new_operation = any(part[0] in FORMAT_3_OPERATIONS for part in parts)
+        return has_long_number or has_long_ids or has_new_operation
 
     @property
     def reference_levels(self) -> dict[str, str]:
@@ -256,6 +284,24 @@ class Formula:
             for factor, drops_reference in coded
             if drops_reference and isinstance(factor, Levels)
         }
+
+    def reference_terms(self) -> list[tuple[int, str]]:
+        """Return the terms that are left out because they are of a reference level, in order.
+
+        Each is given as the index of the term that it would come before, and its name, such as
+        `(3, "treat:year[2003]")`. The formula must not be wide.
+        """
+        references = []
+        start = 0
+        for coded, terms in zip(self.coded_products, self.product_terms, strict=True):
+            with_every_level = ProductTerms([CodedFactor(each.factor) for each in coded], None)
+            kept = set(terms.names_of(range(terms.width)))
+            for name in with_every_level.names_of(range(with_every_level.width)):
+                if name in kept:
+                    start += 1
+                else:
+                    references.append((start, name))
+        return references
 
     def without(self, columns: Collection[str]) -> "Formula":
         """Return a copy without the factors and products that read any of these columns."""
@@ -278,6 +324,13 @@ class Formula:
                 "To fit them all, use --model.ridge auto, with the squared loss and no lasso. Or "
                 "absorb labels of many levels: put them after |, or in --data.absorb."
             )
+        for call in self.indicators if self.is_wide else ():
+            if call.drops_reference and len(self.levels.keys() & call.product) > 1:
+                raise InputError(
+                    f"--data.formula makes over {MAX_DENSE_TERMS:,} terms, and such a fit cannot "
+                    f"leave a reference level out of the cross {':'.join(call.product)}. Remove "
+                    "ref= from its i(...)."
+                )
         if self.width > MAX_WIDE_TERMS:
             raise InputError(
                 f"--data.formula makes at least {self.width:,} terms, and a fit takes at most "
@@ -291,15 +344,17 @@ class Formula:
         of a because b is part of `x:b`, although `x:b` holds b only multiplied by a number.
         """
         categorical = frozenset(self.levels)
-        earlier: list[frozenset[str]] = [frozenset(), *map(frozenset, self.absorbed_margins)]
+        earlier: list[frozenset[Hashable]] = [frozenset(), *map(frozenset, self.absorbed_margins)]
         missing_margins = {}
         for product, coded in zip(self.products, self.coded_products, strict=True):
-            for factor in (each.factor for each in coded if each.drops_reference):
-                rest = frozenset(product) - {factor.name}
+            parts = self._parts_of(product)
+            dropping = [each.factor.name for each in coded if each.drops_reference]
+            for factor in (name for name in dropping if name in parts):
+                rest = parts - {factor}
                 if not any(rest <= each and each - rest <= categorical for each in earlier):
-                    margin = ":".join(name for name in product if name in rest)
+                    margin = ":".join(name for name in product if name != factor)
                     missing_margins[":".join(product)] = margin
-            earlier.append(frozenset(product))
+            earlier.append(parts)
         if not missing_margins:
             return []
         message = (
@@ -308,6 +363,22 @@ class Formula:
             f"{listing(missing_margins.values())} to the formula."
         )
         return [Note("margin_missing", message)]
+
+
+@dataclass(frozen=True)
+class Indicators:
+    """A call of fixest's `i` within one product, such as `i(year, treat, ref=2003)`.
+
+    Attributes:
+        product: The names of all the product's factors.
+        factors: Those that the call stands for: its number, if it has one, and then its levels.
+        drops_reference: Whether the call names a reference level. If so, that level has no term in
+            this product, whatever the rest of the model. If not, every level has one.
+    """
+
+    product: tuple[str, ...]
+    factors: tuple[str, ...]
+    drops_reference: bool
 
 
 @dataclass(frozen=True)
@@ -461,6 +532,8 @@ class ProductTerms:
         factors: The product's factors.
         categorical: Those of them that are categorical.
         combinations: The combinations of their levels that have terms, or None if all do.
+        dropped_level: The index of the reference level that a lone categorical factor drops, or
+            None if there is no such level.
         width: The number of terms.
     """
 
@@ -468,6 +541,11 @@ class ProductTerms:
         self.factors = [each.factor for each in coded]
         self.categorical = _categorical(coded)
         self.combinations = combinations
+        self.dropped_level: int | None = None
+        if len(self.categorical) == 1 and any(each.drops_reference for each in coded):
+            (factor,) = self.categorical
+            if factor.levels:  # A draft has none.
+                self.dropped_level = factor.levels.index(factor.reference)
         # The digits of a term's index select one entry along each of these axes.
         self._axes = {each.factor.name: each.column_indices for each in coded}
         if combinations is not None:
@@ -603,6 +681,10 @@ def _factor_from_dict(saved: dict[str, Any]) -> Factor:
         "vector": Vector,
     }
     return classes[saved["kind"]](**{key: lists_to_tuples(value) for key, value in saved.items()})
+
+
+def _indicators_from_dict(saved: dict[str, Any]) -> Indicators:
+    return Indicators(**{key: lists_to_tuples(value) for key, value in saved.items()})
 
 
 def _target_from_dict(saved: dict[str, Any]) -> Target:

@@ -26,7 +26,7 @@ from lit_linreg.engine.terms.formula import (
     without_learned_numbers,
 )
 from lit_linreg.engine.terms.language.compile_formula import parse_where
-from lit_linreg.engine.terms.tensor_expressions import columns_in
+from lit_linreg.engine.terms.tensor_expressions import FORMAT_3_OPERATIONS, columns_in
 from lit_linreg.errors import InputError, listing
 
 ColumnKind = Literal["number", "date", "label"]
@@ -274,10 +274,12 @@ class Schema:
     def only_column(self) -> Column | None:
         """The model's one column, if it holds numbers or dates and none is absorbed, or else None.
 
-        A model with such a column can be drawn as a curve, unless only `is.na` reads the column.
+        A model with such a column can be drawn as a curve, unless a row can do without its value.
         """
         has_only_numbers = not self.labels and not self.absorbed and not self.is_wide
-        is_optional = self.formula is not None and bool(self.formula.optional_columns)
+        is_optional = self.formula is not None and bool(
+            self.formula.optional_columns or self.formula.conditional_columns
+        )
         is_curve = len(self.columns) == 1 and has_only_numbers and not is_optional
         return self.columns[0] if is_curve else None
 
@@ -297,9 +299,11 @@ class Schema:
             return True
         if formula is not None and (formula.needs_format_3 or formula.absorbed_margins):
             return True
+        if formula is not None and formula.indicators:
+            return True
         if self.where is None:
             return False
-        return any(node.calls("is.na") for node in parse_where(self.where).walk())
+        return any(node.calls(*FORMAT_3_OPERATIONS) for node in parse_where(self.where).walk())
 
     @property
     def allows_bias(self) -> bool:
@@ -350,9 +354,10 @@ class Schema:
     def for_model(self, bias: bool, ridge: bool, allows_wide: bool = False) -> "Schema":
         """Return a copy whose labels have the reference levels that suit a model.
 
-        With `ridge`, which stands for any penalty, every level keeps a term. Without `bias`, every
-        level of the first categorical factor does. Raise InputError if that makes too many terms,
-        or none. `allows_wide` is the model's `Objective.allows_wide`.
+        With `ridge`, which stands for any penalty, every level keeps a term, except a reference
+        that `i` names. Without `bias`, every level of the first categorical factor does. Raise
+        InputError if that makes too many terms, or none. `allows_wide` is the model's
+        `Objective.allows_wide`.
         """
         if self.formula is not None:
             formula = replace(self.formula, bias=bias and self.formula.bias, every_level=ridge)

@@ -4,6 +4,7 @@ An expression is a constant or a nested tuple, so a checkpoint can store it and 
 
     ("column", name)          the values of a numeric or date column
     (operation, *operands)    an entry of `_OPERATIONS` or `_ASSOCIATIVE`, applied to expressions
+    ("ifelse", test, yes, no) `yes` where the test is true, and `no` where it is false
     (comparison, *operands)   an entry of `COMPARISONS`, or "in" with a value and its choices
     ("is", name, *levels)     whether a column of labels has one of these levels
     ("is.na", operand)        whether a value is missing or undefined
@@ -12,10 +13,12 @@ The last three kinds are *tests*. This module does the arithmetic, and `decision
 
 True is 1 and false is 0. A missing or undefined number is NaN, and so is a result that depends on
 it. As in R, `false and NaN` is false, `true or NaN` is true, `NaN ^ 0` is 1, and `1 / 0` is
-infinite. A missing label is a level of its own, so "is" never gives NaN.
+infinite. "ifelse" depends only on its test and on the branch that is taken. A missing label is a
+level of its own, so "is" never gives NaN.
 """
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Protocol
 
@@ -30,6 +33,7 @@ Test = tuple[Any, ...]
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 TESTS = (*COMPARISONS, "in", "is", "is.na")
 CALENDAR = ("year", "month", "weekday", "hour")
+FORMAT_3_OPERATIONS = ("is.na", "ifelse", "asinh")  # A reader of format 2 does not know these.
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 MILLISECONDS_A_DAY = 86_400_000
 # From here on, float64 cannot hold every whole number, so neighbouring ids can round to one float.
@@ -58,6 +62,9 @@ def evaluate(expression: Expression, cells: Cells) -> Tensor:
         return cells.numbers(operands[0])
     if operation in TESTS:
         return cells.truth(expression)
+    if operation == "ifelse":
+        test, yes, no = operands
+        return _ifelse(test, yes, no, cells)
     if operation == "^" and operands[1] in (2, 3):
         # Given a Python number as the exponent, torch computes these as plain products.
         return evaluate(operands[0], cells).pow(operands[1])
@@ -89,12 +96,56 @@ def columns_in(expression: Expression, leaves: Collection[str] = ()) -> list[str
     return list(dict.fromkeys(part[1] for part in parts if part[0] in ("column", "is")))
 
 
+def columns_always_needed(expression: Expression) -> set[str]:
+    """Return the columns without whose values no row can be used, whichever branches it takes."""
+    leaves = ["is.na", "ifelse"]
+    needed = set(columns_in(expression, leaves))
+    for part in walk(expression, leaves):
+        if part[0] == "ifelse":  # One operand of "and" or "or" can decide a test by itself.
+            needed.update(columns_in(part[1], [*leaves, "and", "or"]))
+    return needed
+
+
 def lists_to_tuples(saved: Any) -> Any:
     """Turn nested lists, as JSON gives them, into nested tuples."""
     if not isinstance(saved, list | tuple):
         return saved
     is_flat = set(map(type, saved)).isdisjoint([list, tuple])  # There may be millions of levels.
     return tuple(saved if is_flat else map(lists_to_tuples, saved))
+
+
+def _ifelse(test: Expression, yes: Expression, no: Expression, cells: Cells) -> Tensor:
+    truth = evaluate(test, cells)
+    is_true = truth != 0
+    values = torch.where(
+        is_true,
+        evaluate(yes, _BranchCells(cells, is_taken=is_true)),
+        evaluate(no, _BranchCells(cells, is_taken=~is_true)),
+    )
+    return values.masked_fill(truth.isnan(), torch.nan)
+
+
+@dataclass(frozen=True)
+class _BranchCells:
+    """The cells as one branch of "ifelse" sees them. It implements the `Cells` protocol.
+
+    In a row that takes the other branch, this one gets a gradient of 0, but 0 times the infinite
+    derivative of log(0) is NaN. So the columns are detached in those rows.
+    """
+
+    cells: Cells
+    is_taken: Tensor
+
+    @property
+    def device(self) -> torch.device:
+        return self.cells.device
+
+    def numbers(self, column: str) -> Tensor:
+        values = self.cells.numbers(column)
+        return torch.where(self.is_taken, values, values.detach())
+
+    def truth(self, test: Test) -> Tensor:
+        return self.cells.truth(test)
 
 
 def _log(values: Tensor) -> Tensor:
@@ -181,6 +232,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "exp": torch.exp,
     "sqrt": torch.sqrt,
     "abs": torch.abs,
+    "asinh": torch.asinh,
     "not": _not,
     "year": lambda days: _floor_divide(_months(days), 12),
     "month": lambda days: _months(days) % 12 + 1,

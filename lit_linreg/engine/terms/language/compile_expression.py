@@ -97,14 +97,16 @@ def label_text(node: Node) -> str:
         # A table's labels are normalised in the same way.
         return unicodedata.normalize("NFC", node.value).strip()
     if node.kind == "number" or signed_number:
-        return node.text.typed[node.start : node.end].replace(" ", "")
+        return node.typed.replace(" ", "").replace("\u2212", "-")
     raise node.mistake("a label is needed here, written in quotes.")
 
 
 def _call(node: Node, kinds: Kinds) -> Value:
     function = node.value
-    if function in ("poly", "ns", "C", "cbind"):
+    if function in ("poly", "ns", "C", "factor", "i", "cbind"):
         raise node.mistake(f"{function}(...) makes several columns, so it has to stand by itself.")
+    if function == "ifelse":
+        return _ifelse(node, kinds)
     if len(node.parts) > 1:
         raise node.parts[1].mistake(f"{function}(...) takes one argument.")
     (argument,) = node.parts
@@ -120,6 +122,36 @@ def _call(node: Node, kinds: Kinds) -> Value:
     if date.holds != "date":
         raise argument.mistake(f"{function}(...) takes a date, and {argument} is not read as one.")
     return Value((function, date.expression), "weekday" if function == "weekday" else "number")
+
+
+def _ifelse(node: Node, kinds: Kinds) -> Value:
+    """Compile `ifelse(condition, yes, no)`, whose branches are both numbers or both dates."""
+    usage = "ifelse(condition, yes, no)"
+    test, (yes, no) = node.arguments(usage, "yes", "no")
+    if yes is None or no is None:
+        raise node.mistake(f"this takes three arguments: {usage}.")
+    condition = compile_condition(test, kinds)
+    if test.bare.kind == "name":
+        condition = ("!=", condition, 0.0)
+    branches = [_branch(yes, kinds), _branch(no, kinds)]
+    are_dates = [branch.holds == "date" for branch in branches]
+    if any(are_dates) and not all(are_dates):
+        raise node.mistake("one branch is a date and the other is a number. Make them alike.")
+    expression = ("ifelse", condition, *(branch.expression for branch in branches))
+    if all(branch.holds == "truth" or branch.expression in (0, 1) for branch in branches):
+        return Value(expression, "truth")
+    return Value(expression, "date" if all(are_dates) else "number")
+
+
+def _branch(node: Node, kinds: Kinds) -> Value:
+    bare = node.bare
+    is_text = bare.kind == "text" and not re.match(r"\d{4}-\d\d-\d\d", bare.value)
+    if is_text or (bare.kind == "name" and kinds[bare.value] == "label"):
+        raise node.mistake(
+            "labels as the branches of ifelse are not built in. Give each label a number, and "
+            "write factor(ifelse(condition, 1, 2))."
+        )
+    return compile_number(node, kinds)
 
 
 def _sum(node: Node, kinds: Kinds) -> Value:

@@ -12,10 +12,12 @@ The right side is multiplied out by R's Wilkinson-Rogers notation. `a:b` is a pr
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
+from typing import NamedTuple
 
 from lit_linreg.engine.terms.formula import (
     Factor,
     Formula,
+    Indicators,
     Levels,
     Number,
     Original,
@@ -30,6 +32,8 @@ from lit_linreg.engine.terms.language.compile_expression import (
     label_text,
 )
 from lit_linreg.engine.terms.language.formula_parser import Node, Text, parse
+from lit_linreg.engine.terms.language.indicators import IndicatorCall
+from lit_linreg.engine.terms.language.other_notations import INSTRUMENTS, RANDOM_EFFECTS
 
 MAX_DEGREE = 30
 MAX_DF = 100
@@ -52,7 +56,7 @@ Bits = int
 def parse_formula(typed: str) -> Node:
     """Parse a formula, and raise InputError for a mistake in its syntax or in how terms combine.
 
-    The arguments of its functions are checked later, by `draft_formula`. The parts of the returned
+    Most functions' arguments are checked later, by `draft_formula`. The parts of the returned
     tree are the left side, the right side, and each effect to absorb. An effect is a column's name,
     or a `^` node whose parts are the names of the columns whose levels it combines.
     """
@@ -64,9 +68,15 @@ def parse_formula(typed: str) -> Node:
     if _is_bar(right):
         right, effects, *more = right.parts
         if more:
-            raise more[0].mistake(_ONLY_EFFECTS)
+            raise more[0].mistake(
+                "a formula has one |, which the columns to absorb follow, joined by +. Errors are "
+                f"clustered with --data.cluster. {INSTRUMENTS}"
+            )
         absorbed = tuple(map(_effect, effects.parts if effects.kind == "+" else (effects,)))
     _multiply_out(right, factor_name=str, others=["."])  # This is called only for its checks.
+    for node in right.walk():
+        if node.calls("i"):
+            IndicatorCall.of(node)  # So is this.
     return replace(tree, parts=(left, right, *absorbed))
 
 
@@ -101,15 +111,39 @@ def draft_formula(
         raise right.mistake("there are no terms to fit on. For a bias alone, write y ~ 1.")
     if absorbed and not bias:
         raise right.mistake("absorbed effects hold a constant, so the bias cannot be left out.")
-    used = [factors.by_name[name] for name in dict.fromkeys(chain(*products))]
+    expanded = [factors.expand(product) for product in products]
+    _refuse_repeats(right, expanded)
+    used = [factors.by_name[name] for name in dict.fromkeys(chain(*expanded))]
     names = _short_names(used)
+    indicators = [
+        Indicators(
+            product=tuple(names[name] for name in factors.expand(product)),
+            factors=tuple(names[name] for name in call.factors),
+            drops_reference=call.drops_reference,
+        )
+        for product in products
+        for call in factors.calls_in(product)
+    ]
     return Formula(
         text=tree.text.typed,
         targets=tuple(targets),
         factors=tuple(replace(factor, name=names[factor.name]) for factor in used),
-        products=tuple(tuple(names[name] for name in product) for product in products),
+        products=tuple(tuple(names[name] for name in product) for product in expanded),
         bias=bias,
+        indicators=tuple(indicators),
     )
+
+
+def _refuse_repeats(right: Node, products: list[tuple[str, ...]]) -> None:
+    """Refuse a call of `i` that repeats a factor within its product, or repeats another product."""
+    seen = set()
+    for product in products:
+        if len(set(product)) < len(product) or frozenset(product) in seen:
+            raise right.mistake(
+                f"i(...) repeats what the formula has already, in {':'.join(product)}. Keep one of "
+                "the two."
+            )
+        seen.add(frozenset(product))
 
 
 def _effect(node: Node) -> Node:
@@ -156,18 +190,56 @@ def _target(node: Node, kinds: Kinds) -> Target:
     return Target(str(node), compiled.expression)
 
 
+class _Call(NamedTuple):
+    """A call of `i`. Its `factors` and `drops_reference` are those of `Indicators`."""
+
+    factors: tuple[str, ...]
+    drops_reference: bool
+
+
 class _Factors:
-    """Collects a formula's factors, and merges equal ones such as `age^2` and `I(age^2)`."""
+    """Collects a formula's factors, and merges equal ones such as `age^2` and `I(age^2)`.
+
+    While the formula is multiplied out, a call of `i` counts as one factor, as it does in R.
+    `expand` then replaces it with the one or two factors that it stands for.
+    """
 
     def __init__(self, kinds: Kinds, targets: list[Target]) -> None:
         self.by_name: dict[str, Factor] = {}
         self._names: dict[Hashable, str] = {}
+        self._calls: dict[str, _Call] = {}
         self._kinds = kinds
         self._targets = {target.value for target in targets}
 
     def name_of(self, node: Node) -> str:
         """Add the node's factor if it is new, and return the name that it was first given."""
-        factor = _factor(node, self._kinds)
+        if node.calls("i"):
+            return self._add_call(node)
+        return self._add(_factor(node, self._kinds), node)
+
+    def expand(self, product: tuple[str, ...]) -> tuple[str, ...]:
+        """Return the product with each call of `i` replaced by its factors."""
+        parts = (self._calls[name].factors if name in self._calls else [name] for name in product)
+        return tuple(chain(*parts))
+
+    def calls_in(self, product: tuple[str, ...]) -> list[_Call]:
+        """Return the calls of `i` in a product that has not been expanded."""
+        return [self._calls[name] for name in product if name in self._calls]
+
+    def _add_call(self, node: Node) -> str:
+        x, multiplier, reference = IndicatorCall.of(node)
+        if not x.names():
+            raise x.mistake("i(...) takes a column, bare or in `backticks`.")
+        names = [self._add(_levels(x, reference, self._kinds), node)]
+        if multiplier is None and reference is None:  # fixest codes this as R codes any factor.
+            return names[0]
+        if multiplier is not None:
+            names.insert(0, self._add(_multiplier(multiplier, self._kinds), multiplier))
+        call = _Call(factors=tuple(names), drops_reference=reference is not None)
+        self._calls[repr(call)] = call
+        return repr(call)
+
+    def _add(self, factor: Factor, node: Node) -> str:
         if factor.value in self._targets:
             raise node.mistake("this is the target, which cannot also explain itself.")
         # Two factors are the same if they differ only in their names or reference levels.
@@ -197,12 +269,16 @@ def _factor(node: Node, kinds: Kinds) -> Factor:
     if node.calls("poly"):
         return _polynomial(node, kinds)
     if node.calls("ns"):
-        x, (df,) = _arguments(node, "ns(x, 4)", "df")
+        x, (df,) = node.arguments("ns(x, 4)", "df")
         df_value = _whole_number(node, df, "ns(x, df) takes a df", MAX_DF)
         value = compile_number(x, kinds).expression
         return Spline(name=f"ns({x},{df_value})", value=value, df=df_value)
     if node.calls("C"):
-        return _levels(node, kinds)
+        x, (reference,) = node.arguments("C(x) or C(x, 'reference')", "reference")
+        return _levels(x, reference, kinds)
+    if node.calls("factor"):
+        x, _ = node.arguments("factor(x). To choose the reference level, write C(x, 'reference')")
+        return _levels(x, None, kinds)
     compiled = compile_value(node, kinds)
     if compiled.holds in ("label", "weekday") or node.calls("month", "hour"):
         return Levels(str(node), compiled.expression, compiled.holds)
@@ -210,7 +286,7 @@ def _factor(node: Node, kinds: Kinds) -> Factor:
 
 
 def _polynomial(node: Node, kinds: Kinds) -> Polynomial:
-    x, (degree, raw) = _arguments(node, "poly(x, 3) or poly(x, 3, raw=true)", "degree", "raw")
+    x, (degree, raw) = node.arguments("poly(x, 3) or poly(x, 3, raw=true)", "degree", "raw")
     degree_value = _whole_number(node, degree, "poly(x, d) takes a degree", MAX_DEGREE)
     if raw is not None and str(raw) not in ("0", "1"):
         raise raw.mistake("raw is true or false.")
@@ -220,8 +296,7 @@ def _polynomial(node: Node, kinds: Kinds) -> Polynomial:
     return Polynomial(name=name, value=value, degree=degree_value, raw=is_raw)
 
 
-def _levels(node: Node, kinds: Kinds) -> Levels:
-    x, (reference,) = _arguments(node, "C(x) or C(x, 'reference')", "reference")
+def _levels(x: Node, reference: Node | None, kinds: Kinds) -> Levels:
     compiled = compile_value(x, kinds)
     holds = "number" if compiled.holds == "truth" else compiled.holds
     are_labels = holds in ("label", "weekday") or x.bare.calls("month", "hour")
@@ -230,20 +305,16 @@ def _levels(node: Node, kinds: Kinds) -> Levels:
     return Levels(name=name, value=compiled.expression, holds=holds, reference=reference_level)
 
 
-def _arguments(call: Node, usage: str, *keywords: str) -> tuple[Node, list[Node | None]]:
-    """Return a call's first argument, and a list with the argument for each keyword, or None.
-
-    An argument may be given by position or by name. `usage` is the example that an error shows.
-    """
-    first, *others = call.parts
-    given: dict[str, Node] = {}
-    for position, part in enumerate(others):
-        by_position = keywords[position] if position < len(keywords) else ""
-        keyword = part.value if part.kind == "keyword" else by_position
-        if keyword not in keywords or keyword in given:
-            raise part.mistake(f"this argument has no place in {usage}.")
-        given[keyword] = part.parts[0] if part.kind == "keyword" else part
-    return first, [given.get(keyword) for keyword in keywords]
+def _multiplier(node: Node, kinds: Kinds) -> Number:
+    """Compile the second argument of `i(x, number)`."""
+    is_labels = node.bare.calls("C", "factor", "i")
+    factor = None if is_labels else _factor(node.bare, kinds)
+    if not isinstance(factor, Number):
+        raise node.mistake(
+            "the second argument of i(...) has to be a number, and fixest's pairs of levels are "
+            "not built in. One label is a number when written like I(group == 'treated')."
+        )
+    return factor
 
 
 def _whole_number(call: Node, node: Node | None, what: str, most: int) -> int:
@@ -396,5 +467,5 @@ def _why_not_a_term(node: Node) -> str:
     if node.kind == "/":
         return "write I(a / b) for a ratio, or a + a:b to nest b in a."
     if _is_bar(node):
-        return "there are no random effects. To absorb fixed ones, end the formula with | a + b."
+        return RANDOM_EFFECTS
     return "a condition among terms goes in I(...), as in I(age > 40)."

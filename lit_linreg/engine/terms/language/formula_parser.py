@@ -7,33 +7,25 @@ Formulas and filters share one grammar, with R's precedence. From the loosest to
 Every token and node knows its position in the user's text, so that an error can point at it.
 """
 
-import difflib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+from lit_linreg.engine.terms.language.other_notations import (
+    INSTRUMENTS,
+    advice_for_function,
+    advice_for_sign,
+)
 from lit_linreg.engine.terms.tensor_expressions import COMPARISONS
 from lit_linreg.errors import InputError, printable
 
 MAX_DEPTH = 40
 FUNCTIONS = (
-    *("log", "log1p", "exp", "sqrt", "abs", "I", "poly", "ns", "C"),
-    *("year", "month", "weekday", "hour", "is.na", "cbind"),
+    *("log", "log1p", "exp", "sqrt", "abs", "asinh", "ifelse", "I", "poly", "ns"),
+    *("C", "factor", "i", "year", "month", "weekday", "hour", "is.na", "cbind"),
 )
-# For functions of other programs, such as R and patsy, an error suggests what to write here.
-_EQUIVALENTS = {
-    **dict.fromkeys(("factor", "as.factor", "c"), "C(x)"),
-    **dict.fromkeys(("relevel", "Treatment"), "C(x, 'reference')"),
-    **dict.fromkeys(("bs", "cr", "s", "rcs"), "ns(x, 4)"),
-    **dict.fromkeys(("isna", "isnull", "isnan", "is.nan", "is.null", "missing"), "is.na(x)"),
-    "ln": "log(x)",
-    "log10": "I(log(x) / log(10))",
-    "log2": "I(log(x) / log(2))",
-    "offset": "I(y - x) ~ ...",
-    "Q": "`a name in backticks`",
-}
 
 MAX_CHARACTERS = 20_000
 SHOWN_CHARACTERS = 30  # An error shows this much of the text on each side of the mistake.
@@ -47,10 +39,9 @@ _TOKEN = re.compile(
     |(?P<word>(?:{_LETTER})(?:{_LETTER}|[0-9])*)
     |(?P<name>`(?:\\`|[^`])*`)
     |(?P<text>'(?:\\'|[^'])*'|"(?:\\"|[^"])*"|\u2018[^\u2019]*\u2019|\u201c[^\u201d]*\u201d)
-    |(?P<sign>\*\*|[<>=!]=|&&|\|\||[-+*/:^~(),<>=!&|\u2212])""",
+    |(?P<sign>\*\*|[<>=!]=|&&|\|\||:(?!:)|[-+*/^~(),<>=!&|\u2212])""",
     re.VERBOSE,
 )
-_INDEXED_NAME = re.compile(r"\b(?!in\[)([\w.]+)\[+([^\]]*)")  # unit[year], but not x in[1, 2]
 _SYNONYMS = {"**": "^", "\u2212": "-", "&": "and", "&&": "and", "|": "or", "||": "or", "!": "not"}
 _WORD_SIGNS = ("and", "or", "not", "in", ".")
 _TRUTHS = {"true": "1", "false": "0"}
@@ -108,9 +99,29 @@ class Node:
         """This node without any brackets around it."""
         return self.parts[0].bare if self.kind == "()" else self
 
+    @property
+    def typed(self) -> str:
+        """This node's part of the user's text."""
+        return self.text.typed[self.start : self.end]
+
     def calls(self, *functions: str) -> bool:
         """Return whether this node is a call of one of these functions."""
         return self.kind == "call" and self.value in functions
+
+    def arguments(self, usage: str, *keywords: str) -> tuple["Node", list["Node | None"]]:
+        """Return a call's first argument, and a list with the argument for each keyword, or None.
+
+        An argument may be given by position or by name. `usage` is the example that an error shows.
+        """
+        first, *others = self.parts
+        given: dict[str, Node] = {}
+        for position, part in enumerate(others):
+            by_position = keywords[position] if position < len(keywords) else ""
+            keyword = part.value if part.kind == "keyword" else by_position
+            if keyword not in keywords or keyword in given:
+                raise part.mistake(f"this argument has no place in {usage}.")
+            given[keyword] = part.parts[0] if part.kind == "keyword" else part
+        return first, [given.get(keyword) for keyword in keywords]
 
     def mistake(self, why: str) -> InputError:
         """Return an error that points at this node in the user's text."""
@@ -204,29 +215,11 @@ class Text:
         return [*tokens, Token("end", "", position, position)]
 
     def _stray_character(self, position: int) -> InputError:
-        character = self.typed[position]
-        indexed = _INDEXED_NAME.search(self.typed, max(0, position - SHOWN_CHARACTERS))
-        if character in "`'\"\u2018\u201c":
+        if self.typed[position] in "`'\"\u2018\u201c":
             why = "this quote is never closed."
-        elif indexed is not None and indexed.end(1) == position:
-            why = _why_not_indexed(name=indexed[1], index=indexed[2])
-        elif self.typed.startswith("%in%", position) or character == "[":
-            why = "a choice of values is written like x in ('a', 'b')."
         else:
-            why = f"'{character}' has no meaning here. A name that holds it goes in `backticks`."
+            why = advice_for_sign(self.typed, position)
         return self.mistake(position, position + 1, why)
-
-
-def _why_not_indexed(name: str, index: str) -> str:
-    """Explain what to write in place of `name[index]`."""
-    if index.isdigit():
-        return f"a name with square brackets goes in backticks: `{name}[{index}]`."
-    if index[:1] in "'\"":
-        return "a column is written by its name alone, or in `backticks` if it has signs."
-    return (
-        f"fixest's varying slopes cannot be absorbed. For a slope of {index} in each {name}, add "
-        f"the term {index}:C({name}). A column with such a name goes in `backticks`."
-    )
 
 
 def _shortened(text: str) -> str:
@@ -258,10 +251,12 @@ class _Parser:
         self._tokens = text.tokens()
         self._position = 0
         self._nesting = 0
+        self._has_read_tilde = False
 
     def parse(self) -> Node:
         node = self._or()
         if self._take("~"):
+            self._has_read_tilde = True
             node = self._join("~", node, self._or())
         if self._next.kind != "end":
             raise self._unexpected()
@@ -358,18 +353,10 @@ class _Parser:
         return self._or()
 
     def _check_function(self, token: Token) -> None:
-        """Refuse an unknown function, and suggest the one that was probably meant."""
-        if token.value in FUNCTIONS:
-            return
-        name = token.value.removeprefix("np.")
-        by_case = {function.lower(): function for function in FUNCTIONS}
-        if name in _EQUIVALENTS:
-            hint = f"Did you mean {_EQUIVALENTS[name]}?"
-        elif near := difflib.get_close_matches(name.lower(), by_case, n=1):
-            hint = f"Did you mean {by_case[near[0]]}?"
-        else:
-            hint = f"There are {', '.join(FUNCTIONS)}. A name with brackets goes in `backticks`."
-        raise self._text.mistake(token.start, token.end, f"there is no such function. {hint}")
+        """Refuse an unknown function, and say what there is in its place."""
+        if token.value not in FUNCTIONS:
+            advice = advice_for_function(token.value, FUNCTIONS)
+            raise self._text.mistake(token.start, token.end, f"there is no such function. {advice}")
 
     def _series(self, sign: str, read: Callable[[], Node]) -> Node:
         """Read one or more operands that are joined by `sign`."""
@@ -441,7 +428,8 @@ class _Parser:
         """Consume the bracket that closes `bracket`, and return its end position."""
         if closing := self._take(")"):
             return closing.end
-        if self._next.kind == "end" or self._is_sign(self._next, "~"):
+        is_before_tilde = self._is_sign(self._next, "~") and not self._has_read_tilde
+        if self._next.kind == "end" or is_before_tilde:
             raise self._text.mistake(bracket.start, bracket.end, "this bracket is never closed.")
         raise self._unexpected()
 
@@ -451,7 +439,7 @@ class _Parser:
         if token.kind == "sign":
             why = {
                 ")": "this bracket was never opened.",
-                "~": "there is a '~' already.",
+                "~": f"there is a '~' already. {INSTRUMENTS}",
                 "=": "write == to compare, and ~ after a formula's target.",
                 ",": "terms are joined by +, conditions by 'and', and decimals have a point.",
             }.get(token.value, why)

@@ -9,11 +9,12 @@ from typing import Literal
 
 from lit_linreg.engine.terms.language.compile_formula import is_factor
 from lit_linreg.engine.terms.language.formula_parser import Node
+from lit_linreg.engine.terms.language.indicators import IndicatorCall
 from lit_linreg.engine.terms.tensor_expressions import CALENDAR, COMPARISONS
 
-# any      as a term by itself, in C(x) or in is.na(x), which take a column of any kind
+# any      as a term by itself, or in C(x), factor(x), i(x) or is.na(x), which take any kind
 # text     in a test for equality with quoted text
-# code     in a test for equality with a number, or in C(x, 3)
+# code     in a test for equality with a number, or in C(x, 3) or i(x, ref=3)
 # number   in arithmetic, in a comparison by size, as a target, or as a condition by itself
 # date     in a calendar function, or in a comparison by size with quoted text
 Use = Literal["any", "text", "code", "number", "date"]
@@ -44,16 +45,31 @@ def _in_value(node: Node, use: Use) -> Iterator[tuple[str, Use]]:
     """Yield the uses of the columns in an expression whose own result has this `use`."""
     if node.kind == "name":
         yield node.value, use
-    for part in node.parts:
-        yield from _in_value(part, _use_of_operands(node, use))
+    elif node.calls("i"):
+        x, multiplier, reference = IndicatorCall.of(node)
+        yield from _in_value(x, "any" if reference is None else _use_of_levels(reference))
+        if multiplier is not None:
+            yield from _in_value(multiplier, "number")
+    elif node.calls("ifelse"):
+        condition, *branches = node.parts
+        yield from _in_value(condition, "number")
+        for branch in branches:
+            yield from _in_value(branch, "date" if use == "date" else "number")
+    else:
+        for part in node.parts:
+            yield from _in_value(part, _use_of_operands(node, use))
+
+
+def _use_of_levels(reference: Node) -> Use:
+    return "code" if any(each.kind == "number" for each in reference.walk()) else "any"
 
 
 def _use_of_operands(node: Node, use: Use) -> Use:
     kinds = {part.bare.kind for part in node.parts}
     if node.kind == "()" or node.calls("I"):
         return use
-    if node.calls("C"):
-        return "code" if any(each.kind == "number" for each in node.parts[-1].walk()) else "any"
+    if node.calls("C", "factor"):
+        return _use_of_levels(node.parts[-1])
     if node.calls("is.na"):
         return "any"
     if node.kind in ("==", "!=", "in"):
