@@ -63,6 +63,7 @@ _SERIOUS_CODES = frozenset(
         "margin_missing",
         "mixed_date_orders",
         "more_terms_than_rows",
+        "no_marginal_effect",
         "no_weights",
         "not_certified",
         "not_converged",
@@ -147,7 +148,7 @@ _CHOICES = (
     "classical|hc0|hc1|hc2|hc3|cluster|mse|huber|quantile|tab|space|cpu"
 )
 _NAME = r"(?:data|model|analytic|trainer)\.(?P<name>\w+)"
-_BARE = r"(?P<bare>interval|keep|drop|stars|optimizer|lr_scheduler)"
+_BARE = r"(?P<bare>interval_for|interval|keep|drop|stars|optimizer|lr_scheduler)"
 _NUMBER = r"(?P<number>-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
 # A text value is one of the choices, a list such as a,b,c, or a decimal mark.
 _TEXT = rf"(?P<text>(?:{_CHOICES}|\w+(?:,\w+)+)\b|[.,](?=[ .]|$))"

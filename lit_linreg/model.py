@@ -44,8 +44,8 @@ from lit_linreg.engine.stats.inference.infer import Uncertainty
 from lit_linreg.engine.terms.fixed_effects import Effects, effects_left_out
 from lit_linreg.engine.terms.schema import Schema, without_fills
 from lit_linreg.errors import InputError, warn_of
-from lit_linreg.serving import export, predict, run_files
-from lit_linreg.serving.predict import as_features
+from lit_linreg.serving import export, predict, questions, run_files
+from lit_linreg.serving.predict import IntervalFor, as_features
 from lit_linreg.serving.weights import FittedWeights
 from lit_linreg.training import saving
 from lit_linreg.training.checkpoint import checked_source, pack_extra_state, unpack_extra_state
@@ -209,16 +209,39 @@ class LinearRegression(LightningModule, FittedWeights):
 
     # ---- Using a fitted model
 
-    def predict(self, data: Any, interval: float | None = None, **options: Any) -> pd.DataFrame:
+    def predict(
+        self,
+        data: Any,
+        interval: float | None = None,
+        interval_for: IntervalFor | None = None,
+        **options: Any,
+    ) -> pd.DataFrame:
         """Return predictions for `data`, on its index, with the columns of `lit-linreg predict`.
 
         Args:
             data: A frame, a path or an array.
-            interval: A level such as 0.95, to add prediction intervals.
+            interval: A level such as 0.95, to add intervals.
+            interval_for: `row`, the default, for a single new row's target, or `mean` for its mean.
             options: Options of `Table`, such as `missing="mean"`. `keep` names columns of `data` to
                 copy into the result. Those that only shape a fit, such as `where`, get a warning.
         """
-        return predict.predict_frame(self, data, level=interval, options=options)
+        return predict.predict_frame(self, data, interval, interval_for, options)
+
+    def residuals(self, data: Any, **options: Any) -> pd.Series | pd.DataFrame:
+        """Return the target less its prediction, for a frame, a path or a pair (x, y)."""
+        return questions.residuals(self, data, options)
+
+    def marginal_effects(self, data: Any, **options: Any) -> pd.DataFrame:
+        """Return each column's slope, or its levels' contrasts, as a mean over `data`'s rows."""
+        return questions.marginal_effects(self, data, options)
+
+    def summary(self) -> str:
+        """Return what `print(model.results)` shows."""
+        return questions.fitted_results(self, "summary").summary()
+
+    def _repr_html_(self) -> str | None:
+        """Return the summary as HTML, which a notebook shows in place of a fitted model."""
+        return None if self.results is None else self.results._repr_html_()
 
     def to_terms(self, data: Any, **options: Any) -> pd.DataFrame:
         """Convert a frame or a file to the terms that `model(x)`, `to_linear()` and ONNX take."""

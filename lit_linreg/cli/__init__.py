@@ -152,6 +152,7 @@ validate, test, predict
   --output FILE             scores as JSON; predictions as CSV or Parquet (predictions.csv)
   --keep NAMES              predict: input columns to copy through
   --interval LEVEL          predict: add prediction intervals, such as 0.95
+  --interval_for mean       predict: confidence intervals for the mean instead
 """
 _COMPARE = """
 compare RUN...              runs side by side; a folder of runs stands for all of them

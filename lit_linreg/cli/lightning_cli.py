@@ -37,6 +37,7 @@ from lit_linreg.engine.locations import Location, locate
 from lit_linreg.engine.tables.readers.header import Names
 from lit_linreg.errors import InputError
 from lit_linreg.model import LinearRegression
+from lit_linreg.serving.predict import IntervalFor
 from lit_linreg.training.checkpoint import ENTRY, Checkpoint, checkpoint_file, read_checkpoint
 from lit_linreg.training.user_optimizer import Factory
 
@@ -135,6 +136,11 @@ class RegressionCLI(LightningCLI):
         if self.command == "predict":
             parser.add_argument("--keep", type=Names, help="Input columns to copy through.")
             parser.add_argument("--interval", type=float | None, help="A level such as 0.95.")
+            parser.add_argument(
+                "--interval_for",
+                type=IntervalFor | None,
+                help="Whether the intervals are for a new `row`, the default, or for the `mean`.",
+            )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         """Parse the flags, and the config files that they name, which may be URLs."""

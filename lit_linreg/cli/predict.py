@@ -29,7 +29,9 @@ def predict(args: Sequence[str]) -> None:
     output = locate(cli.config.output or "predictions.csv", "--output").expanduser()
     load_trained_model(cli, output)
 
-    columns = PredictionColumns(model, level=cli.config.interval)
+    columns = PredictionColumns(
+        model, level=cli.config.interval, interval_for=cli.config.interval_for
+    )
     if isinstance(datamodule, Table):
         datamodule.keep = cli.config.keep
     elif cli.config.keep is not None:
@@ -37,10 +39,12 @@ def predict(args: Sequence[str]) -> None:
 
     options = TrainerOptions.from_cli(cli)
     accelerator, device_notes = options.choose_accelerator()
-    notes = [*columns.notes, *caveats(cli), *device_notes]
+    notes = [*caveats(cli), *device_notes]
     with table_file(output) as sink:
         writer = PredictionWriter(sink, columns)
         with inference_trainer(cli, options, accelerator, callback=writer) as trainer:
             trainer.predict(model, datamodule=datamodule, return_predictions=False)
     done = f"Wrote {counted(writer.rows, 'row')} to {printable(str(output))}."
-    print(*note_lines([*model.evaluation.notes, *notes]), done, sep="\n", flush=True)
+    print(
+        *note_lines([*model.evaluation.notes, *columns.notes, *notes]), done, sep="\n", flush=True
+    )

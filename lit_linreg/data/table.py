@@ -49,6 +49,7 @@ from lit_linreg.engine.tables.roles import (
 from lit_linreg.engine.tables.scan import scan_table
 from lit_linreg.engine.tables.split import Order, Split, SplitName
 from lit_linreg.engine.tables.split_by import partition_table
+from lit_linreg.engine.tables.undefined_rows import without_undefined_rows
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.engine.terms.schema import Mark, Schema
 from lit_linreg.errors import InputError, Note
@@ -298,6 +299,33 @@ class Table(RowData):
             )
             self.notes += offsets.notes
         return table_queries(stream.table, schema, offsets, ranks)
+
+    def whole_stream(self, schema: Schema, *, with_targets: bool) -> Stream:
+        """Return the rows for a fitted model in the input's order, whatever its filter or weights.
+
+        With the targets, a row in which the formula is undefined is left out, and not refused.
+        """
+        schema = replace(schema, where=None, sample_weight=None)
+        layout = layout_for_model(self._layout, schema, scored=with_targets)
+        layout = replace(layout, keep_empty_rows=True)
+        with room_in(self._cache_dir):
+            source = self._location.open(layout, with_targets=with_targets)
+            plan = plan_for_model(
+                source,
+                self._spec,
+                schema,
+                self._cache_dir,
+                scored=with_targets,
+                held_out=False,
+                keep=None,
+            )
+        table = scan_table(plan, Ranks())
+        if with_targets:
+            table = without_undefined_rows(table, schema)
+        partition = partition_table(table, _NO_SPLIT, self._cache_dir)
+        schema_notes = check_against_schema(table, schema)
+        provenance = describe_table(table, partition, later_notes=schema_notes)
+        return Stream.of(table, partition, schema, provenance, activity="Scoring")
 
     def _read_for(
         self, location: TableLocation, schema: Schema, *, scored: bool, ranks: Ranks

@@ -1,4 +1,4 @@
-"""What a fitted model offers: its weights, predictions, exports and the files of a run.
+"""What a fitted model offers: weights, predictions, answers to questions, exports and run files.
 
 The public methods of `LinearRegression` call into this package. Start with `predict.py`.
 """

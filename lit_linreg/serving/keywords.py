@@ -1,17 +1,20 @@
-"""Checks of the keyword arguments that `fit` and `predict` pass on to `Table`.
+"""Checks of the keyword arguments that `fit` and the methods of a fitted model pass on to `Table`.
 
 The command line's parser checks names and types. In Python nothing else does, and a wrong type
 would fail deep inside a reader.
 """
 
 import difflib
+import inspect
 import os
 import reprlib
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, SupportsFloat
 
+from lit_linreg.data.table import Table
 from lit_linreg.engine.tables.roles import OPTIONS_SETTLED_BY_FIT
-from lit_linreg.errors import InputError, listing
+from lit_linreg.errors import FitWarning, InputError, listing
 
 _NAMES = (Collection | int | None, "a column's name, or a list of names")
 _NUMBER = (SupportsFloat, "a number")
@@ -54,6 +57,19 @@ _ONLY_FOR_FITS = {
 }
 
 
+def check_options(method: str, options: Mapping[str, Any], own: Collection[str] = ()) -> None:
+    """Refuse the options that a fitted model's method cannot use, and warn of those it ignores.
+
+    `own` names the keywords that the method takes besides those of `Table`.
+    """
+    known = {*inspect.signature(Table).parameters, *own} - {"path"}
+    if unknown := options.keys() - known:
+        raise unknown_option_error(method, min(unknown), known)
+    check_table_types(options)
+    if ignored := ignored_options_message(method, options):
+        warnings.warn(ignored, FitWarning, stacklevel=4)
+
+
 def check_table_types(options: Mapping[str, Any]) -> None:
     """Raise `InputError` if an option for a table has a type that cannot be used."""
     for name in sorted(options.keys() & _TYPES.keys()):
@@ -69,7 +85,7 @@ def ignored_options_message(function: str, options: Mapping[str, Any]) -> str | 
         return None
     message = (
         f"{function} ignores {listing(f'{name}=' for name in ignored)}. It reads the columns as "
-        "the fit did, and returns a row for every row."
+        "the fit did, and takes every row."
     )
     return f"{message} Select the rows first." if "where" in ignored else message
 

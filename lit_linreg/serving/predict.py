@@ -6,11 +6,9 @@ the command line and `model.predict` both lay out their output with `PredictionC
 
 from __future__ import annotations
 
-import inspect
 import reprlib
-import warnings
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, SupportsFloat
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, get_args
 
 import numpy as np
 import pandas as pd
@@ -30,24 +28,15 @@ from lit_linreg.engine.store.batches import Query, array_queries
 from lit_linreg.engine.tables.cells.text import decoded
 from lit_linreg.engine.terms.classes import Classes
 from lit_linreg.engine.terms.schema import Schema, numbered, with_fills, without_fills
-from lit_linreg.errors import (
-    FitWarning,
-    InputError,
-    Note,
-    listing,
-    python_errors,
-    python_notes,
-    warn_of,
-)
-from lit_linreg.serving.keywords import (
-    check_table_types,
-    ignored_options_message,
-    unknown_option_error,
-)
+from lit_linreg.errors import InputError, Note, listing, python_errors, python_notes, warn_of
+from lit_linreg.serving.keywords import check_options
+from lit_linreg.serving.mean_intervals import MeanIntervals
 from lit_linreg.training.record import Record
 
 if TYPE_CHECKING:
     from lit_linreg.model import LinearRegression
+
+IntervalFor = Literal["row", "mean"]
 
 MAX_DENSIFIED_ENTRIES = 2**27
 
@@ -120,40 +109,63 @@ def _sparse_features(x: Any) -> Tensor:
 
 
 class PredictionColumns:
-    """Lays out predictions as a table, and adds prediction intervals if they are asked for.
+    """Lays out predictions as a table, and adds intervals if they are asked for.
 
     The input columns to keep come first. Then each target y has `predicted_y` and, with intervals,
     `lower_y` and `upper_y`. A target that is log(y) has those columns for y itself as well, if the
     fit finished with an `AnalyticSolution`. Otherwise `notes` says why they are absent.
-    For classes, the predicted class comes first, and the targets' columns hold the classes' scores.
+    An interval for the mean is given only for log(y). For classes, the predicted class comes first,
+    and the targets' columns hold the classes' scores.
 
     Args:
         model: The fitted model.
         level: The coverage of the intervals, such as 0.95, or None for no intervals.
+        interval_for: `row` for the target of a single new row, which is the default, or `mean` for
+            the mean of the target over all rows with the same columns.
     """
 
-    def __init__(self, model: LinearRegression, level: float | None) -> None:
+    def __init__(
+        self, model: LinearRegression, level: float | None, interval_for: IntervalFor | None = None
+    ) -> None:
         schema = model.fitted_schema
         record = model.record
+        _check_interval_for(interval_for, level)
+        self._mean_intervals = None
         if level is not None:
             _check_interval(schema, record, level, loss=model.options.loss)
+            if interval_for == "mean":
+                self._mean_intervals = MeanIntervals(record.results, float(level))
         self._schema = schema
         self._uncertainty = record.uncertainty
         self._level = None if level is None else float(level)
         self._smearing = record.smearing
-        self.notes: list[Note] = []
-        logged = [original.name for original in schema.originals if original is not None]
-        if logged and record.smearing is None:
+
+    @property
+    def notes(self) -> list[Note]:
+        """The reasons why columns are absent, or why intervals have been left empty so far."""
+        notes = [] if self._mean_intervals is None else self._mean_intervals.notes
+        logged = [original.name for original in self._schema.originals if original is not None]
+        if logged and self._smearing is None:
             message = (
                 f"No prediction in the units of {listing(logged)}: that takes a fit that has "
                 "finished, with AnalyticSolution among its callbacks."
             )
-            self.notes.append(Note("rows_not_predicted", message))
+            notes.append(Note("rows_not_predicted", message))
+        elif logged and self._mean_intervals is not None:
+            message = (
+                f"No interval for the mean of {listing(logged)}, only for that of its logarithm. "
+                "Transformed back, that would be an interval for the geometric mean, which is "
+                "lower."
+            )
+            notes.append(Note("rows_not_predicted", message))
+        return notes
 
     def table(self, query: Query, prediction: Tensor) -> pa.Table:
         """Return the output rows for one batch. A value that is not finite becomes null."""
         values = {"predicted": prediction}  # Each value is (rows, targets).
-        if self._level is not None and self._uncertainty is not None:
+        if self._mean_intervals is not None:
+            values["lower"], values["upper"] = self._mean_intervals(query.x)
+        elif self._level is not None and self._uncertainty is not None:
             rows = Batch(x=query.x, y=prediction, weight=query.weight)
             values["lower"], values["upper"] = self._uncertainty.interval(rows, self._level)
         columns = {name: decoded(array) for name, array in query.kept.items()}
@@ -176,11 +188,12 @@ class PredictionColumns:
                 yield f"{prefix}_{target}", table[:, index]
             if original is None or self._smearing is None:
                 continue
-            for prefix, table in values.items():
-                # Only a mean needs Duan's smearing factor. The ends of an interval are quantiles,
-                # which are simply transformed back.
-                smearing = self._smearing[index] if prefix == "predicted" else 1.0
-                yield f"{prefix}_{original.name}", original.undo(table[:, index], smearing)
+            mean = original.undo(values["predicted"][:, index], self._smearing[index])
+            yield f"predicted_{original.name}", mean
+            if self._level is not None and self._mean_intervals is None:
+                # The ends of a row's interval are quantiles, so they need no smearing factor.
+                for end in ("lower", "upper"):
+                    yield f"{end}_{original.name}", original.undo(values[end][:, index])
 
 
 def _predicted_classes(classes: Classes, scores: Tensor) -> pa.Array:
@@ -190,11 +203,20 @@ def _predicted_classes(classes: Classes, scores: Tensor) -> pa.Array:
     return pa.array(classes.values).take(pa.array(chosen, mask=is_unknown))
 
 
+def _check_interval_for(interval_for: object, level: float | None) -> None:
+    if interval_for is None:
+        return
+    if not isinstance(interval_for, str) or interval_for not in get_args(IntervalFor):
+        raise InputError(f"--interval_for takes row or mean, not {reprlib.repr(interval_for)}.")
+    if level is None:
+        raise InputError("--interval_for needs a level too, such as --interval 0.95.")
+
+
 def _check_interval(schema: Schema, record: Record, level: float, loss: str) -> None:
     if isinstance(level, bool) or not isinstance(level, SupportsFloat) or np.ndim(level) > 0:
         raise InputError(
             f"--interval is a level between 0 and 1, such as 0.95, not {reprlib.repr(level)}. The "
-            "intervals are always prediction intervals, for single new rows."
+            "intervals are for single new rows, unless you add --interval_for mean."
         )
     if not 0 < level < 1:
         raise InputError(f"--interval is a level between 0 and 1, such as 0.95, not {level:g}.")
@@ -223,29 +245,33 @@ def _check_interval(schema: Schema, record: Record, level: float, loss: str) -> 
 
 
 def predict_frame(
-    model: LinearRegression, data: Any, level: float | None, options: dict[str, Any]
+    model: LinearRegression,
+    data: Any,
+    level: float | None,
+    interval_for: IntervalFor | None,
+    options: dict[str, Any],
 ) -> pd.DataFrame:
     """Predict a frame, a path or an array, and return a DataFrame. This is `model.predict`."""
     with python_errors(), torch.no_grad():
-        _check_options("predict", options)
-        columns = PredictionColumns(model, level=level)
-        queries, notes = _queries(model, data, options)
+        check_options("predict", options, own=("keep", "interval", "interval_for"))
+        columns = PredictionColumns(model, level=level, interval_for=interval_for)
+        queries, notes = read_queries(model, data, options)
         check = make_support_check(model)
         tables = [columns.table(query, predict_query(model, query, check)) for query in queries]
     if check is not None:
         notes += check.notes()
     warn_of(python_notes([*notes, *columns.notes, *model.record.cautions()]), stacklevel=3)
-    return _indexed_like(data, pa.concat_tables(tables, promote_options="permissive").to_pandas())
+    return indexed_like(data, pa.concat_tables(tables, promote_options="permissive").to_pandas())
 
 
 def terms_frame(model: LinearRegression, data: Any, options: dict[str, Any]) -> pd.DataFrame:
     """Encode a frame or a path as the model's terms, in a DataFrame. This is `model.to_terms`."""
     with python_errors():
-        _check_options("to_terms", options)
-        queries, notes = _queries(model, data, options)
+        check_options("to_terms", options, own=("keep",))
+        queries, notes = read_queries(model, data, options)
         terms = torch.cat(list(_dense_terms(queries))).cpu().numpy()
     warn_of(python_notes(notes), stacklevel=3)
-    return _indexed_like(data, pd.DataFrame(terms, columns=list(model.fitted_schema.terms)))
+    return indexed_like(data, pd.DataFrame(terms, columns=list(model.fitted_schema.terms)))
 
 
 def _dense_terms(queries: Iterable[Query]) -> Iterator[Tensor]:
@@ -267,57 +293,52 @@ def _dense_terms(queries: Iterable[Query]) -> Iterator[Tensor]:
         yield x
 
 
-def _check_options(function: str, options: dict[str, Any]) -> None:
-    known = {*inspect.signature(Table).parameters, "keep"} - {"path"}
-    if unknown := options.keys() - known:
-        suggested = known | {"interval"} if function == "predict" else known
-        raise unknown_option_error(function, min(unknown), suggested)
-    check_table_types(options)
-    if ignored := ignored_options_message(function, options):
-        warnings.warn(ignored, FitWarning, stacklevel=4)
-
-
-def _queries(
+def read_queries(
     model: LinearRegression, data: Any, options: dict[str, Any]
 ) -> tuple[Iterable[Query], list[Note]]:
     """Return the rows of `data` as batches to predict, and the notes from reading them."""
     schema = model.input_schema()
-    if isinstance(data, dict):
-        data = _frame_of_columns(data)
+    data = dict_as_frame(data)
     if isinstance(data, pd.DataFrame) and len(data) == 0:
         return [as_query(zeros(0, len(model.fitted_schema.terms)))], []
     notes = model.fitted_hooks.notes_on_terms()
-    if _is_matched_by_position(data, schema):
-        if options:
-            raise InputError(
-                f"{min(options)}= is for a table with named columns, not for an array."
-            )
-        x = _array_of_terms(model, data)
+    if is_matched_by_position(data, schema):
+        x = array_of_terms(model, data, options)
         if not len(x):
             return [as_query(zeros(0, x.shape[1]))], notes
         return (array_queries(x, x.device) if is_sparse(x) else [as_query(x)]), notes
-    model.fitted_hooks.check_width(model.fitted_schema)
-    options = dict(options)
-    keep = options.pop("keep", None)
-    options.pop("where", None)  # `_check_options` has warned that it is ignored.
-    table = Table(data, **options)
-    table.keep = keep
-    if "missing" in options:
-        fills_means = table.missing == "mean"
-        schema = with_fills(schema, model.trained_on) if fills_means else without_fills(schema)
+    table, schema = open_table(model, data, options)
     return table.queries(schema, model.absorbed_effects()), [*notes, *table.notes]
 
 
-def _frame_of_columns(columns: dict[Any, Any]) -> pd.DataFrame:
+def open_table(model: LinearRegression, data: Any, options: dict[str, Any]) -> tuple[Table, Schema]:
+    """Return the `Table` of a frame or a path, and the schema by which the model reads its rows."""
+    model.fitted_hooks.check_width(model.fitted_schema)
+    options = dict(options)
+    keep = options.pop("keep", None)
+    options.pop("where", None)  # `check_options` has warned that it is ignored.
+    table = Table(data, **options)
+    table.keep = keep
+    schema = model.input_schema()
+    if "missing" in options:
+        fills_means = table.missing == "mean"
+        schema = with_fills(schema, model.trained_on) if fills_means else without_fills(schema)
+    return table, schema
+
+
+def dict_as_frame(data: Any) -> Any:
+    """Return a dict of columns as a DataFrame, and any other data as it is."""
+    if not isinstance(data, dict):
+        return data
     try:
-        return pd.DataFrame({name: np.atleast_1d(cells) for name, cells in columns.items()})
+        return pd.DataFrame({name: np.atleast_1d(cells) for name, cells in data.items()})
     except ValueError:
         raise InputError(
             "In a dict to predict, every column must be a flat list of the same length."
         ) from None
 
 
-def _is_matched_by_position(data: Any, schema: Schema) -> bool:
+def is_matched_by_position(data: Any, schema: Schema) -> bool:
     """Return whether the columns of `data` are matched to the terms by position, not by name.
 
     That holds for an array. It also holds for a frame if the model was fitted on arrays, so that
@@ -333,7 +354,10 @@ def _is_matched_by_position(data: Any, schema: Schema) -> bool:
     )
 
 
-def _array_of_terms(model: LinearRegression, data: Any) -> Tensor:
+def array_of_terms(model: LinearRegression, data: Any, options: dict[str, Any]) -> Tensor:
+    """Return an array as the model's x, or refuse it if the model's columns are not its terms."""
+    if options:
+        raise InputError(f"{min(options)}= is for a table with named columns, not for an array.")
     schema = model.fitted_schema
     is_wide_array = schema.is_wide and schema.formula is None and not schema.labels
     names = [column.name for column in schema.columns]
@@ -355,5 +379,6 @@ def _array_of_terms(model: LinearRegression, data: Any) -> Tensor:
     return x
 
 
-def _indexed_like(data: Any, frame: pd.DataFrame) -> pd.DataFrame:
+def indexed_like(data: Any, frame: pd.DataFrame) -> pd.DataFrame:
+    """Return `frame` on the index of `data`, if that has one."""
     return frame.set_axis(data.index) if isinstance(data, pd.DataFrame | pd.Series) else frame

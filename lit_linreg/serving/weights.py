@@ -1,4 +1,7 @@
-"""`model.weight` and `model.bias`: a fitted model's coefficients in the data's units."""
+"""`model.weight` and `model.bias`: a fitted model's coefficients in the data's units.
+
+The same lookup of attributes tells a user of statsmodels what its names are called here.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +11,23 @@ from torch import Tensor, nn
 
 from lit_linreg.engine.solvers.problem import Fit
 from lit_linreg.engine.terms.schema import Schema
+
+_OF_RESULTS = (
+    *("params", "bse", "tvalues", "pvalues", "conf_int", "cov_params", "t_test", "f_test"),
+    *("nobs", "df_resid", "rsquared", "rsquared_adj", "llf", "aic", "bic", "plot_coefficients"),
+)
+# For each name that people ask of a fitted model in statsmodels, what gives the same here.
+_OUR_NAMES = {
+    **{name: f"model.results.{name}" for name in _OF_RESULTS},
+    "resid": "model.residuals(data)",
+    "fittedvalues": "model.predict(data)",
+    "get_prediction": 'model.predict(data, interval=0.95), with interval_for="mean" or "row"',
+    "get_margeff": "model.marginal_effects(data)",
+    "wald_test": "model.results.f_test",
+    "fvalue": "model.results.analytic.f_statistic",
+    "f_pvalue": "model.results.analytic.f_p",
+    "summary2": "model.summary()",
+}
 
 
 class FittedWeights(nn.Module):
@@ -30,6 +50,9 @@ class FittedWeights(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
+            if name in _OUR_NAMES:
+                message = f"The model has no attribute '{name}'. Use {_OUR_NAMES[name]}."
+                raise AttributeError(message) from None
             if name not in ("weight", "bias") or self._is_registering:
                 raise
         if getattr(self, "schema", None) is None:
