@@ -18,6 +18,7 @@ from lit_linreg.engine.config import Flags, absolute_if_path, is_npy
 from lit_linreg.engine.linalg.sparse_input import is_sparse_input
 from lit_linreg.engine.locations import is_path, locate
 from lit_linreg.engine.tables.readers.arrow import as_frame
+from lit_linreg.engine.tables.sample_weights import holds_weights
 from lit_linreg.errors import InputError, python_errors, python_notes, warn_of
 from lit_linreg.model import LinearRegression
 from lit_linreg.serving.keywords import check_table_types, unknown_option_error
@@ -215,7 +216,7 @@ def _target_or_formula(data: Any, target: Any, options: Keywords) -> Keywords:
 
 
 def _has_column(data: Any, name: str, options: Keywords) -> bool:
-    unwanted = ("formula", *GIVEN_TABLES)
+    unwanted = ("formula", "sample_weight", *GIVEN_TABLES)
     layout = {key: value for key, value in _taken_by(Table, options).items() if key not in unwanted}
     if isinstance(data, pd.DataFrame):
         data = data.head(1)  # One row shows the names, and is quick to convert.
@@ -231,6 +232,8 @@ def _table_flags(data: Any, options: Keywords) -> Flags:
             options[name] = str(locate(table))
         else:
             del options[name]
+    if holds_weights(options.get("sample_weight")):
+        del options["sample_weight"]
     absolute = {name: absolute_if_path(name, value) for name, value in options.items()}
     return {"data": "Table", **_flags("data", absolute)}
 

@@ -22,7 +22,7 @@ from lit_linreg.errors import InputError
 
 _DATA_NAME_OPTIONS = (*NAME_LIST_OPTIONS, "columns", "na_values")
 _NAME_FLAGS = ("--keep", *(f"--data.{name}" for name in _DATA_NAME_OPTIONS))
-_EXPRESSION_FLAGS = ("--data.formula", "--data.where")
+_EXPRESSION_FLAGS = ("--data.formula", "--data.where", "--data.sample_weight")
 # An empty value, plain names separated by commas, a .npy file, or the next flag.
 _NEEDS_NO_QUOTES = re.compile(r"|[^\W\d][\w,]*|.*\.npy|--[a-z].*", re.IGNORECASE)
 _TABLE_FILE = re.compile(

@@ -9,10 +9,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import pandas as pd
 import platformdirs
+from numpy.typing import ArrayLike
 
 from lit_linreg.data.base import Needs, RowData
 from lit_linreg.data.ranks import ranks_of
@@ -46,6 +47,7 @@ from lit_linreg.engine.tables.roles import (
     check_held_out_filter,
     check_table_options,
 )
+from lit_linreg.engine.tables.sample_weights import holds_weights, with_weights
 from lit_linreg.engine.tables.scan import scan_table
 from lit_linreg.engine.tables.split import Order, Split, SplitName
 from lit_linreg.engine.tables.split_by import partition_table
@@ -56,9 +58,11 @@ from lit_linreg.errors import InputError, Note
 
 if TYPE_CHECKING:
     Location = str | os.PathLike[str] | pd.DataFrame | ArrowFrame
+    Weights = str | ArrayLike
 else:
     # Given those classes, LightningCLI would open the file and expect the config of one of them.
     Location = str
+    Weights = str
 
 # `Table` recognises this very object, to tell its default from a 0.2 that the caller has written.
 DEFAULT_TEST_FRACTION = float("0.2")
@@ -78,8 +82,9 @@ class Table(RowData):
         drop: Columns to leave out.
         categorical: Columns to treat as categories, besides those that are recognised as such.
             A target that is named here is fitted as classes.
-        sample_weight: A column of precision weights. A row of weight zero is left out.
-        cluster: One or two columns of group ids, for clustered standard errors.
+        sample_weight: Precision weights: a column, an expression such as `1 / income`, or for a
+            frame, an array or a Series. A row of weight zero is left out.
+        cluster: One or two columns of group ids, or pairs as `a^b`, for clustered standard errors.
         missing: What to do if a numeric feature is missing: `drop` the row, fill in the training
             `mean`, or stop with an `error`.
         test_fraction: The fraction of the rows that is held out to score the fit.
@@ -107,7 +112,7 @@ class Table(RowData):
         split_by: The column of groups or times, for a split by `group` or `time`.
         folds: The number of folds for cross-validation within the training rows, or 0 for none.
         absorb: Columns to absorb as fixed effects, with one intercept for each level. There may be
-            millions of levels.
+            millions of levels. `a^b` has one for each pair of levels.
         test_path: Test rows that are already set aside, in any form that `path` takes. Nothing is
             learned from them. `test_fraction` is then 0.
         val_path: Validation rows that are already set aside. `val_fraction` is then 0.
@@ -120,7 +125,7 @@ class Table(RowData):
         features: Names = None,
         drop: Names = None,
         categorical: Names = None,
-        sample_weight: str | None = None,
+        sample_weight: Weights | None = None,
         cluster: Names = None,
         missing: Missing = "drop",
         test_fraction: float = DEFAULT_TEST_FRACTION,
@@ -160,6 +165,11 @@ class Table(RowData):
         cache_dir = cache_dir or platformdirs.user_cache_dir("lit-linreg")
         self._cache_dir = locations.local_only(cache_dir, "--data.cache_dir").expanduser()
         self._memory_bytes = memory_mb * 1e6
+        weight_name: Names = None
+        if holds_weights(sample_weight):
+            path, weight_name = with_weights(path, sample_weight)
+        else:
+            weight_name = cast("Names", sample_weight)
         self._location = TableLocation(path, target, self._cache_dir)
         self._given_locations = self._locate_given({"val": val_path, "test": test_path})
         check_given_options(self._location, self._given_locations, self.split)
@@ -167,7 +177,7 @@ class Table(RowData):
             names={
                 Role.TARGET: None if self._has_target_files else target,
                 Role.FEATURE: features,
-                Role.WEIGHT: sample_weight,
+                Role.WEIGHT: weight_name,
                 Role.CLUSTER: cluster,
                 Role.SPLIT_TIME if split == "time" else Role.SPLIT_GROUP: split_by,
                 Role.ABSORB: absorb,

@@ -9,7 +9,7 @@ import inspect
 import os
 import reprlib
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sized
 from typing import Any, SupportsFloat
 
 from lit_linreg.data.table import Table
@@ -32,7 +32,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "keep": _NAMES,
     "memory_mb": _NUMBER,
     "na_values": (Iterable | SupportsFloat | None, "a cell's value, or a list of values"),
-    "sample_weight": _NAMES,
+    "sample_weight": (Sized | int | None, "a column's name, an expression or an array"),
     "seed": _NUMBER,
     "separator": (str | None, 'one character, "tab" or "space"'),
     "skip_rows": (SupportsFloat | None, "a number of lines"),

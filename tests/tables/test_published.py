@@ -20,6 +20,7 @@ REPORTS = (
     "fold_per_period",
     "labelled_number",
     "spark_vector",
+    "effects_interacted",
 )
 
 

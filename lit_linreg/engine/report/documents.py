@@ -23,7 +23,7 @@ from lit_linreg.engine.report.coefficients import lists_weights
 from lit_linreg.engine.report.folder import COEFFICIENTS_CSV, COEFFICIENTS_PARQUET, RESULTS
 from lit_linreg.engine.stats.records import Scored, plain
 from lit_linreg.engine.terms.formula import fields_of
-from lit_linreg.engine.terms.schema import Column, Schema
+from lit_linreg.engine.terms.schema import Column, Schema, grouping_name
 
 if TYPE_CHECKING:
     from lit_linreg.engine.results import Results
@@ -116,6 +116,8 @@ def _model_document(results: Results, schema: Schema) -> dict[str, Any]:
         document["classes"] = {"name": schema.classes.name, "values": schema.classes.values}
     if schema.absorbed:  # The effects themselves are in effects.csv.
         document["absorbed"] = schema.absorbed
+    if schema.pairs:
+        document["pairs"] = {grouping_name(pair): pair for pair in schema.pairs}
     return document
 
 
@@ -133,7 +135,7 @@ def _model_format(schema: Schema) -> int:
     """Return the lowest format whose recipe would predict correctly."""
     if schema.formula is not None and schema.is_wide and schema.formula.crosses:
         return WIDE_MODEL_FORMAT
-    if schema.formula is not None and schema.formula.needs_format_3:
+    if schema.pairs or (schema.formula is not None and schema.formula.needs_format_3):
         return 3
     has_na_values = any(notation.na_values for notation in schema.notations.values())
     return 2 if has_na_values or schema.formula is not None or schema.absorbed else 1

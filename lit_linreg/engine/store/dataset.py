@@ -33,7 +33,7 @@ from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.split import Split, SplitName
 from lit_linreg.engine.terms.absent_levels import AbsentLevels, find_absent_levels
 from lit_linreg.engine.terms.fixed_effects import Effects
-from lit_linreg.engine.terms.ids import Ids
+from lit_linreg.engine.terms.ids import GroupIds
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError, Note
 
@@ -50,7 +50,7 @@ class Absorbed:
     """
 
     absorption: Absorption
-    ids: list[Ids]
+    ids: list[GroupIds]
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from lit_linreg.engine.tables.encode import EncodedRows, encode_spans
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition, SplitName
-from lit_linreg.engine.terms.ids import Ids
+from lit_linreg.engine.terms.ids import GroupIds
 from lit_linreg.engine.terms.schema import Schema
 
 # The arrays of `EncodedRows` by name, which is how the shuffle and the cache treat them all alike.
@@ -57,7 +57,7 @@ class Storage(ABC):
     schema: Schema
     provenance: Provenance
     partition: Partition
-    absorbed_ids: Sequence[Ids] = ()
+    absorbed_ids: Sequence[GroupIds] = ()
 
     @property
     def sparse_entries(self) -> float | None:

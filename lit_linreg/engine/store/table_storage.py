@@ -25,7 +25,7 @@ from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition, Split, restore_partition
-from lit_linreg.engine.terms.ids import Ids
+from lit_linreg.engine.terms.ids import GroupIds, unpack_ids
 from lit_linreg.engine.terms.schema import MAX_TERMS, Schema
 
 FLOAT_BYTES = 8
@@ -185,7 +185,7 @@ class StoragePolicy:
             schema=schema,
             provenance=provenance,
             partition=partition,
-            absorbed_ids=[Ids.unpack(packed) for packed in packed_ids],
+            absorbed_ids=[unpack_ids(packed) for packed in packed_ids],
             arrays=stored_rows(arrays, schema),
         )
 
@@ -204,7 +204,7 @@ def _fill_store(
 def _build_in_cache(
     cache: Cache,
     fill_rows: Callable[[Allocate], NamedArrays],
-    absorbed_ids: list[Ids],
+    absorbed_ids: list[GroupIds],
     partition: Partition,
     schema: Schema,
     provenance: Provenance,

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from lit_linreg.engine.array_types import Indices
 from lit_linreg.engine.tables.chunk_expressions import ChunkCells, factor_codes
-from lit_linreg.engine.tables.groups import Groups
+from lit_linreg.engine.tables.groups import Groups, PairGroups
 from lit_linreg.engine.terms.decisions import Evaluator
 from lit_linreg.engine.terms.formula import Factor, Formula, Levels
 
@@ -32,7 +32,7 @@ class MarginSearch:
     """
 
     def __init__(
-        self, formula: Formula, named: Collection[str], absorbed: Sequence[Groups]
+        self, formula: Formula, named: Collection[str], absorbed: Sequence[Groups | PairGroups]
     ) -> None:
         self._absorbed = absorbed
         self._margins: list[Margin] = []

@@ -4,20 +4,24 @@ For a new fit the user's options decide. For a fitted model its schema decides.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
+from itertools import chain
 
 from lit_linreg.engine.tables.infer_types import is_readable
 from lit_linreg.engine.tables.readers.header import Header, Names, name_key
 from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Role
 from lit_linreg.engine.terms.language.compile_formula import parse_formula, parse_where
-from lit_linreg.engine.terms.language.formula_parser import Node
-from lit_linreg.engine.terms.schema import ColumnKind, Schema, check_size
+from lit_linreg.engine.terms.language.formula_parser import Node, Text, parse
+from lit_linreg.engine.terms.schema import ColumnKind, Grouping, Schema, check_size, grouping_name
 from lit_linreg.engine.terms.tensor_expressions import COMPARISONS
 from lit_linreg.errors import InputError, counted, listing
 
 ColumnsByRole = dict[Role, list[str]]
+
+# Text with one of these signs is meant as an expression, unless a column has that name.
+_EXPRESSION_SIGNS = re.compile(r"[-+*/^(<>=`]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,10 +30,12 @@ class Assignment:
 
     Attributes:
         columns: The names of the columns of every role. A column can have several roles.
+        groupings: For the roles `CLUSTER` and `ABSORB`, how their columns are combined into groups.
         labels: The columns to read as labels, whatever their cells look like.
         where: The syntax tree of the filter, if there is one.
         is_new_filter: Whether the filter's labels have yet to be checked for misspellings. Those
             of a fitted model's own filter were checked by its fit.
+        weight: The syntax tree of the sample weights, if they are an expression.
         formula: The syntax tree of a new fit's formula, if there is one.
         named_features: The features of a new fit that the user has named one by one.
         dot_features: The features that the `.` in a new fit's formula stands for.
@@ -38,9 +44,11 @@ class Assignment:
     """
 
     columns: ColumnsByRole
+    groupings: Mapping[Role, Sequence[Grouping]]
     labels: Sequence[str]
     where: Node | None
     is_new_filter: bool = True
+    weight: Node | None = None
     formula: Node | None = None
     named_features: Sequence[str] = ()
     dot_features: Sequence[str] = ()
@@ -66,20 +74,27 @@ def roles_for_fit(source: Source, spec: ColumnSpec, allows_wide: bool) -> Assign
 
     Names are returned as the file spells them. Unless the user lists the features or gives a
     formula, they are the columns that are not dropped and have no other role. A column that the
-    filter or a split by time reads stays a feature.
+    filter, an expression of weights or a split by time reads stays a feature.
     """
     header = source.header
     labels = _find_columns(header, spec.categorical, "--data.categorical")
     columns: ColumnsByRole = {role: [] for role in Role}
-    for role in Role:
-        if role not in (Role.TARGET, Role.FEATURE):  # These two may come from a formula.
-            columns[role] = _find_columns(header, spec.names.get(role), role.flag)
-    _refuse_too_many_columns(columns)
+    weight = _weight_expression(source, spec.names[Role.WEIGHT])
+    if weight is None:
+        columns[Role.WEIGHT] = _find_columns(header, spec.names[Role.WEIGHT], Role.WEIGHT.flag)
+    for role in (Role.SPLIT_GROUP, Role.SPLIT_TIME):
+        columns[role] = _find_columns(header, spec.names.get(role), role.flag)
+    formula = None
+    if spec.formula is not None:
+        formula = _with_file_spelling(parse_formula(spec.formula), source)
+    groupings = _find_groupings(header, spec, formula)
+    for role, each in groupings.items():
+        columns[role] = _unique(chain(*each))
+    _refuse_too_many_columns({**columns, **groupings})
     dropped = _dropped_columns(header, spec.drop)
 
-    formula = None
     dot_features = []
-    if spec.formula is None:
+    if formula is None:
         for role in (Role.TARGET, Role.FEATURE):
             columns[role] = _find_columns(header, spec.names[role], role.flag)
         _refuse_clashes(columns, has_formula=False)
@@ -87,8 +102,8 @@ def roles_for_fit(source: Source, spec: ColumnSpec, allows_wide: bool) -> Assign
         candidates = named or _remaining_columns(source, columns, labels)
         features = [name for name in candidates if name not in dropped]
     else:
-        formula = _with_file_spelling(parse_formula(spec.formula), source)
-        columns |= _formula_columns(formula, also_absorbed=columns[Role.ABSORB])
+        columns[Role.TARGET] = formula.parts[0].names()
+        columns[Role.FEATURE] = formula.parts[1].names()
         _refuse_clashes(columns, has_formula=True)
         _refuse_dropped_names(formula, dropped)
         named = columns[Role.FEATURE]
@@ -99,7 +114,7 @@ def roles_for_fit(source: Source, spec: ColumnSpec, allows_wide: bool) -> Assign
 
     for name in features:
         header.position(name, "which other files of the table have")
-    if formula is None or features:  # A formula with no features is refused by its own message.
+    if formula is None or features:  # The formula y ~ 1 has none.
         check_size(dict.fromkeys(features, 1), allows_wide)
     columns[Role.FEATURE] = features
 
@@ -107,10 +122,14 @@ def roles_for_fit(source: Source, spec: ColumnSpec, allows_wide: bool) -> Assign
     if spec.where:
         where = _with_file_spelling(parse_where(spec.where), source)
         columns[Role.FILTER] = where.names()
+    if weight is not None:
+        columns[Role.WEIGHT_INPUT] = weight.names()
     return Assignment(
         columns=columns,
+        groupings=groupings,
         labels=labels,
         where=where,
+        weight=weight,
         formula=formula,
         named_features=named,
         dot_features=dot_features,
@@ -139,11 +158,11 @@ def roles_for_model(
 
     columns: ColumnsByRole = {role: [] for role in Role}
     columns[Role.FEATURE] = [column.name for column in schema.columns]
-    columns[Role.ABSORB] = list(schema.absorbed)
+    columns[Role.ABSORB] = schema.absorbed_columns
     if scored:
         columns[Role.TARGET] = schema.target_columns
     _require_model_columns(header, columns)
-    if schema.sample_weight is not None and header.matches(schema.sample_weight):
+    if schema.sample_weight and not schema.computes_weight and header.matches(schema.sample_weight):
         columns[Role.WEIGHT] = [schema.sample_weight]
 
     trained = {column.name: column.kind for column in (*schema.other_columns, *schema.columns)}
@@ -152,11 +171,18 @@ def roles_for_model(
         kinds |= {name: trained.get(name, "number") for name in columns[role]}
     known_names = [*trained, *kinds]
 
+    weight = None
+    if schema.sample_weight and schema.computes_weight:
+        tree = _parse_weight(schema.sample_weight)
+        if all(map(header.matches, tree.names())):
+            weight = _with_model_spelling(_with_file_spelling(tree, source), header, known_names)
+            columns[Role.WEIGHT_INPUT] = weight.names()
+
     where = None
     where_text = schema.where if spec.where is None else spec.where
     if scored and where_text:
         where = _with_file_spelling(parse_where(where_text), source)
-        where = _with_model_spelling(where, header, [*known_names, *schema.absorbed])
+        where = _with_model_spelling(where, header, [*known_names, *schema.absorbed_columns])
         columns[Role.FILTER] = where.names()
     for role in (Role.SPLIT_GROUP, Role.SPLIT_TIME):
         if held_out and spec.given(role):
@@ -166,9 +192,11 @@ def roles_for_model(
 
     return Assignment(
         columns=columns,
+        groupings={Role.CLUSTER: [], Role.ABSORB: schema.absorbed_groupings},
         labels=[name for name, kind in kinds.items() if kind == "label"],
         where=where,
         is_new_filter=spec.where not in (None, schema.where),
+        weight=weight,
         known_kinds=kinds,
         keep=kept,
     )
@@ -204,6 +232,58 @@ def _find_columns(header: Header, names: Names, flag: str) -> list[str]:
     return _unique(header.spelling(name, flag) for name in header.expand(names))
 
 
+def _weight_expression(source: Source, option: Names) -> Node | None:
+    """Return the syntax tree of `--data.sample_weight`, or None if it is meant as a column."""
+    if not isinstance(option, str) or not _EXPRESSION_SIGNS.search(option):
+        return None
+    if all(map(source.header.matches, source.header.expand(option))):
+        return None
+    tree = _parse_weight(option)
+    if not tree.names():
+        raise tree.mistake("this reads no column, so every row would have the same weight.")
+    return _with_file_spelling(tree, source)
+
+
+def _parse_weight(typed: str) -> Node:
+    return parse(Text(typed, Role.WEIGHT.flag))
+
+
+def _find_groupings(
+    header: Header, spec: ColumnSpec, formula: Node | None
+) -> dict[Role, list[Grouping]]:
+    """Return the groupings to cluster by and to absorb. Those after a formula's | come first."""
+    found: dict[Role, list[Grouping]] = {Role.CLUSTER: [], Role.ABSORB: []}
+    if formula is not None:
+        found[Role.ABSORB] = [tuple(effect.names()) for effect in formula.parts[2:]]
+    for role, groupings in found.items():
+        names = header.expand(spec.names[role])
+        groupings += [_find_grouping(header, name, role.flag) for name in names]
+
+    # Since b^a has the same groups as a^b, both go by the first of them.
+    first: dict[frozenset[str], Grouping] = {}
+    for grouping in [*found[Role.ABSORB], *found[Role.CLUSTER]]:
+        first.setdefault(frozenset(grouping), grouping)
+    columns = set(chain(*first))
+    for grouping in first.values():
+        if len(grouping) > 1 and grouping_name(grouping) in columns:
+            raise InputError(
+                f"{grouping_name(grouping)} names both a column and a pair of columns among the "
+                "effects and the clusters. Rename the column."
+            )
+    return {
+        role: list(dict.fromkeys(first[frozenset(each)] for each in groupings))
+        for role, groupings in found.items()
+    }
+
+
+def _find_grouping(header: Header, name: str, flag: str) -> Grouping:
+    """Return the column with this name if there is one, or else the columns of `a^b` or `a:b`."""
+    parts = [part.strip() for part in re.split(r"[\^:]", name)]
+    if header.matches(name) or not all(parts):
+        parts = [name]
+    return tuple(_unique(header.spelling(part, flag) for part in parts))
+
+
 def _dropped_columns(header: Header, drop: Names) -> set[str]:
     """Return the columns of `--data.drop`. Unlike other options, it may name a repeated header."""
     return {
@@ -224,18 +304,7 @@ def _remaining_columns(source: Source, columns: ColumnsByRole, labels: list[str]
     return [name for name in [*source.default_columns(), *requested] if name not in taken]
 
 
-def _formula_columns(formula: Node, also_absorbed: list[str]) -> ColumnsByRole:
-    """Return the columns in each part of `targets ~ features | absorbed`."""
-    left, right, *after_bar = formula.parts
-    absorbed = [node.value for node in after_bar]
-    return {
-        Role.TARGET: left.names(),
-        Role.FEATURE: right.names(),
-        Role.ABSORB: _unique([*absorbed, *also_absorbed]),
-    }
-
-
-def _refuse_too_many_columns(columns: ColumnsByRole) -> None:
+def _refuse_too_many_columns(columns: Mapping[Role, Sized]) -> None:
     single = [role for role in Role if role.rules.max_columns == 1]
     if any(len(columns[role]) > 1 for role in single):
         flags = _unique(role.flag for role in single)

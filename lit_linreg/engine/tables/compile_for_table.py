@@ -18,8 +18,13 @@ from lit_linreg.engine.tables.cells.text import value_type
 from lit_linreg.engine.tables.chunk_expressions import Filter
 from lit_linreg.engine.tables.learn_factors import level_hint
 from lit_linreg.engine.tables.readers.source import Source
+from lit_linreg.engine.tables.sample_weights import SampleWeight
 from lit_linreg.engine.terms.formula import MISSING_LEVEL, Formula
-from lit_linreg.engine.terms.language.compile_expression import Holds, compile_condition
+from lit_linreg.engine.terms.language.compile_expression import (
+    Holds,
+    compile_condition,
+    compile_number,
+)
 from lit_linreg.engine.terms.language.formula_parser import Node
 from lit_linreg.engine.terms.language.uses import Use, uses_in
 from lit_linreg.engine.terms.schema import MAX_TERMS, ColumnKind, Schema
@@ -49,7 +54,7 @@ def kind_for_uses(source: Source, column: str, uses: Collection[Use]) -> ColumnK
 
 @dataclass(frozen=True)
 class TableCompiler:
-    """Compiles a filter, and finds the levels that it or a formula's targets compare with.
+    """Compiles a filter or weights, and finds the levels that they or the targets compare with.
 
     Attributes:
         source: The table.
@@ -68,21 +73,27 @@ class TableCompiler:
 
         `id_columns` are the columns whose groups are told apart by their spelling.
         """
-        if not is_new:
-            id_columns = self._stored_levels().keys()
-        parsers = []
-        for name, uses in uses_in(tree).items():
-            # The filter has parsers of its own, so that it cannot change how a column is fitted.
-            parser = self.parsers[name]
-            kind = kind_for_uses(self.source, name, uses) or parser.kind
-            parsers.append(replace(parser, kind=kind, is_exact=parser.is_exact or is_new))
-        holds = {each.name: self._holds(each, is_id=each.name in id_columns) for each in parsers}
+        parsers, holds = self._columns_in(tree, id_columns, is_new=is_new)
         condition = compile_condition(tree, holds)
         return Filter(
             text=tree.text.typed,
             condition=condition,
             parsers=parsers,
             levels=self.compared_levels([condition], "--data.where", is_new=is_new),
+        )
+
+    def sample_weight(self, tree: Node, id_columns: Collection[str]) -> SampleWeight:
+        """Compile the expression of `--data.sample_weight`. `id_columns` are as for `filter`."""
+        is_new = self.trained is None
+        parsers, holds = self._columns_in(tree, id_columns, is_new=is_new)
+        value = compile_number(tree, holds)
+        if value.holds == "date":
+            raise tree.mistake("this is a date, and a weight has to be a number.")
+        return SampleWeight(
+            name=tree.text.typed,
+            parsers=parsers,
+            expression=value.expression,
+            levels=self.compared_levels([value.expression], tree.text.flag, is_new=is_new),
         )
 
     def compared_levels(
@@ -131,6 +142,23 @@ class TableCompiler:
                 for each in self.trained.labels
             }
         return self.compared_levels(formula.expressions, "--data.formula", is_new=True)
+
+    def _columns_in(
+        self, tree: Node, id_columns: Collection[str], *, is_new: bool
+    ) -> tuple[list[ColumnParser], dict[str, Holds]]:
+        """Return the parser and the type of each column that a filter or the weights read.
+
+        The parsers are copies, so that such an expression cannot change how a column is fitted.
+        """
+        if not is_new:
+            id_columns = self._stored_levels().keys()
+        parsers = []
+        for name, uses in uses_in(tree).items():
+            parser = self.parsers[name]
+            kind = kind_for_uses(self.source, name, uses) or parser.kind
+            parsers.append(replace(parser, kind=kind, is_exact=parser.is_exact or is_new))
+        holds = {each.name: self._holds(each, is_id=each.name in id_columns) for each in parsers}
+        return parsers, holds
 
     def _stored_levels(self) -> dict[str, tuple[str, ...]]:
         """Return the `compared_levels` of the model's fit, by column."""

@@ -11,6 +11,7 @@ from lit_linreg.engine.array_types import Floats, Indices
 from lit_linreg.engine.tables.cells.suspects import id_notes
 from lit_linreg.engine.tables.given_splits import pooled_notes
 from lit_linreg.engine.tables.provenance import Provenance
+from lit_linreg.engine.tables.roles import Role
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition
 from lit_linreg.engine.terms.formula import MISSING_WORDS
@@ -38,7 +39,7 @@ def describe_table(
         rows=table.used,
         dropped=table.dropped + table.counts.zero_weight,
         excluded=table.counts.excluded,
-        clusters=[len(table.groups[parser.name].ids) for parser in plan.clusters],
+        clusters=[len(table.groups[name].ids) for name in plan.clusters],
         checksum=table.checksum,
         notes=[
             *plan.notes,
@@ -68,11 +69,10 @@ def leakage_notes(table: ScannedTable, partition: Partition) -> list[Note]:
     notes = pooled_notes(files)
     # An absorbed group has to be on both sides, so that it can be scored with its own effect.
     if plan.clusters and plan.clusters[0] not in plan.absorbed:
-        name = plan.clusters[0].name
-        clusters = table.groups[name]
+        clusters = table.groups[plan.clusters[0]]
         pieces = (
             (row, clusters.encode(chunk, positions))
-            for chunk, positions, row in table.read([name], "Splitting")
+            for chunk, positions, row in table.read(plan.groupings[Role.CLUSTER][0], "Splitting")
         )
         notes += cluster_notes(partition, len(clusters.ids), pieces)
     return notes + _backwards_notes(table, partition)
@@ -121,7 +121,7 @@ def _row_notes(table: ScannedTable) -> list[Note]:
     required = plan.required
     if table.dropped:
         rows = f"{counted(table.dropped, 'row')} with missing values"
-        columns = table.list_missing(required)
+        columns = table.list_dropping_columns()
         if plan.targets:
             notes.append(Note("rows_dropped", f"Dropped {rows}: {columns}."))
         else:
@@ -130,6 +130,12 @@ def _row_notes(table: ScannedTable) -> list[Note]:
     filled = table.list_missing(each for each in plan.needed_numbers if each not in required)
     if filled:
         notes.append(Note("values_filled", f"Filled with the training mean: {filled}."))
+    if plan.weight is not None and counts.no_weight and not plan.targets:
+        message = (
+            f"The weight {plan.weight.name} is missing, negative or infinite in "
+            f"{counted(counts.no_weight, 'row')}, for which there can be no prediction interval."
+        )
+        notes.append(Note("no_weights", message))
     if counts.zero_weight:
         message = f"Left out {counted(counts.zero_weight, 'row')} of weight 0."
         notes.append(Note("zero_weights", message))
@@ -138,7 +144,7 @@ def _row_notes(table: ScannedTable) -> list[Note]:
 
 def _suspicious_value_notes(table: ScannedTable) -> list[Note]:
     """Return notes on cells and columns that may not mean what they are taken to mean."""
-    group_notes = [note for groups in table.groups.values() for note in groups.notes]
+    group_notes = [note for groups in table.id_columns.values() for note in groups.notes]
     id_like = [name for name, column in table.columns.items() if column.looks_like_id]
     return [
         *group_notes,
@@ -167,11 +173,11 @@ def _absorbed_number_notes(table: ScannedTable) -> list[Note]:
             if len(crossed) > 1:
                 in_terms -= crossed
     notes = []
-    for parser in plan.absorbed:
-        groups = table.groups[parser.name]
+    for parser in plan.parsers[Role.ABSORB]:
+        groups = table.id_columns[parser.name]
         if fractions := groups.fractions:
             doubt = f"it holds fractions, such as {fractions[0]}"
-        elif parser.name in in_terms:
+        elif parser.name in in_terms and parser.name in plan.absorbed:
             doubt = "it is also a term, which those effects leave nothing to explain"
         else:
             continue

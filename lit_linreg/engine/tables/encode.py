@@ -29,6 +29,7 @@ from lit_linreg.engine.tables.scan import ScannedTable, UsedRows
 from lit_linreg.engine.tables.split import Partition, PositionalPartition, Split
 from lit_linreg.engine.tables.wide_vectors import with_vectors
 from lit_linreg.engine.terms.decisions import Evaluator
+from lit_linreg.engine.terms.formula import UNSEEN
 from lit_linreg.engine.terms.schema import MAX_TERMS, Schema
 
 Array = TypeVar("Array", NDArray[Any], Tensor)
@@ -261,21 +262,30 @@ class _ChunkEncoder:
         codes = self._codes(chunk, positions)
         weight = None
         if plan.weight is not None:
-            weight = plan.weight.values(chunk)[positions]
+            weight = plan.weight.usable_values(chunk)[positions]
 
         group_codes = {
-            name: groups.encode(chunk, positions) for name, groups in self._table.groups.items()
+            name: self._group_codes(name, chunk, positions)
+            for name in {*plan.absorbed, *plan.clusters}
         }
         levels = None
         if plan.absorbed:
-            levels = np.column_stack([group_codes[parser.name] for parser in plan.absorbed])
+            levels = np.column_stack([group_codes[name] for name in plan.absorbed])
         cluster = None
         if plan.clusters:
-            ways = [group_codes[parser.name] for parser in plan.clusters]
+            ways = [group_codes[name] for name in plan.clusters]
             cluster = ways[0] if len(ways) == 1 else np.column_stack(ways)
         return EncodedRows(
             numbers=numbers, y=y, codes=codes, weight=weight, levels=levels, cluster=cluster
         )
+
+    def _group_codes(self, name: str, chunk: Chunk, positions: Indices) -> NDArray[np.int32]:
+        """Return each row's group. A row to predict that has none gets the code after the last."""
+        groups = self._table.groups[name]
+        codes = groups.encode(chunk, positions)
+        if not self._plan.targets:
+            codes[codes == UNSEEN] = len(groups.ids)
+        return codes
 
     def _codes(self, chunk: Chunk, positions: Indices) -> NDArray[np.int32]:
         """Return the `codes` of `EncodedRows`, shaped (rows, codes)."""

@@ -3,11 +3,14 @@
 Such a column may have millions of different ids, far more than a feature has labels. So ids that
 are whole numbers stay in integer arrays, and only ids that are text are ever handled one at a time
 in Python. Which spellings are one id is decided as for any labels, by `cells/labels.py`.
+
+The groups of `a^b` are built from the groups of `a` and of `b`, so each of those columns is read as
+it would be alone.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -18,7 +21,7 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
-from lit_linreg.engine.array_types import Indices, Integers
+from lit_linreg.engine.array_types import Indices, Integers, Mask
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.cells.labels import (
     Labels,
@@ -33,7 +36,7 @@ from lit_linreg.engine.tables.readers.chunk import Chunk
 from lit_linreg.engine.tables.roles import Role
 from lit_linreg.engine.terms.fixed_effects import Effects, Offsets
 from lit_linreg.engine.terms.formula import UNSEEN, level_name
-from lit_linreg.engine.terms.ids import Ids, Texts
+from lit_linreg.engine.terms.ids import GroupIds, Ids, Pairs, Texts, pair_keys
 from lit_linreg.engine.terms.language.formula_parser import quoted_name
 from lit_linreg.errors import InputError, Note, listing
 
@@ -58,6 +61,7 @@ class Groups:
         spellings: The ids as the cells spell them. They are more than `ids` if one has several.
         code_of_spelling: The group of each of the `spellings`, or None if they are just `ids`.
         digest: A checksum of the rows' ids, in the order of the rows.
+        missing: The ids that stand for a missing value, such as the empty one.
         notes: What to tell the user about ids that look missing or look alike.
     """
 
@@ -66,6 +70,7 @@ class Groups:
     spellings: Ids
     code_of_spelling: NDArray[np.int32] | None
     digest: str
+    missing: list[str]
     notes: list[Note]
 
     def encode(self, chunk: Chunk, positions: Indices) -> NDArray[np.int32]:
@@ -73,7 +78,7 @@ class Groups:
         cells = _IdCells.parse(self.parser, chunk.columns[self.parser.name], positions)
         codes = self.spellings.find(cells.numbers, cells.texts)
         if self.code_of_spelling is not None:
-            codes = self.code_of_spelling[codes]
+            codes = np.where(codes == UNSEEN, UNSEEN, self.code_of_spelling[codes])
         return cells.by_row(codes)
 
     @property
@@ -91,6 +96,39 @@ class Groups:
             elif not all(says_missing([text])):
                 return []
         return fractions
+
+
+@dataclass(frozen=True)
+class PairGroups:
+    """The groups of `a^b`: the pairs of ids that occur. For `a^b^c`, `first` has those of `a^b`."""
+
+    first: "Groups | PairGroups"
+    second: Groups
+    ids: Pairs
+
+    @classmethod
+    def read(
+        cls, first: "Groups | PairGroups", second: Groups, rows: Iterable[tuple[Chunk, Indices]]
+    ) -> Self:
+        """Collect the pairs in one pass over `rows`, from which both members' groups were read."""
+        keys = (
+            pair_keys(first.encode(*each), second.encode(*each), len(second.ids)) for each in rows
+        )
+        distinct = Ids.of((numbers, np.empty(0, object)) for numbers in keys)
+        return cls(first, second, Pairs(first=first.ids, second=second.ids, keys=distinct))
+
+    def encode(self, chunk: Chunk, positions: Indices) -> NDArray[np.int32]:
+        """Return the group code of the rows at these positions in the chunk."""
+        return self.ids.find(
+            first=self.first.encode(chunk, positions), second=self.second.encode(chunk, positions)
+        )
+
+
+def lacks_id(parser: ColumnParser, missing: Collection[str], chunk: Chunk) -> Mask:
+    """Return which of a chunk's rows have one of a column's `missing` ids, shaped (rows,)."""
+    cells = _IdCells.parse(parser, chunk.columns[parser.name], np.arange(chunk.size))
+    is_missing = np.array([text in missing for text in cells.texts], bool)
+    return cells.by_row(np.append(np.zeros(len(cells.numbers), bool), is_missing))
 
 
 def read_groups(parser: ColumnParser, rows: Iterable[tuple[Chunk, Indices]], role: Role) -> Groups:
@@ -135,12 +173,13 @@ def read_groups(parser: ColumnParser, rows: Iterable[tuple[Chunk, Indices]], rol
         spellings=spellings,
         code_of_spelling=code_of_spelling,
         digest=digest.hexdigest(),
+        missing=_truly_missing(ids, missing_ids),
         notes=notes,
     )
 
 
 def match_effects(
-    effects: Effects, table_ids: Sequence[Ids], day_first: bool | None, device: torch.device
+    effects: Effects, table_ids: Sequence[GroupIds], day_first: bool | None, device: torch.device
 ) -> Offsets:
     """Return a model's effects for a table that has these ids in each absorbed column.
 
@@ -245,8 +284,16 @@ def _merge_spellings(spellings: Ids, spelling: Spelling) -> tuple[Ids, NDArray[n
     return ids, ids.find(spellings.numbers, levels)
 
 
-def _model_codes(known: Ids, wanted: Ids, day_first: bool | None) -> NDArray[np.int32]:
+def _model_codes(known: GroupIds, wanted: GroupIds, day_first: bool | None) -> NDArray[np.int32]:
     """Return the code among the `known` ids of each of the `wanted` ids, or `UNSEEN`."""
+    if isinstance(known, Pairs):
+        assert isinstance(wanted, Pairs)
+        first, second = wanted.members()
+        return known.find(
+            first=_model_codes(known.first, wanted.first, day_first)[first],
+            second=_model_codes(known.second, wanted.second, day_first)[second],
+        )
+    assert isinstance(wanted, Ids)
     codes = known.find(wanted.numbers, wanted.texts)
     is_unseen = codes == UNSEEN
     if not is_unseen.any() or not (len(known.texts) or len(wanted.texts)):
@@ -258,13 +305,24 @@ def _model_codes(known: Ids, wanted: Ids, day_first: bool | None) -> NDArray[np.
     return LevelCodes(known.names().to_pylist(), labels, day_first).find(labels)
 
 
+def _truly_missing(ids: Ids, suspects: Collection[str]) -> list[str]:
+    """Return those of the ids that seem to mean "missing" which are not the names of groups.
+
+    `NA` and `None` are taken for names unless most of the other ids contain digits.
+    """
+    if not suspects:
+        return []
+    with_digits = len(ids.numbers) + sum(any(map(str.isdigit, text)) for text in ids.texts)
+    mostly_digits = 2 * with_digits > len(ids) - len(suspects)
+    return [text for text in suspects if mostly_digits or text.lower() not in _MISSING_OR_NAME]
+
+
 def _check_missing_ids(
     column: str, ids: Ids, missing_ids: dict[str, InputError], role: Role
 ) -> list[Note]:
     """Refuse the ids that seem to mean "missing", or return a note on how they are taken.
 
-    An absorbed column keeps each of them as a level. Other roles refuse them, except that `NA` and
-    `None` are accepted as names unless most of the other ids contain digits.
+    An absorbed column keeps each of them as a level. Other roles refuse the `_truly_missing` ones.
     """
     if not missing_ids:
         return []
@@ -278,11 +336,8 @@ def _check_missing_ids(
             f'"{condition}".'
         )
         return [Note("level_named_missing", message)]
-    with_digits = len(ids.numbers) + sum(any(map(str.isdigit, text)) for text in ids.texts)
-    mostly_digits = 2 * with_digits > len(ids) - len(missing_ids)
-    for text, error in missing_ids.items():
-        if text.lower() not in _MISSING_OR_NAME or mostly_digits:
-            raise error
+    if missing := _truly_missing(ids, missing_ids):
+        raise missing_ids[missing[0]]
     message = f"In {column}, {listing(missing_ids)} is taken for a group's name."
     return [Note("cluster_named_missing", message)]
 

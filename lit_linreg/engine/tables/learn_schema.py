@@ -125,7 +125,7 @@ def _sum_training_rows(
     summed = [each for each in parsers if each.kind == "label" or plan.missing == "mean"]
     if not summed:
         return sums
-    names = [parser.name for parser in [*summed, *plan.parsers[Role.WEIGHT]]]
+    names = list(dict.fromkeys(parser.name for parser in [*summed, *plan.weight_parsers]))
     for chunk, positions, row in table.read(names, "Finding levels and means", ranks):
         train = positions[partition.members(row)["train"]]
         weight = np.zeros(chunk.size)
@@ -175,9 +175,13 @@ def _make_schema(table: ScannedTable, columns: list[Column]) -> Schema:
         columns=tuple(columns),
         targets=tuple(target_names),
         sample_weight=None if plan.weight is None else plan.weight.name,
-        cluster=",".join(parser.name for parser in plan.clusters) or None,
-        notations={each.name: each.notation for each in [*plan.absorbed, *plan.value_parsers]},
-        absorbed=tuple(parser.name for parser in plan.absorbed),
+        cluster=",".join(plan.clusters) or None,
+        notations={
+            each.name: each.notation for each in [*plan.parsers[Role.ABSORB], *plan.value_parsers]
+        },
+        absorbed=tuple(plan.absorbed),
+        pairs=tuple(plan.absorbed_pairs),
+        computes_weight=plan.weight is not None and plan.weight.is_computed,
         formula=plan.formula,
         where=None if plan.where is None else plan.where.text,
         other_columns=tuple(_other_columns(table)),
@@ -188,12 +192,12 @@ def _make_schema(table: ScannedTable, columns: list[Column]) -> Schema:
 def _other_columns(table: ScannedTable) -> Iterator[Column]:
     """Yield the schema's `other_columns`. A later entry for a column overrides an earlier one."""
     plan = table.plan
-    for parser in plan.absorbed:
-        if table.groups[parser.name].are_dates:
+    for parser in plan.parsers[Role.ABSORB]:
+        if table.id_columns[parser.name].are_dates:
             yield Column(parser.name, "date")
-    compared = [plan.target_levels, {} if plan.where is None else plan.where.levels]
+    compared = [plan.target_levels, *(each.levels for each in (plan.where, plan.weight) if each)]
     computed_targets = plan.targets if plan.formula is not None or plan.has_classes else []
-    for parser in [*computed_targets, *plan.parsers[Role.FILTER]]:
+    for parser in [*computed_targets, *plan.parsers[Role.FILTER], *plan.parsers[Role.WEIGHT_INPUT]]:
         levels = {
             level for each in compared if parser.name in each for level in each[parser.name].levels
         }
@@ -323,7 +327,7 @@ class _FormulaPasses:
 
     def _margins(self, partition: Partition, named: set[str]) -> tuple[Margin, ...]:
         """Return the formula's `absorbed_margins`, which takes a pass if there may be any."""
-        groups = [self._table.groups[parser.name] for parser in self._table.plan.absorbed]
+        groups = [self._table.groups[name] for name in self._table.plan.absorbed]
         search = MarginSearch(self._formula, named, groups)
         if search.is_needed:
             for cells, evaluator, row in self._read(self._table.plan.names, "Learning the formula"):
@@ -368,7 +372,9 @@ class _FormulaPasses:
 
     def _weights(self, cells: ChunkCells) -> Floats:
         weight = self._table.plan.weight
-        return np.ones(cells.size) if weight is None else cells.values(weight.name)
+        return (
+            np.ones(cells.size) if weight is None else weight.values(cells.chunk)[cells.positions]
+        )
 
     def _evaluate_factors(self, cells: ChunkCells, evaluator: Evaluator) -> dict[str, NDArray[Any]]:
         """Check the targets, and return the checked values of each factor that is not a label.

@@ -36,10 +36,19 @@ from lit_linreg.engine.tables.readers.chunk import Layout
 from lit_linreg.engine.tables.readers.header import Names, WideVector, is_unnamed
 from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Missing, Role
+from lit_linreg.engine.tables.sample_weights import SampleWeight
 from lit_linreg.engine.terms.formula import MAX_WIDE_TERMS, Formula
 from lit_linreg.engine.terms.language.compile_formula import draft_formula
 from lit_linreg.engine.terms.language.uses import uses_in
-from lit_linreg.engine.terms.schema import MAX_TERMS, ColumnKind, Notation, Schema, check_size
+from lit_linreg.engine.terms.schema import (
+    MAX_TERMS,
+    ColumnKind,
+    Grouping,
+    Notation,
+    Schema,
+    check_size,
+    grouping_name,
+)
 from lit_linreg.engine.terms.tensor_expressions import (
     CALENDAR,
     COMPARISONS,
@@ -60,10 +69,12 @@ class Plan:
         source: The open table.
         parsers: A parser for each column of every role. With a formula, the targets and the
             features are the columns that the formula's two sides read.
+        groupings: For the roles `CLUSTER` and `ABSORB`, how their columns are combined into groups.
         for_fit: Whether the table is read for a new fit, and not for a fitted model.
         allows_wide: Whether the model may have more terms than a dense solve takes.
         missing: What to do with a row in which a numeric feature is missing.
         where: The filter of `--data.where`, if there is one.
+        weight: The sample weights, if there are any.
         formula: The formula, if there is one. That of a new fit has yet to learn from the rows.
         target_levels: The levels that matter to a target such as `I(sold == 'yes')`, by column.
         has_classes: Whether the one target is a column of classes.
@@ -76,10 +87,12 @@ class Plan:
 
     source: Source
     parsers: Mapping[Role, list[ColumnParser]]
+    groupings: Mapping[Role, Sequence[Grouping]]
     for_fit: bool
     allows_wide: bool = False
     missing: Missing
     where: Filter | None
+    weight: SampleWeight | None
     formula: Formula | None
     target_levels: Mapping[str, LevelCodes]
     has_classes: bool = False
@@ -104,16 +117,24 @@ class Plan:
         return self.targets[0] if self.has_classes else None
 
     @property
-    def weight(self) -> ColumnParser | None:
-        return next(iter(self.parsers[Role.WEIGHT]), None)
+    def clusters(self) -> list[str]:
+        """The names of the groupings that standard errors are clustered by."""
+        return list(map(grouping_name, self.groupings[Role.CLUSTER]))
 
     @property
-    def clusters(self) -> list[ColumnParser]:
-        return self.parsers[Role.CLUSTER]
+    def absorbed(self) -> list[str]:
+        """The names of the groupings that have fixed effects."""
+        return list(map(grouping_name, self.groupings[Role.ABSORB]))
 
     @property
-    def absorbed(self) -> list[ColumnParser]:
-        return self.parsers[Role.ABSORB]
+    def absorbed_pairs(self) -> list[Grouping]:
+        """The absorbed groupings of several columns. A row that lacks one of them is unusable."""
+        return [grouping for grouping in self.groupings[Role.ABSORB] if len(grouping) > 1]
+
+    @property
+    def weight_parsers(self) -> list[ColumnParser]:
+        """The column of the sample weights, or the columns that they are computed from."""
+        return [*self.parsers[Role.WEIGHT], *self.parsers[Role.WEIGHT_INPUT]]
 
     @property
     def value_parsers(self) -> list[ColumnParser]:
@@ -127,8 +148,8 @@ class Plan:
 
     @property
     def selectors(self) -> list[ColumnParser]:
-        """The columns whose values can leave a row out: the sample weight, and the filter's."""
-        return [*self.parsers[Role.WEIGHT], *self.parsers[Role.FILTER]]
+        """The columns whose values can leave a row out: the weights' and the filter's."""
+        return [*self.weight_parsers, *self.parsers[Role.FILTER]]
 
     @property
     def required(self) -> list[ColumnParser]:
@@ -166,10 +187,12 @@ class Plan:
 
     @cached_property
     def clock_columns(self) -> list[str]:
-        """The columns of times whose zone would matter to the filter or the formula."""
+        """The columns of times whose zone matters to the filter, the weights or the formula."""
         sources: list[tuple[str, Sequence[Expression]]] = []
         if self.where is not None:
             sources.append((self.where.text, [self.where.condition]))
+        if self.weight is not None and self.weight.expression is not None:
+            sources.append((self.weight.name, [self.weight.expression]))
         if self.formula is not None:
             sources.append((self.formula.text, self.formula.expressions))
         read = {name for text, expressions in sources for name in _read_by_clock(text, expressions)}
@@ -230,7 +253,8 @@ def plan_for_fit(
         formula = draft_formula(roles.formula, kinds, dot_features, class_target)
         features = formula.columns
     terms = {name: _count_terms(source, kinds[name], profiles[name]) for name in features}
-    check_size(terms, allows_wide)
+    if formula is None or terms:  # The formula y ~ 1 has none.
+        check_size(terms, allows_wide)
 
     roles = _with_features(roles, features)
     plan = planner.plan(roles, {name: kinds[name] for name in roles.value_columns}, formula)
@@ -279,10 +303,10 @@ def plan_for_model(
 
     notes = list(source.notes)
     if schema.sample_weight is not None and plan.weight is None:
-        message = (
-            f"There is no column '{schema.sample_weight}', so every row counts as having weight 1."
-        )
-        notes.append(Note("no_weights", message))
+        lack = f"There is no column '{schema.sample_weight}'"
+        if schema.computes_weight:
+            lack = f"A column that the weights {schema.sample_weight} need is absent"
+        notes.append(Note("no_weights", f"{lack}, so every row counts as having weight 1."))
     notes += difference_notes(plan.value_parsers, profiles, schema, spec.locale)
     has_means = any(column.fill is not None for column in schema.columns)
     return replace(
@@ -306,11 +330,11 @@ def layout_for_model(layout: Layout, schema: Schema, *, scored: bool) -> Layout:
     labels = [column.name for column in known if column.kind == "label"]
     # Stata's months stay counts where the model's levels are not dates.
     dates = [column.name for column in schema.other_columns if column.kind == "date"]
-    undated = [name for name in schema.absorbed if name not in dates]
+    undated = [name for name in schema.absorbed_columns if name not in dates]
     undated += [each.name for each in schema.labels if label_value(each.levels[0]) is not None]
     return replace(
         layout,
-        expected=[*(column.name for column in schema.columns), *schema.absorbed, *targets],
+        expected=[*(column.name for column in schema.columns), *schema.absorbed_columns, *targets],
         labels=labels,
         undated=undated,
         for_model=True,
@@ -341,7 +365,8 @@ class _Planner:
         self._na_values = self._missing_markers([*names, *roles.id_columns])
         refuse_misused_vectors(self._source, roles, self._spec, self._na_values)
         # A column that is known to hold labels needs a profile only if they are compared.
-        compared = [*roles.columns[Role.FILTER], *roles.columns[Role.TARGET]]
+        comparing_roles = (Role.FILTER, Role.TARGET, Role.WEIGHT_INPUT)
+        compared = [name for role in comparing_roles for name in roles.columns[role]]
         profiled = [name for name in names if known.get(name) != "label" or name in compared]
         not_numbers = [name for name, kind in known.items() if kind != "number"]
         trained_marks = [notation.decimal for notation in self._trained_notations.values()]
@@ -390,13 +415,18 @@ class _Planner:
         where = None
         if roles.where is not None:
             where = compiler.filter(roles.where, roles.id_columns, is_new=roles.is_new_filter)
+        weight = next(map(SampleWeight.of_column, parsers[Role.WEIGHT]), None)
+        if roles.weight is not None:
+            weight = compiler.sample_weight(roles.weight, roles.id_columns)
         parsed = [name for name, kind in kinds.items() if kind != "label"]
         return Plan(
             source=self._source,
             parsers=parsers,
+            groupings=roles.groupings,
             for_fit=self._for_fit,
             missing=self._spec.missing,
             where=where,
+            weight=weight,
             formula=formula,
             target_levels=target_levels,
             keep=roles.keep,

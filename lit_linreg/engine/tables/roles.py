@@ -33,6 +33,7 @@ class RoleRules:
         read_as: `inferred` lets the cells decide between numbers, dates and labels. `number`
             forces numbers. `id` reads group ids, of which there may be millions.
         max_columns: How many columns the option may name, or None for any number.
+        takes_expression: Whether the option holds an expression, which reads the role's columns.
         stays_a_feature: Whether such a column is still a feature when no option lists the features.
         clashes_with: The options that may not name the same column.
         clashes_without_formula: The options that may name the same column only in a formula, as in
@@ -47,6 +48,7 @@ class RoleRules:
     option: str
     read_as: Literal["inferred", "number", "id"]
     max_columns: Literal[1, 2] | None = None
+    takes_expression: bool = False
     stays_a_feature: bool = False
     clashes_with: tuple[str, ...] = ()
     clashes_without_formula: tuple[str, ...] = ()
@@ -73,10 +75,17 @@ class Role(Enum):
         clashes_with=("cluster",),
         clashes_without_formula=("features",),
     )
+    WEIGHT_INPUT = RoleRules(
+        option="sample_weight",
+        read_as="inferred",
+        takes_expression=True,
+        stays_a_feature=True,
+    )
     FEATURE = RoleRules(option="features", read_as="inferred", stays_a_feature=True)
     FILTER = RoleRules(
         option="where",
         read_as="inferred",
+        takes_expression=True,
         stays_a_feature=True,
         settled_by_fit=False,
     )
@@ -115,15 +124,15 @@ VALUE_ROLES = tuple(role for role in Role if role not in ID_ROLES)
 # These two options name columns, but give them no role.
 _MODIFIERS = ("drop", "categorical")
 
-# The options of `Table` that take a list of column names. The filter takes a condition.
+# The options of `Table` that take a list of column names.
 NAME_LIST_OPTIONS = (
-    *(r.rules.option for r in Role if r.rules.max_columns != 1 and r is not Role.FILTER),
+    *(r.rules.option for r in Role if r.rules.max_columns != 1 and not r.rules.takes_expression),
     *_MODIFIERS,
 )
 
 # The options about columns that `test`, `validate` and `predict` cannot change.
 OPTIONS_SETTLED_BY_FIT = (
-    *(role.rules.option for role in Role if role.rules.settled_by_fit),
+    *dict.fromkeys(role.rules.option for role in Role if role.rules.settled_by_fit),
     *_MODIFIERS,
     "formula",
 )

@@ -10,10 +10,10 @@ they were not in the table. A selected row is *used* if no required value is mis
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, takewhile
+from itertools import accumulate, chain, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.cells.dates import has_utc_offset
 from lit_linreg.engine.tables.cells.labels import Labels, LevelCodes, as_checksummed
 from lit_linreg.engine.tables.cells.suspects import Extremes, looks_like_id
-from lit_linreg.engine.tables.groups import Groups, read_groups
+from lit_linreg.engine.tables.groups import Groups, PairGroups, lacks_id, read_groups
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.provenance import RowMask
 from lit_linreg.engine.tables.readers.chunk import CellError, Chunk
@@ -35,13 +35,15 @@ from lit_linreg.engine.tables.roles import ID_ROLES, Role
 from lit_linreg.engine.tables.totals import Totals
 from lit_linreg.engine.tables.wide_vectors import check_entries, checksummed_bytes
 from lit_linreg.engine.terms.classes import Classes
-from lit_linreg.engine.terms.ids import Ids
-from lit_linreg.engine.terms.schema import Schema, check_size
+from lit_linreg.engine.terms.ids import GroupIds
+from lit_linreg.engine.terms.schema import Schema, check_size, grouping_name
 from lit_linreg.errors import InputError, Note, listing
 
 ChunkConsumer = Callable[[Iterable[Chunk]], None]
 # A chunk is identified by its file and by the number of the file's data rows that precede it.
 ChunkKey = tuple[str, int]
+# The ids that mean "missing", for each column of an absorbed pair that has any.
+MissingIds = Mapping[ColumnParser, Sequence[str]]
 
 
 @dataclass
@@ -80,6 +82,8 @@ class RowCounts:
         undecided: Those of the excluded rows for which the filter is neither true nor false.
         zero_weight: The rows that pass the filter, but have weight zero.
         incomplete: The selected rows that have their targets and weight, but lack a feature.
+        no_weight: The selected rows for which an expression gives no weight.
+        no_id: The number of selected rows that lack an id, by the column of an absorbed pair.
         labels: The number of used rows, by column and label. Once a rank has seen
             `Plan.max_labels` labels of a column, it counts new ones under "...".
     """
@@ -88,6 +92,8 @@ class RowCounts:
     undecided: int = 0
     zero_weight: int = 0
     incomplete: int = 0
+    no_weight: int = 0
+    no_id: Counter[str] = field(default_factory=Counter)
     labels: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
     def add(self, other: "RowCounts") -> None:
@@ -96,6 +102,8 @@ class RowCounts:
         self.undecided += other.undecided
         self.zero_weight += other.zero_weight
         self.incomplete += other.incomplete
+        self.no_weight += other.no_weight
+        self.no_id += other.no_id
         for name, rows in other.labels.items():
             self.labels[name].update(rows)
 
@@ -117,14 +125,21 @@ class ScannedTable:
         columns: A summary of each column in `plan.value_parsers`, by name.
         masks: The used rows of each chunk, in the order of the input.
         counts: Why the other rows are not used.
-        groups: The ids of each cluster column and absorbed column, by name.
+        id_columns: The ids of each column that serves to cluster or is absorbed, by name.
+        pairs: The pairs of ids in each such grouping of several columns, by its name.
     """
 
     plan: Plan
     columns: dict[str, ColumnSummary]
     masks: dict[ChunkKey, RowMask]
     counts: RowCounts
-    groups: dict[str, Groups]
+    id_columns: dict[str, Groups]
+    pairs: dict[str, PairGroups]
+
+    @property
+    def groups(self) -> dict[str, Groups | PairGroups]:
+        """The groups of each of the plan's `clusters` and `absorbed`, by name."""
+        return {**self.id_columns, **self.pairs}
 
     @cached_property
     def rows(self) -> int:
@@ -142,9 +157,9 @@ class ScannedTable:
         return self.rows - self.counts.excluded - self.counts.zero_weight - self.used
 
     @property
-    def absorbed_ids(self) -> list[Ids]:
+    def absorbed_ids(self) -> list[GroupIds]:
         """For each absorbed column, the ids that its codes stand for."""
-        return [self.groups[parser.name].ids for parser in self.plan.absorbed]
+        return [self.groups[name].ids for name in self.plan.absorbed]
 
     @property
     def checksum(self) -> str:
@@ -153,8 +168,8 @@ class ScannedTable:
         It does not cover a column that serves only to cluster or to split the rows.
         """
         digests = sorted((name_key(name), column.digest) for name, column in self.columns.items())
-        for parser in self.plan.absorbed:
-            digests.append((name_key(parser.name), self.groups[parser.name].digest))
+        for parser in self.plan.parsers[Role.ABSORB]:
+            digests.append((name_key(parser.name), self.id_columns[parser.name].digest))
         return xxhash.xxh3_64_hexdigest(repr(digests).encode())
 
     def read(
@@ -187,13 +202,18 @@ class ScannedTable:
 
     def list_missing(self, parsers: Iterable[ColumnParser]) -> str:
         """List the columns that have missing values, the worst first: `area (3), price (2)`."""
+        return _list_counts(self._missing_cells(parsers))
+
+    def list_dropping_columns(self) -> str:
+        """List whatever makes rows unusable by its missing values, as `list_missing` does."""
+        missing = self._missing_cells(self.plan.required) | self.counts.no_id
+        if self.plan.weight is not None and self.plan.targets:
+            missing[self.plan.weight.name] += self.counts.no_weight
+        return _list_counts(missing)
+
+    def _missing_cells(self, parsers: Iterable[ColumnParser]) -> Counter[str]:
         names = {parser.name for parser in parsers}
-        missing = Counter({name: column.missing for name, column in self.columns.items()})
-        return listing(
-            f"{name} ({cells:,})"
-            for name, cells in missing.most_common()
-            if cells and name in names
-        )
+        return Counter({name: each.missing for name, each in self.columns.items() if name in names})
 
     @cached_property
     def _level_codes(self) -> dict[str, LevelCodes]:
@@ -225,10 +245,21 @@ def scan_table(plan: Plan, ranks: Ranks, consumer: ChunkConsumer | None = None) 
     remaining = {parser.name for parser in plan.value_parsers}
     columns = {name: summary for name, summary in columns.items() if name in remaining}
     masks, counts = _count_rows(plan, columns, empty_chunks, ranks)
-    groups = _read_id_columns(plan, masks)
-    table = ScannedTable(plan=plan, columns=columns, masks=masks, counts=counts, groups=groups)
+    id_columns = _read_id_columns(plan, masks)
+    table = ScannedTable(
+        plan=plan,
+        columns=columns,
+        masks=masks,
+        counts=counts,
+        id_columns=id_columns,
+        pairs=_read_pairs(plan, masks, id_columns),
+    )
     _refuse_too_few_rows(table)
     return table
+
+
+def _list_counts(counts: Counter[str]) -> str:
+    return listing(f"{name} ({count:,})" for name, count in counts.most_common() if count)
 
 
 def _check_cells(
@@ -313,7 +344,7 @@ def _check_column(
         return checksummed_bytes(chunk.vectors[parser.name])
 
     values = parser.values(chunk)
-    if parser is plan.weight:
+    if parser in plan.parsers[Role.WEIGHT]:
         negative = np.flatnonzero((values < 0) & selected)
         if len(negative):
             why = "is negative, which a weight (--data.sample_weight) cannot be."
@@ -417,16 +448,32 @@ def _count_rows(
         for chunk in empty_chunks
     }
     counts = RowCounts()
+    missing_ids = _find_missing_ids(plan)
     for rank_masks, rank_counts in collect_shares(
-        ranks, lambda: _count_own_rows(plan, columns, ranks)
+        ranks, lambda: _count_own_rows(plan, columns, missing_ids, ranks)
     ):
         masks.update(rank_masks)
         counts.add(rank_counts)
     return masks, counts
 
 
+def _find_missing_ids(plan: Plan) -> MissingIds:
+    """Read the columns of the absorbed pairs, whose missing ids make a row unusable.
+
+    This takes a pass of its own, because whether NA is a name depends on a column's other ids.
+    """
+    missing_ids = {}
+    for parser in plan.parsers[Role.ABSORB]:
+        if parser.name in chain(*plan.absorbed_pairs):
+            chunks = plan.source.chunks([parser.name], "Finding the groups")
+            rows = ((chunk, np.arange(chunk.size)) for chunk in chunks)
+            if missing := read_groups(parser, rows, Role.ABSORB).missing:
+                missing_ids[parser] = missing
+    return missing_ids
+
+
 def _count_own_rows(
-    plan: Plan, columns: dict[str, ColumnSummary], ranks: Ranks
+    plan: Plan, columns: dict[str, ColumnSummary], missing_ids: MissingIds, ranks: Ranks
 ) -> tuple[dict[ChunkKey, RowMask], RowCounts]:
     """Return the used rows of each of this rank's chunks, and the counts over those chunks.
 
@@ -436,7 +483,7 @@ def _count_own_rows(
     counts = RowCounts()
     incomplete = [parser for parser in plan.required if columns[parser.name].missing]
     label_parsers = [parser for parser in plan.value_parsers if parser.kind == "label"]
-    needed = [*incomplete, *label_parsers, *plan.selectors]
+    needed = [*incomplete, *label_parsers, *plan.selectors, *missing_ids]
     if not needed:
         return masks, counts
     names = list(dict.fromkeys(parser.name for parser in needed))
@@ -449,7 +496,12 @@ def _count_own_rows(
             counts.excluded += int((~passes_filter).sum())
             counts.undecided += int(np.isnan(condition).sum())
         selected = passes_filter & _has_weight(plan, chunk)
-        has_target, used = _complete_rows(plan, chunk, incomplete, selected)
+        candidates = selected & _check_computed_weights(plan, chunk, selected, counts)
+        for parser, missing in missing_ids.items():
+            has_no_id = selected & lacks_id(parser, missing, chunk)
+            counts.no_id[parser.name] += int(has_no_id.sum())
+            candidates &= ~has_no_id
+        has_target, used = _complete_rows(plan, chunk, incomplete, candidates)
         counts.zero_weight += int((passes_filter & ~selected).sum())
         counts.incomplete += int((has_target & ~used).sum())
         for parser in label_parsers:
@@ -461,6 +513,24 @@ def _count_own_rows(
     _refuse_too_many_labels(plan, label_rows)
     counts.labels.update({name: totals.counter(int) for name, totals in label_rows.items()})
     return masks, counts
+
+
+def _check_computed_weights(plan: Plan, chunk: Chunk, selected: Mask, counts: RowCounts) -> Mask:
+    """Count the selected rows for which an expression gives no weight, and return those to keep.
+
+    As in a column, a missing weight drops its row, and any other unusable one is refused. A row to
+    predict is always kept: it needs its weight only for an interval, and the user cannot leave the
+    weights out of the table if they are computed from a feature.
+    """
+    every_row = np.ones(chunk.size, dtype=bool)
+    if plan.weight is None or not plan.weight.is_computed:
+        return every_row
+    has_weight: Mask = ~np.isnan(plan.weight.usable_values(chunk))
+    counts.no_weight += int((selected & ~has_weight).sum())
+    if not plan.targets:
+        return every_row
+    plan.weight.refuse_unusable(chunk, selected)
+    return has_weight
 
 
 def _refuse_too_many_labels(plan: Plan, label_rows: dict[str, Totals]) -> None:
@@ -484,7 +554,7 @@ def _complete_rows(
     complete = selected
     for parser in incomplete:
         is_missing = parser.is_missing(chunk)
-        if parser in plan.targets or parser is plan.weight:
+        if parser in plan.targets or parser in plan.parsers[Role.WEIGHT]:
             has_target = has_target & ~is_missing
             complete = has_target
         elif plan.missing == "error" and (is_missing & has_target).any():
@@ -498,23 +568,43 @@ def _complete_rows(
 def _read_id_columns(plan: Plan, masks: dict[ChunkKey, RowMask]) -> dict[str, Groups]:
     """Collect the ids of each cluster column and absorbed column.
 
-    The ids come from the used rows, or for prediction from every row. Each rank reads these few
-    columns for itself.
+    Each rank reads these few columns for itself.
     """
-
-    def rows(name: str) -> Iterator[tuple[Chunk, Indices]]:
-        for chunk in plan.source.chunks([name], "Finding the groups"):
-            mask = masks[chunk.file, chunk.first]
-            yield chunk, mask.positions() if plan.targets else np.arange(chunk.size)
-
     # A column with two roles is read once, under the stricter one, which is sorted last.
     roles = [role for role in ID_ROLES if not role.rules.only_splits]
     roles.sort(key=lambda role: not role.rules.allows_missing_id)
     role_of = {parser: role for role in roles for parser in plan.parsers[role]}
     return {
-        parser.name: read_groups(parser, rows(parser.name), role)
+        parser.name: read_groups(parser, _id_rows(plan, masks, [parser.name]), role)
         for parser, role in role_of.items()
     }
+
+
+def _read_pairs(
+    plan: Plan, masks: dict[ChunkKey, RowMask], id_columns: dict[str, Groups]
+) -> dict[str, PairGroups]:
+    """Collect the pairs of each grouping of several columns, with one pass for each `^` in it."""
+    pairs: dict[str, PairGroups] = {}
+    for grouping in dict.fromkeys(chain(*plan.groupings.values())):
+        groups: Groups | PairGroups = id_columns[grouping[0]]
+        for name in grouping[1:]:
+            groups = PairGroups.read(groups, id_columns[name], _id_rows(plan, masks, grouping))
+            pairs[grouping_name(grouping)] = groups
+    return pairs
+
+
+def _id_rows(
+    plan: Plan, masks: dict[ChunkKey, RowMask], names: Sequence[str]
+) -> Iterator[tuple[Chunk, Indices]]:
+    """Yield each chunk of these columns, with the positions of the rows whose ids are collected.
+
+    They are the used rows. For prediction they are all the rows, unless pairs are absorbed: a row
+    that lacks part of a pair must not have a group.
+    """
+    takes_every_row = not plan.targets and not plan.absorbed_pairs
+    for chunk in plan.source.chunks(names, "Finding the groups"):
+        mask = masks[chunk.file, chunk.first]
+        yield chunk, np.arange(chunk.size) if takes_every_row else mask.positions()
 
 
 def _refuse_too_few_rows(table: ScannedTable) -> None:
@@ -531,7 +621,7 @@ def _refuse_too_few_rows(table: ScannedTable) -> None:
         raise InputError(f"--data.where leaves no row of {name}: none has {plan.where.text}.")
 
     filtered_rows = table.rows - counts.excluded
-    columns = table.list_missing(plan.required)
+    columns = table.list_dropping_columns()
     if plan.for_fit and counts.incomplete > table.used:
         raise InputError(
             f"{name}: {table.dropped:,} of {filtered_rows:,} rows would be dropped for missing "

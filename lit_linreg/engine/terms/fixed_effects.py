@@ -13,10 +13,11 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lit_linreg.engine.linalg.rows import Batch
 from lit_linreg.engine.terms.formula import UNSEEN, level_name
-from lit_linreg.engine.terms.ids import Ids
+from lit_linreg.engine.terms.ids import GroupIds, unpack_ids
 from lit_linreg.errors import Note, counted, listing
 
 TABLE_ROWS = 2**16  # effects.csv is written this many rows at a time.
@@ -30,13 +31,13 @@ class Effects:
     gets that average, so its effect is zero.
 
     Attributes:
-        columns: The names of the absorbed columns.
+        columns: The names of the absorbed columns. A pair of columns, `a^b`, counts as one.
         ids: For each column, its levels in the training rows.
         values: For each column, the effects, shaped (levels, targets).
     """
 
     columns: tuple[str, ...]
-    ids: list[Ids]
+    ids: list[GroupIds]
     values: list[Tensor]
 
     @classmethod
@@ -44,7 +45,7 @@ class Effects:
         """Rebuild the effects, on the CPU, from what `to_entry` put in a checkpoint."""
         return cls(
             columns=tuple(each["column"] for each in entry),
-            ids=[Ids.unpack(each["ids"].cpu().numpy()) for each in entry],
+            ids=[unpack_ids(each["ids"].cpu().numpy()) for each in entry],
             values=[each["values"].cpu() for each in entry],
         )
 
@@ -56,12 +57,16 @@ class Effects:
         ]
 
     def offsets(
-        self, table_ids: Sequence[Ids], found: Sequence[NDArray[np.int32]], device: torch.device
+        self,
+        table_ids: Sequence[GroupIds],
+        found: Sequence[NDArray[np.int32]],
+        device: torch.device,
     ) -> "Offsets":
         """Arrange the effects by the levels of another table, such as one to predict.
 
         For each absorbed column, `table_ids` has that table's ids, and `found` the model's code for
         each of them. An `UNSEEN` id gets an effect of zero, and is counted in the result's notes.
+        The code after the last id is for rows that cannot be predicted, and its effect is NaN.
         """
         tables = []
         model_codes = []
@@ -70,8 +75,9 @@ class Effects:
             self.columns, self.values, table_ids, map(torch.from_numpy, found), strict=True
         ):
             is_unseen = codes == UNSEEN
-            tables.append(values[codes].masked_fill(is_unseen[:, None], 0).to(device))
-            model_codes.append(codes.to(device))
+            table = values[codes].masked_fill(is_unseen[:, None], 0)
+            tables.append(pad(table, (0, 0, 0, 1), value=torch.nan).to(device))
+            model_codes.append(pad(codes, (0, 1), value=UNSEEN).to(device))
             unseen[column] = wanted.only(is_unseen.numpy())
         return Offsets(tables=tables, codes=model_codes, notes=unseen_notes(unseen))
 
@@ -98,7 +104,7 @@ class Offsets:
     """A model's effects, indexed by the level codes of one table and placed on its batches' device.
 
     Attributes:
-        tables: For each absorbed column, the effects, shaped (the table's levels, targets).
+        tables: For each absorbed column, the effects, shaped (the table's levels + 1, targets).
         codes: For each absorbed column, the model's code for each of the table's levels, or UNSEEN.
         notes: A note that names the levels that the model has not seen, if there are any.
     """
@@ -125,7 +131,7 @@ class Offsets:
         return torch.stack([to_model.index_select(0, codes) for to_model, codes in pairs], dim=1)
 
 
-def unseen_notes(unseen: dict[str, Ids]) -> list[Note]:
+def unseen_notes(unseen: dict[str, GroupIds]) -> list[Note]:
     """Return a note on the ids, given by absorbed column, that the training rows lack, if any."""
     descriptions = []
     for column, ids in unseen.items():

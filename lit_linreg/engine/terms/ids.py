@@ -2,17 +2,19 @@
 
 Cluster and group columns use them too. A `Column` keeps its levels as a tuple of strings, which
 would be too slow and too large here, so ids are kept in NumPy arrays and looked up in bulk.
+`Pairs` are the ids of two or more columns taken together, as in `state^year`.
 """
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lit_linreg.engine.array_types import Integers
@@ -22,6 +24,8 @@ Texts = NDArray[np.object_]
 
 # Whole numbers are looked up by direct indexing if their range is at most this times their count.
 MAX_SPARSENESS = 8
+# Packed `Pairs` start with this number, where packed `Ids` start with a count.
+_PAIRS_MARK = -1
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,80 @@ class Ids:
     @cached_property
     def _text_index(self) -> "pd.Index[str]":
         return pd.Index(self.texts, dtype=object)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """The distinct pairs of two columns' ids. With three columns, `first` is itself `Pairs`.
+
+    Attributes:
+        first: The ids that the first member of a pair can have.
+        second: The ids that its second member can have.
+        keys: The `pair_keys` of the pairs that occur. A pair's code is the code of its key.
+    """
+
+    first: "Ids | Pairs"
+    second: Ids
+    keys: Ids
+
+    @cached_property
+    def packed(self) -> NDArray[np.uint8]:
+        """The pairs as bytes, for a cache or a checkpoint.
+
+        A mark and the sizes of the packed `first` and `second` come first, as little-endian int64.
+        The three packed fields follow.
+        """
+        head = np.array([_PAIRS_MARK, len(self.first.packed), len(self.second.packed)], "<i8")
+        fields = [self.first.packed, self.second.packed, self.keys.packed]
+        return np.concatenate([head.view(np.uint8), *fields])
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def only(self, kept: NDArray[np.bool_]) -> "Pairs":
+        """Return the pairs that a mask selects. The mask has one entry for each code."""
+        return replace(self, keys=self.keys.only(kept))
+
+    def members(self) -> tuple[Integers, Integers]:
+        """Return the code of each pair's member in `first`, and that of its member in `second`."""
+        return np.divmod(self.keys.numbers, len(self.second))
+
+    def names(self) -> pa.Array:
+        """Return every pair as a string such as `Ohio^2003`, in the order of the codes.
+
+        A `^` or a backslash within an id gets a backslash before it, so no two pairs share a name.
+        """
+        first_codes, second_codes = self.members()
+        first = self.first.names() if isinstance(self.first, Pairs) else _escaped(self.first)
+        second = _escaped(self.second)
+        return pc.binary_join_element_wise(first.take(first_codes), second.take(second_codes), "^")
+
+    def find(self, first: NDArray[np.int32], second: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Return the code of each pair, given its members' codes, or UNSEEN if it is unknown."""
+        codes = self.keys.find(pair_keys(first, second, len(self.second)), np.empty(0, object))
+        codes[(first == UNSEEN) | (second == UNSEEN)] = UNSEEN
+        return codes
+
+
+GroupIds = Ids | Pairs
+
+
+def pair_keys(first: NDArray[np.int32], second: NDArray[np.int32], second_count: int) -> Integers:
+    """Return a whole number for each pair of codes. The `second` ones are below `second_count`."""
+    return first.astype(np.int64) * second_count + second
+
+
+def unpack_ids(packed: NDArray[np.uint8]) -> GroupIds:
+    """Rebuild `Ids` or `Pairs` from the bytes that their `packed` gives."""
+    if np.frombuffer(packed[:8].tobytes(), "<i8")[0] != _PAIRS_MARK:
+        return Ids.unpack(packed)
+    sizes = np.frombuffer(packed[8:24].tobytes(), "<i8")
+    first, second, keys = np.split(packed[24:], np.cumsum(sizes))
+    return Pairs(first=unpack_ids(first), second=Ids.unpack(second), keys=Ids.unpack(keys))
+
+
+def _escaped(ids: Ids) -> pa.Array:
+    return pc.replace_substring(pc.replace_substring(ids.names(), "\\", "\\\\"), "^", "\\^")
 
 
 def _sorted_distinct(numbers: list[Integers]) -> Integers:

@@ -7,7 +7,7 @@ exactly as the training rows were. Its classes are stored by the names of their 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, Literal
 
 from lit_linreg.engine.linalg.rows import MAX_DENSE_TERMS
@@ -31,6 +31,8 @@ from lit_linreg.errors import InputError, listing
 
 ColumnKind = Literal["number", "date", "label"]
 Mark = Literal[".", ","]  # the decimal mark
+# The columns whose ids together make a row's group: one column, or the parts of a^b.
+Grouping = tuple[str, ...]
 
 MAX_TERMS = MAX_DENSE_TERMS
 # A fit keeps a dozen arrays of targets x terms, which take 800 MB each at this size.
@@ -105,7 +107,7 @@ class Schema:
     Attributes:
         columns: The columns that the terms are made from.
         targets: The names of the targets. Without a formula or classes, each target is a column.
-        sample_weight: The column that holds the rows' weights.
+        sample_weight: The column that holds the rows' weights, or their expression as it was typed.
         cluster: The column that standard errors are clustered by, or two joined by a comma.
         notations: How cells were written, by the name of a column, a target or the weight. Two
             schemas are compared without it, because the same values make the same model however
@@ -113,17 +115,19 @@ class Schema:
         formula: The formula that the user gave, or None if they only chose columns. To get at
             terms or levels in both cases, use `effective_formula`.
         where: The filter on the rows that are fitted and scored, as the user typed it.
-        other_columns: The columns that a formula's targets and the filter read, a column of
-            classes, and the absorbed columns that hold dates. Some may be in `columns` too. Their
-            `levels` are only those that an expression names, and any others of the same value,
-            such as 07 beside 7.
-        absorbed: The columns whose levels have fixed effects in place of terms.
+        other_columns: The columns that a formula's targets, the filter and an expression of weights
+            read, a column of classes, and the absorbed columns that hold dates. Some may be in
+            `columns` too. Their `levels` are only those that an expression names, and any others of
+            the same value, such as 07 beside 7.
+        absorbed: The columns whose levels have fixed effects in place of terms, or pairs as `a^b`.
         separator: The separator of the training files, if they are text and all have the same one.
         is_exact: Whether tests and levels are decided as `decisions.py` describes. A model that was
             saved without this field decided them on float64 values. It still does, because its
             weights were fitted to those decisions.
         classes: The classes of the target's column, if it holds classes. The `targets` are then
             their indicators, while a user's formula has the column itself as its one target.
+        pairs: The columns of each of the `absorbed` that combines two or more.
+        computes_weight: Whether `sample_weight` is an expression.
     """
 
     columns: tuple[Column, ...]
@@ -138,6 +142,8 @@ class Schema:
     separator: str | None = field(default=None, compare=False)
     is_exact: bool = field(default=True, compare=False)
     classes: Classes | None = None
+    pairs: tuple[Grouping, ...] = ()
+    computes_weight: bool = False
 
     @classmethod
     def numbered(cls, features: int, targets: int) -> "Schema":
@@ -166,6 +172,7 @@ class Schema:
             "columns": tuple(map(_column_from_dict, saved["columns"])),
             "other_columns": tuple(map(_column_from_dict, saved.get("other_columns", ()))),
             "absorbed": tuple(saved.get("absorbed", ())),
+            "pairs": tuple(map(tuple, saved.get("pairs", ()))),
             "targets": tuple(saved["targets"]),
             "notations": notations,
             "formula": Formula.from_dict(saved["formula"]) if saved.get("formula") else None,
@@ -183,8 +190,9 @@ class Schema:
         for column in [*saved["columns"], *saved["other_columns"]]:
             if not column["entry_name"]:  # Format 2 has no such fields.
                 del column["width"], column["entry_name"]
-        if self.classes is None:  # Nor this one.
-            del saved["classes"]
+        for name in ("classes", "pairs", "computes_weight"):  # Nor these.
+            if not saved[name]:
+                del saved[name]
         return saved
 
     def with_classes(self, classes: Classes) -> "Schema":
@@ -264,6 +272,17 @@ class Schema:
         return list(dict.fromkeys(name for each in targets for name in columns_in(each.value)))
 
     @property
+    def absorbed_groupings(self) -> list[Grouping]:
+        """The columns of each of the `absorbed`."""
+        pairs = {grouping_name(pair): pair for pair in self.pairs}
+        return [pairs.get(name, (name,)) for name in self.absorbed]
+
+    @property
+    def absorbed_columns(self) -> list[str]:
+        """The names of the table's columns that the fixed effects are looked up by."""
+        return list(dict.fromkeys(chain(*self.absorbed_groupings)))
+
+    @property
     def originals(self) -> list[Original | None]:
         """For each target, the quantity that it is the logarithm of, or None if it is not a log."""
         if self.classes is not None:
@@ -295,7 +314,7 @@ class Schema:
     def needs_format_3(self) -> bool:
         """Whether a checkpoint with this schema would be beyond a reader of format 2."""
         formula = self.formula
-        if self.is_wide or self.classes is not None:
+        if self.is_wide or self.classes is not None or self.pairs or self.computes_weight:
             return True
         if formula is not None and (formula.needs_format_3 or formula.absorbed_margins):
             return True
@@ -424,6 +443,11 @@ def with_fills(schema: Schema, trained_on: dict[str, Any]) -> Schema:
 def without_fills(schema: Schema) -> Schema:
     """Return a schema that leaves missing values missing, even if the fit filled them."""
     return replace(schema, columns=tuple(replace(each, fill=None) for each in schema.columns))
+
+
+def grouping_name(grouping: Grouping) -> str:
+    """Return the name of a grouping: that of its column, or `a^b`."""
+    return "^".join(grouping)
 
 
 def numbered(stem: str, count: int) -> list[str]:
