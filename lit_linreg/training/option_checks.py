@@ -71,6 +71,19 @@ def check_data_options(trainer: Trainer, options: Options) -> None:
         raise InputError("Absorbed effects hold a constant, so --model.bias false cannot be met.")
 
 
+def check_fit_without_terms(data: Dataset, options: Options) -> None:
+    """Refuse the options that make no sense for a formula such as `y ~ 1`."""
+    if data.schema.width:
+        return
+    if not options.bias:
+        raise InputError("The formula has no terms, so --model.bias false leaves nothing to fit.")
+    if options.objective.penalised:
+        raise InputError(
+            f"--model.{'lasso' if options.lasso else 'ridge'} has nothing to act on. The formula "
+            "has no terms, and neither the bias nor an absorbed effect is ever penalised."
+        )
+
+
 def check_problem_size(data: Dataset, options: Options) -> None:
     """Refuse SGD on several targets if its preconditioners would take over a gigabyte.
 

@@ -16,7 +16,12 @@ from lit_linreg.engine.solvers.problem import Problem
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.training import lightning_internals
 from lit_linreg.training.hooked_model import FittedHooks
-from lit_linreg.training.option_checks import check_data_options, check_problem_size, check_wide_fit
+from lit_linreg.training.option_checks import (
+    check_data_options,
+    check_fit_without_terms,
+    check_problem_size,
+    check_wide_fit,
+)
 from lit_linreg.training.options import Options
 
 
@@ -29,6 +34,7 @@ def load_dataset(trainer: Trainer, options: Options) -> Dataset:
     source = lightning_internals.training_source(trainer)
     if isinstance(source, RowData):
         data = _load_our_rows(trainer, source, options)
+        check_fit_without_terms(data, options)
         check_problem_size(data, options)
     else:
         data = _load_users_rows(trainer, source, options)

@@ -96,7 +96,7 @@ class Batch(NamedTuple):
         step = len(self.x) + 1
         if self.x.is_cpu and not is_sparse(self.x):
             fewest = 256 if self.x.shape[1] <= MAX_DENSE_TERMS else 16
-            step = max(fewest, CACHED_ENTRIES // self.x.shape[1])
+            step = max(fewest, CACHED_ENTRIES // max(self.x.shape[1], 1))
         return (self.take(slice(start, start + step)) for start in range(0, len(self.x), step))
 
     def weighted(self, values: Tensor) -> Tensor:

@@ -163,4 +163,5 @@ def term_digits(problem: Problem, condition: float) -> float:
     """
     spread = problem.moments.x_spread
     offsets = torch.where(problem.kept & (spread > 0), problem.centre / spread, 0)
-    return max(0.0, -math.log10(EPSILON * max(condition, float(offsets.abs().max()))))
+    worst = float(offsets.abs().cpu().numpy().max(initial=condition))
+    return max(0.0, -math.log10(EPSILON * worst))

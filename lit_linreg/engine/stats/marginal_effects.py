@@ -168,7 +168,7 @@ def _levels_of(column: Column, factors: Sequence[Factor]) -> Levels | None:
 
 def _why_undefined(schema: Schema, products: Mapping[str, list[_Product]]) -> dict[str, str]:
     """Return, for each column whose effect the formula does not define, the reason as a clause."""
-    absorbed = set(schema.absorbed)
+    absorbed = set(schema.absorbed_columns)
     if absorbed:
         absorbed |= _columns_of_missing_margins(schema.effective_formula)
     in_targets = set(schema.target_columns)
