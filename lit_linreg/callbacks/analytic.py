@@ -123,7 +123,8 @@ class AnalyticSolution(Callback):
         assert self._solution is not None
         above_minimum = excess(self.run.problem, self.run.data.train, self._solution, fit)
         gap = self._solution.gap(above_minimum)
-        entry = HistoryEntry(gap=gap, weight=float(fit.weight[0, 0]), bias=float(fit.bias[0]))
+        first_weight = float(fit.weight[0, 0]) if fit.weight.numel() else 0.0
+        entry = HistoryEntry(gap=gap, weight=first_weight, bias=float(fit.bias[0]))
         self._history.append(entry)
         return gap
 

@@ -300,7 +300,7 @@ class Problem:
         term.
         """
         change = (fit.weight - best.weight) * self.moments.x_spread
-        return float((change / self.baseline.sqrt()[:, None]).abs().max())
+        return float((change / self.baseline.sqrt()[:, None]).abs().numpy().max(initial=0))
 
     def _ridge_penalty(self, weight: Tensor) -> Tensor:
         return (self.curvature * weight.square()).sum(1)

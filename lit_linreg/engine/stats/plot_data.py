@@ -172,7 +172,7 @@ def make_traces(
         path=history[:, 1:],
         x_mean=problem.moments.x_mean.numpy(),
         x_spread=problem.moments.x_spread.numpy(),
-        curvature=float(problem.curvature[0, 0]),
+        curvature=float(problem.curvature[0, 0]) if schema.width else 0.0,
         penalty=_penalty_trace(problem),
         groups=schema.groups,
         originals=[None if original is None else original.name for original in schema.originals],
@@ -270,7 +270,8 @@ class Sampler:
         residual = y - fitted if block.weight is None else (y - fitted) * weight.sqrt()
         x = block.column
         if x is None:
-            x = torch.zeros_like(y) if is_sparse(block.x) else block.x[:, 0]
+            has_dense_term = block.x.shape[1] > 0 and not is_sparse(block.x)
+            x = block.x[:, 0] if has_dense_term else torch.zeros_like(y)
         leverage = torch.zeros_like(y) if leverage is None else leverage
         keys = torch.stack([x, leverage, y, fitted, residual])  # (keys, n)
         self._sums[0] += weight.sum()

@@ -92,7 +92,8 @@ def _choose_plots(results: Results) -> dict[str, Plot]:
         plots["predictions"] = predictions.predicted_vs_actual
     if ran_sgd:
         plots["gap"] = solution.gap_by_epoch
-    plots["coefficients"] = solution.coefficients
+    if results.terms:
+        plots["coefficients"] = solution.coefficients
     plots["residuals"] = predictions.residuals_vs_fitted
     plots["qq"] = predictions.normal_qq
     influential = results.analytic.influential

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lit_linreg.engine.linalg.rows import Batch, Rows, zeros
 from lit_linreg.engine.solvers.problem import Orthonormal, Problem
@@ -202,7 +203,8 @@ class InfluenceTracker:
         assert block.row is not None
         weight = _row_weights(block)[:, None]
         sensitivities = weight.sqrt() * self.coordinates(block.x) @ self._to_weights.T  # (n, p)
-        sensitivity, term = sensitivities.abs().max(1, keepdim=True)
+        # A last column of zeros gives a model without terms a maximum too.
+        sensitivity, term = pad(sensitivities.abs(), (0, 1)).max(1, keepdim=True)
         fields = [priority, block.row[:, None], residual, weight, leverage, term, sensitivity]
         return torch.stack([field.double().expand_as(priority) for field in fields], dim=2).cpu()
 
