@@ -17,11 +17,17 @@ from tests.support import close, notes
 # another basis.
 FACTORS = {
     "x": [("x",) * 2, ("log(x)",) * 2, ("x^2", "I(x**2)"), ("sqrt(x)", "np.sqrt(x)")],
-    "z": [("poly(z, 3)",) * 2, ("exp(z)",) * 2, ("I(z > 0)", "I(1.0 * (z > 0))")],
+    "z": [
+        ("poly(z, 3)",) * 2,
+        ("exp(z)",) * 2,
+        ("I(z > 0)", "I(1.0 * (z > 0))"),
+        ("asinh(z)", "np.arcsinh(z)"),
+        ("ifelse(z > 0, sqrt(z), z)", "np.where(z > 0, np.sqrt(np.abs(z)), z)"),
+    ],
     "u": [("log1p(u)", "np.log1p(u)"), ("abs(u - 1)", "np.abs(u - 1)"), ("I(u / (1 + u))",) * 2],
     "a": [("a",) * 2, ("C(a, 'q')", "C(a, contr.treatment('q'))")],
     "b": [("b",) * 2],
-    "k": [("C(k)",) * 2],
+    "k": [("C(k)",) * 2, ("factor(k)", "C(k)"), ("i(k)", "C(k)")],
 }
 
 

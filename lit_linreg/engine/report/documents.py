@@ -160,7 +160,7 @@ def _column_entry(column: Column, schema: Schema) -> dict[str, Any]:
         entry["unit"] = notation.unit
     if notation.na_values:
         entry["na_values"] = notation.na_values
-    if schema.formula is not None and column.name in schema.formula.optional_columns:
+    if schema.formula is not None and schema.formula.may_lack(column.name):
         entry["optional"] = True
     if column.kind != "label":
         return entry | {"fill": column.fill}

@@ -14,6 +14,7 @@ from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Role
 from lit_linreg.engine.terms.language.compile_formula import parse_formula, parse_where
 from lit_linreg.engine.terms.language.formula_parser import Node, Text, parse
+from lit_linreg.engine.terms.language.other_notations import advice_for_name
 from lit_linreg.engine.terms.schema import ColumnKind, Grouping, Schema, check_size, grouping_name
 from lit_linreg.engine.terms.tensor_expressions import COMPARISONS
 from lit_linreg.errors import InputError, counted, listing
@@ -402,7 +403,7 @@ def _with_file_spelling(tree: Node, source: Source) -> Node:
         try:
             name = source.header.spelling(node.value, purpose="named here")
         except InputError as error:
-            if advice := _stata_advice(node.value, source.header):
+            if advice := advice_for_name(node.value, source.header.matches):
                 raise node.mistake(advice) from None
             raise node.mistake(f"{error}{_quoting_hint(node, tree, source.header)}") from None
         if not all(map(is_readable, source.types(name))):
@@ -410,25 +411,6 @@ def _with_file_spelling(tree: Node, source: Source) -> Node:
         return name
 
     return tree.respelled(spelling)
-
-
-def _stata_advice(unknown: str, header: Header) -> str:
-    """Return advice for a column's name after one of Stata's operators, as in `L.x`, or else ""."""
-    match = re.fullmatch(
-        r"(?:(?P<time>(?:[LFDS]\d*)+)|(?P<levels>i|i?b\d+)|c)\.(?P<column>.+)",
-        unknown,
-        re.IGNORECASE,
-    )
-    if match is None or not header.matches(match["column"]):
-        return ""
-    column = match["column"]
-    if match["time"]:
-        return (
-            f"Stata's lags, leads and differences are not built in, and {column} itself would be "
-            "another model. Add the shifted values to the table as a column."
-        )
-    written = f"C({column})" if match["levels"] else column
-    return f"this is Stata's notation. Here, write {written}."
 
 
 def _quoting_hint(unknown: Node, tree: Node, header: Header) -> str:
@@ -439,6 +421,8 @@ def _quoting_hint(unknown: Node, tree: Node, header: Header) -> str:
             return f" A name with signs goes in backticks: `{column}`."
     for node in tree.walk():
         takes_labels = node.kind in (*COMPARISONS, "in") or node.calls("C")
-        if takes_labels and any(part is unknown for part in node.parts[1:]):
+        is_reference = node.kind == "keyword" and node.value in ("ref", "reference")
+        labels = node.parts[1:] if takes_labels else node.parts if is_reference else ()
+        if any(part is unknown for part in labels):
             return f" A label goes in quotes: '{unknown.value}'."
     return ""

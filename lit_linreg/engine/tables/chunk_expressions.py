@@ -138,14 +138,16 @@ class Branches:
 
     def lacking(self, chunk: Chunk) -> dict[str, Mask]:
         """Return, for each of the `columns`, the rows that need its value and do not have it."""
+        if not self.columns:
+            return {}
         cells = ChunkCells(self.parsers, self.levels, chunk)
         evaluator = Evaluator(cells)
         every_row = np.ones(chunk.size, dtype=bool)
-        needed = {name: ~every_row for name in self.columns}
+        needed = dict.fromkeys(self.columns, ~every_row)
         for expression in self.expressions:
             for name, rows in _rows_reading(expression, evaluator, among=every_row):
                 if name in needed:
-                    needed[name] |= rows
+                    needed[name] = needed[name] | rows
         return {name: rows & cells.is_missing(name) for name, rows in needed.items()}
 
 

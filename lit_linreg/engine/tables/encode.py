@@ -308,9 +308,12 @@ class _ChunkEncoder:
         stacked = _stack_columns([*self._numeric, *plain_targets], chunk, positions)
         numbers = stacked[: len(self._numeric)]
         y = stacked[len(self._numeric) :]
+        lacking = self._plan.branches.lacking(chunk)
         for values, parser in zip(numbers, self._numeric, strict=True):
             if parser.name in self._fills:
                 values[np.isnan(values)] = self._fills[parser.name]
+            elif parser.name in lacking:  # NaN would mark a row as unusable, whatever its branch.
+                values[np.isnan(values) & ~lacking[parser.name][positions]] = 0.0
         if self._class_codes is not None:
             codes = self._class_codes.encode(targets[0].labels(chunk))
             y = codes[None, positions].astype(np.float64)

@@ -299,10 +299,11 @@ class _FormulaPasses:
         """Check every used row, and show the training rows to the learners.
 
         Returns the weighted training mean of each feature that holds numbers or dates. That of a
-        column which only `is.na` reads is never used, and is given as 0.
+        column which only `is.na` reads is never used, and is given as 0. A column that only
+        `ifelse` reads may have missing values, and its mean is of the others.
         """
         sums = {column.name: 0.0 for column in self._schema.columns if column.kind != "label"}
-        total_weight = 0.0
+        total_weights = dict.fromkeys(sums, 0.0)
         for cells, evaluator, row in self._read(self._table.plan.names, "Learning the formula"):
             values = self._evaluate_factors(cells, evaluator)
             train = partition.members(row)["train"]
@@ -310,9 +311,14 @@ class _FormulaPasses:
             for name, learner in learners.items():
                 learner.see(values[name][train], weight)
             for name in sums.keys() - self._formula.optional_columns:
-                sums[name] += float((weight * evaluator.evaluate(("column", name))[train]).sum())
-            total_weight += float(weight.sum())
-        return {name: total / total_weight for name, total in sums.items()}
+                column = evaluator.evaluate(("column", name))[train]
+                present_weight = weight
+                if name in self._formula.conditional_columns:
+                    present_weight = np.where(np.isnan(column), 0.0, weight)
+                    column = np.nan_to_num(column)
+                sums[name] += float((present_weight * column).sum())
+                total_weights[name] += float(present_weight.sum())
+        return {name: total / (total_weights[name] or 1) for name, total in sums.items()}
 
     def _quantile_pass(
         self, partition: Partition, learners: dict[str, Learner], factors: dict[str, Factor]

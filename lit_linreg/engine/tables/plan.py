@@ -21,7 +21,7 @@ from lit_linreg.engine.tables.cells.column_parser import ColumnParser
 from lit_linreg.engine.tables.cells.labels import LevelCodes, label_value
 from lit_linreg.engine.tables.cells.profile import Profile
 from lit_linreg.engine.tables.cells.suspects import is_id_or_free_text
-from lit_linreg.engine.tables.chunk_expressions import Filter
+from lit_linreg.engine.tables.chunk_expressions import Branches, Filter
 from lit_linreg.engine.tables.class_target import find_class_target, numeric_target_notes
 from lit_linreg.engine.tables.compile_for_table import TableCompiler, kind_for_uses
 from lit_linreg.engine.tables.infer_types import (
@@ -77,6 +77,7 @@ class Plan:
         weight: The sample weights, if there are any.
         formula: The formula, if there is one. That of a new fit has yet to learn from the rows.
         target_levels: The levels that matter to a target such as `I(sold == 'yes')`, by column.
+        branch_levels: The levels that decide which branch of an `ifelse` a row takes, by column.
         has_classes: Whether the one target is a column of classes.
         labels: For a new fit, the labels in all the rows of each column, as far as they are known.
         default_features: The features of a new fit that no option names.
@@ -95,6 +96,7 @@ class Plan:
     weight: SampleWeight | None
     formula: Formula | None
     target_levels: Mapping[str, LevelCodes]
+    branch_levels: Mapping[str, LevelCodes] = field(default_factory=dict)
     has_classes: bool = False
     labels: Mapping[str, Collection[str]] = field(default_factory=dict)
     default_features: frozenset[str] = frozenset()
@@ -156,7 +158,7 @@ class Plan:
         """The columns in which a missing value makes a row unusable, with the features last.
 
         A missing label is a level of its own, so features that are labels are not required. Nor is
-        a column that only `is.na` reads.
+        a column that only `is.na` reads. Those of the `branches` are required only in some rows.
         """
         targets = [parser for parser in self.targets if parser.name not in self.optional_columns]
         features = [] if self.missing == "mean" else self.needed_numbers
@@ -184,6 +186,26 @@ class Plan:
     def optional_columns(self) -> set[str]:
         """The columns that the formula reads only with `is.na`."""
         return set() if self.formula is None else self.formula.optional_columns
+
+    @cached_property
+    def branches(self) -> Branches:
+        """Tells which rows need the required columns that only the formula's `ifelse` reads."""
+        if self.formula is None or not self.formula.conditional_columns:
+            return Branches()
+        expressions = [each.value for each in self.formula.targets] if self.targets else []
+        if self.missing != "mean":
+            expressions += [each.value for each in self.formula.factors]
+        numbers = {parser.name for parser in self.required if parser.kind != "label"}
+        weights = {parser.name for parser in self.parsers[Role.WEIGHT]}
+        columns = (numbers - weights) & self.formula.conditional_columns
+        expressions = [each for each in expressions if not columns.isdisjoint(columns_in(each))]
+        read = {name for each in expressions for name in columns_in(each)}
+        return Branches(
+            columns=sorted(columns),
+            expressions=expressions,
+            parsers=[parser for parser in self.value_parsers if parser.name in read],
+            levels=self.branch_levels,
+        )
 
     @cached_property
     def clock_columns(self) -> list[str]:
@@ -429,6 +451,7 @@ class _Planner:
             weight=weight,
             formula=formula,
             target_levels=target_levels,
+            branch_levels={**target_levels, **compiler.branch_levels(formula)},
             keep=roles.keep,
             parses_text=any(self._profiles[name].counts.text for name in parsed),
         )

@@ -84,6 +84,7 @@ class RowCounts:
         incomplete: The selected rows that have their targets and weight, but lack a feature.
         no_weight: The selected rows for which an expression gives no weight.
         no_id: The number of selected rows that lack an id, by the column of an absorbed pair.
+        lacking: For each column of `Plan.branches`, the selected rows that need it and lack it.
         labels: The number of used rows, by column and label. Once a rank has seen
             `Plan.max_labels` labels of a column, it counts new ones under "...".
     """
@@ -94,6 +95,7 @@ class RowCounts:
     incomplete: int = 0
     no_weight: int = 0
     no_id: Counter[str] = field(default_factory=Counter)
+    lacking: Counter[str] = field(default_factory=Counter)
     labels: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
     def add(self, other: "RowCounts") -> None:
@@ -104,6 +106,7 @@ class RowCounts:
         self.incomplete += other.incomplete
         self.no_weight += other.no_weight
         self.no_id += other.no_id
+        self.lacking.update(other.lacking)
         for name, rows in other.labels.items():
             self.labels[name].update(rows)
 
@@ -213,7 +216,9 @@ class ScannedTable:
 
     def _missing_cells(self, parsers: Iterable[ColumnParser]) -> Counter[str]:
         names = {parser.name for parser in parsers}
-        return Counter({name: each.missing for name, each in self.columns.items() if name in names})
+        cells = {name: each.missing for name, each in self.columns.items()}
+        cells |= {name: self.counts.lacking[name] for name in self.plan.branches.columns}
+        return Counter({name: cells[name] for name in cells if name in names})
 
     @cached_property
     def _level_codes(self) -> dict[str, LevelCodes]:
@@ -483,7 +488,7 @@ def _count_own_rows(
     counts = RowCounts()
     incomplete = [parser for parser in plan.required if columns[parser.name].missing]
     label_parsers = [parser for parser in plan.value_parsers if parser.kind == "label"]
-    needed = [*incomplete, *label_parsers, *plan.selectors, *missing_ids]
+    needed = [*incomplete, *label_parsers, *plan.selectors, *plan.branches.parsers, *missing_ids]
     if not needed:
         return masks, counts
     names = list(dict.fromkeys(parser.name for parser in needed))
@@ -501,7 +506,9 @@ def _count_own_rows(
             has_no_id = selected & lacks_id(parser, missing, chunk)
             counts.no_id[parser.name] += int(has_no_id.sum())
             candidates &= ~has_no_id
-        has_target, used = _complete_rows(plan, chunk, incomplete, candidates)
+        lacking = plan.branches.lacking(chunk)
+        counts.lacking.update({name: int((lacking[name] & selected).sum()) for name in lacking})
+        has_target, used = _complete_rows(plan, chunk, incomplete, candidates, lacking)
         counts.zero_weight += int((passes_filter & ~selected).sum())
         counts.incomplete += int((has_target & ~used).sum())
         for parser in label_parsers:
@@ -543,17 +550,22 @@ def _refuse_too_many_labels(plan: Plan, label_rows: dict[str, Totals]) -> None:
 
 
 def _complete_rows(
-    plan: Plan, chunk: Chunk, incomplete: list[ColumnParser], selected: Mask
+    plan: Plan,
+    chunk: Chunk,
+    incomplete: list[ColumnParser],
+    selected: Mask,
+    lacking: dict[str, Mask],
 ) -> tuple[Mask, Mask]:
     """Return masks of the selected rows that have their targets and weight, and of the used rows.
 
     `incomplete` lists the required columns that have missing values, with the features last. Under
-    `--data.missing error`, a row of the first mask that lacks a feature is refused.
+    `--data.missing error`, a row of the first mask that lacks a feature is refused. `lacking` is
+    the result of `Branches.lacking`.
     """
     has_target = selected
     complete = selected
     for parser in incomplete:
-        is_missing = parser.is_missing(chunk)
+        is_missing = lacking[parser.name] if parser.name in lacking else parser.is_missing(chunk)
         if parser in plan.targets or parser in plan.parsers[Role.WEIGHT]:
             has_target = has_target & ~is_missing
             complete = has_target

@@ -265,6 +265,10 @@ class Formula:
         read = {name for each in self.expressions for name in columns_in(each, leaves=["is.na"])}
         return read.difference(*map(columns_always_needed, self.expressions))
 
+    def may_lack(self, column: str) -> bool:
+        """Return whether a row can be used without this column's value, at least on some branch."""
+        return column in self.optional_columns or column in self.conditional_columns
+
     @property
     def needs_format_3(self) -> bool:
         """Whether the formula has an operation or a long whole number that format 2 lacks."""

@@ -4,7 +4,6 @@ An expression is a constant or a nested tuple, so a checkpoint can store it and 
 
     ("column", name)          the values of a numeric or date column
     (operation, *operands)    an entry of `_OPERATIONS` or `_ASSOCIATIVE`, applied to expressions
-    ("ifelse", test, yes, no) `yes` where the test is true, and `no` where it is false
     (comparison, *operands)   an entry of `COMPARISONS`, or "in" with a value and its choices
     ("is", name, *levels)     whether a column of labels has one of these levels
     ("is.na", operand)        whether a value is missing or undefined
@@ -13,12 +12,11 @@ The last three kinds are *tests*. This module does the arithmetic, and `decision
 
 True is 1 and false is 0. A missing or undefined number is NaN, and so is a result that depends on
 it. As in R, `false and NaN` is false, `true or NaN` is true, `NaN ^ 0` is 1, and `1 / 0` is
-infinite. "ifelse" depends only on its test and on the branch that is taken. A missing label is a
-level of its own, so "is" never gives NaN.
+infinite. "ifelse" depends only on its condition and on the branch that is taken. A missing label
+is a level of its own, so "is" never gives NaN.
 """
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Protocol
 
@@ -62,9 +60,6 @@ def evaluate(expression: Expression, cells: Cells) -> Tensor:
         return cells.numbers(operands[0])
     if operation in TESTS:
         return cells.truth(expression)
-    if operation == "ifelse":
-        test, yes, no = operands
-        return _ifelse(test, yes, no, cells)
     if operation == "^" and operands[1] in (2, 3):
         # Given a Python number as the exponent, torch computes these as plain products.
         return evaluate(operands[0], cells).pow(operands[1])
@@ -114,38 +109,8 @@ def lists_to_tuples(saved: Any) -> Any:
     return tuple(saved if is_flat else map(lists_to_tuples, saved))
 
 
-def _ifelse(test: Expression, yes: Expression, no: Expression, cells: Cells) -> Tensor:
-    truth = evaluate(test, cells)
-    is_true = truth != 0
-    values = torch.where(
-        is_true,
-        evaluate(yes, _BranchCells(cells, is_taken=is_true)),
-        evaluate(no, _BranchCells(cells, is_taken=~is_true)),
-    )
-    return values.masked_fill(truth.isnan(), torch.nan)
-
-
-@dataclass(frozen=True)
-class _BranchCells:
-    """The cells as one branch of "ifelse" sees them. It implements the `Cells` protocol.
-
-    In a row that takes the other branch, this one gets a gradient of 0, but 0 times the infinite
-    derivative of log(0) is NaN. So the columns are detached in those rows.
-    """
-
-    cells: Cells
-    is_taken: Tensor
-
-    @property
-    def device(self) -> torch.device:
-        return self.cells.device
-
-    def numbers(self, column: str) -> Tensor:
-        values = self.cells.numbers(column)
-        return torch.where(self.is_taken, values, values.detach())
-
-    def truth(self, test: Test) -> Tensor:
-        return self.cells.truth(test)
+def _ifelse(truth: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    return torch.where(truth != 0, yes, no).masked_fill(truth.isnan(), torch.nan)
 
 
 def _log(values: Tensor) -> Tensor:
@@ -233,6 +198,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "sqrt": torch.sqrt,
     "abs": torch.abs,
     "asinh": torch.asinh,
+    "ifelse": _ifelse,
     "not": _not,
     "year": lambda days: _floor_divide(_months(days), 12),
     "month": lambda days: _months(days) % 12 + 1,

@@ -74,16 +74,16 @@ _EXPLANATIONS = {
 # Words that other programs know, and that would here be the names of columns.
 _WORDS = {
     "NA NaN None NULL np.nan": (
-        "a missing value cannot be written. Test for one with is.na(x), and leave rows out with "
+        "A missing value cannot be written. Test for one with is.na(x), and leave rows out with "
         "--data.where."
     ),
-    "T F": "write true or false in full.",
-    "_cons Intercept": "the bias (the intercept) is in the model already, and is written 1.",
+    "T F": "True and false are written in full, and a label goes in quotes.",
+    "_cons Intercept": "The bias (the intercept) is in the model already, and is written 1.",
     "EntityEffects TimeEffects FixedEffects": (
-        "fixed effects are written after |, by the names of their columns: y ~ x | firm + year."
+        "Fixed effects are written after |, by the names of their columns: y ~ x | firm + year."
     ),
     "Treatment Sum Helmert Diff Poly sum helmert contr.treatment contr.sum contr.helmert "
-    "contr.poly contr.SAS": f"this names a kind of contrasts. {_CONTRASTS}",
+    "contr.poly contr.SAS": _CONTRASTS,
 }
 _SIGNS = {
     "%in%": (
@@ -132,11 +132,12 @@ def advice_for_function(typed: str, functions: Sequence[str]) -> str:
     )
 
 
-def advice_for_name(unknown: str, is_column: Callable[[str], bool]) -> str:
+def advice_for_name(unknown: str, is_column: Callable[[str], object]) -> str:
     """Return advice for a name that no column has, such as `L.x` or `NA`, or else ""."""
     match = _STATA_OPERATOR.fullmatch(unknown)
     if match is None:
-        return _look_up(unknown, _WORDS)
+        advice = _look_up(unknown, _WORDS)
+        return advice and f"there is no such column. {advice}"
     column = match["column"]
     if not is_column(column):
         return advice_for_name(column, is_column)  # Operators can be chained, as in c.L.x.
