@@ -51,7 +51,7 @@ def predict_query(model: LinearRegression, query: Query, check: SupportCheck | N
     """
     x = as_features(query.x, model.fitted_schema, model.linear)
     if check is not None:
-        check.add(x.reshape(-1, x.shape[-1]), query.levels)
+        check.add(x.reshape(x.shape[:-1].numel(), x.shape[-1]), query.levels)
     prediction = model.add_unseen(model(x), query.unseen)
     if query.offset is None:
         return prediction

@@ -98,7 +98,7 @@ def largest_terms(sizes: Floats, count: int) -> NDArray[np.intp]:
     """
     sizes = np.abs(sizes)
     count = min(count, len(sizes))
-    least = np.partition(sizes, -count)[-count]
+    least = np.partition(sizes, -count)[-count] if count else np.inf
     larger = np.flatnonzero(sizes > least)
     equal = np.flatnonzero(sizes == least)[: count - len(larger)]
     return np.concatenate([larger[np.argsort(-sizes[larger], kind="stable")], equal])

@@ -290,7 +290,8 @@ def _check_columns(
     Returns a summary of each column, and the table's chunks with their cells removed. A `consumer`
     is given the checked chunks, up to the first one that has a missing value.
     """
-    if not parsers:
+    # A model without terms reads no values to predict, but the chunks still have to be listed.
+    if not parsers and plan.value_parsers:
         return {}, []
     columns = {each.name: ColumnSummary(Extremes(dates=each.kind == "date")) for each in parsers}
     digests = {parser.name: xxhash.xxh3_64() for parser in parsers}
