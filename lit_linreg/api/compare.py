@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -33,7 +32,8 @@ from lit_linreg.engine.report.markup import (
     note_paragraphs,
     number,
 )
-from lit_linreg.errors import FitWarning, InputError, counted, listing, python_errors
+from lit_linreg.engine.report.term_patterns import matching_terms
+from lit_linreg.errors import FitWarning, InputError, counted, python_errors
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -93,8 +93,8 @@ class Comparison:
         columns = run_columns(runs)
         self._headings = [column.heading for column in columns]
         terms = all_terms(columns)
-        kept = set(terms) if keep is None else _matching(terms, keep, flag="--keep")
-        dropped = set() if drop is None else _matching(terms, drop, flag="--drop")
+        kept = set(terms) if keep is None else matching_terms(terms, keep, flag="--keep")
+        dropped = set() if drop is None else matching_terms(terms, drop, flag="--drop")
         shown = [term for term in terms if term in kept and term not in dropped]
         self._terms_left_out = len(terms) - len(shown)
         self._stars = stars
@@ -211,26 +211,6 @@ class Comparison:
         writer.write_rows(["warning", message, *no_cells] for message in self.warnings)
         writer.write_rows(["note", note.message, *no_cells] for note in self.notes)
         return text.getvalue()
-
-
-def _matching(terms: list[str], patterns: str | Sequence[str], flag: str) -> set[str]:
-    """Return the terms in which any of the regular expressions finds a match.
-
-    A term's exact name, such as `log(area)` or `district[South]`, is taken as plain text, since
-    it would not match itself. A pattern that finds nothing is refused, as it is likely a slip.
-    """
-    found: set[str] = set()
-    listed: Sequence[Any] = patterns if isinstance(patterns, list | tuple) else [patterns]
-    for pattern in listed:
-        try:
-            expression = re.compile(re.escape(pattern) if pattern in terms else pattern)
-        except (re.error, TypeError) as error:
-            raise InputError(f"{flag} {pattern!r} is not a regular expression: {error}.") from None
-        matches = set(filter(expression.search, terms))
-        if not matches:
-            raise InputError(f"{flag} {pattern!r} matches no term. The terms are {listing(terms)}.")
-        found |= matches
-    return found
 
 
 def _with_stars(cells: list[str], stars: list[str | None] | None) -> list[str]:

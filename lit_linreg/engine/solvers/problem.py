@@ -383,8 +383,13 @@ class Orthonormal:
         basis = zeros(1 + len(kept), biases + int(kept.sum()))
         basis[0, :biases] = problem.moments.total_weight**-0.5
         basis[1:][kept, biases:] = problem.upper_inverse
-        at_origin = basis[0] - problem.centre @ basis[1:]
-        return cls(problem.centre, basis, torch.cat([at_origin[None], basis[1:]]))
+        return cls.with_basis(problem.centre, basis)
+
+    @classmethod
+    def with_basis(cls, centre: Tensor, basis: Tensor) -> "Orthonormal":
+        """Return the coordinates that have this `centre` and `basis`."""
+        at_origin = basis[0] - centre @ basis[1:]
+        return cls(centre, basis, torch.cat([at_origin[None], basis[1:]]))
 
     @property
     def parameters(self) -> int:
