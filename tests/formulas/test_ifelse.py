@@ -7,7 +7,7 @@ import torch
 
 from lit_linreg import InputError, LinearRegression
 from tests.formulas.test_fitting import fit, quietly
-from tests.support import agree, close, notes, saved
+from tests.support import agree, close, finish, notes, saved, start
 from tests.test_docs import blocks
 
 
@@ -132,6 +132,16 @@ def test_the_other_branch_puts_no_nan_in_a_slope():
     slopes = quietly(model.marginal_effects, new).estimate
     weight = model.results.analytic.weight.item()
     close(slopes[["x", "z"]], weight * np.array([1 / 8, 0.8 + 1]) / 3)
+
+
+@pytest.mark.slow
+def test_two_ranks_drop_the_same_rows(lit):
+    table().to_parquet("t.parquet", row_group_size=25)
+    fit = "fit --data.path t.parquet --data.formula y~ifelse(on,x,z) --model.solver analytic"
+    lit(f"{fit} --trainer.accelerator cpu --run_dir one")
+    finish(start(f"{fit} --trainer.accelerator cpu --trainer.devices 2 --run_dir two"))
+    agree(saved("one"), saved("two"))
+    assert saved("one")["notes"] == saved("two")["notes"]
 
 
 @pytest.mark.slow

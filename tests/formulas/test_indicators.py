@@ -59,11 +59,10 @@ def test_the_terms(right, terms):
     assert not {"margin_missing", "reference_unused"} & notes(results).keys()
 
 
-def test_dates_are_in_order_and_the_reference_has_its_place():
+def test_dates_are_in_order():
     model = fit(panel(), "y ~ x + i(day, treat, ref='2023-12-31') + g")
     days = ["2023-12-22", "2023-12-30", "2024-01-01", "2024-01-03", "2024-01-11"]
     assert model.results.terms[1:6] == [f"treat:day[{day}]" for day in days]
-    assert model.schema.formula.reference_terms() == [(3, "treat:day[2023-12-31]"), (6, "g[p]")]
 
 
 @pytest.mark.parametrize("multiplier", ["treat", "x"])

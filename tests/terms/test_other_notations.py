@@ -88,6 +88,8 @@ def test_what_is_lacking_is_named_and_nothing_is_suggested(right, named):
         ("Q('x')", "backticks"),
         ("{x / z}", "I(...)"),
         ("splines::ns(x, 3)", "without its package"),
+        ("a[T.2]", "I(a == '2')"),
+        ("x | factor(a)", "its name alone"),
         ("df$x", "without its table"),
         ("Log(x)", "Did you mean log?"),
     ],

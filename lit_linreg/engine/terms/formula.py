@@ -289,24 +289,6 @@ class Formula:
             if drops_reference and isinstance(factor, Levels)
         }
 
-    def reference_terms(self) -> list[tuple[int, str]]:
-        """Return the terms that are left out because they are of a reference level, in order.
-
-        Each is given as the index of the term that it would come before, and its name, such as
-        `(3, "treat:year[2003]")`. The formula must not be wide.
-        """
-        references = []
-        start = 0
-        for coded, terms in zip(self.coded_products, self.product_terms, strict=True):
-            with_every_level = ProductTerms([CodedFactor(each.factor) for each in coded], None)
-            kept = set(terms.names_of(range(terms.width)))
-            for name in with_every_level.names_of(range(with_every_level.width)):
-                if name in kept:
-                    start += 1
-                else:
-                    references.append((start, name))
-        return references
-
     def without(self, columns: Collection[str]) -> "Formula":
         """Return a copy without the factors and products that read any of these columns."""
         kept = [each for each in self.factors if set(columns).isdisjoint(columns_in(each.value))]

@@ -296,9 +296,8 @@ class Schema:
         A model with such a column can be drawn as a curve, unless a row can do without its value.
         """
         has_only_numbers = not self.labels and not self.absorbed and not self.is_wide
-        is_optional = self.formula is not None and bool(
-            self.formula.optional_columns or self.formula.conditional_columns
-        )
+        formula = self.formula
+        is_optional = formula is not None and any(map(formula.may_lack, formula.columns))
         is_curve = len(self.columns) == 1 and has_only_numbers and not is_optional
         return self.columns[0] if is_curve else None
 

@@ -152,6 +152,8 @@ def _effect(node: Node) -> Node:
         return node
     columns = [each for each in node.walk() if each.kind not in ("^", ":")]
     for column in columns:
+        if column.calls("C", "factor", "i"):
+            raise column.mistake("a column to absorb is taken as labels, so write its name alone.")
         if column.kind != "name":
             raise column.mistake(_ONLY_EFFECTS)
     if len(node.names()) < len(columns):

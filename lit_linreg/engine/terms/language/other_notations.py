@@ -65,8 +65,9 @@ _EXPLANATIONS = {
     "sum helmert contr.sum contr.helmert contr.poly contr.sas ordered": _CONTRASTS,
     "interaction": "For each combination of labels, write C(a):C(b), or a^b after |.",
     "c": (
-        "R's vectors are not built in, so a reference is one level. Write x in (1, 2) for a choice "
-        "of values, cbind(y, z) for several targets, and C(x) for numbers as labels."
+        "R's vectors are not built in, so knots and the order of levels cannot be given, and a "
+        "reference is one level. Write x in (1, 2) for a choice of values, cbind(y, z) for several "
+        "targets, and C(x) for numbers as labels."
     ),
     "cluster": "Errors are clustered with --data.cluster.",
     "weights": "Rows are weighted with --data.sample_weight.",
@@ -180,6 +181,8 @@ def _advice_for_bracket(typed: str, position: int) -> str:
         return "fixest's .[x] is not built in. Write the names of the columns out."
     if index.isdigit():
         return f"a name with square brackets goes in backticks: `{name}[{index}]`."
+    if index.startswith("T."):
+        return f"this is patsy's name for one level's term. Write I({name} == '{index[2:]}')."
     if index[:1] in "'\"":
         return "a column is written by its name alone, or in `backticks` if it has signs."
     if not _NAMES.fullmatch(index):
