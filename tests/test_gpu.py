@@ -33,6 +33,10 @@ FITS = {
     f"--data.where w>1 --analytic.influence true {SHORT}",
     "effects": "--data.path t.parquet --data.formula price~area|street+rooms "
     "--data.cluster street,district",
+    "pairs": "--data.path t.parquet --data.formula price~area|district^rooms "
+    "--data.sample_weight 1/area",
+    "only_effects": "--data.path t.parquet --data.formula price~1|street",
+    "only_bias": f"--data.path t.parquet --data.formula price~1 --model.loss huber {SHORT}",
     "folds": f"{TABLE} --model.solver analytic --data.folds 3 "
     "--data.split time --data.split_by sold",
     "streamed": f"{TABLE} --model.solver analytic --data.memory_mb 0.001 "

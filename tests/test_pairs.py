@@ -23,10 +23,10 @@ CHOICES = {
     "loss": ["mse", "huber", "quantile"],
     "penalty": [None, "ridge", "lasso"],
     "formula": [False, True],
-    "absorb": [False, True],
+    "absorb": [None, "town", "town^side"],
     "split": ["random", "ordered", "group", "time"],
     "folds": [0, 3],
-    "weights": [False, True],
+    "weights": [None, "w", "1 / c"],
     "clusters": [None, "shop", "shop,week"],
     "targets": [["y"], ["y", "z"]],
     "ranks": [1, 3],
@@ -41,9 +41,13 @@ NOT_BUILT = [
         for loss in ("huber", "quantile")
         for each in ("ridge", "lasso")
     ),
-    *({"loss": loss, "absorb": True} for loss in ("huber", "quantile")),
-    {"absorb": True, "folds": 3},
+    *(
+        {"absorb": effects, **other}
+        for effects in ("town", "town^side")
+        for other in ({"loss": "huber"}, {"loss": "quantile"}, {"folds": 3})
+    ),
 ]
+WITHOUT_TERMS = {"bias": "y ~ 1", "effects": "y ~ 1 | town^side"}
 ALPHAS = {"ridge": 40.0, "lasso": 0.3}
 QUANTILE = 0.71
 ROWS = 150
@@ -71,6 +75,7 @@ def table(seed=0):
         frame[name] = draw.integers(0, levels, ROWS)
     signal = 2 * frame.a - 3 * frame.b + frame.town
     noise = draw.standard_t(3, (2, ROWS))
+    frame["side"] = np.where(frame.buyer % 2, "east", "west")
     return frame.assign(w=draw.uniform(0.5, 2, ROWS), y=signal + noise[0], z=frame.c + noise[1])
 
 
@@ -109,9 +114,9 @@ def data_options(case):
     else:
         options |= {"target": ",".join(case["targets"]), "features": "a,b,c"}
     given = {
-        "absorb": case["absorb"] and "town",
+        "absorb": case["absorb"],
         "split_by": {"group": "buyer", "time": "week"}.get(case["split"]),
-        "sample_weight": case["weights"] and "w",
+        "sample_weight": case["weights"],
         "cluster": case["clusters"],
         "memory_mb": case["streaming"] and 0.001,
         "cache_dir": case["streaming"] and "cache",
@@ -146,6 +151,11 @@ def terms(case, frame):
     if case["formula"]:
         return np.column_stack([frame.a, np.log(frame.b), frame.c, frame.a * np.log(frame.b)])
     return frame[["a", "b", "c"]].to_numpy()
+
+
+def weights(case, frame):
+    """Return the sample weight of each row."""
+    return frame.eval(case["weights"]).to_numpy() if case["weights"] else np.ones(len(frame))
 
 
 def huber(x, y, weight):
@@ -183,11 +193,12 @@ def check(lit, case, run):
     results = saved(run)
     batches = Table("t.parquet", **data_options(case)).train_dataloader()
     train = whole.iloc[np.concatenate([batch.row for batch in batches])]
-    weight = train.w.to_numpy() if case["weights"] else np.ones(len(train))
+    weight = weights(case, train)
     x = terms(case, train)
     y = train[case["targets"]].to_numpy()
     if case["absorb"]:
-        dummies = pd.get_dummies(train.town).to_numpy(float)
+        groups = train.groupby(case["absorb"].split("^")).ngroup()
+        dummies = pd.get_dummies(groups).to_numpy(float)
         means = dummies @ ((dummies.T * weight) / (weight @ dummies)[:, None])
         x = x - means @ x
         y = y - means @ y
@@ -206,7 +217,7 @@ def check(lit, case, run):
     errors = pd.read_parquet("p.parquet").to_numpy() - scored[case["targets"]]
     if not case["given"]:
         errors = errors.drop(train.index)
-    mse = np.average(errors**2, 0, scored.w[errors.index] if case["weights"] else None)
+    mse = np.average(errors**2, 0, weights(case, scored.loc[errors.index]))
     close(saved(".", "scores.json")["mse"], mse, 1e-9)
     close(results[case["solver"]][split]["mse"], mse, 1e-9)
 
@@ -247,6 +258,9 @@ def test_on_one_rank(lit, case):
 def test_on_three_ranks(lit):
     cases = {f"run{place}": case for place, case in enumerate(CASES) if case["ranks"] == 3}
     every = [words for run, case in cases.items() for words in commands(case, run)]
+    for run, formula in WITHOUT_TERMS.items():
+        flags = [f"--data.formula={formula}", "--data.test_fraction=0", f"--run_dir={run}"]
+        every.append(["fit", "--trainer.accelerator=cpu", "--data.path=t.parquet", *flags])
     Path("commands.json").write_text(json.dumps(every))
     Path("commands.py").write_text(SCRIPT)
     group = f"--master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node 3"
@@ -254,6 +268,10 @@ def test_on_three_ranks(lit):
     for run, case in cases.items():
         assert len(saved(run)["ran_on"]["ranks"]) == 3
         check(lit, case, run)
+    whole = table()
+    close(saved("bias")["sgd"]["bias"], [whole.y.mean()])
+    left = whole.y - whole.groupby(["town", "side"]).y.transform("mean")
+    close(saved("effects")["sgd"]["train"]["mse"], [left.pow(2).mean()])
 
 
 @pytest.mark.parametrize("pair", NOT_BUILT, ids=str)

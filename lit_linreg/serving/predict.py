@@ -316,7 +316,8 @@ def open_table(model: LinearRegression, data: Any, options: dict[str, Any]) -> t
     model.fitted_hooks.check_width(model.fitted_schema)
     options = dict(options)
     keep = options.pop("keep", None)
-    options.pop("where", None)  # `check_options` has warned that it is ignored.
+    for ignored in ("where", "sample_weight"):  # `check_options` has warned of them.
+        options.pop(ignored, None)
     table = Table(data, **options)
     table.keep = keep
     schema = model.input_schema()

@@ -109,6 +109,23 @@ def test_a_loaded_model_finds_respelled_pairs_and_warns_of_new_ones():
     close(predicted[~is_seen], train.y.mean() + theirs.params["x"] * (unseen - train.x.mean()))
 
 
+def test_a_given_test_table_is_scored_with_cached_pairs(lit):
+    frame = panel()
+    test = panel(rows=40, seed=1)
+    frame.to_csv("t.csv", index=False)
+    test.to_csv("test.csv", index=False)
+    theirs = smf.ols("y ~ x + C(pair)", frame).fit()
+    flags = "--data.path t.csv --data.test_path test.csv --data.formula y~x|state^year"
+    for run in ("first", "second"):
+        lit(f"fit {flags} --data.memory_mb 0.001 --data.cache_dir cache --run_dir {run}")
+        close(
+            saved(run)["analytic"]["test"]["mse"], [(test.y - theirs.predict(test)).pow(2).mean()]
+        )
+    assert list(Path("cache").iterdir())
+    assert Path("first/effects.csv").read_text().count("s3^2001") == 1
+    assert pd.read_csv("first/effects.csv").level.equals(pd.read_csv("second/effects.csv").level)
+
+
 def test_pairs_of_many_levels_do_not_overflow_and_survive_packing():
     ids = Ids(np.arange(100_000), np.array(["z"], object))
     keys = Ids(np.array([5, 100_001 * 100_000 + 7]), np.empty(0, object))

@@ -21,6 +21,7 @@ REPORTS = (
     "labelled_number",
     "spark_vector",
     "effects_interacted",
+    "effects_only",
 )
 
 

@@ -109,10 +109,10 @@ def _shown_targets(results: Results) -> range:
 def _subtitle(source: str, results: Results, schema: Schema) -> str:
     rows = counted(results.rows["train"], "row")
     where = "" if schema.where is None else f" where {schema.where}"
-    columns = listing(results.columns, 6)
+    columns = f", from {listing(results.columns, 6)}" if results.columns else ""
     absorbed = " and ".join(results.absorbed)
     effects = f", with an effect for each {absorbed}" if results.absorbed else ""
-    return f"Fitted on {rows} of {source}{where}, from {columns}{effects}."
+    return f"Fitted on {rows} of {source}{where}{columns}{effects}."
 
 
 def _first_screen(results: Results, schema: Schema) -> list[str]:

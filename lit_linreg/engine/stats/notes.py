@@ -49,6 +49,8 @@ def remedy_for_many_effects(schema: Schema, absorbed_levels: int) -> str:
     if sum(penalised.widths.values()) + absorbed_levels > MAX_WIDE_TERMS:
         return "absorbing only columns that have many rows for each level"
     columns = listing(schema.absorbed)
+    if schema.pairs:
+        return f"--model.ridge auto, with {columns} not absorbed but in a formula, as C(a):C(b)"
     if schema.formula is None:
         return f"--model.ridge auto, with {columns} in --data.categorical instead of --data.absorb"
     return f"--model.ridge auto, with {columns} not absorbed but added to the formula, each in C()"

@@ -290,6 +290,8 @@ def negative_r2_notes(
     if not problem.loss.is_quadratic:  # Other losses do not aim at the mean, which R2 measures.
         return []
     worst = int(np.nanargmin(analytic.r2))
+    if not schema.width and not schema.absorbed:  # The fit is the baseline.
+        return []
     if analytic.mse[worst] < baseline.mse[worst]:
         ending = "which the fit still beats"
     elif _effects_overfit(problem, scores, worst):
@@ -299,6 +301,8 @@ def negative_r2_notes(
             f"{moments.absorbed:,} for {moments.rows:,} training rows, and they are never "
             f"penalised. Try {remedy_for_many_effects(schema, absorbed_levels)}"
         )
+    elif not schema.width:
+        ending = "and without terms the fit does no better"
     elif problem.path is None:
         penalty = "lasso" if problem.lasso.any() else "ridge"
         ending = f"and the fit does not beat that either: try --model.{penalty} auto"

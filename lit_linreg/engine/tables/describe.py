@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 from lit_linreg.engine.array_types import Floats, Indices
 from lit_linreg.engine.tables.cells.suspects import id_notes
 from lit_linreg.engine.tables.given_splits import pooled_notes
+from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.provenance import Provenance
 from lit_linreg.engine.tables.roles import Role
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition
 from lit_linreg.engine.terms.formula import MISSING_WORDS
 from lit_linreg.engine.terms.language.formula_parser import quoted_name
+from lit_linreg.engine.terms.schema import Grouping
 from lit_linreg.engine.terms.tensor_expressions import columns_in
 from lit_linreg.errors import Note, counted, listing
 
@@ -60,7 +62,7 @@ def leakage_notes(table: ScannedTable, partition: Partition) -> list[Note]:
     scores. Three cases are detected: files that were already split and are read as one table, a
     random split that separates the rows of a cluster, and an ordered split of a table that is
     sorted from the latest date to the earliest. Only the first cluster column is checked, and not
-    if it is absorbed.
+    if it is absorbed, alone or in a pair.
     """
     plan = table.plan
     files = [mask.file for mask in table.masks.values() if mask.used]
@@ -68,7 +70,7 @@ def leakage_notes(table: ScannedTable, partition: Partition) -> list[Note]:
         files = [file.partition(" with ")[0] for file in files]
     notes = pooled_notes(files)
     # An absorbed group has to be on both sides, so that it can be scored with its own effect.
-    if plan.clusters and plan.clusters[0] not in plan.absorbed:
+    if plan.clusters and not _is_absorbed(plan.groupings[Role.CLUSTER][0], plan):
         clusters = table.groups[plan.clusters[0]]
         pieces = (
             (row, clusters.encode(chunk, positions))
@@ -104,6 +106,10 @@ def cluster_notes(
             )
             return [Note("cluster_on_both_sides", message)]
     return []
+
+
+def _is_absorbed(columns: Grouping, plan: Plan) -> bool:
+    return any(set(columns) <= set(grouping) for grouping in plan.groupings[Role.ABSORB])
 
 
 def _row_notes(table: ScannedTable) -> list[Note]:

@@ -90,10 +90,9 @@ def holds_weights(option: object) -> bool:
     """Return whether the option `sample_weight` holds the weights themselves, and not a name."""
     if isinstance(option, Tensor):
         return True
-    if option is None or isinstance(option, str | int):
-        return False
-    entries = np.asarray(option)
-    return entries.ndim > 0 and (entries.size > 1 or entries.dtype.kind == "f")
+    if isinstance(option, list | tuple):
+        return len(option) > 1 and not isinstance(option[0], str)
+    return np.asarray(option).size > 1
 
 
 def with_weights(table: object, weights: Any) -> tuple[pd.DataFrame | pa.Table, str]:
@@ -119,7 +118,7 @@ def with_weights(table: object, weights: Any) -> tuple[pd.DataFrame | pa.Table, 
     name = ADDED_COLUMN
     while name_key(name) in {name_key(str(each)) for each in names}:
         name = f"({name})"
-    if not is_pandas:
+    if not isinstance(frame, pd.DataFrame):
         return frame.append_column(name, to_arrow(column)), name
     frame = frame.copy(deep=False)
     frame[name] = column.array

@@ -61,6 +61,7 @@ class DesignMatrixBuilder:
 
     def __init__(self, schema: Schema, device: torch.device) -> None:
         self._keeps_column = schema.is_formula_of_one_column
+        # Without any columns, as in y ~ 1, the numbers and the terms are both empty.
         self._needs_no_copy = (schema.formula is None and not schema.labels) or not schema.columns
         # The memory layout decides the order in which later sums add their numbers, and so it
         # affects the last digits of a fit. A user's formula is laid out by column, which suits its

@@ -116,6 +116,8 @@ def _coefficient_table(covariance: Covariance, withheld: Tensor) -> Statistics:
 def _adjusted_r2(problem: Problem, covariance: Covariance) -> Tensor:
     """Return adjusted R2 (k,). With no bias it compares with zero, as in R and statsmodels."""
     moments = problem.moments
+    if not len(problem.kept) and not moments.absorbed:  # The formula would leave a rounding error.
+        return torch.zeros_like(moments.y_variance).masked_fill(moments.y_variance == 0, torch.nan)
     mean_square = moments.y_variance + (moments.y_mean - problem.y_centre).square()
     variance = moments.total_weight * mean_square / (moments.rows - problem.bias)
     return 1 - covariance.residual_sd.square() / variance
