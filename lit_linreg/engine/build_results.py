@@ -19,6 +19,7 @@ from lit_linreg.engine.stats.inference.estimators import UndefinedError
 from lit_linreg.engine.stats.inference.hypotheses import Hypothesis
 from lit_linreg.engine.stats.inference.infer import Inference, Uncertainty, infer
 from lit_linreg.engine.stats.inference.kinds import KindName
+from lit_linreg.engine.stats.likelihood import likelihood
 from lit_linreg.engine.stats.notes import problem_notes
 from lit_linreg.engine.stats.plot_data import make_traces
 from lit_linreg.engine.stats.records import BIAS, AnalyticResult, Scored, SgdResult
@@ -97,6 +98,9 @@ def build_results(
 
     # 6. Put it all together.
     analytic_result = _analytic_result(scores.analytic, minimum, analytic, inference, diagnostics)
+    if is_plain_least_squares:
+        criteria = likelihood(problem, analytic.fit, mse, scores.log_weight_sum, data.absorption)
+        analytic_result = replace(analytic_result, **criteria._asdict())
     absorbed_levels = [] if data.absorption is None else data.absorption.counts.levels
     notes = [
         *data.provenance.notes,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -11,9 +11,22 @@ from numpy.typing import NDArray
 from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.report.coefficients import largest_terms_of_any_target, lists_weights
 from lit_linreg.engine.report.folder import COEFFICIENTS_PARQUET
+from lit_linreg.engine.report.frames import (
+    ByTarget,
+    ByTerm,
+    bias_and_weights,
+    by_target,
+    by_term,
+    confidence_intervals,
+    covariance_frame,
+    r_squared,
+    usable_errors,
+)
 from lit_linreg.engine.report.markup import as_html
-from lit_linreg.engine.report.summary import summary, summary_sections
+from lit_linreg.engine.report.summary import Summary, summary, summary_sections
+from lit_linreg.engine.stats.inference import wald
 from lit_linreg.engine.stats.inference.combinations import Estimates
+from lit_linreg.engine.stats.inference.hypotheses import parse_hypothesis, parse_restrictions
 from lit_linreg.engine.stats.plot_data import Traces
 from lit_linreg.engine.stats.records import (
     BIAS,
@@ -21,13 +34,17 @@ from lit_linreg.engine.stats.records import (
     AnalyticResult,
     ClassMetrics,
     CrossValidation,
+    FTest,
     RanOn,
     Scored,
     SgdResult,
     plain,
 )
 from lit_linreg.engine.terms.schema import Schema
-from lit_linreg.errors import Note
+from lit_linreg.errors import Note, warn_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # The versions of the layout of results.json. The second leaves the weights to a file of their own.
 FORMAT = 1
@@ -40,6 +57,10 @@ class Results:
 
     Print it to see the summary. `to_frame()` gives the coefficients as a table, and `to_dict()`
     gives the contents of results.json.
+
+    `params`, `bse`, `t_test` and the like have the names that statsmodels gives them. They describe
+    the analytic solution on the training rows. A number that the summary withholds is NaN, and the
+    summary's notes say why.
 
     Attributes:
         data: The name of the data, such as a file's name.
@@ -152,23 +173,138 @@ class Results:
         shape = (len(self.targets), 1 + len(self.terms))
         names = pd.Index([BIAS, *self.terms], dtype=object)
 
-        def bias_and_weights(record: Scored | None, suffix: str = "") -> Floats:
-            weights = getattr(record, f"weight{suffix}", None)
-            if weights is None:
-                return np.full(shape, np.nan)
-            return np.column_stack([getattr(record, f"bias{suffix}"), weights])
-
         columns: dict[str, NDArray[Any]] = {
             "target": np.broadcast_to(np.array(self.targets, dtype=object)[:, None], shape),
             "term": np.broadcast_to(names.to_numpy(), shape),
-            "sgd": bias_and_weights(self.sgd),
-            "analytic": bias_and_weights(self.analytic),
-            **{name: bias_and_weights(self.analytic, f"_{name}") for name in STATISTICS},
+            "sgd": bias_and_weights(self, self.sgd),
+            "analytic": bias_and_weights(self, self.analytic),
+            **{name: bias_and_weights(self, self.analytic, f"_{name}") for name in STATISTICS},
             "aliased": np.broadcast_to(names.isin(self.aliased), shape),
             "unidentified": np.broadcast_to(names.isin(self.unidentified), shape),
         }
         first = 0 if self.has_bias else 1
         return pd.DataFrame({name: values[:, first:].ravel() for name, values in columns.items()})
+
+    def summary(self) -> Summary:
+        """Return the text that `print(results)` shows."""
+        return Summary.of(self)
+
+    # ---- The coefficients: a Series by term, or a DataFrame if there are several targets
+
+    @property
+    def params(self) -> ByTerm:
+        """The analytic coefficients, with `(bias)` first. An aliased term has 0."""
+        return by_term(self, bias_and_weights(self, self.analytic))
+
+    @property
+    def bse(self) -> ByTerm:
+        """The standard errors of the coefficients."""
+        return by_term(self, usable_errors(self))
+
+    @property
+    def tvalues(self) -> ByTerm:
+        """The coefficients divided by their standard errors."""
+        return by_term(self, bias_and_weights(self, self.analytic, "_t"))
+
+    @property
+    def pvalues(self) -> ByTerm:
+        """The two-sided p-values of the coefficients."""
+        return by_term(self, bias_and_weights(self, self.analytic, "_p"))
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return the `lower` and `upper` ends of each coefficient's interval at level 1 - alpha.
+
+        With several targets, this table and those below are indexed by the target first.
+        """
+        return confidence_intervals(self, alpha)
+
+    def cov_params(self) -> pd.DataFrame:
+        """Return the covariance of the coefficients. If there is none, a warning says why."""
+        frame = covariance_frame(self)
+        if reason := self.estimates.why_no_covariance:
+            warn_of([Note("withheld", f"No covariance: {reason}.")], stacklevel=2)
+        return frame
+
+    def plot_coefficients(self, keep: str | Sequence[str] | None = None) -> "Axes":
+        """Plot the estimates and their 95% intervals, with each reference level at zero.
+
+        Args:
+            keep: A regular expression, or a list of them, that chooses the terms. By default every
+                term is drawn, and the bias is not.
+        """
+        # This is imported late, because matplotlib is slow to import.
+        from lit_linreg.engine.report.plots.estimates import plot_estimates
+
+        return plot_estimates(self, keep)
+
+    # ---- The whole fit: a number, or a Series with a value for each of several targets
+
+    @property
+    def nobs(self) -> int:
+        """The number of training rows."""
+        return self.rows["train"]
+
+    @property
+    def df_resid(self) -> float:
+        """The training rows less the parameters, or NaN if the fit has no standard errors."""
+        freedom = self.analytic.degrees_of_freedom
+        return np.nan if freedom is None else freedom
+
+    @property
+    def rsquared(self) -> ByTarget:
+        """The training R2. For least squares with no bias, it compares with predicting zero."""
+        return by_target(self, r_squared(self))
+
+    @property
+    def rsquared_adj(self) -> ByTarget:
+        """That R2, corrected for the number of parameters."""
+        return by_target(self, self.analytic.adjusted_r2)
+
+    @property
+    def llf(self) -> ByTarget:
+        """The log-likelihood. Like AIC and BIC, it is NaN but for unpenalised least squares."""
+        return by_target(self, self.analytic.llf)
+
+    @property
+    def aic(self) -> ByTarget:
+        """Akaike's information criterion."""
+        return by_target(self, self.analytic.aic)
+
+    @property
+    def bic(self) -> ByTarget:
+        """The Bayesian information criterion."""
+        return by_target(self, self.analytic.bic)
+
+    # ---- Tests, in the notation of `--analytic.test`. A warning says why a number is NaN.
+
+    def t_test(self, expressions: str | Sequence[str]) -> pd.DataFrame:
+        """Estimate and test combinations of the coefficients, such as "a + 2*b" or "a = b".
+
+        Several are separated by commas, or given as a list. The table has a row for each, with the
+        columns `estimate`, `se`, `t`, `p`, `lower` and `upper`. "a = b + 1" estimates a - b, and
+        tests it against 1.
+        """
+        restrictions = parse_restrictions(expressions, self.schema, self._can_test_bias, "t_test")
+        found = wald.t_tests(self.estimates, restrictions)
+        warn_of(found.notes, stacklevel=2)
+        return found.to_frame(self.targets, names=[each.text for each in restrictions])
+
+    def f_test(self, equations: str | Sequence[str]) -> FTest:
+        """Test equations together, such as "a = b = 0" or "a = 0, b = 1".
+
+        The result is like an entry of `analytic.tests`, whose `f` and `p` have a value for each
+        target.
+        """
+        hypothesis = parse_hypothesis(equations, self.schema, self._can_test_bias, "f_test")
+        test, notes = wald.f_test(self.estimates, hypothesis)
+        warn_of(notes, stacklevel=2)
+        return test
+
+    @property
+    def _can_test_bias(self) -> bool:
+        return self.has_bias and not self.absorbed
+
+    # ---- Display
 
     def __repr__(self) -> str:
         return summary(self)

@@ -44,14 +44,18 @@ def write_results(
 
     Absorbed `effects` are written to effects.csv. The files are first written to a temporary
     folder, so those of an earlier fit are replaced only once all the new ones are whole. Those that
-    the earlier fit had and this one lacks are deleted.
+    the earlier fit had and this one lacks are deleted. Results that were loaded from a checkpoint
+    have no rows to draw, so they get no figures and no report.
     """
     # These are imported late, because matplotlib is slow to import.
     from lit_linreg.engine.report.html import write_report
     from lit_linreg.engine.report.plots.figures import draw_figures
 
-    images = {title: Png.of(rgb) for title, rgb in draw_figures(results).items()}
-    make_folder(folder / FIGURES)
+    has_rows = results.traces.has_rows
+    images = {}
+    if has_rows:
+        images = {title: Png.of(rgb) for title, rgb in draw_figures(results).items()}
+        make_folder(folder / FIGURES)
     with staging_folder(folder) as staged:
         write_documents(staged, results, schema)
         write_influence(staged, results)
@@ -59,10 +63,11 @@ def write_results(
             with table_file(staged / EFFECTS) as write:
                 for table in effects.tables(schema.targets):
                     write(table)
-        (staged / FIGURES).mkdir()
-        for title, image in images.items():
-            (staged / FIGURES / f"{title}.png").write_bytes(image.content)
-        write_report(staged, results, schema)
+        if has_rows:
+            (staged / FIGURES).mkdir()
+            for title, image in images.items():
+                (staged / FIGURES / f"{title}.png").write_bytes(image.content)
+            write_report(staged, results, schema)
         roll_back(folder)
         # Without earlier results, a file of such a name is the user's own.
         stale = OPTIONAL_FILES if is_file(folder / RESULTS) else ()
@@ -73,7 +78,7 @@ def write_results(
 def save_model(model: LinearRegression, folder: Location, overwrite: bool) -> None:
     """Write a fitted model's folder as the command line would. This is `model.save`.
 
-    A model that has no results, such as one loaded from a checkpoint, gets only model.ckpt and
+    A model that has no results, such as one from the middle of a fit, gets only model.ckpt and
     config.yaml.
     """
     schema = model.fitted_schema

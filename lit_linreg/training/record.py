@@ -14,11 +14,12 @@ from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.errors import Note
 from lit_linreg.training.sgd.descent import DescentState
+from lit_linreg.training.stored_results import pack_results
 
 
 @dataclass
 class Record:
-    """The facts of a fit that outlive it. All but `results` are stored in a checkpoint.
+    """The facts of a fit that outlive it. A checkpoint stores them.
 
     Attributes:
         epochs: The number of epochs that the weights have been trained for.
@@ -31,7 +32,7 @@ class Record:
         uncertainty: What prediction intervals are computed from. `AnalyticSolution` provides this
             and the next two.
         smearing: Duan's factor for each target, which turns a predicted log(y) into a mean of y.
-        results: Everything that the fit reports.
+        results: Everything that the fit reports. It is None until the fit has ended.
     """
 
     epochs: int = 0
@@ -90,14 +91,18 @@ class Record:
             **self.descent_state,
             "support": None if self.support is None else asdict(self.support),
             "options": self.options,
-            "uncertainty": None if self.uncertainty is None else asdict(self.uncertainty),
+            "uncertainty": None if self.uncertainty is None else _fields_of(self.uncertainty),
             "effects": None if self.effects is None else self.effects.to_entry(),
             "smearing": self.smearing,
+            "results": None if self.results is None else pack_results(self.results),
         }
 
     @classmethod
     def from_entry(cls, entry: dict[str, Any]) -> "Record":
-        """Rebuild a record from our entry in a checkpoint. Earlier formats lack some keys."""
+        """Rebuild a record from our entry in a checkpoint. Earlier formats lack some keys.
+
+        The results are left to `unpack_results`, which also needs the model's schema.
+        """
         record = cls(
             epochs=entry["epochs"],
             lr=entry.get("lr"),
@@ -115,3 +120,8 @@ class Record:
         if (uncertainty := entry["uncertainty"]) is not None:
             record.uncertainty = Uncertainty(**{**uncertainty, "fit": Fit(**uncertainty["fit"])})
         return record
+
+
+def _fields_of(uncertainty: Uncertainty) -> dict[str, Any]:
+    # `asdict` would copy the root. The results may hold the same matrix, and torch saves it once.
+    return {**vars(uncertainty), "fit": dict(vars(uncertainty.fit))}

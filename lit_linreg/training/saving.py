@@ -24,6 +24,7 @@ from lit_linreg.training.checkpoint import (
 )
 from lit_linreg.training.record import Record
 from lit_linreg.training.resume import resume
+from lit_linreg.training.stored_results import unpack_results
 from lit_linreg.training.user_optimizer import describe_factory, restore_factory
 from lit_linreg.training.whitening import Coordinates
 
@@ -66,6 +67,8 @@ def restore_from_checkpoint(
         # The weights go first, because loading different ones clears the record.
         model.load_state_dict(checkpoint["state_dict"], strict=False)
         model.record = Record.from_entry(entry)
+        if (results := entry.get("results")) is not None:
+            model.record.results = unpack_results(results, model.fitted_schema)
     model.optimizer = optimizer
     model.lr_scheduler = scheduler
 
@@ -103,10 +106,7 @@ def prepare_for_state_dict(
     # The model's own `state_dict` would also encode its schema, which is slow with many levels.
     current = _layer_tensors(dict([*model.named_parameters(), *model.named_buffers()]))
     given = _layer_tensors(state_dict)
-    has_same_weights = all(
-        name in current and current[name].cpu().equal(value.cpu()) for name, value in given.items()
-    )
-    if not has_same_weights and not is_fitting:
+    if not _includes(current, given) and not is_fitting:
         model.record = Record()
     is_whole_model = "scaling.gain" in given
     if is_whole_model and _shapes(given) != _shapes(current):
@@ -125,6 +125,13 @@ def _layer_tensors(state_dict: StateDict) -> StateDict:
     return {name: value for name, value in state_dict.items() if name.startswith(prefixes)}
 
 
+def _includes(whole: StateDict, part: StateDict) -> bool:
+    """Return whether every tensor of `part` is in `whole`, with the same values."""
+    return all(
+        name in whole and whole[name].cpu().equal(value.cpu()) for name, value in part.items()
+    )
+
+
 def _shapes(state_dict: StateDict) -> dict[str, tuple[int, ...]]:
     return {name: tuple(value.shape) for name, value in state_dict.items()}
 
@@ -136,8 +143,9 @@ def complete_checkpoints(trainer: Trainer, record: Record, uses_sgd: bool) -> No
     """At the end of a fit, complete the files of each `ModelCheckpoint`. Every rank must call this.
 
     That callback saves only during training. After SGD, its files are rewritten to add what is
-    worked out after the last epoch: what prediction intervals need, and what turns a predicted
-    log(y) into y. With the analytic solver it has saved nothing, so its files are written here.
+    worked out after the last epoch: the results, what prediction intervals need, and what turns a
+    predicted log(y) into y. With the analytic solver it has saved nothing, so its files are written
+    here.
     """
     if trainer.fast_dev_run:  # type: ignore[attr-defined]
         return
@@ -147,7 +155,7 @@ def complete_checkpoints(trainer: Trainer, record: Record, uses_sgd: bool) -> No
         if not uses_sgd:
             _save_once(trainer, callback)
         elif trainer.is_global_zero and record.results is not None:
-            _add_results(callback, record)
+            _add_results(callback, record, trainer.lightning_module.state_dict())
 
 
 def _save_once(trainer: Trainer, callback: ModelCheckpoint) -> None:
@@ -163,19 +171,23 @@ def _save_once(trainer: Trainer, callback: ModelCheckpoint) -> None:
         trainer.save_checkpoint(last, weights_only=callback.save_weights_only)
 
 
-def _add_results(callback: ModelCheckpoint, record: Record) -> None:
-    """Add the uncertainty and Duan's smearing factors to the callback's files.
+def _add_results(callback: ModelCheckpoint, record: Record, state_dict: StateDict) -> None:
+    """Add the results, the uncertainty and Duan's smearing factors to the callback's files.
 
     The uncertainty belongs to the analytic solution, so it is the same for the checkpoint of any
     epoch. The factors are those of the last weights, the only ones whose residuals were summed.
+    The results score the last weights, which are in `state_dict`, so only a file with those weights
+    gets them.
     """
     entry = record.to_entry()
     additions = {"uncertainty": entry["uncertainty"], "smearing": entry["smearing"]}
-    if all(value is None for value in additions.values()):
-        return
+    last_weights = dict(_layer_tensors(state_dict))
+    _fold_basis_into_weight(last_weights)
     names = {*callback.best_k_models, callback.best_model_path, callback.last_model_path}
     for path in {locate(name).resolve() for name in names}:
         if is_file(path):
             checkpoint = read_checkpoint(path)
             checkpoint[ENTRY].update(additions)
+            if _includes(checkpoint["state_dict"], last_weights):
+                checkpoint[ENTRY]["results"] = entry["results"]
             write_checkpoint(checkpoint, path)

@@ -287,7 +287,7 @@ def _inference_sentences(results: Results, target: int) -> list[str]:
     sentences = [f"Errors: {kind}."]
     facts = []
     if fit.residual_sd is not None and fit.adjusted_r2 is not None:
-        unit = "" if (results.traces.train.weight == 1).all() else " at weight 1"
+        unit = " at weight 1" if results.traces.is_weighted else ""
         sd = number(fit.residual_sd[target], 4)
         facts.append(f"Residual sd {sd}{unit} on {fit.degrees_of_freedom:,} df")
         facts.append(f"adjusted R2 {number(fit.adjusted_r2[target], 4)}")

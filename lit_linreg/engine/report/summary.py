@@ -25,6 +25,7 @@ from lit_linreg.engine.report.markup import (
     Grid,
     Paragraph,
     Section,
+    as_html,
     as_text,
     note_paragraphs,
     number,
@@ -64,6 +65,26 @@ class FullResults(NamedTuple):
 
 
 IN_MEMORY = FullResults(coefficients="results.to_frame()", everything="results.to_dict()")
+
+
+class Summary(str):
+    """The summary as text, which a terminal shows without quotes, and a notebook as HTML."""
+
+    html: str
+
+    @classmethod
+    def of(cls, results: Results) -> Summary:
+        """Return the summary of a fit."""
+        sections = summary_sections(results)
+        text = cls(as_text(sections))
+        text.html = as_html(sections)
+        return text
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self.html
 
 
 def in_files(results: Results) -> FullResults:

@@ -60,6 +60,25 @@ class Sample:
     y_mean: Floats
     mean_weight: float
 
+    @classmethod
+    def empty(cls, split: str, targets: int) -> "Sample":
+        """Return a sample of no rows."""
+        by_row = np.zeros(0)
+        by_row_and_target = np.zeros((0, targets))
+        return cls(
+            split=split,
+            x=by_row,
+            y=by_row_and_target,
+            weight=by_row,
+            analytic=by_row_and_target,
+            model=by_row_and_target,
+            row=by_row,
+            leverage=by_row,
+            even=by_row.astype(bool),
+            y_mean=np.full(targets, np.nan),
+            mean_weight=np.nan,
+        )
+
 
 @dataclass(frozen=True)
 class Curve:
@@ -135,6 +154,7 @@ class Traces:
         influence: The influence of every training row, if the user asked for it. Only rank 0 has
             it.
         is_wide: Whether the fit is wide. Reports then show only its largest terms.
+        is_weighted: Whether the training rows have weights other than 1.
     """
 
     train: Sample
@@ -151,6 +171,33 @@ class Traces:
     curve: Curve | None = None
     influence: InfluenceTable | None = None
     is_wide: bool = False
+    is_weighted: bool = False
+
+    @classmethod
+    def without_rows(
+        cls, schema: Schema, gaps: Floats, x_mean: Floats, x_spread: Floats, is_weighted: bool
+    ) -> "Traces":
+        """Return the traces of a model that was loaded. They serve the summary, but no figure."""
+        return cls(
+            train=Sample.empty("train", targets=len(schema.targets)),
+            held_out=None,
+            gaps=gaps,
+            converged_gap=np.nan,
+            path=np.zeros((0, 2)),
+            x_mean=x_mean,
+            x_spread=x_spread,
+            curvature=np.nan,
+            penalty=None,
+            groups=schema.groups,
+            originals=_original_names(schema),
+            is_wide=schema.is_wide,
+            is_weighted=is_weighted,
+        )
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether there is a sample of the rows to draw."""
+        return len(self.train.y) > 0
 
 
 def make_traces(
@@ -175,11 +222,16 @@ def make_traces(
         curvature=float(problem.curvature[0, 0]) if schema.width else 0.0,
         penalty=_penalty_trace(problem),
         groups=schema.groups,
-        originals=[None if original is None else original.name for original in schema.originals],
+        originals=_original_names(schema),
         curve=_curve(schema, samples, analytic, model),
         influence=influence,
         is_wide=schema.is_wide,
+        is_weighted=bool((samples["train"].weight != 1).any()),
     )
+
+
+def _original_names(schema: Schema) -> list[str | None]:
+    return [None if original is None else original.name for original in schema.originals]
 
 
 def _penalty_trace(problem: Problem) -> PenaltyTrace | None:

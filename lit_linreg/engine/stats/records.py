@@ -212,6 +212,9 @@ class AnalyticResult(Scored):
         influential: For each target, the rows of greatest Cook's distance, the greatest first.
         within_r2: (targets,) The training R2 after the absorbed effects have been taken out.
         singletons: The number of training rows that have an absorbed effect to themselves.
+        llf: (targets,) The log-likelihood of unpenalised least squares, under normal noise.
+        aic: (targets,) Akaike's information criterion, 2 * parameters - 2 * llf.
+        bic: (targets,) The Bayesian information criterion, log(rows) * parameters - 2 * llf.
     """
 
     method: str
@@ -244,6 +247,9 @@ class AnalyticResult(Scored):
     influential: list[list["InfluentialRow"]] | None = None
     within_r2: Floats | None = None
     singletons: int | None = None
+    llf: Floats | None = None
+    aic: Floats | None = None
+    bic: Floats | None = None
 
 
 @dataclass(frozen=True)

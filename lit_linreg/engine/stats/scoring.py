@@ -65,12 +65,18 @@ class Fits(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
-    """The scores of each of the `Fits`, and a sample of each split's rows by the split's name."""
+    """The scores of each of the `Fits`, and what else the same pass has gathered.
+
+    Attributes:
+        samples: A sample of each split's rows, by the split's name.
+        log_weight_sum: The sum of the logarithms of the training rows' weights.
+    """
 
     analytic: Scored
     model: Scored
     baseline: Scored
     samples: dict[str, Sample]
+    log_weight_sum: float
 
 
 def scoring_scale(loss: Loss, analytic: ReferenceSolution) -> Tensor | None:
@@ -105,6 +111,7 @@ def score_fits(
     samplers = {split: Sampler(rows, size) for split, size in sizes.items()}
     has_log_target = any(data.schema.originals)
     exp_residual_sums = rows.zeros(len(fits) * targets)
+    log_weight_sum = rows.zeros()
     coordinates = None if checker is None else checker.leverage_coordinates
 
     for split, block, predicted, leverage in _prefetched_predictions(data, fits, coordinates):
@@ -114,6 +121,8 @@ def score_fits(
         if split == "train" and has_log_target:
             residual = block.y.repeat(1, len(fits)) - predicted
             exp_residual_sums += block.weighted(residual.exp()).sum(0)
+        if split == "train" and block.weight is not None:
+            log_weight_sum += block.weight.log().sum()
         samplers[split].add(block, predicted[:, : 2 * targets], leverage)
 
     samples = {split: sampler.sample(split) for split, sampler in samplers.items()}
@@ -135,7 +144,13 @@ def score_fits(
             smearing = torch.ones_like(smearing)
         scored = _with_original_units(data, fits, scored, loss, smearing)
     analytic, model, baseline = scored
-    return Scores(analytic=analytic, model=model, baseline=baseline, samples=samples)
+    return Scores(
+        analytic=analytic,
+        model=model,
+        baseline=baseline,
+        samples=samples,
+        log_weight_sum=float(rows.ranks.sum(log_weight_sum)),
+    )
 
 
 def _with_original_units(

@@ -121,6 +121,17 @@ class Covariance:
         variances = eigvalsh(self.meat[~self.is_exact_fit, first:, first:])
         return bool((variances < -SINGULAR * variances[:, -1:].abs()).any())
 
+    def matrix(self, target: int) -> Tensor:
+        """Return one target's covariance of [bias, weight]. A sandwich needs its `meat` for it."""
+        to_coefficients = self.coordinates.to_coefficients
+        if self.is_sandwich:
+            assert self.meat is not None
+            matrix = to_coefficients @ self.meat[target] @ to_coefficients.T
+        else:
+            matrix = self.residual_sd[target].square() * (to_coefficients @ to_coefficients.T)
+        # The errors were summed from the rows, and keep more digits than the meat does.
+        return ((matrix + matrix.T) / 2).diagonal_scatter(self.errors[target].square())
+
 
 def covariance(
     problem: Problem,

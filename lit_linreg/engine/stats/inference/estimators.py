@@ -104,7 +104,7 @@ class LeastSquaresEstimator(Estimator):
     ) -> None:
         self.data = data
         self._problem = problem
-        self._rounding = _residual_rounding(problem, data.fit)
+        self._rounding = residual_rounding(problem, data.fit)
         total_weight = problem.moments.total_weight
         if mse is None:
             mse = _sum_of_squared_residuals(data.rows, data.fit) / total_weight
@@ -128,7 +128,7 @@ def _sum_of_squared_residuals(rows: Rows, fit: Fit) -> Tensor:
     return rows.ranks.sum(torch.stack(by_block).sum(0))
 
 
-def _residual_rounding(problem: Problem, fit: Fit) -> Tensor:
+def residual_rounding(problem: Problem, fit: Fit) -> Tensor:
     """Return the norm (k,) that each target's residuals may have from rounding alone."""
     moments = problem.moments
     size = moments.y_length.hypot(norms((fit.weight * moments.x_length).T))

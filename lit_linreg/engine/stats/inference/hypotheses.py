@@ -13,6 +13,7 @@ the bias, those of the p weights, and a constant.
 
 import difflib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
@@ -77,27 +78,52 @@ class Hypothesis:
     restrictions: list[Restriction]
 
 
-def parse_hypotheses(
-    text: str, schema: Schema, bias: bool, source: str = "--analytic.test"
-) -> list[Hypothesis]:
+def parse_hypotheses(text: str, schema: Schema, bias: bool) -> list[Hypothesis]:
     """Return the hypotheses in `text`, or raise an `InputError` that points at the mistake.
 
-    The text may name the terms of `schema`, and also the bias if `bias` is true. `source` is the
-    flag or the method that was given the text, for error messages.
+    The text may name the terms of `schema`, and also the bias if `bias` is true.
     """
     if not text:  # The parser lists every term, and there may be millions.
         return []
     with np.errstate(all="ignore"):  # A result that is not finite is refused afterwards.
-        return _Parser(text, schema, bias, source).hypotheses()
+        return _Parser(text, schema, bias, source="--analytic.test").hypotheses()
 
 
-def parse_restrictions(text: str, schema: Schema, bias: bool, source: str) -> list[Restriction]:
-    """Return each equation in `text` by itself, even if it repeats or contradicts another.
+def parse_hypothesis(
+    text: str | Sequence[str], schema: Schema, bias: bool, source: str
+) -> Hypothesis:
+    """Return the one hypothesis that a text, or a list of equations, states.
 
-    The arguments are those of `parse_hypotheses`.
+    `source` is the method that was given the text, for error messages.
     """
     with np.errstate(all="ignore"):
-        return _Parser(text, schema, bias, source).restrictions()
+        first, *others = _Parser(_joined(text, source), schema, bias, source).hypotheses()
+    if others:
+        raise InputError(
+            f"{source} takes one hypothesis. Join equations with a comma to test them together."
+        )
+    return first
+
+
+def parse_restrictions(
+    text: str | Sequence[str], schema: Schema, bias: bool, source: str
+) -> list[Restriction]:
+    """Return each equation in `text` by itself, even if it repeats or contradicts another.
+
+    The arguments are those of `parse_hypothesis`.
+    """
+    with np.errstate(all="ignore"):
+        return _Parser(_joined(text, source), schema, bias, source).restrictions()
+
+
+def _joined(text: object, source: str) -> str:
+    """Return a text as it is, and a list of texts joined by commas. Refuse anything else."""
+    parts = text if isinstance(text, list | tuple) else [text]
+    if not parts or not all(
+        isinstance(part, str) and part.replace(";", "").strip() for part in parts
+    ):
+        raise InputError(f'{source} takes text that names terms, such as "a = b" or "a + 2*b = 1".')
+    return ", ".join(parts)
 
 
 class _Equation(NamedTuple):
