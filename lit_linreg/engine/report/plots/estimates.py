@@ -76,6 +76,8 @@ def _chosen_places(results: Results, keep: str | Sequence[str] | None) -> list[P
 def _places(formula: Formula) -> list[Place]:
     """Return every term in order, with the terms that the reference levels would have had."""
     places: list[Place] = [(name, index) for index, name in enumerate(formula.terms, start=1)]
+    if formula.is_wide:  # Its penalty gives every level a term.
+        return places
     # Inserting from the end leaves the positions of the earlier ones as they are.
     for position, name in reversed(formula.reference_terms()):
         places.insert(position, (name, None))

@@ -184,8 +184,9 @@ def is_estimable(contrasts: Tensor, null: Tensor, centre: Tensor) -> Tensor:
     """
     sizes = contrasts.abs() @ null.abs()
     about_origin = (contrasts @ null).abs() <= ORTHOGONAL * sizes
-    along_weights = centre_contrasts(contrasts, centre)[:, 1:] @ null[1:]
-    about_centre = along_weights.abs() <= CONSTANT_SPREAD * sizes
+    centred = centre_contrasts(contrasts, centre)[:, 1:]
+    rounding = ORTHOGONAL * (centred.abs() @ null[1:].abs()) + CONSTANT_SPREAD * sizes
+    about_centre = (centred @ null[1:]).abs() <= rounding
     return about_origin.all(1) | about_centre.all(1)
 
 
