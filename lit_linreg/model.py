@@ -49,6 +49,7 @@ from lit_linreg.serving.predict import IntervalFor, as_features
 from lit_linreg.serving.weights import FittedWeights
 from lit_linreg.training import saving
 from lit_linreg.training.checkpoint import checked_source, pack_extra_state, unpack_extra_state
+from lit_linreg.training.earlier_results import earlier_results
 from lit_linreg.training.evaluation import Evaluation
 from lit_linreg.training.hooked_model import FittedHooks, WithoutHooks
 from lit_linreg.training.layer import prepare_layer
@@ -454,7 +455,9 @@ class LinearRegression(LightningModule, FittedWeights):
         """Load a model from a checkpoint or a run's folder, without running any code from it."""
         source = checked_source(checkpoint_path)
         kwargs["weights_only"] = True
-        return super().load_from_checkpoint(source, map_location, **kwargs)
+        model = super().load_from_checkpoint(source, map_location, **kwargs)
+        model.record.results = model.results or earlier_results(model, checkpoint_path)
+        return model
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy or a pickle leaves out the run, which holds all the training rows.
