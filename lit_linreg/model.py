@@ -52,7 +52,7 @@ from lit_linreg.training.checkpoint import checked_source, pack_extra_state, unp
 from lit_linreg.training.earlier_results import earlier_results
 from lit_linreg.training.evaluation import Evaluation
 from lit_linreg.training.hooked_model import FittedHooks, WithoutHooks
-from lit_linreg.training.layer import prepare_layer
+from lit_linreg.training.layer import new_linear, prepare_layer
 from lit_linreg.training.option_checks import check_overrides
 from lit_linreg.training.options import DEFAULT_TOLERANCE, LearningRate, Options, Solver
 from lit_linreg.training.overrides import find_overrides, set_up_averaging_again
@@ -140,7 +140,7 @@ class LinearRegression(LightningModule, FittedWeights):
     def build(self, coordinates: Coordinates, bias: bool) -> None:
         """Create the layer. This waits for `setup`, because the data decides the layer's size."""
         targets, terms = coordinates.gain.shape
-        self.linear = nn.Linear(terms, targets, bias, dtype=torch.float64).to(self.device)
+        self.linear = new_linear(terms, targets, bias, dtype=torch.float64).to(self.device)
         self.scaling = Scaling(coordinates).to(self.device)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -10,13 +10,14 @@ from lit_linreg.engine.files import replacing
 from lit_linreg.engine.locations import is_path, is_url, locate
 from lit_linreg.engine.solvers.problem import Fit
 from lit_linreg.errors import InputError
+from lit_linreg.training.layer import new_linear
 
 
 def plain_layer(fit: Fit, bias: bool) -> nn.Linear:
     """Return an `nn.Linear` with the weight of `fit` and, if asked for, its bias."""
     targets, terms = fit.weight.shape
     # On the meta device the layer draws no random numbers, so the user's seed is not disturbed.
-    layer = nn.Linear(terms, targets, bias, device="meta")
+    layer = new_linear(terms, targets, bias, device="meta")
     layer.weight = nn.Parameter(fit.weight)
     if bias:
         layer.bias = nn.Parameter(fit.bias)

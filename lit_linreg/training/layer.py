@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,13 @@ class PreparedLayer:
     solution: ReferenceSolution | None
     trained_on: dict[str, Any]
     epochs: int
+
+
+def new_linear(terms: int, targets: int, bias: bool, **options: Any) -> nn.Linear:
+    """Return an `nn.Linear`, without torch's warning about the empty weight of `y ~ 1`."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Initializing zero-element tensors")
+        return nn.Linear(terms, targets, bias, **options)
 
 
 def prepare_layer(model: LinearRegression, data: Dataset, problem: Problem) -> PreparedLayer:

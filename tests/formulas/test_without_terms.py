@@ -48,7 +48,7 @@ def test_effects_alone_equal_their_dummies(solver):
     frame = sales()
     model = fit(frame, "y ~ 1 | shop + year", solver=solver, sample_weight="w")
     theirs = smf.wls("y ~ C(shop) + C(year)", frame, weights=frame.w).fit()
-    close(model.predict(frame[["year", "shop"]]).predicted_y, theirs.fittedvalues, 1e-9)
+    close(model.predict(frame[["year", "shop", "w"]]).predicted_y, theirs.fittedvalues, 1e-9)
     close(model.residuals(frame), theirs.resid, 1e-8)
     close(model.results.analytic.residual_sd, [np.sqrt(theirs.scale)])
     close(model.results.analytic.adjusted_r2, [theirs.rsquared_adj])

@@ -61,7 +61,8 @@ class Groups:
         spellings: The ids as the cells spell them. They are more than `ids` if one has several.
         code_of_spelling: The group of each of the `spellings`, or None if they are just `ids`.
         digest: A checksum of the rows' ids, in the order of the rows.
-        missing: The ids that stand for a missing value, such as the empty one.
+        missing: The ids that surely stand for a missing value. They are the empty one and, if most
+            of the other ids contain digits, words and marks such as NA.
         notes: What to tell the user about ids that look missing or look alike.
     """
 
@@ -162,6 +163,7 @@ def read_groups(parser: ColumnParser, rows: Iterable[tuple[Chunk, Indices]], rol
     spellings = Ids.of(ids_of_chunks())
     spelling = Spelling.of(spellings.texts.tolist(), parser.day_first)
     ids, code_of_spelling = _merge_spellings(spellings, spelling)
+    has_digits = bool(missing_ids) and _mostly_have_digits(ids, missing_ids)
     notes = [
         *spelling.notes(parser.name),
         *_check_missing_ids(parser.name, ids, missing_ids, role),
@@ -173,7 +175,7 @@ def read_groups(parser: ColumnParser, rows: Iterable[tuple[Chunk, Indices]], rol
         spellings=spellings,
         code_of_spelling=code_of_spelling,
         digest=digest.hexdigest(),
-        missing=_truly_missing(ids, missing_ids),
+        missing=[text for text in missing_ids if not text or has_digits],
         notes=notes,
     )
 
@@ -305,16 +307,10 @@ def _model_codes(known: GroupIds, wanted: GroupIds, day_first: bool | None) -> N
     return LevelCodes(known.names().to_pylist(), labels, day_first).find(labels)
 
 
-def _truly_missing(ids: Ids, suspects: Collection[str]) -> list[str]:
-    """Return those of the ids that seem to mean "missing" which are not the names of groups.
-
-    `NA` and `None` are taken for names unless most of the other ids contain digits.
-    """
-    if not suspects:
-        return []
+def _mostly_have_digits(ids: Ids, missing_ids: Collection[str]) -> bool:
+    """Return whether most of the ids contain digits, apart from those that seem to be missing."""
     with_digits = len(ids.numbers) + sum(any(map(str.isdigit, text)) for text in ids.texts)
-    mostly_digits = 2 * with_digits > len(ids) - len(suspects)
-    return [text for text in suspects if mostly_digits or text.lower() not in _MISSING_OR_NAME]
+    return 2 * with_digits > len(ids) - len(missing_ids)
 
 
 def _check_missing_ids(
@@ -322,7 +318,8 @@ def _check_missing_ids(
 ) -> list[Note]:
     """Refuse the ids that seem to mean "missing", or return a note on how they are taken.
 
-    An absorbed column keeps each of them as a level. Other roles refuse the `_truly_missing` ones.
+    An absorbed column keeps each of them as a level. Other roles refuse them, except that `NA` and
+    `None` are accepted as names unless most of the other ids contain digits.
     """
     if not missing_ids:
         return []
@@ -336,8 +333,10 @@ def _check_missing_ids(
             f'"{condition}".'
         )
         return [Note("level_named_missing", message)]
-    if missing := _truly_missing(ids, missing_ids):
-        raise missing_ids[missing[0]]
+    mostly_digits = _mostly_have_digits(ids, missing_ids)
+    for text, error in missing_ids.items():
+        if text.lower() not in _MISSING_OR_NAME or mostly_digits:
+            raise error
     message = f"In {column}, {listing(missing_ids)} is taken for a group's name."
     return [Note("cluster_named_missing", message)]
 
