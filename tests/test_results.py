@@ -96,7 +96,7 @@ def test_a_large_offset_costs_no_digits(kind):
     far = results_of(frame.assign(a=frame.a + 2**30), standard_errors=kind)
     close(far.t_test(f"bias + {2**30 + 5}*a"), near.t_test("bias + 5*a"), rtol=1e-8)
     close(far.f_test(f"bias + {2**30}*a = 1, b").f, near.f_test("bias = 1, b").f, rtol=1e-8)
-    close(far.cov_params().iloc[1:, 1:], near.cov_params().iloc[1:, 1:])
+    close(far.cov_params().iloc[1:, 1:], near.cov_params().iloc[1:, 1:], rtol=1e-8)
     close(far.llf, near.llf, rtol=1e-8)
 
 

@@ -8,6 +8,7 @@ already. The rows that the figures draw are the user's data, and do not belong i
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
@@ -26,7 +27,7 @@ from lit_linreg.engine.terms.schema import Schema
 
 T = TypeVar("T")
 
-_field_types = cache(get_type_hints)
+_field_types: Callable[[type], dict[str, Any]] = cache(get_type_hints)
 
 
 def pack_results(results: Results) -> dict[str, Any]:

@@ -80,6 +80,7 @@ def test_a_wide_model_keeps_its_results_without_the_names(tmp_path):
         results.cov_params()
 
 
+@pytest.mark.filterwarnings("ignore:Checkpoint directory .* is not empty")
 def test_only_a_checkpoint_of_the_last_weights_has_the_results(tmp_path):
     frame = panel()
     data = Arrays(frame[["a", "b"]], frame.y, batch_size=16)

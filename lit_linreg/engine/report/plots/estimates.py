@@ -19,7 +19,7 @@ from lit_linreg.engine.report.frames import bias_and_weights
 from lit_linreg.engine.report.plots.axes import STYLE, shorten
 from lit_linreg.engine.report.term_patterns import matching_terms
 from lit_linreg.engine.stats.records import BIAS
-from lit_linreg.engine.terms.formula import Formula
+from lit_linreg.engine.terms.formula import CodedFactor, Formula, ProductTerms
 from lit_linreg.errors import InputError
 
 if TYPE_CHECKING:
@@ -75,12 +75,16 @@ def _chosen_places(results: Results, keep: str | Sequence[str] | None) -> list[P
 
 def _places(formula: Formula) -> list[Place]:
     """Return every term in order, with the terms that the reference levels would have had."""
-    places: list[Place] = [(name, index) for index, name in enumerate(formula.terms, start=1)]
-    if formula.is_wide:  # Its penalty gives every level a term.
-        return places
-    # Inserting from the end leaves the positions of the earlier ones as they are.
-    for position, name in reversed(formula.reference_terms()):
-        places.insert(position, (name, None))
+    places: list[Place] = []
+    start = 1
+    for coded, product in zip(formula.coded_products, formula.product_terms, strict=True):
+        names = product.names_of(range(product.width))
+        indices = {name: index for index, name in enumerate(names, start)}
+        if any(each.drops_reference for each in coded) and product.combinations is None:
+            every_level = ProductTerms([CodedFactor(each.factor) for each in coded], None)
+            names = every_level.names_of(range(every_level.width))
+        places += [(name, indices.get(name)) for name in names]
+        start += product.width
     return places
 
 

@@ -15,7 +15,7 @@ import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -116,7 +116,7 @@ def parse_restrictions(
         return _Parser(_joined(text, source), schema, bias, source).restrictions()
 
 
-def _joined(text: object, source: str) -> str:
+def _joined(text: Any, source: str) -> str:
     """Return a text as it is, and a list of texts joined by commas. Refuse anything else."""
     parts = text if isinstance(text, list | tuple) else [text]
     if not parts or not all(
