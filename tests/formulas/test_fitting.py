@@ -201,7 +201,7 @@ def test_times_with_an_offset_draw_a_note():
         ("price ~ area", {"features": "rooms"}, ["leave out"]),
         ("price ~ area", {"sample_weight": "price"}, ["two parts"]),
         ("price ~ area + empty", {}, ["missing values, in empty"]),
-        ("price ~ 1", {}, ["no terms"]),
+        ("price ~ 0", {}, ["no terms"]),
     ],
 )
 def test_refusals(formula, options, expected):
