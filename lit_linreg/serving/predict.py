@@ -114,8 +114,8 @@ class PredictionColumns:
     The input columns to keep come first. Then each target y has `predicted_y` and, with intervals,
     `lower_y` and `upper_y`. A target that is log(y) has those columns for y itself as well, if the
     fit finished with an `AnalyticSolution`. Otherwise `notes` says why they are absent.
-    An interval for the mean is given only for log(y). For classes, the predicted class comes first,
-    and the targets' columns hold the classes' scores.
+    The mean of y itself gets no interval, because that of log(y) does not transform into one.
+    For classes, the predicted class comes first, and the targets' columns hold the classes' scores.
 
     Args:
         model: The fitted model.

@@ -25,6 +25,7 @@ from lit_linreg.engine.stats.marginal_effects import MarginalEffects, average_ma
 from lit_linreg.engine.store.batches import Collator
 from lit_linreg.engine.tables.groups import match_effects
 from lit_linreg.engine.tables.scan import ScannedTable
+from lit_linreg.engine.terms.formula import UNSEEN
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import (
     InputError,
@@ -113,13 +114,7 @@ def _residuals_of_table(
         prediction = model.add_unseen(model(batch.x), batch.unseen).cpu()
         # The absorbed effects have been subtracted from `batch.y` already.
         values[places[batch.row.numpy()]] = (batch.y - prediction).numpy()
-    if scanned.dropped:
-        message = (
-            f"No residual for {counted(scanned.dropped, 'row')} in which a value is missing or the "
-            "formula is undefined."
-        )
-        notes.append(Note("rows_not_predicted", message))
-    return values, notes
+    return values, [*notes, *_unscored_notes(scanned.dropped)]
 
 
 def _places_of_used_rows(table: ScannedTable) -> Indices:
@@ -146,24 +141,36 @@ def _residuals_of_pair(
             f"{tuple(targets.shape)}."
         )
     values = targets - predictions
-    return values.where(values.isfinite(), torch.nan).numpy(), notes
+    is_scored = values.isfinite()
+    notes = [each for each in notes if each.code != "rows_not_predicted"]
+    notes += _unscored_notes(int((~is_scored).any(1).sum()))
+    return values.where(is_scored, torch.nan).numpy(), notes
+
+
+def _unscored_notes(rows: int) -> list[Note]:
+    if not rows:
+        return []
+    message = (
+        f"No residual for {counted(rows, 'row')} in which a value is missing or the formula is "
+        "undefined."
+    )
+    return [Note("rows_not_predicted", message)]
 
 
 def _target_values(y: Any, schema: Schema) -> Tensor:
     """Return an array of targets as float64 (rows, targets). Classes become their indicators."""
     if schema.classes is not None:
         labels = np.array(y.cpu() if isinstance(y, Tensor) else y, dtype=object).reshape(-1)
-        codes = torch.tensor(pd.Index(schema.classes.values, dtype=object).get_indexer(labels))
-        indicators = schema.classes.indicators(codes[:, None])
-        return indicators.masked_fill(codes[:, None] < 0, torch.nan)
+        code_of = {value: code for code, value in enumerate(schema.classes.values)}
+        codes = torch.tensor([code_of.get(label, UNSEEN) for label in labels])[:, None]
+        return schema.classes.indicators(codes).masked_fill(codes == UNSEEN, torch.nan)
     if list(schema.targets) != schema.target_columns:
         raise InputError(
             f"The formula computes {listing(schema.targets)} from named columns, so residuals "
             "needs one frame or path that has them."
         )
-    names = column_names(y)
-    if sorted(names) == sorted(schema.targets):
-        y = y[list(schema.targets)] if len(names) > 1 else y
+    if sorted(column_names(y)) == sorted(schema.targets):  # Their order may differ.
+        y = y[list(schema.targets)]
     return as_float64(densified(as_matrix(y, "y"))).cpu()
 
 

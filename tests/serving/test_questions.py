@@ -10,7 +10,7 @@ import statsmodels.formula.api as smf
 import torch
 from scipy import sparse
 
-from lit_linreg import Arrays, FitWarning, InputError, LinearRegression, fit
+from lit_linreg import AnalyticSolution, Arrays, FitWarning, InputError, LinearRegression, fit
 from tests.support import close, houses, trainer
 
 FRAME = houses(120).set_axis([f"sale {number}" for number in range(120, 0, -1)])
@@ -92,6 +92,30 @@ def test_residuals_of_classes_are_those_of_their_indicators():
     model = fit(FRAME[["area", "rooms", "district"]], "district")
     close(model.residuals(FRAME), wanted, 1e-8)
     close(model.residuals((X, FRAME.district)), wanted, 1e-8)
+
+
+def test_a_wide_model_has_residuals_and_no_marginal_effects():
+    x = sparse.random_array((50, 5001), density=0.01, random_state=0, format="csr")
+    y = np.random.default_rng(0).normal(size=50)
+    model = fit(x, y, ridge=1)
+    close(model.residuals((x, y)), y - x @ model.weight[0].numpy() - model.bias.item())
+    with pytest.raises(InputError, match="at most 5,000 terms"):
+        model.marginal_effects(x)
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_what_a_batch_hook_has_changed_is_refused():
+    class Squares(LinearRegression):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch._replace(x=batch.x**2, y=batch.y**2)
+
+    y = FRAME.price.to_numpy()
+    model = Squares(solver="analytic")
+    trainer(AnalyticSolution()).fit(model, Arrays(X, y))
+    with pytest.raises(InputError, match="residuals does not run that hook"):
+        model.residuals((X, y))
+    with pytest.raises(InputError, match="cannot see through that hook"):
+        model.marginal_effects(X)
 
 
 @pytest.mark.parametrize("kind", ["classical", "hc1", "hc3", "cluster"])

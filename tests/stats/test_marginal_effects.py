@@ -205,6 +205,13 @@ def test_rows_with_missing_values_are_left_out_or_filled():
     close(filled.estimate, 2 * model.weight[0] * holed.x.fillna(FRAME.x.mean()).mean())
 
 
+def test_a_row_that_does_not_read_a_missing_value_has_a_slope_of_zero():
+    holed = FRAME.assign(x=FRAME.x.mask(FRAME.index < 100))
+    model = fit(holed, "y ~ ifelse(is.na(x), 0, x) + is.na(x)")
+    with pytest.warns(FitWarning, match="slope counts as 0"):
+        close(model.marginal_effects(holed).estimate, model.weight[0, 0] * 2 / 3)
+
+
 @pytest.mark.parametrize(
     ("formula", "column", "reason"),
     [

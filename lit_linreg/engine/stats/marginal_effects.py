@@ -58,7 +58,7 @@ class MarginalEffects:
         names: The name of each effect, such as `area` or `district[South]`.
         contrasts: (effects, 1 + p) Each effect's multipliers of [bias, weight]. They are NaN for an
             effect that is not defined.
-        notes: Why those effects are not defined.
+        notes: Why those effects are not defined, and what else a reader of the means must know.
     """
 
     names: list[str]
@@ -86,18 +86,20 @@ def average_marginal_effects(table: ScannedTable, schema: Schema) -> MarginalEff
     names = []
     contrasts = [zeros(0, 1 + schema.width)]
     for column in schema.columns:
-        effect = effects.get(column.name)
-        if effect is None:
+        if column.name not in effects:
             names.append(column.name)
             contrasts.append(zeros(1, 1 + schema.width) + torch.nan)
             continue
+        effect = effects[column.name]
         means = effect.sums(schema.width) / table.used
         is_finite = means.isfinite().all(1, keepdim=True)
         if not is_finite.all():
             undefined[column.name] = effect.why_not_finite
         names += effect.names
         contrasts.append(torch.nn.functional.pad(means, (1, 0)).where(is_finite, torch.nan))
-    return MarginalEffects(names, torch.cat(contrasts), _undefined_notes(undefined))
+    slopes = [name for name, effect in effects.items() if isinstance(effect, _Slope)]
+    notes = [*_undefined_notes(undefined), *_missing_value_notes(table, schema, slopes)]
+    return MarginalEffects(names, torch.cat(contrasts), notes)
 
 
 # ---- The products that a column enters, and whether it has an effect
@@ -222,6 +224,19 @@ def _undefined_notes(reasons: Mapping[str, str]) -> list[Note]:
         names = listing(name for name in reasons if reasons[name] == reason)
         notes.append(Note("no_marginal_effect", f"No marginal effect for {names}: {reason}."))
     return notes
+
+
+def _missing_value_notes(table: ScannedTable, schema: Schema, slopes: Sequence[str]) -> list[Note]:
+    """Return a note if a column's mean slope may take in rows in which it is missing."""
+    conditional = schema.effective_formula.conditional_columns
+    names = [name for name in slopes if name in conditional and table.columns[name].missing]
+    if not names:
+        return []
+    message = (
+        f"Where {listing(names)} is missing and ifelse takes a branch that does not read it, its "
+        "slope counts as 0. For the mean over the other rows, select those first."
+    )
+    return [Note("no_marginal_effect", message)]
 
 
 # ---- Summing over the rows
