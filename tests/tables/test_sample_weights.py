@@ -57,6 +57,11 @@ def test_a_column_with_the_name_of_an_expression_is_the_weights():
     assert_weighted(fit(frame, "y ~ income", sample_weight="1 / income"), frame, frame.income**2)
 
 
+def test_a_name_in_backticks_is_a_column_and_no_feature():
+    frame = incomes().drop(columns="sex").assign(**{"my-w": np.arange(1.0, 61)})
+    assert_weighted(fit(frame, "y", sample_weight="`my-w`"), frame, frame["my-w"])
+
+
 def test_missing_and_zero_weights_leave_their_rows_out():
     frame = incomes().assign(n=[np.nan, np.nan, 0, *range(1, 58)])
     model = fit(frame, "y ~ income", sample_weight="sqrt(n)")
@@ -95,7 +100,9 @@ def test_mistakes_are_named(weight, message):
         fit(incomes(), "y ~ income", sample_weight=weight)
 
 
-@pytest.mark.parametrize("form", [pd.Series, np.array, list, lambda each: torch.tensor(np.array(each))])
+@pytest.mark.parametrize(
+    "form", [pd.Series, np.array, list, lambda each: torch.tensor(np.array(each))]
+)
 def test_the_weights_can_be_given_beside_a_frame(form):
     frame = incomes()
     model = fit(frame, "y ~ income", sample_weight=form(1 / frame.income))

@@ -83,6 +83,9 @@ def roles_for_fit(source: Source, spec: ColumnSpec, allows_wide: bool) -> Assign
     weight = _weight_expression(source, spec.names[Role.WEIGHT])
     if weight is None:
         columns[Role.WEIGHT] = _find_columns(header, spec.names[Role.WEIGHT], Role.WEIGHT.flag)
+    elif weight.kind == "name":  # A name in backticks is still just a column.
+        columns[Role.WEIGHT] = weight.names()
+        weight = None
     for role in (Role.SPLIT_GROUP, Role.SPLIT_TIME):
         columns[role] = _find_columns(header, spec.names.get(role), role.flag)
     formula = None
