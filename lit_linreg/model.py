@@ -226,7 +226,9 @@ class LinearRegression(LightningModule, FittedWeights):
             options: Options of `Table`, such as `missing="mean"`. `keep` names columns of `data` to
                 copy into the result. Those that only shape a fit, such as `where`, get a warning.
         """
-        return predict.predict_frame(self, data, interval, interval_for, options)
+        return predict.predict_frame(
+            self, data, level=interval, interval_for=interval_for, options=options
+        )
 
     def residuals(self, data: Any, **options: Any) -> pd.Series | pd.DataFrame:
         """Return the target less its prediction, for a frame, a path or a pair (x, y)."""

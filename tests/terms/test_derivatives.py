@@ -10,17 +10,23 @@ from lit_linreg.engine.terms.tensor_expressions import _ASSOCIATIVE, _OPERATIONS
 from tests.support import close
 
 X = ("column", "x")
-BINARY = ("+", "*", "/", "^")
+SCALED = ("*", X, 1.5)
+OPERANDS = {
+    **{operation: [SCALED, ("exp", X)] for operation in "+*/^"},
+    "ifelse": [(">", X, 0.5), ("log", ("+", X, -0.5)), ("exp", X)],
+}
 
 
 def at(expression, x):
-    return evaluate(expression, SimpleNamespace(device=x.device, numbers=lambda column: x))
+    cells = SimpleNamespace(
+        device=x.device, numbers=lambda _: x, truth=lambda _: (x > 0.5).double()
+    )
+    return evaluate(expression, cells)
 
 
 @pytest.mark.parametrize("operation", sorted({*_OPERATIONS, *_ASSOCIATIVE} - set(STEPS)))
 def test_the_derivative_of_each_operation(operation):
-    operands = [("*", X, 1.5), ("exp", X)] if operation in BINARY else [("*", X, 1.5)]
-    expression = (operation, *operands)
+    expression = (operation, *OPERANDS.get(operation, [SCALED]))
     x = torch.tensor([0.3, 1.0, 2.2], dtype=torch.float64)
     difference = (at(expression, x + 1e-6) - at(expression, x - 1e-6)) / 2e-6
     close(at(derivative(expression, "x"), x).expand(3), difference, rtol=1e-7, atol=1e-9)

@@ -11,5 +11,7 @@
     plot_data.py    the rows and curves that the figures draw
     records.py      the records in results.json
 
+`marginal_effects.py` is used after the fit, on rows that the user gives.
+
 Shapes use n rows, p terms and k targets.
 """

@@ -14,6 +14,7 @@ Read `schema` first, then `formula` and `design_matrix`.
     tensor_expressions  evaluates an expression such as log(x) on tensors
     decisions           decides tests such as x <= 0.2, and the levels of C(x), from the cells
     bases               the numerical methods behind poly() and ns()
+    derivatives         the exact slopes of expressions and bases, for marginal effects
     absent_levels       the weights of the levels that a cross-validation fold lacks
     fixed_effects       a fitted model's absorbed effects, which take the place of dummy terms
     ids                 the levels of absorbed and cluster columns, which may be millions
