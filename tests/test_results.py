@@ -6,11 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 import lit_linreg
 from lit_linreg.engine.stats.inference import sandwich
 from lit_linreg.errors import FitWarning, InputError
-from tests.support import close
+from tests.support import close, trainer
 
 KINDS = ["classical", "hc0", "hc1", "hc2", "hc3", "cluster"]
 STATISTICS = ["se", "t", "p", "lower", "upper"]
@@ -230,3 +232,33 @@ def test_the_summary_is_text_that_displays_itself():
     summary = pickle.loads(pickle.dumps(results.summary()))
     assert summary == repr(summary) == str(results)
     assert summary._repr_html_() == results._repr_html_()
+
+
+def test_a_stream_and_a_loader_give_the_same_likelihood_and_tests():
+    frame = panel()
+    frame.loc[:9, "w"] = 0
+    used = frame[10:]
+    theirs = reference(used, sm.add_constant(used[["a", "b"]]), "hc1", weights=used.w)
+    frame.to_csv("panel.csv", index=False)
+    options = {"sample_weight": "w", "standard_errors": "hc1"}
+    streamed = results_of("panel.csv", "y ~ a + b", memory_mb=1e-3, **options)
+    tensors = [torch.tensor(frame[names].to_numpy()) for names in (["a", "b"], ["y"], "w")]
+    model = lit_linreg.LinearRegression(solver="analytic")
+    loader = DataLoader(TensorDataset(*tensors), batch_size=50)
+    trainer(lit_linreg.AnalyticSolution("hc1")).fit(model, loader)
+    for ours in (streamed, model.results):
+        close(ours.bic, theirs.bic)
+        close(ours.t_test(" = ".join(ours.terms)), t_table(theirs.t_test("a = b")))
+
+
+def test_a_fit_on_a_gpu_can_be_questioned_after_loading(gpu):
+    frame = panel()
+    options = {"formula": "y ~ a + b", "cluster": "firm", "sample_weight": "w"}
+    lit_linreg.fit(frame, solver="analytic", test_fraction=0, accelerator="cuda", **options).save(
+        "run"
+    )
+    ours = lit_linreg.LinearRegression.load_from_checkpoint("run", map_location="cuda").results
+    theirs = reference(frame, sm.add_constant(frame[["a", "b"]]), "cluster", weights=frame.w)
+    close(ours.aic, theirs.aic)
+    close(ours.cov_params(), theirs.cov_params())
+    close(ours.t_test("a = b"), t_table(theirs.t_test("a = b")))

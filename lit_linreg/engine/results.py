@@ -84,9 +84,7 @@ class Results:
             standard deviations of the target per standard deviation of the term.
         converged: Whether SGD has reached the analytic solution, to within a tolerance.
         notes: Warnings and remarks, each with a code for programs and a message for people.
-        traces: The data behind the figures. It is left out of results.json, like the next two.
-        schema: How the columns became the terms.
-        estimates: The analytic coefficients and their covariance, which tests are computed from.
+        traces: The data behind the figures. It is left out of results.json.
         ran_on: The hardware that the fit ran on, and its speed.
         unidentified: The terms, and perhaps the bias, that an aliased term is a combination of.
             Their coefficients include part of its effect, so they have no t, p or interval.
@@ -101,6 +99,8 @@ class Results:
             small. A note says why.
         val_data: The name of the table of `--data.val_path`, or None without that option.
         test_data: The same for `--data.test_path`.
+        schema: How the columns became the terms. This and the next are left out of results.json.
+        estimates: The analytic coefficients and their covariance, which tests are computed from.
     """
 
     data: str
@@ -121,8 +121,6 @@ class Results:
     converged: bool | None
     notes: list[Note]
     traces: Traces = field(metadata={"json": False})
-    schema: Schema = field(metadata={"json": False})
-    estimates: Estimates = field(metadata={"json": False})
     ran_on: RanOn | None = None
     unidentified: list[str] = field(default_factory=list)
     formula: str | None = None
@@ -135,6 +133,8 @@ class Results:
     understated: list[str] = field(default_factory=list)
     val_data: str | None = None
     test_data: str | None = None
+    schema: Schema = field(default_factory=lambda: Schema((), ()), metadata={"json": False})
+    estimates: Estimates = field(default_factory=Estimates.empty, metadata={"json": False})
 
     @property
     def has_classes(self) -> bool:

@@ -50,24 +50,20 @@ def earlier_results(model: LinearRegression, source: Any) -> Results | None:
         file = checkpoint_file(source).with_name(RESULTS)
         if not is_file(file):
             return None
-        results = _from_json(json.loads(read_bytes(file)), model)
+        return _from_json(json.loads(read_bytes(file)), model)
     except (OSError, ValueError, TypeError, AttributeError, RecursionError):
+        return None  # The file is unreadable, or damaged in a field that `first_fault` skips.
+
+
+def _from_json(stored: dict[str, Any], model: LinearRegression) -> Results | None:
+    # A release that writes `llf` keeps the results in the checkpoint that they belong to.
+    if first_fault(stored) is not None or "llf" in stored["analytic"]:
         return None
+    results = unpack_record(Results, stored, schema=model.fitted_schema, traces=_traces(model))
     if not _describes(results, model):
         return None
-    estimates = _estimates(results, model.record.uncertainty)
-    results = replace(results, estimates=estimates)
+    results = replace(results, estimates=_estimates(results, model.record.uncertainty))
     return replace(results, notes=[*results.notes, *_notes_on_what_it_lacks(results)])
-
-
-def _from_json(stored: dict[str, Any], model: LinearRegression) -> Results:
-    """Return the results that the file holds, as yet without `estimates`."""
-    fault = first_fault(stored)
-    if fault is not None:
-        raise ValueError(fault)
-    return unpack_record(
-        Results, stored, schema=model.fitted_schema, traces=_traces(model), estimates=None
-    )
 
 
 def _traces(model: LinearRegression) -> Traces:
@@ -87,9 +83,11 @@ def _traces(model: LinearRegression) -> Traces:
 
 
 def _describes(results: Results, model: LinearRegression) -> bool:
-    """Return whether the results are about the model's terms, targets and weights."""
+    """Return whether the results are about the model's terms, targets, epochs and weights."""
     schema = model.fitted_schema
     if results.terms != schema.terms or results.targets != list(schema.targets):
+        return False
+    if results.sgd is not None and results.sgd.epochs != model.epochs:
         return False
     fit = model.current_fit()
     saved = results.sgd or results.analytic
@@ -172,7 +170,7 @@ def _basis_and_meat(root: Tensor) -> tuple[Tensor, Tensor]:
 def _notes_on_what_it_lacks(results: Results) -> list[Note]:
     lacking = []
     is_plain = results.loss == "mse" and not results.ridge.any() and not results.lasso.any()
-    if is_plain and results.analytic.llf is None:
+    if is_plain:
         lacking.append("the log-likelihood, AIC and BIC")
     if results.estimates.why_no_covariance == NOT_KEPT:
         lacking.append("the covariance that tests need")
@@ -180,6 +178,6 @@ def _notes_on_what_it_lacks(results: Results) -> list[Note]:
         return []
     message = (
         f"This run is from an earlier release, and its files lack {', and '.join(lacking)}. Fit "
-        "the model again to get them."
+        "the model again to get what is lacking."
     )
     return [Note("earlier_release", message)]

@@ -25,6 +25,9 @@ from lit_linreg.engine.stats.plot_data import Traces
 from lit_linreg.engine.stats.records import Metrics, metrics_record
 from lit_linreg.engine.terms.schema import Schema
 
+# An array of at most this many numbers is stored as a list, which is quicker to save and to load.
+SMALL = 100
+
 T = TypeVar("T")
 
 _field_types: Callable[[type], dict[str, Any]] = cache(get_type_hints)
@@ -65,13 +68,13 @@ def unpack_record(kind: type[T], stored: dict[str, Any], **known: Any) -> T:
 
 
 class _Packer:
-    """Converts records to tensors and plain values, so that an array is stored only once."""
+    """Converts records to tensors and plain values, so that a large array is stored only once."""
 
     def __init__(self) -> None:
-        self._tensors: dict[tuple[Any, ...], Tensor] = {}
+        self._large: list[Tensor] = []
 
     def pack(self, value: Any) -> Any:
-        """Return a value with its dataclasses as dicts, and its arrays as tensors."""
+        """Return a value with its dataclasses as dicts, and its arrays as tensors or lists."""
         if isinstance(value, Orthonormal):  # Its third field is large, and follows from these.
             return {"centre": self.pack(value.centre), "basis": self.pack(value.basis)}
         if is_dataclass(value):
@@ -81,17 +84,23 @@ class _Packer:
         if isinstance(value, list):
             return [self.pack(item) for item in value]
         if isinstance(value, np.ndarray):
-            return self.pack(torch.from_numpy(value))
+            is_small = 0 < value.size <= SMALL
+            return value.tolist() if is_small else self.pack(torch.from_numpy(value))
         if isinstance(value, Tensor):
-            return self._shared(value)
+            if value.untyped_storage().nbytes() > value.nbytes:
+                value = value.clone()  # torch would save all of the tensor that it is a view of.
+            return self._shared(value) if value.numel() > SMALL else value
         return value.item() if isinstance(value, np.generic) else value
 
     def _shared(self, tensor: Tensor) -> Tensor:
-        """Return the first tensor that was seen on the same memory, which torch then saves once."""
+        """Return the first tensor that had the same values, which torch then saves once."""
         if not tensor.any():  # The baseline's weights may be millions of zeros.
             return tensor.new_zeros(()).expand(tensor.shape)
-        memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-        return self._tensors.setdefault(memory, tensor)
+        for earlier in self._large:
+            if earlier.dtype == tensor.dtype and earlier.equal(tensor):
+                return earlier
+        self._large.append(tensor)
+        return tensor
 
 
 def _unpack_fields(kind: type, stored: dict[str, Any]) -> dict[str, Any]:

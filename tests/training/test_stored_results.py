@@ -29,7 +29,11 @@ def fit(formula, **options):
 
 
 def as_earlier_release(folder):
-    """Take the results out of a run's checkpoint."""
+    """Take the results out of a run's checkpoint, and the likelihood out of its results.json."""
+    stored = saved(folder)
+    for name in ["llf", "aic", "bic"]:
+        del stored["analytic"][name]
+    (folder / "results.json").write_text(json.dumps(stored))
     checkpoint = torch.load(folder / "model.ckpt", weights_only=True)
     del checkpoint["lit_linreg"]["results"]
     torch.save(checkpoint, folder / "model.ckpt")
@@ -139,6 +143,15 @@ def test_the_substitute_covariance_of_an_earlier_run_is_withheld(tmp_path, monke
     as_earlier_release(tmp_path / "run")
     with pytest.warns(FitWarning, match="earlier release"):
         assert load(tmp_path / "run").results.t_test("a = b").se.isna().all()
+
+
+def test_a_checkpoint_without_results_does_not_take_those_of_an_earlier_fit(tmp_path):
+    model = fit("y ~ a + b")
+    model.save(tmp_path / "run")
+    model.record.results = None
+    model.save(tmp_path / "unfinished")
+    shutil.copy(tmp_path / "run" / "results.json", tmp_path / "unfinished")
+    assert load(tmp_path / "unfinished").results is None
 
 
 def test_a_results_file_that_is_absent_damaged_or_about_other_weights_is_not_used(tmp_path):

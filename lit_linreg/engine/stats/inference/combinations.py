@@ -17,6 +17,7 @@ from torch import Tensor
 from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.linalg.decompositions import norms
 from lit_linreg.engine.linalg.moments import CONSTANT_SPREAD
+from lit_linreg.engine.linalg.rows import zeros
 from lit_linreg.engine.solvers.problem import Fit
 from lit_linreg.engine.stats.inference.covariance import MIN_SHARE_OF_CLASSICAL, Covariance
 from lit_linreg.engine.stats.records import STATISTICS
@@ -65,6 +66,12 @@ class Estimates:
         if covariance.is_indefinite:
             return cls(covariance.fit, null, covariance=None, why_no_covariance=INDEFINITE)
         return cls(covariance.fit, null, covariance)
+
+    @classmethod
+    def empty(cls) -> "Estimates":
+        """Return the estimates of no targets and no terms."""
+        fit = Fit.about(centre=zeros(0), value_at_centre=zeros(0), weight=zeros(0, 0))
+        return cls(fit, zeros(1, 0), covariance=None, why_no_covariance="none was given")
 
 
 @dataclass(frozen=True)

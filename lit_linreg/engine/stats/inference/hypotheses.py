@@ -315,7 +315,7 @@ class _Parser:
             return f" (those of {factor} are {listing(terms[index] for index in indices)})"
         if close_matches := difflib.get_close_matches(unknown_name, terms, n=1):
             return f" (did you mean {close_matches[0]}?)"
-        return f" (the terms are {listing(terms)})"
+        return f" (the terms are {listing(terms)})" if terms else ""
 
     def _fail(self, complaint: str, position: int | None = None) -> NoReturn:
         """Raise an error that quotes the text from `position`, or else from the next token."""
