@@ -35,7 +35,7 @@ class Boston(Table):
         features: The columns to predict from. By default, all but the target.
         drop: Columns to leave out.
         categorical: Columns to treat as categories, although they hold numbers.
-        sample_weight: A column of precision weights.
+        sample_weight: A column of precision weights, or an expression such as `1 / LSTAT`.
         cluster: One or two columns of group ids, for clustered standard errors.
         test_fraction: The fraction of the rows that is held out to score the fit.
         val_fraction: The fraction that is held out to monitor each epoch and to choose a penalty.

@@ -52,6 +52,18 @@ def test_an_expression_may_compare_labels_that_the_terms_do_not_read():
         model.predict(frame[["income"]], interval=0.95)
 
 
+@pytest.mark.parametrize("weight", ["1 / size", "1 / y^2", "ifelse(size > 2, 1 / income, 1)"])
+def test_an_expression_may_read_a_category_or_the_target(weight):
+    frame = incomes().assign(size=np.arange(60) % 4 + 1)
+    weights = {"1 / size": 1 / frame["size"], "1 / y^2": frame.y**-2}.get(
+        weight, (1 / frame.income).where(frame["size"] > 2, 1)
+    )
+    model = fit(frame, "y", features="income,size", categorical="size", sample_weight=weight)
+    theirs = smf.wls("y ~ income + C(size)", frame, weights=weights).fit()
+    expected = theirs.get_prediction(frame, weights=weights).conf_int(obs=True)
+    close(model.predict(frame, interval=0.95)[["lower_y", "upper_y"]], expected, 1e-8)
+
+
 def test_a_column_with_the_name_of_an_expression_is_the_weights():
     frame = incomes().assign(**{"1 / income": lambda rows: rows.income**2})
     assert_weighted(fit(frame, "y ~ income", sample_weight="1 / income"), frame, frame.income**2)

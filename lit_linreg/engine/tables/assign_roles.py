@@ -92,8 +92,7 @@ def roles_for_fit(source: Source, spec: ColumnSpec, allows_wide: bool) -> Assign
     if spec.formula is not None:
         formula = _with_file_spelling(parse_formula(spec.formula), source)
     groupings = _find_groupings(header, spec, formula)
-    for role, each in groupings.items():
-        columns[role] = _unique(chain(*each))
+    columns |= {role: _unique(chain(*groupings[role])) for role in groupings}
     _refuse_too_many_columns({**columns, **groupings})
     dropped = _dropped_columns(header, spec.drop)
 
@@ -106,8 +105,9 @@ def roles_for_fit(source: Source, spec: ColumnSpec, allows_wide: bool) -> Assign
         candidates = named or _remaining_columns(source, columns, labels)
         features = [name for name in candidates if name not in dropped]
     else:
-        columns[Role.TARGET] = formula.parts[0].names()
-        columns[Role.FEATURE] = formula.parts[1].names()
+        left, right, *_ = formula.parts
+        columns[Role.TARGET] = left.names()
+        columns[Role.FEATURE] = right.names()
         _refuse_clashes(columns, has_formula=True)
         _refuse_dropped_names(formula, dropped)
         named = columns[Role.FEATURE]
