@@ -262,3 +262,26 @@ def test_a_fit_on_a_gpu_can_be_questioned_after_loading(gpu):
     close(ours.aic, theirs.aic)
     close(ours.cov_params(), theirs.cov_params())
     close(ours.t_test("a = b"), t_table(theirs.t_test("a = b")))
+
+
+@pytest.mark.parametrize("method", ["t_test", "f_test"])
+def test_a_test_of_a_term_that_rests_on_one_row_is_distrusted(method):
+    frame = panel().assign(first=[1] + [0] * 119)
+    results = results_of(frame, "y ~ a + b + c + first", standard_errors="hc1")
+    assert results.understated == ["first"]
+    with pytest.warns(FitWarning, match="Distrust the .* of first: .* single row"):
+        assert np.isfinite(getattr(results, method)("first").p).all()
+
+
+@pytest.mark.parametrize(
+    ("formula", "name", "suggestion"),
+    [
+        ("y ~ a * b", "b:a", "did you mean a:b"),
+        ("y ~ a", "Intercept", "write bias"),
+        ("y ~ a | firm", "bias", "it is absorbed"),
+        ("y ~ 1", "a", "the model has none"),
+    ],
+)
+def test_an_unknown_name_gets_the_suggestion_that_means_the_same(formula, name, suggestion):
+    with pytest.raises(InputError, match=suggestion):
+        results_of(panel(), formula).t_test(name)

@@ -27,9 +27,10 @@ CONFIDENCE_LEVEL = 0.95
 # Two directions count as orthogonal if the cosine between them is smaller than this.
 ORTHOGONAL = 1e-8
 
-# These reasons for a missing number are clauses for a note.
+# These reasons for a missing or doubtful number are clauses for a note.
 NOT_ESTIMABLE = "it is about terms that are aliased or not identified"
 INVALID_ERRORS = "it takes in terms that have no valid standard error"
+UNDERSTATED_ERRORS = "it takes in terms that rest on a single row or cluster"
 MEAT_TOO_LARGE = "there are too many targets and terms to hold their covariances"
 EXACT_FIT = "the fit is exact but for rounding"
 INDEFINITE = (
@@ -170,8 +171,7 @@ def estimate_combinations(
         notes += _notes("No standard error for", names, (pending & applies).any(0), reason)
         pending = pending & ~applies
     is_understated = pending.any(0) & _involves(contrasts, covariance.understated)
-    reason = "it takes in terms that rest on a single row or cluster"
-    notes += _notes("Distrust the standard error of", names, is_understated, reason)
+    notes += _notes("Distrust the standard error of", names, is_understated, UNDERSTATED_ERRORS)
     return Statistics.of(
         estimate,
         se.where(pending, torch.nan),

@@ -31,6 +31,7 @@ MAX_BRACKET_DEPTH = 20
 # In the elimination of redundant equations, a scaled entry up to this size counts as zero.
 ELIMINATION_TOLERANCE = 1e-12
 
+_BIAS_NAMES = [BIAS, "bias", "(Intercept)"]
 _OPERATORS = "+-*/=,;()"
 _NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 # What the user probably meant as a name, brackets included. It is quoted if no term matches.
@@ -163,7 +164,7 @@ class _Parser:
         terms = schema.terms
         self._form_size = len(terms) + 2
         # The index of each name in a linear form.
-        self._indices = dict.fromkeys([BIAS, "bias", "(Intercept)"] if bias else [], 0)
+        self._indices = dict.fromkeys(_BIAS_NAMES if bias else [], 0)
         self._indices |= {term: index for index, term in enumerate(terms, start=1)}
         self._token = self._read_token(0)
 
@@ -310,6 +311,14 @@ class _Parser:
 
     def _suggestion(self, unknown_name: str) -> str:
         terms = self._schema.terms
+        if unknown_name in (*_BIAS_NAMES, "Intercept", "const", "_cons"):
+            has_bias = BIAS in self._indices
+            return " (write bias)" if has_bias else " (the model has no bias, or it is absorbed)"
+        if not terms:
+            return " (the model has none)"
+        factors = sorted(unknown_name.split(":"))
+        if reordered := [term for term in terms if sorted(term.split(":")) == factors]:
+            return f" (did you mean {reordered[0]}?)"
         factor = unknown_name.partition("[")[0]
         if indices := self._schema.groups.get(factor):
             return f" (those of {factor} are {listing(terms[index] for index in indices)})"

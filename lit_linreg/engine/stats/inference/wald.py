@@ -18,6 +18,7 @@ from lit_linreg.engine.stats.inference.combinations import (
     MEAT_TOO_LARGE,
     NOT_ESTIMABLE,
     ORTHOGONAL,
+    UNDERSTATED_ERRORS,
     Estimates,
     Statistics,
     centre_contrasts,
@@ -88,7 +89,7 @@ def f_tests(
 
 
 def f_test(estimates: Estimates, hypothesis: Hypothesis) -> tuple[FTest, list[Note]]:
-    """Test a hypothesis after the fit has ended. The notes say why F is NaN, wherever it is."""
+    """Test a hypothesis after the fit has ended. The notes say why F is NaN or doubtful."""
     covariance = estimates.covariance
     if covariance is None:
         f = np.full(len(estimates.fit.bias), np.nan)
@@ -99,6 +100,10 @@ def f_test(estimates: Estimates, hypothesis: Hypothesis) -> tuple[FTest, list[No
         entry = _with_p_value(test, covariance, hypothesis.text)
         reason = test.why_absent or (EXACT_FIT if covariance.is_exact_fit.any() else "")
     notes = [Note("withheld", f"No test of {hypothesis.text}: {reason}.")] if reason else []
+    is_tested = not np.isnan(entry.f).all()
+    if covariance and is_tested and hypothesis.contrasts[:, covariance.understated].any():
+        message = f"Distrust the test of {hypothesis.text}: {UNDERSTATED_ERRORS}."
+        notes.append(Note("withheld", message))
     return _with_estimate(entry, estimates, hypothesis), notes
 
 
