@@ -185,6 +185,21 @@ def test_absorbed_effects_are_held_fixed():
     agree(model.marginal_effects(FRAME[["x"]]), expected(terms, "x"))
 
 
+@pytest.mark.parametrize("term", ["treat:x", "I(treat * x)"])
+def test_an_effect_that_absorbed_effects_may_share_is_called_partial(term):
+    frame = FRAME.assign(treat=FRAME.firm % 2)
+    model = fit(frame, f"y ~ x + {term} | firm")
+    with pytest.warns(FitWarning, match="effect of treat is only the part"):
+        found = model.marginal_effects(frame)
+    close(found.estimate.treat, model.weight[0, 1] * frame.x.mean())
+
+
+def test_a_slope_for_each_level_is_the_whole_effect():
+    with pytest.warns(FitWarning) as caught:
+        fit(FRAME, "y ~ x:g | g").marginal_effects(FRAME)
+    assert not any("only the part" in str(each.message) for each in caught)
+
+
 def test_several_targets_beside_an_undefined_effect():
     model = fit(FRAME, "cbind(y, I(2 * y)) ~ I(z > 0) + log(x)")
     with pytest.warns(FitWarning, match="No marginal effect for z"):
@@ -234,6 +249,7 @@ def test_a_row_that_does_not_read_a_missing_value_has_a_slope_of_zero():
         ("y ~ z + x + w + total", "total", "aliased"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The marginal effect of . is only the part")
 def test_an_undefined_effect_has_a_reason_and_no_number(formula, column, reason):
     frame = FRAME.assign(
         treat=FRAME.firm % 2, total=FRAME.x + FRAME.w, gap=FRAME.w.mask(FRAME.w > 1)

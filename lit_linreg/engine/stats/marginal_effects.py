@@ -98,7 +98,11 @@ def average_marginal_effects(table: ScannedTable, schema: Schema) -> MarginalEff
         names += effect.names
         contrasts.append(torch.nn.functional.pad(means, (1, 0)).where(is_finite, torch.nan))
     slopes = [name for name, effect in effects.items() if isinstance(effect, _Slope)]
-    notes = [*_undefined_notes(undefined), *_missing_value_notes(table, schema, slopes)]
+    notes = [
+        *_undefined_notes(undefined),
+        *_partial_effect_notes(schema, {name: products[name] for name in effects}),
+        *_missing_value_notes(table, schema, slopes),
+    ]
     return MarginalEffects(names, torch.cat(contrasts), notes)
 
 
@@ -128,6 +132,17 @@ class _Product:
             else compile_basis(each.factor, _CPU)
             for each in self.coded
         ]
+
+    def spans(self, column: str) -> bool:
+        """Return whether the terms add up to a function of this column alone.
+
+        They do if any other factor has all its levels, because those indicators add up to 1.
+        """
+        others = [each for each in self.coded if columns_in(each.factor.value) != [column]]
+        has_own_factor = len(others) < len(self.coded)
+        return has_own_factor and all(
+            isinstance(each.factor, Levels) and not each.drops_reference for each in others
+        )
 
     def sum_over_rows(self, parts: Sequence[tuple[Basis, Tensor]], weights: Tensor) -> Tensor:
         """Return the weighted sum over the rows of the terms that some factors make.
@@ -224,6 +239,18 @@ def _undefined_notes(reasons: Mapping[str, str]) -> list[Note]:
         names = listing(name for name in reasons if reasons[name] == reason)
         notes.append(Note("no_marginal_effect", f"No marginal effect for {names}: {reason}."))
     return notes
+
+
+def _partial_effect_notes(schema: Schema, products: Mapping[str, list[_Product]]) -> list[Note]:
+    """Return a note on the columns whose own term may have been left to the absorbed effects."""
+    names = [name for name in products if not any(each.spans(name) for each in products[name])]
+    if not schema.absorbed or not names:
+        return []
+    message = (
+        f"The marginal effect of {listing(names)} is only the part that comes through terms shared "
+        "with other columns. Any part that the absorbed effects hold is unknown, and is left out."
+    )
+    return [Note("no_marginal_effect", message)]
 
 
 def _missing_value_notes(table: ScannedTable, schema: Schema, slopes: Sequence[str]) -> list[Note]:
