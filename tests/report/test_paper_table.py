@@ -95,3 +95,13 @@ def test_effects_and_clusters_from_the_command_line(lit, wages, models):
     assert compare(models).to_frame().loc[("design", "clustered by"), "effects"] == "exper"
     lit("compare plain effects --stars --output table.tex")
     assert r"tenure effects & no & yes \\" in Path("table.tex").read_text()
+
+
+def test_a_pair_in_either_order_has_one_row(wages):
+    pairs = ["south^female", "female:south", "south"]
+    runs = [lit_linreg.fit(wages, f"wage ~ educ | {pair}") for pair in pairs]
+    design = compare(runs).to_frame().loc["design"].drop("standard errors")
+    assert design.T.to_dict("list") == {
+        "south^female effects": ["yes", "yes", "no"],
+        "south effects": ["no", "no", "yes"],
+    }

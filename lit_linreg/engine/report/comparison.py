@@ -193,12 +193,20 @@ def _design_lines(columns: list[RunColumn]) -> Iterator[Line]:
     """Yield the rows that a paper has under its coefficients: the effects and the errors."""
     runs = [column.run for column in columns]
     absorbed = [run.results.get("absorbed", {}) for run in runs]
-    for name in dict.fromkeys(name for each in absorbed for name in each):
-        answers = ["yes" if name in each else "no" for each in absorbed]
+    # `a^b` and `b^a` are the same effects, so they share the row of the one that comes first.
+    names: dict[frozenset[str], str] = {}
+    for name in (name for each in absorbed for name in each):
+        names.setdefault(_columns_of(name), name)
+    for grouping, name in names.items():
+        answers = ["yes" if grouping in map(_columns_of, each) else "no" for each in absorbed]
         yield Line("design", f"{name} effects", answers)
     yield Line("design", "standard errors", [run.fit.get("standard_errors") for run in runs])
     yield Line("design", "clustered by", [_cluster_columns(run) for run in runs])
     yield Line("design", "clusters", [run.fit.get("clusters") for run in runs])
+
+
+def _columns_of(effects_name: str) -> frozenset[str]:
+    return frozenset(effects_name.split("^"))
 
 
 def _cluster_columns(run: FinishedRun) -> str | None:
