@@ -64,3 +64,9 @@ def test_several_targets_with_a_penalty():
     assert [text.get_text() for text in axes.get_legend().get_texts()] == ["y", "z"]
     with pytest.raises(InputError, match="keep 'month' matches no term"):
         results.plot_coefficients("month")
+
+
+def test_a_withheld_error_is_not_called_doubtful():
+    axes = results_of("y ~ C(year)", cluster="year").plot_coefficients(keep="9")
+    assert labels(axes) == ["year[9] (no valid error)"]
+    assert not intervals(axes)

@@ -15,7 +15,7 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from lit_linreg.engine.report.frames import bias_and_weights
+from lit_linreg.engine.report.frames import bias_and_weights, usable_errors
 from lit_linreg.engine.report.plots.axes import STYLE, shorten
 from lit_linreg.engine.report.term_patterns import matching_terms
 from lit_linreg.engine.stats.records import BIAS
@@ -111,8 +111,11 @@ def _draw_target(axes: Axes, results: Results, places: list[Place], target: int)
 
 
 def _tick_labels(results: Results, places: list[Place]) -> list[str]:
+    errors = dict(zip([BIAS, *results.terms], usable_errors(results).T, strict=True))
+    withheld = [name for name in results.understated if np.isnan(errors[name]).all()]
     remarks = {
         **dict.fromkeys(results.understated, " (distrust the error)"),
+        **dict.fromkeys(withheld, " (no valid error)"),
         **dict.fromkeys(results.unidentified, " (not identified)"),
         **dict.fromkeys(results.aliased, " (aliased)"),
     }
