@@ -18,7 +18,7 @@ from lit_linreg.engine.stats.inference.covariance import covariance
 from lit_linreg.engine.stats.inference.estimators import UndefinedError
 from lit_linreg.engine.stats.inference.hypotheses import Hypothesis
 from lit_linreg.engine.stats.inference.infer import Inference, Uncertainty, infer
-from lit_linreg.engine.stats.inference.kinds import KindName
+from lit_linreg.engine.stats.inference.kinds import KINDS, KindName
 from lit_linreg.engine.stats.likelihood import likelihood
 from lit_linreg.engine.stats.notes import problem_notes
 from lit_linreg.engine.stats.plot_data import make_traces
@@ -195,7 +195,15 @@ def _inference(
             analytic.fit, null_directions(problem), covariance=None, why_no_covariance=str(reason)
         )
         return Inference([Note("no_standard_errors", f"No {missing}: {reason}.")], estimates)
-    return infer(problem, estimate, data.schema, hypotheses)
+    inference = infer(problem, estimate, data.schema, hypotheses)
+    if not data.provenance.clusters or KINDS[kind].needs_clusters:
+        return inference
+    # In R's sandwich package, HC1 beside a cluster means clustered errors.
+    message = (
+        f"The errors are {KINDS[kind].title}, which ignores the clusters of --data.cluster. For "
+        "clustered errors, leave out --analytic.standard_errors."
+    )
+    return replace(inference, notes=[*inference.notes, Note("clusters_unused", message)])
 
 
 def _sgd_result(

@@ -114,3 +114,9 @@ def test_a_new_kind_needs_only_an_entry_in_the_table(monkeypatch):
 def test_a_kind_is_named_in_any_letter_case(lit):
     lit("fit --data Boston --model.solver analytic --analytic.standard_errors HC2 --run_dir run")
     assert saved()["analytic"]["standard_errors"] == "hc2"
+
+
+@pytest.mark.parametrize(("kind", "is_noted"), [("hc1", True), ("auto", False)])
+def test_clusters_that_the_errors_ignore_are_noted(kind, is_noted):
+    results = analytic(Table(houses(), "price", FEATURES, cluster="street"), kind)
+    assert ("clusters_unused" in notes(results)) == is_noted

@@ -38,7 +38,14 @@ METRIC_TITLES = {
 _NEUTRAL_VALUES = (None, 0, "auto", "mse")
 # A run's warnings are repeated under the table, and so are its notes with these codes.
 _REPEATED_NOTES = frozenset(
-    {"collinear", "errors_too_small", "errors_withheld", "exact_fit", "no_standard_errors"}
+    {
+        "clusters_unused",
+        "collinear",
+        "errors_too_small",
+        "errors_withheld",
+        "exact_fit",
+        "no_standard_errors",
+    }
 )
 # These warnings are not repeated. The first has a warning of its own, and the rest are about speed.
 _UNREPEATED_WARNINGS = frozenset({"not_converged", "gpu_unusable", "slow_rank"})
