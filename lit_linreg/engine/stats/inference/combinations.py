@@ -165,9 +165,11 @@ def estimate_combinations(
         notes += _notes("No standard error for", names, estimable, estimates.why_no_covariance)
         return Statistics.of(estimate, se, t_freedom=torch.nan, notes=notes)
 
-    se = _standard_errors(covariance, contrasts).where(estimable, torch.nan)
+    coordinates = covariance.coordinates
+    directions = centre_contrasts(contrasts, coordinates.centre) @ coordinates.basis  # (r, m)
+    se = _standard_errors(covariance, contrasts, directions).where(estimable, torch.nan)
     pending = estimable.expand_as(se)
-    for reason, applies in _reasons_to_withhold(covariance, contrasts, se).items():
+    for reason, applies in _reasons_to_withhold(covariance, contrasts, directions, se).items():
         notes += _notes("No standard error for", names, (pending & applies).any(0), reason)
         pending = pending & ~applies
     is_understated = pending.any(0) & _involves(contrasts, covariance.understated)
@@ -216,10 +218,11 @@ def centre_contrasts(contrasts: Tensor, centre: Tensor) -> Tensor:
     return torch.column_stack([of_bias, contrasts[:, 1:] - of_bias * centre])
 
 
-def _standard_errors(covariance: Covariance, contrasts: Tensor) -> Tensor:
-    """Return the combinations' standard errors (k, r), or NaN where one is only rounding error."""
-    coordinates = covariance.coordinates
-    directions = centre_contrasts(contrasts, coordinates.centre) @ coordinates.basis  # (r, m)
+def _standard_errors(covariance: Covariance, contrasts: Tensor, directions: Tensor) -> Tensor:
+    """Return the combinations' standard errors (k, r), or NaN where one is only rounding error.
+
+    `directions` (r, m) are the contrasts in the covariance's orthonormal coordinates.
+    """
     lengths = norms(directions.T)
     if covariance.meat is None:
         errors = covariance.residual_sd.outer(lengths)
@@ -235,18 +238,16 @@ def _standard_errors(covariance: Covariance, contrasts: Tensor) -> Tensor:
 
 
 def _reasons_to_withhold(
-    covariance: Covariance, contrasts: Tensor, se: Tensor
+    covariance: Covariance, contrasts: Tensor, directions: Tensor, se: Tensor
 ) -> dict[str, Tensor]:
     """Return a mask for each reason to withhold an error, which broadcasts to the shape (k, r)."""
-    coordinates = covariance.coordinates
-    directions = centre_contrasts(contrasts, coordinates.centre) @ coordinates.basis
     classical = covariance.residual_sd.outer(norms(directions.T))
     vanishes = se < MIN_SHARE_OF_CLASSICAL * classical
     is_invalid = _involves(contrasts, covariance.invalid) | (
         _involves(contrasts, covariance.understated) & vanishes
     )
     # An absorbed bias has a coordinate, but is not estimated.
-    takes_absorbed_bias = (contrasts[:, 0] != 0) & coordinates.basis[0].any()
+    takes_absorbed_bias = (contrasts[:, 0] != 0) & covariance.coordinates.basis[0].any()
     takes_absorbed_bias &= ~covariance.estimated[0]
     return {
         "it depends on no coefficient": ~directions.any(1),
