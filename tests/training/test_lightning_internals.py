@@ -17,7 +17,8 @@ NAMES = [
     "_checkpoint_connector._user_managed",
     "_signal_connector.register_signal_handlers",
 ]
-PUBLIC = {"_replace", "_asdict", "_fields", "_exit"}  # of named tuples, and of `os`
+# These belong to named tuples, to `os` and to notebooks.
+PUBLIC = {"_replace", "_asdict", "_fields", "_exit", "_repr_html_"}
 
 
 def is_private(name):
