@@ -79,6 +79,7 @@ _SERIOUS_CODES = frozenset(
         "suspect_code",
         "target_named_missing",
         "target_not_classes",
+        "time_looks_like_dates",
         "unseen_classes",
         "unseen_levels",
         "where_ignored",

@@ -82,6 +82,7 @@ class RowData(LightningDataModule):
         day_first: Whether labels that are dates put the day first, if the user has said so.
         absorbs: Whether any column is to be absorbed as fixed effects. This is known before any
             row is read.
+        has_time: Whether the rows are placed in time, by `--data.time`. This is known as early.
         source: The absolute path of the input, or empty if the rows are not in files.
         given: The same as `source`, for each held-out split that has a table of its own.
         all_rows: Whether `validate` and `test` score every row, and not only the held-out rows.
@@ -92,6 +93,7 @@ class RowData(LightningDataModule):
     missing: Missing = "drop"
     day_first: bool | None = None
     absorbs = False
+    has_time = False
 
     def __init__(
         self,

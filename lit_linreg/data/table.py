@@ -116,6 +116,8 @@ class Table(RowData):
         test_path: Test rows that are already set aside, in any form that `path` takes. Nothing is
             learned from them. `test_fraction` is then 0.
         val_path: Validation rows that are already set aside. `val_fraction` is then 0.
+        time: The column of periods, as whole numbers or dates. `lag(x, k)` and `diff(x)` need it.
+        unit: The column that says whose series a row belongs to, such as a firm in a panel.
     """
 
     def __init__(
@@ -151,6 +153,8 @@ class Table(RowData):
         absorb: Names = None,
         test_path: Location | None = None,
         val_path: Location | None = None,
+        time: str | None = None,
+        unit: str | None = None,
     ) -> None:
         if test_path is not None and test_fraction is DEFAULT_TEST_FRACTION:
             test_fraction = 0.0
@@ -181,6 +185,8 @@ class Table(RowData):
                 Role.CLUSTER: cluster,
                 Role.SPLIT_TIME if split == "time" else Role.SPLIT_GROUP: split_by,
                 Role.ABSORB: absorb,
+                Role.TIME: time,
+                Role.UNIT: unit,
             },
             drop=drop,
             categorical=categorical,
@@ -209,6 +215,7 @@ class Table(RowData):
         self.missing = missing
         self.day_first = day_first
         self.absorbs = self._spec.absorbs
+        self.has_time = time is not None
         self.keep: Names = None  # The columns to copy into the predictions.
 
     def prepare(self, needs: Needs | None = None) -> Dataset:

@@ -38,6 +38,8 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "skip_rows": (SupportsFloat | None, "a number of lines"),
     "split_by": _NAMES,
     "test_fraction": _NUMBER,
+    "time": _NAMES,
+    "unit": _NAMES,
     "val_fraction": _NUMBER,
 }
 # These options of `Table` shape a fit, and have no effect on the rows to predict.

@@ -64,6 +64,10 @@ class Batch(NamedTuple):
             present until the fixed effects have been subtracted.
         offset: What the fixed effects have subtracted from `y`, shaped (n, k).
         unseen: What a sparse `x` leaves out for levels that the training rows lack.
+        period: Each row's period under `--data.time`, counted from 0, as int64 (n,). A gap in time
+            is a number that is skipped.
+        unit: The code from 0 of the series that each row belongs to, as int64 (n,). It comes with
+            `period`, and no two rows have the same values of both.
     """
 
     x: Tensor
@@ -75,6 +79,8 @@ class Batch(NamedTuple):
     levels: Tensor | None = None
     offset: Tensor | None = None
     unseen: Unseen | None = None
+    period: Tensor | None = None
+    unit: Tensor | None = None
 
     def apply(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         """Return a batch in which `change` has been applied to every tensor that has its rows."""

@@ -86,7 +86,7 @@ def roles_for_fit(source: Source, spec: ColumnSpec, allows_wide: bool) -> Assign
     elif weight.kind == "name":  # A name in backticks is still just a column.
         columns[Role.WEIGHT] = weight.names()
         weight = None
-    for role in (Role.SPLIT_GROUP, Role.SPLIT_TIME):
+    for role in (Role.SPLIT_GROUP, Role.SPLIT_TIME, Role.TIME, Role.UNIT):
         columns[role] = _find_columns(header, spec.names.get(role), role.flag)
     formula = None
     if spec.formula is not None:
@@ -309,11 +309,9 @@ def _remaining_columns(source: Source, columns: ColumnsByRole, labels: list[str]
 
 
 def _refuse_too_many_columns(columns: Mapping[Role, Sized]) -> None:
-    single = [role for role in Role if role.rules.max_columns == 1]
-    if any(len(columns[role]) > 1 for role in single):
-        flags = _unique(role.flag for role in single)
-        raise InputError(f"{' and '.join(flags)} each take one column.")
     for role in Role:
+        if role.rules.max_columns == 1 and len(columns[role]) > 1:
+            raise InputError(f"{role.flag} takes one column.")
         if role.rules.max_columns == 2 and len(columns[role]) > 2:
             raise InputError(f"{role.flag} takes one column or two.")
 

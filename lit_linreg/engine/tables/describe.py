@@ -42,9 +42,11 @@ def describe_table(
         dropped=table.dropped + table.counts.zero_weight,
         excluded=table.counts.excluded,
         clusters=[len(table.groups[name].ids) for name in plan.clusters],
+        periods=table.periods,
         checksum=table.checksum,
         notes=[
             *plan.notes,
+            *([] if plan.panel is None else plan.panel.notes),
             *partition.notes,
             *_row_notes(table),
             *_suspicious_value_notes(table),

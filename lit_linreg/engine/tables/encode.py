@@ -60,6 +60,8 @@ class EncodedRows(Generic[Array]):
         cluster: The index of each row's cluster, (rows,), or (rows, 2) for two-way clustering.
         row: The number of each row among the used rows of the input, as int64 (rows,). Rows that
             are only to be predicted have none.
+        period: The `Batch.period` of each row, as int64 (rows,).
+        unit: The `Batch.unit` of each row, as int64 (rows,).
     """
 
     numbers: Array
@@ -69,6 +71,8 @@ class EncodedRows(Generic[Array]):
     levels: Array | None = None
     cluster: Array | None = None
     row: Array | None = None
+    period: Array | None = None
+    unit: Array | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -194,14 +198,15 @@ class EarlySums:
         """Whether the Gram matrix can be summed during the scan.
 
         The terms and targets must be the columns as they are, and few enough for a dense solve.
-        There must be no weights, filter or absorbed columns, and the split must need only the
-        number of rows.
+        There must be no weights, filter, times or absorbed columns, and the split must need only
+        the number of rows.
         """
         plan = self._plan
         has_labels = any(parser.kind == "label" for parser in [*plan.features, *plan.targets])
         terms_are_columns = plan.formula is None and not has_labels and not plan.absorbed
         is_narrow = len(plan.features) <= MAX_TERMS and not plan.vectors
-        return terms_are_columns and is_narrow and not plan.selectors and not self._split.is_keyed
+        may_drop_rows = bool(plan.selectors) or plan.panel is not None
+        return terms_are_columns and is_narrow and not may_drop_rows and not self._split.is_keyed
 
     def take(self, chunks: Iterable[Chunk]) -> None:
         """Sum the chunks that `scan_table` passes on, and set `gram` if they hold every row."""
@@ -275,8 +280,15 @@ class _ChunkEncoder:
         if plan.clusters:
             ways = [group_codes[name] for name in plan.clusters]
             cluster = ways[0] if len(ways) == 1 else np.column_stack(ways)
-        return EncodedRows(
+        encoded = EncodedRows(
             numbers=numbers, y=y, codes=codes, weight=weight, levels=levels, cluster=cluster
+        )
+        if plan.panel is None or not plan.for_fit:
+            return encoded
+        return replace(
+            encoded,
+            period=plan.panel.periods(chunk, positions),
+            unit=plan.panel.units(chunk, positions),
         )
 
     def _group_codes(self, name: str, chunk: Chunk, positions: Indices) -> NDArray[np.int32]:

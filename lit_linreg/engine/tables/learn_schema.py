@@ -186,6 +186,7 @@ def _make_schema(table: ScannedTable, columns: list[Column]) -> Schema:
         where=None if plan.where is None else plan.where.text,
         other_columns=tuple(_other_columns(table)),
         separator=plan.source.separator,
+        timeline=None if plan.panel is None else plan.panel.timeline,
     )
 
 

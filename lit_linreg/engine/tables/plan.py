@@ -32,6 +32,7 @@ from lit_linreg.engine.tables.infer_types import (
     parsing_notes,
     profile_columns,
 )
+from lit_linreg.engine.tables.panel import Panel
 from lit_linreg.engine.tables.readers.chunk import Layout
 from lit_linreg.engine.tables.readers.header import Names, WideVector, is_unnamed
 from lit_linreg.engine.tables.readers.source import Source
@@ -78,6 +79,7 @@ class Plan:
         formula: The formula, if there is one. That of a new fit has yet to learn from the rows.
         target_levels: The levels that matter to a target such as `I(sold == 'yes')`, by column.
         branch_levels: The levels that decide which branch of an `ifelse` a row takes, by column.
+        panel: The unit and the period of every row, if the rows have to be placed in time.
         has_classes: Whether the one target is a column of classes.
         labels: For a new fit, the labels in all the rows of each column, as far as they are known.
         default_features: The features of a new fit that no option names.
@@ -97,6 +99,7 @@ class Plan:
     formula: Formula | None
     target_levels: Mapping[str, LevelCodes]
     branch_levels: Mapping[str, LevelCodes] = field(default_factory=dict)
+    panel: Panel | None = None
     has_classes: bool = False
     labels: Mapping[str, Collection[str]] = field(default_factory=dict)
     default_features: frozenset[str] = frozenset()
@@ -230,7 +233,7 @@ class Plan:
         by_name = {
             parser.name: parser
             for role in roles
-            if not role.rules.only_splits
+            if not role.rules.is_read_apart
             for parser in self.parsers[role]
         }
         return list(by_name.values())
@@ -429,6 +432,11 @@ class _Planner:
             by_name = id_parsers if role in ID_ROLES else value_parsers
             parsers[role] = [by_name[name] for name in names]
 
+        panel = None
+        if parsers[Role.TIME]:
+            unit = next(iter(parsers[Role.UNIT]), None)
+            panel = Panel.read(self._source, time=parsers[Role.TIME][0], unit=unit, step=None)
+
         compiler = TableCompiler(self._source, value_parsers, self._profiles, self._trained)
         targets = formula.targets if formula is not None and roles.columns[Role.TARGET] else ()
         target_levels = compiler.compared_levels(
@@ -452,6 +460,7 @@ class _Planner:
             formula=formula,
             target_levels=target_levels,
             branch_levels={**target_levels, **compiler.branch_levels(formula)},
+            panel=panel,
             keep=roles.keep,
             parses_text=any(self._profiles[name].counts.text for name in parsed),
         )
@@ -517,18 +526,18 @@ def _kinds_by_role(
     """Return the kinds of those profiled columns whose use overrules what their cells look like.
 
     A formula's use of a column holds in all of the formula, as in `school + I(school^2)`, but does
-    not overrule `--data.categorical` for a feature. A split by time orders value labels by their
+    not overrule `--data.categorical` for a feature. Times that have value labels go by their
     codes. Ids may mix numbers with words, so a filter reads such ids as labels.
     """
     uses = {} if roles.formula is None else uses_in(roles.formula)
     declared = set(roles.labels) - set(roles.columns[Role.TARGET])
-    value_roles = (Role.FEATURE, Role.TARGET, Role.WEIGHT, Role.SPLIT_TIME)
+    value_roles = (Role.FEATURE, Role.TARGET, Role.WEIGHT, Role.SPLIT_TIME, Role.TIME)
     only_ids = set(roles.id_columns).difference(*(roles.columns[role] for role in value_roles))
     kinds: dict[str, ColumnKind] = {}
     for name, profile in profiles.items():
         is_target = name in roles.columns[Role.TARGET] and "text" not in uses.get(name, ())
-        orders_split = name in roles.columns[Role.SPLIT_TIME]
-        if (is_target or orders_split) and profile.kind == "label" and source.has_codes(name):
+        is_time = name in [*roles.columns[Role.SPLIT_TIME], *roles.columns[Role.TIME]]
+        if (is_target or is_time) and profile.kind == "label" and source.has_codes(name):
             kinds[name] = "number"
         elif name in uses and name not in declared:
             kinds[name] = kind_for_uses(source, name, uses[name]) or profile.kind

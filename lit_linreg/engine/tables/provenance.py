@@ -64,6 +64,7 @@ class Provenance:
             place of `checksum`, because different CPUs round them differently.
         given: The provenance of the validation or test rows that have a table of their own. Their
             notes and their counts of rows left out are included in the fields above.
+        periods: The number of distinct periods among the used rows, or 0 without `--data.time`.
     """
 
     name: str
@@ -77,6 +78,7 @@ class Provenance:
     held_out: str = ""
     recipe: str = ""
     given: "dict[SplitName, Provenance]" = field(default_factory=dict)
+    periods: int = 0
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:

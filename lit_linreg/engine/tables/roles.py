@@ -38,9 +38,9 @@ class RoleRules:
         clashes_with: The options that may not name the same column.
         clashes_without_formula: The options that may name the same column only in a formula, as in
             `I(price / area) ~ area`.
-        allows_missing_id: Whether rows with no id form a group of their own, and are not refused.
-        only_splits: Whether the column serves only to split the rows. Such a column is not encoded,
-            and is no part of the data's checksum.
+        allows_missing_id: Whether a row may have no id without being refused.
+        is_read_apart: Whether the column has passes of its own, to split the rows or to place them
+            in time. Other passes do not read it, and it is no part of the data's checksum.
         settled_by_fit: Whether the commands that use a fitted model refuse a new value for the
             option.
     """
@@ -53,7 +53,7 @@ class RoleRules:
     clashes_with: tuple[str, ...] = ()
     clashes_without_formula: tuple[str, ...] = ()
     allows_missing_id: bool = False
-    only_splits: bool = False
+    is_read_apart: bool = False
     settled_by_fit: bool = True
 
 
@@ -95,7 +95,7 @@ class Role(Enum):
         option="split_by",
         read_as="id",
         max_columns=1,
-        only_splits=True,
+        is_read_apart=True,
         settled_by_fit=False,
     )
     SPLIT_TIME = RoleRules(
@@ -103,10 +103,24 @@ class Role(Enum):
         read_as="inferred",
         max_columns=1,
         stays_a_feature=True,
-        only_splits=True,
+        is_read_apart=True,
         settled_by_fit=False,
     )
     ABSORB = RoleRules(option="absorb", read_as="id", allows_missing_id=True)
+    TIME = RoleRules(
+        option="time",
+        read_as="inferred",
+        max_columns=1,
+        clashes_with=("unit",),
+        is_read_apart=True,
+    )
+    UNIT = RoleRules(
+        option="unit",
+        read_as="id",
+        max_columns=1,
+        allows_missing_id=True,
+        is_read_apart=True,
+    )
 
     @property
     def rules(self) -> RoleRules:
@@ -184,6 +198,8 @@ def check_table_options(spec: ColumnSpec, split: Split) -> None:
     if not isinstance(split_by, str | int | None):
         raise InputError("--data.split_by takes the name of a column, not its values.")
     check_split_key(split, has_key=split_by is not None)
+    if spec.given(Role.UNIT) and not spec.given(Role.TIME):
+        raise InputError("--data.unit needs the column of periods too, in --data.time.")
 
     if spec.missing not in ("drop", "mean", "error") or spec.locale.decimal not in (None, ".", ","):
         raise InputError("--data.missing is drop, mean or error, and --data.decimal is . or ,")

@@ -83,7 +83,8 @@ class RowCounts:
         zero_weight: The rows that pass the filter, but have weight zero.
         incomplete: The selected rows that have their targets and weight, but lack a feature.
         no_weight: The selected rows for which an expression gives no weight.
-        no_id: The number of selected rows that lack an id, by the column of an absorbed pair.
+        no_id: The number of selected rows that lack a time, a unit or an id of an absorbed pair, by
+            the column.
         lacking: For each column of `Plan.branches`, the selected rows that need it and lack it.
         labels: The number of used rows, by column and label. Once a rank has seen
             `Plan.max_labels` labels of a column, it counts new ones under "...".
@@ -160,6 +161,15 @@ class ScannedTable:
         return self.rows - self.counts.excluded - self.counts.zero_weight - self.used
 
     @property
+    def periods(self) -> int:
+        """The number of distinct periods among the used rows, or 0 if they have none."""
+        panel = self.plan.panel
+        if panel is None:
+            return 0
+        used = [panel.starts[key] + mask.positions() for key, mask in self.masks.items()]
+        return panel.count_periods(np.concatenate(used))
+
+    @property
     def absorbed_ids(self) -> list[GroupIds]:
         """For each absorbed column, the ids that its codes stand for."""
         return [self.groups[name].ids for name in self.plan.absorbed]
@@ -168,7 +178,8 @@ class ScannedTable:
     def checksum(self) -> str:
         """A checksum of the values, which ignores their notation and the order of the columns.
 
-        It does not cover a column that serves only to cluster or to split the rows.
+        It does not cover a column that serves only to cluster the rows, to split them or to place
+        them in time.
         """
         digests = sorted((name_key(name), column.digest) for name, column in self.columns.items())
         for parser in self.plan.parsers[Role.ABSORB]:
@@ -490,7 +501,7 @@ def _count_own_rows(
     incomplete = [parser for parser in plan.required if columns[parser.name].missing]
     label_parsers = [parser for parser in plan.value_parsers if parser.kind == "label"]
     needed = [*incomplete, *label_parsers, *plan.selectors, *plan.branches.parsers, *missing_ids]
-    if not needed:
+    if not needed and plan.panel is None:
         return masks, counts
     names = list(dict.fromkeys(parser.name for parser in needed))
     label_rows = {parser.name: Totals(plan.max_labels(parser.name)) for parser in label_parsers}
@@ -503,9 +514,11 @@ def _count_own_rows(
             counts.undecided += int(np.isnan(condition).sum())
         selected = passes_filter & _has_weight(plan, chunk)
         candidates = selected & _check_computed_weights(plan, chunk, selected, counts)
-        for parser, missing in missing_ids.items():
-            has_no_id = selected & lacks_id(parser, missing, chunk)
-            counts.no_id[parser.name] += int(has_no_id.sum())
+        no_id = {each.name: lacks_id(each, missing_ids[each], chunk) for each in missing_ids}
+        if plan.panel is not None:
+            no_id |= plan.panel.unplaced(chunk)
+        for name, has_no_id in no_id.items():
+            counts.no_id[name] += int((selected & has_no_id).sum())
             candidates &= ~has_no_id
         lacking = plan.branches.lacking(chunk)
         counts.lacking.update({name: int((lacking[name] & selected).sum()) for name in lacking})
@@ -584,7 +597,7 @@ def _read_id_columns(plan: Plan, masks: dict[ChunkKey, RowMask]) -> dict[str, Gr
     Each rank reads these few columns for itself.
     """
     # A column with two roles is read once, under the stricter one, which is sorted last.
-    roles = [role for role in ID_ROLES if not role.rules.only_splits]
+    roles = [role for role in ID_ROLES if not role.rules.is_read_apart]
     roles.sort(key=lambda role: not role.rules.allows_missing_id)
     role_of = {parser: role for role in roles for parser in plan.parsers[role]}
     return {

@@ -121,8 +121,8 @@ class DesignMatrixBuilder:
         """Return the batch of these encoded rows.
 
         `encoded` holds "numbers" (rows, numeric and date columns), "y" (rows, targets) and, if
-        there are any, the "codes" of `EncodedRows`. Any "weight", "cluster", "row" and "levels" are
-        passed on to the batch.
+        there are any, the "codes" of `EncodedRows`. Its other arrays, such as "weight" and
+        "cluster", are passed on to the batch.
         """
         if self._sparse_terms is None:
             x = self.design_matrix(encoded)
@@ -138,6 +138,8 @@ class DesignMatrixBuilder:
             levels=encoded.get("levels"),
             column=encoded["numbers"][:, 0] if self._keeps_column else None,
             unseen=unseen,
+            period=encoded.get("period"),
+            unit=encoded.get("unit"),
         )
 
     def design_matrix(self, encoded: dict[str, Tensor]) -> Tensor:

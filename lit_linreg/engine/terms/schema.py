@@ -27,6 +27,7 @@ from lit_linreg.engine.terms.formula import (
 )
 from lit_linreg.engine.terms.language.compile_formula import parse_where
 from lit_linreg.engine.terms.tensor_expressions import FORMAT_3_OPERATIONS, columns_in
+from lit_linreg.engine.terms.timeline import Timeline
 from lit_linreg.errors import InputError, listing
 
 ColumnKind = Literal["number", "date", "label"]
@@ -128,6 +129,7 @@ class Schema:
             their indicators, while a user's formula has the column itself as its one target.
         pairs: The columns of each of the `absorbed` that combines two or more.
         computes_weight: Whether `sample_weight` is an expression.
+        timeline: How the rows are placed in time, if the fit had `--data.time`.
     """
 
     columns: tuple[Column, ...]
@@ -144,6 +146,7 @@ class Schema:
     classes: Classes | None = None
     pairs: tuple[Grouping, ...] = ()
     computes_weight: bool = False
+    timeline: Timeline | None = None
 
     @classmethod
     def numbered(cls, features: int, targets: int) -> "Schema":
@@ -177,6 +180,7 @@ class Schema:
             "notations": notations,
             "formula": Formula.from_dict(saved["formula"]) if saved.get("formula") else None,
             "classes": Classes.from_dict(saved["classes"]) if "classes" in saved else None,
+            "timeline": Timeline.from_dict(saved["timeline"]) if "timeline" in saved else None,
         }
         return cls(**saved | parsed)
 
@@ -190,7 +194,7 @@ class Schema:
         for column in [*saved["columns"], *saved["other_columns"]]:
             if not column["entry_name"]:  # Format 2 has no such fields.
                 del column["width"], column["entry_name"]
-        for name in ("classes", "pairs", "computes_weight"):  # Nor these.
+        for name in ("classes", "pairs", "computes_weight", "timeline"):  # Nor these.
             if not saved[name]:
                 del saved[name]
         return saved
@@ -317,7 +321,7 @@ class Schema:
             return True
         if formula is not None and (formula.needs_format_3 or formula.absorbed_margins):
             return True
-        if formula is not None and formula.indicators:
+        if self.timeline is not None or (formula is not None and formula.indicators):
             return True
         if self.where is None:
             return False
