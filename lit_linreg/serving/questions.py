@@ -195,7 +195,7 @@ def marginal_effects(model: LinearRegression, data: Any, options: dict[str, Any]
         stream = table.whole_stream(replace(schema, absorbed=()), with_targets=False)
         scanned = stream.table
         if not scanned.used:
-            missing = scanned.list_missing(scanned.plan.required)
+            missing = scanned.list_dropping_columns()
             raise InputError(f"There is no row to average over: values are missing in {missing}.")
         effects = average_marginal_effects(scanned, schema)
     frame, withheld = _estimate(effects, results)
@@ -204,7 +204,7 @@ def marginal_effects(model: LinearRegression, data: Any, options: dict[str, Any]
     if scanned.dropped:
         message = (
             f"The means leave out {counted(scanned.dropped, 'row')} with missing values, in "
-            f"{scanned.list_missing(scanned.plan.required)}."
+            f"{scanned.list_dropping_columns()}."
         )
         notes.append(Note("rows_not_predicted", message))
     warn_of(python_notes(notes), stacklevel=3)

@@ -70,8 +70,8 @@ def test_ordinary_effects_draw_no_such_warning():
 @pytest.mark.parametrize(
     ("formula", "advice"),
     [
-        ("y ~ L.x", "lags, leads and differences"),
-        ("y ~ L2D.x", "lags, leads and differences"),
+        ("y ~ L.x", "write lag(x, 1)"),
+        ("y ~ L2D.x", "write lag(diff(x), 2)"),
         ("y ~ i.year", "write C(year)"),
         ("y ~ x | unit[year]", "add the term year:C(unit)"),
         ("y ~ x[0]", "backticks: `x[0]`"),

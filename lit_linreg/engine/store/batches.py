@@ -316,6 +316,9 @@ def _read_queries(
                 # Some factors of a formula turn NaN into a number, so mark those rows again.
                 # Without a formula, x has its NaNs already, and may be the encoded array itself.
                 has_missing = encoded.numbers.isnan().any(1, keepdim=True)
+                if table.plan.panel is not None:  # An absent lag may look like a missing label.
+                    lacks_lag = table.plan.panel.lacks_lag(chunk)[start : start + step, None]
+                    has_missing |= torch.from_numpy(lacks_lag).to(ranks.device)
                 # A formula's sparse rows all have the same number of entries.
                 entries = batch.x.values().view(len(batch.x), -1) if is_sparse(batch.x) else batch.x
                 entries.masked_fill_(has_missing, np.nan)

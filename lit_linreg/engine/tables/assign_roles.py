@@ -14,9 +14,11 @@ from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.tables.roles import ID_ROLES, VALUE_ROLES, ColumnSpec, Role
 from lit_linreg.engine.terms.language.compile_formula import parse_formula, parse_where
 from lit_linreg.engine.terms.language.formula_parser import Node, Text, parse
+from lit_linreg.engine.terms.language.lags import expand_lags
 from lit_linreg.engine.terms.language.other_notations import advice_for_name
 from lit_linreg.engine.terms.schema import ColumnKind, Grouping, Schema, check_size, grouping_name
 from lit_linreg.engine.terms.tensor_expressions import COMPARISONS
+from lit_linreg.engine.terms.timeline import Lag, Timeline
 from lit_linreg.errors import InputError, counted, listing
 
 ColumnsByRole = dict[Role, list[str]]
@@ -42,6 +44,8 @@ class Assignment:
         dot_features: The features that the `.` in a new fit's formula stands for.
         known_kinds: The kinds of the columns that a fitted model already knows.
         keep: The columns to copy into the predictions.
+        lags: The shifted columns among `columns`. The source knows each by its name, as an alias of
+            the column that it is shifted from.
     """
 
     columns: ColumnsByRole
@@ -55,6 +59,7 @@ class Assignment:
     dot_features: Sequence[str] = ()
     known_kinds: Mapping[str, ColumnKind] = field(default_factory=dict)
     keep: Sequence[str] = ()
+    lags: Sequence[Lag] = ()
 
     @property
     def value_columns(self) -> list[str]:
@@ -88,13 +93,17 @@ def roles_for_fit(source: Source, spec: ColumnSpec, allows_wide: bool) -> Assign
         weight = None
     for role in (Role.SPLIT_GROUP, Role.SPLIT_TIME, Role.TIME, Role.UNIT):
         columns[role] = _find_columns(header, spec.names.get(role), role.flag)
+    dropped = _dropped_columns(header, spec.drop)
     formula = None
+    lags: list[Lag] = []
     if spec.formula is not None:
         formula = _with_file_spelling(parse_formula(spec.formula), source)
+        _refuse_dropped_names(formula, dropped)
+        formula, lags = expand_lags(formula)
+        _add_aliases(source, lags)
     groupings = _find_groupings(header, spec, formula)
     columns |= {role: _unique(chain(*groupings[role])) for role in groupings}
     _refuse_too_many_columns({**columns, **groupings})
-    dropped = _dropped_columns(header, spec.drop)
 
     dot_features = []
     if formula is None:
@@ -109,7 +118,6 @@ def roles_for_fit(source: Source, spec: ColumnSpec, allows_wide: bool) -> Assign
         columns[Role.TARGET] = left.names()
         columns[Role.FEATURE] = right.names()
         _refuse_clashes(columns, has_formula=True)
-        _refuse_dropped_names(formula, dropped)
         named = columns[Role.FEATURE]
         if any(node.kind == "." for node in formula.walk()):
             remaining = _remaining_columns(source, columns, labels)
@@ -124,19 +132,22 @@ def roles_for_fit(source: Source, spec: ColumnSpec, allows_wide: bool) -> Assign
 
     where = None
     if spec.where:
-        where = _with_file_spelling(parse_where(spec.where), source)
+        where, filter_lags = expand_lags(_with_file_spelling(parse_where(spec.where), source))
+        _add_aliases(source, filter_lags)
+        lags = list(dict.fromkeys([*lags, *filter_lags]))
         columns[Role.FILTER] = where.names()
     if weight is not None:
         columns[Role.WEIGHT_INPUT] = weight.names()
     return Assignment(
         columns=columns,
         groupings=groupings,
-        labels=labels,
+        labels=[*labels, *(lag.name for lag in lags if lag.column in labels)],
         where=where,
         weight=weight,
         formula=formula,
         named_features=named,
         dot_features=dot_features,
+        lags=lags,
     )
 
 
@@ -165,6 +176,10 @@ def roles_for_model(
     columns[Role.ABSORB] = schema.absorbed_columns
     if scored:
         columns[Role.TARGET] = schema.target_columns
+    model_lags = () if schema.timeline is None else schema.timeline.lags
+    read = {*columns[Role.FEATURE], *columns[Role.TARGET]}
+    lags = [lag for lag in model_lags if lag.name in read]
+    _add_aliases(source, lags)
     _require_model_columns(header, columns)
     if schema.sample_weight and not schema.computes_weight and header.matches(schema.sample_weight):
         columns[Role.WEIGHT] = [schema.sample_weight]
@@ -173,7 +188,7 @@ def roles_for_model(
     kinds: dict[str, ColumnKind] = {}
     for role in (Role.FEATURE, Role.TARGET, Role.WEIGHT):
         kinds |= {name: trained.get(name, "number") for name in columns[role]}
-    known_names = [*trained, *kinds]
+    known_names = [*trained, *kinds, *(lag.column for lag in model_lags)]
 
     weight = None
     if schema.sample_weight and schema.computes_weight:
@@ -187,7 +202,13 @@ def roles_for_model(
     if scored and where_text:
         where = _with_file_spelling(parse_where(where_text), source)
         where = _with_model_spelling(where, header, [*known_names, *schema.absorbed_columns])
+        where, filter_lags = expand_lags(where)
+        _add_aliases(source, filter_lags)
+        lags = list(dict.fromkeys([*lags, *filter_lags]))
         columns[Role.FILTER] = where.names()
+    # The fit dropped any row without a period, so finding its held-out rows needs the times too.
+    if lags or (held_out and schema.timeline is not None):
+        columns |= _timeline_columns(header, schema.timeline)
     for role in (Role.SPLIT_GROUP, Role.SPLIT_TIME):
         if held_out and spec.given(role):
             columns[role] = [_find_split_column(header, str(spec.names[role]), known_names)]
@@ -203,6 +224,7 @@ def roles_for_model(
         weight=weight,
         known_kinds=kinds,
         keep=kept,
+        lags=lags,
     )
 
 
@@ -236,6 +258,22 @@ def _find_columns(header: Header, names: Names, flag: str) -> list[str]:
     return _unique(header.spelling(name, flag) for name in header.expand(names))
 
 
+def _add_aliases(source: Source, lags: Iterable[Lag]) -> None:
+    """Let each lag be read as its column is, so that the plan finds out how to parse its cells."""
+    for lag in lags:
+        source.header.position(lag.column, "the model needs its lag")
+        source.add_alias(lag.name, lag.column)
+
+
+def _timeline_columns(header: Header, timeline: Timeline | None) -> ColumnsByRole:
+    """Return a model's columns of times and units, and refuse a table that lacks one."""
+    if timeline is None:
+        raise InputError("--data.where cannot take lags, as the fit had no --data.time.")
+    for name in timeline.columns:
+        header.position(name, "the model needs it to place the rows in time")
+    return {Role.TIME: [timeline.time], Role.UNIT: [] if timeline.unit is None else [timeline.unit]}
+
+
 def _weight_expression(source: Source, option: Names) -> Node | None:
     """Return the syntax tree of `--data.sample_weight`, or None if it is meant as a column."""
     if not isinstance(option, str) or not _EXPRESSION_SIGNS.search(option):
@@ -249,7 +287,11 @@ def _weight_expression(source: Source, option: Names) -> Node | None:
 
 
 def _parse_weight(typed: str) -> Node:
-    return parse(Text(typed, Role.WEIGHT.flag))
+    tree = parse(Text(typed, Role.WEIGHT.flag))
+    for node in tree.walk():
+        if node.calls("lag", "diff"):
+            raise node.mistake("a weight cannot take lags. Add it to the table as a column.")
+    return tree
 
 
 def _find_groupings(

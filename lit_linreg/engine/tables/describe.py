@@ -61,10 +61,10 @@ def leakage_notes(table: ScannedTable, partition: Partition) -> list[Note]:
     """Return a note for each way in which this partition of a table leaks.
 
     A split leaks if the training rows carry information about the held-out rows, which flatters the
-    scores. Three cases are detected: files that were already split and are read as one table, a
-    random split that separates the rows of a cluster, and an ordered split of a table that is
-    sorted from the latest date to the earliest. Only the first cluster column is checked, and not
-    if it is absorbed, alone or in a pair.
+    scores. Four cases are detected: files that were already split and are read as one table, a
+    random split that separates the rows of a cluster, a random split beside a lag of the target,
+    and an ordered split of a table that is sorted from the latest date to the earliest. Only the
+    first cluster column is checked, and not if it is absorbed, alone or in a pair.
     """
     plan = table.plan
     files = [mask.file for mask in table.masks.values() if mask.used]
@@ -79,7 +79,7 @@ def leakage_notes(table: ScannedTable, partition: Partition) -> list[Note]:
             for chunk, positions, row in table.read(plan.groupings[Role.CLUSTER][0], "Splitting")
         )
         notes += cluster_notes(partition, len(clusters.ids), pieces)
-    return notes + _backwards_notes(table, partition)
+    return notes + _lagged_target_notes(plan, partition) + _backwards_notes(table, partition)
 
 
 def cluster_notes(
@@ -130,10 +130,11 @@ def _row_notes(table: ScannedTable) -> list[Note]:
     if table.dropped:
         rows = f"{counted(table.dropped, 'row')} with missing values"
         columns = table.list_dropping_columns()
+        details = f"{rows}: {columns}.{table.absent_lag_advice}"
         if plan.targets:
-            notes.append(Note("rows_dropped", f"Dropped {rows}: {columns}."))
+            notes.append(Note("rows_dropped", f"Dropped {details}"))
         else:
-            notes.append(Note("rows_not_predicted", f"No prediction for {rows}: {columns}."))
+            notes.append(Note("rows_not_predicted", f"No prediction for {details}"))
 
     filled = table.list_missing(each for each in plan.needed_numbers if each not in required)
     if filled:
@@ -268,6 +269,23 @@ def _sides(partition: Partition, row: Indices) -> Indices:
         if name == "train" and partition.split.folds:
             side[indices] = len(partition.spans) + partition.part_of(row[indices])
     return side
+
+
+def _lagged_target_notes(plan: Plan, partition: Partition) -> list[Note]:
+    """Return a note if a random split puts held-out targets among the training rows' features."""
+    if plan.panel is None or partition.split.order != "random" or not partition.split.holds_out:
+        return []
+    timeline = plan.panel.timeline
+    features = {parser.name for parser in plan.features}
+    targets = timeline.unshifted(parser.name for parser in plan.targets)
+    if not any(lag.name in features and lag.column in targets for lag in timeline.lags):
+        return []
+    message = (
+        "With a lag of the target among the terms, the random split trains on the held-out rows' "
+        "targets, so the scores may flatter. To score on later periods, use --data.split time "
+        f"with --data.split_by {timeline.time}."
+    )
+    return [Note("lagged_target_split", message)]
 
 
 def _backwards_notes(table: ScannedTable, partition: Partition) -> list[Note]:

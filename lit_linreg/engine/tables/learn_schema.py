@@ -171,14 +171,14 @@ def _make_schema(table: ScannedTable, columns: list[Column]) -> Schema:
     target_names = [parser.name for parser in plan.targets]
     if plan.formula is not None:
         target_names = [target.name for target in plan.formula.targets]
+    roles = (Role.ABSORB, Role.UNIT, Role.TIME)
+    parsers = [*(each for role in roles for each in plan.parsers[role]), *plan.value_parsers]
     return Schema(
         columns=tuple(columns),
         targets=tuple(target_names),
         sample_weight=None if plan.weight is None else plan.weight.name,
         cluster=",".join(plan.clusters) or None,
-        notations={
-            each.name: each.notation for each in [*plan.parsers[Role.ABSORB], *plan.value_parsers]
-        },
+        notations={each.name: each.notation for each in parsers},
         absorbed=tuple(plan.absorbed),
         pairs=tuple(plan.absorbed_pairs),
         computes_weight=plan.weight is not None and plan.weight.is_computed,
@@ -198,7 +198,8 @@ def _other_columns(table: ScannedTable) -> Iterator[Column]:
             yield Column(parser.name, "date")
     compared = [plan.target_levels, *(each.levels for each in (plan.where, plan.weight) if each)]
     computed_targets = plan.targets if plan.formula is not None or plan.has_classes else []
-    for parser in [*computed_targets, *plan.parsers[Role.FILTER], *plan.parsers[Role.WEIGHT_INPUT]]:
+    roles = (Role.FILTER, Role.WEIGHT_INPUT, Role.TIME)
+    for parser in [*computed_targets, *(each for role in roles for each in plan.parsers[role])]:
         levels = {
             level for each in compared if parser.name in each for level in each[parser.name].levels
         }

@@ -3,24 +3,30 @@
 A `Panel` knows the unit and the period of every row of the input, whatever their order and before
 any row is left out. A single series is a panel of one unit. It is held in memory, and each rank
 builds it for itself.
+
+`Panel.add_lags` shifts columns by some periods and gives them to the `Source`. Later steps read
+them like any other column, and only ask the panel which rows have no earlier row to take them from.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from lit_linreg.engine.array_types import Floats, Indices, Integers, Mask
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
+from lit_linreg.engine.tables.cells.text import decoded
 from lit_linreg.engine.tables.groups import lacks_id, read_groups
 from lit_linreg.engine.tables.periods import find_step, step_notes, ticks_of
-from lit_linreg.engine.tables.readers.chunk import CellError, Chunk, cell_text
+from lit_linreg.engine.tables.readers.chunk import CellError, Chunk, ChunkKey, cell_text
 from lit_linreg.engine.tables.readers.source import Source
+from lit_linreg.engine.tables.readers.virtual_columns import HeldColumn
 from lit_linreg.engine.tables.roles import Role
 from lit_linreg.engine.terms.tensor_expressions import LONG_INTEGER
-from lit_linreg.engine.terms.timeline import Step, Timeline
+from lit_linreg.engine.terms.timeline import Lag, Step, Timeline
 from lit_linreg.errors import InputError, Note
 
 # This stands for the unit, the time or the earlier row of a row that has none.
@@ -33,19 +39,21 @@ class Panel:
     """The unit and the period of every row of a table.
 
     Attributes:
-        timeline: The columns of times and units, and the step.
-        starts: The number of the table's rows that precede each chunk, by its file and `first`.
+        timeline: The columns of times and units, the step, and the lags that have been added.
+        starts: The number of the table's rows that precede each chunk.
         unit: Each row's unit as a code from 0, or `ABSENT`, shaped (rows,).
         time: The index of each row's time among the `ticks`, or `ABSENT`, shaped (rows,).
         ticks: The distinct times in rising order, as whole numbers on the scale of the step.
+        has_lags: Whether each row has all the earlier rows that those lags need, shaped (rows,).
         notes: What to tell the user about how the periods and the units are told apart.
     """
 
     timeline: Timeline
-    starts: dict[tuple[str, int], int]
+    starts: dict[ChunkKey, int]
     unit: Integers
     time: Indices
     ticks: Integers
+    has_lags: Mask
     notes: list[Note]
 
     @classmethod
@@ -76,10 +84,34 @@ class Panel:
             unit=units,
             time=np.append(tick_of_time, ABSENT)[index],
             ticks=ticks,
+            has_lags=np.ones(rows, dtype=bool),
             notes=[*step_notes(time.name, times, step), *unit_notes],
         )
         panel._refuse_repeats(source)
         return panel
+
+    def add_lags(self, source: Source, lags: Mapping[Lag, ColumnParser]) -> Self:
+        """Shift these columns in `source`, and return a panel that knows which rows have them all.
+
+        Until then, the source gives the cells of a lag's column under the name of the lag.
+        """
+        if not lags:
+            return self
+        rows, keys = self._in_order()
+        has_lags = self.has_lags.copy()
+        for periods in {lag.periods for lag in lags}:
+            earlier = self._earlier_rows(rows, keys, periods)
+            has_lags &= earlier != ABSENT
+            indices = pa.array(earlier, mask=earlier == ABSENT)
+            for lag in (each for each in lags if each.periods == periods):
+                cells, codes = _whole_column(source, lags[lag])
+                shifted = HeldColumn(
+                    cells=cells.take(indices),
+                    codes=None if codes is None else codes.take(indices),
+                    starts=self.starts,
+                )
+                source.hold(lag.name, shifted)
+        return replace(self, timeline=replace(self.timeline, lags=tuple(lags)), has_lags=has_lags)
 
     def rows_of(self, chunk: Chunk) -> slice:
         """Return where a chunk's rows are among all the rows of the table."""
@@ -104,6 +136,10 @@ class Panel:
             lacking[self.timeline.unit] = self.unit[rows] == ABSENT
         return lacking
 
+    def lacks_lag(self, chunk: Chunk) -> Mask:
+        """Return which of a chunk's rows lack an earlier row that one of the lags needs."""
+        return ~self.has_lags[self.rows_of(chunk)]
+
     def count_periods(self, rows: Indices) -> int:
         """Return the number of distinct periods among some used rows of the table."""
         return int(np.count_nonzero(np.bincount(self.time[rows])))
@@ -115,15 +151,26 @@ class Panel:
         order = np.argsort(keys)
         return rows[order], keys[order]
 
+    def _earlier_rows(self, rows: Indices, keys: Integers, periods: int) -> Indices:
+        """Return for each row the row of its unit so many periods earlier, or `ABSENT`.
+
+        `rows` and `keys` are those of `_in_order`. Searching in that order suits the CPU's cache.
+        """
+        earlier_time = _find(self.ticks, self.ticks - periods * self.timeline.step.size)
+        time = keys % len(self.ticks)
+        wanted = np.where(earlier_time[time] == ABSENT, ABSENT, keys - time + earlier_time[time])
+        earlier = np.full(len(self.time), ABSENT)
+        earlier[rows] = np.append(rows, ABSENT)[_find(keys, wanted)]
+        return earlier
+
     def _refuse_repeats(self, source: Source) -> None:
         rows, keys = self._in_order()
         repeats = np.flatnonzero(np.diff(keys) == 0)
         if not len(repeats):
             return
         timeline = self.timeline
-        names = [name for name in (timeline.unit, timeline.time) if name is not None]
         pair = np.sort(rows[keys == keys[repeats[0]]])[:2]
-        first, second = self._describe_rows(source, names, pair)
+        first, second = self._describe_rows(source, pair)
         advice = "If the table holds several series, name their column in --data.unit."
         if timeline.unit is not None:
             advice = "Keep one of the rows, or check --data.time and --data.unit."
@@ -132,13 +179,38 @@ class Panel:
             f"step of {timeline.step}. {advice}"
         )
 
-    def _describe_rows(self, source: Source, names: list[str], rows: Indices) -> Iterator[str]:
-        """Yield the place of each of these rows of the table, with its cells in `names`."""
+    def _describe_rows(self, source: Source, rows: Indices) -> Iterator[str]:
+        """Yield the place of each of these rows of the table, with its unit and its time."""
+        names = self.timeline.columns
         for chunk in source.chunks(names, _ACTIVITY):
             span = self.rows_of(chunk)
             for row in rows[(rows >= span.start) & (rows < span.stop)] - span.start:
                 cells = (f"{name} {cell_text(chunk.columns[name][row].as_py())}" for name in names)
                 yield f"{chunk.file}, {chunk.describe_row(row)}, with {' and '.join(cells)}"
+
+
+def _find(rising: Integers, wanted: Integers) -> Indices:
+    """Return the index in `rising` of each of the `wanted` values, or `ABSENT`."""
+    indices = np.searchsorted(rising, wanted).clip(max=len(rising) - 1)
+    return np.where(rising[indices] == wanted, indices, ABSENT)
+
+
+def _whole_column(source: Source, parser: ColumnParser) -> tuple[pa.Array, pa.Array | None]:
+    """Return a column's cells in all the rows, and their `Chunk.codes` if all of them have some.
+
+    Chunks of different types are joined as the numbers that they hold, or else as text.
+    """
+    chunks = list(source.chunks([parser.name], "Taking lags"))
+    cells = [decoded(chunk.columns[parser.name]) for chunk in chunks]
+    codes = [chunk.codes[parser.name] for chunk in chunks if parser.name in chunk.codes]
+    # Parsing comes before shifting, so that an error names the row that holds the bad cell.
+    values = [] if parser.kind == "label" else [parser.values(chunk) for chunk in chunks]
+    if len({piece.type for piece in cells}) == 1 and len(codes) in (0, len(chunks)):
+        whole_codes = [piece.cast(pa.float64()) for piece in codes]
+        return pa.concat_arrays(cells), pa.concat_arrays(whole_codes) if codes else None
+    if parser.kind == "number":
+        return pa.array(np.concatenate(values)), None
+    return pa.concat_arrays([piece.cast(pa.string()) for piece in cells]), None
 
 
 def _times(parser: ColumnParser, chunk: Chunk) -> Floats:

@@ -1,4 +1,4 @@
-"""Counting the periods in a column of times: finding their step, and placing each time on its scale.
+"""Counting the periods in a column of times: finding their step, and placing them on its scale.
 
 The functions here take the column's distinct times in rising order. Dates are days since 1970.
 """

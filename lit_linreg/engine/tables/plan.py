@@ -357,14 +357,20 @@ def layout_for_model(layout: Layout, schema: Schema, *, scored: bool) -> Layout:
     dates = [column.name for column in schema.other_columns if column.kind == "date"]
     undated = [name for name in schema.absorbed_columns if name not in dates]
     undated += [each.name for each in schema.labels if label_value(each.levels[0]) is not None]
+    expected = [*(column.name for column in schema.columns), *schema.absorbed_columns, *targets]
     return replace(
         layout,
-        expected=[*(column.name for column in schema.columns), *schema.absorbed_columns, *targets],
-        labels=labels,
-        undated=undated,
+        expected=_stored_columns(expected, schema),
+        labels=_stored_columns(labels, schema),
+        undated=_stored_columns(undated, schema),
         for_model=True,
         keep_empty_rows=not scored,
     )
+
+
+def _stored_columns(names: list[str], schema: Schema) -> list[str]:
+    """Return the columns that a file needs for these columns of a model, which may be lags."""
+    return names if schema.timeline is None else schema.timeline.unshifted(names)
 
 
 class _Planner:
@@ -432,10 +438,10 @@ class _Planner:
             by_name = id_parsers if role in ID_ROLES else value_parsers
             parsers[role] = [by_name[name] for name in names]
 
-        panel = None
-        if parsers[Role.TIME]:
-            unit = next(iter(parsers[Role.UNIT]), None)
-            panel = Panel.read(self._source, time=parsers[Role.TIME][0], unit=unit, step=None)
+        panel = self._panel(parsers)
+        if panel is not None:
+            lagged = {lag: value_parsers[lag.name] for lag in roles.lags if lag.name in kinds}
+            panel = panel.add_lags(self._source, lagged)
 
         compiler = TableCompiler(self._source, value_parsers, self._profiles, self._trained)
         targets = formula.targets if formula is not None and roles.columns[Role.TARGET] else ()
@@ -463,6 +469,18 @@ class _Planner:
             panel=panel,
             keep=roles.keep,
             parses_text=any(self._profiles[name].counts.text for name in parsed),
+        )
+
+    def _panel(self, parsers: Mapping[Role, list[ColumnParser]]) -> Panel | None:
+        """Place the rows in time, if a column has that role. A fitted model keeps its own step."""
+        if not parsers[Role.TIME]:
+            return None
+        timeline = None if self._trained is None else self._trained.timeline
+        return Panel.read(
+            self._source,
+            time=parsers[Role.TIME][0],
+            unit=next(iter(parsers[Role.UNIT]), None),
+            step=None if timeline is None else timeline.step,
         )
 
     def _missing_markers(self, names: list[str]) -> dict[str, tuple[str, ...]]:
@@ -567,7 +585,7 @@ def _read_by_clock(text: str, expressions: Sequence[Expression]) -> Iterator[str
 def _left_out_notes(roles: Assignment, id_like: list[str], nested: list[str]) -> list[Note]:
     """Return notes on the columns that the user may expect among the features, but are not."""
     flag = _features_flag(roles)
-    used = {*roles.value_columns, *roles.columns[Role.ABSORB]}
+    used = {*roles.value_columns, *roles.columns[Role.ABSORB], *(lag.column for lag in roles.lags)}
     unused_labels = [name for name in roles.labels if name not in used]
     messages = []
     if id_like:

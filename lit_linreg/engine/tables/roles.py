@@ -18,6 +18,7 @@ from lit_linreg.engine.tables.infer_types import Locale, NaValues
 from lit_linreg.engine.tables.readers.header import Names, name_list
 from lit_linreg.engine.tables.split import Split
 from lit_linreg.engine.terms.language.compile_formula import parse_formula, parse_where
+from lit_linreg.engine.terms.language.lags import check_lags
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError
 
@@ -214,9 +215,9 @@ def check_table_options(spec: ColumnSpec, split: Split) -> None:
         )
     # Parsing refuses a syntax error before any file is read.
     if spec.formula is not None:
-        parse_formula(spec.formula)
+        check_lags(parse_formula(spec.formula), has_time=spec.given(Role.TIME))
     if spec.where:
-        parse_where(spec.where)
+        check_lags(parse_where(spec.where), has_time=spec.given(Role.TIME))
 
     if spec.absorbs and split.folds:
         raise InputError(

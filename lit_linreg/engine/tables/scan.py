@@ -29,7 +29,7 @@ from lit_linreg.engine.tables.cells.suspects import Extremes, looks_like_id
 from lit_linreg.engine.tables.groups import Groups, PairGroups, lacks_id, read_groups
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.provenance import RowMask
-from lit_linreg.engine.tables.readers.chunk import CellError, Chunk
+from lit_linreg.engine.tables.readers.chunk import CellError, Chunk, ChunkKey
 from lit_linreg.engine.tables.readers.header import name_key
 from lit_linreg.engine.tables.roles import ID_ROLES, Role
 from lit_linreg.engine.tables.totals import Totals
@@ -40,8 +40,6 @@ from lit_linreg.engine.terms.schema import Schema, check_size, grouping_name
 from lit_linreg.errors import InputError, Note, listing
 
 ChunkConsumer = Callable[[Iterable[Chunk]], None]
-# A chunk is identified by its file and by the number of the file's data rows that precede it.
-ChunkKey = tuple[str, int]
 # The ids that mean "missing", for each column of an absorbed pair that has any.
 MissingIds = Mapping[ColumnParser, Sequence[str]]
 
@@ -83,6 +81,7 @@ class RowCounts:
         zero_weight: The rows that pass the filter, but have weight zero.
         incomplete: The selected rows that have their targets and weight, but lack a feature.
         no_weight: The selected rows for which an expression gives no weight.
+        no_lag: The selected rows that lack an earlier row to take a lag from.
         no_id: The number of selected rows that lack a time, a unit or an id of an absorbed pair, by
             the column.
         lacking: For each column of `Plan.branches`, the selected rows that need it and lack it.
@@ -95,6 +94,7 @@ class RowCounts:
     zero_weight: int = 0
     incomplete: int = 0
     no_weight: int = 0
+    no_lag: int = 0
     no_id: Counter[str] = field(default_factory=Counter)
     lacking: Counter[str] = field(default_factory=Counter)
     labels: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
@@ -106,6 +106,7 @@ class RowCounts:
         self.zero_weight += other.zero_weight
         self.incomplete += other.incomplete
         self.no_weight += other.no_weight
+        self.no_lag += other.no_lag
         self.no_id += other.no_id
         self.lacking.update(other.lacking)
         for name, rows in other.labels.items():
@@ -223,7 +224,19 @@ class ScannedTable:
         missing = self._missing_cells(self.plan.required) | self.counts.no_id
         if self.plan.weight is not None and self.plan.targets:
             missing[self.plan.weight.name] += self.counts.no_weight
+        missing["absent lags"] += self.counts.no_lag
         return _list_counts(missing)
+
+    @property
+    def absent_lag_advice(self) -> str:
+        """A sentence to append to a message that lists absent lags, or "" if there are none."""
+        if self.plan.panel is None or not self.counts.no_lag:
+            return ""
+        timeline = self.plan.panel.timeline
+        return (
+            f" A lag is absent at the start of a series and after a gap in {timeline.time}, whose "
+            f"step is {timeline.step}."
+        )
 
     def _missing_cells(self, parsers: Iterable[ColumnParser]) -> Counter[str]:
         names = {parser.name for parser in parsers}
@@ -314,6 +327,8 @@ def _check_columns(
             selected = _has_weight(plan, chunk)
             if plan.where is not None:
                 selected &= _is_true(plan.where.evaluate(chunk))
+            if plan.panel is not None:  # An absent lag is not a missing value, and is never filled.
+                selected &= ~plan.panel.lacks_lag(chunk)
             errors = []
             for parser in parsers:
                 try:
@@ -520,6 +535,10 @@ def _count_own_rows(
         for name, has_no_id in no_id.items():
             counts.no_id[name] += int((selected & has_no_id).sum())
             candidates &= ~has_no_id
+        if plan.panel is not None:
+            has_no_lag = plan.panel.lacks_lag(chunk)
+            counts.no_lag += int((candidates & has_no_lag).sum())
+            candidates &= ~has_no_lag
         lacking = plan.branches.lacking(chunk)
         counts.lacking.update({name: int((lacking[name] & selected).sum()) for name in lacking})
         has_target, used = _complete_rows(plan, chunk, incomplete, candidates, lacking)
@@ -660,7 +679,7 @@ def _refuse_too_few_rows(table: ScannedTable) -> None:
             reason = ": every weight is zero"
         elif columns:
             reason = f": values are missing in {columns}"
-        raise InputError(f"{name} has no usable data rows{reason}.")
+        raise InputError(f"{name} has no usable data rows{reason}.{table.absent_lag_advice}")
 
 
 def _has_weight(plan: Plan, chunk: Chunk) -> Mask:

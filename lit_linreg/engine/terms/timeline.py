@@ -6,6 +6,7 @@ a `Lag`. `tables/panel.py` adds those to the table, and the rest of a fit takes 
 like any other.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -66,6 +67,16 @@ class Timeline:
     unit: str | None
     step: Step
     lags: tuple[Lag, ...] = ()
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that place a row: that of the units, if there is one, and of the times."""
+        return [self.time] if self.unit is None else [self.unit, self.time]
+
+    def unshifted(self, names: Iterable[str]) -> list[str]:
+        """Return the names without repeats, with each lag replaced by the column that it shifts."""
+        shifted_from = {lag.name: lag.column for lag in self.lags}
+        return list(dict.fromkeys(shifted_from.get(name, name) for name in names))
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:

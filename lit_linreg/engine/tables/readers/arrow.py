@@ -63,7 +63,7 @@ class ParquetReader(Reader):
                 batches = parquet.iter_batches(
                     batch_size=chunk_rows(_cells_per_row(group)),
                     row_groups=[index],
-                    columns=list(fields.values()),
+                    columns=list(dict.fromkeys(fields.values())),
                 )
                 for batch in batches:
                     columns = {name: batch.column(field) for name, field in fields.items()}

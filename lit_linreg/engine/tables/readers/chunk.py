@@ -18,6 +18,9 @@ from lit_linreg.errors import InputError, Note
 # A piece is a Parquet row group, or else one chunk.
 IsMyTurn = Callable[[], bool]
 
+# A chunk is identified by its file and by the number of the file's data rows that precede it.
+ChunkKey = tuple[str, int]
+
 # The number of cells that a chunk aims for, in formats other than CSV and Excel.
 CHUNK_CELLS = 2**21
 

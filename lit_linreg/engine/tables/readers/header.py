@@ -48,6 +48,7 @@ class Header:
         coded: For each column that has `Chunk.codes`, whether arithmetic may use them. It may not
             if the column's labels are other numbers, which the user may mean instead.
         vectors: The columns that are read as `Chunk.vectors`.
+        aliases: Further names by which columns can be read, each with the name of its column.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Header:
         self.lists = dict(lists or {})
         self.coded = dict(coded or {})
         self.vectors = dict(vectors or {})
+        self.aliases: dict[str, str] = {}
         self._positions_by_key: dict[str, list[int]] = defaultdict(list)
         for position, name in enumerate(names):
             self._positions_by_key[header_key(name)].append(position)
@@ -75,6 +77,7 @@ class Header:
         The exact spelling is best. Next comes a name with the same `name_key`, and last a name that
         matches only once a leading # is ignored.
         """
+        name = self.aliases.get(name, name)
         similar = self._positions_by_key.get(header_key(name), [])
         exact = [at for at in similar if self.names[at] == tidy(name)]
         same_key = [at for at in similar if name_key(self.names[at]) == name_key(name)]

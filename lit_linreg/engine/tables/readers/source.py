@@ -51,8 +51,10 @@ from lit_linreg.engine.tables.readers.paths import (
 )
 from lit_linreg.engine.tables.readers.remote import changed_error
 from lit_linreg.engine.tables.readers.virtual_columns import (
+    HeldColumn,
     enclosing_partitions,
     with_folder_columns,
+    with_held_columns,
     with_list_columns,
 )
 from lit_linreg.errors import InputError, Note, listing
@@ -240,6 +242,7 @@ class Source:
         self._stamps: dict[Reader, dict[File, Stamp]] = {}
         self._paths = [locate(each) for each in (table, targets) if isinstance(each, str)]
         self._spool: Spool | None = None
+        self._held: dict[str, HeldColumn] = {}
         if isinstance(table, str | File):
             self._open_files(table, layout, targets)
         else:
@@ -267,7 +270,10 @@ class Source:
             return next(turns) % ranks.size == ranks.rank
 
         read = self._read_files if self._spool is None else self._spool.chunks
-        chunks = read(names, is_my_turn)
+        held = {name: self._held[name] for name in names if name in self._held}
+        chunks = read([name for name in names if name not in held], is_my_turn)
+        if held:
+            chunks = (with_held_columns(chunk, held) for chunk in chunks)
         if (self.rows or 0) > PREFETCH_ROWS:
             chunks = prefetch(chunks)
         own_rows = None if self.rows is None else self.rows // ranks.size
@@ -289,6 +295,20 @@ class Source:
             rows += chunk.size
         self._spool = spool
         self.rows = rows
+
+    def add_alias(self, alias: str, column: str) -> None:
+        """Let a column be read under a second name too, which no column of the table may have."""
+        for header in (reader.header for reader in self.readers):
+            if alias not in header.aliases and header.matches(alias):
+                raise InputError(
+                    f"{header.file} has a column '{alias}', and a function of {column} needs that "
+                    "name. Rename the column."
+                )
+            header.aliases[alias] = column
+
+    def hold(self, name: str, column: HeldColumn) -> None:
+        """Serve the column `name` from memory in all later passes, in place of the files' cells."""
+        self._held[name] = column
 
     def default_columns(self) -> list[str]:
         """Return the columns that can be features without the user naming them.

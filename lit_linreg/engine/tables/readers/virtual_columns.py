@@ -1,6 +1,7 @@
-"""Columns that a file does not store as columns: the entries of lists, and the names of folders.
+"""Columns that a file does not store as columns: the entries of lists, folders' names and lags.
 
-Each kind is a `Reader` that wraps the reader of the file's format.
+Each of the first two kinds is a `Reader` that wraps the reader of the file's format. A lag may come
+from any file of the table, so it is a `HeldColumn`, which the `Source` adds to its chunks.
 """
 
 import os
@@ -16,7 +17,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike, NDArray
 
-from lit_linreg.engine.tables.readers.chunk import Chunk, IsMyTurn, Layout, Reader, chunk_rows
+from lit_linreg.engine.tables.readers.chunk import (
+    Chunk,
+    ChunkKey,
+    IsMyTurn,
+    Layout,
+    Reader,
+    chunk_rows,
+)
 from lit_linreg.engine.tables.readers.header import Header, WideVector, name_key, name_list, tidy
 from lit_linreg.engine.tables.readers.spark import is_spark_vector, spark_lengths, spark_matrix
 from lit_linreg.engine.terms.schema import MAX_TERMS
@@ -29,6 +37,32 @@ MIN_SAME_LENGTH = 0.75
 STRIP_ROWS = 256
 
 _LIST_TESTS = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
+
+
+class HeldColumn(NamedTuple):
+    """A column that is held in memory for all the rows of a table.
+
+    Attributes:
+        cells: The cells of all the rows.
+        codes: Their `Chunk.codes`, if they have any.
+        starts: The number of the table's rows that precede each chunk.
+    """
+
+    cells: pa.Array
+    codes: pa.Array | None
+    starts: Mapping[ChunkKey, int]
+
+
+def with_held_columns(chunk: Chunk, held: Mapping[str, HeldColumn]) -> Chunk:
+    """Return the chunk with its rows of each of these columns added."""
+    columns = dict(chunk.columns)
+    codes = dict(chunk.codes)
+    for name, column in held.items():
+        start = column.starts[chunk.file, chunk.first]
+        columns[name] = column.cells.slice(start, chunk.size)
+        if column.codes is not None:
+            codes[name] = column.codes.slice(start, chunk.size)
+    return replace(chunk, columns=columns, codes=codes)
 
 
 def with_folder_columns(reader: Reader, folders: PurePath) -> Reader:

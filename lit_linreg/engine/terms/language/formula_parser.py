@@ -25,6 +25,7 @@ MAX_DEPTH = 40
 FUNCTIONS = (
     *("log", "log1p", "exp", "sqrt", "abs", "asinh", "ifelse", "I", "poly", "ns"),
     *("C", "factor", "i", "year", "month", "weekday", "hour", "is.na", "cbind"),
+    *("lag", "diff"),
 )
 
 MAX_CHARACTERS = 20_000
@@ -83,6 +84,7 @@ class Node:
     end: int
     value: str = ""
     parts: tuple["Node", ...] = ()
+    label: str = ""  # If the node is a rewriting of another, this is the `str` of that one.
 
     @cached_property
     def depth(self) -> int:
@@ -145,6 +147,8 @@ class Node:
 
     def __str__(self) -> str:
         """Return the text that names a term. It ignores how the user spaced and quoted it."""
+        if self.label:
+            return self.label
         parts = [str(part) for part in self.parts]
         match self.kind:
             case "name" | "number" | ".":

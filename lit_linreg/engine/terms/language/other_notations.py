@@ -12,7 +12,6 @@ RANDOM_EFFECTS = (
     "random effects are not built in. Fixed effects are another model, and are written at the end "
     "of the formula, as in y ~ x | a + b."
 )
-_SHIFTS = "lags, leads and differences are not built in"
 _ADD_A_COLUMN = "Add the values to the table as a column."
 _CONTRASTS = "Only treatment contrasts are built in, written C(x) or C(x, 'reference')."
 
@@ -35,10 +34,12 @@ _EQUIVALENTS = {
     "square": "I(x^2)",
     "between inrange": "I(low <= x <= high)",
     "inlist isin": "I(x in (1, 2))",
+    "l shift": "lag(x, k), with the periods in --data.time",
+    "d": "diff(x), with the periods in --data.time",
     "q": "`a name in backticks`",
 }
 _EXPLANATIONS = {
-    "l f d lag lead diff shift": f"Here, {_SHIFTS}. {_ADD_A_COLUMN}",
+    "f lead": f"Leads are not built in. {_ADD_A_COLUMN}",
     "sw sw0 csw csw0 mvsw": (
         "Stepwise formulas are not built in. Fit each model, and set them side by side with "
         "compare."
@@ -114,7 +115,7 @@ def advice_for_function(typed: str, functions: Sequence[str]) -> str:
     """Return the sentences that follow "there is no such function", given those that there are.
 
     A name is taken for a slip only if it has the very letters of one of the `functions`. A merely
-    similar name is often another function: lag is not log, and sinh is not asinh.
+    similar name is often another function: log2 is not log, and sinh is not asinh.
     """
     # A prefix may be a module, as in np.log, or a column, as in x.shift.
     for name in (typed.lower(), typed.lower().rpartition(".")[2]):
@@ -143,10 +144,7 @@ def advice_for_name(unknown: str, is_column: Callable[[str], object]) -> str:
     if not is_column(column):
         return advice_for_name(column, is_column)  # Operators can be chained, as in c.L.x.
     if match["time"]:
-        return (
-            f"Stata's {_SHIFTS}, and {column} itself would be another model. Add the shifted "
-            "values to the table as a column."
-        )
+        return _advice_for_time_operators(match["time"].upper(), column)
     if match["other"]:
         return f"Stata's choice of levels is not built in. One level is I({column} == 1)."
     written = f"C({column})" if match["levels"] else column
@@ -164,6 +162,26 @@ def advice_for_sign(typed: str, position: int) -> str:
         if typed.startswith(sign, position):
             return advice
     return f"'{typed[position]}' has no meaning here. A name that holds it goes in `backticks`."
+
+
+def _advice_for_time_operators(operators: str, column: str) -> str:
+    """Return our spelling of Stata's lags (L), differences (D) and seasonal differences (S)."""
+    if "F" in operators:
+        return f"Stata's leads are not built in. {_ADD_A_COLUMN}"
+    written = column
+    for operator, digits in reversed(re.findall(r"([LDS])(\d*)", operators)):
+        count = digits or "1"
+        if operator == "L":
+            written = f"lag({written}, {count})"
+        elif operator == "S":
+            written = f"I({written} - lag({written}, {count}))"
+        elif count in ("1", "2"):
+            written = f"diff({written})" if count == "1" else f"diff(diff({written}))"
+        else:
+            return f"this is Stata's notation. Here, nest diff(x) {count} times."
+        if len(written) > _LONGEST_NAME:
+            return "this is Stata's notation. Here, write it with lag(x, k) and diff(x)."
+    return f"this is Stata's notation. Here, write {written}, with the periods in --data.time."
 
 
 def _advice_for_bracket(typed: str, position: int) -> str:
