@@ -69,6 +69,7 @@ _SERIOUS_CODES = frozenset(
         "not_converged",
         "other_currency",
         "other_unit",
+        "random_walk",
         "rare_classes",
         "ridge_at_edge",
         "rows_not_predicted",
@@ -82,6 +83,7 @@ _SERIOUS_CODES = frozenset(
         "time_looks_like_dates",
         "unseen_classes",
         "unseen_levels",
+        "unsuitable_lags",
         "where_ignored",
         "withheld",
     }
@@ -146,7 +148,7 @@ def python_errors() -> Iterator[None]:
 # of the sentence.
 _CHOICES = (
     "auto|sgd|analytic|whiten|standardize|none|drop|mean|error|random|ordered|group|time|"
-    "classical|hc0|hc1|hc2|hc3|cluster|mse|huber|quantile|tab|space|cpu"
+    "classical|hc0|hc1|hc2|hc3|cluster|hac|mse|huber|quantile|tab|space|cpu"
 )
 _NAME = r"(?:data|model|analytic|trainer)\.(?P<name>\w+)"
 _BARE = r"(?P<bare>interval_for|interval|keep|drop|stars|optimizer|lr_scheduler)"

@@ -156,8 +156,14 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
     def _check_options(self, has_clusters: bool) -> None:
         if self.solver not in ("analytic", "sgd"):
             raise InputError(f"solver must be 'analytic' or 'sgd', not {self.solver!r}.")
-        by_row = [name for name, kind in KINDS.items() if not kind.needs_clusters]
-        by_cluster = [name for name, kind in KINDS.items() if kind.needs_clusters]
+        if self._kind in KINDS and KINDS[self._kind].needs_time:
+            raise InputError(
+                f"standard_errors='{self.standard_errors}' needs each row's period, which "
+                "LitRegressor is not given. Use lit_linreg.fit with a table and time=."
+            )
+        kinds = {name: kind for name, kind in KINDS.items() if not kind.needs_time}
+        by_row = [name for name, kind in kinds.items() if not kind.needs_clusters]
+        by_cluster = [name for name, kind in kinds.items() if kind.needs_clusters]
         if self._kind not in (by_cluster if has_clusters else by_row):
             raise InputError(
                 f"standard_errors must be {alternatives(map(repr, by_row))}, or be "

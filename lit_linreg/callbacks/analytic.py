@@ -22,7 +22,7 @@ which for least squares is the R2 that SGD still lacks. It is 0 when they agree.
 
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from lightning import Callback, LightningModule, Trainer
 
@@ -36,7 +36,8 @@ from lit_linreg.engine.solvers.solve import excess, solve_reference
 from lit_linreg.engine.stats.convergence import HistoryEntry
 from lit_linreg.engine.stats.diagnostics.checks import InfluenceOption
 from lit_linreg.engine.stats.inference.hypotheses import Hypothesis, parse_hypotheses
-from lit_linreg.engine.stats.inference.kinds import parse_kind, resolve_kind
+from lit_linreg.engine.stats.inference.kinds import KINDS, parse_kind, resolve_kind
+from lit_linreg.engine.stats.inference.newey_west import automatic_lags
 from lit_linreg.errors import InputError, Note, printable, warn_of
 from lit_linreg.model import LinearRegression
 from lit_linreg.training import option_checks
@@ -57,12 +58,15 @@ class AnalyticSolution(Callback):
     results, which the model needs for prediction intervals, and to turn a predicted log(y) into y.
 
     Args:
-        standard_errors: `classical`, `hc0`, `hc1`, `hc2`, `hc3` or `cluster`, in any letter case.
-            `auto` is `cluster` where the data has clusters, and else `classical`.
+        standard_errors: `classical`, `hc0`, `hc1`, `hc2`, `hc3`, `cluster` or `hac` (Newey-West),
+            in any letter case. `auto` is `cluster` where the data has clusters, and else
+            `classical`.
         test: Linear hypotheses about the coefficients, such as `a = b = 0` or `a + 2*b = 1`, with
             `;` between several.
         influence: `auto` finds the most influential rows where rows x terms^2 is at most 1e10.
             `true` always does, and writes influence.csv. It is for plain least squares only.
+        lags: For `hac`, over how many periods the noise may be correlated. `auto` is
+            4 (T / 100)^(2/9), rounded down, for T periods.
     """
 
     def __init__(
@@ -70,9 +74,12 @@ class AnalyticSolution(Callback):
         standard_errors: str = "auto",
         test: str | None = None,
         influence: InfluenceOption = "auto",
+        lags: int | Literal["auto"] = "auto",
     ) -> None:
         option_checks.check_analytic_values(test, influence)
         self.standard_errors = parse_kind(standard_errors)
+        option_checks.check_lags(lags, self.standard_errors)
+        self.lags = lags
         self.test = test
         self.influence = influence
         self._run: Run | UserModuleRun | None = None
@@ -133,6 +140,10 @@ class AnalyticSolution(Callback):
         assert self._solution is not None
         data = self.run.data
         kind = resolve_kind(self.standard_errors, has_clusters=bool(data.provenance.clusters))
+        lags = None
+        if KINDS[kind].needs_time:
+            periods = data.provenance.periods
+            lags = automatic_lags(periods) if self.lags == "auto" else int(self.lags)
         with offloading(data.train.ranks):
             results, uncertainty = build_results(
                 data,
@@ -142,6 +153,7 @@ class AnalyticSolution(Callback):
                 training=self.run.training(self._history),
                 hypotheses=self._hypotheses,
                 influence=self.influence if data.has_row_numbers else False,
+                lags=lags,
             )
         passes = max(1, len(self._history) - 1 - self._resumed_epochs)
         seconds = time.perf_counter() - self._start_time

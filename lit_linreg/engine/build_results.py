@@ -12,6 +12,7 @@ from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.solvers.solve import excess
 from lit_linreg.engine.stats.convergence import Training, Verdict, judge_convergence
 from lit_linreg.engine.stats.diagnostics.checks import Diagnostics, FitChecker, InfluenceOption
+from lit_linreg.engine.stats.diagnostics.serial_correlation import check_serial_correlation
 from lit_linreg.engine.stats.inference.aliased import null_directions, unidentified
 from lit_linreg.engine.stats.inference.combinations import Estimates
 from lit_linreg.engine.stats.inference.covariance import covariance
@@ -43,6 +44,7 @@ def build_results(
     training: Training | None,
     hypotheses: Sequence[Hypothesis] = (),
     influence: InfluenceOption = "auto",
+    lags: int | None = None,
 ) -> tuple[Results, Uncertainty | None]:
     """Score, test and check a finished fit. Every rank must call this.
 
@@ -54,6 +56,7 @@ def build_results(
         training: The outcome of SGD, or None if it did not run.
         hypotheses: The user's hypotheses about the coefficients.
         influence: Whether to look for influential rows, as in `AnalyticSolution`.
+        lags: The number of lags, if the kind of standard error needs time.
 
     Returns:
         The results, and the `Uncertainty` that prediction intervals are computed from. The latter
@@ -78,12 +81,13 @@ def build_results(
     cv, cv_notes = cross_validate(data, problem, scale)
 
     # 3. Compute the standard errors and the tests.
-    inference = _inference(data, problem, analytic, mse, kind, hypotheses)
+    inference = _inference(data, problem, analytic, mse, kind, hypotheses, lags)
 
     # 4. Finish the diagnostics.
     diagnostics = Diagnostics()
     if checker is not None:
         diagnostics = checker.result(mse, kind, reported=inference.coefficients)
+    serial = check_serial_correlation(data, problem, analytic.fit, inference)
 
     # 5. Compare SGD with the analytic solution.
     sgd_result = None
@@ -98,6 +102,7 @@ def build_results(
 
     # 6. Put it all together.
     analytic_result = _analytic_result(scores.analytic, minimum, analytic, inference, diagnostics)
+    analytic_result = replace(analytic_result, durbin_watson=serial.durbin_watson)
     if is_plain_least_squares:
         criteria = likelihood(problem, analytic.fit, mse, scores.log_weight_sum, data.absorption)
         analytic_result = replace(analytic_result, **criteria._asdict())
@@ -107,6 +112,7 @@ def build_results(
         *([] if mismatch is None else [mismatch]),
         *problem_notes(problem, analytic, schema, absorbed_levels=sum(absorbed_levels)),
         *inference.notes,
+        *serial.notes,
         *diagnostics.notes,
         *negative_r2_notes(problem, schema, scores, absorbed_levels=sum(absorbed_levels)),
         *cv_notes,
@@ -177,6 +183,7 @@ def _inference(
     mse: Tensor,
     kind: KindName,
     hypotheses: Sequence[Hypothesis],
+    lags: int | None,
 ) -> Inference:
     """Return the standard errors and tests, or only a note that says why there are none."""
     try:
@@ -188,6 +195,7 @@ def _inference(
             mse=mse,
             cluster_counts=data.provenance.clusters,
             absorption=data.absorption,
+            lags=lags,
         )
     except UndefinedError as reason:
         missing = "standard errors or tests" if hypotheses else "standard errors"
@@ -236,6 +244,7 @@ def _analytic_result(
         standard_errors=inference.standard_errors,
         degrees_of_freedom=inference.degrees_of_freedom,
         clusters=inference.clusters,
+        lags=inference.lags,
         residual_sd=inference.residual_sd,
         adjusted_r2=inference.adjusted_r2,
         f_statistic=inference.f_statistic,

@@ -11,6 +11,7 @@ before any row is read. These checks are elsewhere, beside the only code that ha
 """
 
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 from lightning import LightningModule, Trainer
@@ -18,6 +19,7 @@ from lightning import LightningModule, Trainer
 from lit_linreg.data.base import RowData
 from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.inference.kinds import KINDS, KindOption
+from lit_linreg.engine.stats.inference.newey_west import MAX_LAGS
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.engine.terms.schema import MAX_TERMS, check_size, check_weight_count
 from lit_linreg.errors import InputError, alternatives
@@ -130,6 +132,19 @@ def check_analytic_values(test: Any, influence: Any) -> None:
         raise InputError("--analytic.influence must be auto, true or false.")
 
 
+def check_lags(lags: Any, standard_errors: KindOption) -> None:
+    """Refuse `--analytic.lags` if it is not a count, or if the kind of errors would ignore it."""
+    if lags == "auto":
+        return
+    if isinstance(lags, bool) or not isinstance(lags, Integral) or not 0 <= int(lags) <= MAX_LAGS:
+        raise InputError(f"--analytic.lags must be auto or a whole number from 0 to {MAX_LAGS:,}.")
+    if standard_errors == "auto" or not KINDS[standard_errors].needs_time:
+        raise InputError(
+            "--analytic.lags is for Newey-West errors, so it needs --analytic.standard_errors hac. "
+            "To fit an earlier value of a column, write lag(x) in the formula."
+        )
+
+
 def check_analytic_options(
     trainer: Trainer,
     hparams: Mapping[str, Any],
@@ -158,6 +173,11 @@ def check_analytic_options(
         raise InputError(
             f"--analytic.standard_errors {standard_errors} is for least squares. With "
             f"--model.loss {loss} they are a sandwich: {alternatives(['auto', *sandwiches])}."
+        )
+    if kind is not None and kind.needs_time and not _has_time(trainer):
+        raise InputError(
+            f"--analytic.standard_errors {standard_errors} needs each row's period: name a table's "
+            "column of periods in --data.time."
         )
     if not _absorbs(trainer):
         return
@@ -191,6 +211,12 @@ def check_analytic_data(data: Dataset, standard_errors: KindOption, influence: s
             "--analytic.influence true needs to know which row is which, and this loader's "
             "sampler or dataset does not tell."
         )
+
+
+def _has_time(trainer: Trainer) -> bool:
+    """Return whether the fit has `--data.time`, which is known before any row is read."""
+    source = lightning_internals.training_source(trainer)
+    return isinstance(source, RowData) and source.has_time
 
 
 def _absorbs(trainer: Trainer) -> bool:

@@ -284,6 +284,8 @@ def _inference_sentences(results: Results, target: int) -> list[str]:
     if fit.standard_errors is None or not has_residuals:
         return []
     kind = f"{fit.clusters:,} clusters" if fit.clusters else fit.standard_errors
+    if fit.lags is not None:
+        kind = f"{kind}, {counted(fit.lags, 'lag')}"
     sentences = [f"Errors: {kind}."]
     facts = []
     if fit.residual_sd is not None and fit.adjusted_r2 is not None:
@@ -297,4 +299,6 @@ def _inference_sentences(results: Results, target: int) -> list[str]:
         facts.append(f"F {number(fit.f_statistic[target], 4)} (p {p_value(fit.f_p[target])})")
     if facts:
         sentences.append(f"{', '.join(facts)}.")
+    if fit.durbin_watson is not None and not math.isnan(fit.durbin_watson[target]):
+        sentences.append(f"Durbin-Watson {number(fit.durbin_watson[target], 3)}.")
     return sentences

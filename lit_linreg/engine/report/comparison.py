@@ -45,6 +45,7 @@ _REPEATED_NOTES = frozenset(
         "errors_withheld",
         "exact_fit",
         "no_standard_errors",
+        "serial_correlation",
     }
 )
 # These warnings are not repeated. The first has a warning of its own, and the rest are about speed.
@@ -208,6 +209,7 @@ def _design_lines(columns: list[RunColumn]) -> Iterator[Line]:
         answers = ["yes" if grouping in map(_columns_of, each) else "no" for each in absorbed]
         yield Line("design", f"{name} effects", answers)
     yield Line("design", "standard errors", [run.fit.get("standard_errors") for run in runs])
+    yield Line("design", "hac lags", [run.fit.get("lags") for run in runs])
     yield Line("design", "clustered by", [_cluster_columns(run) for run in runs])
     yield Line("design", "clusters", [run.fit.get("clusters") for run in runs])
 
@@ -253,6 +255,7 @@ def _fit_lines(columns: list[RunColumn]) -> Iterator[Line]:
     absorbed = [", ".join(run.results.get("absorbed", ())) or None for run in runs]
     yield Line("fit", "absorbed", absorbed)
     yield Line("fit", "standard errors", [run.fit.get("standard_errors") for run in runs])
+    yield Line("fit", "hac lags", [run.fit.get("lags") for run in runs])
     for penalty in ("ridge", "lasso"):
         yield Line("fit", penalty, [column.from_results(penalty) or None for column in columns])
     yield Line(

@@ -62,7 +62,7 @@ def _shape_of(results: dict[str, Any]) -> Shape:
         **dict.fromkeys(("weight_se", "weight_t", "weight_p"), Nullable(by_term)),
         **dict.fromkeys(("bias_se", "bias_t", "bias_p"), Nullable(by_target)),
         **dict.fromkeys(("scale", "duality_gap"), Nullable(by_target)),
-        "clusters": Nullable(Count()),
+        **dict.fromkeys(("clusters", "lags"), Nullable(Count())),
         **dict.fromkeys(("adjusted_r2", "within_r2", "smearing"), Nullable(by_target)),
         "original_units": Nullable(Record({}, others=scores)),
         **dict.fromkeys(("standard_errors", "method"), Nullable(Text())),

@@ -6,6 +6,7 @@
     scoring.py      the pass that scores the fits on every split, and cross-validation
     inference/      standard errors, intervals and hypothesis tests
     diagnostics/    checks of the residuals, of influential rows and of rows to predict
+    time_order.py   the sort by unit and period, for Newey-West errors and Durbin-Watson
     convergence.py  whether SGD has reached the analytic solution
     notes.py        remarks on the problem, such as aliased terms
     plot_data.py    the rows and curves that the figures draw

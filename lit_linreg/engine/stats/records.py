@@ -185,8 +185,8 @@ class AnalyticResult(Scored):
             fit have NaN.
         digits: About how many digits of the worst coefficient can be relied on. It is NaN for the
             iterative solvers.
-        standard_errors: The kind of standard error. For a robust loss it is `sandwich` or
-            `cluster`.
+        standard_errors: The kind of standard error. For a robust loss it is `sandwich`,
+            `cluster` or `hac`.
         degrees_of_freedom: The training rows less the parameters.
         clusters: The number of clusters. With two cluster columns it is the smaller number.
         weight_se: (targets, terms) The standard errors of the weights.
@@ -215,6 +215,9 @@ class AnalyticResult(Scored):
         llf: (targets,) The log-likelihood of unpenalised least squares, under normal noise.
         aic: (targets,) Akaike's information criterion, 2 * parameters - 2 * llf.
         bic: (targets,) The Bayesian information criterion, log(rows) * parameters - 2 * llf.
+        lags: The number of lags that `hac` errors allow for.
+        durbin_watson: (targets,) The Durbin-Watson statistic of the training rows, if they have
+            periods.
     """
 
     method: str
@@ -250,6 +253,8 @@ class AnalyticResult(Scored):
     llf: Floats | None = None
     aic: Floats | None = None
     bic: Floats | None = None
+    lags: int | None = None
+    durbin_watson: Floats | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ Read `covariance.py` first.
     kinds.py        the table of those kinds
     estimators.py   each row's influence on the fit, under each loss
     sandwich.py     the sums of those influences, by row or by cluster
+    newey_west.py   their sums over windows of time
     infer.py        t statistics, p-values, confidence intervals and prediction intervals
     combinations.py the same statistics for any linear combination of the coefficients
     wald.py         F tests

@@ -55,6 +55,7 @@ class Covariance:
             large to hold, and for classical errors, where it is residual_sd^2 times the identity.
         clusters: The number of clusters, or None if the errors are not clustered.
         two_way: Whether the errors are clustered by two columns.
+        lags: The lags of Newey-West errors, or None for the other kinds.
     """
 
     kind: KindName
@@ -69,6 +70,7 @@ class Covariance:
     meat: Tensor | None = None
     clusters: int | None = None
     two_way: bool = False
+    lags: int | None = None
 
     @property
     def coefficients(self) -> Tensor:
@@ -142,6 +144,7 @@ def covariance(
     mse: Tensor | None = None,
     cluster_counts: Sequence[int] = (),
     absorption: Absorption | None = None,
+    lags: int | None = None,
 ) -> Covariance:
     """Estimate the covariance of the analytic coefficients. Every rank must call this.
 
@@ -156,6 +159,7 @@ def covariance(
             training rows.
         absorption: The fixed effects that were taken out of `rows`. The bias is then only their
             average, and has no standard error.
+        lags: The number of lags, for a kind that needs time.
 
     Raises:
         UndefinedError: If the fit has no standard errors, as with a penalty or a single cluster.
@@ -168,7 +172,7 @@ def covariance(
         raise UndefinedError("the fit has as many parameters as rows: no degrees of freedom remain")
 
     coordinates = Orthonormal.of(problem)
-    data = FittedRows(rows, analytic.fit, coordinates, cluster_counts)
+    data = FittedRows(rows, analytic.fit, coordinates, cluster_counts, lags)
     estimator: Estimator
     if problem.loss.is_quadratic:
         estimator = LeastSquaresEstimator(problem, data, degrees_of_freedom, mse)
@@ -245,6 +249,7 @@ def _with_sandwich(
         meat=None if sums.meat is None else sums.meat.mul_(correction),
         clusters=size.clusters,
         two_way=kind.needs_clusters and len(estimator.data.cluster_counts) == 2,
+        lags=estimator.data.lags,
     )
 
 

@@ -2,7 +2,7 @@
 
 A row's influence on the parameters is the inverse Hessian of the loss (the sandwich's "bread")
 times the row's gradient. A sandwich covariance is a sum of products of these influences, so each
-loss needs only one class here to get standard errors by row and by cluster.
+loss needs only one class here to get standard errors of any sandwich.
 
 Everything is in orthonormal coordinates, where a row of terms x becomes a row q and the Hessian of
 least squares is the identity.
@@ -52,12 +52,14 @@ class FittedRows:
         coordinates: The coordinates in which the training rows are orthonormal.
         cluster_counts: The number of clusters in each cluster column, counting any that have no
             training rows. There may be no such column, or one, or two.
+        lags: Over how many periods the noise may be correlated, for Newey-West errors.
     """
 
     rows: Rows
     fit: Fit
     coordinates: Orthonormal
     cluster_counts: Sequence[int]
+    lags: int | None = None
 
     def __iter__(self) -> Iterator[tuple[Batch, Tensor, Tensor]]:
         """Yield each block of rows with its orthonormal rows q (n, m) and its residuals (n, k)."""

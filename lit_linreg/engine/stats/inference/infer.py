@@ -51,6 +51,7 @@ class Inference:
     standard_errors: str | None = None
     degrees_of_freedom: int | None = None
     clusters: int | None = None
+    lags: int | None = None
     coefficients: Statistics | None = None
     f_statistic: Floats | None = None
     f_p: Floats | None = None
@@ -91,6 +92,7 @@ def infer(
         standard_errors=standard_errors,
         degrees_of_freedom=covariance.degrees_of_freedom,
         clusters=covariance.clusters,
+        lags=covariance.lags,
         coefficients=_coefficient_table(covariance, withheld),
         f_statistic=overall.f.numpy(),
         f_p=special.fdtrc(overall.df, covariance.t_freedom, overall.f.numpy()),

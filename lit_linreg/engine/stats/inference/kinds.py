@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, cast, get_args
 
-from lit_linreg.engine.stats.inference import sandwich
+from lit_linreg.engine.stats.inference import newey_west, sandwich
 from lit_linreg.engine.stats.inference.estimators import Estimator, UndefinedError
 from lit_linreg.errors import InputError
 
-KindName = Literal["classical", "hc0", "hc1", "hc2", "hc3", "cluster"]
+KindName = Literal["classical", "hc0", "hc1", "hc2", "hc3", "cluster", "hac"]
 KindOption = Literal["auto", KindName]
 
 
@@ -40,6 +40,7 @@ class Kind:
     Attributes:
         title: The kind's name in a sentence, such as "HC3".
         needs_clusters: Whether every row must have a cluster id.
+        needs_time: Whether every row must have a period. Such a kind also takes a number of lags.
         needs_leverage: Whether it divides the residuals by a power of 1 - leverage. Leverage is
             computed only for least squares without absorbed effects.
         needs_least_squares: Whether it is undefined for Huber and quantile regression.
@@ -47,6 +48,7 @@ class Kind:
 
     title: str
     needs_clusters: bool = False
+    needs_time: bool = False
     needs_leverage: bool = False
     needs_least_squares: bool = False
 
@@ -109,6 +111,12 @@ KINDS: dict[KindName, Kind] = {
         needs_clusters=True,
         sum_meat=sandwich.sum_by_cluster,
         correction=_cluster_correction,
+    ),
+    "hac": SandwichKind(
+        title="Newey-West",
+        needs_time=True,
+        sum_meat=newey_west.sum_over_time,
+        correction=_degrees_of_freedom_correction,
     ),
 }
 

@@ -81,7 +81,7 @@ def sum_squared_residuals(estimator: Estimator, leverage_power: float = 0) -> Sa
     rows = data.rows
     to_coefficients = data.coordinates.to_coefficients.to(rows.ranks.device)
     variances = rows.zeros(rows.targets, 1 + rows.terms)
-    meat = _empty_meat(data, rows.ranks.device)
+    meat = empty_meat(data, rows.ranks.device)
     full_leverage_variance = rows.zeros(1 + rows.terms)
     full_leverage_rows = rows.zeros()
     for block, q, residual in data:
@@ -115,20 +115,37 @@ def _sum_squared_influences(estimator: Estimator) -> Sandwich:
     to_coefficients = data.coordinates.to_coefficients.to(rows.ranks.device)
     variances = rows.zeros(rows.targets, 1 + rows.terms)
     meat = rows.zeros(rows.targets, parameters, parameters)
-    full_leverage_variance = rows.zeros(1 + rows.terms)
+    full_leverage = FullLeverageRows(data)
     for block, q, residual in data:
         for target in range(rows.targets):
             influence = estimator.influence(block, q, residual[:, target], target)
             variances[target] += (influence @ to_coefficients.T).square_().sum(0)
             meat[target].addmm_(influence.T, influence)
-        has_full_leverage = (1 - _leverage(block, q) < FULL_LEVERAGE_TOLERANCE).double()
-        full_leverage_weight = block.weighted(has_full_leverage)[:, 0]
-        full_leverage_variance += full_leverage_weight @ (q @ to_coefficients.T).square_()
+        full_leverage.add(block, q)
     return Sandwich(
         variances=rows.ranks.sum(variances),
         meat=rows.ranks.sum(meat),
-        understated=_rests_on_single_rows(data, full_leverage_variance),
+        understated=full_leverage.understated(),
     )
+
+
+class FullLeverageRows:
+    """Sums the classical variance that the rows of leverage 1 give each coefficient."""
+
+    def __init__(self, data: FittedRows) -> None:
+        self._data = data
+        self._to_coefficients = data.coordinates.to_coefficients.to(data.rows.ranks.device)
+        self._variance = data.rows.zeros(1 + data.rows.terms)
+
+    def add(self, block: Batch, q: Tensor) -> None:
+        """Take a block of the training rows, with its orthonormal rows q (n, m)."""
+        has_full_leverage = (1 - _leverage(block, q) < FULL_LEVERAGE_TOLERANCE).double()
+        weight = block.weighted(has_full_leverage)[:, 0]
+        self._variance += weight @ (q @ self._to_coefficients.T).square_()
+
+    def understated(self) -> Tensor:
+        """Return the mask of `Sandwich.understated`. Every rank must call this."""
+        return _rests_on_single_rows(self._data, self._variance)
 
 
 def _leverage(block: Batch, q: Tensor) -> Tensor:
@@ -141,7 +158,8 @@ def _rests_on_single_rows(data: FittedRows, full_leverage_variance: Tensor) -> T
     return data.rows.ranks.sum(full_leverage_variance) > limit
 
 
-def _empty_meat(data: FittedRows, device: torch.device) -> Tensor | None:
+def empty_meat(data: FittedRows, device: torch.device) -> Tensor | None:
+    """Return zeros (k, m, m) to sum the meat in, or None if it is too large to keep."""
     if not can_hold_meat(data):
         return None
     parameters = data.coordinates.parameters
@@ -192,7 +210,7 @@ def _sum_one_way(estimator: Estimator, data: FittedRows) -> Sandwich:
     device = offload_device()  # Every rank squares the same sums, and must get the same result.
     to_coefficients = coordinates.to_coefficients.to(device)
     variances = zeros(rows.targets, 1 + rows.terms, device=device)
-    meat = _empty_meat(data, device)
+    meat = empty_meat(data, device)
     has_rows = rows.zeros(cluster_count)
     single_cluster_terms = SingleGroupTerms(rows)
 
