@@ -35,6 +35,8 @@ FITS = {
     "--data.cluster street,district",
     "pairs": "--data.path t.parquet --data.formula price~area|district^rooms "
     "--data.sample_weight 1/area",
+    "lags": "--data.path t.parquet --data.formula diff(price)~lag(area,2)+lag(district) "
+    f"--data.time sale {SHORT}",
     "only_effects": "--data.path t.parquet --data.formula price~1|street",
     "only_bias": f"--data.path t.parquet --data.formula price~1 --model.loss huber {SHORT}",
     "folds": f"{TABLE} --model.solver analytic --data.folds 3 "
@@ -49,7 +51,7 @@ X = np.random.default_rng(0).normal(size=(200, 3))
 
 @pytest.fixture(autouse=True)
 def table():
-    houses(211).to_parquet("t.parquet")
+    houses(211).rename_axis("sale").to_parquet("t.parquet", index=True)
 
 
 def devices(folder):

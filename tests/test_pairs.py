@@ -33,6 +33,7 @@ CHOICES = {
     "streaming": [False, True],
     "resume": [False, True],
     "given": [None, "test", "val"],
+    "time": [False, True],
 }
 PLAIN = {name: values[0] for name, values in CHOICES.items()}
 NOT_BUILT = [
@@ -76,6 +77,8 @@ def table(seed=0):
     signal = 2 * frame.a - 3 * frame.b + frame.town
     noise = draw.standard_t(3, (2, ROWS))
     frame["side"] = np.where(frame.buyer % 2, "east", "west")
+    frame["firm"] = frame.index % 3
+    frame["day"] = frame.index // 3
     return frame.assign(w=draw.uniform(0.5, 2, ROWS), y=signal + noise[0], z=frame.c + noise[1])
 
 
@@ -110,7 +113,7 @@ def data_options(case):
     options = {"split": case["split"], "folds": case["folds"]}
     if case["formula"]:
         sides = case["targets"][0] if len(case["targets"]) == 1 else "cbind(y, z)"
-        options["formula"] = f"{sides} ~ a * log(b) + c"
+        options["formula"] = f"{sides} ~ a * log(b) + {'diff(c)' if case['time'] else 'c'}"
     else:
         options |= {"target": ",".join(case["targets"]), "features": "a,b,c"}
     given = {
@@ -118,6 +121,8 @@ def data_options(case):
         "split_by": {"group": "buyer", "time": "week"}.get(case["split"]),
         "sample_weight": case["weights"],
         "cluster": case["clusters"],
+        "time": case["time"] and "day",
+        "unit": case["time"] and "firm",
         "memory_mb": case["streaming"] and 0.001,
         "cache_dir": case["streaming"] and "cache",
         "test_path": case["given"] == "test" and "given.parquet",
@@ -146,10 +151,17 @@ def commands(case, run):
     ]
 
 
+def usable_rows(case, frame):
+    """Return the rows that a case can use, with the values of the formula's `c` or `diff(c)`."""
+    if case["time"] and case["formula"]:
+        return frame.assign(c_term=frame.groupby("firm").c.diff()).dropna()
+    return frame.assign(c_term=frame.c)
+
+
 def terms(case, frame):
     """Return a case's design matrix without the constant, built without lit-linreg."""
     if case["formula"]:
-        return np.column_stack([frame.a, np.log(frame.b), frame.c, frame.a * np.log(frame.b)])
+        return np.column_stack([frame.a, np.log(frame.b), frame.c_term, frame.a * np.log(frame.b)])
     return frame[["a", "b", "c"]].to_numpy()
 
 
@@ -189,7 +201,7 @@ def check(lit, case, run):
 
     The training rows are taken from `Table`, because splitting has tests of its own.
     """
-    whole = table()
+    whole = usable_rows(case, table())
     results = saved(run)
     batches = Table("t.parquet", **data_options(case)).train_dataloader()
     train = whole.iloc[np.concatenate([batch.row for batch in batches])]
@@ -215,6 +227,8 @@ def check(lit, case, run):
     lit(f"{'validate' if split == 'val' else 'test'} --ckpt_path {run} --output scores.json")
     scored = pd.read_parquet(file)
     errors = pd.read_parquet("p.parquet").to_numpy() - scored[case["targets"]]
+    assert errors.dropna().index.equals(usable_rows(case, scored).index)
+    errors = errors.dropna()
     if not case["given"]:
         errors = errors.drop(train.index)
     mse = np.average(errors**2, 0, weights(case, scored.loc[errors.index]))

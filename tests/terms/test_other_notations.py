@@ -19,10 +19,8 @@ def refusal_of(right):
 @pytest.mark.parametrize(
     ("right", "named"),
     [
-        *((f"{name}(x, 1)", "lags, leads") for name in ["l", "f", "d", "lag", "diff", "L", "lead"]),
-        ("x.shift(1)", "lags, leads"),
-        ("L(1/2).x", "lags, leads"),
-        ("c.L.x", "lags, leads"),
+        *((f"{name}(x, 1)", "Leads are not") for name in ["f", "lead"]),
+        ("F.x", "leads are not"),
         ("sw(x, z)", "Stepwise"),
         ("x | csw0(a, b)", "Stepwise"),
         ("sunab(a, t)", "Sun and Abraham"),

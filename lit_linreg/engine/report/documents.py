@@ -118,6 +118,9 @@ def _model_document(results: Results, schema: Schema) -> dict[str, Any]:
         document["absorbed"] = schema.absorbed
     if schema.pairs:
         document["pairs"] = {grouping_name(pair): pair for pair in schema.pairs}
+    if schema.timeline is not None and schema.timeline.lags:
+        lags = [{"name": lag.name, **asdict(lag)} for lag in schema.timeline.lags]
+        document["timeline"] = asdict(schema.timeline) | {"lags": lags}
     return document
 
 
@@ -136,6 +139,8 @@ def _model_format(schema: Schema) -> int:
     if schema.formula is not None and schema.is_wide and schema.formula.crosses:
         return WIDE_MODEL_FORMAT
     if schema.pairs or (schema.formula is not None and schema.formula.needs_format_3):
+        return 3
+    if schema.timeline is not None and schema.timeline.lags:
         return 3
     has_na_values = any(notation.na_values for notation in schema.notations.values())
     return 2 if has_na_values or schema.formula is not None or schema.absorbed else 1

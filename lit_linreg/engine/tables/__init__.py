@@ -3,7 +3,8 @@
 Read `Table._read` in `lit_linreg/data/table.py` first. It runs these steps in order:
 
 1. Open: `readers/` turns any format into chunks of raw columns.
-2. Plan: `plan.py` gives each column a role (`roles.py`) and a parser (`cells/`).
+2. Plan: `plan.py` gives each column a role (`roles.py`) and a parser (`cells/`). With
+   `--data.time`, `panel.py` then places the rows in time, and adds the lagged columns.
 3. Scan: `scan.py` checks every cell and finds the rows that can be used.
 4. Split: `split.py` and `split_by.py` divide those rows into training, validation and test rows.
 5. Learn: `learn_schema.py` finds the levels and means of the training rows.

@@ -280,15 +280,16 @@ class _ChunkEncoder:
         if plan.clusters:
             ways = [group_codes[name] for name in plan.clusters]
             cluster = ways[0] if len(ways) == 1 else np.column_stack(ways)
-        encoded = EncodedRows(
-            numbers=numbers, y=y, codes=codes, weight=weight, levels=levels, cluster=cluster
-        )
-        if plan.panel is None or not plan.for_fit:
-            return encoded
-        return replace(
-            encoded,
-            period=plan.panel.periods(chunk, positions),
-            unit=plan.panel.units(chunk, positions),
+        panel = plan.panel if plan.for_fit else None
+        return EncodedRows(
+            numbers=numbers,
+            y=y,
+            codes=codes,
+            weight=weight,
+            levels=levels,
+            cluster=cluster,
+            period=None if panel is None else panel.periods(chunk, positions),
+            unit=None if panel is None else panel.units(chunk, positions),
         )
 
     def _group_codes(self, name: str, chunk: Chunk, positions: Indices) -> NDArray[np.int32]:
