@@ -144,10 +144,20 @@ def test_robust_losses_go_from_errors_by_row_to_errors_by_cluster_as_the_lags_gr
     close(fit(frame, loss=loss, lags=1_000_000).bse * cluster_factor**0.5, clustered.bse, 1e-5)
 
 
-def test_a_term_that_rests_on_one_row_has_no_valid_error():
-    frame = panel().assign(strike=lambda frame: (frame.t == 50) * 1.0)
-    results = fit(frame, "y ~ a + strike")
-    assert results.understated == ["strike"]
+@pytest.mark.parametrize(
+    ("periods", "lags", "understated"), [(1, 0, True), (5, 0, False), (5, 4, True), (40, 4, False)]
+)
+def test_the_error_of_a_brief_event_is_marked_as_too_small(periods, lags, understated):
+    frame = panel()
+    frame["strike"] = frame.t.between(50, 49 + periods) * 1.0
+    results = fit(frame, "y ~ a + strike", lags=lags)
+    assert results.understated == ["strike"] * understated
+
+
+def test_so_are_the_errors_of_the_dummies_of_a_short_panel():
+    results = fit(panel(units=3, periods=6), "y ~ a + C(firm)")
+    assert results.understated == ["(bias)", "firm[1]", "firm[2]"]
+    assert "short span of one series" in notes(results)["errors_too_small"]
 
 
 def test_a_stream_and_a_loaded_model_have_the_same_errors():

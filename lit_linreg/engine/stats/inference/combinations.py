@@ -30,7 +30,7 @@ ORTHOGONAL = 1e-8
 # These reasons for a missing or doubtful number are clauses for a note.
 NOT_ESTIMABLE = "it is about terms that are aliased or not identified"
 INVALID_ERRORS = "it takes in terms that have no valid standard error"
-UNDERSTATED_ERRORS = "it takes in terms that rest on a single row or cluster"
+UNDERSTATED_ERRORS = "it takes in terms that rest on a single row, cluster or short span of time"
 MEAT_TOO_LARGE = "there are too many targets and terms to hold their covariances"
 EXACT_FIT = "the fit is exact but for rounding"
 INDEFINITE = (

@@ -267,6 +267,8 @@ def _understated_error_notes(covariance: Covariance, schema: Schema) -> list[Not
         return []
     names = name_coefficients(schema, covariance.understated)
     unit = "row" if covariance.clusters is None else "cluster"
+    if covariance.lags:
+        unit = "row or short span of one series"
     cause = (
         f"Each rests on a single {unit}, whose noise the fit absorbs, so robust errors "
         "cannot see it."

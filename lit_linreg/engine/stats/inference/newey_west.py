@@ -18,13 +18,16 @@ import torch
 from torch import Tensor
 
 from lit_linreg.engine.linalg.offload import offload_device
-from lit_linreg.engine.linalg.rows import Batch, block_rows, zeros
+from lit_linreg.engine.linalg.rows import Batch, Rows, block_rows, zeros
+from lit_linreg.engine.linalg.single_group import NO_GROUP
 from lit_linreg.engine.stats.inference.estimators import Estimator
 from lit_linreg.engine.stats.inference.sandwich import FullLeverageRows, Sandwich, empty_meat
 from lit_linreg.engine.stats.time_order import Stretch, in_time_order
 
 MAX_LAGS = 1_000_000  # The rows of one window are held in memory.
 TARGETS_PER_PASS = 8  # A block's influences take as much memory as the block, for each target.
+# A term's error is understated if it is zero outside a span of this many times the lags.
+BRIEF_SPAN = 3
 
 
 def automatic_lags(periods: int) -> int:
@@ -44,11 +47,13 @@ def sum_over_time(estimator: Estimator) -> Sandwich:
     variances = zeros(rows.targets, 1 + rows.terms, device=device)
     meat = empty_meat(data, device)
     full_leverage = FullLeverageRows(data)
+    brief_terms = _BriefTerms(rows, periods=BRIEF_SPAN * data.lags)
 
     def influences(targets: range) -> Iterator[tuple[Batch, Tensor]]:
         for block, q, residual in data:
             if targets.start == 0:
                 full_leverage.add(block, q)
+                brief_terms.add(block)
             each = [estimator.influence(block, q, residual[:, index], index) for index in targets]
             yield block, torch.cat(each, dim=1)
 
@@ -66,7 +71,7 @@ def sum_over_time(estimator: Estimator) -> Sandwich:
     return Sandwich(
         variances=rows.ranks.sum(variances),
         meat=None if meat is None else rows.ranks.sum(meat),
-        understated=full_leverage.understated(),
+        understated=full_leverage.understated() | brief_terms.understated(),
     )
 
 
@@ -110,3 +115,44 @@ def _totals_between(
         entered = running.index_select(0, torch.searchsorted(times, ends, right=True))
         left = running.index_select(0, torch.searchsorted(times, ends - window, right=True))
         yield entered.sub_(left).mul_(share.sqrt()[:, None])
+
+
+class _BriefTerms:
+    """Finds the terms that are zero outside a span of a few `periods` of one unit.
+
+    The fit makes such a term's influences add up to zero, so they largely cancel within a window.
+    The dummies of a short event, and of the units of a short panel, are such terms.
+    """
+
+    def __init__(self, rows: Rows, periods: int) -> None:
+        self._ranks = rows.ranks
+        self._periods = periods
+        # The lowest and the highest unit and period (2, p) at which each term is not zero.
+        self._lowest = torch.full((2, rows.terms), NO_GROUP, device=rows.ranks.device)
+        self._highest = torch.full_like(self._lowest, -1)
+        self._last_unit = 0
+
+    def add(self, block: Batch) -> None:
+        assert block.unit is not None
+        assert block.period is not None
+        if not self._are_brief(self._lowest, self._highest).any():
+            return  # Every term is known to last, as is usual after the first rows.
+        self._last_unit = max(self._last_unit, int(block.unit.max()))
+        is_active = block.x != 0
+        places = torch.stack([block.unit, block.period])[:, :, None]
+        self._lowest = self._lowest.minimum(torch.where(is_active, places, NO_GROUP).amin(1))
+        self._highest = self._highest.maximum(torch.where(is_active, places, -1).amax(1))
+
+    def understated(self) -> Tensor:
+        """Return the mask of `Sandwich.understated`. Every rank must call this."""
+        lowest = torch.stack(self._ranks.collect(self._lowest.cpu())).amin(0)
+        highest = torch.stack(self._ranks.collect(self._highest.cpu())).amax(0)
+        is_brief = self._are_brief(lowest, highest) & (highest[0] >= 0)
+        # If most units have such a term, the bias is that of the reference unit.
+        units = 1 + max(self._ranks.collect(self._last_unit))
+        is_bias_brief = units > 1 and len(highest[0, is_brief].unique()) >= units / 2
+        return torch.cat([torch.tensor([is_bias_brief]), is_brief])
+
+    def _are_brief(self, lowest: Tensor, highest: Tensor) -> Tensor:
+        unit_range, period_range = highest - lowest
+        return (unit_range <= 0) & (period_range < self._periods)
