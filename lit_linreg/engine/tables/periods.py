@@ -84,7 +84,8 @@ class _Calendar(NamedTuple):
 
 
 def _calendar(times: Floats) -> _Calendar:
-    day = np.floor(times).astype(np.int64).astype("datetime64[D]")
+    # A local midnight may fall just before the month's turn in summer, and on it in winter.
+    day = np.floor(times + MAX_CLOCK_CHANGE).astype(np.int64).astype("datetime64[D]")
     month = day.astype("datetime64[M]")
     return _Calendar(
         month=month.astype(np.int64),
