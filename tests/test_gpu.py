@@ -37,6 +37,7 @@ FITS = {
     "--data.sample_weight 1/area",
     "lags": "--data.path t.parquet --data.formula diff(price)~lag(area,2)+lag(district) "
     f"--data.time sale {SHORT}",
+    "hac": f"{TABLE} --data.time sale --analytic.standard_errors hac {SHORT}",
     "only_effects": "--data.path t.parquet --data.formula price~1|street",
     "only_bias": f"--data.path t.parquet --data.formula price~1 --model.loss huber {SHORT}",
     "folds": f"{TABLE} --model.solver analytic --data.folds 3 "

@@ -33,7 +33,7 @@ CHOICES = {
     "streaming": [False, True],
     "resume": [False, True],
     "given": [None, "test", "val"],
-    "time": [False, True],
+    "time": [False, True, "hac"],
 }
 PLAIN = {name: values[0] for name, values in CHOICES.items()}
 NOT_BUILT = [
@@ -138,6 +138,8 @@ def commands(case, run):
     flags |= {"model.solver": case["solver"], "model.loss": case["loss"]}
     if case["loss"] == "quantile":
         flags["model.quantile"] = QUANTILE
+    if case["time"] == "hac":
+        flags |= {"analytic.standard_errors": "hac", "analytic.lags": 2}
     if case["penalty"]:
         flags[f"model.{case['penalty']}"] = ALPHAS[case["penalty"]]
         flags["model.standardize_penalty"] = "false"
@@ -243,7 +245,9 @@ def check(lit, case, run):
     other = saved(f"{run}_simplest")
     assert (results["analytic"]["weight_se"] is None) == bool(case["penalty"])
     assert bool(results["cv"]) == bool(case["folds"])
-    for part, field in [("analytic", "weight_se"), ("cv", "mse")]:
+    has_lags = case["time"] == "hac" and not case["penalty"]
+    assert results["analytic"]["lags"] == (2 if has_lags else None)
+    for part, field in [("analytic", "weight_se"), ("analytic", "durbin_watson"), ("cv", "mse")]:
         if other[part] and other[part][field] is not None:
             close(results[part][field], np.array(other[part][field], dtype=float), 1e-6)
 

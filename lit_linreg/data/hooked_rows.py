@@ -128,6 +128,10 @@ class _Passes:
             )
         if after.row is None:
             return before._replace(x=after.x, y=after.y, weight=after.weight)
+        if before.period is not None and (after.period is None or after.unit is None):
+            raise InputError(
+                f"{name} drops the periods of --data.time. Return `batch._replace(x=...)`."
+            )
         return after
 
 

@@ -216,6 +216,20 @@ def test_hac_without_time_is_refused_before_the_data_is_read():
         LitRegressor(standard_errors="hac").fit(np.eye(5, 2), np.arange(5.0))
 
 
+def test_a_batch_hook_may_drop_rows_but_not_their_periods():
+    frame = panel()
+
+    def fit_with(hook):
+        table = Table(frame, formula="y ~ a + b", time="t", test_fraction=0)
+        table.on_before_batch_transfer = lambda batch, index: hook(batch)
+        return fitted(table, "hac", solver="analytic").results
+
+    results = fit_with(lambda batch: batch.take(batch.y[:, 0] > 0))
+    close(results.cov_params(), double_sum(frame.query("y > 0"), 4))
+    with pytest.raises(InputError, match=r"drops the periods of --data\.time"):
+        fit_with(lambda batch: type(batch)(batch.x, batch.y, row=batch.row))
+
+
 def test_a_temporary_folder_that_cannot_be_written_is_named(monkeypatch):
     monkeypatch.setattr(time_order, "MAX_RUN_ENTRIES", 100)
     monkeypatch.setattr(tempfile, "tempdir", "absent")
