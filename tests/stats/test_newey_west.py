@@ -1,6 +1,7 @@
 """Newey-West errors, compared with statsmodels and with a direct sum over the pairs of rows."""
 
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -207,8 +208,7 @@ def test_lags_must_be_a_count(lags):
 
 
 def test_hac_without_time_is_refused_before_the_data_is_read():
-    with open("broken.csv", "w") as file:
-        file.write("x,y\n")
+    Path("broken.csv").write_text("x,y\n")
     for data in (Table("broken.csv", target="y"), Synthetic()):
         with pytest.raises(InputError, match=r"hac needs each row's period.*--data\.time"):
             fitted(data, "hac")
@@ -250,8 +250,7 @@ main()
 def test_three_ranks_that_each_sort_in_a_file():
     frame = panel(units=7, periods=40, kept=0.8)
     frame.sample(frac=1, random_state=0).to_csv("panel.csv", index=False)
-    with open("ranks.py", "w") as file:
-        file.write(RANKS_SCRIPT)
+    Path("ranks.py").write_text(RANKS_SCRIPT)
     command = (
         "--standalone --nproc_per_node 3 ranks.py fit --run_dir run --data.path panel.csv "
         "--data.formula y~a+b --data.time t --data.unit firm --data.test_fraction 0 "
