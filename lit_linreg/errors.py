@@ -84,6 +84,7 @@ _SERIOUS_CODES = frozenset(
         "unseen_classes",
         "unseen_levels",
         "unsuitable_lags",
+        "weak_instruments",
         "where_ignored",
         "withheld",
     }

@@ -25,9 +25,17 @@ from lit_linreg.data.batch_hooks import Copies, is_users_hook, name_hooks
 from lit_linreg.data.ranks import ranks_of
 from lit_linreg.engine.linalg.ranks import Ranks, raise_on_all_ranks
 from lit_linreg.engine.linalg.rows import Batch
-from lit_linreg.engine.store.batches import Batches, BatchSize, Collator, Query, Reiterable
+from lit_linreg.engine.store.batches import (
+    Batches,
+    BatchSize,
+    Collator,
+    Query,
+    Reiterable,
+    changed_batches,
+)
 from lit_linreg.engine.store.dataset import Dataset, Identity, identity_of, same_rows, same_split
 from lit_linreg.engine.store.given_rows import add_given_rows
+from lit_linreg.engine.store.instruments import use_instruments
 from lit_linreg.engine.store.prepare import prepare_dataset
 from lit_linreg.engine.store.storage import Storage
 from lit_linreg.engine.tables.groups import match_effects
@@ -83,6 +91,7 @@ class RowData(LightningDataModule):
         absorbs: Whether any column is to be absorbed as fixed effects. This is known before any
             row is read.
         has_time: Whether the rows are placed in time, by `--data.time`. This is known as early.
+        has_instruments: Whether a formula names instruments. So is this.
         source: The absolute path of the input, or empty if the rows are not in files.
         given: The same as `source`, for each held-out split that has a table of its own.
         all_rows: Whether `validate` and `test` score every row, and not only the held-out rows.
@@ -94,6 +103,7 @@ class RowData(LightningDataModule):
     day_first: bool | None = None
     absorbs = False
     has_time = False
+    has_instruments = False
 
     def __init__(
         self,
@@ -142,6 +152,8 @@ class RowData(LightningDataModule):
         # The module is a user's own. It gets plain shuffled batches in the dtype of its parameters.
         if self.absorbs:
             raise InputError("--data.absorb is for LinearRegression, which keeps the effects.")
+        if self.has_instruments:
+            raise InputError("Instruments in --data.formula are for LinearRegression alone.")
         parameters = self.trainer.lightning_module.parameters()
         self._user_dtype = next((parameter.dtype for parameter in parameters), torch.float64)
         self._needs = Needs()
@@ -239,8 +251,8 @@ class RowData(LightningDataModule):
                 self._storage = self.load(needs.streamed)
                 self._given_storage = {}  # They were encoded by the schema of the earlier rows.
             schema = needs.applied_to(self._storage.schema)
-        self._load_given_splits(schema, ranks)
-        dataset = prepare_dataset(self._storage, schema, ranks, self.batch_size)
+        self._load_given_splits(schema.without_instruments(), ranks)
+        dataset = use_instruments(prepare_dataset(self._storage, schema, ranks, self.batch_size))
         self._dataset = add_given_rows(dataset, self._given_storage, self.day_first)
         self._prepared_for = request
         return self._dataset
@@ -300,8 +312,12 @@ class RowData(LightningDataModule):
     def _batches_to_score(self, split: SplitName) -> Iterable[Batch]:
         schema = self._fitted_schema()
         ranks = ranks_of(self.trainer)
+        terms = schema.width
+        is_given = split in self.given and not self.all_rows
+        if not is_given and not self.all_rows:
+            # The fit left out the rows that lack an instrument, so its split depends on them.
+            schema = schema.with_instruments or schema
         with raise_on_all_ranks(ranks):
-            is_given = split in self.given and not self.all_rows
             storage = self.load_given_for(split, schema) if is_given else self.load_for(schema)
             self.notes = list(storage.provenance.notes)
             choose = self._choose_given_rows if is_given else self._choose_rows_to_score
@@ -314,7 +330,10 @@ class RowData(LightningDataModule):
         collate = Collator(
             schema, ranks, subtract_effects=offsets, sparse_entries=storage.sparse_entries
         )
-        return self._safe_from_hooks(storage.batches(span, collate))
+        batches = storage.batches(span, collate)
+        if schema.width > terms:
+            batches = changed_batches(batches, lambda batch: batch._replace(x=batch.x[:, :terms]))
+        return self._safe_from_hooks(batches)
 
     def _choose_given_rows(self, storage: Storage, split: SplitName) -> range:
         """Return the positions of all the rows of a given table, and describe them in `scored`.

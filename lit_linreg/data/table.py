@@ -107,7 +107,7 @@ class Table(RowData):
             default it is detected.
         escape: The character that escapes a quote in a text file, such as a backslash.
         formula: The model in R's notation, such as `log(price) ~ area * district`. It replaces
-            `target` and `features`.
+            `target` and `features`. In `y ~ x | e ~ z`, z is an instrument for e.
         where: A condition, such as `age < 50`. Only the rows that meet it are fitted and scored.
         split_by: The column of groups or times, for a split by `group` or `time`.
         folds: The number of folds for cross-validation within the training rows, or 0 for none.
@@ -215,6 +215,7 @@ class Table(RowData):
         self.missing = missing
         self.day_first = day_first
         self.absorbs = self._spec.absorbs
+        self.has_instruments = self._spec.has_instruments
         self.has_time = time is not None
         self.keep: Names = None  # The columns to copy into the predictions.
 

@@ -1,7 +1,9 @@
 """The end of a fit: everything that is worked out about it, gathered into `Results`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,6 +21,11 @@ from lit_linreg.engine.stats.inference.covariance import covariance
 from lit_linreg.engine.stats.inference.estimators import UndefinedError
 from lit_linreg.engine.stats.inference.hypotheses import Hypothesis
 from lit_linreg.engine.stats.inference.infer import Inference, Uncertainty, infer
+from lit_linreg.engine.stats.inference.instruments import (
+    EstimateCovariance,
+    check_instruments,
+    on_actual_terms,
+)
 from lit_linreg.engine.stats.inference.kinds import KINDS, KindName
 from lit_linreg.engine.stats.likelihood import likelihood
 from lit_linreg.engine.stats.notes import problem_notes
@@ -64,7 +71,9 @@ def build_results(
     """
     schema = data.schema
     loss = problem.loss
-    is_plain_least_squares = loss.is_quadratic and not problem.penalised
+    is_plain_least_squares = (
+        loss.is_quadratic and not problem.penalised and data.instrumented is None
+    )
 
     # 1. Score the fits on every split. For unpenalised least squares, the same pass collects the
     #    sums of the diagnostics, unless effects are absorbed, whose leverage is not known.
@@ -81,7 +90,9 @@ def build_results(
     cv, cv_notes = cross_validate(data, problem, scale)
 
     # 3. Compute the standard errors and the tests.
-    inference = _inference(data, problem, analytic, mse, kind, hypotheses, lags)
+    estimate = partial(covariance, kind=kind, cluster_counts=data.provenance.clusters, lags=lags)
+    inference = _inference(data, problem, analytic, mse, kind, hypotheses, estimate)
+    instruments = check_instruments(data, analytic.fit, mse, inference, estimate)
 
     # 4. Finish the diagnostics.
     diagnostics = Diagnostics()
@@ -102,7 +113,14 @@ def build_results(
 
     # 6. Put it all together.
     analytic_result = _analytic_result(scores.analytic, minimum, analytic, inference, diagnostics)
-    analytic_result = replace(analytic_result, durbin_watson=serial.durbin_watson)
+    analytic_result = replace(
+        analytic_result,
+        durbin_watson=serial.durbin_watson,
+        first_stage=instruments.first_stage,
+        sargan=instruments.sargan,
+    )
+    if data.instrumented is not None:  # The count of digits does not cover the first stage.
+        analytic_result = replace(analytic_result, digits=math.nan)
     if is_plain_least_squares:
         criteria = likelihood(problem, analytic.fit, mse, scores.log_weight_sum, data.absorption)
         analytic_result = replace(analytic_result, **criteria._asdict())
@@ -112,6 +130,7 @@ def build_results(
         *([] if mismatch is None else [mismatch]),
         *problem_notes(problem, analytic, schema, absorbed_levels=sum(absorbed_levels)),
         *inference.notes,
+        *instruments.notes,
         *serial.notes,
         *diagnostics.notes,
         *negative_r2_notes(problem, schema, scores, absorbed_levels=sum(absorbed_levels)),
@@ -119,7 +138,12 @@ def build_results(
         *verdict.notes,
     ]
     traces = make_traces(
-        problem, schema, scores.samples, analytic.fit, training, diagnostics.influence_table
+        on_actual_terms(problem, data),
+        schema,
+        scores.samples,
+        analytic.fit,
+        training,
+        diagnostics.influence_table,
     )
     given_names = {split: table.name for split, table in data.provenance.given.items()}
     results = Results(
@@ -183,27 +207,19 @@ def _inference(
     mse: Tensor,
     kind: KindName,
     hypotheses: Sequence[Hypothesis],
-    lags: int | None,
+    estimate: EstimateCovariance,
 ) -> Inference:
     """Return the standard errors and tests, or only a note that says why there are none."""
+    rows = data.residual_rows(analytic.fit.weight)
     try:
-        estimate = covariance(
-            problem,
-            data.train,
-            analytic,
-            kind,
-            mse=mse,
-            cluster_counts=data.provenance.clusters,
-            absorption=data.absorption,
-            lags=lags,
-        )
+        estimated = estimate(problem, rows, analytic, mse=mse, absorption=data.absorption)
     except UndefinedError as reason:
         missing = "standard errors or tests" if hypotheses else "standard errors"
         estimates = Estimates(
             analytic.fit, null_directions(problem), covariance=None, why_no_covariance=str(reason)
         )
         return Inference([Note("no_standard_errors", f"No {missing}: {reason}.")], estimates)
-    inference = infer(problem, estimate, data.schema, hypotheses)
+    inference = infer(problem, estimated, data.schema, hypotheses)
     if not data.provenance.clusters or KINDS[kind].needs_clusters:
         return inference
     # In R's sandwich package, HC1 beside a cluster means clustered errors.

@@ -17,6 +17,7 @@ from typing import Any
 from lightning import LightningModule, Trainer
 
 from lit_linreg.data.base import RowData
+from lit_linreg.data.batch_hooks import name_hooks
 from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.inference.kinds import KINDS, KindOption
 from lit_linreg.engine.stats.inference.newey_west import MAX_LAGS
@@ -29,6 +30,7 @@ from lit_linreg.training.overrides import Overrides
 
 # SGD's preconditioners may have this many entries over all the targets, which is one gigabyte.
 MAX_PRECONDITIONER_ENTRIES = 2**27
+KINDS_WITH_INSTRUMENTS = ("auto", "classical", "hc1", "cluster", "hac")
 
 
 # ---- The model's options
@@ -49,8 +51,27 @@ def check_overrides(model: LightningModule, options: Options, overrides: Overrid
             f"--data.absorb goes with the squared loss, and not with {overrides.objective}. With "
             "up to 5,000 levels, fit them as labels (--data.categorical)."
         )
+    if _has_instruments(model.trainer):
+        _check_model_with_instruments(model.trainer, options, overrides)
     if "optimizer" in given:
         check_no_sgd_settings(options)
+
+
+def _check_model_with_instruments(trainer: Trainer, options: Options, overrides: Overrides) -> None:
+    """Refuse anything that would make the second stage other than least squares on our rows."""
+    hooks = name_hooks(trainer, lightning_internals.training_source(trainer))
+    obstacles = {
+        "--model.ridge": options.ridge,
+        "--model.lasso": options.lasso,
+        f"--model.loss {options.loss}": not LOSSES[options.loss].is_quadratic,
+        f"the batch hook {hooks}": hooks,
+        overrides.objective: overrides.has_own_loss,
+    }
+    for obstacle, is_present in obstacles.items():
+        if is_present:
+            raise InputError(
+                f"Instruments in --data.formula go with plain least squares, not with {obstacle}."
+            )
 
 
 def check_no_sgd_settings(options: Options) -> None:
@@ -179,6 +200,8 @@ def check_analytic_options(
             f"--analytic.standard_errors {standard_errors} needs each row's period: name a table's "
             "column of periods in --data.time."
         )
+    if _has_instruments(trainer):
+        _check_statistics_with_instruments(standard_errors, influence)
     if not _absorbs(trainer):
         return
     cause = "needs each row's leverage, which is not computed beside absorbed effects"
@@ -188,6 +211,16 @@ def check_analytic_options(
         )
     if influence is True:
         raise InputError(f"--analytic.influence true {cause}.")
+
+
+def _check_statistics_with_instruments(standard_errors: KindOption, influence: str | bool) -> None:
+    if standard_errors not in KINDS_WITH_INSTRUMENTS:
+        raise InputError(
+            f"--analytic.standard_errors {standard_errors} does not go with instruments. Use "
+            f"{alternatives(KINDS_WITH_INSTRUMENTS)}."
+        )
+    if influence is True:
+        raise InputError("--analytic.influence true is for least squares without instruments.")
 
 
 def check_analytic_data(data: Dataset, standard_errors: KindOption, influence: str | bool) -> None:
@@ -217,6 +250,11 @@ def _has_time(trainer: Trainer) -> bool:
     """Return whether the fit has `--data.time`, which is known before any row is read."""
     source = lightning_internals.training_source(trainer)
     return isinstance(source, RowData) and source.has_time
+
+
+def _has_instruments(trainer: Trainer) -> bool:
+    source = lightning_internals.training_source(trainer)
+    return isinstance(source, RowData) and source.has_instruments
 
 
 def _absorbs(trainer: Trainer) -> bool:

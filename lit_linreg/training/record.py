@@ -10,6 +10,7 @@ from lit_linreg.engine.results import Results
 from lit_linreg.engine.solvers.problem import Fit, Problem
 from lit_linreg.engine.stats.diagnostics.extrapolation import Support
 from lit_linreg.engine.stats.inference.infer import Uncertainty
+from lit_linreg.engine.stats.inference.instruments import on_actual_terms
 from lit_linreg.engine.store.dataset import Dataset
 from lit_linreg.engine.terms.fixed_effects import Effects
 from lit_linreg.errors import Note
@@ -51,6 +52,7 @@ class Record:
     @classmethod
     def for_new_fit(cls, data: Dataset, problem: Problem, epochs: int, uses_sgd: bool) -> "Record":
         """Return the record at the start of a fit, for weights that have had `epochs` already."""
+        problem = on_actual_terms(problem, data)  # Rows to predict have no fitted terms.
         if data.schema.is_wide:  # Describing the region would take a (terms, terms) matrix.
             support = None
         elif data.absorption is None:

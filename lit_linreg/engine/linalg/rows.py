@@ -159,6 +159,18 @@ class Rows:
         """Make one pass in the cache-sized slices of `Batch.pieces`, for element-wise work."""
         return (piece for block in self for piece in block.pieces())
 
+    def map(
+        self, change: Callable[[Batch], Batch], terms: int, targets: int | None = None
+    ) -> "Rows":
+        """Return the rows that `change` makes of these, which have this many terms and targets."""
+        return Rows(
+            read=lambda: map(change, self.read()),
+            terms=terms,
+            targets=self.targets if targets is None else targets,
+            ranks=self.ranks,
+            sample=None if self.sample is None else change(self.sample),
+        )
+
     def held(self) -> "Rows":
         """Return the same rows, whose blocks stay in memory after the first pass if they fit.
 

@@ -20,7 +20,7 @@ from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.report.markup import Grid, Paragraph, Section, number, p_value
 from lit_linreg.engine.solvers.losses import HUBER_THRESHOLD
 from lit_linreg.engine.stats.records import BIAS, STATISTICS, FTest, HuberMetrics, Scored
-from lit_linreg.errors import counted
+from lit_linreg.errors import counted, listing
 
 if TYPE_CHECKING:
     from lit_linreg.engine.results import Results
@@ -46,6 +46,7 @@ def coefficient_section(results: Results, target: int, full_table: str, max_line
     sentences = _objective_sentences(results, target) + _inference_sentences(results, target)
     if sentences:
         section.append(Paragraph(" ".join(sentences)))
+    section += _instrument_paragraphs(results, target)
     for test in results.analytic.tests:
         if test.factor is None and not math.isnan(test.f[target]):
             outcome = _f_test_text(results, test, target)
@@ -250,6 +251,29 @@ def _f_test_text(results: Results, test: FTest, target: int) -> str:
     denominator_df = fit.degrees_of_freedom if fit.clusters is None else fit.clusters - 1
     f = number(test.f[target], 4)
     return f"F {f} on {test.df:,} and {denominator_df:,} df, p {p_value(test.p[target])}"
+
+
+def _instrument_paragraphs(results: Results, target: int) -> list[Paragraph]:
+    """Give the first stage's F for each instrumented term, and Sargan's test if there is one."""
+    fit = results.analytic
+    if fit.first_stage is None:
+        return []
+    stages = []
+    for test in fit.first_stage:
+        details = f"p {p_value(test.p)}"
+        if test.conditional_f is not None:
+            details += f", conditional F {number(test.conditional_f, 4)}"
+        outcome = "none" if math.isnan(test.f) else f"{number(test.f, 4)} ({details})"
+        stages.append(f"{test.term} {outcome}")
+    instruments = counted(fit.first_stage[0].df, "instrument")
+    text = f"Two-stage least squares with {instruments}. First-stage F: {listing(stages)}."
+    sargan = fit.sargan
+    if sargan is not None and not math.isnan(sargan.p[target]):
+        text += (
+            f" Sargan's test that the instruments agree: {number(sargan.statistic[target], 4)} on "
+            f"{sargan.df[target]:,.0f} df (p {p_value(sargan.p[target])})."
+        )
+    return [Paragraph(text)]
 
 
 def _objective_sentences(results: Results, target: int) -> list[str]:

@@ -184,7 +184,7 @@ class AnalyticResult(Scored):
         condition_number: The condition number of the centred and scaled terms. A lasso and a wide
             fit have NaN.
         digits: About how many digits of the worst coefficient can be relied on. It is NaN for the
-            iterative solvers.
+            iterative solvers, and with instruments.
         standard_errors: The kind of standard error. For a robust loss it is `sandwich`,
             `cluster` or `hac`.
         degrees_of_freedom: The training rows less the parameters.
@@ -215,6 +215,8 @@ class AnalyticResult(Scored):
         llf: (targets,) The log-likelihood of unpenalised least squares, under normal noise.
         aic: (targets,) Akaike's information criterion, 2 * parameters - 2 * llf.
         bic: (targets,) The Bayesian information criterion, log(rows) * parameters - 2 * llf.
+        first_stage: With instruments, the test of their strength for each instrumented term.
+        sargan: With spare instruments and classical errors, Sargan's test that they all agree.
         lags: The number of lags that `hac` errors allow for.
         durbin_watson: (targets,) The Durbin-Watson statistic of the training rows, if they have
             periods.
@@ -253,6 +255,8 @@ class AnalyticResult(Scored):
     llf: Floats | None = None
     aic: Floats | None = None
     bic: Floats | None = None
+    first_stage: list["FirstStageTest"] | None = None
+    sargan: "ResidualTest | None" = None
     lags: int | None = None
     durbin_watson: Floats | None = None
 
@@ -298,6 +302,27 @@ class FTest:
     se: Floats | None = None
     lower: Floats | None = None
     upper: Floats | None = None
+
+
+@dataclass(frozen=True)
+class FirstStageTest:
+    """The Wald test that the instruments have no weight in the first stage of one term.
+
+    Attributes:
+        term: The instrumented term.
+        f: The F statistic, under the fit's kind of standard error. It is infinite if the first
+            stage is exact, and NaN if there is no test.
+        df: The number of instruments.
+        p: The p-value.
+        conditional_f: With several instrumented terms, Sanderson and Windmeijer's F for what the
+            instruments predict of this one beyond the others. With one, it is None.
+    """
+
+    term: str
+    f: float
+    df: int
+    p: float
+    conditional_f: float | None = None
 
 
 @dataclass(frozen=True)

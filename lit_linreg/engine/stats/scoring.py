@@ -304,6 +304,8 @@ def negative_r2_notes(
         return []
     if not problem.loss.is_quadratic:  # Other losses do not aim at the mean, which R2 measures.
         return []
+    if schema.with_instruments is not None:  # Nor do instruments aim at the best prediction.
+        return []
     worst = int(np.nanargmin(analytic.r2))
     if not schema.width and not schema.absorbed:  # The fit is the baseline.
         return []

@@ -9,5 +9,6 @@ Read `storage.py` first. The rows pass through the package in three steps:
    `waiting.py` lets the other ranks wait while one builds the cache.
 2. The store or stream serves each split as batches on the right device (`batches.py`).
 3. `prepare.py` collects the splits into a `Dataset` (`dataset.py`), which is all that the model,
-   the solvers and the statistics see of the data.
+   the solvers and the statistics see of the data. If the formula has instruments,
+   `instruments.py` turns it into the dataset of the second stage.
 """

@@ -102,6 +102,7 @@ class Batches:
             rows lie in the store's order.
         epoch_seed: Returns the seed for the order of the batches, and is called as each epoch
             starts. Without it, the batches come in the order of the store.
+        change: A last step for each batch, such as that of a fit with instruments.
     """
 
     tensors: EncodedRows[Tensor]
@@ -112,6 +113,7 @@ class Batches:
     on_device: dict[range, EncodedRows[Tensor]]
     order: Tensor | None = None
     epoch_seed: Callable[[], list[int]] | None = None
+    change: Callable[[Batch], Batch] | None = None
 
     @classmethod
     def of(
@@ -153,7 +155,8 @@ class Batches:
             slices: Iterable[EncodedRows[Tensor]] = map(self._slice_kept_on_device, shares)
         else:
             slices = copy_to_device(map(self._slice, shares), self.collate.ranks.device)
-        yield from map(self.collate, slices)
+        batches = map(self.collate, slices)
+        yield from batches if self.change is None else map(self.change, batches)
 
     def _share(self, step: int) -> range:
         """Return the positions in the store of this rank's share of batch number `step`."""
@@ -175,6 +178,13 @@ class Batches:
         if share not in self.on_device:
             self.on_device[share] = _to_device(self._slice(share), self.collate.ranks.device)
         return self.on_device[share]
+
+
+def changed_batches(batches: Iterable[Batch], change: Callable[[Batch], Batch]) -> Iterable[Batch]:
+    """Return what `change` makes of each batch. A store's keep their length, and can shuffle."""
+    if isinstance(batches, Batches):
+        return replace(batches, change=change)
+    return Reiterable(partial(map, change, batches))
 
 
 @dataclass(frozen=True)

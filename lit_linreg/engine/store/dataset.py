@@ -6,13 +6,14 @@ run that is resumed or scored can tell whether it has the same rows and the same
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
 
 from lit_linreg.engine.linalg.column_moments import measure_columns
 from lit_linreg.engine.linalg.effects.demean import Absorption
+from lit_linreg.engine.linalg.first_stage import FirstStage, StageRows
 from lit_linreg.engine.linalg.folds import (
     DEFAULT_FOLDS,
     MAX_ENTRIES,
@@ -51,6 +52,23 @@ class Absorbed:
 
     absorption: Absorption
     ids: list[GroupIds]
+
+
+@dataclass(frozen=True)
+class Instrumented:
+    """The first stage of a fit with instruments, and the rows that it was estimated from.
+
+    Attributes:
+        stage: The first stage.
+        convert: Turns blocks of `rows` into those of either stage.
+        rows: This rank's share of the training rows, with the instruments as their last terms.
+        absorption: The fixed effects that were taken out of `rows`, if any.
+    """
+
+    stage: FirstStage
+    convert: StageRows
+    rows: Rows
+    absorption: Absorption | None
 
 
 @dataclass(frozen=True)
@@ -102,6 +120,8 @@ class Dataset:
             hide it.
         gives_vectors: Whether a user's loader gives its single feature the shape (rows,).
         hooked: What the user's batch hooks have done to the rows, or None if there are none.
+        instrumented: The first stage, if there are instruments. `train`, its loader and `moments`
+            are then the second stage's, with the fitted terms. All other rows have the actual ones.
     """
 
     schema: Schema
@@ -123,6 +143,7 @@ class Dataset:
     has_row_numbers: bool = True
     gives_vectors: bool = False
     hooked: Hooked | None = None
+    instrumented: Instrumented | None = None
 
     @cached_property
     def moments(self) -> Moments:
@@ -138,7 +159,20 @@ class Dataset:
         """The training rows for a wide fit's many passes, which stay in memory if they fit."""
         return self.train.held()
 
+    def residual_rows(self, weight: Tensor) -> Rows:
+        """Return `train` with the model's own residuals under the slopes `weight` (targets, terms).
+
+        Only a fit with instruments needs any change, as `StageRows.with_actual_residuals` explains.
+        """
+        if self.instrumented is None:
+            return self.train
+        convert = self.instrumented.convert.with_actual_residuals
+        change = partial(convert, weight=weight.to(self.train.ranks.device))
+        return self.instrumented.rows.map(change, terms=self.train.terms)
+
     def _measure_moments(self) -> Moments:
+        if self.instrumented is not None:
+            return self.instrumented.stage.second_stage_moments()
         if self.absorbed is not None:
             return self.absorbed.absorption.moments
         if self.has_folds and not self._is_small and self._folds.whole is not None:

@@ -193,7 +193,8 @@ def _absorbed_number_notes(table: ScannedTable) -> list[Note]:
         message = (
             f"{parser.name} is absorbed, with an effect for each of its "
             f"{counted(len(groups.ids), 'value')}, but {doubt}. Absorb only columns of groups. "
-            "Unlike in R's ivreg, what follows | in a formula is not a list of instruments."
+            "Unlike in R's ivreg, what follows | in a formula is not a list of instruments. "
+            "Those are written like y ~ x | e ~ z."
         )
         notes.append(Note("absorbed_numbers", message))
     return notes

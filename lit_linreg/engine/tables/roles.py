@@ -17,7 +17,11 @@ from typing import Literal
 from lit_linreg.engine.tables.infer_types import Locale, NaValues
 from lit_linreg.engine.tables.readers.header import Names, name_list
 from lit_linreg.engine.tables.split import Split
-from lit_linreg.engine.terms.language.compile_formula import parse_formula, parse_where
+from lit_linreg.engine.terms.language.compile_formula import (
+    has_instruments,
+    parse_formula,
+    parse_where,
+)
 from lit_linreg.engine.terms.language.lags import check_lags
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.errors import InputError
@@ -186,6 +190,11 @@ class ColumnSpec:
         return has_bar or bool(name_list(self.names[Role.ABSORB]))
 
     @property
+    def has_instruments(self) -> bool:
+        """Whether the formula names instruments."""
+        return self.formula is not None and has_instruments(parse_formula(self.formula))
+
+    @property
     def expected_names(self) -> Names:
         """Names that the header must contain, by which a reader can find the header's line."""
         if self.formula is None:
@@ -219,6 +228,11 @@ def check_table_options(spec: ColumnSpec, split: Split) -> None:
     if spec.where:
         check_lags(parse_where(spec.where), has_time=spec.given(Role.TIME))
 
+    if spec.has_instruments and split.folds:
+        raise InputError(
+            "--data.folds does not go with instruments, whose first stage every fold would have to "
+            "learn anew. Hold rows out with --data.test_fraction."
+        )
     if spec.absorbs and split.folds:
         raise InputError(
             "--data.folds does not go with absorbed effects, which every fold would have to "

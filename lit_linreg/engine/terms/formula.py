@@ -45,6 +45,14 @@ UNSEEN = -1  # The code of a level or an id that is not known.
 # These cells are missing in a column of numbers or dates. Among labels, only the empty one is.
 MISSING_WORDS = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", ".")
 
+_FIELDS_SINCE_FORMAT_3 = (
+    "absorbed_margins",
+    "combinations",
+    "indicators",
+    "instrumented",
+    "instruments",
+)
+
 # Python's datetime covers the years 1 to 9999. These are its limits in days since 1970.
 _FIRST_DAY = -719_162
 _LAST_DAY = 2_932_896
@@ -69,6 +77,9 @@ class Formula:
         combinations: For each of the `crosses`, the combinations that the training rows have. They
             are learned only if the formula is wide with `every_level`, and are used only then.
         indicators: The calls of fixest's `i`, which say for themselves which levels have terms.
+        instrumented: Those of the `products` that are instrumented. They follow the controls.
+        instruments: Those of the `products` that are instruments. They come last, and only while a
+            table is read for a fit: see `without_instruments`.
     """
 
     text: str
@@ -81,6 +92,8 @@ class Formula:
     absorbed_margins: tuple[tuple[str, ...], ...] = ()
     combinations: dict[str, Combinations] = field(default_factory=dict)
     indicators: tuple["Indicators", ...] = ()
+    instrumented: tuple[tuple[str, ...], ...] = ()
+    instruments: tuple[tuple[str, ...], ...] = ()
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Formula":
@@ -91,6 +104,8 @@ class Formula:
             "factors": tuple(map(_factor_from_dict, saved["factors"])),
             "products": lists_to_tuples(saved["products"]),
             "absorbed_margins": lists_to_tuples(saved.get("absorbed_margins", ())),
+            "instrumented": lists_to_tuples(saved.get("instrumented", ())),
+            "instruments": lists_to_tuples(saved.get("instruments", ())),
             "indicators": tuple(map(_indicators_from_dict, saved.get("indicators", ()))),
             "combinations": {
                 name: Combinations.from_text(text) for name, text in combinations.items()
@@ -106,8 +121,8 @@ class Formula:
             "combinations": {name: each.to_text() for name, each in self.combinations.items()},
             "indicators": tuple(map(asdict, self.indicators)),
         }
-        for name in ("absorbed_margins", "combinations", "indicators"):
-            if not saved[name]:  # Format 2 has no such field.
+        for name in _FIELDS_SINCE_FORMAT_3:
+            if not saved[name]:
                 del saved[name]
         return saved
 
@@ -189,13 +204,21 @@ class Formula:
         the rest of the product is empty or is part of an earlier product, because the bias or that
         product then stands for the level. With no bias, the first categorical factor of the formula
         keeps every level in any case. With `every_level`, no factor drops one. None of this applies
-        to the levels of `indicators`.
+        to the levels of `indicators`. Instruments are coded as in the first stage, which has no
+        instrumented terms.
         """
+        if not self.instruments:
+            return self._coded(self.products)
+        first_stage = [each for each in self.products if each not in self.instrumented]
+        count = len(self.instruments)
+        return self._coded(self.products[:-count]) + self._coded(first_stage)[-count:]
+
+    def _coded(self, products: Sequence[tuple[str, ...]]) -> list[tuple["CodedFactor", ...]]:
         factors = {factor.name: factor for factor in self.factors}
         earlier: list[frozenset[Hashable]] = [frozenset(), *map(frozenset, self.absorbed_margins)]
         needs_constant = not self.bias
         coded_products = []
-        for product in self.products:
+        for product in products:
             parts = self._parts_of(product)
             calls = {each.factors[-1]: each for each in self._indicators_of(product)}
             coded = []
@@ -295,6 +318,13 @@ class Formula:
         names = {factor.name for factor in kept}
         products = tuple(product for product in self.products if names.issuperset(product))
         return replace(self, factors=tuple(kept), products=products)
+
+    def without_instruments(self) -> "Formula":
+        """Return the model's own formula, whose terms are the controls and the instrumented."""
+        products = tuple(each for each in self.products if each not in self.instruments)
+        names = {name for product in products for name in product}
+        factors = tuple(factor for factor in self.factors if factor.name in names)
+        return replace(self, factors=factors, products=products, instruments=())
 
     def check_size(self, allows_wide: bool) -> None:
         """Raise InputError if the formula's products make no terms, or too many.

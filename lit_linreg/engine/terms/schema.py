@@ -130,6 +130,8 @@ class Schema:
         pairs: The columns of each of the `absorbed` that combines two or more.
         computes_weight: Whether `sample_weight` is an expression.
         timeline: How the rows are placed in time, if the fit had `--data.time`.
+        with_instruments: For a model that was fitted with instruments, the schema by which its
+            table was read. That has their columns and terms too, and finds the fit's rows again.
     """
 
     columns: tuple[Column, ...]
@@ -147,6 +149,7 @@ class Schema:
     pairs: tuple[Grouping, ...] = ()
     computes_weight: bool = False
     timeline: Timeline | None = None
+    with_instruments: "Schema | None" = None
 
     @classmethod
     def numbered(cls, features: int, targets: int) -> "Schema":
@@ -182,26 +185,38 @@ class Schema:
             "classes": Classes.from_dict(saved["classes"]) if "classes" in saved else None,
             "timeline": Timeline.from_dict(saved["timeline"]) if "timeline" in saved else None,
         }
+        if "with_instruments" in saved:
+            parsed["with_instruments"] = cls.from_dict(saved["with_instruments"])
         return cls(**saved | parsed)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the schema as plain values, for a checkpoint or a cache."""
-        saved = asdict(replace(self, columns=(), formula=None))
+        saved = asdict(replace(self, columns=(), formula=None, with_instruments=None))
         saved |= {
             "columns": tuple(map(fields_of, self.columns)),
             "formula": None if self.formula is None else self.formula.to_dict(),
+            "with_instruments": self.with_instruments and self.with_instruments.to_dict(),
         }
         for column in [*saved["columns"], *saved["other_columns"]]:
             if not column["entry_name"]:  # Format 2 has no such fields.
                 del column["width"], column["entry_name"]
-        for name in ("classes", "pairs", "computes_weight", "timeline"):  # Nor these.
-            if not saved[name]:
+        for name in ("classes", "pairs", "computes_weight", "timeline", "with_instruments"):
+            if not saved[name]:  # Nor these.
                 del saved[name]
         return saved
 
     def with_classes(self, classes: Classes) -> "Schema":
         """Return a copy whose targets are the indicators of these classes."""
         return replace(self, targets=classes.targets, classes=classes)
+
+    def without_instruments(self) -> "Schema":
+        """Return the model's own schema, which lacks the columns that only instruments read."""
+        if self.formula is None or not self.formula.instruments:
+            return self
+        formula = self.formula.without_instruments()
+        read = set(formula.columns)
+        columns = tuple(column for column in self.columns if column.name in read)
+        return replace(self, columns=columns, formula=formula, with_instruments=self)
 
     @cached_property
     def effective_formula(self) -> Formula:
@@ -309,9 +324,10 @@ class Schema:
     def is_formula_of_one_column(self) -> bool:
         """Whether the user's formula computes every term from `only_column`, as `poly(x, 3)` does.
 
-        Such a model is drawn against the column, and not against a term.
+        Such a model is drawn against the column, and not against a term, unless it has instruments.
         """
-        return self.formula is not None and self.only_column is not None
+        has_own_formula = self.formula is not None and not self.formula.instrumented
+        return has_own_formula and self.only_column is not None
 
     @property
     def needs_format_3(self) -> bool:
@@ -322,6 +338,8 @@ class Schema:
         if formula is not None and (formula.needs_format_3 or formula.absorbed_margins):
             return True
         if self.timeline is not None or (formula is not None and formula.indicators):
+            return True
+        if formula is not None and formula.instrumented:
             return True
         if self.where is None:
             return False
@@ -371,7 +389,13 @@ class Schema:
         if formula is not None:
             factors = tuple(map(without_learned_numbers, formula.factors))
             formula = replace(formula, factors=factors, means={}, combinations={})
-        return replace(self, columns=columns, formula=formula, other_columns=())
+        return replace(
+            self,
+            columns=columns,
+            formula=formula,
+            other_columns=(),
+            with_instruments=self.with_instruments and self.with_instruments.unlearned(),
+        )
 
     def for_model(self, bias: bool, ridge: bool, allows_wide: bool = False) -> "Schema":
         """Return a copy whose labels have the reference levels that suit a model.
@@ -418,6 +442,8 @@ def with_fills(schema: Schema, trained_on: dict[str, Any]) -> Schema:
     This lets a fitted model fill missing values even if its fit did not. The means come from the
     user's formula if there is one, and else from `trained_on`, the model's record of its rows.
     """
+    if schema.with_instruments is not None:
+        return with_fills(schema.with_instruments, trained_on).without_instruments()
     unfilled = [
         each.name
         for each in schema.columns
@@ -445,6 +471,8 @@ def with_fills(schema: Schema, trained_on: dict[str, Any]) -> Schema:
 
 def without_fills(schema: Schema) -> Schema:
     """Return a schema that leaves missing values missing, even if the fit filled them."""
+    if schema.with_instruments is not None:
+        return without_fills(schema.with_instruments).without_instruments()
     return replace(schema, columns=tuple(replace(each, fill=None) for each in schema.columns))
 
 

@@ -127,7 +127,7 @@ def _residuals_and_clusters(
     if not problem.loss.is_quadratic:  # The residuals about a quantile are mostly of one sign.
         centre = (problem.moments.y_mean - fit(problem.moments.x_mean[None])[0]).to(device)
     fit = fit.to(device)
-    for block in data.train:
+    for block in data.residual_rows(fit.weight):
         values = block.y - fit(block.x) - centre
         if block.weight is not None:
             values *= block.weight.sqrt()[:, None]

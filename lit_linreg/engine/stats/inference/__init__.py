@@ -12,6 +12,7 @@ Read `covariance.py` first.
     wald.py         F tests
     hypotheses.py   the parser of the hypotheses that users write
     aliased.py      the coefficients that the data do not determine
+    instruments.py  the tests of a first stage, and Sargan's test
 
 Shapes use n rows, p terms, k targets and m parameters. The parameters are the bias, if there is
 one, and the terms that are not aliased.

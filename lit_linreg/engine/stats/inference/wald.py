@@ -107,6 +107,12 @@ def f_test(estimates: Estimates, hypothesis: Hypothesis) -> tuple[FTest, list[No
     return _with_estimate(entry, estimates, hypothesis), notes
 
 
+def zero_weights_test(covariance: Covariance, terms: range) -> WaldTest:
+    """Test that the weights of these terms, none of which is aliased, are all zero."""
+    identity = torch.eye(len(covariance.estimated), dtype=torch.float64)
+    return _test_contrasts(covariance, identity[1 + terms.start : 1 + terms.stop])
+
+
 def t_tests(estimates: Estimates, restrictions: Sequence[Restriction]) -> Statistics:
     """Estimate the left side of each restriction, and test it against the right side."""
     return estimate_combinations(

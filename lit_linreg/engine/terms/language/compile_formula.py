@@ -6,7 +6,8 @@ yet: `tables.learn_factors` adds them from the training rows.
 
 The right side is multiplied out by R's Wilkinson-Rogers notation. `a:b` is a product, `a * b` is
 `a + b + a:b`, `(a + b + c)^2` is every product of up to two of them, and `- a` removes a product.
-`0` and `1` remove and add the bias.
+`0` and `1` remove and add the bias. In fixest's `y ~ x | e ~ z`, the controls x, the instrumented
+terms e and the instruments z are each multiplied out by themselves.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -58,26 +59,37 @@ def parse_formula(typed: str) -> Node:
 
     Most functions' arguments are checked later, by `draft_formula`. The parts of the returned
     tree are the left side, the right side, and each effect to absorb. An effect is a column's name,
-    or a `^` node whose parts are the names of the columns whose levels it combines.
+    or a `^` node whose parts are the names of the columns whose levels it combines. With
+    instruments, the right side is a `|` node.
     """
     tree = parse(Text(typed, "--data.formula"))
     if tree.kind != "~":
         raise tree.mistake("there is no '~'. A formula is written like price ~ area + district.")
-    left, right = tree.parts
+    left, right, *instruments = tree.parts
+    right, *after_bars = right.parts if _is_bar(right) else (right,)
+    _multiply_out(right, factor_name=str, others=["."])  # This is called only for its checks.
+    if instruments:
+        if not after_bars or _is_bar(instruments[0]):
+            raise instruments[0].mistake(f"this is out of place. {INSTRUMENTS}")
+        right = _with_instruments(right, instrumented=after_bars.pop(), instruments=instruments[0])
     absorbed: tuple[Node, ...] = ()
-    if _is_bar(right):
-        right, effects, *more = right.parts
+    if after_bars:
+        effects, *more = after_bars
         if more:
             raise more[0].mistake(
-                "a formula has one |, which the columns to absorb follow, joined by +. Errors are "
-                f"clustered with --data.cluster. {INSTRUMENTS}"
+                "the columns to absorb follow one |, and are joined by +. Errors are clustered "
+                f"with --data.cluster. {INSTRUMENTS}"
             )
         absorbed = tuple(map(_effect, effects.parts if effects.kind == "+" else (effects,)))
-    _multiply_out(right, factor_name=str, others=["."])  # This is called only for its checks.
     for node in right.walk():
         if node.calls("i"):
             IndicatorCall.of(node)  # So is this.
     return replace(tree, parts=(left, right, *absorbed))
+
+
+def has_instruments(tree: Node) -> bool:
+    """Return whether a tree from `parse_formula` has instruments."""
+    return tree.parts[1].kind == "|"
 
 
 def parse_where(typed: str) -> Node:
@@ -103,9 +115,16 @@ def draft_formula(
     if len(set(predicted)) < len(predicted):
         raise left.mistake("a target is named twice, or beside its own logarithm.")
     factors = _Factors(kinds, targets)
+    right, *stage_nodes = right.parts if has_instruments(tree) else (right,)
+    if stage_nodes and class_target is not None:
+        raise left.mistake("a target of classes cannot have instruments. Fit a number.")
+    taken = {name for node in stage_nodes for name in node.names()}
+    others = [name for name in others if name not in taken]
     dot = next((node for node in right.walk() if node.kind == "."), right)
     named = [factors.name_of(replace(dot, kind="name", value=name)) for name in others]
     products, bias = _multiply_out(right, factors.name_of, named)
+    instrumented, instruments = _instrument_products(stage_nodes, factors, controls=products)
+    products = [*products, *instrumented, *instruments]
     names_terms = any(node.kind in ("name", ".") for node in right.walk())
     if not products and (names_terms or not bias):
         raise right.mistake("there are no terms to fit on. For a bias alone, write y ~ 1.")
@@ -115,9 +134,13 @@ def draft_formula(
     _refuse_repeats(right, expanded)
     used = [factors.by_name[name] for name in dict.fromkeys(chain(*expanded))]
     names = _short_names(used)
+
+    def final(product: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(names[name] for name in factors.expand(product))
+
     indicators = [
         Indicators(
-            product=tuple(names[name] for name in factors.expand(product)),
+            product=final(product),
             factors=tuple(names[name] for name in call.factors),
             drops_reference=call.drops_reference,
         )
@@ -128,10 +151,52 @@ def draft_formula(
         text=tree.text.typed,
         targets=tuple(targets),
         factors=tuple(replace(factor, name=names[factor.name]) for factor in used),
-        products=tuple(tuple(names[name] for name in product) for product in expanded),
+        products=tuple(map(final, products)),
         bias=bias,
         indicators=tuple(indicators),
+        instrumented=tuple(map(final, instrumented)),
+        instruments=tuple(map(final, instruments)),
     )
+
+
+def _with_instruments(controls: Node, instrumented: Node, instruments: Node) -> Node:
+    """Return the right side of a formula with instruments, as a `|` node of its three parts."""
+    for part in (instrumented, instruments):
+        for node in _operands(part):
+            if node.kind == "number":
+                raise node.mistake("both stages have the same bias, so write 0 or 1 before the |.")
+        if any(node.kind == "." for node in part.walk()):
+            raise part.mistake("'.' stands only for controls. Write these columns out.")
+        products, _ = _multiply_out(part, factor_name=str, others=[])
+        if not products:
+            raise part.mistake("no term is left here.")
+    parts = (controls, instrumented, instruments)
+    return Node("|", controls.text, start=controls.start, end=instruments.end, parts=parts)
+
+
+def _instrument_products(
+    nodes: Sequence[Node], factors: "_Factors", controls: list[tuple[str, ...]]
+) -> tuple[list[tuple[str, ...]], list[tuple[str, ...]]]:
+    """Multiply out the instrumented terms and the instruments, which are the two `nodes`, if any.
+
+    A product that has two of the three roles is refused.
+    """
+    if not nodes:
+        return [], []
+    roles = dict.fromkeys(map(frozenset, controls), "a control")
+    found = []
+    for node, role in zip(nodes, ("instrumented", "an instrument"), strict=True):
+        products, _ = _multiply_out(node, factors.name_of, others=[])
+        for product in products:
+            if earlier := roles.get(frozenset(product)):
+                raise node.mistake(
+                    f"{':'.join(factors.expand(product))} is both {earlier} and {role}. Name it "
+                    "once: the controls are part of the first stage already."
+                )
+            roles[frozenset(product)] = role
+        found.append(products)
+    instrumented, instruments = found
+    return instrumented, instruments
 
 
 def _refuse_repeats(right: Node, products: list[tuple[str, ...]]) -> None:

@@ -76,6 +76,7 @@ class Node:
         in                    the tested value, followed by the choices
         * / : ^ < <= ...      two parts
         ~                     a formula's two sides, followed by any effects to absorb
+        |                     a right side's controls, instrumented terms and instruments
     """
 
     kind: str
@@ -261,7 +262,10 @@ class _Parser:
         node = self._or()
         if self._take("~"):
             self._has_read_tilde = True
-            node = self._join("~", node, self._or())
+            sides = [node, self._or()]
+            if self._take("~"):  # The instruments follow, and `parse_formula` puts them in place.
+                sides.append(self._or())
+            node = self._join("~", *sides)
         if self._next.kind != "end":
             raise self._unexpected()
         return node

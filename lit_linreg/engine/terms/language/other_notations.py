@@ -7,7 +7,10 @@ in. It never offers a different model as a correction, because the user would ta
 import re
 from collections.abc import Callable, Sequence
 
-INSTRUMENTS = "Instruments are not built in, and a fit without them would be another model."
+INSTRUMENTS = (
+    "Instruments come last and without brackets, as in y ~ x | e ~ z or y ~ x | firm | e ~ z, "
+    "where z is the instrument for e. With no other term, write y ~ 1 | e ~ z."
+)
 RANDOM_EFFECTS = (
     "random effects are not built in. Fixed effects are another model, and are written at the end "
     "of the formula, as in y ~ x | a + b."
