@@ -207,6 +207,31 @@ def test_a_model_keeps_its_step():
         model.predict(frame[["year"]])
 
 
+def test_an_unseen_level_in_a_lag_draws_a_warning():
+    model = lit_linreg.fit(panel(), "y ~ lag(rating)", **IN_TIME)
+    with pytest.warns(FitWarning, match=r"lag\(rating,1\) \(\d+ rows: new\)"):
+        model.predict(panel().replace({"low": "new"}))
+
+
+def test_errors_name_the_cell_and_give_advice_that_works():
+    frame = panel()
+    spoilt = frame.x.astype(str).where(frame.index != 5, "oops")
+    with pytest.raises(InputError, match="column 'x', data row 6: 'oops' is not a number"):
+        lit_linreg.fit(frame.assign(x=spoilt), "y ~ lag(x)", **IN_TIME)
+    with pytest.raises(InputError, match=r"where='`lag\(y,1\)` > 0'"):
+        lit_linreg.fit(frame, "x ~ lag(log(y))", **IN_TIME)
+    model = lit_linreg.fit(frame, "x ~ lag(log(y))", where="`lag(y,1)` > 0", **IN_TIME)
+    check(model.results, ols(frame.x, np.log(lag(frame, frame.y.where(frame.y > 0)))))
+
+
+def test_a_split_by_a_lagged_column_is_found_again(lit):
+    panel().to_csv("t.csv", index=False)
+    split = "--data.split time --data.split_by x --data.where x>1.2"
+    lit(f"fit --data.path t.csv --data.formula y~lag(x) {split} {FLAGS}")
+    lit("test --ckpt_path run --output scores.json")
+    close(saved(".", "scores.json")["mse"], saved()["analytic"]["test"]["mse"])
+
+
 def test_each_lag_has_its_own_marginal_effect():
     frame = panel()
     model = lit_linreg.fit(frame, "diff(y) ~ diff(log(x)) + lag(y)", **IN_TIME)

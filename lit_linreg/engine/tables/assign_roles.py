@@ -100,10 +100,10 @@ def roles_for_fit(source: Source, spec: ColumnSpec, allows_wide: bool) -> Assign
         formula = _with_file_spelling(parse_formula(spec.formula), source)
         _refuse_dropped_names(formula, dropped)
         formula, lags = expand_lags(formula)
-        _add_aliases(source, lags)
     groupings = _find_groupings(header, spec, formula)
     columns |= {role: _unique(chain(*groupings[role])) for role in groupings}
     _refuse_too_many_columns({**columns, **groupings})
+    _add_aliases(source, lags)
 
     dot_features = []
     if formula is None:
@@ -188,7 +188,7 @@ def roles_for_model(
     kinds: dict[str, ColumnKind] = {}
     for role in (Role.FEATURE, Role.TARGET, Role.WEIGHT):
         kinds |= {name: trained.get(name, "number") for name in columns[role]}
-    known_names = [*trained, *kinds, *(lag.column for lag in model_lags)]
+    known_names = schema.stored_columns([*trained, *kinds])
 
     weight = None
     if schema.sample_weight and schema.computes_weight:
@@ -443,6 +443,8 @@ def _with_file_spelling(tree: Node, source: Source) -> Node:
     """Return the tree of a formula or filter with each name spelled as in the file's header."""
 
     def spelling(node: Node) -> str:
+        if node.value in source.header.aliases:  # A filter may name the formula's `lag(x,1)`.
+            return node.value
         try:
             name = source.header.spelling(node.value, purpose="named here")
         except InputError as error:

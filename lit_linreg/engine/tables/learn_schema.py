@@ -471,9 +471,10 @@ def _level_notes(
         notes.append(Note("labels_differ_in_case", message))
 
     unseen = dict(unseen_in_formula)
-    formula_levels = schema.effective_formula.levels
+    factors = schema.effective_formula.levels.values()
+    with_terms = {factor.column for factor in factors if factor.holds == "label"}
     for name, levels in table.level_codes(schema).items():
-        if name in formula_levels:
+        if name in with_terms:
             labels = list(label_rows[name])
             is_unseen = levels.find(labels) == UNSEEN
             unseen[name] = {label: label_rows[name][label] for label in compress(labels, is_unseen)}

@@ -104,7 +104,7 @@ class Panel:
             has_lags &= earlier != ABSENT
             indices = pa.array(earlier, mask=earlier == ABSENT)
             for lag in (each for each in lags if each.periods == periods):
-                cells, codes = _whole_column(source, lags[lag])
+                cells, codes = _whole_column(source, lag, lags[lag])
                 shifted = HeldColumn(
                     cells=cells.take(indices),
                     codes=None if codes is None else codes.take(indices),
@@ -195,15 +195,19 @@ def _find(rising: Integers, wanted: Integers) -> Indices:
     return np.where(rising[indices] == wanted, indices, ABSENT)
 
 
-def _whole_column(source: Source, parser: ColumnParser) -> tuple[pa.Array, pa.Array | None]:
-    """Return a column's cells in all the rows, and their `Chunk.codes` if all of them have some.
+def _whole_column(
+    source: Source, lag: Lag, parser: ColumnParser
+) -> tuple[pa.Array, pa.Array | None]:
+    """Return the unshifted cells of a lag in all the rows, and any `Chunk.codes` of theirs.
 
     Chunks of different types are joined as the numbers that they hold, or else as text.
     """
-    chunks = list(source.chunks([parser.name], "Taking lags"))
-    cells = [decoded(chunk.columns[parser.name]) for chunk in chunks]
-    codes = [chunk.codes[parser.name] for chunk in chunks if parser.name in chunk.codes]
-    # Parsing comes before shifting, so that an error names the row that holds the bad cell.
+    # The cells are parsed before they are shifted, so that an error names a bad cell's own place.
+    name = lag.column
+    parser = replace(parser, name=name)
+    chunks = [chunk.renamed(lag.name, name) for chunk in source.chunks([lag.name], "Taking lags")]
+    cells = [decoded(chunk.columns[name]) for chunk in chunks]
+    codes = [chunk.codes[name] for chunk in chunks if name in chunk.codes]
     values = [] if parser.kind == "label" else [parser.values(chunk) for chunk in chunks]
     if len({piece.type for piece in cells}) == 1 and len(codes) in (0, len(chunks)):
         whole_codes = [piece.cast(pa.float64()) for piece in codes]

@@ -29,16 +29,15 @@ def find_step(times: Floats, *, are_dates: bool) -> Step:
         return Step("number", _common_step(times.astype(np.int64)) or 1)
     if _mark_months(times):
         return Step("month", math.gcd(_common_step(_calendar(times).month), 12))
-    elapsed = times - times[0]
-    days = elapsed.round().astype(np.int64)
-    if np.abs(elapsed - days).max() > MAX_CLOCK_CHANGE or not np.diff(days).all():
+    days = _days(times)
+    if not _share_time_of_day(times) or not np.diff(days).all():
         milliseconds = _common_step(ticks_of(times, Step("millisecond")))
         return Step("millisecond", math.gcd(milliseconds, MILLISECONDS_PER_DAY))
     if _common_step(days) % 7 == 0:
         return Step("day", 7)
     is_daily = np.median(np.diff(days)) < 3  # Among weekdays, only a weekend makes a gap of three.
     # A local midnight east of Greenwich is late on the day before in UTC, so it has to be rounded.
-    skips_weekends = _are_weekdays(np.floor(times)) or _are_weekdays(times.round())
+    skips_weekends = _are_weekdays(days) or _are_weekdays(times.round().astype(np.int64))
     return Step("trading day" if is_daily and skips_weekends else "day")
 
 
@@ -48,9 +47,9 @@ def ticks_of(times: Floats, step: Step) -> Integers:
         case "month":
             return _calendar(times).month
         case "day":
-            return (times - times[:1]).round().astype(np.int64)
+            return _days(times)
         case "trading day":
-            ticks: Integers = np.unique(ticks_of(times, Step("day")), return_inverse=True)[1]
+            ticks: Integers = np.unique(_days(times), return_inverse=True)[1]
             return ticks
         case "millisecond":
             return (times * MILLISECONDS_PER_DAY).round().astype(np.int64)
@@ -83,9 +82,20 @@ class _Calendar(NamedTuple):
     days_after: Integers
 
 
+def _share_time_of_day(times: Floats) -> bool:
+    elapsed = times - times[0]
+    return bool(np.abs(elapsed - elapsed.round()).max() <= MAX_CLOCK_CHANGE)
+
+
+def _days(times: Floats) -> Integers:
+    """Return each time's day. A change of the clocks does not move one across midnight."""
+    if _share_time_of_day(times):
+        times = np.floor(times[0]) + (times - times[0]).round()
+    return np.floor(times).astype(np.int64)
+
+
 def _calendar(times: Floats) -> _Calendar:
-    # A local midnight may fall just before the month's turn in summer, and on it in winter.
-    day = np.floor(times + MAX_CLOCK_CHANGE).astype(np.int64).astype("datetime64[D]")
+    day = _days(times).astype("datetime64[D]")
     month = day.astype("datetime64[M]")
     return _Calendar(
         month=month.astype(np.int64),
@@ -106,8 +116,8 @@ def _common_step(ticks: Integers) -> int:
     return int(np.gcd.reduce(np.diff(ticks)))
 
 
-def _are_weekdays(days: Floats) -> bool:
-    return bool(np.is_busday(days.astype(np.int64).astype("datetime64[D]")).all())
+def _are_weekdays(days: Integers) -> bool:
+    return bool(np.is_busday(days.astype("datetime64[D]")).all())
 
 
 def _look_like_dates(times: Floats) -> bool:

@@ -360,17 +360,12 @@ def layout_for_model(layout: Layout, schema: Schema, *, scored: bool) -> Layout:
     expected = [*(column.name for column in schema.columns), *schema.absorbed_columns, *targets]
     return replace(
         layout,
-        expected=_stored_columns(expected, schema),
-        labels=_stored_columns(labels, schema),
-        undated=_stored_columns(undated, schema),
+        expected=schema.stored_columns(expected),
+        labels=schema.stored_columns(labels),
+        undated=schema.stored_columns(undated),
         for_model=True,
         keep_empty_rows=not scored,
     )
-
-
-def _stored_columns(names: list[str], schema: Schema) -> list[str]:
-    """Return the columns that a file needs for these columns of a model, which may be lags."""
-    return names if schema.timeline is None else schema.timeline.unshifted(names)
 
 
 class _Planner:

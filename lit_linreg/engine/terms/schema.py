@@ -350,6 +350,10 @@ class Schema:
         """Whether the model may have a bias. A formula with `0 +` or `- 1` rules it out."""
         return self.formula is None or self.formula.bias
 
+    def stored_columns(self, names: list[str]) -> list[str]:
+        """Return the columns that a file needs for these of the model, which may be lags."""
+        return names if self.timeline is None else self.timeline.unshifted(names)
+
     def notation(self, name: str) -> Notation:
         """Return how the training file wrote this column, or the default notation."""
         return self.notations.get(name, Notation())

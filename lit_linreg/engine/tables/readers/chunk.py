@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -49,6 +49,11 @@ class Chunk:
     lines: Sequence[int] | None = None
     codes: Mapping[str, pa.Array] = field(default_factory=dict)
     vectors: Mapping[str, Any] = field(default_factory=dict)
+
+    def renamed(self, column: str, name: str) -> Chunk:
+        """Return the same rows with only this column, under another name."""
+        codes = {name: self.codes[column]} if column in self.codes else {}
+        return replace(self, columns={name: self.columns[column]}, codes=codes)
 
     def describe_row(self, row: int) -> str:
         """Return where a row of this chunk is in its file, such as "data row 7 (line 9)"."""

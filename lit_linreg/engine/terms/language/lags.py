@@ -6,10 +6,12 @@ by one period and by two. The new node keeps the text of the old one as the name
 
 from dataclasses import replace
 
-from lit_linreg.engine.terms.language.formula_parser import MAX_CHARACTERS, Node
+from lit_linreg.engine.terms.language.formula_parser import Node
 from lit_linreg.engine.terms.timeline import Lag
 
 MAX_LAG = 1_000_000
+# Each difference doubles its argument's tree, which may grow to this many nodes.
+MAX_DIFFERENCE_SIZE = 2000
 
 
 def expand_lags(tree: Node) -> tuple[Node, list[Lag]]:
@@ -48,8 +50,6 @@ class _Expander:
                 f"{node.value}(...) takes a column, bare or in `backticks`."
             )
         value = self._lag(node, periods) if node.calls("lag") else self._difference(node, periods)
-        if value.size > 2 * MAX_CHARACTERS:  # Each difference doubles the size of its argument.
-            raise node.mistake("this takes too many differences.")
         return replace(node, value="I", parts=(value,), label=str(node))
 
     def _lag(self, call: Node, periods: int) -> Node:
@@ -73,5 +73,7 @@ class _Expander:
             "for a second difference"
         )
         current = self.shifted(x, periods)
+        if 2 * current.size > MAX_DIFFERENCE_SIZE:
+            raise call.mistake("this takes too many differences.")
         subtracted = replace(call, kind="-", value="", parts=(self.shifted(x, periods + 1),))
         return replace(call, kind="+", value="", parts=(current, subtracted))
