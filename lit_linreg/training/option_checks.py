@@ -162,7 +162,8 @@ def check_lags(lags: Any, standard_errors: KindOption) -> None:
     if standard_errors == "auto" or not KINDS[standard_errors].needs_time:
         raise InputError(
             "--analytic.lags is for Newey-West errors, so it needs --analytic.standard_errors hac. "
-            "To fit an earlier value of a column, write lag(x) in the formula."
+            "With other errors, use --analytic.lags auto. For an earlier value of a column, write "
+            "lag(x) in the formula."
         )
 
 

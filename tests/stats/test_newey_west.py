@@ -135,6 +135,21 @@ def test_absorbed_effects_give_the_errors_of_their_dummies():
     close(results.bse[["a", "b"]], expected[:2], 1e-8)
 
 
+def test_instruments_in_a_panel_with_gaps_and_effects():
+    frame = panel(units=6, periods=40, kept=0.8)
+    frame["z"] = frame.a + frame.y2 / 5
+    dummies = pd.get_dummies(frame.firm)
+    x = np.column_stack([frame.b, frame.a, dummies]).astype(float)
+    z = np.column_stack([frame.b, frame.z, dummies]).astype(float)
+    bread = np.linalg.inv(z.T @ x)
+    influence = (z * (frame.y.to_numpy() - x @ bread @ z.T @ frame.y)[:, None]) @ bread.T
+    expected = influence.T @ bartlett(frame, 3) @ influence * len(x) / (len(x) - 8)
+    results = fit(frame, "y ~ b | firm | a ~ z", lags=3)
+    close(results.bse[["b", "a"]], errors_of(expected)[:2], 1e-8)
+    first_stage = fit(frame, "a ~ b + z | firm", lags=3)
+    close(results.analytic.first_stage[0].f, first_stage.tvalues["z"] ** 2, 1e-8)
+
+
 @pytest.mark.parametrize("loss", ["huber", "quantile"])
 def test_robust_losses_go_from_errors_by_row_to_errors_by_cluster_as_the_lags_grow(loss):
     frame = panel(units=30, periods=6)
@@ -183,7 +198,9 @@ def test_the_summary_and_a_comparison_show_the_lags(lit):
     assert "Errors: hac, 7 lags." in shown.prose
     lit(f"{command} --run_dir plain")
     assert (saved("hac")["analytic"]["lags"], saved("plain")["analytic"]["lags"]) == (7, None)
-    assert "hac lags 7" in lit("compare hac plain").prose
+    compared = lit("compare hac plain").prose
+    assert "hac lags 7" in compared
+    assert compared.count("hac lags") == 1
 
 
 def test_lags_that_do_not_suit_the_series_draw_a_warning():

@@ -255,7 +255,6 @@ def _fit_lines(columns: list[RunColumn]) -> Iterator[Line]:
     absorbed = [", ".join(run.results.get("absorbed", ())) or None for run in runs]
     yield Line("fit", "absorbed", absorbed)
     yield Line("fit", "standard errors", [run.fit.get("standard_errors") for run in runs])
-    yield Line("fit", "hac lags", [run.fit.get("lags") for run in runs])
     for penalty in ("ridge", "lasso"):
         yield Line("fit", penalty, [column.from_results(penalty) or None for column in columns])
     yield Line(

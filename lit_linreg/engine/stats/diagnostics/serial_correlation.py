@@ -150,7 +150,7 @@ def _correlation_notes(
 
     def evidence(is_at_fault: Tensor) -> str:
         if len(statistic) == 1:
-            return f"Durbin-Watson {float(statistic):.2g}"
+            return f"Durbin-Watson {float(statistic):.3g}"
         return f"Durbin-Watson, for {listing(compress(data.schema.targets, is_at_fault), 3)}"
 
     correlation = 1 - statistic / 2

@@ -154,5 +154,5 @@ class _BriefTerms:
         return torch.cat([torch.tensor([is_bias_brief]), is_brief])
 
     def _are_brief(self, lowest: Tensor, highest: Tensor) -> Tensor:
-        unit_range, period_range = highest - lowest
-        return (unit_range <= 0) & (period_range < self._periods)
+        ranges = highest - lowest
+        return (ranges[0] <= 0) & (ranges[1] < self._periods)
