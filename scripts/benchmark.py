@@ -10,6 +10,7 @@ import argparse
 import torch
 from benchmarks import (
     commands,
+    econometrics,
     effects,
     epochs,
     folds,
@@ -47,6 +48,8 @@ SECTIONS = {
     "tables": commands.real_tables,
     "effects": effects.two_way,
     "levels": effects.many_levels,
+    "instruments": econometrics.instruments,
+    "panel": econometrics.ten_times_the_rows,
     "startup": commands.startup,
     "logging": commands.logging_cost,
     "vectorising": vectorising.three_ways,
