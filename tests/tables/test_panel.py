@@ -171,6 +171,13 @@ def test_rows_without_a_time_or_a_unit_are_dropped(lit):
     assert model.predict(frame[["x", "rating"]]).predicted_y.notna().all()
 
 
+def test_a_unit_named_like_a_missing_value_is_a_series():
+    frame = panel()
+    results = lit_linreg.fit(frame.replace({"a": "NA"}), "y ~ lag(x)", **IN_TIME).results
+    check(results, ols(frame.y, lag(frame, frame.x)))
+    assert "NA is taken for a unit's name" in notes(results)["unit_named_missing"]
+
+
 def test_a_saved_run_and_a_given_table_have_their_lags(lit):
     panel().to_csv("t.csv", index=False)
     other = panel(seed=1)

@@ -18,8 +18,8 @@ import pyarrow as pa
 
 from lit_linreg.engine.array_types import Floats, Indices, Integers, Mask
 from lit_linreg.engine.tables.cells.column_parser import ColumnParser
-from lit_linreg.engine.tables.cells.text import decoded
-from lit_linreg.engine.tables.groups import lacks_id, read_groups
+from lit_linreg.engine.tables.cells.text import decoded, says_missing
+from lit_linreg.engine.tables.groups import Groups, lacks_id, read_groups
 from lit_linreg.engine.tables.periods import find_step, step_notes, ticks_of
 from lit_linreg.engine.tables.readers.chunk import CellError, Chunk, ChunkKey, cell_text
 from lit_linreg.engine.tables.readers.source import Source
@@ -27,7 +27,7 @@ from lit_linreg.engine.tables.readers.virtual_columns import HeldColumn
 from lit_linreg.engine.tables.roles import Role
 from lit_linreg.engine.terms.tensor_expressions import LONG_INTEGER
 from lit_linreg.engine.terms.timeline import Lag, Step, Timeline
-from lit_linreg.errors import InputError, Note
+from lit_linreg.errors import InputError, Note, listing
 
 # This stands for the unit, the time or the earlier row of a row that has none.
 ABSENT = -1
@@ -253,5 +253,20 @@ def _read_units(
         if groups.missing:
             codes = np.where(lacks_id(parser, groups.missing, chunk), ABSENT, codes)
         pieces.append(codes)
+    return np.concatenate(pieces, dtype=np.int64), _unit_notes(groups)
+
+
+def _unit_notes(groups: Groups) -> list[Note]:
+    """Return the notes on a column of units, with that on ids such as NA reworded for series."""
     notes = [note for note in groups.notes if note.code != "level_named_missing"]
-    return np.concatenate(pieces, dtype=np.int64), notes
+    if len(notes) == len(groups.notes):
+        return notes
+    texts = groups.ids.texts
+    names = [text for text in texts[says_missing(texts.tolist())] if text not in groups.missing]
+    if not names:
+        return notes
+    message = (
+        f"In {groups.parser.name}, {listing(names)} is taken for a unit's name. If it stands for "
+        "missing, declare it with --data.na_values."
+    )
+    return [*notes, Note("unit_named_missing", message)]
