@@ -67,6 +67,7 @@ _SERIOUS_CODES = frozenset(
         "no_weights",
         "not_certified",
         "not_converged",
+        "not_instrumented",
         "other_currency",
         "other_unit",
         "random_walk",

@@ -38,6 +38,8 @@ FITS = {
     "lags": "--data.path t.parquet --data.formula diff(price)~lag(area,2)+lag(district) "
     f"--data.time sale {SHORT}",
     "hac": f"{TABLE} --data.time sale --analytic.standard_errors hac {SHORT}",
+    "instruments": "--data.path t.parquet --data.formula price~rooms|district|area~w+log(area) "
+    "--data.cluster street --data.val_fraction 0.1",
     "only_effects": "--data.path t.parquet --data.formula price~1|street",
     "only_bias": f"--data.path t.parquet --data.formula price~1 --model.loss huber {SHORT}",
     "folds": f"{TABLE} --model.solver analytic --data.folds 3 "

@@ -34,6 +34,7 @@ CHOICES = {
     "resume": [False, True],
     "given": [None, "test", "val"],
     "time": [False, True, "hac"],
+    "instruments": [False, True],
 }
 PLAIN = {name: values[0] for name, values in CHOICES.items()}
 NOT_BUILT = [
@@ -47,6 +48,9 @@ NOT_BUILT = [
         for effects in ("town", "town^side")
         for other in ({"loss": "huber"}, {"loss": "quantile"}, {"folds": 3})
     ),
+    *({"instruments": True, "loss": loss} for loss in ("huber", "quantile")),
+    *({"instruments": True, "penalty": penalty} for penalty in ("ridge", "lasso")),
+    {"instruments": True, "folds": 3},
 ]
 WITHOUT_TERMS = {"bias": "y ~ 1", "effects": "y ~ 1 | town^side"}
 ALPHAS = {"ridge": 40.0, "lasso": 0.3}
@@ -79,7 +83,9 @@ def table(seed=0):
     frame["side"] = np.where(frame.buyer % 2, "east", "west")
     frame["firm"] = frame.index % 3
     frame["day"] = frame.index // 3
-    return frame.assign(w=draw.uniform(0.5, 2, ROWS), y=signal + noise[0], z=frame.c + noise[1])
+    frame = frame.assign(w=draw.uniform(0.5, 2, ROWS), y=signal + noise[0], z=frame.c + noise[1])
+    u, v = draw.normal(size=(2, ROWS))  # These are instruments for e.
+    return frame.assign(u=u, v=v, e=2 * u + v + 0.5 * noise[0])
 
 
 def pairs_of(case):
@@ -111,11 +117,15 @@ CASES = covering_cases()
 def data_options(case):
     """Return a case's keyword arguments for `Table`."""
     options = {"split": case["split"], "folds": case["folds"]}
+    sides = case["targets"][0] if len(case["targets"]) == 1 else "cbind(y, z)"
     if case["formula"]:
-        sides = case["targets"][0] if len(case["targets"]) == 1 else "cbind(y, z)"
         options["formula"] = f"{sides} ~ a * log(b) + {'diff(c)' if case['time'] else 'c'}"
+    elif case["instruments"]:
+        options["formula"] = f"{sides} ~ a + b + c"
     else:
         options |= {"target": ",".join(case["targets"]), "features": "a,b,c"}
+    if case["instruments"]:
+        options["formula"] += " | e ~ u + v"
     given = {
         "absorb": case["absorb"],
         "split_by": {"group": "buyer", "time": "week"}.get(case["split"]),
@@ -210,12 +220,18 @@ def check(lit, case, run):
     weight = weights(case, train)
     x = terms(case, train)
     y = train[case["targets"]].to_numpy()
+    first_stage = train[["e", "u", "v"]].to_numpy()
     if case["absorb"]:
         groups = train.groupby(case["absorb"].split("^")).ngroup()
         dummies = pd.get_dummies(groups).to_numpy(float)
         means = dummies @ ((dummies.T * weight) / (weight @ dummies)[:, None])
         x = x - means @ x
         y = y - means @ y
+        first_stage = first_stage - means @ first_stage
+    if case["instruments"]:
+        regressors = np.column_stack([x, first_stage[:, 1:]])
+        fitted = Ridge(0).fit(regressors, first_stage[:, 0], weight).predict(regressors)
+        x = np.column_stack([x, fitted])
     expected = [their_weights(case, x, column, weight) for column in y.T]
     close(results["analytic"]["weight"], expected, 1e-5, 1e-6)
     if case["solver"] == "sgd":

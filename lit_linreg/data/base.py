@@ -91,7 +91,7 @@ class RowData(LightningDataModule):
         absorbs: Whether any column is to be absorbed as fixed effects. This is known before any
             row is read.
         has_time: Whether the rows are placed in time, by `--data.time`. This is known as early.
-        has_instruments: Whether a formula names instruments. So is this.
+        has_instruments: Whether a formula names instruments. This too is known as early.
         source: The absolute path of the input, or empty if the rows are not in files.
         given: The same as `source`, for each held-out split that has a table of its own.
         all_rows: Whether `validate` and `test` score every row, and not only the held-out rows.
@@ -153,7 +153,7 @@ class RowData(LightningDataModule):
         if self.absorbs:
             raise InputError("--data.absorb is for LinearRegression, which keeps the effects.")
         if self.has_instruments:
-            raise InputError("Instruments in --data.formula are for LinearRegression alone.")
+            raise InputError("A formula with instruments is for LinearRegression alone.")
         parameters = self.trainer.lightning_module.parameters()
         self._user_dtype = next((parameter.dtype for parameter in parameters), torch.float64)
         self._needs = Needs()
@@ -315,8 +315,7 @@ class RowData(LightningDataModule):
         terms = schema.width
         is_given = split in self.given and not self.all_rows
         if not is_given and not self.all_rows:
-            # The fit left out the rows that lack an instrument, so its split depends on them.
-            schema = schema.with_instruments or schema
+            schema = self._schema_to_find_held_out_rows(schema)
         with raise_on_all_ranks(ranks):
             storage = self.load_given_for(split, schema) if is_given else self.load_for(schema)
             self.notes = list(storage.provenance.notes)
@@ -334,6 +333,21 @@ class RowData(LightningDataModule):
         if schema.width > terms:
             batches = changed_batches(batches, lambda batch: batch._replace(x=batch.x[:, :terms]))
         return self._safe_from_hooks(batches)
+
+    def _schema_to_find_held_out_rows(self, schema: Schema) -> Schema:
+        """Return the model's schema, with any instruments of its fit if this data has them.
+
+        The fit dropped the rows that lack an instrument, so its split depends on the instruments.
+        """
+        fitted = schema.with_instruments
+        if fitted is None:
+            return schema
+        names = (column.name for column in fitted.columns if column not in schema.columns)
+        return fitted if self.has_instruments or any(map(self.has_column, names)) else schema
+
+    def has_column(self, name: str) -> bool:
+        """Return whether the data has a column with this name. Only a table can have one."""
+        return False
 
     def _choose_given_rows(self, storage: Storage, split: SplitName) -> range:
         """Return the positions of all the rows of a given table, and describe them in `scored`.

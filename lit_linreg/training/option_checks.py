@@ -70,7 +70,7 @@ def _check_model_with_instruments(trainer: Trainer, options: Options, overrides:
     for obstacle, is_present in obstacles.items():
         if is_present:
             raise InputError(
-                f"Instruments in --data.formula go with plain least squares, not with {obstacle}."
+                f"A formula with instruments goes with plain least squares, not with {obstacle}."
             )
 
 

@@ -25,6 +25,7 @@ def flags_for(name):
 
 
 def our_name(term):
+    term = term.removeprefix("fit_")
     term = re.sub(r"(\w+)::(\w+):(\w+)", r"\3:\1[\2]", term)
     term = re.sub(r"factor\((\w+)\)(\w+)", r"\1[\2]", term)
     return term.replace(" ", "").replace("(Intercept)", "(bias)")
@@ -36,12 +37,17 @@ def check(name, folder):
     table = pd.read_csv(f"{folder}/coefficients.csv").set_index("term")
     if "(Intercept)" not in expect["coefficients"]:  # fixest has none beside fixed effects.
         table = table.drop("(bias)", errors="ignore")
-    assert list(table.index) == list(map(our_name, expect["coefficients"]))
+    # fixest lists the instrumented terms before the controls, and we list them after.
+    names = sorted(expect["coefficients"], key=lambda term: term.startswith("fit_"))
+    assert list(table.index) == list(map(our_name, names))
+    table = table.loc[list(map(our_name, expect["coefficients"]))]
     close(table.analytic, list(expect["coefficients"].values()), 1e-7)
     if "se" in expect:
         close(table.se, list(expect["se"].values()), 1e-7)
     if "rows" in expect:
         assert results["rows"]["train"] == expect["rows"]
+    if "first_stage_f" in expect:
+        close(results["analytic"]["first_stage"][0]["f"], expect["first_stage_f"], 1e-7)
     if "mse" in expect:
         close(results["analytic"]["train"]["mse"][0], expect["mse"], 1e-7)
 

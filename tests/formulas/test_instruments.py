@@ -1,5 +1,6 @@
 """Two-stage least squares, compared with the textbook formulas in NumPy."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -200,6 +201,32 @@ def test_a_weak_instrument_draws_a_warning():
         lit_linreg.fit(market(), formula="y ~ x | e ~ z3", solver="analytic")
 
 
+def test_a_control_that_is_computed_from_an_instrumented_term_draws_a_warning():
+    assert "e^2" in notes(analytic(table(market(), "y ~ e^2 | e ~ z1")))["not_instrumented"]
+    assert not notes(analytic(table(market(), "y ~ x | e + e:x ~ z1 + z1:x")))
+
+
+def test_a_first_stage_without_an_f_draws_a_warning():
+    results = analytic(table(market(), "y ~ x | e ~ z1 + z2 + z3", cluster="g"))
+    assert np.isnan(results.analytic.first_stage[0].f)
+    assert "3 clusters are too few" in notes(results)["weak_instruments"]
+
+
+def test_a_comparison_shows_the_first_stage():
+    models = [lit_linreg.fit(market(), formula=each) for each in (FORMULA, "y ~ x + e")]
+    f = stages(market(), x="1 x z1 z2", y="e").f_of_last(2)
+    assert re.search(rf"first-stage F +e: {f:.4g} *\n", str(lit_linreg.compare(models)))
+
+
+def test_a_trainer_scores_held_out_rows_or_a_table_without_instruments():
+    frame = market()
+    model = fitted(table(frame, test_fraction=0.25), solver="analytic")
+    trainer().test(model, Table(frame, "y", test_fraction=0.25))
+    close(model.scores["mse"], model.results.analytic.test.mse)
+    trainer().test(model, Table(frame[["x", "e", "y"]], "y"))
+    close(model.scores["mse"], model.residuals(frame).pow(2).mean())
+
+
 def test_the_statistics_of_least_squares_are_withheld():
     fit = analytic(table(market())).analytic
     withheld = [fit.llf, fit.aic, fit.bic, fit.vif, fit.breusch_pagan, fit.reset, fit.influential]
@@ -278,5 +305,5 @@ def test_a_users_loss_or_batch_hook_is_refused():
             return batch._replace(x=2 * batch.x)
 
     for model in (OwnLoss(), Hooked()):
-        with pytest.raises(InputError, match=f"Instruments .* not with .*{type(model).__name__}"):
+        with pytest.raises(InputError, match=f"instruments .* not with .*{type(model).__name__}"):
             trainer().fit(model, table(market()))

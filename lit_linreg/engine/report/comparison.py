@@ -254,6 +254,7 @@ def _fit_lines(columns: list[RunColumn]) -> Iterator[Line]:
     runs = [column.run for column in columns]
     absorbed = [", ".join(run.results.get("absorbed", ())) or None for run in runs]
     yield Line("fit", "absorbed", absorbed)
+    yield Line("fit", "first-stage F", [_first_stage_text(run) for run in runs])
     yield Line("fit", "standard errors", [run.fit.get("standard_errors") for run in runs])
     for penalty in ("ridge", "lasso"):
         yield Line("fit", penalty, [column.from_results(penalty) or None for column in columns])
@@ -268,6 +269,15 @@ def _fit_lines(columns: list[RunColumn]) -> Iterator[Line]:
         yield Line("fit", "duality gap", duality_gaps)
     yield Line("fit", "epochs", [(run.results["sgd"] or {}).get("epochs") for run in runs])
     yield Line("fit", "gap", [run.results.get("gap") for run in runs])
+
+
+def _first_stage_text(run: FinishedRun) -> str | None:
+    """Name each instrumented term with its F, or return None for a run without instruments."""
+    tests = run.results["analytic"].get("first_stage") or ()
+    shown = (
+        test["term"] if test["f"] is None else f"{test['term']}: {test['f']:.4g}" for test in tests
+    )
+    return ", ".join(shown) or None
 
 
 def _option_lines(columns: list[RunColumn]) -> Iterator[Line]:

@@ -65,6 +65,7 @@ def _shape_of(results: dict[str, Any]) -> Shape:
         **dict.fromkeys(("clusters", "lags"), Nullable(Count())),
         **dict.fromkeys(("adjusted_r2", "within_r2", "smearing"), Nullable(by_target)),
         "original_units": Nullable(Record({}, others=scores)),
+        "first_stage": Nullable(ListOf(Record({"term": Text(), "f": Nullable(Number())}))),
         **dict.fromkeys(("standard_errors", "method"), Nullable(Text())),
     }
     is_wide = "largest_terms" in results or results["terms"] is None

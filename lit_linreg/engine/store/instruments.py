@@ -2,7 +2,7 @@
 
 The table is read, and any effects are absorbed, as if the instruments were further terms. After
 `use_instruments`, the solvers see the fitted terms, and everything that scores or predicts sees the
-actual ones. The mathematics is in `linalg/first_stage.py`, and this module adds the refusals.
+actual ones. The mathematics is in `linalg/first_stage.py`, and this module adds the checks.
 """
 
 from collections.abc import Iterable
@@ -15,7 +15,9 @@ from lit_linreg.engine.linalg.first_stage import FirstStage, StageRows
 from lit_linreg.engine.linalg.rows import Rows
 from lit_linreg.engine.store.batches import Reiterable, changed_batches
 from lit_linreg.engine.store.dataset import Dataset, Instrumented
+from lit_linreg.engine.terms.formula import Formula
 from lit_linreg.engine.terms.schema import Schema
+from lit_linreg.engine.terms.tensor_expressions import columns_in
 from lit_linreg.errors import InputError, Note, counted, listing
 
 
@@ -46,7 +48,11 @@ def use_instruments(data: Dataset) -> Dataset:
     if absorbed is not None:
         absorption = _without_instruments(absorbed.absorption, stage, actual(data.train))
         absorbed = replace(absorbed, absorption=absorption)
-    notes = [*data.provenance.notes, *_aliased_instrument_notes(stage, data.schema)]
+    notes = [
+        *data.provenance.notes,
+        *_aliased_instrument_notes(stage, data.schema),
+        *_not_instrumented_notes(formula),
+    ]
     return replace(
         data,
         schema=schema,
@@ -145,6 +151,29 @@ def _aliased_instrument_notes(stage: FirstStage, schema: Schema) -> list[Note]:
         f"{_names(schema, aliased)}."
     )
     return [Note("collinear_instruments", message)]
+
+
+def _not_instrumented_notes(formula: Formula) -> list[Note]:
+    """Return a warning if a control or an instrument reads every column of an instrumented term."""
+    by_factor = {factor.name: columns_in(factor.value) for factor in formula.factors}
+    columns = {
+        product: {name for factor in product for name in by_factor[factor]}
+        for product in formula.products
+    }
+    suspects = [
+        ":".join(product)
+        for product in formula.products
+        if product not in formula.instrumented
+        and any(columns[product] >= columns[other] for other in formula.instrumented)
+    ]
+    if not suspects:
+        return []
+    message = (
+        "Controls and instruments must be unrelated to the noise, but these are computed from what "
+        f"is instrumented: {listing(suspects)}. Instrument such terms too, as in "
+        "y ~ x | e + e:x ~ z + z:x."
+    )
+    return [Note("not_instrumented", message)]
 
 
 def _names(schema: Schema, terms: Iterable[int]) -> str:
