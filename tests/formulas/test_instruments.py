@@ -212,6 +212,13 @@ def test_a_first_stage_without_an_f_draws_a_warning():
     assert "3 clusters are too few" in notes(results)["weak_instruments"]
 
 
+def test_a_doubtful_first_stage_draws_a_warning():
+    frame = market().eval("near = z1 + 3e-12 * z2 \n once = index == 3")
+    assert "first stage" in notes(analytic(table(frame, "y ~ x | e ~ z1 + near")))["few_digits"]
+    results = analytic(table(frame, "y ~ x | e ~ once"), "hc1")
+    assert "a single row" in notes(results)["weak_instruments"]
+
+
 def test_a_comparison_shows_the_first_stage():
     models = [lit_linreg.fit(market(), formula=each) for each in (FORMULA, "y ~ x + e")]
     f = stages(market(), x="1 x z1 z2", y="e").f_of_last(2)

@@ -1,6 +1,5 @@
-"""Tests of instruments: whether they are strong enough, and whether they agree with each other."""
+"""The statistics of instruments: whether they are strong enough, and agree with each other."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,16 +13,17 @@ from lit_linreg.engine.array_types import Mask
 from lit_linreg.engine.linalg.decompositions import back_solve, qr_r
 from lit_linreg.engine.linalg.first_stage import FirstStage
 from lit_linreg.engine.solvers.build import build_problem, rebuild_problem
+from lit_linreg.engine.solvers.error_bounds import FEW_DIGITS
 from lit_linreg.engine.solvers.least_squares import least_squares
 from lit_linreg.engine.solvers.objective import Objective
-from lit_linreg.engine.solvers.problem import Fit, Problem
+from lit_linreg.engine.solvers.problem import Fit, Problem, ReferenceSolution
 from lit_linreg.engine.stats.inference.covariance import Covariance
 from lit_linreg.engine.stats.inference.estimators import UndefinedError
 from lit_linreg.engine.stats.inference.infer import Inference
 from lit_linreg.engine.stats.inference.wald import zero_weights_test
 from lit_linreg.engine.stats.records import FirstStageTest, ResidualTest
 from lit_linreg.engine.store.dataset import Dataset, Instrumented
-from lit_linreg.errors import Note, listing
+from lit_linreg.errors import Note, counted, listing
 
 # This is Staiger and Stock's rule of thumb for the first stage's F.
 WEAK_F = 10
@@ -60,11 +60,11 @@ def check_instruments(
         return InstrumentTests()
     stage = instrumented.stage
     terms = data.schema.terms[stage.instrumented.start :]
-    first_stage, why_absent = _first_stage_tests(instrumented, list(terms), estimate)
+    first_stage, notes = _first_stage_tests(instrumented, list(terms), estimate)
     sargan = None
     if inference.standard_errors == "classical" and inference.residual_sd is not None:
         sargan = _sargan_test(stage, fit, mse, is_exact_fit=inference.residual_sd == 0)
-    return InstrumentTests(first_stage, sargan, _weakness_notes(first_stage, why_absent))
+    return InstrumentTests(first_stage, sargan, _weakness_notes(first_stage) + notes)
 
 
 def on_actual_terms(problem: Problem, data: Dataset) -> Problem:
@@ -76,15 +76,15 @@ def on_actual_terms(problem: Problem, data: Dataset) -> Problem:
 
 def _first_stage_tests(
     instrumented: Instrumented, terms: list[str], estimate: EstimateCovariance
-) -> tuple[list[FirstStageTest], str]:
-    """Return the test of each instrumented term, and the reason why any is NaN, or else ""."""
+) -> tuple[list[FirstStageTest], list[Note]]:
+    """Return the test of each instrumented term, and notes if the tests are missing or doubtful."""
     stage = instrumented.stage
     count = len(terms)
     instruments = len(stage.used_instruments)
     combinations = torch.eye(count, dtype=torch.float64)
     if count > 1:
         combinations = torch.cat([combinations, _conditional_combinations(stage)], dim=1)
-    f, p, why_absent = _test_instruments_on(combinations, instrumented, estimate)
+    f, p, notes = _test_instruments_on(combinations, instrumented, estimate)
     # Fitting the other instrumented terms uses up one instrument for each of them.
     conditional_f = f[count:] * instruments / (instruments - count + 1)
     tests = [
@@ -97,7 +97,7 @@ def _first_stage_tests(
         )
         for index, term in enumerate(terms)
     ]
-    return tests, why_absent
+    return tests, notes
 
 
 def _conditional_combinations(stage: FirstStage) -> Tensor:
@@ -115,11 +115,11 @@ def _conditional_combinations(stage: FirstStage) -> Tensor:
 
 def _test_instruments_on(
     combinations: Tensor, instrumented: Instrumented, estimate: EstimateCovariance
-) -> tuple[Tensor, Tensor, str]:
+) -> tuple[Tensor, Tensor, list[Note]]:
     """Regress each column of E @ `combinations` on the controls and the instruments.
 
-    Return Wald's F and p for the hypothesis that the instruments have no weight, and the reason why
-    any is NaN. F is infinite where the regression is exact.
+    Return Wald's F and p for the hypothesis that the instruments have no weight, and notes on any
+    reason to doubt them. F is infinite where the regression is exact.
     """
     stage = instrumented.stage
     on_device = combinations.to(instrumented.rows.ranks.device)
@@ -137,17 +137,23 @@ def _test_instruments_on(
             in_one_row=absorption.in_one_row[stage.regressors],
             in_one_cluster=absorption.in_one_cluster[stage.regressors],
         )
+    notes = _few_digits_notes(solution)
     try:
         covariance = estimate(
             problem, rows, solution, mse=solution.objective, absorption=absorption
         )
     except UndefinedError as reason:
         missing = torch.full_like(solution.objective, torch.nan)
-        return missing, missing, str(reason)
-    test = zero_weights_test(covariance, range(rows.terms)[-len(stage.used_instruments) :])
+        return missing, missing, notes + _untested_notes(str(reason))
+    count = len(stage.used_instruments)
+    test = zero_weights_test(covariance, range(rows.terms - count, rows.terms))
     f = test.f.masked_fill(covariance.is_exact_fit, torch.inf)
     p = torch.from_numpy(special.fdtrc(test.df, covariance.t_freedom, f.numpy()))
-    return f, p, test.why_absent
+    if f.isnan().any():
+        notes += _untested_notes(test.why_absent)
+    elif covariance.understated[-count:].any():
+        notes += _untested_notes("an instrument rests on a single row, cluster or span of time")
+    return f, p, notes
 
 
 def _sargan_test(
@@ -169,26 +175,33 @@ def _sargan_test(
     )
 
 
-def _weakness_notes(tests: list[FirstStageTest], why_absent: str) -> list[Note]:
+def _weakness_notes(tests: list[FirstStageTest]) -> list[Note]:
     weak = []
     for test in tests:
         if test.f < WEAK_F:
             weak.append(f"{test.term} (first-stage F {test.f:.3g})")
         elif test.conditional_f is not None and test.conditional_f < WEAK_F:
             weak.append(f"{test.term} (conditional F {test.conditional_f:.3g})")
-    notes = []
-    if weak:
-        message = (
-            f"The instruments are weak for {listing(weak)}. With an F under {WEAK_F}, the weights "
-            "lean towards those of least squares, and their p and intervals cannot be trusted."
-        )
-        notes.append(Note("weak_instruments", message))
-    untested = [
-        test.term for test in tests if math.isnan(test.f) or math.isnan(test.conditional_f or 0)
-    ]
-    if untested:
-        message = (
-            f"The instruments may be weak for {listing(untested)}. There is no F: {why_absent}."
-        )
-        notes.append(Note("weak_instruments", message))
-    return notes
+    if not weak:
+        return []
+    message = (
+        f"The instruments are weak for {listing(weak)}. With an F under {WEAK_F}, the weights lean "
+        "towards those of least squares, and their p and intervals cannot be trusted."
+    )
+    return [Note("weak_instruments", message)]
+
+
+def _untested_notes(reason: str) -> list[Note]:
+    message = f"The instruments may be weak, and the first stage's F cannot tell: {reason}."
+    return [Note("weak_instruments", message)]
+
+
+def _few_digits_notes(solution: ReferenceSolution) -> list[Note]:
+    if not solution.term_digits < FEW_DIGITS:
+        return []
+    message = (
+        f"The data support only about {counted(int(solution.term_digits), 'digit')} of the first "
+        "stage: the controls and the instruments are nearly collinear, or vary little beside their "
+        "size. Centre or drop some."
+    )
+    return [Note("few_digits", message)]
