@@ -561,3 +561,9 @@ def test_128_bit_integers_are_named():
 def test_binary_data_of_any_type_is_left_out(dtype):
     frame = pa.table(table()).append_column("raw", pa.array([b"ab", b"cd"] * 30, dtype))
     assert "binary data" in read(frame).notes["columns_left_out"]
+
+
+def test_missing_values_in_a_mapping_are_refused():
+    frame = pd.DataFrame({"x": [1, 2, -9, 4], "y": [1, 3, 2, 5]})
+    with pytest.raises(InputError, match="For one column, write column=value"):
+        lit_linreg.fit(frame, "y", na_values={"x": [-9]})

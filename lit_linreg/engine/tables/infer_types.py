@@ -28,7 +28,7 @@ from lit_linreg.engine.tables.readers.chunk import Chunk, cell_text
 from lit_linreg.engine.tables.readers.header import Header, name_list
 from lit_linreg.engine.tables.readers.source import Source
 from lit_linreg.engine.terms.schema import ColumnKind, Mark, Notation, Schema
-from lit_linreg.errors import Note, listing
+from lit_linreg.errors import InputError, Note, listing
 
 # The value of --data.na_values.
 NaValues = str | int | float | Sequence[str | int | float] | None
@@ -52,6 +52,10 @@ def na_values_by_column(
     """
     if na_values is None:
         na_values = []
+    if isinstance(na_values, Mapping):
+        raise InputError(
+            "--data.na_values takes a list, not a mapping. For one column, write column=value."
+        )
     given = [na_values] if isinstance(na_values, str | int | float) else na_values
     declared: dict[str, list[str]] = {name: [] for name in names}
     for entry in name_list([cell_text(each) for each in given]):
