@@ -59,6 +59,7 @@ _SERIOUS_CODES = frozenset(
         "effects_left_out",
         "effects_not_converged",
         "few_digits",
+        "few_successive_periods",
         "gpu_unusable",
         "margin_missing",
         "mixed_date_orders",

@@ -314,3 +314,15 @@ def test_a_users_loss_or_batch_hook_is_refused():
     for model in (OwnLoss(), Hooked()):
         with pytest.raises(InputError, match=f"instruments .* not with .*{type(model).__name__}"):
             trainer().fit(model, table(market()))
+
+
+def test_empty_labels_that_serve_as_an_instrument_draw_a_note():
+    frame = market()
+    frame.loc[:19, "g"] = None
+    formula = "y ~ x | e ~ z1 + g"
+    results = lit_linreg.fit(frame, formula).results
+    assert results.analytic.first_stage[0].df == 4
+    assert "The empty cells of g" in notes(results)["missing_as_instrument"]
+    results = lit_linreg.fit(frame, formula, where="!is.na(g)").results
+    assert results.analytic.first_stage[0].df == 3
+    assert "missing_as_instrument" not in notes(results)

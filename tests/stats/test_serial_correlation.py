@@ -1,6 +1,7 @@
 """The Durbin-Watson statistic, and the notes on serial correlation and on random walks."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from statsmodels.stats.stattools import durbin_watson
@@ -11,7 +12,7 @@ from tests.stats.test_newey_west import fit, panel
 from tests.support import analytic, close, notes, public_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_linreg.FitWarning")
-CODES = {"serial_correlation", "random_walk", "unsuitable_lags"}
+CODES = {"serial_correlation", "random_walk", "unsuitable_lags", "few_successive_periods"}
 
 
 def classical(frame, formula="y ~ a + b", **options):
@@ -108,3 +109,13 @@ def test_walks_that_move_together_draw_no_warning():
     assert not codes(classical(frame, "y2 ~ a"))
     message = notes(classical(frame, "cbind(y, y2) ~ a"))["random_walk"]
     assert "(Durbin-Watson, for y)" in message
+
+
+@pytest.mark.parametrize("kind", ["classical", "hac"])
+@pytest.mark.parametrize(("weeks", "moved", "step"), [(2, 0, "1 week"), (1, 1, "1 day")])
+def test_random_walks_whose_rows_are_several_steps_apart_draw_a_warning(weeks, moved, step, kind):
+    frame = panel(periods=300, correlation=1)
+    days = 7 * weeks * frame.t - moved * (frame.t == 50)  # A holiday moves one week's date.
+    frame["t"] = pd.Timestamp("2000-01-07") + pd.to_timedelta(days, unit="D")
+    with pytest.warns(FitWarning, match=f"a step of {step}, but only 0 of 300 training rows"):
+        fit(frame, standard_errors=kind)

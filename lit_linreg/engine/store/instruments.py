@@ -15,7 +15,7 @@ from lit_linreg.engine.linalg.first_stage import FirstStage, StageRows
 from lit_linreg.engine.linalg.rows import Rows
 from lit_linreg.engine.store.batches import Reiterable, changed_batches
 from lit_linreg.engine.store.dataset import Dataset, Instrumented
-from lit_linreg.engine.terms.formula import Formula
+from lit_linreg.engine.terms.formula import MISSING_LEVEL, Formula
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.engine.terms.tensor_expressions import columns_in
 from lit_linreg.errors import InputError, Note, counted, listing
@@ -52,6 +52,7 @@ def use_instruments(data: Dataset) -> Dataset:
         *data.provenance.notes,
         *_aliased_instrument_notes(stage, data.schema),
         *_not_instrumented_notes(formula),
+        *_missing_level_notes(data.schema, model_schema=schema),
     ]
     return replace(
         data,
@@ -174,6 +175,23 @@ def _not_instrumented_notes(formula: Formula) -> list[Note]:
         "y ~ x | e + e:x ~ z + z:x."
     )
     return [Note("not_instrumented", message)]
+
+
+def _missing_level_notes(schema: Schema, model_schema: Schema) -> list[Note]:
+    """Return a note if empty cells are a level of an instrument, which the summary cannot show."""
+    shown = {column.name for column in model_schema.labels}
+    names = [
+        column.name
+        for column in schema.labels
+        if column.name not in shown and MISSING_LEVEL in column.levels
+    ]
+    if not names:
+        return []
+    message = (
+        f"The empty cells of {listing(names)} are a level of their own, so being empty serves as "
+        "an instrument. To leave those rows out, use is.na in --data.where."
+    )
+    return [Note("missing_as_instrument", message)]
 
 
 def _names(schema: Schema, terms: Iterable[int]) -> str:

@@ -18,6 +18,7 @@ from lit_linreg.engine.solvers.problem import Fit, Problem
 from lit_linreg.engine.stats.inference.infer import Inference
 from lit_linreg.engine.stats.time_order import NO_EARLIER_ROW, in_time_order
 from lit_linreg.engine.store.dataset import Dataset
+from lit_linreg.engine.terms.timeline import Timeline
 from lit_linreg.errors import Note, counted, listing
 
 # Residuals are only rounding error if their mean square is below this share of the target's.
@@ -31,6 +32,8 @@ MIN_RANDOM_WALK_CORRELATION = 0.7
 MAX_CORRELATION_BEYOND_LAGS = 0.25
 # Newey-West errors are far too small if the rows fill fewer separate windows than this.
 MIN_WINDOWS = 5
+# The step is too fine for the series if a smaller share of its successive rows are one step apart.
+MIN_PAIRED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,9 @@ def check_serial_correlation(
         has_residuals &= torch.from_numpy(inference.residual_sd > 0)
     statistic = statistic.where(has_residuals, torch.nan)
     notes = []
-    if inference.standard_errors is not None:
+    are_series_clustered = inference.clusters is not None and sums.clustered_pairs == sums.pairs
+    if inference.standard_errors is not None and not are_series_clustered:
+        notes += _step_notes(sums, data.schema.timeline)
         notes += _correlation_notes(statistic, sums, data, inference)
     if inference.lags:
         notes += _window_notes(sums, inference.lags)
@@ -140,12 +145,24 @@ def _residuals_and_clusters(
 # ---- Notes
 
 
+def _step_notes(sums: _Sums, timeline: Timeline) -> list[Note]:
+    """Return a warning if few rows are in successive periods, as with fortnightly dates."""
+    if sums.pairs >= MIN_PAIRED_SHARE * (sums.rows - sums.units):
+        return []
+    message = (
+        f"A period of {timeline.time} is a step of {timeline.step}, but only {sums.pairs:,} of "
+        f"{sums.rows:,} training rows have a row one period earlier. So serial correlation and "
+        "random walks may go unnoticed, and the lags of hac span few rows. Give --data.time a "
+        "column that numbers the periods 1, 2, 3."
+    )
+    return [Note("few_successive_periods", message)]
+
+
 def _correlation_notes(
     statistic: Tensor, sums: _Sums, data: Dataset, inference: Inference
 ) -> list[Note]:
     """Return a note for the targets whose residuals are correlated more than the errors allow."""
-    are_series_clustered = inference.clusters is not None and sums.clustered_pairs == sums.pairs
-    if are_series_clustered or not sums.pairs:
+    if not sums.pairs:
         return []
 
     def evidence(is_at_fault: Tensor) -> str:
