@@ -88,10 +88,10 @@ class RowData(LightningDataModule):
         batch_size: The number of rows in a training step, over all devices, or "auto".
         missing: What to do with a row that lacks a number.
         day_first: Whether labels that are dates put the day first, if the user has said so.
-        absorbs: Whether any column is to be absorbed as fixed effects. This is known before any
-            row is read.
-        has_time: Whether the rows are placed in time, by `--data.time`. This is known as early.
-        has_instruments: Whether a formula names instruments. This too is known as early.
+        absorbs: Whether any column is to be absorbed as fixed effects. Like `has_time` and
+            `has_instruments`, this is known before any row is read.
+        has_time: Whether the rows are placed in time, by `--data.time`.
+        has_instruments: Whether a formula names instruments.
         source: The absolute path of the input, or empty if the rows are not in files.
         given: The same as `source`, for each held-out split that has a table of its own.
         all_rows: Whether `validate` and `test` score every row, and not only the held-out rows.

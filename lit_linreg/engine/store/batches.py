@@ -181,7 +181,10 @@ class Batches:
 
 
 def changed_batches(batches: Iterable[Batch], change: Callable[[Batch], Batch]) -> Iterable[Batch]:
-    """Return what `change` makes of each batch. A store's keep their length, and can shuffle."""
+    """Return what `change` makes of each batch.
+
+    `Batches` stay `Batches`, so that the Trainer can still count them and shuffle them.
+    """
     if isinstance(batches, Batches):
         return replace(batches, change=change)
     return Reiterable(partial(map, change, batches))
