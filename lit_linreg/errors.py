@@ -83,6 +83,7 @@ _SERIOUS_CODES = frozenset(
         "target_named_missing",
         "target_not_classes",
         "time_looks_like_dates",
+        "trading_days_gap",
         "unseen_classes",
         "unseen_levels",
         "unsuitable_lags",

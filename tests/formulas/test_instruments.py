@@ -203,6 +203,7 @@ def test_a_weak_instrument_draws_a_warning():
 
 def test_a_control_that_is_computed_from_an_instrumented_term_draws_a_warning():
     assert "e^2" in notes(analytic(table(market(), "y ~ e^2 | e ~ z1")))["not_instrumented"]
+    assert "target" in notes(analytic(table(market(), "y ~ x | e ~ I(y * 2)")))["not_instrumented"]
     assert not notes(analytic(table(market(), "y ~ x | e + e:x ~ z1 + z1:x")))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lit_linreg import InputError, Table
+from lit_linreg import InputError, Table, fit
 
 WITHOUT_FOURTH = [0, 1, 2, 4, 5, 6, 7, 8]
 
@@ -76,3 +76,15 @@ def test_numbers_that_look_like_dates_draw_a_warning(times):
 def test_other_times_are_refused(times):
     with pytest.raises(InputError, match=r"column 't', data row \d: .* is not a period"):
         counted_periods(times)
+
+
+def test_a_long_break_in_trading_days_draws_a_warning():
+    days = pd.bdate_range("2024-01-01", periods=100).delete(slice(20, 60))
+    assert counted_periods(days)[2] == {"trading_days_gap"}
+
+
+def test_a_lag_that_is_spelled_otherwise_is_suggested():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 2)), columns=["x", "y"])
+    model = fit(frame.assign(t=range(40)), "y ~ lag(x) + lag(x, 2)", time="t")
+    with pytest.raises(InputError, match=r"did you mean lag\(x\)\?"):
+        model.results.t_test("lag(x,1)")

@@ -155,18 +155,33 @@ def _aliased_instrument_notes(stage: FirstStage, schema: Schema) -> list[Note]:
 
 
 def _not_instrumented_notes(formula: Formula) -> list[Note]:
-    """Return a warning if a control or an instrument reads every column of an instrumented term."""
+    """Return a warning for controls and instruments that must be related to the noise.
+
+    Such a term reads every column of an instrumented term or, if it is an instrument, of a target.
+    """
     by_factor = {factor.name: columns_in(factor.value) for factor in formula.factors}
     columns = {
         product: {name for factor in product for name in by_factor[factor]}
         for product in formula.products
     }
+    targets = [set(columns_in(target.value)) for target in formula.targets]
     suspects = [
         ":".join(product)
         for product in formula.products
         if product not in formula.instrumented
         and any(columns[product] >= columns[other] for other in formula.instrumented)
     ]
+    from_target = [
+        ":".join(product)
+        for product in formula.instruments
+        if any(columns[product] >= target for target in targets)
+    ]
+    if from_target:
+        message = (
+            "Instruments must be unrelated to the noise, but these are computed from the target: "
+            f"{listing(from_target)}. Leave them out."
+        )
+        return [Note("not_instrumented", message)]
     if not suspects:
         return []
     message = (

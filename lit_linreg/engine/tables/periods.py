@@ -17,6 +17,9 @@ MAX_DAYS_OFF = 6
 # Local times that mark days differ by an hour in UTC when the clocks change. The unit is a day.
 MAX_CLOCK_CHANGE = 1.001 / 24
 
+# Trading days that are further apart than this have more than a holiday between them.
+MAX_HOLIDAY_DAYS = 14
+
 # Numbers such as 20241, 202401 and 20240131 are a year and then a part of it. This gives the
 # largest such part, by the power of ten that the year is multiplied by.
 _LARGEST_PART = {10: 4, 100: 53, 10_000: 1231}
@@ -58,6 +61,15 @@ def ticks_of(times: Floats, step: Step) -> Integers:
 
 def step_notes(column: str, times: Floats, step: Step) -> list[Note]:
     """Return a note if the periods of a column may not be counted as the user expects."""
+    if step.scale == "trading day" and np.diff(times).max(initial=0) > MAX_HOLIDAY_DAYS:
+        before = int(np.diff(times).argmax())
+        first, second = _days(times)[before : before + 2].astype("datetime64[D]")
+        message = (
+            f"The dates in {column} are counted as trading days, so {second} is one period after "
+            f"{first}, and lags reach across that gap. To keep the gap, number the periods "
+            "yourself."
+        )
+        return [Note("trading_days_gap", message)]
     if step.scale == "trading day":
         message = (
             f"The dates in {column} are counted as trading days: a period is one of the table's "

@@ -316,9 +316,8 @@ class _Parser:
             return " (write bias)" if has_bias else " (the model has no bias, or it is absorbed)"
         if not terms:
             return " (the model has none)"
-        factors = sorted(unknown_name.split(":"))
-        if reordered := [term for term in terms if sorted(term.split(":")) == factors]:
-            return f" (did you mean {reordered[0]}?)"
+        if respelled := [term for term in terms if _factors_of(term) == _factors_of(unknown_name)]:
+            return f" (did you mean {respelled[0]}?)"
         factor = unknown_name.partition("[")[0]
         if indices := self._schema.groups.get(factor):
             return f" (those of {factor} are {listing(terms[index] for index in indices)})"
@@ -331,6 +330,11 @@ class _Parser:
         rest = self._text[self._token.start if position is None else position :]
         where = f"at {rest[:30]!r}" if rest else "at its end"
         raise InputError(f"{self._source}, {where}: {complaint}.")
+
+
+def _factors_of(term: str) -> list[str]:
+    """Return a term's factors in one order, and with `lag(x, 1)` spelled as `lag(x)`."""
+    return sorted(term.replace(" ", "").replace(",1)", ")").split(":"))
 
 
 def _is_constant(form: Floats) -> bool:
