@@ -289,19 +289,30 @@ def test_on_one_rank(lit, case):
     check(lit, case, "run")
 
 
-def test_on_three_ranks(lit):
-    cases = {f"run{place}": case for place, case in enumerate(CASES) if case["ranks"] == 3}
-    every = [words for run, case in cases.items() for words in commands(case, run)]
-    for run, formula in WITHOUT_TERMS.items():
-        flags = [f"--data.formula={formula}", "--data.test_fraction=0", f"--run_dir={run}"]
-        every.append(["fit", "--trainer.accelerator=cpu", "--data.path=t.parquet", *flags])
+def run_on_three_ranks(every):
+    """Run all these commands in one launch."""
     Path("commands.json").write_text(json.dumps(every))
     Path("commands.py").write_text(SCRIPT)
     group = f"--master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node 3"
     finish(start(f"{group} commands.py", TORCHRUN))
+
+
+@pytest.mark.parametrize("part", range(3))  # One launch for all could outlast its time limit.
+def test_on_three_ranks(lit, part):
+    on_three = [case for case in CASES if case["ranks"] == 3][part::3]
+    cases = {f"run{place}": case for place, case in enumerate(on_three)}
+    run_on_three_ranks([words for run, case in cases.items() for words in commands(case, run)])
     for run, case in cases.items():
         assert len(saved(run)["ran_on"]["ranks"]) == 3
         check(lit, case, run)
+
+
+def test_no_terms_on_three_ranks():
+    every = []
+    for run, formula in WITHOUT_TERMS.items():
+        flags = [f"--data.formula={formula}", "--data.test_fraction=0", f"--run_dir={run}"]
+        every.append(["fit", "--trainer.accelerator=cpu", "--data.path=t.parquet", *flags])
+    run_on_three_ranks(every)
     whole = table()
     close(saved("bias")["sgd"]["bias"], [whole.y.mean()])
     left = whole.y - whole.groupby(["town", "side"]).y.transform("mean")
