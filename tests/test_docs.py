@@ -13,7 +13,8 @@ from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 
 from tests.support import ROOT, close, finish, start
 
-PAGES = ["README.md", "data/README.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
+MANUAL = sorted(page.relative_to(ROOT).as_posix() for page in ROOT.glob("docs/**/*.md"))
+PAGES = ["README.md", "data/README.md", *MANUAL]
 # Lines that start like this are not run here. .ci/run and test_install.py cover setting up, and
 # cli/test_devices.py and cli/test_launch.py cover the launchers.
 ELSEWHERE = (
@@ -125,12 +126,12 @@ def test_pandas_serves_model_json(lit, flags):
     lit(f"fit --data.path train.csv --data.target price,rooms --run_dir runs/houses {flags}")
     lit("predict --ckpt_path runs/houses/model.ckpt --data.path data/new_houses.csv")
     names = {}
-    exec(blocks("docs/python.md")[-1][1], names)
+    exec(blocks("docs/guides/python.md")[-1][1], names)
     close(names["predicted"], pd.read_csv("predictions.csv"), 1e-9)
 
 
 def test_every_option_is_in_the_manual(lit):
-    listed = text_of("docs/options.md")
+    listed = text_of("docs/reference/options.md")
     for data in ("Synthetic", "Table --data.path t.csv"):
         config = yaml.safe_load(lit(f"fit --data {data} --print_config").out)
         flags = [f"--data.{name}" for name in config["data"]["init_args"]]
@@ -142,4 +143,6 @@ def test_every_note_is_in_the_manual():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "lit_linreg").rglob("*.py"))
     codes = set(re.findall(r'\bNote\(\s*"(\w+)"', source))
     assert len(codes) > 50
-    assert {code for code in codes if f"`{code}`" not in text_of("docs/files.md")} == set()
+    assert {
+        code for code in codes if f"`{code}`" not in text_of("docs/reference/files.md")
+    } == set()

@@ -177,7 +177,7 @@ def test_a_first_report_leaves_the_users_own_files():
 
 
 def test_the_figures_names_are_those_of_the_manual():
-    manual = (ROOT / "docs" / "files.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference/files.md").read_text(encoding="utf-8")
     rows = manual.partition("| Figure | Drawn |")[2].splitlines()
     first_cells = " ".join(row.split("|")[1] for row in rows if row.startswith("|"))
     assert set(re.findall(r"`(\w+)`", first_cells)) == set(folder.FIGURE_NAMES)

@@ -242,5 +242,8 @@ def test_a_run_through_its_life(lit, refused):
     names["predicted"] = (
         rows[model["terms"]].to_numpy() @ np.transpose(model["weight"]) + model["bias"]
     )
-    exec(blocks("docs/effects.md")[-1][1].partition("# The effects")[2].partition("\n")[2], names)
+    exec(
+        blocks("docs/guides/effects.md")[-1][1].partition("# The effects")[2].partition("\n")[2],
+        names,
+    )
     close(names["predicted"], pd.read_csv("predictions.csv"), 1e-9)

@@ -61,7 +61,7 @@ def test_only_the_branch_that_is_taken_matters(term, tmp_path):
     (tmp_path / "data").mkdir()
     frame.to_csv("data/new_houses.csv", index=False)
     with np.errstate(invalid="ignore"):
-        exec(blocks("docs/formulas.md")[-1][1], recipe := {})
+        exec(blocks("docs/guides/formulas.md")[-1][1], recipe := {})
     close(recipe["predicted"][:, 0], bias + slope * values)
 
 

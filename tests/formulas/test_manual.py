@@ -9,7 +9,7 @@ from tests.test_docs import text_of
 
 def test_the_lesson_on_overfitting():
     wild = "y ~ poly(x, 10, raw=true)"
-    lesson = text_of("docs/lessons.md")
+    lesson = text_of("docs/lessons/README.md")
     assert wild in text_of("configs/overfitting.yaml")
     runs = {"line": "y ~ x", "cubic": "y ~ poly(x, 3)", "wild": wild, "tamed": wild}
     for name, formula in runs.items():
@@ -21,7 +21,7 @@ def test_the_lesson_on_overfitting():
 
 
 def test_the_analysis_of_boston():
-    page = text_of("docs/formulas.md")
+    page = text_of("docs/guides/formulas.md")
     formula = re.search(r'"(log\(MEDV\) ~ .*?)"', page)[1]
     options = {"where": "MEDV < 50", "standard_errors": "hc3"}
     results = fit(ROOT / "data" / "boston_data.csv", formula, **options).results

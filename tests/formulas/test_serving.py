@@ -31,7 +31,7 @@ def test_the_manuals_recipe_serves_every_function(tmp_path, options):
     (tmp_path / "data").mkdir()
     new.to_csv("data/new_houses.csv", index=False)
 
-    exec(blocks("docs/formulas.md")[-1][1], names := {})
+    exec(blocks("docs/guides/formulas.md")[-1][1], names := {})
     expected = quietly(model.predict, "data/new_houses.csv")
     assert saved("runs/curved", "model.json")["format"] == 2
     assert expected.predicted_price.isna().sum() == (0 if "missing" in options else 3)
@@ -52,7 +52,7 @@ def test_the_manuals_recipe_serves_is_na_and_long_ids(tmp_path):
     (tmp_path / "data").mkdir()
     frame.to_csv("data/new_houses.csv", index=False)
 
-    exec(blocks("docs/formulas.md")[-1][1], names := {})
+    exec(blocks("docs/guides/formulas.md")[-1][1], names := {})
     close(names["predicted"], quietly(model.predict, frame), 1e-8)
 
 

@@ -206,7 +206,7 @@ def test_what_a_wide_fit_lacks_is_refused_by_name(data, analytic, flag):
 
 
 def serve_formula(recipe, products, weight, rows):
-    """Predict from a model.json of labels and numbers, as docs/files.md says to."""
+    """Predict from a model.json of labels and numbers, as docs/reference/files.md says to."""
     factors = {factor["name"]: factor for factor in recipe["factors"]}
     terms = []
     for product in products:

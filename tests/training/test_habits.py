@@ -39,7 +39,7 @@ def test_a_compiled_model_converges_as_the_model_does():
 
 @pytest.mark.slow
 def test_the_manuals_own_loss_reaches_its_minimum_on_prices():
-    manual = (ROOT / "docs" / "lightning.md").read_text("utf-8")
+    manual = (ROOT / "docs/guides/lightning.md").read_text("utf-8")
     names = {"torch": torch, "LinearRegression": LinearRegression}
     exec(re.search(r"```python\n(from math.*?)```", manual, re.DOTALL)[1], names)
     model = names["LogCosh"]()

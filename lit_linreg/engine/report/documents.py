@@ -1,6 +1,6 @@
 """A run's machine-readable files: results.json, the coefficients, model.json and influence.csv.
 
-docs/files.md describes their formats, which other programs rely on.
+docs/reference/files.md describes their formats, which other programs rely on.
 """
 
 from __future__ import annotations
