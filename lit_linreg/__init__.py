@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from lit_linreg.errors import DivergedError, FitWarning, InputError
     from lit_linreg.model import LinearRegression
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AnalyticSolution",
     "Arrays",
