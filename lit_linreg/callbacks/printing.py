@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -73,11 +76,17 @@ class EpochBar(Callback):
 class PrintSummary(Callback):
     """Prints the results of a fit, and where they were saved, once everything else is done.
 
-    It is a callback so that it also works in a spawned rank.
+    Before the first epoch, it prints the command that shows the curves in TensorBoard. It is a
+    callback so that it also works in a spawned rank.
     """
 
     def __init__(self, folder: RunFolder | None) -> None:
         self._folder = folder
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        command = self._tensorboard_command(trainer)
+        if command and trainer.is_global_zero:
+            print(printable(f"To watch the training, run: {command}"), flush=True)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.is_global_zero:
@@ -90,13 +99,37 @@ class PrintSummary(Callback):
         if self._folder is None:
             return "Nothing was saved, under --trainer.fast_dev_run."
         line = f"Saved in {self._folder.path}."
-        loggers = tensorboard_loggers(trainer)
-        if loggers:
-            logger = loggers[0]
-            logs = logger.folder if isinstance(logger, FolderLogger) else locate(logger.log_dir)
-            line += f" Curves: tensorboard --logdir {shell_word(logs)}"
+        command = self._tensorboard_command(trainer)
+        if command:
+            line += f" Curves: {command}"
         lines = [line, self._folder.stopped_replacement()]
         return "\n".join(printable(each) for each in lines if each)
+
+    def _tensorboard_command(self, trainer: Trainer) -> str:
+        """Return the command that shows this run beside its siblings, or "" if it has no log."""
+        loggers = tensorboard_loggers(trainer)
+        if self._folder is None or not loggers:
+            return ""
+        logger = loggers[0]
+        logs = self._folder.path if isinstance(logger, FolderLogger) else locate(logger.log_dir)
+        return f"tensorboard --logdir {shell_word(_folder_of_siblings(logs))}"
+
+
+def _folder_of_siblings(run: Location) -> Location:
+    """Return the folder above `run`, or `run` itself if that folder is not one for runs.
+
+    TensorBoard searches every subfolder, so it must not be sent through a whole project, a home
+    folder, the temporary folder, a disk or a bucket.
+    """
+    parent = run.parent
+    if not isinstance(parent, Path):
+        return run if parent == parent.parent else parent
+    resolved = parent.resolve()
+    general = [Path.cwd(), Path(tempfile.gettempdir())]
+    with suppress(RuntimeError):  # A container's user may have no home folder.
+        general.append(Path.home())
+    is_general = any(folder.resolve().is_relative_to(resolved) for folder in general)
+    return run if is_general or resolved == resolved.parent else parent
 
 
 class PrintScores(Callback):

@@ -115,3 +115,18 @@ def test_the_fitted_line_moves(lit, model):
     assert (len(epochs), epochs[:2], epochs[-1]) == (10, [0, 1], 30)
     below_titles = {imread(io.BytesIO(each.encoded_image_string))[40:].tobytes() for each in frames}
     assert len(below_titles) == 10
+
+
+@pytest.mark.parametrize(
+    ("run_dir", "logdir"),
+    [("", "runs/synthetic"), ("--run_dir tries/a", "tries"), ("--run_dir alone", "alone")],
+)
+def test_the_tensorboard_command_names_the_folder_of_the_runs_siblings(lit, run_dir, logdir):
+    lines = lit(f"fit --data Synthetic {run_dir}").out.splitlines()
+    assert lines[0] == f"To watch the training, run: tensorboard --logdir {Path(logdir)}"
+    assert lines[-1].endswith(f" Curves: tensorboard --logdir {Path(logdir)}")
+
+
+def test_the_tensorboard_command_is_printed_before_the_training_ends(lit):
+    out = lit("fit --data Synthetic --model.lr 5 --run_dir tries/diverges", status=1).out
+    assert out == "To watch the training, run: tensorboard --logdir tries\n"

@@ -96,7 +96,8 @@ def test_boston(lit):
     assert results["gap"] <= 1e-10
     assert results["sgd"]["epochs"] <= 30
     assert re.search(r"Test R2 is negative.*\(16\).*\(24\.2\)", outcome.prose)
-    assert outcome.out.count("\n") <= 36
+    summary = outcome.out[outcome.out.index("Boston Housing:") :]
+    assert summary.count("\n") <= 36
     assert not outcome.err
 
 
