@@ -121,50 +121,50 @@ lit-linreg: linear regression by SGD, beside the analytic solution.
 usage: lit-linreg {fit,validate,test,predict,compare,check} [options]
 
   lit-linreg fit --data Boston
-  lit-linreg fit --data.path houses.csv --data.target price --run_dir runs/houses
+  lit-linreg fit --data.path data/houses.csv --data.target price --run_dir runs/houses --overwrite
   lit-linreg test --ckpt_path runs/houses
-  lit-linreg predict --ckpt_path runs/houses --data.path new.csv --output out.csv
+  lit-linreg predict --ckpt_path runs/houses --data.path data/new_houses.csv
 """
 _FIT = """
-fit
-  --data.path PATH          CSV, Parquet, Excel, Stata, .npy and more: a file, folder or glob
-  --data.target NAMES       the column to predict, or several: a,b
-  --data.features NAMES     the columns to use (all the others); or --data.drop NAMES
-  --data.formula TEXT       instead of those two: "log(price) ~ area * district"
+fit                         fit a model, and save it with its results
+  --data.path PATH          a file, folder, glob or URL: CSV, Parquet, Excel, Stata, .npy and more
+  --data NAME               built-in data instead of a path: Boston or Synthetic
+  --data.target NAMES       the column to predict, or several columns: a,b
+  --data.features NAMES     the columns to predict from (default: the rest); see also --data.drop
+  --data.formula TEXT       the target and features as a formula: "log(price) ~ area * district"
   --data.where TEXT         use only these rows: "rooms > 1 and district != 'North'"
-  --data.categorical NAMES  further columns to read as labels; --data.absorb for fixed effects
-  --data.missing MODE       for missing numbers: drop (the default), mean or error
-  --data.test_fraction F    the share of rows held out (0.2); --data.folds K cross-validates
-  --data.test_path PATH     test rows that are already set aside; also --data.val_path
-  --data NAME               Boston or Synthetic, in place of a path
-  --model.solver NAME       sgd (the default), or analytic alone
-  --model.ridge ALPHA       a number, or auto; so is --model.lasso
-  --model.loss NAME         mse (the default), huber, or quantile with --model.quantile Q
-  --trainer.devices N       GPUs or CPU processes (1)
-  --run_dir DIR             where results go (runs/<data name>/version_N); --overwrite replaces one
-  --config FILE             options from YAML; --print_config shows them all
+  --data.categorical NAMES  read these columns as labels; --data.absorb makes fixed effects
+  --data.missing MODE       what to do with missing numbers: drop (default), mean or error
+  --data.test_fraction F    the share of rows to test on (default: 0.2); see also --data.folds
+  --data.test_path PATH     a separate table of test rows; see also --data.val_path
+  --model.solver NAME       sgd (default), or analytic for only the exact solution
+  --model.ridge ALPHA       the ridge penalty: a number or auto; see also --model.lasso
+  --model.loss NAME         mse (default), huber, or quantile with --model.quantile Q
+  --trainer.devices N       the number of GPUs or CPU processes (default: 1)
+  --run_dir DIR             where to save the run (default: under runs/); --overwrite replaces it
+  --config FILE             read options from a YAML file; --print_config prints them all
   --ckpt_path RUN           resume this run
 """
 _TRAINED_MODEL = """
-validate, test, predict
+validate, test, predict     score a saved model, or predict with it
   --ckpt_path RUN           a run's folder, or its model.ckpt (required)
   --data.path PATH          use every row of this table
-  --output FILE             scores as JSON; predictions as CSV or Parquet (predictions.csv)
-  --keep NAMES              predict: input columns to copy through
-  --interval LEVEL          predict: add prediction intervals, such as 0.95
-  --interval_for mean       predict: confidence intervals for the mean instead
+  --output FILE             scores as JSON; predictions as CSV or Parquet (default: predictions.csv)
+  --keep NAMES              predict: copy these input columns to the output
+  --interval LEVEL          predict: add prediction intervals at this level, such as 0.95
+  --interval_for mean       predict: make them confidence intervals for the mean
 """
 _COMPARE = """
-compare RUN...              runs side by side; a folder of runs stands for all of them
+compare RUN...              show runs side by side; RUN may also be a folder of runs
   --output FILE             write the table as .md, .tex, .csv or .html
-  --keep REGEX              only these terms; or --drop REGEX. --stars marks small p-values
-  --figure FILE             overlay the gap curves, as .png, .pdf or .svg
+  --keep REGEX              show only these terms; see also --drop. --stars marks small p-values
+  --figure FILE             plot how SGD converged in each run, as .png, .pdf or .svg
 """
 _CHECK = """
-check                       fit a planted answer on every device; exit 1 if anything is amiss
-  --expect_gpus N           fail with fewer GPUs than this, over all nodes
-  --trainer.devices N       on each node (every GPU, or as the launcher has it)
+check                       test every device on a fit with a known answer; exit 1 on a failure
+  --expect_gpus N           fail if all the nodes together have fewer GPUs than this
+  --trainer.devices N       the devices on each node (default: every GPU, or the launcher's number)
   --output FILE             write the findings as JSON
 """
 _CLOSING = """
-Every option: lit-linreg fit --help-all, and for tables lit-linreg fit --data.help Table"""
+For all options, run: lit-linreg fit --help-all, and lit-linreg fit --data.help Table"""

@@ -1,10 +1,12 @@
 """`lit-linreg fit`: the shipped configs, the files of a run, usage errors and help."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import yaml
@@ -198,3 +200,12 @@ def test_the_short_help_and_the_version_import_nothing_slow(lit):
     assert outcome.out.count("\n") < 30
     assert "torch" not in outcome.err
     assert "numpy" not in outcome.err
+
+
+@pytest.mark.slow
+def test_the_examples_of_the_short_help_run_in_a_clone(lit):
+    shutil.copytree(ROOT / "data", "data")
+    examples = re.findall(r"^  lit-linreg (.*)", lit("--help").out, re.MULTILINE)
+    for example in examples:
+        lit(example)
+    assert len(pd.read_csv("predictions.csv")) == len(pd.read_csv("data/new_houses.csv"))
