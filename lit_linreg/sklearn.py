@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from lit_linreg.engine.solvers.objective import Objective, Standardize, Strength
 from lit_linreg.engine.solvers.problem import Fit
 from lit_linreg.engine.stats.inference.covariance import covariance
 from lit_linreg.engine.stats.inference.estimators import UndefinedError
-from lit_linreg.engine.stats.inference.kinds import KINDS, KindName
+from lit_linreg.engine.stats.inference.kinds import KINDS, KindName, find_kind
 from lit_linreg.engine.store.matrices import Matrices
 from lit_linreg.errors import InputError, alternatives, python_errors, warn_of
 
@@ -93,7 +93,9 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         `X` may be sparse. `sample_weight` gives each row a weight. `cluster` gives each row a group
         id, and goes with `standard_errors="cluster"`.
         """
-        self._check_options(has_clusters=cluster is not None)
+        if self.solver not in ("analytic", "sgd"):
+            raise InputError(f"solver must be 'analytic' or 'sgd', not {self.solver!r}.")
+        kind = self._checked_kind(has_clusters=cluster is not None)
         objective = Objective(
             bias=self.fit_intercept,
             ridge=self.ridge,
@@ -121,7 +123,7 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
             fit = self._train(data, replace(objective, ridge=float(problem.ridge[0])))
         else:
             fit = self._train(data, objective)
-        errors = self._standard_errors(data, solved)
+        errors = _standard_errors(data, solved, kind)
 
         def shaped_like_y(by_target: torch.Tensor) -> Any:
             return by_target.numpy()[0] if targets.ndim == 1 else by_target.numpy()
@@ -148,15 +150,10 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         tags.input_tags.sparse = True
         return tags
 
-    @property
-    def _kind(self) -> KindName:
-        """The name of the kind of standard errors in lower case, which `_check_options` checks."""
-        return cast(KindName, str(self.standard_errors).lower())
-
-    def _check_options(self, has_clusters: bool) -> None:
-        if self.solver not in ("analytic", "sgd"):
-            raise InputError(f"solver must be 'analytic' or 'sgd', not {self.solver!r}.")
-        if self._kind in KINDS and KINDS[self._kind].needs_time:
+    def _checked_kind(self, has_clusters: bool) -> KindName:
+        """Return the kind that `standard_errors` names, or refuse it if this fit cannot have it."""
+        chosen = find_kind(self.standard_errors)
+        if chosen in [name for name, kind in KINDS.items() if kind.needs_time]:
             raise InputError(
                 f"standard_errors='{self.standard_errors}' needs each row's period, which "
                 "LitRegressor is not given. Use lit_linreg.fit with a table and time=."
@@ -164,34 +161,22 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         kinds = {name: kind for name, kind in KINDS.items() if not kind.needs_time}
         by_row = [name for name, kind in kinds.items() if not kind.needs_clusters]
         by_cluster = [name for name, kind in kinds.items() if kind.needs_clusters]
-        if self._kind not in (by_cluster if has_clusters else by_row):
+        allowed = by_cluster if has_clusters else by_row
+        if chosen is None or chosen == "auto" or chosen not in allowed:
             raise InputError(
                 f"standard_errors must be {alternatives(map(repr, by_row))}, or be "
                 f"{alternatives(map(repr, by_cluster))} and go with fit(..., cluster=ids); it is "
                 f"{self.standard_errors!r}."
             )
         # The default, `classical`, is accepted with any loss, and then stands for the sandwich.
-        is_default = self._kind == "classical"
-        needs_least_squares = KINDS[self._kind].needs_least_squares and not is_default
+        is_default = chosen == "classical"
+        needs_least_squares = KINDS[chosen].needs_least_squares and not is_default
         if needs_least_squares and self.loss != "mse":
             raise InputError(
                 f"standard_errors='{self.standard_errors}' is for least squares, not for "
                 f"{self.loss}."
             )
-
-    def _standard_errors(self, data: Matrices, solved: SolvedArrays) -> torch.Tensor:
-        """Return the standard errors of [bias, weight] for each target, or NaN if undefined."""
-        try:
-            return covariance(
-                solved.problem,
-                data.rows(),
-                solved.analytic,
-                self._kind,
-                cluster_counts=[data.cluster_count],
-            ).errors
-        except UndefinedError:
-            fit = solved.analytic.fit
-            return torch.column_stack([fit.bias, fit.weight]) * torch.nan
+        return chosen
 
     def _train_each_target(self, data: Matrices, objective: Objective, alphas: list[float]) -> Fit:
         """Train each target by itself with its own lasso alpha, and join the fits.
@@ -228,3 +213,14 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
                 "SGD has not converged: raise max_epochs.", ConvergenceWarning, stacklevel=4
             )
         return model.current_fit()
+
+
+def _standard_errors(data: Matrices, solved: SolvedArrays, kind: KindName) -> torch.Tensor:
+    """Return the standard errors of [bias, weight] for each target, or NaN if undefined."""
+    try:
+        return covariance(
+            solved.problem, data.rows(), solved.analytic, kind, cluster_counts=[data.cluster_count]
+        ).errors
+    except UndefinedError:
+        fit = solved.analytic.fit
+        return torch.column_stack([fit.bias, fit.weight]) * torch.nan

@@ -409,7 +409,10 @@ class RowData(LightningDataModule):
 
     @property
     def _model(self) -> "FittedModel | None":
-        """The Trainer's module if it is our `LinearRegression`, and otherwise None."""
+        """The `LinearRegression` that the Trainer is running with this DataModule.
+
+        It is None if there is no Trainer yet, or if the Trainer runs a user's own LightningModule.
+        """
         module = None if self.trainer is None else self.trainer.lightning_module
         return module if isinstance(module, FittedModel) else None
 

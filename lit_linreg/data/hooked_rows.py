@@ -56,9 +56,12 @@ def hook_users_loaders(trainer: Trainer, source: object, train: Any, val: Any) -
 
 
 def hook_our_dataset(trainer: Trainer, source: object, data: Dataset) -> Dataset:
-    """Return the `data` of one of our DataModules as the hooks leave it.
+    """Return a dataset whose rows are those of `data` after the user's batch hooks have run.
 
-    The result has the same `loaders`, because Lightning itself runs the hooks for the steps.
+    `source` is the DataModule of this package that made `data`. The analytic solution and the
+    scores read the rows outside Lightning's loop, so they need the hooks applied here. The
+    `loaders` are not changed, because Lightning runs the hooks on their batches itself. If the
+    hooks cannot be applied here, the rows stay as they are, and the fit gets a warning.
     """
     batches = Reiterable(data.train.read)
     hooks = BatchHooks(trainer, source, batches)

@@ -162,7 +162,7 @@ def test_only_the_units_change(options):
 def test_a_weight_is_a_repeated_row_and_a_stream_is_an_array(options, monkeypatch):
     x, y, w = noisy(3001)
     weighted = solve(x, y, sample_weight=w, **options)
-    monkeypatch.setattr(passes, "MAX_HELD_ENTRIES", 0)
+    monkeypatch.setattr(passes, "MAX_TRANSFORMED_ENTRIES", 0)
     repeated = solve(x.repeat(w.astype(int), 0), y.repeat(w.astype(int), 0), **options)
     close(repeated.weight, weighted.weight, 1e-8)
 

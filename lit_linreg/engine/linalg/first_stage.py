@@ -99,8 +99,8 @@ class FirstStage:
         `weight` (k, p) has the model's slopes, and the residuals are those of the actual terms.
         """
         basis, _ = self._decomposition
-        targets = self._about_centre(self.moments.projected, self.moments.y_mean)
-        residuals = targets - self._factor[:, : self.terms] @ weight.T
+        factor, projected = self.moments.factors(centred=self.bias)
+        residuals = projected - factor[:, : self.terms] @ weight.T
         return (basis.T @ residuals).square().sum(0)
 
     def actual_moments(self) -> Moments:
@@ -148,18 +148,13 @@ class FirstStage:
 
     @cached_property
     def _factor(self) -> Tensor:
-        return self._about_centre(self.moments.factor, self.moments.x_mean)
+        factor, _ = self.moments.factors(centred=self.bias)
+        return factor
 
     @cached_property
     def _decomposition(self) -> tuple[Tensor, Tensor]:
         basis, upper = qr(self._factor[:, self.regressors])
         return basis, upper
-
-    def _about_centre(self, factor: Tensor, mean: Tensor) -> Tensor:
-        if self.bias:
-            return factor
-        # One more row undoes the centring, because X'X = centred X'X + total weight * mean mean'.
-        return torch.cat([self.moments.total_weight**0.5 * mean[None], factor])
 
 
 class StageRows:

@@ -144,6 +144,19 @@ class Moments:
         """Whether the data is so small that the most accurate method costs next to nothing."""
         return is_small(self.rows, len(self.x_mean) + len(self.y_mean))
 
+    def factors(self, centred: bool) -> tuple[Tensor, Tensor]:
+        """Return `factor` and `projected`, for the centred rows or for the rows as they are.
+
+        A model without a bias needs the rows as they are. One more row undoes the centring, because
+        X'X = centred X'X + total weight * mean mean'.
+        """
+        if centred:
+            return self.factor, self.projected
+        root_weight = self.total_weight**0.5
+        factor = torch.cat([root_weight * self.x_mean[None], self.factor])
+        projected = torch.cat([root_weight * self.y_mean[None], self.projected])
+        return factor, projected
+
 
 def measure_moments(
     rows: Rows, gram: ShiftedGram | None = None, will_refine: bool = False

@@ -125,15 +125,10 @@ def rebuild_problem(problem: Problem, moments: Moments) -> Problem:
 
 def _initial_problem(moments: Moments, objective: Objective) -> Problem:
     """Return the problem with every term kept, and with 0 for an alpha that is "auto"."""
-    factor = moments.factor
-    projected = moments.projected
+    factor, projected = moments.factors(centred=objective.bias)
     centre = moments.x_mean
     y_centre = moments.y_mean
     if not objective.bias:
-        # One more row undoes the centring, because X'X = centred X'X + W * mean mean'.
-        root_weight = moments.total_weight**0.5
-        factor = torch.cat([root_weight * centre[None], factor])
-        projected = torch.cat([root_weight * y_centre[None], projected])
         centre = torch.zeros_like(centre)
         y_centre = torch.zeros_like(y_centre)
     spread = moments.x_spread

@@ -76,10 +76,9 @@ def average_marginal_effects(table: ScannedTable, schema: Schema) -> MarginalEff
         if column.name not in undefined
     }
     levels = table.level_codes(schema)
-    fills = {column.name: column.fill for column in schema.columns if column.fill is not None}
     for chunk, positions, _ in table.read(table.plan.names, "Averaging the effects"):
         if len(positions):
-            rows = _Rows(ChunkCells(table.plan.features, levels, chunk, positions), fills)
+            rows = _Rows(ChunkCells(table.plan.features, levels, chunk, positions), schema.fills)
             for effect in effects.values():
                 effect.add(rows)
 

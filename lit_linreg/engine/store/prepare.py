@@ -39,7 +39,7 @@ MIN_ROWS_FOR_PROGRESS = 10**6
 # The effects have levels x (terms + targets) entries. This many take 4 GB.
 MAX_EFFECT_ENTRIES = 2**29
 # The demeaned rows are kept in memory if they have at most this many entries, which take 128 MB.
-MAX_HELD_ENTRIES = 2**24
+MAX_DEMEANED_ENTRIES = 2**24
 
 
 def prepare_dataset(
@@ -147,7 +147,7 @@ def _can_hold_demeaned_rows(provenance: Provenance, train: Rows) -> bool:
     """Return whether the rows are few enough to keep in memory with their effects subtracted."""
     # A row has terms, targets and their offsets, a sample weight, a cluster and a row number.
     entries_per_row = train.terms + 2 * train.targets + 3
-    return provenance.rows * entries_per_row <= MAX_HELD_ENTRIES
+    return provenance.rows * entries_per_row <= MAX_DEMEANED_ENTRIES
 
 
 def _check_ranks_have_same_rows(storage: Storage, ranks: Ranks) -> None:

@@ -373,10 +373,9 @@ class _FormulaPasses:
         """Yield each chunk's used rows, an evaluator that fills in means, and the row numbers."""
         plan = self._table.plan
         levels = self._table.level_codes(self._schema) | dict(plan.target_levels)
-        fills = {each.name: each.fill for each in self._schema.columns if each.fill is not None}
         for chunk, positions, row in self._table.read(names, description):
             cells = ChunkCells(plan.value_parsers, levels, chunk, positions)
-            yield cells, Evaluator(cells, fills), row
+            yield cells, Evaluator(cells, self._schema.fills), row
 
     def _weights(self, cells: ChunkCells) -> Floats:
         weight = self._table.plan.weight

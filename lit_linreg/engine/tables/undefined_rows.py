@@ -32,10 +32,10 @@ def without_undefined_rows(table: ScannedTable, schema: Schema) -> ScannedTable:
 
     plan = table.plan
     levels = table.level_codes(schema) | dict(plan.target_levels)
-    fills = {column.name: column.fill for column in schema.columns if column.fill is not None}
     masks = {}
     for chunk, positions, _ in table.read(plan.names, "Checking the formula"):
-        evaluator = Evaluator(ChunkCells(plan.value_parsers, levels, chunk, positions), fills)
+        cells = ChunkCells(plan.value_parsers, levels, chunk, positions)
+        evaluator = Evaluator(cells, schema.fills)
         is_used = np.zeros(chunk.size, dtype=bool)
         is_used[positions] = True
         for expression in expressions:

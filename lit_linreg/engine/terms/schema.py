@@ -278,6 +278,11 @@ class Schema:
         return [column for column in self.columns if column.kind == "label"]
 
     @property
+    def fills(self) -> dict[str, float]:
+        """The value that replaces a missing number or date, for each column that has one."""
+        return {column.name: column.fill for column in self.columns if column.fill is not None}
+
+    @property
     def reference_levels(self) -> dict[str, str]:
         """The reference level of each categorical factor that has one, by the factor's name."""
         return self.effective_formula.reference_levels

@@ -20,7 +20,7 @@ from lit_linreg.engine.linalg.rows import CACHED_ENTRIES, Rows, zeros
 from lit_linreg.engine.solvers.problem import Orthonormal, Problem
 
 # Transformed rows are kept in memory between passes if each rank has at most this many values.
-MAX_HELD_ENTRIES = 2**23
+MAX_TRANSFORMED_ENTRIES = 2**23
 SAMPLE_ROWS = 20_000
 # This share of a Hessian's largest entry is added to its diagonal, so flat directions hardly move.
 JITTER = 1e-14
@@ -90,7 +90,7 @@ class TargetRows:
                     weight = ones if block.weight is None else block.weight
                     yield Piece(q=q, y=y, share=weight / moments.total_weight)
 
-        if moments.rows * (parameters + 2) > MAX_HELD_ENTRIES * rows.ranks.size:
+        if moments.rows * (parameters + 2) > MAX_TRANSFORMED_ENTRIES * rows.ranks.size:
             return cls(read=transform, parameters=parameters, rows=moments.rows, ranks=rows.ranks)
         held = list(transform())
         return cls(read=lambda: held, parameters=parameters, rows=moments.rows, ranks=rows.ranks)

@@ -8,7 +8,7 @@ name too, so that messages in Python quote it; a test checks that.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, cast, get_args
+from typing import Literal, get_args
 
 from lit_linreg.engine.stats.inference import newey_west, sandwich
 from lit_linreg.engine.stats.inference.estimators import Estimator, UndefinedError
@@ -121,12 +121,19 @@ KINDS: dict[KindName, Kind] = {
 }
 
 
+def find_kind(text: object) -> KindOption | None:
+    """Return the option that `text` names in any letter case, such as "hc3" for "HC3", or None."""
+    options: tuple[KindOption, ...] = get_args(KindOption)
+    return next((option for option in options if option == str(text).lower()), None)
+
+
 def parse_kind(text: object) -> KindOption:
-    """Return the option that `text` names in any letter case, such as "hc3" for "HC3"."""
-    options = get_args(KindOption)
-    if not isinstance(text, str) or text.lower() not in options:
-        raise InputError(f"--analytic.standard_errors must be one of {', '.join(options)}.")
-    return cast(KindOption, text.lower())
+    """Return the option that `find_kind` finds, and raise `InputError` if there is none."""
+    option = find_kind(text)
+    if option is None:
+        options = ", ".join(get_args(KindOption))
+        raise InputError(f"--analytic.standard_errors must be one of {options}.")
+    return option
 
 
 def resolve_kind(option: KindOption, has_clusters: bool) -> KindName:

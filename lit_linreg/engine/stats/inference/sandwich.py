@@ -271,10 +271,11 @@ def _recoded(data: FittedRows, code_of: Callable[[Tensor], Tensor], count: int) 
     """
 
     def recode(block: Batch) -> Batch:
-        assert block.cluster is not None
+        if block.cluster is None:  # Only `Rows.sample` can lack the clusters.
+            return block
         return block._replace(cluster=code_of(block.cluster))
 
-    rows = replace(data.rows, read=lambda: map(recode, data.rows))
+    rows = data.rows.map(recode, terms=data.rows.terms)
     return replace(data, rows=rows, cluster_counts=[count])
 
 

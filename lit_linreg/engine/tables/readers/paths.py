@@ -216,9 +216,9 @@ class File:
         return last if last in DECOMPRESSORS else ""
 
 
-def find_files(path: str, flag: str = "--data.path") -> list[Location]:
+def find_files(path: str) -> list[Location]:
     """Return the paths of the files that `stored_files` finds."""
-    return [file.path for file in stored_files(path, flag)]
+    return [file.path for file in stored_files(path)]
 
 
 def stored_files(path: str, flag: str = "--data.path") -> list[File]:
@@ -318,7 +318,15 @@ def _url_files(url: UPath, flag: str) -> list[File]:
 
 
 def _list_url(url: UPath) -> tuple[UPath, Listing, list[PurePath]]:
-    """Return the folder of a URL or a glob, its files, and the paths in it that the URL matches."""
+    """List the files at a URL, which may be a folder or a glob.
+
+    A folder whose name only looks like a glob is listed as a folder.
+
+    Returns:
+        The folder that was listed, which for a glob is the deepest one without a wildcard; the
+        files that were found below it; and the files and folders that the URL matches. The last
+        two are relative to the first, so a URL that is a folder matches only ".".
+    """
     files = remote.files_below(url)
     folder, pattern = remote.split_glob(url)
     if files or not pattern:
