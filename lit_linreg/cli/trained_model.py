@@ -57,6 +57,7 @@ def load_trained_model(cli: RegressionCLI, output: Location | None) -> None:
     if cli.given.get("data.missing", "mean") != "mean":
         model.forget_fills()
     if isinstance(cli.datamodule, Table):
+        _refuse_two_tables_to_score(cli)
         cli.datamodule.all_rows = _names_table_to_score(cli)
         _require_files(cli.datamodule, _SPLITS[cli.command])
     _require_dataloader(cli)
@@ -99,6 +100,20 @@ def _names_table_to_score(cli: RegressionCLI) -> bool:
     """
     flags = cli.typed if "data.path" in cli.typed else cli.given
     return "data.path" in flags and f"data.{_SPLITS[cli.command]}_path" not in flags
+
+
+def _refuse_two_tables_to_score(cli: RegressionCLI) -> None:
+    """Refuse a `--data.path` that `--data.test_path` or `--data.val_path` would leave unread.
+
+    A fit's config file may have both, because its `data.path` only records the training table.
+    """
+    if "data.path" not in cli.given or _names_table_to_score(cli):
+        return
+    if "data.path" in cli.typed or cli.flags["data.path"] != cli.saved.get("data.path"):
+        raise InputError(
+            f"{cli.command} scores one table, but it was given both --data.path and "
+            f"--data.{_SPLITS[cli.command]}_path. Leave one of them out."
+        )
 
 
 def _limit_flag(cli: RegressionCLI) -> str:

@@ -23,6 +23,7 @@ from lit_linreg.engine.report.frames import (
     usable_errors,
 )
 from lit_linreg.engine.report.markup import as_html
+from lit_linreg.engine.report.statsmodels_names import refuse_with_our_name
 from lit_linreg.engine.report.summary import Summary, summary, summary_sections
 from lit_linreg.engine.stats.inference import wald
 from lit_linreg.engine.stats.inference.combinations import Estimates
@@ -303,6 +304,16 @@ class Results:
     @property
     def _can_test_bias(self) -> bool:
         return self.has_bias and not self.absorbed
+
+    if not TYPE_CHECKING:  # A type checker that saw this method would accept any misspelt name.
+
+        def __getattr__(self, name: str) -> Any:
+            """Say what to use in place of a name from statsmodels, or of one that the model has."""
+            try:
+                return object.__getattribute__(self, name)
+            except AttributeError:
+                refuse_with_our_name("model.results", name)
+                raise
 
     # ---- Display
 

@@ -9,25 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lit_linreg.engine.report.statsmodels_names import refuse_with_our_name
 from lit_linreg.engine.solvers.problem import Fit
 from lit_linreg.engine.terms.schema import Schema
-
-_OF_RESULTS = (
-    *("params", "bse", "tvalues", "pvalues", "conf_int", "cov_params", "t_test", "f_test"),
-    *("nobs", "df_resid", "rsquared", "rsquared_adj", "llf", "aic", "bic", "plot_coefficients"),
-)
-# For each name that people ask of a fitted model in statsmodels, what gives the same here.
-_OUR_NAMES = {
-    **{name: f"model.results.{name}" for name in _OF_RESULTS},
-    "resid": "model.residuals(data)",
-    "fittedvalues": "model.predict(data)",
-    "get_prediction": 'model.predict(data, interval=0.95), with interval_for="mean" or "row"',
-    "get_margeff": "model.marginal_effects(data)",
-    "wald_test": "model.results.f_test",
-    "fvalue": "model.results.analytic.f_statistic",
-    "f_pvalue": "model.results.analytic.f_p",
-    "summary2": "model.summary()",
-}
 
 
 class FittedWeights(nn.Module):
@@ -50,10 +34,10 @@ class FittedWeights(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name in _OUR_NAMES:
-                message = f"The model has no attribute '{name}'. Use {_OUR_NAMES[name]}."
-                raise AttributeError(message) from None
-            if name not in ("weight", "bias") or self._is_registering:
+            if name not in ("weight", "bias"):
+                refuse_with_our_name("The model", name)
+                raise
+            if self._is_registering:
                 raise
         if getattr(self, "schema", None) is None:
             raise AttributeError(f"The model has no {name} yet: fit it, or load a checkpoint.")

@@ -1,6 +1,7 @@
 """`--data.test_path` and `--data.val_path`: rows that are already set aside."""
 
 import io
+import json
 import sys
 from pathlib import Path
 
@@ -193,6 +194,23 @@ def test_predict_does_not_ignore_the_flag_of_a_given_table(tables, refused):
     for flag in ("--data.test_path", "--data.val_path"):
         message = refused(f"predict --ckpt_path run {flag} test.csv")
         assert f"takes no {flag}. Name the rows with --data.path" in message
+
+
+@pytest.mark.parametrize(("command", "split"), [("test", "test"), ("validate", "val")])
+def test_two_tables_to_score_are_refused(tables, lit, refused, command, split):
+    lit_linreg.fit("train.csv", **PLAIN, **GIVEN).save("run")
+    houses(17, seed=3).to_csv("new.csv", index=False)
+    table = {"class_path": "lit_linreg.Table", "init_args": {"path": "new.csv"}}
+    Path("new.yaml").write_text(json.dumps({"data": table}))
+    line = f"{command} --ckpt_path run"
+    for other in ("--data.path new.csv", "--data.path train.csv", "--config new.yaml"):
+        message = refused(f"{line} {other} --data.{split}_path {split}.csv")
+        assert f"given both --data.path and --data.{split}_path" in message
+
+    line += " --config run/config.yaml"
+    assert f"{len(pd.read_csv(f'{split}.csv'))} held-out rows" in lit(line).out
+    assert "all 17 rows" in lit(f"{line} --data.path new.csv").out
+    assert "all 17 rows" in lit(f"{line} --data.{split}_path new.csv").out
 
 
 def test_a_changed_file_is_noticed(tables, lit, refused):

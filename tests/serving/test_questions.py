@@ -1,5 +1,6 @@
 """Residuals, intervals for the mean and the model's summary, checked against statsmodels."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -218,3 +219,30 @@ def test_statsmodels_names_lead_to_ours():
             getattr(model, theirs)
     model.params = torch.nn.Parameter(torch.ones(1))  # A subclass stays free to use the name.
     assert model.params.item() == 1
+
+
+def test_the_results_lead_to_our_names_too():
+    model = fit(FRAME, FORMULA)
+    for theirs, ours in {
+        "resid": "model.residuals(data)",
+        "fittedvalues": "model.predict(data)",
+        "predict": "model.predict",
+        "weight": "model.weight",
+        "HC1_se": 'model.results.bse, after a fit with standard_errors="hc1"',
+    }.items():
+        with pytest.raises(AttributeError) as raised:
+            getattr(model.results, theirs)
+        assert str(raised.value) == f"model.results has no attribute '{theirs}'. Use {ours}."
+    with pytest.raises(AttributeError, match="'Results' object has no attribute 'nonsense'"):
+        _ = model.results.nonsense
+    assert pickle.loads(pickle.dumps(model.results)).to_dict() == model.results.to_dict()
+
+
+@pytest.mark.parametrize("name", ["scale", "mse_resid", "ssr", "df_model", "fvalue", "f_pvalue"])
+def test_following_a_hint_gives_the_number_of_statsmodels(name):
+    model = fit(FRAME, "price ~ area + district", sample_weight="w")
+    theirs = smf.wls("price ~ area + district", FRAME, weights=FRAME.w).fit()
+    with pytest.raises(AttributeError) as raised:
+        getattr(model.results, name)
+    hint = str(raised.value).partition(" Use ")[2].removesuffix(".")
+    np.testing.assert_allclose(eval(hint, {"model": model}), getattr(theirs, name), rtol=1e-8)
