@@ -1,4 +1,7 @@
-"""A plain LightningModule, which knows nothing of lit-linreg. AnalyticSolution can judge it."""
+"""A plain LightningModule, which knows nothing of lit-linreg. AnalyticSolution can judge it.
+
+To learn how such a module is built, read docs/lessons/first_lesson.ipynb.
+"""
 
 import torch
 from lightning import LightningModule
