@@ -135,7 +135,7 @@ def test_an_own_model_in_all_four_commands(lit, refused):
     model = "--model own.Huber --model.delta 0.5 --model.ridge 2 --data.val_fraction 0.1"
     lit(f"{BOSTON} {model} --trainer.max_epochs 6 --run_dir whole")
     out = lit(f"{BOSTON} {model} --trainer.max_epochs 3 --run_dir run").prose
-    assert "Huber.loss was used as written, and is being compared with least squares" in out
+    assert "Huber.loss was used as written, and the result is compared with least squares" in out
     del sys.modules["own"]
     lines = [RESUME, *(f"{each} --ckpt_path run" for each in ("validate", "test", "predict"))]
     for line in lines:

@@ -222,8 +222,8 @@ def test_a_run_through_its_life(lit, refused):
     lit(f"{first} --trainer.max_epochs 1 --run_dir runs/panel")
     assert "has changed" in refused("fit --ckpt_path runs/panel --data.absorb worker")
     out = lit("fit --ckpt_path runs/panel --trainer.max_epochs 100 --run_dir runs/panel").prose
-    assert "Absorbed: worker (" in out
-    assert "within R2" in out
+    assert "Absorbed fixed effects: worker (" in out
+    assert "Within R2" in out
     results = saved("runs/panel")
     assert results["converged"]
 

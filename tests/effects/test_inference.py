@@ -148,7 +148,7 @@ def test_a_negative_two_way_variance_is_withheld():
 def test_a_term_that_rests_on_one_cluster_or_row_is_pointed_out(treated, options):
     frame = panel(600).eval(f"treated = ({treated}) * 1")
     results = fit(frame, "y ~ x + z + treated | worker + year", **options).results
-    assert re.search(r"(of|for) treated(, and F)?\. Each rests on a single", str(results.notes))
+    assert re.search(r"(of|for) treated\. Each depends on a single", str(results.notes))
     assert np.isfinite(results.analytic.weight_p[0, :2]).all()
 
 

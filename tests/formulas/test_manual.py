@@ -28,5 +28,5 @@ def test_the_analysis_of_boston():
     nox = results.to_frame().set_index("term").loc["NOX"]
     assert f"coefficient {nox.analytic:.3f}, with a standard error of {nox.se:.3f}" in page
     (note,) = results.notes
-    assert "Row 381 alone moves CRIM by 0.77 standard errors" in note.message
+    assert "Row 381 alone changes the weight of CRIM by 0.77 standard errors" in note.message
     assert "moves `CRIM` by 0.77 standard errors" in page

@@ -66,7 +66,7 @@ def test_many_levels_do_not_hide_the_numbers(lit):
     houses(400).assign(district=[f"d{n % 50}" for n in range(400)]).to_csv("t.csv", index=False)
     out = lit("fit --data.path t.csv --data.target price --data.sample_weight w").out
     assert "\nstreet " in out
-    assert " at weight 1 " in out
+    assert " at weight 1. " in out
 
 
 def test_a_notebook_gets_tables_with_the_text_escaped():

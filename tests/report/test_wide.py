@@ -63,7 +63,7 @@ def test_the_summary_has_the_largest_terms_and_the_certificate():
     assert [line.split()[0] for line in lines[first : first + 3]] == ["x4321", "x77", "x5100"]
     assert lines[first + 20].startswith("... and 5,180 more, in results.to_frame().")
     assert "Analytic method: conjugate gradients, " in lines[first + 21]
-    assert f"Duality gap {results.analytic.duality_gap[0]:.0e}." in lines[first + 21]
+    assert f"Duality gap: {results.analytic.duality_gap[0]:.0e}." in lines[first + 21]
     assert len(lines) < 40
     assert "Analytic method: conjugate gradients, " in str(solved(*wide_rows(targets=4)).results)
 
@@ -236,7 +236,7 @@ def test_a_wide_formula_is_served_from_its_files(lit, monkeypatch, is_listed):
         monkeypatch.setattr(coefficients, "MAX_LISTED_WEIGHTS", 100)
     options = "--data.path clicks.csv --model.ridge 3 --model.solver analytic --run_dir run"
     out = lit(f"fit {options} --data.formula y~price+ad+price:ad+ad:site").prose
-    assert "The most terms: ad:site (" in out
+    assert "Largest groups of terms: ad:site (" in out
     lit("predict --ckpt_path run --data.path new.csv")
 
     recipe = saved(name="model.json")

@@ -96,8 +96,8 @@ def test_only_the_reference_is_absent_from_a_large_table(monkeypatch):
     monkeypatch.setattr(moments, "SMALL_ENTRIES", 0)
     results = check_against_refitting("y ~ x + late")
     assert notes(results)["absent_from_folds"] == (
-        "In some folds, the training rows lack late[first]. Such a level is predicted at its "
-        "column's average effect."
+        "In some folds, the training rows lack late[first]. Those folds predict such a level with "
+        "the average effect of its column."
     )
 
 

@@ -81,7 +81,8 @@ def test_boston_draws_three_notes_of_a_line_each():
     close(results.analytic.reset.statistic, linear_reset(theirs, use_f=True).fvalue, 1e-6)
     moves = theirs.get_influence().dfbeta / theirs.bse.to_numpy()
     row, term = np.unravel_index(abs(moves).argmax(), moves.shape)
-    wanted = f"Row {row + 1} alone moves {results.terms[term - 1]} by {abs(moves).max():.1f} "
+    wanted = f"Row {row + 1} alone changes the weight of {results.terms[term - 1]} "
+    wanted += f"by {abs(moves).max():.1f} "
     assert notes(results)["influential_row"].startswith(wanted)
     assert {"uneven_noise", "curved_residuals"} <= set(notes(results))
     assert "uneven_noise" not in notes(analytic(Boston(), "hc3"))
@@ -97,7 +98,7 @@ def test_a_small_fault_in_a_large_table_draws_no_note():
 
 
 @pytest.mark.parametrize(
-    ("value", "effect"), [(999, "moves x1"), (1e12, "decides the weight of x1")]
+    ("value", "effect"), [(999, "changes the weight of x1"), (1e12, "decides the weight of x1")]
 )
 def test_one_wild_row_is_named(value, effect):
     x = np.random.default_rng(0).normal(size=(5000, 3))
@@ -145,8 +146,8 @@ def test_a_row_moves_a_weight_by_the_errors_that_are_printed(kind):
     theirs = sm.OLS(frame.y, x).fit(cov_type=kind, **groups)
     change = abs(theirs.params.x - sm.OLS(frame.y.drop(7), x.drop(7)).fit().params.x)
     assert notes(results)["influential_row"] == (
-        f"Row 8 alone moves x by {change / theirs.bse.x:.2f} standard errors, or {change:.3g} in "
-        "its own units: check that it is right."
+        f"Row 8 alone changes the weight of x by {change / theirs.bse.x:.2f} standard errors, or "
+        f"{change:.3g} in its own units. Check that this row is correct."
     )
 
 
@@ -154,7 +155,8 @@ def test_without_errors_a_move_is_given_in_the_units_of_the_weight():
     frame = with_an_outlier().assign(g=1)
     change = np.polyfit(frame.x.drop(7), frame.y.drop(7), 1) - np.polyfit(frame.x, frame.y, 1)
     results = lit_linreg.fit(frame, "y ~ x", cluster="g").results
-    assert notes(results)["influential_row"].startswith(f"Row 8 alone moves x by {change[0]:.3g}:")
+    wanted = f"Row 8 alone changes the weight of x by {change[0]:.3g}. "
+    assert notes(results)["influential_row"].startswith(wanted)
 
 
 @pytest.mark.parametrize(
@@ -165,10 +167,19 @@ def test_the_advice_on_uneven_noise_works(rare_rows, influence, kind):
     frame = pd.DataFrame({"x": random.uniform(0, 3, 400), "rare": np.arange(400) < rare_rows})
     frame["y"] = frame.x + frame.x**2 * random.normal(size=400)
     results = lit_linreg.fit(frame, "y", influence=influence).results
-    assert notes(results)["uneven_noise"].endswith(f'try standard_errors="{kind}".')
+    assert notes(results)["uneven_noise"].endswith(f'Try standard_errors="{kind}".')
     advised = lit_linreg.fit(frame, "y", standard_errors=kind).results.analytic
     theirs = sm.OLS(frame.y, sm.add_constant(frame[["x", "rare"]].astype(float))).fit(cov_type=kind)
     close(advised.weight_t[0, 0], theirs.tvalues.x, 1e-8)
+
+
+def test_the_advice_on_uneven_noise_is_to_use_clusters_that_were_given():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.uniform(0, 3, 400), "g": np.arange(400) % 40})
+    frame["y"] = frame.x + frame.x**2 * random.normal(size=400)
+    found = notes(lit_linreg.fit(frame, "y ~ x", cluster="g", standard_errors="classical").results)
+    assert "For clustered errors" in found["clusters_unused"]
+    assert found["uneven_noise"].endswith('Try standard_errors="cluster".')
 
 
 def test_group_means_have_no_reset():

@@ -64,7 +64,7 @@ def test_fixed_effects_clustered_by_their_own_column(rows):
     results = analytic(Arrays(x, y, cluster=group, test_fraction=0))
     assert np.isnan(results.to_frame()[["se", "t", "p", "lower"]]).all(axis=None)
     assert "single cluster" in notes(results)["errors_withheld"]
-    assert "F " not in line(results, "Errors:")
+    assert "F =" not in line(results, "Adjusted R2:")
     assert "no_f_test" in notes(results)
     estimator = LitRegressor(standard_errors="cluster").fit(x, y, cluster=group)
     assert np.isnan([estimator.intercept_se_, *estimator.coef_se_]).all()
@@ -79,7 +79,7 @@ def test_a_level_of_one_row_under_hc1():
     # Against a reference level its error is that level's alone, which is no better.
     differences = analytic(Arrays(x[:, 1:], y, test_fraction=0), "hc1")
     assert np.isnan(with_bias(differences.analytic, "_p")).tolist() == [False, False, True]
-    assert "for x1. Each rests on a single row" in notes(differences)["errors_withheld"]
+    assert "for x1. Each depends on a single row" in notes(differences)["errors_withheld"]
 
 
 def test_a_single_treated_cluster_is_pointed_out():
@@ -87,7 +87,10 @@ def test_a_single_treated_cluster_is_pointed_out():
     random = np.random.default_rng(0)
     x = np.column_stack([random.normal(size=60), group == 0])
     results = analytic(Arrays(x, random.normal(size=60), cluster=group, test_fraction=0))
-    assert "interval of x1," in notes(results)["errors_too_small"]
+    assert (
+        "the F test, or the standard error, p and interval of x1."
+        in notes(results)["errors_too_small"]
+    )
 
 
 @pytest.mark.parametrize("kind", ["hc1", "cluster"])
@@ -119,7 +122,7 @@ def test_many_targets_keep_their_errors_without_their_covariances(kind, monkeypa
 def test_a_tiny_p_is_not_printed_as_zero():
     results = analytic(Synthetic(rows=5000, noise=0.1))
     assert line(results, "x ").split()[4] == "<1e-300"
-    assert line(results, "Errors:").endswith("(p <1e-300).")
+    assert line(results, "Adjusted R2:").endswith(", p < 1e-300.")
 
 
 def test_ridge_auto_is_not_advised_to_those_who_used_it():

@@ -195,7 +195,7 @@ def test_the_summary_and_a_comparison_show_the_lags(lit):
     panel().to_csv("series.csv", index=False)
     command = "fit --data.path series.csv --data.time t --model.solver analytic --data.formula y~a"
     shown = lit(f"{command} --run_dir hac --analytic.standard_errors hac --analytic.lags 7")
-    assert "Errors: hac, 7 lags." in shown.prose
+    assert "Standard errors: hac (7 lags)." in shown.prose
     lit(f"{command} --run_dir plain")
     assert (saved("hac")["analytic"]["lags"], saved("plain")["analytic"]["lags"]) == (7, None)
     compared = lit("compare hac plain").prose

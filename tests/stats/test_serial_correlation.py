@@ -31,7 +31,7 @@ def test_one_series_has_the_statistic_of_statsmodels(weights):
     fits = [sm.WLS(frame[y], x, frame.w if weights else 1.0).fit() for y in ("y", "y2")]
     expected = [durbin_watson(each.wresid) for each in fits]
     close(results.analytic.durbin_watson, expected)
-    assert f"Durbin-Watson {expected[0]:.3g}." in " ".join(str(results).split())
+    assert f"Durbin-Watson: {expected[0]:.3g}." in " ".join(str(results).split())
 
 
 @pytest.mark.parametrize("run_entries", [2**23, 30])
@@ -79,6 +79,15 @@ def test_serial_correlation_draws_a_note_until_the_errors_allow_for_it():
     assert codes(classical(panel(correlation=-0.5))) == {"serial_correlation"}
     assert not codes(classical(frame, cluster="firm"))
     assert not codes(fit(frame))
+
+
+def test_the_notes_on_uneven_and_on_correlated_noise_give_the_same_advice():
+    frame = panel(periods=600)
+    frame["y"] = frame.a + (frame.y2 - frame.b) * np.exp(frame.a / 2)
+    found = notes(classical(frame))
+    assert found["uneven_noise"].endswith('standard_errors="hac".')
+    assert found["serial_correlation"].endswith('standard_errors="hac".')
+    assert not notes(fit(frame)).keys() & {"uneven_noise", "serial_correlation"}
 
 
 def test_the_textbook_series_draws_the_note():

@@ -87,7 +87,7 @@ def test_a_small_gap_is_not_enough(judged):
     x, y = hard("a dominant term")
     model = LinearRegression(tolerance=5e-6)
     callbacks = [AnalyticSolution()][: int(judged)]
-    with pytest.warns(FitWarning, match="stopped at --model.tolerance 5e-06"):
+    with pytest.warns(FitWarning, match="stopped when it met --model.tolerance 5e-06"):
         trainer(*callbacks).fit(model, Arrays(x, y, test_fraction=0))
     if judged:
         excess, least = excess_and_least(x, y, model.current_fit())

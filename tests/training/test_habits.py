@@ -64,8 +64,8 @@ class Absolute(LinearRegression):
 def test_a_loss_too_flat_for_the_automatic_rate_gets_a_remedy_that_works():
     advice = notes(train(Absolute()))["not_converged"]
     assert "learned little" in advice
-    assert "automatic rate is for the squared error" in advice
-    residual = float(re.search(r"for a residual of (\S+),", advice)[1])
+    assert "automatic learning rate is chosen for the squared error" in advice
+    residual = float(re.search(r"at a residual of (\S+),", advice)[1])
 
     class Scaled(Absolute):
         def loss(self, prediction, y):

@@ -43,9 +43,11 @@ def coefficient_section(results: Results, target: int, full_table: str, max_line
     """
     make_grid = _largest_terms_grid if results.traces.is_wide else _coefficient_grid
     section: Section = [make_grid(results, target, full_table, max_lines)]
-    sentences = _objective_sentences(results, target) + _inference_sentences(results, target)
-    if sentences:
-        section.append(Paragraph(" ".join(sentences)))
+    lines = [_objective_sentences(results, target)]
+    if results.analytic.standard_errors is not None and not _is_exact_fit(results, target):
+        lines.append(_standard_error_sentences(results, target))
+        lines.append(_goodness_of_fit_sentences(results, target))
+    section += [Paragraph(" ".join(sentences)) for sentences in lines if sentences]
     section += _instrument_paragraphs(results, target)
     for test in results.analytic.tests:
         if test.factor is None and not math.isnan(test.f[target]):
@@ -119,7 +121,7 @@ def wide_solver_sentence(results: Results, duality_gap: float) -> str:
     fit = results.analytic
     method = fit.method.replace("_", " ")
     passes = f", {fit.passes:,} passes" if fit.passes and fit.passes > 1 else ""
-    return f"Analytic method: {method}{passes}. Duality gap {duality_gap:.0e}."
+    return f"Analytic method: {method}{passes}. Duality gap: {duality_gap:.0e}."
 
 
 def _one_hot_factors(results: Results) -> dict[str, range]:
@@ -146,10 +148,13 @@ def _one_hot_factors(results: Results) -> dict[str, range]:
     return factors
 
 
+def _is_exact_fit(results: Results, target: int) -> bool:
+    residual_sd = results.analytic.residual_sd
+    return residual_sd is not None and bool(residual_sd[target] == 0)
+
+
 def _coefficient_grid(results: Results, target: int, full_table: str, max_lines: int) -> Grid:
-    fit = results.analytic
-    is_exact_fit = fit.residual_sd is not None and fit.residual_sd[target] == 0
-    with_inference = fit.weight_se is not None and not is_exact_fit
+    with_inference = results.analytic.weight_se is not None and not _is_exact_fit(results, target)
     header = _header(results, target) + (INFERENCE_HEADINGS if with_inference else [])
 
     collapsed = collapsed_factors(results, max_lines)
@@ -250,7 +255,7 @@ def _f_test_text(results: Results, test: FTest, target: int) -> str:
     fit = results.analytic
     denominator_df = fit.degrees_of_freedom if fit.clusters is None else fit.clusters - 1
     f = number(test.f[target], 4)
-    return f"F {f} on {test.df:,} and {denominator_df:,} df, p {p_value(test.p[target])}"
+    return f"F = {f} on {test.df:,} and {denominator_df:,} df, {_p_text(test.p[target])}"
 
 
 def _instrument_paragraphs(results: Results, target: int) -> list[Paragraph]:
@@ -260,7 +265,7 @@ def _instrument_paragraphs(results: Results, target: int) -> list[Paragraph]:
         return []
     stages = []
     for test in fit.first_stage:
-        details = f"p {p_value(test.p)}"
+        details = _p_text(test.p)
         if test.conditional_f is not None:
             details += f", conditional F {number(test.conditional_f, 4)}"
         outcome = "none" if math.isnan(test.f) else f"{number(test.f, 4)} ({details})"
@@ -271,7 +276,7 @@ def _instrument_paragraphs(results: Results, target: int) -> list[Paragraph]:
     if sargan is not None and not math.isnan(sargan.p[target]):
         text += (
             f" Sargan's test that the instruments agree: {number(sargan.statistic[target], 4)} on "
-            f"{sargan.df[target]:,.0f} df (p {p_value(sargan.p[target])})."
+            f"{sargan.df[target]:,.0f} df ({_p_text(sargan.p[target])})."
         )
     return [Paragraph(text)]
 
@@ -283,46 +288,60 @@ def _objective_sentences(results: Results, target: int) -> list[str]:
     if results.lasso.any():
         kept = np.count_nonzero(fit.weight[target])
         terms = counted(len(results.terms), "term")
-        sentences.append(f"Lasso alpha {results.lasso[target]:.4g} keeps {kept:,} of {terms}.")
+        sentences.append(
+            f"The lasso (alpha {results.lasso[target]:.4g}) keeps {kept:,} of {terms}."
+        )
     if results.ridge.any():
-        sentences.append(f"Ridge alpha {results.ridge[target]:.4g}.")
+        sentences.append(f"Ridge alpha: {results.ridge[target]:.4g}.")
     if results.quantile is not None:
-        sentences.append(f"Quantile {results.quantile:g}.")
+        sentences.append(f"Quantile: {results.quantile:g}.")
     if fit.scale is not None and isinstance(fit.train, HuberMetrics):
         sentences.append(
-            f"Huber scale {number(fit.scale[target], 4)}: {fit.train.outliers[target]:,.0f} of "
-            f"{results.rows['train']:,} rows lie beyond {HUBER_THRESHOLD} scales, and count as "
-            "outliers."
+            f"Huber scale: {number(fit.scale[target], 4)}. The fit treats "
+            f"{fit.train.outliers[target]:,.0f} of {results.rows['train']:,} rows as outliers, "
+            f"because their residuals exceed {HUBER_THRESHOLD} times the scale."
         )
     if fit.duality_gap is not None and results.traces.is_wide:
         sentences.append(wide_solver_sentence(results, fit.duality_gap[target]))
     elif fit.duality_gap is not None:
-        sentences.append(f"Duality gap {fit.duality_gap[target]:.0e}.")
+        sentences.append(f"Duality gap: {fit.duality_gap[target]:.0e}.")
     return sentences
 
 
-def _inference_sentences(results: Results, target: int) -> list[str]:
-    """Name the kind of standard errors, and give the residual sd, the R2 values and the F test."""
+def _standard_error_sentences(results: Results, target: int) -> list[str]:
+    """Name the kind of standard errors, and give the residual standard deviation."""
     fit = results.analytic
-    has_residuals = fit.residual_sd is None or fit.residual_sd[target] > 0
-    if fit.standard_errors is None or not has_residuals:
-        return []
-    kind = f"{fit.clusters:,} clusters" if fit.clusters else fit.standard_errors
+    kind = f"clustered ({fit.clusters:,} clusters)" if fit.clusters else fit.standard_errors
     if fit.lags is not None:
-        kind = f"{kind}, {counted(fit.lags, 'lag')}"
-    sentences = [f"Errors: {kind}."]
-    facts = []
-    if fit.residual_sd is not None and fit.adjusted_r2 is not None:
+        kind = f"{kind} ({counted(fit.lags, 'lag')})"
+    sentences = [f"Standard errors: {kind}."]
+    if fit.residual_sd is not None:
         unit = " at weight 1" if results.traces.is_weighted else ""
         sd = number(fit.residual_sd[target], 4)
-        facts.append(f"Residual sd {sd}{unit} on {fit.degrees_of_freedom:,} df")
-        facts.append(f"adjusted R2 {number(fit.adjusted_r2[target], 4)}")
-    if fit.within_r2 is not None:
-        facts.append(f"within R2 {number(fit.within_r2[target], 4)}")
-    if fit.f_statistic is not None and fit.f_p is not None and not math.isnan(fit.f_p[target]):
-        facts.append(f"F {number(fit.f_statistic[target], 4)} (p {p_value(fit.f_p[target])})")
-    if facts:
-        sentences.append(f"{', '.join(facts)}.")
-    if fit.durbin_watson is not None and not math.isnan(fit.durbin_watson[target]):
-        sentences.append(f"Durbin-Watson {number(fit.durbin_watson[target], 3)}.")
+        sentences.append(
+            f"Residual standard deviation: {sd}{unit}. "
+            f"Degrees of freedom: {fit.degrees_of_freedom:,}."
+        )
     return sentences
+
+
+def _goodness_of_fit_sentences(results: Results, target: int) -> list[str]:
+    """Give the R2 values, the overall F test and the Durbin-Watson statistic, where they exist."""
+    fit = results.analytic
+    sentences = []
+    if fit.adjusted_r2 is not None:
+        sentences.append(f"Adjusted R2: {number(fit.adjusted_r2[target], 4)}.")
+    if fit.within_r2 is not None:
+        sentences.append(f"Within R2: {number(fit.within_r2[target], 4)}.")
+    if fit.f_statistic is not None and fit.f_p is not None and not math.isnan(fit.f_p[target]):
+        f = number(fit.f_statistic[target], 4)
+        sentences.append(f"Test of all terms together: F = {f}, {_p_text(fit.f_p[target])}.")
+    if fit.durbin_watson is not None and not math.isnan(fit.durbin_watson[target]):
+        sentences.append(f"Durbin-Watson: {number(fit.durbin_watson[target], 3)}.")
+    return sentences
+
+
+def _p_text(p: float) -> str:
+    """Return a p-value as a part of a sentence, such as "p = 0.03" or "p < 1e-300"."""
+    shown = p_value(p)
+    return f"p < {shown[1:]}" if shown.startswith("<") else f"p = {shown}"

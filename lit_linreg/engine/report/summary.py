@@ -48,12 +48,16 @@ MAX_LISTED_COLUMNS = 14
 _LOSS_HEADINGS = {"huber": "Huber loss", "pinball": "pinball", "below": "below"}
 _HEADINGS = {"mse": "MSE", "rmse": "RMSE", "mae": "MAE", "r2": "R2", **_LOSS_HEADINGS}
 _COMMON_METRICS = ("rmse", "mae", "r2")
-_COLUMN_KINDS = {"number": "Numbers", "date": "Dates, as days since 1970", "label": "Labels"}
+_COLUMN_KINDS = {
+    "number": "Numeric columns",
+    "date": "Date columns, as days since 1970",
+    "label": "Categorical columns",
+}
 _FOLD_KINDS = {
     "random": "random folds",
     "ordered": "folds of consecutive rows",
     "group": "folds of whole groups",
-    "time": "folds in time, each trained on its past",
+    "time": "folds in time, each predicted from earlier rows",
 }
 
 
@@ -123,7 +127,8 @@ def data_section(results: Results) -> Section:
     """Return the opening lines, which say what was fitted and how each column was read."""
     rows = ", ".join(f"{count:,} {split}" for split, count in results.rows.items() if count)
     terms = counted(len(results.terms), "term")
-    lines = [f"{results.data}: {listing(results.targets)} from {terms}. Rows: {rows}."]
+    targets = listing(results.targets)
+    lines = [f"{results.data}: predicting {targets} from {terms}. Rows: {rows}."]
     if results.val_data is not None:
         lines.append(f"Validation rows: {results.val_data}.")
     if results.test_data is not None:
@@ -131,12 +136,12 @@ def data_section(results: Results) -> Section:
     if results.formula is not None:
         lines.append(f"Formula: {results.formula}")
     if results.where is not None:
-        lines.append(f"Where: {results.where}")
+        lines.append(f"Row filter: {results.where}")
 
     references = results.reference_levels
 
     def with_reference(name: str) -> str:
-        return f"{name} (against {references[name]})" if name in references else name
+        return f"{name} (reference: {references[name]})" if name in references else name
 
     for kind, title in _COLUMN_KINDS.items():
         names = [name for name, read_as in results.columns.items() if read_as == kind]
@@ -146,13 +151,13 @@ def data_section(results: Results) -> Section:
             lines.append(f"{title}: {listing(names, MAX_LISTED_COLUMNS)}.")
     made = [with_reference(name) for name in references if results.columns.get(name) != "label"]
     if made:
-        lines.append(f"Labels made by the formula: {listing(made, MAX_LISTED_COLUMNS)}.")
+        lines.append(f"Categories made by the formula: {listing(made, MAX_LISTED_COLUMNS)}.")
     if results.traces.is_wide and len(results.traces.groups) > 1:
         widths = {name: len(terms) for name, terms in results.traces.groups.items()}
-        lines.append(f"The most terms: {list_widest(widths)}.")
+        lines.append(f"Largest groups of terms: {list_widest(widths)}.")
     if results.absorbed:
         shown = [f"{name} ({counted(count, 'level')})" for name, count in results.absorbed.items()]
-        lines.append(f"Absorbed: {listing(shown)}.")
+        lines.append(f"Absorbed fixed effects: {listing(shown)}.")
     return [Paragraph(line) for line in lines]
 
 
@@ -308,7 +313,7 @@ def _many_targets_section(results: Results, full: FullResults) -> Section:
 
 def _folds_paragraph(cv: CrossValidation, target: int | None) -> Paragraph:
     """Say how the folds were made and, given a target, how its scores vary between them."""
-    text = f"cv: {cv.folds:,} {_FOLD_KINDS[cv.split]}."
+    text = f"Cross-validation (cv): {cv.folds:,} {_FOLD_KINDS[cv.split]}."
     if target is not None:
         rmse = np.array([fold.rmse[target] for fold in cv.per_fold])
         text += f" RMSE by fold: {_range_and_sd(rmse)}."

@@ -103,15 +103,15 @@ def judge_convergence(
     notes = []
     if training.own is not None:
         message = (
-            f"{training.own} was used as written, and is being compared with "
+            f"{training.own} was used as written, and the result is compared with "
             f"{problem.loss.description}."
         )
         notes.append(Note("own_training", message))
     if not same_rows:
         message = (
-            "SGD does not count as converged, because it was trained on other values than the "
-            f"analytic solution is for. After {counted(training.epochs, 'epoch')}, the gap between "
-            f"them is {gap:.1e}."
+            "SGD does not count as converged, because it was trained on different values from "
+            f"those that the analytic solution used. After {counted(training.epochs, 'epoch')}, "
+            f"the gap between the two is {gap:.1e}."
         )
         notes.append(Note("not_converged", message))
     elif not converged:
@@ -136,7 +136,7 @@ def judge_convergence(
 
 def _describe_distance(standard_errors: float) -> str:
     if standard_errors > 1e6 or math.isnan(standard_errors):
-        return "these rows have next to no noise, and settle the weights more closely than that"
+        return "these rows have almost no noise, so the weights must match even more closely"
     rounded = float(f"{standard_errors:.2g}")
     return f"its weights are up to {rounded:,g} standard errors from the analytic ones"
 

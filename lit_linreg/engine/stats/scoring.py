@@ -310,27 +310,27 @@ def negative_r2_notes(
     if not schema.width and not schema.absorbed:  # The fit is the baseline.
         return []
     if analytic.mse[worst] < baseline.mse[worst]:
-        ending = "which the fit still beats"
+        ending = "so the model still beats that baseline"
     elif _effects_overfit(problem, scores, worst):
         moments = problem.moments
         ending = (
-            "and the fit does not beat that either. The absorbed effects overfit: there are "
+            "and the model does not beat that either. The absorbed effects overfit: there are "
             f"{moments.absorbed:,} for {moments.rows:,} training rows, and they are never "
             f"penalised. Try {remedy_for_many_effects(schema, absorbed_levels)}"
         )
     elif not schema.width:
-        ending = "and without terms the fit does no better"
+        ending = "and the model, which has no terms, does no better"
     elif problem.path is None:
         penalty = "lasso" if problem.lasso.any() else "ridge"
-        ending = f"and the fit does not beat that either: try --model.{penalty} auto"
+        ending = f"and the model does not beat that either. Try --model.{penalty} auto"
     else:
-        ending = "and even the best alpha does not beat that: the terms do not predict these rows"
+        ending = "and even the best alpha does not beat that. The terms do not predict these rows"
     test_mean = scores.samples["test"].y_mean[worst]
     train_mean = float(problem.moments.y_mean[worst])
     message = (
-        "Test R2 is negative: it compares the fit with the test rows' own mean of "
-        f"{schema.targets[worst]} ({test_mean:.3g}), which no model knows. Predicting the training "
-        f"mean ({train_mean:.3g}) scores {baseline.r2[worst]:z.2f}, {ending}."
+        f"Test R2 is negative: the model predicts {schema.targets[worst]} worse than the test "
+        f"rows' own mean ({test_mean:.3g}), which no model can know in advance. Predicting the "
+        f"training mean ({train_mean:.3g}) gives R2 = {baseline.r2[worst]:z.2f}, {ending}."
     )
     return [Note("negative_test_r2", message)]
 
@@ -339,8 +339,8 @@ def _low_accuracy_notes(accuracy: float, baseline: float) -> list[Note]:
     if accuracy > baseline:
         return []
     message = (
-        f"The test accuracy of {accuracy:.1%} does not beat the {baseline:.1%} of always "
-        "predicting the most common class of the training rows."
+        "The model does no better than always predicting the most common class of the training "
+        f"rows. Its test accuracy is {accuracy:.1%}, against {baseline:.1%} for that baseline."
     )
     return [Note("low_test_accuracy", message)]
 
@@ -468,12 +468,12 @@ def _absent_from_folds_notes(levels: list[str], terms: list[str]) -> list[Note]:
     sentences = []
     if levels:
         sentences.append(
-            f"In some folds, the training rows lack {listing(levels, 4)}. Such a level is "
-            "predicted at its column's average effect."
+            f"In some folds, the training rows lack {listing(levels, 4)}. Those folds predict such "
+            "a level with the average effect of its column."
         )
     if terms:
         sentences.append(
-            f"In some folds, the training rows say nothing about {listing(terms, 4)}, which then "
-            "get weight 0."
+            f"In some folds, the training rows give no information on {listing(terms, 4)}. Those "
+            "folds give such a term weight 0."
         )
     return [Note("absent_from_folds", " ".join(sentences))] if sentences else []

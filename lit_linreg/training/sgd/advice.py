@@ -24,13 +24,20 @@ def advice(descent: Descent, trainer: Trainer, last_lr: float) -> str:
     if descent.overrides.objective is not None:
         return _own_objective(descent, last_lr)
     if descent.should_stop and options.tolerance > DEFAULT_TOLERANCE:
-        return f"It stopped at --model.tolerance {options.tolerance:g}; try {DEFAULT_TOLERANCE:g}."
+        return (
+            f"It stopped when it met --model.tolerance {options.tolerance:g}. Try "
+            f"{DEFAULT_TOLERANCE:g}."
+        )
     if descent.should_stop:
-        return "By its own gradient it had arrived. To go on for longer, try --model.tolerance 0."
+        return (
+            "It stopped because its gradient was nearly zero. To train for longer, try "
+            "--model.tolerance 0."
+        )
     if descent.halvings > MAX_HALVINGS:
         return (
-            f"{descent.halvings} epochs did harm and were undone. Check that the loader gives the "
-            "same rows on every pass, with nothing random in them, and shuffles them."
+            f"{descent.halvings} epochs made the loss worse and were undone. Check that the loader "
+            "gives the same rows on every pass, with nothing random in them, and that it shuffles "
+            "them."
         )
 
     reasons = []
@@ -40,18 +47,20 @@ def advice(descent: Descent, trainer: Trainer, last_lr: float) -> str:
             reasons.append(_ill_conditioning(descent, last_lr))
         flags.append("--model.scaling whiten")
     if descent.data.steps > 1 and not options.variance_reduction:
-        reasons.append("Minibatch noise holds it back.")
+        reasons.append("Minibatch noise keeps SGD from reaching the minimum.")
         flags.append("--model.variance_reduction true")
     if trainer.gradient_clip_val:
-        reasons.append("Its steps are cut short by --trainer.gradient_clip_val.")
+        reasons.append("The steps are shortened by --trainer.gradient_clip_val.")
     if not descent.owns_lr:
-        reasons.append("The optimizer and its rate are your own; the default needs no tuning.")
+        reasons.append(
+            "You chose the optimizer and its learning rate. The default optimizer needs no tuning."
+        )
     if descent.owns_lr and options.lr != "auto":
         flags.append("--model.lr auto")
     if descent.owns_lr and options.momentum:
         flags.append("--model.momentum 0")
     if isinstance(descent.problem.loss, QuantileLoss) and descent.is_preconditioned:
-        reasons.append("Few rows bear on a quantile, so SGD is slow to settle.")
+        reasons.append("SGD converges slowly for a quantile, because only a few rows determine it.")
         flags.append("--model.solver analytic")
     if descent.data.schema.is_wide and not flags and descent.owns_lr:
         reasons.append("The smaller --model.ridge is, the more epochs a wide fit takes.")
@@ -64,18 +73,21 @@ def what_stopped(trainer: Trainer) -> str:
     """Return a sentence that names the limit or the callback that ended the training."""
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     if trainer.fast_dev_run:  # type: ignore[attr-defined]
-        return "It was only a trial, under --trainer.fast_dev_run."
+        return "This was only a trial run, because of --trainer.fast_dev_run."
     if trainer.limit_train_batches == 0:
-        return "No step was taken, as --trainer.limit_train_batches is 0."
+        return "No step was taken, because --trainer.limit_train_batches is 0."
     if 0 <= trainer.max_steps <= trainer.global_step:
-        return "To go on for longer, raise --trainer.max_steps."
+        return "To train for longer, raise --trainer.max_steps."
     if not trainer.should_stop or 0 <= (trainer.max_epochs or 0) <= trainer.current_epoch:
-        return "To go on for longer, raise --trainer.max_epochs."
+        return "To train for longer, raise --trainer.max_epochs."
     if any(isinstance(each, Timer) and _has_run_out(each) for each in callbacks):
-        return "To go on for longer, raise --trainer.max_time."
+        return "To train for longer, raise --trainer.max_time."
     if any(isinstance(each, EarlyStopping) for each in callbacks):
-        return "EarlyStopping ended it: to go on for longer, raise its patience or leave it out."
-    return "A callback ended it."
+        return (
+            "EarlyStopping ended the training. To train for longer, raise its patience or remove "
+            "it."
+        )
+    return "A callback ended the training."
 
 
 def _own_objective(descent: Descent, last_lr: float) -> str:
@@ -83,22 +95,22 @@ def _own_objective(descent: Descent, last_lr: float) -> str:
     name = descent.overrides.objective
     ours = descent.problem.loss.description
     if descent.gap > LITTLE_LEARNED:
-        opening = f"It has learned little of what {ours} finds, which it is being compared with."
+        opening = f"The model has learned little compared with {ours}, which is the reference."
     else:
         opening = (
-            f"Some gap is to be expected if {name} sets another loss than {ours}, which it is "
-            "being compared with."
+            f"Some gap is to be expected if {name} defines a different loss from {ours}, which is "
+            "the reference."
         )
-    unchecked = f"{opening} Whether it has reached the minimum of its own loss is not checked"
+    unchecked = f"{opening} Nothing checks whether SGD has reached the minimum of your loss"
     if descent.gap < NEARLY_THE_SAME:
         return f"{unchecked}."
     if not descent.owns_lr or descent.options.lr != "auto":
-        return f"{unchecked}, so try other rates than {last_lr:.2g}."
+        return f"{unchecked}, so try learning rates other than {last_lr:.2g}."
     residual = float(descent.problem.moments.y_variance.max().sqrt())
     return (
-        f"{unchecked}. The automatic rate is for {descent.rate_is_for}, and may be far too low or "
-        f"too high for {name}. Scale your loss to be about as large as that one for a residual of "
-        f"{residual:.2g}, or set --model.lr."
+        f"{unchecked}. The automatic learning rate is chosen for {descent.rate_is_for}, and may be "
+        f"far too low or too high for {name}. Scale your loss so that the two are about equal at a "
+        f"residual of {residual:.2g}, or set --model.lr."
     )
 
 
@@ -111,8 +123,9 @@ def _ill_conditioning(descent: Descent, lr: float) -> str:
     """Return a sentence with the condition number and, if known, the epochs that it will cost."""
     least, greatest = descent.curvature_range
     reason = (
-        f"The loss has condition number {greatest / max(least, 1e-300):.3g}: a rate that is "
-        "safe in its steepest direction crawls in its flattest"
+        "SGD is slow when the loss is much steeper in one direction than in another, and this loss "
+        f"has condition number {greatest / max(least, 1e-300):.3g}. The learning rate must be "
+        "small enough for the steep direction"
     )
     # The gap along the flattest direction shrinks by the factor exp(-speed) in an epoch.
     speed = 4 * lr * least * descent.data.steps / descent.data.train.targets
@@ -120,5 +133,5 @@ def _ill_conditioning(descent: Descent, lr: float) -> str:
     remaining = math.log(max(descent.gap / CONVERGED_GAP, 1))
     if descent.owns_lr and 0 < speed < remaining:
         epochs = float(f"{remaining / speed:.2g}")
-        reason += f", which needs about {epochs:,.0f} more epochs"
+        reason += f", so the flat direction needs about {epochs:,.0f} more epochs"
     return f"{reason}."

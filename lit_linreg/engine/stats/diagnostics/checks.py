@@ -123,7 +123,7 @@ class FitChecker:
             influence = self._influence.result(classical, shown_errors, data.provenance)
         # HC3 is undefined if a row has leverage 1, so it is advised only if that is ruled out.
         allows_hc3 = influence is not None and not influence.has_full_leverage
-        robust_kind: KindName = "hc3" if allows_hc3 else "hc1"
+        robust_kind = _kind_for_uneven_noise(data, allows_hc3=allows_hc3)
         tests = self._residuals.result(
             classical, data.schema, advised_kind=robust_kind if kind == "classical" else None
         )
@@ -143,6 +143,19 @@ class FitChecker:
             influence_table=influence.table,
             notes=diagnostics.notes + influence.notes,
         )
+
+
+def _kind_for_uneven_noise(data: Dataset, allows_hc3: bool) -> KindName:
+    """Return the kind of standard error that the note on uneven noise recommends.
+
+    Other notes recommend Newey-West errors for data with time, and clustered errors for data with
+    clusters. Both kinds also allow for uneven noise, so this note recommends the same.
+    """
+    if data.schema.timeline is not None:
+        return "hac"
+    if data.provenance.clusters:
+        return "cluster"
+    return "hc3" if allows_hc3 else "hc1"
 
 
 def _shown_errors(reported: Statistics | None, classical: Covariance) -> Tensor:
@@ -182,8 +195,8 @@ def _vif_notes(
     if not names:
         return []
     message = (
-        f"Nearly collinear, so the weights are blurred (VIF): {listing(names, 5)}. Drop one, or "
-        "try --model.ridge auto."
+        "Some weights are imprecise, because their terms are nearly collinear. Variance inflation "
+        f"factors (VIF): {listing(names, 5)}. Drop one of these terms, or try --model.ridge auto."
     )
     return [Note("high_vif", message)]
 
@@ -318,13 +331,18 @@ class ResidualSums:
         notes = []
         evidence = _describe_evidence(breusch_pagan, unevenness > MIN_UNEVENNESS, schema)
         if evidence and advised_kind is not None:
-            remedy = f"try --analytic.standard_errors {advised_kind}"
-            message = f"Uneven noise (Breusch-Pagan{evidence}): {remedy}."
+            message = (
+                "The noise is larger in some rows than in others, so the standard errors may be "
+                f"wrong (Breusch-Pagan test, {evidence}). Try --analytic.standard_errors "
+                f"{advised_kind}."
+            )
             notes.append(Note("uneven_noise", message))
         evidence = _describe_evidence(reset, curvature > MIN_CURVATURE, schema)
         if evidence:
-            remedy = "try log(), ns() or a*b in --data.formula"
-            message = f"The residuals bend (RESET{evidence}): {remedy}."
+            message = (
+                f"The relationship looks curved, not straight (RESET test, {evidence}). Try log(), "
+                "ns() or a*b in --data.formula."
+            )
             notes.append(Note("curved_residuals", message))
         return ResidualTests(breusch_pagan=breusch_pagan, reset=reset, notes=notes)
 
@@ -403,5 +421,5 @@ def _describe_evidence(test: ResidualTest, is_large: Tensor, schema: Schema) -> 
     if not len(at_fault):
         return ""
     if len(schema.targets) > 1:
-        return f", for {listing((schema.targets[target] for target in at_fault), 3)}"
-    return f" p {test.p[0]:.0e}" if test.p[0] > 1e-300 else " p < 1e-300"
+        return f"for {listing((schema.targets[target] for target in at_fault), 3)}"
+    return f"p = {test.p[0]:.0e}" if test.p[0] > 1e-300 else "p < 1e-300"

@@ -241,12 +241,12 @@ class InfluenceTracker:
                 classical_error=float(classical.errors[target, 1 + term]),
                 shown_error=float(shown_errors[target, term]),
             )
-            effect = f"moves {terms[term]}{for_target} by {distance}"
+            effect = f"changes the weight of {terms[term]}{for_target} by {distance}"
         else:
             return []
         location = provenance.describe_row(int(row.row))
         location = location.capitalize() if location.startswith("row ") else f"In {location}"
-        message = f"{location} alone {effect}: check that it is right."
+        message = f"{location} alone {effect}. Check that this row is correct."
         return [Note("influential_row", message)]
 
     def _table(self, cook_divisor: Tensor, provenance: Provenance) -> InfluenceTable | None:

@@ -150,10 +150,10 @@ def _step_notes(sums: _Sums, timeline: Timeline) -> list[Note]:
     if sums.pairs >= MIN_PAIRED_SHARE * (sums.rows - sums.units):
         return []
     message = (
-        f"A period of {timeline.time} is a step of {timeline.step}, but only {sums.pairs:,} of "
-        f"{sums.rows:,} training rows have a row one period earlier. So serial correlation and "
-        "random walks may go unnoticed, and the lags of hac span few rows. Give --data.time a "
-        "column that numbers the periods 1, 2, 3."
+        "Serial correlation and random walks may go unnoticed, and the lags of hac cover few rows. "
+        f"One period of {timeline.time} is a step of {timeline.step}, but only {sums.pairs:,} of "
+        f"{sums.rows:,} training rows have a row one period earlier. Give --data.time a column "
+        "that numbers the periods 1, 2, 3."
     )
     return [Note("few_successive_periods", message)]
 
@@ -181,8 +181,8 @@ def _correlation_notes(
     notes = []
     if is_random_walk.any():
         message = (
-            f"The residuals wander like a random walk ({evidence(is_random_walk)}), so the "
-            "relationship may be spurious, and t and R2 far too large. Even "
+            "The relationship may be spurious, with t and R2 far too large, because the residuals "
+            f"look like a random walk ({evidence(is_random_walk)}). Even "
             "--analytic.standard_errors hac does not repair that. Fit the changes instead, as in "
             f"diff(y) ~ diff(x){or_cluster}."
         )
@@ -192,12 +192,12 @@ def _correlation_notes(
         fault = f"over more than the {counted(inference.lags, 'lag')} that hac allows for"
         remedy = "Raise --analytic.lags"
     else:
-        fault = "over time, which these standard errors ignore"
+        fault = "over time"
         remedy = "Use --analytic.standard_errors hac"
     if is_correlated.any():
         message = (
-            f"The residuals are correlated {fault} ({evidence(is_correlated)}). "
-            f"{remedy}{or_cluster}."
+            f"The standard errors may be wrong, because the residuals are correlated {fault} "
+            f"({evidence(is_correlated)}). {remedy}{or_cluster}."
         )
         notes.append(Note("serial_correlation", message))
     return notes
@@ -219,15 +219,16 @@ def _window_notes(sums: _Sums, lags: int) -> list[Note]:
     """Return a warning if Newey-West's windows hold nearly all the rows, or mostly a single one."""
     if max(sums.units, sums.rows / (lags + 1)) < MIN_WINDOWS:
         message = (
-            f"Distrust the standard errors: {sums.rows:,} training rows are too few for "
-            f"{counted(lags, 'lag')}, and hac then comes out too small. Lower --analytic.lags."
+            f"The hac standard errors are probably too small, because {sums.rows:,} training rows "
+            f"are too few for {counted(lags, 'lag')}. Lower --analytic.lags."
         )
         return [Note("unsuitable_lags", message)]
     if sums.linked_rows < max(1, (sums.rows - sums.units) / 2):
         message = (
-            f"Only {sums.linked_rows:,} of {sums.rows:,} training rows have an earlier row within "
-            f"{counted(lags, 'period')}, so hac allows for little correlation over time. Raise "
-            "--analytic.lags, or give --data.time a column that counts coarser periods."
+            "The hac standard errors allow for little correlation over time, because only "
+            f"{sums.linked_rows:,} of {sums.rows:,} training rows have an earlier row within "
+            f"{counted(lags, 'period')}. Raise --analytic.lags, or give --data.time a column that "
+            "counts longer periods."
         )
         return [Note("unsuitable_lags", message)]
     return []

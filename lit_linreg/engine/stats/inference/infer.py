@@ -70,7 +70,11 @@ def infer(
     tests, test_notes = f_tests(problem, covariance, hypotheses, schema.groups)
     notes = _standard_error_notes(problem, covariance, schema)
     if overall.why_absent:
-        notes.append(Note("no_f_test", f"No F for the whole fit: {overall.why_absent}."))
+        notes.append(
+            Note(
+                "no_f_test", f"There is no F test of the whole model, because {overall.why_absent}."
+            )
+        )
 
     # Only least squares has a model of the noise, which these three rest on.
     residual_sd = None
@@ -258,7 +262,10 @@ def _exact_fit_notes(problem: Problem, covariance: Covariance, schema: Schema) -
     names = listing(compress(schema.targets, is_exact.tolist()))
     if not names:
         return []
-    message = f"The fit of {names} is exact but for rounding, so there is no t, p or F."
+    message = (
+        f"The model fits {names} exactly (up to rounding), so it has no t values, p-values or F "
+        "test."
+    )
     return [Note("exact_fit", message)]
 
 
@@ -270,13 +277,13 @@ def _understated_error_notes(covariance: Covariance, schema: Schema) -> list[Not
     if covariance.lags:
         unit = "row or short span of one series"
     cause = (
-        f"Each rests on a single {unit}, whose noise the fit absorbs, so robust errors "
-        "cannot see it."
+        f"Each depends on a single {unit}. The model fits the noise there, so robust standard "
+        "errors cannot measure it."
     )
     if covariance.invalid.any():
-        message = f"No valid standard error, and so no t, p or interval, for {names}. {cause}"
+        message = f"There is no valid standard error, t, p or interval for {names}. {cause}"
         return [Note("errors_withheld", message)]
-    message = f"Distrust the standard error, p and interval of {names}, and F. {cause}"
+    message = f"Do not trust the F test, or the standard error, p and interval of {names}. {cause}"
     return [Note("errors_too_small", message)]
 
 
@@ -285,21 +292,23 @@ def _non_positive_variance_notes(covariance: Covariance, schema: Schema) -> list
     missing = covariance.errors.isnan().any(0) & covariance.estimated & ~covariance.understated
     if missing.any() and covariance.two_way:
         message = (
-            f"No standard error for {name_coefficients(schema, missing)}: the two-way variance is "
-            "not positive, as can happen with few clusters. Cluster by one column."
+            f"There is no standard error for {name_coefficients(schema, missing)}, because the "
+            "two-way clustered variance is not positive. This can happen with few clusters. Give "
+            "--data.cluster only one column."
         )
         return [Note("errors_withheld", message)]
     if missing.any():
         message = (
-            f"No standard error for {name_coefficients(schema, missing)}: the robust "
-            "estimate is only rounding error, as the residuals that bear on it are zero, cancel, "
-            "or are dwarfed by others."
+            f"There is no standard error for {name_coefficients(schema, missing)}, because the "
+            "robust estimate is only rounding error. The residuals that it depends on are zero, "
+            "cancel out, or are tiny compared with the others."
         )
         return [Note("errors_withheld", message)]
     if covariance.is_indefinite:
         message = (
-            "Distrust the standard errors: the two-way variance of some combination of the terms "
-            "is negative, as can happen with few clusters. Cluster by one column."
+            "Do not trust the standard errors: the two-way clustered variance is negative for some "
+            "combination of the terms. This can happen with few clusters. Give --data.cluster only "
+            "one column."
         )
         return [Note("errors_too_small", message)]
     return []
@@ -309,7 +318,8 @@ def _classical_interval_notes(covariance: Covariance) -> list[Note]:
     if not covariance.is_sandwich or covariance.meat is not None:
         return []
     message = (
-        f"With this many targets and terms only each coefficient's own {covariance.kind} error "
-        "is kept. Prediction intervals will use classical errors."
+        "Prediction intervals will use classical standard errors. With this many targets and "
+        f"terms, only each coefficient's own {covariance.kind} standard error is kept, and not the "
+        "covariances."
     )
     return [Note("classical_intervals", message)]
