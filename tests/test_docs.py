@@ -1,5 +1,7 @@
 """The manual's commands and snippets run in the order of their page, and its facts are current."""
 
+import ast
+import dataclasses
 import re
 import shlex
 import shutil
@@ -11,6 +13,18 @@ import pytest
 import yaml
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 
+from lit_linreg import Results
+from lit_linreg.engine.stats.records import (
+    AnalyticResult,
+    ClassMetrics,
+    CrossValidation,
+    FTest,
+    HuberMetrics,
+    QuantileMetrics,
+    RanOn,
+    SgdResult,
+)
+from lit_linreg.errors import Note
 from tests.support import ROOT, close, finish, start
 
 MANUAL = sorted(page.relative_to(ROOT).as_posix() for page in ROOT.glob("docs/**/*.md"))
@@ -139,10 +153,54 @@ def test_every_option_is_in_the_manual(lit):
         assert [flag for flag in flags if f"`{flag}`" not in listed] == []
 
 
+@pytest.mark.parametrize(
+    ("module", "heading"), [("lightning_cli", "Runs"), ("compare", "compare"), ("check", "check")]
+)
+def test_each_commands_own_flags_are_in_the_manual(module, heading):
+    source = text_of(f"lit_linreg/cli/{module}.py")
+    flags = set(re.findall(r'add_argument\(\s*"(--[\w.]+)"', source))
+    section = text_of("docs/reference/options.md").split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    assert flags
+    assert flags - set(re.findall(r"^\| `(--[\w.]+)` \|", section, re.MULTILINE)) == set()
+
+
+def note_codes():
+    """Return the code of every note that the package can make."""
+    # These expressions compute a code, or copy it from a note that was made elsewhere.
+    computed = {
+        "f'{penalty}_at_edge'": {"ridge_at_edge", "lasso_at_edge"},
+        "note.code": set(),
+        "each['code']": set(),
+        "**note": set(),
+    }
+    codes = set()
+    for path in (ROOT / "lit_linreg").rglob("*.py"):
+        source = path.read_text("utf-8")
+        for node in ast.walk(ast.parse(source)) if "Note(" in source else ():
+            if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] == "Note":
+                code = [*node.args, *node.keywords][0]
+                is_literal = isinstance(code, ast.Constant)
+                codes |= {code.value} if is_literal else computed[ast.unparse(code)]
+    return codes
+
+
 def test_every_note_is_in_the_manual():
-    source = "".join(path.read_text("utf-8") for path in (ROOT / "lit_linreg").rglob("*.py"))
-    codes = set(re.findall(r'\bNote\(\s*"(\w+)"', source))
-    assert len(codes) > 50
-    assert {
-        code for code in codes if f"`{code}`" not in text_of("docs/reference/files.md")
-    } == set()
+    warnings, others = (
+        sorted(re.findall(r"^\| `(\w+)` \| .+ \| .+ \|$", part, re.MULTILINE))
+        for part in text_of("docs/reference/notes.md").split("\n## Other notes\n")
+    )
+    codes = sorted(note_codes())
+    assert warnings == [code for code in codes if Note(code, "").serious]
+    assert others == [code for code in codes if not Note(code, "").serious]
+
+
+def test_every_field_of_results_json_is_in_the_manual():
+    records = (Results, AnalyticResult, SgdResult, CrossValidation, FTest, RanOn)
+    scores = (ClassMetrics, HuberMetrics, QuantileMetrics)
+    names = {
+        field.name
+        for record in (*records, *scores)
+        for field in dataclasses.fields(record)
+        if "json" not in field.metadata  # Such a field has no entry under its own name.
+    }
+    assert names - set(re.findall(r"`(\w+)`", text_of("docs/reference/files.md"))) == set()
