@@ -210,7 +210,7 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
             trainer.fit(model, Arrays(data.x, data.y, data.weight, test_fraction=0))
         if model.record.unconverged:
             warnings.warn(
-                "SGD has not converged: raise max_epochs.", ConvergenceWarning, stacklevel=4
+                "SGD has not converged. Increase max_epochs.", ConvergenceWarning, stacklevel=4
             )
         return model.current_fit()
 

@@ -159,7 +159,7 @@ def test_rows_without_a_class_are_dropped_and_rows_without_features_get_none():
         lit_linreg.solve(frame[FEATURES][5:], frame.species[5:]).weight,
     )
     frame.loc[1, "a"] = np.nan
-    with pytest.warns(FitWarning, match="No prediction for 1 row"):
+    with pytest.warns(FitWarning, match="There is no prediction for 1 row"):
         assert list(model.predict(frame).predicted_species.isna()[:3]) == [False, True, False]
     with pytest.raises(InputError, match=r"y\[0\] is missing"):
         lit_linreg.solve(frame.b, frame.species)
@@ -226,7 +226,7 @@ def test_a_class_that_spells_missing_draws_a_warning():
     frame = animals()
     frame.loc[:4, "species"] = "nan"
     for data, target in [(frame, "species"), (frame[FEATURES], frame.species)]:
-        with pytest.warns(FitWarning, match="If it stands for missing"):
+        with pytest.warns(FitWarning, match="If it means missing"):
             lit_linreg.fit(data, target)
 
 

@@ -48,7 +48,7 @@ def test_new_data_is_scored_whole():
     model = fitted(Arrays(x[:30], x[:30, 0] ** 3), solver="analytic")
     scores = trainer().test(model, Arrays(x[30:], x[30:, 0] ** 3), verbose=False)[0]
     close(scores["test/mae"], abs(model(x[30:]).detach()[:, 0].numpy() - x[30:, 0] ** 3).mean())
-    with pytest.warns(FitWarning, match="training rows may be among"):
+    with pytest.warns(FitWarning, match="may include training rows"):
         trainer().test(model, Arrays(x[:30], x[:30, 0] ** 3, seed=1), verbose=False)
 
 

@@ -168,7 +168,8 @@ def _check_options(options: Keywords, data_class: Callable[..., Any]) -> None:
     if "split" in options and not holds_out:
         example = "test_fraction=0.2" if options.get("test_path") is None else "folds=5"
         raise InputError(
-            f"split= has nothing to split, as fit trains on every row. Add {example}, say."
+            "split= has nothing to split, because fit trains on every row. To hold rows out, add "
+            f"an option such as {example}."
         )
 
 
@@ -178,7 +179,9 @@ def _check_solver(options: Keywords, max_epochs: int) -> None:
     if max_epochs != MAX_EPOCHS:
         given.append("max_epochs")
     if given and "solver" not in options:
-        raise InputError(f'{given[0]}= is for SGD, and fit solves analytically. Add solver="sgd".')
+        raise InputError(
+            f'{given[0]}= is for SGD, but fit solves analytically by default. Add solver="sgd".'
+        )
 
 
 def _check_indexes(x: Any, y: Any, options: Keywords) -> None:

@@ -175,7 +175,10 @@ def _stray_word(text: str) -> str | None:
     found = re.search(r"[Uu]nrecognized arguments: ([^-\s].*)", text)
     if found is None:
         return None
-    return f"'{found[1]}' follows no flag. Write several names as a,b, and quote spaces."
+    return (
+        f"'{found[1]}' does not belong to any flag. Write several names as a,b, and put quotes "
+        "around a value with spaces."
+    )
 
 
 def _wrong_type(flag: str, text: str) -> str | None:

@@ -212,7 +212,7 @@ def _find_failures(reports: list[RankReport], results: Results, expected_gpus: i
     for solver, coefficients in {"SGD": trained, "The analytic solution": solved}.items():
         error = abs(coefficients - PLANTED).max()
         if not error <= MAX_COEFFICIENT_ERROR:
-            failures.append(f"{solver} misses the planted answer by {error:.1e}.")
+            failures.append(f"{solver} differs from the known answer by {error:.1e}.")
     return failures
 
 
@@ -224,7 +224,8 @@ def _slow_rank_notes(reports: list[RankReport]) -> list[Note]:
         if report.step_seconds > max(SLOW_FACTOR * usual, usual + SLOW_MARGIN_SECONDS):
             message = (
                 f"Rank {report.rank} on {report.host} is slow: its step takes "
-                f"{report.step_seconds / usual:.1f} times as long as the others'. They all wait."
+                f"{report.step_seconds / usual:.1f} times as long as those of the other ranks, "
+                "which all have to wait for it."
             )
             notes.append(Note("slow_rank", message))
     return notes
@@ -249,7 +250,7 @@ def _report(
         verdicts = [f"FAILED: {failure}" for failure in failures]
     else:
         ranks = counted(len(reports), "rank")
-        verdicts = [f"Passed: {ranks} reached the planted answer, with equal weights."]
+        verdicts = [f"Passed: {ranks} reached the known answer, with equal weights."]
     lines = [
         *text_lines([Grid(header, rows, text_columns=3)]),
         *note_lines(notes),

@@ -106,8 +106,8 @@ def process_rank() -> int:
 def _os_error_message(error: OSError) -> str:
     if error.errno in NO_ROOM and error.filename is not None:
         return (
-            f"cannot write {error.filename}: {error.strerror}. Make room, or choose another place "
-            "with --run_dir or --output."
+            f"cannot write {error.filename}: {error.strerror}. Free some space, or choose another "
+            "place with --run_dir or --output."
         )
     return str(error)
 

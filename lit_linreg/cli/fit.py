@@ -120,8 +120,14 @@ def _refuse_ignored_flags(cli: RegressionCLI) -> None:
         raise InputError("--overwrite needs --run_dir, to name the run that it replaces.")
     seed = cli.config.seed_everything
     if cli.saved.get("seed_everything", seed) != seed:
-        raise InputError("--seed_everything cannot change on resume: the weights are drawn.")
+        raise InputError(
+            "--seed_everything cannot change on resume, because the initial weights were already "
+            "drawn."
+        )
     override = overridden(cli.model, LinearRegression, ["configure_optimizers"])
     for flag in OPTIMIZER_FLAGS:
         if flag in cli.given and override is not None:
-            raise InputError(f"--{flag} cannot be honoured, as {override} makes its own.")
+            raise InputError(
+                f"--{flag} would have no effect, because {override} makes its own optimizer and "
+                "scheduler."
+            )

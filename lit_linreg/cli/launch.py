@@ -75,7 +75,8 @@ def launch_options(command: str, arguments: dict[str, Any], given: Flags) -> dic
     name = strategy if isinstance(strategy, str) else type(strategy).__name__.lower()
     if name.startswith(SHARDING_STRATEGIES):
         raise InputError(
-            f"--trainer.strategy {name} shards the model, and ours is one layer. Use ddp."
+            f"--trainer.strategy {name} splits the model across devices, but this model has only "
+            "one layer. Use ddp."
         )
     if command == "predict":
         # Several devices would interleave the rows, and most of the time goes on reading anyway.
@@ -281,13 +282,15 @@ def _connection_error(text: str, trainer: Trainer, ranks_had_met: bool) -> Conne
     if "EADDRINUSE" in text or "address already in use" in text.lower():
         port = os.environ.get("MASTER_PORT", "")
         return ConnectionError(
-            f"the ranks cannot meet, as port {port} is already in use. Set MASTER_PORT to another."
+            f"the ranks cannot connect to each other, because port {port} is already in use. Set "
+            "MASTER_PORT to another port."
         )
     if not ranks_had_met:
         return ConnectionError(
-            f"the ranks could not meet: {cause}. See MASTER_ADDR and MASTER_PORT."
+            f"the ranks could not connect to each other: {cause}. Check MASTER_ADDR and "
+            "MASTER_PORT."
         )
     return ConnectionError(
-        f"rank {trainer.global_rank} has lost another rank, so the run ends ({cause}). Resume it "
-        "with --ckpt_path."
+        f"rank {trainer.global_rank} has lost its connection to another rank, so the run ends "
+        f"({cause}). Resume it with --ckpt_path."
     )

@@ -116,8 +116,8 @@ def _model_defaults(command: str, given: Flags, saved: Flags) -> Flags:
 
 def _class_not_named_error(group: str, name: object) -> InputError:
     return InputError(
-        f"The run was fitted with --{group} {name}, and no code is imported on a checkpoint's "
-        f"word. Give --{group} {name} again."
+        f"The run was fitted with --{group} {name}. For safety, a class is never imported just "
+        f"because a checkpoint names it. Give --{group} {name} again."
     )
 
 
@@ -135,8 +135,9 @@ def _safe_arguments(class_path: str, saved: Flags, given: Flags) -> Flags:
             continue
         if _holds_text(value) and not _is_plain_type(parameter.annotation):
             raise InputError(
-                f"The run has --{flag} {value}, and as {class_name(class_path)} does not declare "
-                f"that as text, it could name code. Give --{flag} again."
+                f"The run has --{flag} {value}, which could name code to import, because "
+                f"{class_name(class_path)} does not declare that option as text. To confirm the "
+                f"value, give --{flag} again."
             )
         safe[flag] = value
     return safe

@@ -52,7 +52,7 @@ def load_trained_model(cli: RegressionCLI, output: Location | None) -> None:
             raise InputError(f"predict takes no --{flag}. Name the rows with --data.path.")
     _refuse_changed_fit_options(cli)
     if cli.command == "predict" and "data.where" in cli.typed:
-        raise InputError("predict writes a row for every row, so it takes no --data.where.")
+        raise InputError("predict writes a prediction for every row, so it takes no --data.where.")
     # An explicit `--data.missing drop` or `error` overrides the means that the fit filled in.
     if cli.given.get("data.missing", "mean") != "mean":
         model.forget_fills()
@@ -133,9 +133,7 @@ def _refuse_changed_fit_options(cli: RegressionCLI) -> None:
     if isinstance(cli.datamodule, Table) and _names_other_targets(cli):
         changed.append("data.target")
     if changed:
-        raise InputError(
-            f"--{changed[0]} was settled by the fit, so {cli.command} cannot change it."
-        )
+        raise InputError(f"--{changed[0]} was fixed by the fit, so {cli.command} cannot change it.")
 
 
 def _is_fixed_by_fit(flag: str) -> bool:
@@ -162,7 +160,8 @@ def _require_files(table: Table, split: SplitName) -> None:
         if table.all_rows or split in table.given:  # The original message names the right flag.
             raise
         raise InputError(
-            f"The training data {table.path} is gone. Name the table to use with --data.path."
+            f"The training data {table.path} no longer exists. Name the table to use with "
+            "--data.path."
         ) from None
 
 

@@ -61,7 +61,7 @@ _USED_BY: dict[str, tuple[str, ...]] = {
 _MINIMUMS = {"accumulate_grad_batches": 1, "check_val_every_n_epoch": 1, "log_every_n_steps": 0}
 _UNSUPPORTED = {
     "barebones": "it would save no model. Turn off the logger, bars or checkpoints one by one",
-    "model_registry": "models are saved in the run's folder alone",
+    "model_registry": "models are saved only in the run's folder",
 }
 
 
@@ -190,10 +190,10 @@ def supervise(trainer: Trainer, options: TrainerOptions) -> Iterator[None]:
 
 def _refuse_unsupported_values(parsed: dict[str, Any]) -> None:
     if parsed["precision"] not in ("64-true", "64", 64):
-        raise InputError("The arithmetic is float64: leave --trainer.precision at 64-true.")
+        raise InputError("All arithmetic is in float64, so leave --trainer.precision at 64-true.")
     for name, reason in _UNSUPPORTED.items():
         if parsed[name]:
-            raise InputError(f"--trainer.{name} cannot be honoured: {reason}.")
+            raise InputError(f"--trainer.{name} is not supported: {reason}.")
     for name, minimum in _MINIMUMS.items():
         if parsed[name] is not None and parsed[name] < minimum:
             raise InputError(f"--trainer.{name} must be at least {minimum}, not {parsed[name]}.")

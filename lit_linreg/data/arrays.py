@@ -177,9 +177,9 @@ class Arrays(RowData):
             raise InputError("The model predicts numbers, but y holds classes.")
         if self._has_changed():
             raise InputError(
-                "The arrays have changed since the fit, which read them in place, so its rows are "
-                "gone. Give Arrays a copy of any array that you will change. To score the new "
-                "values, make a new Arrays."
+                "The arrays have changed since the fit, which did not copy them, so the original "
+                "rows are lost. Give Arrays a copy of any array that you will change. To score the "
+                "new values, make a new Arrays."
             )
         if self._storage is not None and self._storage.schema.classes == schema.classes:
             return self._storage

@@ -151,9 +151,11 @@ class RowData(LightningDataModule):
             return
         # The module is a user's own. It gets plain shuffled batches in the dtype of its parameters.
         if self.absorbs:
-            raise InputError("--data.absorb is for LinearRegression, which keeps the effects.")
+            raise InputError(
+                "--data.absorb works only with LinearRegression, which stores the effects."
+            )
         if self.has_instruments:
-            raise InputError("A formula with instruments is for LinearRegression alone.")
+            raise InputError("A formula with instruments works only with LinearRegression.")
         parameters = self.trainer.lightning_module.parameters()
         self._user_dtype = next((parameter.dtype for parameter in parameters), torch.float64)
         self._needs = Needs()
@@ -403,7 +405,10 @@ class RowData(LightningDataModule):
                 )
             return False
         if not same_split(fitted, current):
-            message = "The split is not that of the fit: training rows may be among those scored."
+            message = (
+                "The scored rows may include training rows, because the split differs from the one "
+                "that the fit used."
+            )
             self.notes.append(Note("split_changed", message))
         return True
 

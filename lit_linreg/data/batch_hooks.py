@@ -137,8 +137,8 @@ class BatchHooks:
         def is_row_wise(batch: Any) -> bool:
             if any(map(is_sparse_input, _leaves(batch))):
                 raise InputError(
-                    f"A fit cannot follow what {self.name} does to sparse batches. Remove the "
-                    "hook, and change the rows before the fit."
+                    f"A fit does not support {self.name} on sparse batches. Remove the hook, and "
+                    "change the rows before the fit."
                 )
             whole = self._try_run(batch, stage)
             if whole is None or not agree(self._try_run(batch, stage), whole):

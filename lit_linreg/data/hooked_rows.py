@@ -126,7 +126,7 @@ class _Passes:
             )
         if not _tells_which_rows(before, after):
             raise InputError(
-                f"{name} changes the number of rows, and does not tell which are left. Return "
+                f"{name} changes the number of rows, and does not say which rows remain. Return "
                 "`batch.take(mask)`, or choose the rows with --data.where."
             )
         if after.row is None:
@@ -172,7 +172,7 @@ def _find_obstacle(hooks: BatchHooks, batches: Iterable[Batch], schema: Schema) 
         return "drops the weights of --data.sample_weight. Make it return `batch._replace(x=...)`"
     if not hooks.holds_for_all(batches, lambda batch: _tells_which_rows(batch, after(batch))):
         return (
-            "changes the number of rows, and does not tell which are left. Make it return "
+            "changes the number of rows, and does not say which rows remain. Make it return "
             "`batch.take(mask)`"
         )
     return None
@@ -189,8 +189,8 @@ def _without_hooks(data: Dataset, hooks: BatchHooks, obstacle: str) -> Dataset:
         )
     warning = Note(
         "batch_hooks",
-        f"The analytic solution and the scores are of the rows before {hooks.name}, which are not "
-        f"what Lightning's steps see. That is because the hook {obstacle}.",
+        f"The analytic solution and the scores describe the rows before {hooks.name}, but "
+        f"Lightning's steps see the rows after it. That is because the hook {obstacle}.",
     )
     hooked = Hooked(
         name=hooks.name,
@@ -218,8 +218,9 @@ def _as_at_start(data: Dataset, hooks: BatchHooks) -> Dataset:
                 return rows.read()
             if copy is None:
                 raise InputError(
-                    f"What {hooks.name} makes of a row has changed during the fit, and the rows "
-                    "are too many to keep as they were. Make the change in `training_step`."
+                    f"The output of {hooks.name} for a row has changed during the fit, and there "
+                    "are too many rows to keep a copy of the original output. Make the change in "
+                    "`training_step`."
                 )
             return copy
 
@@ -245,15 +246,15 @@ def _find_mismatch(hooks: BatchHooks) -> Note | None:
     if hooks.has_changed_on_any_rank():
         return Note(
             "batch_hooks",
-            f"The analytic solution and the scores are of the rows as {hooks.name} returned them "
+            f"The analytic solution and the scores describe the rows as {hooks.name} returned them "
             "at the start, but later steps saw other values. That is because the hook depends on "
             "the epoch, or on something else that has changed during the fit.",
         )
     if hooks.augments:
         return Note(
             "batch_hooks",
-            "The analytic solution and the scores are of the rows as validation sees them, which "
-            f"are not what training steps see. That is because {hooks.name} augments the rows.",
+            "The analytic solution and the scores describe the rows as validation sees them, but "
+            f"training steps see different rows. That is because {hooks.name} augments the rows.",
         )
     return None
 
@@ -399,8 +400,8 @@ def _describe_hooks(
         notes.append(Note("hooked_rows", message))
         if not hooks.holds_for_all(batches, is_same_when_scored):
             message = (
-                f"The model is fitted to other values than it is scored on, because {hooks.name} "
-                "changes a row in another way during training than outside it."
+                f"The model is fitted and scored on different values, because {hooks.name} changes "
+                "a row differently during training and outside it."
             )
             notes.append(Note("batch_hooks", message))
     hooked = Hooked(

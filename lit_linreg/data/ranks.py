@@ -15,5 +15,5 @@ def ranks_of(trainer: Trainer | None) -> Ranks:
         return Ranks()
     device = trainer.strategy.root_device
     if device.type == "mps":
-        raise InputError("Apple's GPU has no float64: use Trainer(accelerator='cpu').")
+        raise InputError("Apple's GPU does not support float64. Use Trainer(accelerator='cpu').")
     return Ranks(rank=trainer.global_rank, size=trainer.world_size, device=device)

@@ -77,7 +77,7 @@ def check_ranks_agree(checksum: int, ranks: Ranks) -> None:
     """Refuse a loader that has not given every rank the same rows. Every rank must call this."""
     if len(set(ranks.collect(checksum))) > 1:
         raise InputError(
-            "Arrays.from_loader must give every rank the same rows in the same order, and they "
+            "Arrays.from_loader must give every rank the same rows in the same order, but they "
             "differ. Give it a loader with shuffle=False, no DistributedSampler and no random "
             "augmentation, and call eval() on any network, which turns dropout off. If the devices "
             "round differently, compute the features once, save them, and give them to Arrays."
@@ -122,8 +122,9 @@ class _Collector:
         weight = np.concatenate(self._weight) if self._weight else None
         if weight is not None and _are_row_numbers(weight):
             raise InputError(
-                "The third part of a batch is its rows' weights, but these look like row numbers. "
-                "Return only (x, y) from the transform. If they are weights, give them as floats."
+                "The third part of a batch is used as the rows' weights, but its values look like "
+                "row numbers. Return only (x, y) from the transform. If they are weights, give "
+                "them as floats."
             )
         for values in [y] if weight is None else [y, weight]:
             self._hash.update((values.astype(str) if values.dtype == object else values).tobytes())

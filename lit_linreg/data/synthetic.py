@@ -132,6 +132,6 @@ def _explain_bad_options() -> Iterator[None]:
         raise
     except ValueError:
         raise InputError(
-            "--data.weight must be shaped outputs x inputs and --data.bias have a value for "
-            "each output; --data.rows, --data.noise and --data.seed cannot be negative."
+            "--data.weight must have the shape outputs x inputs, and --data.bias must have a value "
+            "for each output. --data.rows, --data.noise and --data.seed cannot be negative."
         ) from None

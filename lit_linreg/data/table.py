@@ -307,7 +307,9 @@ class Table(RowData):
         stream = self._read_for(self._location, schema, scored=False, ranks=Ranks())
         self.notes = list(stream.provenance.notes)
         if self._spec.where not in (None, "", schema.where):
-            message = "Every row is predicted, whatever --data.where says. Select the rows first."
+            message = (
+                "Prediction ignores --data.where, so every row is predicted. Select the rows first."
+            )
             self.notes.append(Note("where_ignored", message))
         ranks = ranks_of(self.trainer)
         offsets = None

@@ -115,7 +115,10 @@ def as_batch(batch: Any, device: torch.device | None = None) -> Batch:
         return batch._replace(x=converted.x, y=converted.y)
     is_sequence = isinstance(batch, tuple | list) and len(batch) in (2, 3)
     if not is_sequence or not all(isinstance(part, Tensor) and part.ndim for part in batch):
-        raise InputError("A batch must be tensors (x, y) or (x, y, weight), with rows first.")
+        raise InputError(
+            "A batch must be tensors (x, y) or (x, y, weight), with the rows along the first "
+            "dimension."
+        )
     x = as_block(batch[0]) if is_sparse_input(batch[0]) else _as_columns(batch[0], device)
     y = _as_columns(batch[1], device)
     weight = batch[2].double().flatten() if len(batch) == 3 else None

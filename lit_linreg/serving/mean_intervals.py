@@ -61,5 +61,5 @@ class MeanIntervals:
         """How many rows have no interval so far, and the notes of the first batch that had any."""
         if not self._withheld_rows:
             return list(self._first_reasons)
-        message = f"No interval for the mean of {counted(self._withheld_rows, 'row')}."
+        message = f"There is no interval for the mean of {counted(self._withheld_rows, 'row')}."
         return [Note("rows_not_predicted", message), *self._first_reasons]

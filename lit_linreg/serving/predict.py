@@ -147,15 +147,15 @@ class PredictionColumns:
         logged = [original.name for original in self._schema.originals if original is not None]
         if logged and self._smearing is None:
             message = (
-                f"No prediction in the units of {listing(logged)}: that takes a fit that has "
-                "finished, with AnalyticSolution among its callbacks."
+                f"There is no prediction in the units of {listing(logged)}. That needs a finished "
+                "fit, with AnalyticSolution among its callbacks."
             )
             notes.append(Note("rows_not_predicted", message))
         elif logged and self._mean_intervals is not None:
             message = (
-                f"No interval for the mean of {listing(logged)}, only for that of its logarithm. "
-                "Transformed back, that would be an interval for the geometric mean, which is "
-                "lower."
+                f"There is an interval only for the mean of the logarithm of {listing(logged)}, "
+                "not for the mean itself. Transformed back, it would be an interval for the "
+                "geometric mean, which is lower."
             )
             notes.append(Note("rows_not_predicted", message))
         return notes
@@ -178,7 +178,7 @@ class PredictionColumns:
             outputs[name] = pa.array(column.numpy(), mask=(~column.isfinite()).numpy())
         for name in outputs:
             if name in query.kept:
-                raise InputError(f"--keep {name} clashes with the output column of that name.")
+                raise InputError(f"--keep {name} has the same name as an output column.")
         return pa.table(columns | outputs)
 
     def _named_columns(self, values: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -215,11 +215,13 @@ def _check_interval_for(interval_for: object, level: float | None) -> None:
 def _check_interval(schema: Schema, record: Record, level: float, loss: str) -> None:
     if isinstance(level, bool) or not isinstance(level, SupportsFloat) or np.ndim(level) > 0:
         raise InputError(
-            f"--interval is a level between 0 and 1, such as 0.95, not {reprlib.repr(level)}. The "
-            "intervals are for single new rows, unless you add --interval_for mean."
+            f"--interval must be a level between 0 and 1, such as 0.95, not {reprlib.repr(level)}. "
+            "The intervals are for single new rows, unless you add --interval_for mean."
         )
     if not 0 < level < 1:
-        raise InputError(f"--interval is a level between 0 and 1, such as 0.95, not {level:g}.")
+        raise InputError(
+            f"--interval must be a level between 0 and 1, such as 0.95, not {level:g}."
+        )
     if schema.classes is not None:
         raise InputError(
             f"--interval is for a target of numbers, and {schema.classes.name} holds classes."
@@ -231,8 +233,8 @@ def _check_interval(schema: Schema, record: Record, level: float, loss: str) -> 
         )
     if schema.absorbed:
         raise InputError(
-            "--interval needs the errors of the absorbed effects, which are not computed. With "
-            "up to 5,000 levels, fit them as labels (--data.categorical)."
+            "--interval needs the standard errors of the absorbed effects, which are not computed. "
+            "With up to 5,000 levels, fit them as labels (--data.categorical)."
         )
     if record.uncertainty is None:
         raise InputError(

@@ -151,8 +151,8 @@ def _unscored_notes(rows: int) -> list[Note]:
     if not rows:
         return []
     message = (
-        f"No residual for {counted(rows, 'row')} in which a value is missing or the formula is "
-        "undefined."
+        f"There is no residual for {counted(rows, 'row')} in which a value is missing or the "
+        "formula is undefined."
     )
     return [Note("rows_not_predicted", message)]
 
@@ -232,5 +232,5 @@ def _check_has_marginal_effects(model: LinearRegression) -> None:
     if hooks.changes_terms:
         raise InputError(
             f"The model takes the terms that {hooks.name} returns, and marginal_effects cannot "
-            "see through that hook. Make the terms with a formula instead."
+            "tell how that hook makes them. Make the terms with a formula instead."
         )

@@ -37,7 +37,9 @@ def test_a_formula_before_a_path_and_values_after_one():
 
 @pytest.mark.parametrize("interval", ["confidence", "0.95", True, [0.9], np.array([0.9, 0.95])])
 def test_an_interval_that_is_no_level(model, interval):
-    with pytest.raises(InputError, match=r"interval= is a level between 0 and 1, such as 0\.95"):
+    with pytest.raises(
+        InputError, match=r"interval= must be a level between 0 and 1, such as 0\.95"
+    ):
         model.predict(FRAME, interval=interval)
 
 

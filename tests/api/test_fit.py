@@ -55,7 +55,7 @@ def test_a_row_that_cannot_be_predicted_keeps_its_place():
     model = fit(TRAIN, "price")
     new = NEW.assign(area=NEW.area.mask(NEW.index == "d"))
     new.loc["b"] = None
-    with pytest.warns(FitWarning, match="No prediction for 2 rows"):
+    with pytest.warns(FitWarning, match="There is no prediction for 2 rows"):
         predicted = model.predict(new).predicted_price
     assert predicted.isna().tolist() == [False, True, False, True, False]
     filled = model.predict(new.drop("b"), missing="mean", keep="rooms")
@@ -129,7 +129,7 @@ def test_a_run_saved_from_a_frame_asks_for_a_path(lit, refused):
         (lambda: fit(np.ones((3, 2)), "y"), r"fit\(x, y\)"),
         (lambda: fit([1, 2], [1, 2], drop="a"), "for a table"),
         (lambda: fit(TRAIN, "price", split="ordered"), "nothing to split"),
-        (lambda: fit(TRAIN, "price").predict(NEW, interval=95), "^interval= is a level"),
+        (lambda: fit(TRAIN, "price").predict(NEW, interval=95), "^interval= must be a level"),
         (lambda: LinearRegression().predict(NEW), "no weights yet"),
     ],
 )

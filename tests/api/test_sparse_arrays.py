@@ -159,7 +159,7 @@ def test_a_batch_hook_on_sparse_batches_is_refused():
         def on_after_batch_transfer(self, batch, dataloader_idx):
             return batch._replace(y=2 * batch.y)
 
-    with quiet(), pytest.raises(InputError, match="on_after_batch_transfer does to sparse"):
+    with quiet(), pytest.raises(InputError, match="on_after_batch_transfer on sparse"):
         bare_trainer().fit(Doubled(ridge=1.0), lit_linreg.Arrays(*sparse_data(40, WIDE)))
 
 

@@ -63,7 +63,7 @@ def test_it_can_fail():
     for fault, failure in {
         "none": None,
         "slow": None,
-        "no_gradient": "SGD misses the planted answer",
+        "no_gradient": "SGD differs from the known answer",
         "averaged_badly": "those of rank 1 are",
         "short_shard": "The analytic solution misses",
     }.items():

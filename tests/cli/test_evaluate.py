@@ -51,7 +51,7 @@ def test_the_split_comes_from_the_checkpoint_and_flags_win(lit):
     for command, split in [("test", "test"), ("validate", "val")]:
         assert "Warning" not in lit(TEST.replace("test", command)).out
         close(saved(name="scores.json")["mae"], saved()["sgd"][split]["mae"])
-    assert "training rows may be among" in lit(f"{TEST} --data.seed 6").prose
+    assert "may include training rows" in lit(f"{TEST} --data.seed 6").prose
 
 
 @pytest.mark.slow
@@ -80,7 +80,7 @@ def test_a_changed_training_file_has_no_held_out_rows(lit, refused):
 def test_other_rows_would_make_another_split(lit):
     TRAIN.assign(area=TRAIN.area.where(TRAIN.index > 2)).to_csv("train.csv", index=False)
     lit(FIT)
-    assert "training rows may be among" in lit(f"{TEST} --data.missing mean").prose
+    assert "may include training rows" in lit(f"{TEST} --data.missing mean").prose
 
 
 def test_columns_match_by_name(run, lit):
@@ -100,7 +100,7 @@ def test_a_row_out_for_each_row_in(run, lit):
     terms[3, 3:5] = design(TRAIN)[:, 3:5].mean(0)
     close(predicted(), terms @ BEST, 1e-9)
     assert pd.read_csv("predictions.csv", dtype=str).id.tolist() == new.id.tolist()
-    assert "No prediction for 2 rows with missing values: area (2)" in prose
+    assert "There is no prediction for 2 rows with missing values: area (2)" in prose
     assert "district (1 row: Mars)" in prose
     lit(f"{PREDICT} --data.missing mean --keep id --output out.parquet")
     terms[[0, 8], 1] = TRAIN.area.mean()
@@ -130,15 +130,15 @@ def test_refusals(run, refused):
     for line, message in [
         ("test --data Boston", "--ckpt_path"),
         ("predict --ckpt_path last", "no checkpoint file last"),
-        (TEST, "is gone"),
+        (TEST, "no longer exists"),
         (f"{TEST} --data.path blind.csv", "no column 'price'"),
         (f"{PREDICT} --data.path short.csv", "no column 'rooms'"),
         (f"{PREDICT} --keep nothing", "no column 'nothing'"),
         (f"{PREDICT} --output new.csv", "overwrite an input"),
         (f"{PREDICT} --output out.xlsx", ".csv, .tsv or .parquet"),
         (f"{PREDICT} --interval 95", "between 0 and 1"),
-        (f"{PREDICT} --model.ridge 1", "settled by the fit"),
-        (f"{PREDICT} --data.drop area", "settled by the fit"),
+        (f"{PREDICT} --model.ridge 1", "fixed by the fit"),
+        (f"{PREDICT} --data.drop area", "fixed by the fit"),
     ]:
         assert message in refused(line)
 

@@ -287,7 +287,7 @@ def mismatched(data, model=None, **options):
 )
 def test_noise_is_trained_as_written_and_compared_with_the_plain_rows(hook, rows):
     results = mismatched(arrays(with_hook(Arrays, hook)))
-    assert f"the scores are of the rows {rows}" in notes(results)["batch_hooks"]
+    assert f"the scores describe the rows {rows}" in notes(results)["batch_hooks"]
     close(with_bias(results.analytic), ols(X, Y).params)
     # Noise of variance 1 acts as a ridge of 1 for each row.
     centred = X - X.mean(0)
@@ -324,7 +324,7 @@ def test_a_change_in_training_alone_is_scored_as_the_trainer_scores_it():
         return batch._replace(x=2 * batch.x) if self.trainer.training else batch
 
     data = arrays(with_hook(Arrays, double), test_fraction=0.25)
-    with pytest.warns(FitWarning, match="fitted to other values than it is scored on"):
+    with pytest.warns(FitWarning, match="fitted and scored on different values"):
         model = fit(data)
     (scores,) = trainer().test(model, data, verbose=False)
     close(model.results.sgd.test.r2, scores["test/r2"])
@@ -342,7 +342,7 @@ def test_a_change_in_training_alone_is_scored_as_the_trainer_scores_it():
 def test_a_hook_that_is_not_row_wise_is_compared_with_the_rows_before_it(base, change):
     own = with_hook(LinearRegression, lambda self, batch, _: (change(self, batch[0]), batch[1]))
     results = mismatched(Loaders() if base is Loaders else arrays(), own(), max_epochs=3)
-    assert "are of the rows before Own.on_after_batch_transfer" in notes(results)["batch_hooks"]
+    assert "describe the rows before Own.on_after_batch_transfer" in notes(results)["batch_hooks"]
     close(with_bias(results.analytic, "_se"), ols(X, Y).bse)
     close(results.analytic.train.r2, ols(X, Y).rsquared)
 
@@ -363,7 +363,7 @@ def test_a_hook_that_changes_is_trained_as_written_and_compared_with_its_first_r
 
 def test_a_hook_that_changes_is_refused_if_the_rows_are_too_many_to_keep(monkeypatch):
     monkeypatch.setattr(hooked_rows, "MAX_COPIED_ENTRIES", 100)
-    with pytest.raises(InputError, match="too many to keep"):
+    with pytest.raises(InputError, match="too many rows to keep"):
         fit(arrays(with_hook(Arrays, rescale_later)))
 
 

@@ -220,7 +220,7 @@ def test_a_changed_file_is_noticed(tables, lit, refused):
     assert "(--data.test_path) has changed since the fit" in refused("test --ckpt_path run")
     assert "the rows of --data.test_path" in refused("fit --ckpt_path run --trainer.max_epochs 9")
     assert "would overwrite" in refused("validate --ckpt_path run --output test.csv")
-    assert "--data.val_path was settled" in refused("test --ckpt_path run --data.val_path x.csv")
+    assert "--data.val_path was fixed" in refused("test --ckpt_path run --data.val_path x.csv")
 
 
 def test_the_cache_follows_both_files(tables):
@@ -265,9 +265,12 @@ def test_the_test_rows_may_be_piped_in(tables, lit, monkeypatch):
         ("--data.val_path val.csv --data.test_path [tv][ea]*.csv", "--data.val_path includes it"),
         (f"{BOTH} --data.split group --data.split_by street", "as --data.test_path gives the test"),
         ("--data.val_path=", "--data.val_path is empty"),
-        ("--data.test_path x.npy", "--data.test_path does not go with .npy"),
-        (f"{BOTH} --data.path x.npy --data.target y.npy", "--data.val_path does not go with .npy"),
-        ("--data.test_path - --data.path -", "A pipe can give only one"),
+        ("--data.test_path x.npy", "--data.test_path cannot be used with .npy"),
+        (
+            f"{BOTH} --data.path x.npy --data.target y.npy",
+            "--data.val_path cannot be used with .npy",
+        ),
+        ("--data.test_path - --data.path -", "Only one of the tables can come from a pipe"),
     ],
 )
 def test_contradictions_are_refused_before_any_row_is_read(flags, message, refused):
@@ -300,7 +303,7 @@ def test_a_folder_of_splits_is_pooled_with_a_warning():
     for seed, name in enumerate(["train", "test"]):
         Path(f"all/split={name}").mkdir(parents=True)
         houses(30, seed).to_parquet(f"all/split={name}/part-0.parquet")
-    with pytest.warns(FitWarning, match="split=train and split=test look like splits"):
+    with pytest.warns(FitWarning, match="split=train and split=test look like ready-made splits"):
         results = lit_linreg.fit("all", "price ~ area").results
     assert results.rows["train"] == 60
     results = lit_linreg.fit("all", "price ~ area", where="split == 'train'").results

@@ -145,7 +145,7 @@ def test_a_zero_weight_is_no_row():
 
 def test_too_many_terms_are_refused_before_allocating():
     frame = pd.DataFrame({"key": np.arange(300_000).astype(str), "x": 1.0, "price": 2.0})
-    with pytest.raises(InputError, match=r"at most 5,000. The widest: key"):
+    with pytest.raises(InputError, match=r"at most 5,000. The most terms come from key"):
         analytic(Table(frame, "price", categorical="key"))
 
 

@@ -86,11 +86,11 @@ def test_a_missing_part_drops_the_row_and_leaves_it_unpredicted():
     theirs = smf.ols("y ~ x + sector + C(pair)", frame[5:]).fit()
     assert notes(model.results)["rows_dropped"].endswith("missing values: year (3), state (2).")
     assert "level_named_missing" not in notes(model.results)
-    with pytest.warns(FitWarning, match="No prediction for 5 rows"):
+    with pytest.warns(FitWarning, match="There is no prediction for 5 rows"):
         predicted = model.predict(frame).predicted_y
     assert predicted[:5].isna().all()
     close(predicted[5:], theirs.fittedvalues, 1e-9)
-    with pytest.warns(FitWarning, match="No prediction for 5 rows"):
+    with pytest.warns(FitWarning, match="There is no prediction for 5 rows"):
         assert model.predict(frame[:5]).predicted_y.isna().all()
 
 

@@ -51,8 +51,8 @@ def test_a_reference_that_nothing_stands_for_draws_a_note():
 @pytest.mark.parametrize(
     ("formula", "doubt"),
     [
-        ("y ~ x | price", "price is absorbed.*fractions, such as 0.5"),
-        ("y ~ x + treat | treat + year", "treat is absorbed.*also a term"),
+        ("y ~ x | price", "price may be absorbed by mistake.*fractions, such as 0.5"),
+        ("y ~ x + treat | treat + year", "treat may be absorbed by mistake.*also a term"),
     ],
 )
 def test_instruments_after_the_bar_draw_a_warning(formula, doubt):

@@ -103,7 +103,7 @@ def test_a_missing_value_gives_no_prediction_or_takes_the_mean():
     new = frame[frame.district == "North"][:6].reset_index(drop=True).astype({"street": float})
     for row, column in enumerate(columns):
         new[column] = new[column].mask(new.index == row)
-    with pytest.warns(FitWarning, match="No prediction for 5 rows"):
+    with pytest.warns(FitWarning, match="There is no prediction for 5 rows"):
         assert model.predict(new).predicted_price.isna().tolist() == [True] * 5 + [False]
     filled = new.fillna(frame[columns].mean().to_dict() | {"sold": frame.sold.mean().floor("s")})
     close(quietly(model.predict, new, missing="mean"), quietly(model.predict, filled))
@@ -193,13 +193,13 @@ def test_times_with_an_offset_draw_a_note():
         ("price ~ I(log(street) > 1)", {}, ["data row 8:", "logarithm of 0"]),
         ("price ~ poly(sqrt(street - 1), 2)", {}, ["data row 8:", "square root of -1"]),
         ("price ~ I(area / street)", {}, ["'street', data row 8:", "'street != 0'"]),
-        ("price ~ exp(area)", {}, ["data row 1:", "beyond"]),
-        ("price ~ poly(w, 3)", {}, ["4 different values", "have 3"]),
-        ("price ~ ns(street > 0, 3)", {}, ["no place for its knots"]),
-        ("price ~ C(area):C(sold):district", {}, ["terms, and a dense solve takes at most 5,000"]),
+        ("price ~ exp(area)", {}, ["data row 1:", "larger than"]),
+        ("price ~ poly(w, 3)", {}, ["4 different values", "have only 3"]),
+        ("price ~ ns(street > 0, 3)", {}, ["cannot place its knots"]),
+        ("price ~ C(area):C(sold):district", {}, ["(dense) fit allows at most 5,000"]),
         ("price ~ area", {"drop": "area"}, ["»area«", "drop="]),
         ("price ~ area", {"features": "rooms"}, ["leave out"]),
-        ("price ~ area", {"sample_weight": "price"}, ["two parts"]),
+        ("price ~ area", {"sample_weight": "price"}, ["named by two options"]),
         ("price ~ area + empty", {}, ["missing values, in empty"]),
         ("price ~ 0", {}, ["no terms"]),
     ],
@@ -237,7 +237,7 @@ def test_a_run_through_its_life(lit, refused):
     assert results["where"] == "district != 'a: b #1'"
     agree(results, saved("again"))
 
-    assert "settled" in refused("test --ckpt_path run --data.formula price~area")
+    assert "was fixed by the fit" in refused("test --ckpt_path run --data.formula price~area")
     lit("test --ckpt_path run --output scores.json")
     scores = saved(".", "scores.json")
     close(scores["mse"], results["sgd"]["test"]["mse"])

@@ -112,8 +112,8 @@ def test_dates_as_branches():
     [
         ("ifelse(x > 9, log(x - 9), sqrt(x - 9))", "take the square root"),
         ("ifelse(log(x) > 0, 1, 2)", "take the logarithm"),
-        ("ifelse(x > 0, 'high', 'low')", "labels as the branches of ifelse are not built in"),
-        ("ifelse(x > 0, g, 1)", "labels as the branches"),
+        ("ifelse(x > 0, 'high', 'low')", "the branches of ifelse cannot be labels"),
+        ("ifelse(x > 0, g, 1)", "cannot be labels"),
         ("ifelse(x > 0, '2024-01-01', 1)", "one branch is a date"),
         ("ifelse(x > 0, 1)", "three arguments"),
         ("ifelse(g, 1, 2)", "neither true nor false"),

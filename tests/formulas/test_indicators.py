@@ -106,22 +106,24 @@ def test_the_reference_is_dropped_in_a_wide_fit():
     )
     formula = "y ~ a + b + c + d + e + I(g == 'p') + I(g == 'q') + C(user)"
     close(weight, fit(by_hand, formula, ridge=0.1).results.analytic.weight[0], 1e-6, 1e-9)
-    with pytest.raises(InputError, match="cannot leave a reference level out of the cross t:user"):
+    with pytest.raises(
+        InputError, match="cannot leave a reference level out of the interaction t:user"
+    ):
         fit(frame, "y ~ i(t, ref=-1):C(user)", ridge=0.1)
 
 
 @pytest.mark.parametrize(
     ("right", "why"),
     [
-        ("i(t, ref=1)", "t is never '1' in the training rows"),
+        ("i(t, ref=1)", "no training row of t has the value '1'"),
         ("i(g, x, ref='Q')", "Did you mean 'q'"),
-        ("i(g, ref=q)", "A label goes in quotes"),
+        ("i(g, ref=q)", "If it is a label, put it in quotes"),
         ("i(t, g)", "has to be a number"),
         ("i(t, ref=0) + C(t)", "repeats"),
         ("i(t, x):x", "repeats"),
         ("i(t, ref=0) + i(t, x, ref=2)", "'0' already"),
         ("i(t, y)", "the target"),
-        ("x + i(3)", "takes a column"),
+        ("x + i(3)", "needs a column's name"),
         ("log(i(t))", "by itself"),
     ],
 )

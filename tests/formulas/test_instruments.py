@@ -286,7 +286,7 @@ def test_a_stored_run_scores_and_predicts_with_the_actual_terms(lit):
         ("y ~ x | e ~ I(e)", {}, "both instrumented and an instrument"),
         ("y ~ x | e ~ y", {}, "this is the target"),
         ("y ~ x | e ~ 0 + z1", {}, "same bias"),
-        ("y ~ x | e ~ .", {}, "only for controls"),
+        ("y ~ x | e ~ .", {}, "only for the controls"),
         ("y ~ 1 | e ~ C(20 * year + firm)", {}, "too many instruments"),
         ("y ~ 1 | firm ~ year", {}, "cannot identify firm"),
         ("g ~ x | e ~ z1", {}, "classes"),
@@ -323,7 +323,7 @@ def test_empty_labels_that_serve_as_an_instrument_draw_a_note():
     formula = "y ~ x | e ~ z1 + g"
     results = lit_linreg.fit(frame, formula).results
     assert results.analytic.first_stage[0].df == 4
-    assert "The empty cells of g" in notes(results)["missing_as_instrument"]
+    assert "Whether a cell of g is empty" in notes(results)["missing_as_instrument"]
     results = lit_linreg.fit(frame, formula, where="!is.na(g)").results
     assert results.analytic.first_stage[0].df == 3
     assert "missing_as_instrument" not in notes(results)

@@ -33,7 +33,7 @@ def test_rows_that_it_cannot_decide_are_left_out_with_a_note():
     undecided = (frame.w[:10] != 3).sum()
     assert results.rows["train"] == len(frame.query("rooms < 4 or w == 3"))
     assert results.rows["dropped"] == 0
-    assert f"among them {undecided} " in notes(results)["where_undecided"]
+    assert f"In {undecided} of them" in notes(results)["where_undecided"]
     assert "values_filled" not in notes(results)
 
 
@@ -74,7 +74,7 @@ def test_it_can_leave_out_a_row_of_totals():
         ("rooms = 1", "write =="),
         ("rooms + 1", "neither true nor false"),
         ("sold > 2023", "year(...)"),
-        ("rooms > 99", "leaves no row"),
+        ("rooms > 99", "meets the condition"),
     ],
 )
 def test_refusals(where, expected):
@@ -95,7 +95,7 @@ def test_it_holds_for_scoring_and_not_for_predicting():
 
 def test_a_trainer_warns_that_it_predicts_every_row():
     model = fit(houses(), "price ~ area")
-    with pytest.warns(FitWarning, match="Every row is predicted"):
+    with pytest.warns(FitWarning, match="every row is predicted"):
         (predicted,) = trainer().predict(model, Table(houses(), where="rooms > 3"))
     assert len(predicted) == 61
 

@@ -80,7 +80,7 @@ def test_every_command_takes_a_bias_alone(lit):
 
 
 def test_an_export_of_effects_alone_says_that_it_lacks_them():
-    with pytest.warns(FitWarning, match="without the effects of shop"):
+    with pytest.warns(FitWarning, match="in place of the absorbed effects of shop"):
         fit(sales(), "y ~ 1 | shop").to_linear()
 
 

@@ -110,7 +110,7 @@ def test_several_targets_have_a_column_each():
 
 def test_a_quantile_has_its_own_scores_and_a_warning():
     median = fitted(Table(houses(), "price"), solver="analytic", loss="quantile")
-    with pytest.warns(FitWarning, match="does not aim at the mean"):
+    with pytest.warns(FitWarning, match="does not predict the mean"):
         frame = lit_linreg.compare(solved(), median).to_frame()
     assert frame.loc["score", "test pinball loss"].tolist() == [
         None,
@@ -229,7 +229,7 @@ def test_a_damaged_field_is_refused_or_harmless():
 
 def test_what_is_no_run_is_refused(tmp_path):
     (tmp_path / "results.json").write_text('{"format": 1, "targets": [')
-    with pytest.raises(InputError, match="cut short"):
+    with pytest.raises(InputError, match="incomplete"):
         lit_linreg.compare(tmp_path)
     with pytest.raises(InputError, match="no results"):
         lit_linreg.compare(np.zeros(3))

@@ -47,7 +47,7 @@ def test_rows_outside_the_fit_have_residuals_unless_they_cannot_be_scored():
     frame.loc[frame.index[5], "w"] = np.nan
     where = "price > 0 and area > 0 and rooms < 6"
     model = fit(frame, "log(price) ~ log(area) | street", where=where, sample_weight="w")
-    with pytest.warns(FitWarning, match="No residual for 4 rows"):
+    with pytest.warns(FitWarning, match="There is no residual for 4 rows"):
         found = model.residuals(frame)
     assert found[:4].isna().all()
     rest = FRAME[4:]
@@ -59,7 +59,7 @@ def test_residuals_of_files_line_up_with_their_rows():
     Path("b.csv").write_text("x,sold\n,no\n4,yes\n")
     model = fit("*.csv", "I(sold == 'yes') ~ x")
     first, second, third = sm.OLS([1, 0, 1], sm.add_constant([1, 3, 4])).fit().resid
-    with pytest.warns(FitWarning, match="No residual for 3 rows"):
+    with pytest.warns(FitWarning, match="There is no residual for 3 rows"):
         found = model.residuals("*.csv")
     close(found, [first, np.nan, np.nan, second, np.nan, third])
 
@@ -115,7 +115,7 @@ def test_what_a_batch_hook_has_changed_is_refused():
     trainer(AnalyticSolution()).fit(model, Arrays(X, y))
     with pytest.raises(InputError, match="residuals does not run that hook"):
         model.residuals((X, y))
-    with pytest.raises(InputError, match="cannot see through that hook"):
+    with pytest.raises(InputError, match="cannot tell how that hook makes them"):
         model.marginal_effects(X)
 
 
@@ -149,7 +149,7 @@ def test_the_command_gives_intervals_for_the_mean(lit, refused):
 
 def test_the_mean_of_a_logged_target_has_an_interval_only_in_logs():
     model = fit(FRAME, "log(price) ~ area")
-    with pytest.warns(FitWarning, match="No interval for the mean of price"):
+    with pytest.warns(FitWarning, match="only for the mean of the logarithm of price"):
         found = model.predict(FRAME, interval=0.95, interval_for="mean")
     wanted = smf.ols("np.log(price) ~ area", FRAME).fit().get_prediction().conf_int()
     close(found[["lower_log(price)", "upper_log(price)"]], wanted)
@@ -161,7 +161,7 @@ def test_a_mean_that_the_fit_does_not_determine_has_no_interval():
     new = frame[:3].assign(total=frame.total[:3] + np.array([0, 50, 0]))
     with pytest.warns(FitWarning) as caught:
         found = fit(frame, "price ~ area + rooms + total").predict(new, 0.95, "mean")
-    assert "No interval for the mean of 1 row." in [str(each.message) for each in caught]
+    assert "There is no interval for the mean of 1 row." in [str(each.message) for each in caught]
     wanted = smf.ols("price ~ area + rooms", frame).fit().get_prediction(new).conf_int()
     wanted[1] = np.nan
     close(found[ENDS], wanted)

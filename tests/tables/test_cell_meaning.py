@@ -73,7 +73,7 @@ def test_a_filter_keeps_apart_what_the_fit_keeps_apart(role, others):
 def test_a_label_is_not_taken_for_another_that_its_table_has_too():
     frame = table(code=["1.1", "1.10", *"ABC"])
     for formula in ("y ~ x + code", "y ~ x | code"):
-        with pytest.warns(FitWarning, match=r"unseen.*1\.10"):
+        with pytest.warns(FitWarning, match=r"do not occur in the training rows.*1\.10"):
             fit(frame[frame.code != "1.10"], formula).predict(frame)
     for formula in ("y ~ I(code == '1.10')", "y ~ C(code, '1.10')"):
         assert "never '1.10'" in refusal(frame, None, formula=formula, where="code != '1.10'")
@@ -219,7 +219,7 @@ def test_long_ids_compare_exactly(write):
 
 def test_the_neighbour_of_a_long_id_is_unseen():
     frame = table(user=[2**60, 2**60 + 512])
-    with pytest.warns(FitWarning, match=f"unseen.*{2**60 + 1}"):
+    with pytest.warns(FitWarning, match=f"do not occur in the training rows.*{2**60 + 1}"):
         fit(frame, "y ~ x + C(user)").predict(frame.assign(user=2**60 + 1))
 
 
@@ -367,7 +367,7 @@ def test_nanoseconds_keep_ids_apart():
 
 def test_days_in_an_unknown_order_are_not_guessed():
     model = fit(table(day=pd.to_datetime(["2024-01-02", "2024-02-01"])), "y ~ x | day")
-    with pytest.warns(FitWarning, match="unseen"):
+    with pytest.warns(FitWarning, match="do not occur in the training rows"):
         model.predict(table(day=["01/02/2024", "02/01/2024"]))
     found = model.predict(table(day=["02/01/2024", "01/02/2024"]), day_first=True)
     close(found, model.predict(table(day=pd.to_datetime(["2024-01-02", "2024-02-01"]))))

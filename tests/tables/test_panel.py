@@ -175,7 +175,7 @@ def test_a_unit_named_like_a_missing_value_is_a_series():
     frame = panel()
     results = lit_linreg.fit(frame.replace({"a": "NA"}), "y ~ lag(x)", **IN_TIME).results
     check(results, ols(frame.y, lag(frame, frame.x)))
-    assert "NA is taken for a unit's name" in notes(results)["unit_named_missing"]
+    assert "NA is treated as the name of a unit" in notes(results)["unit_named_missing"]
 
 
 def test_a_saved_run_and_a_given_table_have_their_lags(lit):
@@ -183,11 +183,11 @@ def test_a_saved_run_and_a_given_table_have_their_lags(lit):
     other = panel(seed=1)
     other.rename(columns=str.upper).to_csv("other.csv", index=False)
     fit = f"fit --data.path t.csv --data.formula y~lag(y)+x {FLAGS}"
-    assert "With a lag of the target" in lit(fit).out
+    assert "a lag of the target is among" in lit(fit).out
     lit("test --ckpt_path run --output scores.json")
     close(saved(".", "scores.json")["mse"], saved()["analytic"]["test"]["mse"])
 
-    assert "With a lag of the target" not in lit(f"{fit} --data.test_path other.csv").out
+    assert "a lag of the target is among" not in lit(f"{fit} --data.test_path other.csv").out
     bias, on_lag, on_x = ols(panel().y, lag(panel(), panel().y), panel().x).params
     errors = other.y - bias - on_lag * lag(other, other.y) - on_x * other.x
     close(saved()["analytic"]["test"]["mse"], [errors.pow(2).mean()])
@@ -202,7 +202,7 @@ def test_a_saved_run_and_a_given_table_have_their_lags(lit):
 def test_a_model_keeps_its_step():
     frame = pd.DataFrame({"year": range(2000, 2010), "y": np.arange(10.0) ** 2})
     model = lit_linreg.fit(frame, "y ~ lag(y)", time="year")
-    with pytest.warns(FitWarning, match="No prediction for 5 rows .* whose step is 1"):
+    with pytest.warns(FitWarning, match="There is no prediction for 5 rows .* a step of 1"):
         assert model.predict(frame[::2]).predicted_y.isna().all()
     next_year = pd.DataFrame({"year": [2010, 2009], "y": [np.nan, 81]})
     close(
@@ -263,15 +263,18 @@ def test_a_repeated_period_is_refused_with_its_rows():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--data.formula y~lag(x)", "needs the column of periods, in --data.time"),
-        ("--data.target y --data.where diff(x)>0", "needs the column of periods"),
-        ("--data.target y --data.unit firm", "--data.unit needs"),
-        ("--data.time year --data.formula y~lag(x,-1)", "leads are not built in"),
+        ("--data.formula y~lag(x)", "needs --data.time, to name the column of periods"),
+        ("--data.target y --data.where diff(x)>0", "needs --data.time"),
+        ("--data.target y --data.unit firm", "--data.unit also needs"),
+        ("--data.time year --data.formula y~lag(x,-1)", "leads are not supported"),
         ("--data.time year --data.formula y~lag(x,1:3)", "lag(x, 1) + lag(x, 2)"),
         ("--data.time year --data.formula y~lag(x,0.5)", "whole number"),
         ("--data.time year --data.formula y~diff(x,12)", "I(x - lag(x, 12))"),
-        ("--data.time year --data.formula y~x+lag(2)", "takes a column"),
-        (f"--data.time year --data.formula y~{'diff(' * 30}x{')' * 30}", "too many differences"),
+        ("--data.time year --data.formula y~x+lag(2)", "needs a column's name"),
+        (
+            f"--data.time year --data.formula y~{'diff(' * 30}x{')' * 30}",
+            "too many nested differences",
+        ),
     ],
 )
 def test_mistakes_are_refused_before_the_data_is_read(refused, flags, message):
@@ -282,13 +285,13 @@ def test_mistakes_are_refused_before_the_data_is_read(refused, flags, message):
 @pytest.mark.parametrize(
     ("formula", "options", "message"),
     [
-        ("y ~ lag(x, 30)", {}, r"no usable data rows.*absent lags.*whose step is 1"),
+        ("y ~ lag(x, 30)", {}, r"no usable data rows.*absent lags.*a step of 1"),
         ("y ~ lag(y, 0)", {}, "this is the target"),
         ("y ~ diff(rating)", {}, "holds labels"),
         ("y ~ lag(x)", {"drop": "x"}, "left out by drop="),
         ("y ~ lag(x, 2)", {}, r"has a column 'lag\(x,2\)'"),
-        ("y ~ x", {"sample_weight": "1 / lag(x)"}, "cannot take lags"),
-        ("y ~ x", {"unit": "year"}, "two parts"),
+        ("y ~ x", {"sample_weight": "1 / lag(x)"}, "cannot use lags"),
+        ("y ~ x", {"unit": "year"}, "named by two options"),
         ("y ~ l(x)", {}, r"Did you mean lag\(x, k\)"),
         ("y ~ d(x)", {}, r"Did you mean diff\(x\)"),
         ("y ~ S12.x", {}, r"write I\(x - lag\(x, 12\)\)"),

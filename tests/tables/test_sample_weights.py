@@ -34,7 +34,7 @@ def test_an_expression_weights_the_fit_and_its_intervals():
     expected = theirs.get_prediction(frame, weights=1 / frame.income).conf_int(obs=True)
     close(model.predict(frame, interval=0.95)[["lower_y", "upper_y"]], expected, 1e-9)
 
-    with pytest.warns(FitWarning, match="in 2 rows, for which there can be no prediction interval"):
+    with pytest.warns(FitWarning, match="no prediction interval for 2 rows"):
         odd = model.predict(pd.DataFrame({"income": [0, -1, 2]}), interval=0.95)
     assert odd.predicted_y.notna().all()
     assert odd.lower_y.isna().tolist() == [True, True, False]
@@ -48,7 +48,7 @@ def test_an_expression_may_compare_labels_that_the_terms_do_not_read():
     men = frame[frame.sex == "m"]
     expected = theirs.get_prediction(men, weights=1).conf_int(obs=True)[:, 0]
     close(model.predict(men, interval=0.95).lower_y, expected, 1e-9)
-    with pytest.warns(FitWarning, match="is absent, so every row counts as having weight 1"):
+    with pytest.warns(FitWarning, match="lacks a column .* every row gets a weight of 1"):
         model.predict(frame[["income"]], interval=0.95)
 
 
@@ -79,7 +79,7 @@ def test_missing_and_zero_weights_leave_their_rows_out():
     model = fit(frame, "y ~ income", sample_weight="sqrt(n)")
     assert_weighted(model, frame[3:], np.sqrt(frame.n[3:]))
     assert notes(model.results)["rows_dropped"].endswith("missing values: sqrt(n) (2).")
-    assert notes(model.results)["zero_weights"] == "Left out 1 row of weight 0."
+    assert notes(model.results)["zero_weights"] == "Left out 1 row with a sample weight of 0."
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_an_unusable_weight_is_refused_by_its_row(weight, cell, fault):
     [
         ("1 / incme", "Did you mean 'income'"),
         ("1 / ", "a column or a value is missing"),
-        ("1 / 2", "reads no column"),
+        ("1 / 2", "uses no column"),
         ("1 / sex", "holds labels"),
         ("my weight", "has no column 'my weight'"),
         (np.ones(59), "each of the frame's 60 rows"),

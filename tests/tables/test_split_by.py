@@ -96,24 +96,24 @@ def test_test_finds_the_held_out_rows_again(flags, lit):
     FRAME.assign(street=FRAME.street[::-1].to_numpy(), sold=FRAME.sold[::-1].to_numpy()).to_csv(
         "t.csv", index=False
     )
-    assert "not that of the fit" in lit("test --ckpt_path run").prose
+    assert "the split differs" in lit("test --ckpt_path run").prose
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"split": "group"}, "needs its column"),
-        ({"split_by": "street"}, "goes with --data.split group"),
+        ({"split": "group"}, "needs a column to split by"),
+        ({"split_by": "street"}, "needs --data.split group"),
         ({"split": "time", "split_by": "sold", "test_fraction": 0}, "nothing to split"),
         ({"split": "time", "split_by": "district"}, "dates or numbers"),
         ({"split": "time", "split_by": "one"}, "too few different times"),
         ({"split": "time", "split_by": "rooms", "folds": 9}, "--data.folds 9"),
-        ({"split": "group", "split_by": "one"}, "has 1 group"),
-        ({"split": "group", "split_by": "district", "folds": 3}, "has 2 there"),
+        ({"split": "group", "split_by": "one"}, "has only 1 group"),
+        ({"split": "group", "split_by": "district", "folds": 3}, "has only 2 among"),
         ({"split": "group", "split_by": "gap"}, r"data row 6: '' is missing.*split_by"),
-        ({"split": "time", "split_by": "gap"}, "data row 6: '' is no time"),
+        ({"split": "time", "split_by": "gap"}, "data row 6: '' is not a date or a number"),
         ({"split": "group", "split_by": "street,rooms"}, "one column"),
-        ({"folds": 1}, "--data.folds is 0, or from 2"),
+        ({"folds": 1}, "--data.folds must be 0, or from 2"),
         ({"folds": 300}, "only 240 rows"),
     ],
 )

@@ -120,7 +120,7 @@ def test_a_vector_goes_with_other_columns_weights_and_missing_rows():
     terms = sp.hstack([price[:, None], x], format="csr")
     weight, _ = direct_ridge(terms[used], y[used], alpha=2.0)
     assert model.weight[0].numpy() == pytest.approx(weight, abs=CERTIFIED)
-    with pytest.warns(FitWarning, match="No prediction for 2 rows"):
+    with pytest.warns(FitWarning, match="There is no prediction for 2 rows"):
         assert np.flatnonzero(model.predict(files[0]).isna()).tolist() == [4, 5]
 
 
@@ -194,7 +194,7 @@ def test_what_a_wide_vector_cannot_have_is_refused_before_the_scan(options, mess
 def test_rows_cannot_be_split_by_a_wide_vector(split):
     x, y = sparse_data(10, WIDE)
     files = write_spark(spark_cells(x), y, price=np.arange(10.0))
-    with pytest.raises(InputError, match="which split_by= cannot take"):
+    with pytest.raises(InputError, match="which split_by= cannot use"):
         lit_linreg.fit(*files, ridge=1.0, split=split, split_by="features", test_fraction=0.2)
 
 

@@ -241,7 +241,7 @@ def test_a_column_of_many_labels_is_left_out_unless_it_is_named():
         ({"ridge": 0}, "at most 5,000.*ridge.*auto.*absorb"),
         ({"lasso": 0.1}, "at most 5,000.*no lasso"),
         ({"folds": 3}, "folds.* takes at most 5,000 terms"),
-        ({"formula": "spend ~ C(ad):site:C(price) | user"}, "beside the absorbed effects"),
+        ({"formula": "spend ~ C(ad):site:C(price) | user"}, "besides the absorbed effects"),
     ],
 )
 def test_what_a_wide_fit_cannot_have_is_refused(frame, options, words):
@@ -250,7 +250,7 @@ def test_what_a_wide_fit_cannot_have_is_refused(frame, options, words):
 
 
 def test_many_computed_levels_need_a_ridge():
-    with pytest.raises(InputError, match=r"user has more levels.*ridge.*auto.*absorb"):
+    with pytest.raises(InputError, match=r"user has too many levels.*ridge.*auto.*absorb"):
         fit(clicks(rows=8000, users=10**6), formula="spend ~ C(user)", ridge=0)
 
 
@@ -265,7 +265,7 @@ def test_many_computed_levels_need_a_ridge():
 )
 def test_too_many_terms_for_any_fit_are_refused(frame, monkeypatch, module, formula):
     monkeypatch.setattr(f"lit_linreg.engine.{module}.MAX_WIDE_TERMS", 50)
-    with pytest.raises(InputError, match=r"at most 50\b|than the 50 terms"):
+    with pytest.raises(InputError, match=r"at most 50\b"):
         fit(frame, formula=formula)
 
 

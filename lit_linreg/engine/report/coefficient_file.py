@@ -55,7 +55,7 @@ def read_coefficients(path: Location, terms: Sequence[str]) -> pa.Table:
     except StoreError:
         raise
     except (OSError, KeyError, pa.ArrowException):
-        raise InputError(f"{path} cannot be read; is it missing, damaged or cut short?") from None
+        raise InputError(f"{path} cannot be read; is it missing, damaged or incomplete?") from None
 
 
 def select_coefficients(results: Results, terms: Sequence[str]) -> pa.Table:

@@ -311,7 +311,9 @@ def comparison_warnings(runs: Sequence[FinishedRun]) -> list[str]:
     messages = []
     if len({frozenset(run.results["targets"]) for run in runs}) > 1:
         targets = listing(f"{run.name} has {listing(run.results['targets'], 3)}" for run in runs)
-        messages.append(f"The targets are different, so the scores do not compare: {targets}.")
+        messages.append(
+            f"The scores cannot be compared, because the targets are different: {targets}."
+        )
 
     pairs = []
     for position, later in enumerate(runs):
@@ -321,19 +323,24 @@ def comparison_warnings(runs: Sequence[FinishedRun]) -> list[str]:
                 pairs.append(f"{earlier.name} and {later.name} ({reason})")
     if pairs:
         messages.append(
-            f"Scored on different rows, so the scores do not compare: {listing(pairs, 3)}."
+            "The scores cannot be compared, because the runs were scored on different rows: "
+            f"{listing(pairs, 3)}."
         )
 
     if len({run.results.get("quantile") for run in runs}) > 1:
         names = listing(run.name for run in runs if run.results.get("quantile"))
         messages.append(
-            f"A quantile ({names}) does not aim at the mean, so RMSE and R2 do not judge it, "
-            "and its pinball loss compares only with that of the same quantile."
+            f"RMSE and R2 are not fair measures of a quantile fit ({names}), because it does not "
+            "predict the mean. Compare its pinball loss only with that of a fit of the same "
+            "quantile."
         )
 
     names = listing(run.name for run in runs if run.sgd_failed_to_converge)
     if names:
-        messages.append(f"SGD has not converged in {names}. Its own weights and scores are shown.")
+        messages.append(
+            f"SGD has not converged in {names}. The table shows the weights and scores that SGD "
+            "reached."
+        )
     return messages
 
 
@@ -420,9 +427,9 @@ def _baseline_notes(runs: Sequence[FinishedRun]) -> Iterator[Note]:
                 f"{baseline} in {listing(names)}" for baseline, names in names_by_baseline.items()
             )
             message = (
-                f"The coefficients of {factor} and the bias do not compare, as the levels are "
-                f"measured from different baselines: {baselines}. Compare the differences between "
-                "levels instead."
+                f"The coefficients of {factor} and the bias cannot be compared, because the levels "
+                f"are measured from different baselines: {baselines}. Compare the differences "
+                "between levels instead."
             )
             yield Note("baselines_differ", message)
 
@@ -463,7 +470,8 @@ def save_gap_curves(runs: Sequence[FinishedRun], path: Location) -> None:
     curves = {run.name: run.read_gaps() for run in runs}
     if not any(curves.values()):
         raise InputError(
-            "--figure has no gap curve to draw: no run has used SGD and kept a TensorBoard log."
+            "--figure has no gap curve to draw, because none of the runs both used SGD and kept a "
+            "TensorBoard log."
         )
     # A run's name may hold dollar signs, or characters that the font lacks and warns about.
     plain_text = matplotlib.rc_context({"text.parse_math": False, "text.usetex": False})

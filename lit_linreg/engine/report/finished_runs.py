@@ -178,7 +178,7 @@ def _load_all(arguments: Sequence[Any]) -> list[FinishedRun]:
 def _named_runs(sources_by_name: Mapping[Any, Any]) -> list[FinishedRun]:
     sources = _expand_folders(list(sources_by_name.values()))
     if len(sources) != len(sources_by_name):
-        raise InputError("Each heading takes one run, and not a folder of several.")
+        raise InputError("Each heading takes one run, not a folder of several runs.")
     return [_load(source, str(name)) for name, source in zip(sources_by_name, sources, strict=True)]
 
 
@@ -305,7 +305,7 @@ def _read_mapping(file: Location, parse: Callable[[bytes], Any]) -> dict[str, An
     except (OSError, ValueError, RecursionError, yaml.YAMLError):
         content = None
     if not isinstance(content, dict):
-        raise InputError(f"{file} cannot be read; is it damaged or cut short?")
+        raise InputError(f"{file} cannot be read; is it damaged or incomplete?")
     return content
 
 

@@ -110,10 +110,12 @@ def check_unused(folder: Location, flag: str, overwrite: bool = False) -> None:
     used = f"{flag} {folder} is already used"
     option = "--overwrite" if flag.startswith("--") else "overwrite=True"
     if not _holds_run(resolved):
-        raise InputError(f"{used}, and holds no run for {option} to replace. Choose another.")
+        raise InputError(
+            f"{used}, and holds no run for {option} to replace. Choose another folder."
+        )
     if overwrite:
         return
-    advice = f"Choose another, or replace that run with {option}"
+    advice = f"Choose another folder, or replace that run with {option}"
     if is_file(resolved / CHECKPOINT):
         advice += f", or resume it with --ckpt_path {shell_word(folder / CHECKPOINT)}"
     raise InputError(f"{used}. {advice}.")

@@ -96,8 +96,8 @@ def _roll_back_after(error: BaseException, folder: Location) -> None:
     except OSError:
         cause = str(error).rstrip(".") or "Interrupted"
         raise OSError(
-            f"{cause}. Any earlier file that {folder} lacks is in {folder / BACKUP}, and the next "
-            "run into that folder puts it back."
+            f"{cause}. Any file of the earlier run that is missing from {folder} is in "
+            f"{folder / BACKUP}. The next run into that folder restores it."
         ) from None
 
 

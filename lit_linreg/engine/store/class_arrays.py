@@ -32,7 +32,7 @@ def holds_classes(y: Values, declared: bool) -> bool:
     quantity.
     """
     if not isinstance(declared, bool | np.bool_):
-        raise InputError("classes= is True or False. The classes themselves are found in y.")
+        raise InputError("classes= must be True or False. The classes themselves are found in y.")
     if declared:
         return True
     if isinstance(y, Tensor) or is_sparse_input(y):
@@ -74,7 +74,7 @@ def encode_classes(y: NDArray[Any]) -> tuple[Classes, Indices]:
     if entries.dtype.kind not in "biufUT":
         raise InputError(f"A y of classes must hold text or numbers, not {entries.dtype}.")
     if entries.dtype.kind == "f" and np.isinf(entries).any():
-        raise InputError(f"y[{np.isinf(entries).argmax()}] is infinite, which is no class.")
+        raise InputError(f"y[{np.isinf(entries).argmax()}] is infinite, so it cannot be a class.")
     distinct, codes = np.unique(entries, return_inverse=True)
     check_class_count("y", len(distinct))
     values = tuple(distinct.tolist())
@@ -118,8 +118,8 @@ def array_class_notes(codes: Indices, old: Classes, new: Classes, for_fit: bool)
         return notes
     if suspects := [label for label in labels if label.lower() in _WORDS_FOR_MISSING]:
         message = (
-            f"y has the text {listing(suspects)}, which is taken for a class like any other. If it "
-            "stands for missing, leave those rows out."
+            f"y contains the text {listing(suspects)}, which is treated as an ordinary class. If "
+            "it means missing, leave those rows out."
         )
         notes.append(Note("target_named_missing", message))
     return [*notes, *rare_class_notes(new.name, rows)]

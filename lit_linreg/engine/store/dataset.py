@@ -243,8 +243,8 @@ class Dataset:
         parts = self.fold_assignment.parts
         if parts * (self.train.terms + self.train.targets) ** 2 > MAX_ENTRIES:
             raise InputError(
-                f"The sums of {parts:,} folds of {self.train.terms:,} terms would take over 2 GB. "
-                "Lower --data.folds."
+                f"The sums of {parts:,} folds of {self.train.terms:,} terms would need over 2 GB "
+                "of memory. Lower --data.folds."
             )
         return measure_folds(self.train, self.fold_assignment, careful=self._is_small)
 

@@ -101,7 +101,10 @@ def _refuse_unidentified(stage: FirstStage, schema: Schema) -> None:
     explainers = "the controls and the absorbed effects" if schema.absorbed else "the controls"
     _refuse_explained_instruments(stage, schema, explainers)
     if not stage.instrumented:
-        raise InputError("--data.formula instruments no term: its labels have only one level.")
+        raise InputError(
+            "--data.formula has no term to instrument, because the instrumented labels have only "
+            "one level."
+        )
     independent = stage.independent(list(range(stage.terms)))
     if aliased := [term for term in stage.instrumented if term not in independent]:
         others = ", with the other instrumented terms," if len(stage.instrumented) > 1 else ""
@@ -124,7 +127,7 @@ def _refuse_unidentified(stage: FirstStage, schema: Schema) -> None:
     if unidentified := stage.unidentified():
         raise InputError(
             f"The instruments in --data.formula cannot identify {_names(schema, unidentified)}: "
-            "they predict nothing of it that the other terms do not. Use other instruments."
+            "they add nothing to what the other terms already predict of it. Use other instruments."
         )
 
 
@@ -148,8 +151,8 @@ def _aliased_instrument_notes(stage: FirstStage, schema: Schema) -> list[Note]:
     if not aliased:
         return []
     message = (
-        "Left out of the first stage, as the controls and the other instruments explain them: "
-        f"{_names(schema, aliased)}."
+        "These instruments are left out of the first stage, because the controls and the other "
+        f"instruments explain them exactly: {_names(schema, aliased)}."
     )
     return [Note("collinear_instruments", message)]
 
@@ -185,9 +188,9 @@ def _not_instrumented_notes(formula: Formula) -> list[Note]:
     if not suspects:
         return []
     message = (
-        "Controls and instruments must be unrelated to the noise, but these are computed from what "
-        f"is instrumented: {listing(suspects)}. Instrument such terms too, as in "
-        "y ~ x | e + e:x ~ z + z:x."
+        "Controls and instruments must be unrelated to the noise, but these are computed from an "
+        f"instrumented term: {listing(suspects)}. Instrument such terms too, as in y ~ x | e + e:x "
+        "~ z + z:x."
     )
     return [Note("not_instrumented", message)]
 
@@ -203,8 +206,8 @@ def _missing_level_notes(schema: Schema, model_schema: Schema) -> list[Note]:
     if not names:
         return []
     message = (
-        f"The empty cells of {listing(names)} are a level of their own, so being empty serves as "
-        "an instrument. To leave those rows out, use is.na in --data.where."
+        f"Whether a cell of {listing(names)} is empty is used as an instrument, because empty "
+        "cells count as a separate level. To leave those rows out, use is.na in --data.where."
     )
     return [Note("missing_as_instrument", message)]
 

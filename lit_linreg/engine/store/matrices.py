@@ -165,10 +165,13 @@ class Matrices:
                 if counts.any():
                     first = int(counts.nonzero()[0])
                     return InputError(
-                        f"{name}[{rows[first]}, {columns[first]}] is {values[first]}. Values "
-                        f"must be finite and within {LARGEST:g}; Table handles missing ones."
+                        f"{name}[{rows[first]}, {columns[first]}] is {values[first]}. Values must "
+                        f"be finite, and at most {LARGEST:g} in absolute value. For data with "
+                        "missing values, use a Table."
                     )
-        return InputError("The squares of the values overflow float64; use larger units.")
+        return InputError(
+            "The values are too large: their squares overflow float64. Use larger units."
+        )
 
     def _blocks(self, device: torch.device, keep_sparse: bool) -> Iterator[Batch]:
         classes = self.schema.classes

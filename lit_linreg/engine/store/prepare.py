@@ -199,22 +199,24 @@ def _absorption_notes(absorption: Absorption, columns: list[str]) -> list[Note]:
     notes = []
     if counts.singletons:
         message = (
-            f"Singletons: {counted(counts.singletons, 'row')}. Each has an effect to itself and "
-            "is fitted exactly, which flatters the training scores. The errors leave them out."
+            "The training scores are too optimistic for "
+            f"{counted(counts.singletons, 'singleton row')}. A singleton has an absorbed effect to "
+            "itself, so it is fitted exactly. The standard errors leave such rows out."
         )
         notes.append(Note("singletons", message))
     if counts.sets > 1:
         message = (
-            f"The levels of {listing(columns)} fall into {counts.sets:,} sets that no row "
-            "connects. The coefficients are sound, but effects compare, and new pairs of levels "
-            "can be predicted, only within a set."
+            f"The levels of {listing(columns)} form {counts.sets:,} separate sets that no row "
+            "connects. The coefficients are valid, but you can compare effects, and predict new "
+            "pairs of levels, only within one set."
         )
         notes.append(Note("effects_disconnected", message))
     if not absorption.converged:
         message = (
-            f"The absorbed effects have not converged after {counted(absorption.steps, 'step')}: "
-            f"they are off by {absorption.error:.0e} of a column's spread or more, and so both "
-            "solvers' weights may be wrong. Few rows link the levels; absorb fewer columns."
+            "The weights of both solvers may be wrong, because the absorbed effects have not "
+            f"converged after {counted(absorption.steps, 'step')}. Their error is at least "
+            f"{absorption.error:.0e} of a column's spread. Few rows link the levels, so absorb "
+            "fewer columns."
         )
         notes.append(Note("effects_not_converged", message))
     return notes

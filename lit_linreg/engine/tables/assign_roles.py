@@ -245,7 +245,8 @@ def refuse_misused_vectors(
             if vector := source.vector(name):
                 raise InputError(
                     f"{source.name}, column '{name}' holds vectors of {vector.width:,} entries, "
-                    f"which {flag} cannot take. They can only be plain features, or be dropped."
+                    f"which {flag} cannot use. Use the column as a plain feature, or leave it out "
+                    "with --data.drop."
                 )
 
 
@@ -268,7 +269,9 @@ def _add_aliases(source: Source, lags: Iterable[Lag]) -> None:
 def _timeline_columns(header: Header, timeline: Timeline | None) -> ColumnsByRole:
     """Return a model's columns of times and units, and refuse a table that lacks one."""
     if timeline is None:
-        raise InputError("--data.where cannot take lags, as the fit had no --data.time.")
+        raise InputError(
+            "--data.where cannot use lags, because the model was fitted without --data.time."
+        )
     for name in timeline.columns:
         header.position(name, "the model needs it to place the rows in time")
     return {Role.TIME: [timeline.time], Role.UNIT: [] if timeline.unit is None else [timeline.unit]}
@@ -282,7 +285,9 @@ def _weight_expression(source: Source, option: Names) -> Node | None:
         return None
     tree = _parse_weight(option)
     if not tree.names():
-        raise tree.mistake("this reads no column, so every row would have the same weight.")
+        raise tree.mistake(
+            "this expression uses no column, so every row would have the same weight."
+        )
     return _with_file_spelling(tree, source)
 
 
@@ -290,7 +295,7 @@ def _parse_weight(typed: str) -> Node:
     tree = parse(Text(typed, Role.WEIGHT.flag))
     for node in tree.walk():
         if node.calls("lag", "diff"):
-            raise node.mistake("a weight cannot take lags. Add it to the table as a column.")
+            raise node.mistake("a weight cannot use lags. Add the weight to the table as a column.")
     return tree
 
 
@@ -370,7 +375,8 @@ def _refuse_clashes(columns: ColumnsByRole, *, has_formula: bool) -> None:
         for name in columns[role]:
             if any(name in named_by[option] for option in rivals):
                 raise InputError(
-                    f"Column '{name}' is given two parts to play; check the --data flags."
+                    f"Column '{name}' is named by two options that exclude each other. Check the "
+                    "--data flags."
                 )
 
 
@@ -384,11 +390,11 @@ def _require_model_columns(header: Header, columns: ColumnsByRole) -> None:
     """Refuse a table that lacks a feature, an absorbed column or a target of the model."""
     absent = [name for name in columns[Role.FEATURE] if not header.matches(name)]
     if len(absent) > 1:
-        header.position(absent[0], f"the model needs it, and {listing(absent[1:])}")
+        header.position(absent[0], f"the model needs it, and also {listing(absent[1:])}")
     for name in [*columns[Role.FEATURE], *columns[Role.ABSORB]]:
         header.position(name, "the model needs it")
     for name in columns[Role.TARGET]:
-        header.position(name, "the target, needed to score")
+        header.position(name, "it is the target, which scoring needs")
 
 
 def _refuse_other_vector_length(
@@ -404,7 +410,7 @@ def _refuse_other_vector_length(
         if column.width != (1 if vector is None else vector.width):
             raise InputError(
                 f"{source.name} does not have the {counted(column.width, 'value')} that the model "
-                f"takes from '{column.name}' in each row."
+                f"needs from '{column.name}' in each row."
             )
     if spec.given(Role.FEATURE) or spec.drop is not None or schema.formula is not None:
         return
@@ -418,7 +424,7 @@ def _refuse_other_vector_length(
         if entries[0] in needed and entries[-1] not in needed:
             raise InputError(
                 f"{source.name}: the lists in '{name}' have {len(entries):,} entries, but the "
-                f"model takes {len(needed.intersection(entries)):,}."
+                f"model needs {len(needed.intersection(entries)):,}."
             )
 
 
@@ -463,11 +469,11 @@ def _quoting_hint(unknown: Node, tree: Node, header: Header) -> str:
     typed_from_here = name_key(unknown.text.typed[unknown.start :])
     for column in header.names:
         if re.search(r"[^\w.]", column) and typed_from_here.startswith(name_key(column)):
-            return f" A name with signs goes in backticks: `{column}`."
+            return f" Put a name that contains symbols in backticks: `{column}`."
     for node in tree.walk():
         takes_labels = node.kind in (*COMPARISONS, "in") or node.calls("C")
         is_reference = node.kind == "keyword" and node.value in ("ref", "reference")
         labels = node.parts[1:] if takes_labels else node.parts if is_reference else ()
         if any(part is unknown for part in labels):
-            return f" A label goes in quotes: '{unknown.value}'."
+            return f" If it is a label, put it in quotes: '{unknown.value}'."
     return ""

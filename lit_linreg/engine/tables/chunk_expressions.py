@@ -105,7 +105,10 @@ class Filter:
             values = evaluator.evaluate(("column", name))
             not_boolean = np.flatnonzero((values != 0) & (values != 1) & ~np.isnan(values))
             if len(not_boolean):
-                why = f"is neither true nor false, so --data.where has to compare it: {name} > 0."
+                why = (
+                    "is neither true nor false. In --data.where, compare the column with a value, "
+                    f"as in {name} > 0."
+                )
                 raise chunk.cell_error(name, int(not_boolean[0]), why)
         return evaluator.evaluate(self.condition)
 
@@ -243,4 +246,4 @@ def _describe_failure(operation: str, operand: float) -> tuple[str, str]:
         return f"take the square root of {operand:g}", ">= 0"
     if operation == "/" and operand == 0:
         return "divide by zero", "!= 0"
-    return f"undefined, or beyond {LARGEST:g} in size", ""
+    return f"undefined, or larger than {LARGEST:g} in absolute value", ""

@@ -71,8 +71,8 @@ def numeric_target_notes(roles: Assignment, kinds: Mapping[str, ColumnKind]) -> 
     if left.kind != "name" or left.value not in roles.labels or kinds[left.value] != "number":
         return []
     message = (
-        f"{left.value} is fitted as numbers, though --data.categorical names it, because a formula "
-        "uses the numbers or codes that its categories have. To fit classes, name it in "
+        f"{left.value} is fitted as numbers, although --data.categorical names it. A formula uses "
+        "the numbers or codes of the target's categories. To fit classes, name the column in "
         "--data.target."
     )
     return [Note("target_not_classes", message)]

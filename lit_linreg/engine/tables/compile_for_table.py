@@ -206,4 +206,6 @@ def _refuse_absent_labels(
     codes = LevelCodes([*present, MISSING_LEVEL])
     for label in typed:
         if not codes.matching(label):
-            raise InputError(f"{flag}: {column} is never '{label}'.{level_hint(label, present)}")
+            raise InputError(
+                f"{flag}: no row of {column} has the value '{label}'.{level_hint(label, present)}"
+            )

@@ -103,8 +103,9 @@ def cluster_notes(
         side_of_cluster[codes[is_new]] = side[is_new]
         if (side_of_cluster[codes] != side).any():
             message = (
-                "The random split puts rows of one cluster on both sides, so the scores may "
-                "flatter. To score on new clusters, use --data.split group with --data.split_by."
+                "The scores may be too optimistic, because the random split puts rows of the same "
+                "cluster among both the training and the held-out rows. To score on new clusters, "
+                "use --data.split group with --data.split_by."
             )
             return [Note("cluster_on_both_sides", message)]
     return []
@@ -121,8 +122,8 @@ def _row_notes(table: ScannedTable) -> list[Note]:
     notes = []
     if counts.undecided:
         message = (
-            f"--data.where leaves out {counted(counts.excluded, 'row')}, among them "
-            f"{counts.undecided:,} for which a value that it needs is missing or undefined."
+            f"--data.where leaves out {counted(counts.excluded, 'row')}. In {counts.undecided:,} "
+            "of them, a value that the condition needs is missing or undefined."
         )
         notes.append(Note("where_undecided", message))
 
@@ -134,19 +135,21 @@ def _row_notes(table: ScannedTable) -> list[Note]:
         if plan.targets:
             notes.append(Note("rows_dropped", f"Dropped {details}"))
         else:
-            notes.append(Note("rows_not_predicted", f"No prediction for {details}"))
+            notes.append(Note("rows_not_predicted", f"There is no prediction for {details}"))
 
     filled = table.list_missing(each for each in plan.needed_numbers if each not in required)
     if filled:
-        notes.append(Note("values_filled", f"Filled with the training mean: {filled}."))
+        notes.append(
+            Note("values_filled", f"Missing values were filled with the training mean: {filled}.")
+        )
     if plan.weight is not None and counts.no_weight and not plan.targets:
         message = (
-            f"The weight {plan.weight.name} is missing, negative or infinite in "
-            f"{counted(counts.no_weight, 'row')}, for which there can be no prediction interval."
+            f"There can be no prediction interval for {counted(counts.no_weight, 'row')} in which "
+            f"the weight {plan.weight.name} is missing, negative or infinite."
         )
         notes.append(Note("no_weights", message))
     if counts.zero_weight:
-        message = f"Left out {counted(counts.zero_weight, 'row')} of weight 0."
+        message = f"Left out {counted(counts.zero_weight, 'row')} with a sample weight of 0."
         notes.append(Note("zero_weights", message))
     return notes
 
@@ -187,14 +190,14 @@ def _absorbed_number_notes(table: ScannedTable) -> list[Note]:
         if fractions := groups.fractions:
             doubt = f"it holds fractions, such as {fractions[0]}"
         elif parser.name in in_terms and parser.name in plan.absorbed:
-            doubt = "it is also a term, which those effects leave nothing to explain"
+            doubt = "it is also a term, and those effects leave that term nothing to explain"
         else:
             continue
         message = (
-            f"{parser.name} is absorbed, with an effect for each of its "
-            f"{counted(len(groups.ids), 'value')}, but {doubt}. Absorb only columns of groups. "
-            "Unlike in R's ivreg, what follows | in a formula is not a list of instruments. "
-            "Those are written like y ~ x | e ~ z."
+            f"{parser.name} may be absorbed by mistake: each of its "
+            f"{counted(len(groups.ids), 'value')} gets a fixed effect, but {doubt}. Absorb only "
+            "columns that identify groups. Unlike in R's ivreg, the names after | in a formula are "
+            "not instruments. Write instruments like y ~ x | e ~ z."
         )
         notes.append(Note("absorbed_numbers", message))
     return notes
@@ -216,18 +219,18 @@ def _missing_label_notes(table: ScannedTable) -> list[Note]:
         name, label = next(iter(in_targets))
         taker = "The target" if table.plan.has_classes else "The target's condition"
         message = (
-            f"{taker} takes {listing(in_targets.values(), 4)} for a label like any "
-            f"other. If it stands for missing, drop those rows with --data.na_values "
-            f'"{name}={label}".'
+            f"{taker} contains a label that looks like a missing value, but is treated as an "
+            f"ordinary label: {listing(in_targets.values(), 4)}. If it means missing, drop those "
+            f'rows with --data.na_values "{name}={label}".'
         )
         notes.append(Note("target_named_missing", message))
     if elsewhere and table.plan.for_fit:
         name, label = next(iter(elsewhere))
         condition = f"{quoted_name(name)} != '{label}'"
         message = (
-            f"Taken as a label like any other: {listing(elsewhere.values(), 4)}. If it stands for "
-            f'missing, leave its rows out with --data.where "{condition}", or declare it with '
-            "--data.na_values."
+            "A label that looks like a missing value is treated as an ordinary label: "
+            f"{listing(elsewhere.values(), 4)}. If it means missing, leave its rows out with "
+            f'--data.where "{condition}", or declare it with --data.na_values.'
         )
         notes.append(Note("label_named_missing", message))
     return notes
@@ -239,8 +242,8 @@ def _time_zone_notes(table: ScannedTable) -> list[Note]:
     if not names:
         return []
     message = (
-        f"The times in {listing(names)} have an offset, so their calendar and hours are those of "
-        "UTC. For local ones, write the times without an offset."
+        f"The dates and hours of {listing(names)} are in UTC, not local time, because the times "
+        "have a time zone offset. To use local time, write them without an offset."
     )
     return [Note("calendar_in_utc", message)]
 
@@ -256,8 +259,9 @@ def _missing_code_notes(table: ScannedTable) -> list[Note]:
     codes = list(columns_by_code)[:4]
     places = "; ".join(f"{code} in {listing(columns_by_code[code], 4)}" for code in codes)
     message = (
-        f"Used as a value, but it repeats far outside the others: {places}. If it stands for "
-        f"missing, say so with --data.na_values {codes[0]}, or with COLUMN=VALUE for one column."
+        f"A number that may be a code for a missing value is used as a real value: {places}. It "
+        "repeats, and lies far from the other values. If it means missing, declare it with "
+        f"--data.na_values {codes[0]}, or with COLUMN=VALUE for one column."
     )
     return [Note("suspect_code", message)]
 
@@ -282,9 +286,9 @@ def _lagged_target_notes(plan: Plan, partition: Partition) -> list[Note]:
     if not any(lag.name in features and lag.column in targets for lag in timeline.lags):
         return []
     message = (
-        "With a lag of the target among the terms, the random split trains on the held-out rows' "
-        "targets, so the scores may flatter. To score on later periods, use --data.split time "
-        f"with --data.split_by {timeline.time}."
+        "The scores may be too optimistic: a lag of the target is among the terms, so the random "
+        "split lets the model train on the held-out rows' targets. To score on later periods, use "
+        f"--data.split time with --data.split_by {timeline.time}."
     )
     return [Note("lagged_target_split", message)]
 
@@ -310,8 +314,9 @@ def _backwards_notes(table: ScannedTable, partition: Partition) -> list[Note]:
     if not backwards:
         return []
     message = (
-        f"The dates in {listing(backwards)} run backwards, so the ordered split trains on the "
-        f"future. Use --data.split time --data.split_by {backwards[0]}."
+        "The model trains on later rows and is scored on earlier ones, because the split is "
+        f"ordered and the dates in {listing(backwards)} run backwards. Use --data.split time "
+        f"--data.split_by {backwards[0]}."
     )
     return [Note("dates_run_backwards", message)]
 

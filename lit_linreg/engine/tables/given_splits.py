@@ -54,7 +54,7 @@ def check_given_options(
         )
     pipes = [location.path for location in (training, *given.values()) if location.is_pipe]
     if len(set(pipes)) < len(pipes):
-        raise InputError("A pipe can give only one of the tables. Save the others to files.")
+        raise InputError("Only one of the tables can come from a pipe. Save the others to files.")
 
 
 def check_given_files(training: TableLocation, given: Mapping[SplitName, TableLocation]) -> None:
@@ -128,10 +128,10 @@ def pooled_notes(files: Iterable[str]) -> list[Note]:
         for other in held_out:
             if one.name != other.name and one.goes_with(other):
                 message = (
-                    f"{one.name} and {other.name} look like splits that are already made, but they "
-                    "are read as one table, so the model may train on rows that were set aside. "
-                    "Give --data.path only the training rows, and the others to --data.test_path "
-                    "or --data.val_path."
+                    f"The model may train on rows that were set aside: {one.name} and {other.name} "
+                    "look like ready-made splits, but they are read as one table. Give --data.path "
+                    "only the training rows, and give the others to --data.test_path or "
+                    "--data.val_path."
                 )
                 return [Note("splits_pooled", message)]
     return []
@@ -168,7 +168,7 @@ def _same_rows_notes(tables: Mapping[SplitName, Provenance]) -> list[Note]:
         if tables[one].checksum == tables[other].checksum:
             message = (
                 f"The {_SPLIT_WORDS[other]} rows ({path_flag(other)}) are the same as the "
-                f"{_SPLIT_WORDS[one]} rows, so their scores may flatter."
+                f"{_SPLIT_WORDS[one]} rows, so their scores may be too optimistic."
             )
             notes.append(Note("splits_overlap", message))
     return notes
@@ -180,7 +180,7 @@ def _about_split(split: SplitName, message: str) -> str:
 
 def _no_targets_error(split: SplitName) -> InputError:
     return InputError(
-        f"{path_flag(split)} does not go with .npy or .npz features, whose targets are in another "
-        "file. Save the features and the targets in one Parquet file for each split, or score "
-        "those rows after the fit, with lit-linreg test."
+        f"{path_flag(split)} cannot be used with .npy or .npz features, whose targets are in "
+        "another file. Save the features and the targets in one Parquet file for each split, or "
+        "score those rows after the fit, with lit-linreg test."
     )

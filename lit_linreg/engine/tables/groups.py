@@ -328,7 +328,7 @@ def _check_missing_ids(
         if set(missing_ids) == {""} or len(ids.texts) == len(missing_ids):
             condition = f"not is.na({quoted_name(column)})"
         message = (
-            f"In {column}, the rows with no id are a level of their own: "
+            f"In {column}, the rows with no id are treated as a separate group: "
             f"{listing(map(level_name, missing_ids))}. To leave them out, use --data.where "
             f'"{condition}".'
         )
@@ -337,7 +337,10 @@ def _check_missing_ids(
     for text, error in missing_ids.items():
         if text.lower() not in _MISSING_OR_NAME or mostly_digits:
             raise error
-    message = f"In {column}, {listing(missing_ids)} is taken for a group's name."
+    message = (
+        f"In {column}, {listing(missing_ids)} is treated as the name of a group, not as a missing "
+        "value."
+    )
     return [Note("cluster_named_missing", message)]
 
 
@@ -357,7 +360,7 @@ def _leading_zero_notes(column: str, ids: Ids) -> list[Note]:
     if not pairs:
         return []
     message = (
-        "Ids that differ only in leading zeros are separate groups: "
-        f"{column} ({listing(pairs, 3)})."
+        f"Ids that differ only in leading zeros are treated as separate groups: {column} "
+        f"({listing(pairs, 3)})."
     )
     return [Note("labels_differ_in_case", message)]

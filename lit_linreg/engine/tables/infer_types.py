@@ -275,12 +275,15 @@ def parsing_notes(parsers: Sequence[ColumnParser], profiles: Mapping[str, Profil
         notes.append(Note("percentages", message))
     if padded := [name for name in numbers if profiles[name].has_stray_zeros]:
         message = (
-            f"Read as numbers, though a few cells have leading zeros: {listing(padded)}. If they "
-            "are codes, name them in --data.categorical."
+            "These columns are read as numbers, although a few cells have leading zeros: "
+            f"{listing(padded)}. If they are codes, name them in --data.categorical."
         )
         notes.append(Note("leading_zeros", message))
     if mixed := [name for name in numbers if profiles[name].has_stray_booleans]:
-        message = f"Among other numbers, true and false are read as 1 and 0: {listing(mixed)}."
+        message = (
+            "These columns mix numbers with true and false, which are read as 1 and 0: "
+            f"{listing(mixed)}."
+        )
         notes.append(Note("booleans_among_numbers", message))
     if short := [name for name in dates if profiles[name].counts.short_years]:
         message = f"Two-digit years are read as {FIRST_YEAR} to {LAST_YEAR}: {listing(short)}."
@@ -329,23 +332,29 @@ def difference_notes(
     notes = []
     if assumed_orders and locale.day_first is None:
         message = (
-            f"Dates in {listing(assumed_orders)} do not show whether the day comes first, and are "
-            "read as in the training file; --data.day_first overrides that."
+            f"The dates in {listing(assumed_orders)} do not show whether the day or the month "
+            "comes first, so they are read as in the training file. To change that, use "
+            "--data.day_first."
         )
         notes.append(Note("date_order_assumed", message))
     if assumed_marks and locale.decimal is None:
         message = (
-            f"Numbers in {listing(assumed_marks)} do not show their decimal mark, and are read as "
-            "in the training file; --data.decimal overrides that."
+            f"The numbers in {listing(assumed_marks)} do not show whether the decimal mark is a "
+            "point or a comma, so they are read as in the training file. To change that, use "
+            "--data.decimal."
         )
         notes.append(Note("decimal_assumed", message))
     if currencies:
-        message = f"The currency differs, and is not converted: {listing(currencies)}."
+        message = (
+            "The currency differs from that of the training file, and the amounts are not "
+            f"converted: {listing(currencies)}."
+        )
         notes.append(Note("other_currency", message))
     if percentages:
         message = (
-            f"Only one of this table and the training file has a % sign in {listing(percentages)}. "
-            "11% is read as 0.11, and 11 as 11."
+            f"The values of {listing(percentages)} may be on the wrong scale: they have a % sign "
+            "in this table or in the training file, but not in both. 11% is read as 0.11, and 11 "
+            "as 11."
         )
         notes.append(Note("other_unit", message))
     return notes

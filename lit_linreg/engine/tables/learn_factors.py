@@ -120,12 +120,12 @@ class _LevelLearner:
         if levels > MAX_TERMS + 1 and not self._allows_wide:
             raise _factor_error(
                 self._factor,
-                f"has more levels than the {MAX_TERMS:,} terms of a dense solve. To fit them all, "
-                "use --model.ridge auto, with the squared loss and no lasso. Or absorb it: put its "
-                "column after |, or in --data.absorb.",
+                f"has too many levels: an ordinary (dense) fit allows at most {MAX_TERMS:,} terms. "
+                "To fit them all, use --model.ridge auto, with the squared loss and no lasso. Or "
+                "absorb the column: put it after |, or in --data.absorb.",
             )
         if levels > MAX_WIDE_TERMS:
-            why = f"has more levels than the {MAX_WIDE_TERMS:,} terms that a fit takes."
+            why = f"has too many levels: a fit allows at most {MAX_WIDE_TERMS:,} terms."
             raise _factor_error(self._factor, why)
 
 
@@ -144,7 +144,7 @@ class _PolynomialLearner:
         if self._rule.distinct <= degree:
             raise _factor_error(
                 self._factor,
-                f"needs {degree + 1} different values, and the training rows have "
+                f"needs {degree + 1} different values, but the training rows have only "
                 f"{self._rule.distinct}. Lower the degree.",
             )
         centres, scales = self._rule.recurrence()
@@ -168,7 +168,7 @@ class _SplineLearner:
         if knots is None:
             raise _factor_error(
                 self._factor,
-                "has no place for its knots, as most training rows have the smallest or the "
+                "cannot place its knots, because most training rows have the smallest or the "
                 "largest value. Use poly(...) or C(...).",
             )
         pieces = spline_pieces(knots)
@@ -202,8 +202,8 @@ def _matching_levels(label: str, codes: LevelCodes, owner: str) -> list[str]:
     if matches:
         return matches
     raise InputError(
-        f"--data.formula: {owner} is never '{label}' in the training rows."
-        f"{level_hint(label, codes.levels)}"
+        f"--data.formula: no training row of {owner} has the value "
+        f"'{label}'.{level_hint(label, codes.levels)}"
     )
 
 

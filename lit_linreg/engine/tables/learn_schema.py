@@ -284,15 +284,16 @@ class _FormulaPasses:
         notes = []
         if self._single_level_factors:
             message = (
-                "Only one level in the training rows, so no effect: "
+                "These factors have only one level in the training rows, so they have no effect: "
                 f"{listing(self._single_level_factors)}."
             )
             notes.append(Note("constant", message))
         if self._unused_references:
             message = (
-                f"The reference level named for {listing(self._unused_references)} is not used: as "
-                "in R, every level has a term where no other term stands for the reference. To "
-                "compare with it, write a * C(b, reference) in place of a:C(b, reference)."
+                f"The reference level that you named for {listing(self._unused_references)} is not "
+                "used. As in R, every level gets a term when no other term represents the "
+                "reference. To compare with the reference, write a * C(b, reference) instead of "
+                "a:C(b, reference)."
             )
             notes.append(Note("reference_unused", message))
         return notes
@@ -424,8 +425,8 @@ def _refuse_unnumbered_crosses(level_counts: dict[str, list[int]]) -> None:
 def _refuse_too_many_combinations(counts: dict[str, int]) -> None:
     if sum(counts.values()) > MAX_WIDE_TERMS:
         raise InputError(
-            f"--data.formula makes at least {sum(counts.values()):,} terms, and a fit takes at "
-            f"most {MAX_WIDE_TERMS:,}. The widest: {list_widest(counts)}."
+            f"--data.formula makes at least {sum(counts.values()):,} terms, but a fit allows at "
+            f"most {MAX_WIDE_TERMS:,}. The most terms come from {list_widest(counts)}."
         )
 
 
@@ -444,8 +445,9 @@ def _level_notes(
     merged = [each.name for each in schema.labels if _looks_merged(label_rows[each.name])]
     if merged:
         message = (
-            f"In {listing(merged)}, each label occurs once and most cells are empty. If a label "
-            "holds for the rows below it, as in merged cells, fill it down."
+            f"The labels in {listing(merged)} may come from merged cells: each occurs once, and "
+            "most cells are empty. If a label also applies to the rows below it, copy it into "
+            "those rows."
         )
         notes.append(Note("merged_cells", message))
 
@@ -464,8 +466,8 @@ def _level_notes(
     ]
     if alike:
         message = (
-            "Labels that differ only in case, marks or leading zeros are separate levels: "
-            f"{listing(alike)}."
+            "Labels that differ only in letter case, spacing, a final dot or leading zeros are "
+            f"treated as separate levels: {listing(alike)}."
         )
         notes.append(Note("labels_differ_in_case", message))
 

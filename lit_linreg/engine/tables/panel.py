@@ -222,8 +222,8 @@ def _times(parser: ColumnParser, chunk: Chunk) -> Floats:
     if parser.kind == "date":
         return parser.values(chunk)
     why = (
-        "is not a period (--data.time). Periods are whole numbers, or dates such as 2024-01 and "
-        "2024-01-31 that are not read as labels."
+        "is not a period (--data.time). A period must be a whole number or a date, such as 2024-01 "
+        "or 2024-01-31, and its column must not be read as labels."
     )
     try:
         times = replace(parser, kind="number").values(chunk)
@@ -266,7 +266,7 @@ def _unit_notes(groups: Groups) -> list[Note]:
     if not names:
         return notes
     message = (
-        f"In {groups.parser.name}, {listing(names)} is taken for a unit's name. If it stands for "
+        f"In {groups.parser.name}, {listing(names)} is treated as the name of a unit. If it means "
         "missing, declare it with --data.na_values."
     )
     return [*notes, Note("unit_named_missing", message)]

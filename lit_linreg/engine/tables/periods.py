@@ -65,22 +65,22 @@ def step_notes(column: str, times: Floats, step: Step) -> list[Note]:
         before = int(np.diff(times).argmax())
         first, second = _days(times)[before : before + 2].astype("datetime64[D]")
         message = (
-            f"The dates in {column} are counted as trading days, so {second} is one period after "
-            f"{first}, and lags reach across that gap. To keep the gap, number the periods "
-            "yourself."
+            f"Lags reach across the long gap from {first} to {second}, which counts as one period "
+            f"because the dates in {column} are treated as trading days. To keep the gap, number "
+            "the periods yourself."
         )
         return [Note("trading_days_gap", message)]
     if step.scale == "trading day":
         message = (
-            f"The dates in {column} are counted as trading days: a period is one of the table's "
-            "distinct dates, so a date that no row has is not a gap."
+            f"The dates in {column} are treated as trading days. Each distinct date in the table "
+            "is one period, so a date with no row is not a gap."
         )
         return [Note("trading_days", message)]
     if step.scale == "number" and _look_like_dates(times):
         message = (
             f"The times in {column} look like dates, such as {times[0]:.0f}, but are counted as "
-            "numbers, so the turn of a year is a gap. Write them as dates, such as 2024-01 or "
-            "2024-01-31, or number the periods 1, 2, 3."
+            "numbers, so each new year starts with a false gap. Write them as dates, such as "
+            "2024-01 or 2024-01-31, or number the periods 1, 2, 3."
         )
         return [Note("time_looks_like_dates", message)]
     return []

@@ -330,8 +330,8 @@ def plan_for_model(
     if schema.sample_weight is not None and plan.weight is None:
         lack = f"There is no column '{schema.sample_weight}'"
         if schema.computes_weight:
-            lack = f"A column that the weights {schema.sample_weight} need is absent"
-        notes.append(Note("no_weights", f"{lack}, so every row counts as having weight 1."))
+            lack = f"The table lacks a column that the weights {schema.sample_weight} need"
+        notes.append(Note("no_weights", f"{lack}, so every row gets a weight of 1."))
     notes += difference_notes(plan.value_parsers, profiles, schema, spec.locale)
     has_means = any(column.fill is not None for column in schema.columns)
     return replace(
@@ -585,19 +585,19 @@ def _left_out_notes(roles: Assignment, id_like: list[str], nested: list[str]) ->
     messages = []
     if id_like:
         messages.append(
-            f"Left out as ids, free text or too many levels: {listing(id_like)}. To include one, "
-            f"name it in --data.categorical or {flag}; for an effect of each of very many "
-            "levels, in --data.absorb."
+            "These columns are left out, because they look like ids or free text, or have too many "
+            f"levels: {listing(id_like)}. To include one, name it in --data.categorical or {flag}. "
+            "For a fixed effect of each of very many levels, use --data.absorb."
         )
     if nested:
         messages.append(
-            "Left out, as they hold binary data, or lists that are not vectors of one length: "
-            f"{listing(nested)}."
+            "These columns are left out, because they hold binary data, or lists that are not "
+            f"vectors of one length: {listing(nested)}."
         )
     if unused_labels:
         messages.append(
-            f"Named in --data.categorical, but not among the features: {listing(unused_labels)}. "
-            f"To fit one, name it in {flag} too."
+            "These columns are named in --data.categorical, but are not among the features: "
+            f"{listing(unused_labels)}. To fit one, name it in {flag} too."
         )
     return [Note("columns_left_out", message) for message in messages]
 
@@ -609,5 +609,7 @@ def _unnamed_column_notes(source: Source, roles: Assignment) -> list[Note]:
     """
     takes_all_columns = bool(roles.dot_features) or not roles.named_features
     if takes_all_columns and any(map(is_unnamed, source.header.names[:-1])):
-        return [Note("unnamed_column", "Ignored a column with no name, or a row index.")]
+        return [
+            Note("unnamed_column", "A column is ignored, because it has no name or is a row index.")
+        ]
     return []

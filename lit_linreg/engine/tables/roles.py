@@ -209,10 +209,12 @@ def check_table_options(spec: ColumnSpec, split: Split) -> None:
         raise InputError("--data.split_by takes the name of a column, not its values.")
     check_split_key(split, has_key=split_by is not None)
     if spec.given(Role.UNIT) and not spec.given(Role.TIME):
-        raise InputError("--data.unit needs the column of periods too, in --data.time.")
+        raise InputError("--data.unit also needs --data.time. Name the column of periods there.")
 
     if spec.missing not in ("drop", "mean", "error") or spec.locale.decimal not in (None, ".", ","):
-        raise InputError("--data.missing is drop, mean or error, and --data.decimal is . or ,")
+        raise InputError(
+            "--data.missing must be drop, mean or error, and --data.decimal must be . or ,"
+        )
 
     for option, text in (("formula", spec.formula), ("where", spec.where)):
         if not isinstance(text, str | None):
@@ -230,22 +232,24 @@ def check_table_options(spec: ColumnSpec, split: Split) -> None:
 
     if spec.has_instruments and split.folds:
         raise InputError(
-            "--data.folds does not go with instruments, whose first stage every fold would have to "
-            "learn anew. Hold rows out with --data.test_fraction."
+            "--data.folds cannot be used with instruments, because every fold would need its own "
+            "first stage. Hold rows out with --data.test_fraction instead."
         )
     if spec.absorbs and split.folds:
         raise InputError(
-            "--data.folds does not go with absorbed effects, which every fold would have to "
-            "learn anew. Hold rows out with --data.test_fraction."
+            "--data.folds cannot be used with absorbed effects, because every fold would need its "
+            "own effects. Hold rows out with --data.test_fraction instead."
         )
 
 
 def check_split_key(split: Split, *, has_key: bool) -> None:
     """Refuse a split by group or time without `split_by`, and a `split_by` that has no effect."""
     if split.is_keyed and not has_key:
-        raise InputError(f"--data.split {split.order} needs its column, in --data.split_by.")
+        raise InputError(
+            f"--data.split {split.order} needs a column to split by. Name it in --data.split_by."
+        )
     if has_key and not split.is_keyed:
-        raise InputError("--data.split_by goes with --data.split group or --data.split time.")
+        raise InputError("--data.split_by needs --data.split group or --data.split time.")
     if has_key and not split.holds_out:
         raise InputError(
             f"--data.split {split.order} has nothing to split. Set --data.test_fraction or "
@@ -266,6 +270,6 @@ def check_held_out_filter(spec: ColumnSpec, schema: Schema) -> None:
     """Refuse to look for a fit's held-out rows under a filter other than the fit's own."""
     if spec.where not in (None, schema.where or ""):
         raise InputError(
-            "The fit's held-out rows are known only under its own --data.where. To score all "
-            "the rows of a table that meet another, name the table with --data.path."
+            "The fit's held-out rows cannot be found under a different --data.where. To score all "
+            "the rows of a table that meet the new condition, name the table with --data.path."
         )

@@ -104,8 +104,8 @@ def with_weights(table: object, weights: Any) -> tuple[pd.DataFrame | pa.Table, 
     """
     if is_path(table):
         raise InputError(
-            "--data.sample_weight takes one column or an expression. Only a frame, in Python, can "
-            "have its weights in an array."
+            "--data.sample_weight takes one column or an expression. An array of weights works "
+            "only with a data frame, in Python."
         )
     frame = as_frame(table)
     is_pandas = isinstance(frame, pd.DataFrame)
@@ -152,4 +152,4 @@ def _fault(weight: float) -> str:
         return "undefined"
     if np.isinf(weight):
         return "infinite"
-    return f"negative ({weight:g})" if weight < 0 else f"beyond {LARGEST:g} in size"
+    return f"negative ({weight:g})" if weight < 0 else f"larger than {LARGEST:g} in absolute value"

@@ -234,8 +234,8 @@ class ScannedTable:
             return ""
         timeline = self.plan.panel.timeline
         return (
-            f" A lag is absent at the start of a series and after a gap in {timeline.time}, whose "
-            f"step is {timeline.step}."
+            f" A row has no lag at the start of a series, or after a gap in {timeline.time} (one "
+            f"period is a step of {timeline.step})."
         )
 
     def _missing_cells(self, parsers: Iterable[ColumnParser]) -> Counter[str]:
@@ -379,7 +379,7 @@ def _check_column(
     if parser in plan.parsers[Role.WEIGHT]:
         negative = np.flatnonzero((values < 0) & selected)
         if len(negative):
-            why = "is negative, which a weight (--data.sample_weight) cannot be."
+            why = "is negative, but a weight (--data.sample_weight) must be 0 or more."
             raise chunk.cell_error(parser.name, negative[0], why)
     if not summary.has_values and parser.name in plan.default_features and parser.kind == "number":
         summary.looks_like_id = looks_like_id(parser.name, values)
@@ -405,7 +405,11 @@ def _check_numbers(
     if not (least >= -LARGEST and most <= LARGEST):  # A NaN leads here too.
         huge = np.flatnonzero(np.abs(values) > LARGEST)
         if len(huge):
-            what = "infinite" if np.isinf(values[huge[0]]) else f"beyond {LARGEST:g} in size"
+            what = (
+                "infinite"
+                if np.isinf(values[huge[0]])
+                else f"larger than {LARGEST:g} in absolute value"
+            )
             why = f"is {what}. Correct the cell, or declare it missing with --data.na_values."
             raise chunk.cell_error(name, huge[0], why)
         is_missing = np.isnan(values)
@@ -464,7 +468,9 @@ def _without_empty_features(plan: Plan, columns: dict[str, ColumnSummary]) -> Pl
             f"{listing(empty)}. See --data.features and --data.drop."
         )
     features = [parser for parser in plan.features if parser.name not in empty]
-    note = Note("columns_left_out", f"Left out, as they are empty: {listing(empty)}.")
+    note = Note(
+        "columns_left_out", f"These columns are left out, because they are empty: {listing(empty)}."
+    )
     return replace(
         plan, parsers={**plan.parsers, Role.FEATURE: features}, notes=[*plan.notes, note]
     )
@@ -663,7 +669,10 @@ def _refuse_too_few_rows(table: ScannedTable) -> None:
     if not plan.for_fit and not table.rows:
         raise InputError(f"{name} has no data rows.")
     if plan.where is not None and counts.excluded == table.rows > 0:
-        raise InputError(f"--data.where leaves no row of {name}: none has {plan.where.text}.")
+        raise InputError(
+            f"--data.where leaves no row of {name}, because none meets the condition "
+            f"{plan.where.text}."
+        )
 
     filtered_rows = table.rows - counts.excluded
     columns = table.list_dropping_columns()

@@ -67,11 +67,14 @@ class Split:
             )
         if self.order not in get_args(Order) or self.seed < 0:
             raise InputError(
-                "--data.split is random, ordered, group or time, and --data.seed is from 0 up."
+                "--data.split must be random, ordered, group or time, and --data.seed must be 0 or "
+                "more."
             )
         is_whole = isinstance(self.folds, int | np.integer)
         if not is_whole or not (self.folds == 0 or 2 <= self.folds <= MAX_FOLDS):
-            raise InputError(f"--data.folds is 0, or from 2 to {MAX_FOLDS:,}, not {self.folds!r}.")
+            raise InputError(
+                f"--data.folds must be 0, or from 2 to {MAX_FOLDS:,}, not {self.folds!r}."
+            )
 
     @property
     def is_keyed(self) -> bool:
@@ -185,8 +188,8 @@ class PositionalPartition(Partition):
         train = len(self.spans["train"])
         if self.split.folds > train:
             raise InputError(
-                f"--data.folds {self.split.folds} needs as many training rows, and there are only "
-                f"{counted(train, 'row')}."
+                f"--data.folds {self.split.folds} needs at least one training row for each fold, "
+                f"but the training set has only {counted(train, 'row')}."
             )
         return self.split.folds or min(DEFAULT_FOLDS, train)
 

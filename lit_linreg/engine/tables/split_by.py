@@ -80,8 +80,8 @@ def partition_by_group(split: Split, rows: int, groups: int, read_codes: ReadKey
     wanted_rows = {code: len(spans[name]) for name, code in _HELD_OUT.items() if spans[name]}
     if groups <= len(wanted_rows):
         raise InputError(
-            f"--data.split_by has {counted(groups, 'group')}, too few to hold some out and train "
-            "on others."
+            f"--data.split_by has only {counted(groups, 'group')}. That is too few to hold some "
+            "groups out and train on the others."
         )
 
     code_of_group = np.full(groups, TRAIN, dtype=_code_dtype(split))
@@ -96,8 +96,8 @@ def partition_by_group(split: Split, rows: int, groups: int, read_codes: ReadKey
     training = np.sort(remaining)
     if split.folds > len(training):
         raise InputError(
-            f"--data.folds {split.folds} needs as many groups among the training rows, and "
-            f"--data.split_by has {len(training):,} there."
+            f"--data.folds {split.folds} needs at least one group for each fold, but "
+            f"--data.split_by has only {len(training):,} among the training rows."
         )
     parts = split.folds or min(DEFAULT_FOLDS, len(training))
     code_of_group[training] = TRAIN + _balanced_parts(sizes[training], parts)
@@ -157,7 +157,7 @@ def _partition_table_by_time(
             times = key.values(chunk)[positions]
             undated = np.flatnonzero(~np.isfinite(times))
             if len(undated):
-                why = "is no time, but every row needs one (--data.split_by)."
+                why = "is not a date or a number, but every row needs a time (--data.split_by)."
                 raise chunk.cell_error(key.name, positions[undated[0]], why)
             yield times
 
@@ -220,8 +220,9 @@ def _part_starts(times: Floats, asked_folds: int) -> list[float]:
         most_folds = len(earliest) - 1
         remedy = f"Use --data.folds {most_folds}." if most_folds >= 2 else "Leave out the folds."
         raise InputError(
-            f"--data.folds {folds} needs {folds + 1:,} different times among the training rows, as "
-            f"the earliest only trains, and --data.split_by has {len(earliest):,} there. {remedy}"
+            f"--data.folds {folds} needs {folds + 1:,} different times among the training rows, "
+            "because the earliest is used only for training, but --data.split_by has only "
+            f"{len(earliest):,}. {remedy}"
         )
     return _moved_apart(starts, times)
 

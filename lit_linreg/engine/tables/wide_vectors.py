@@ -33,8 +33,8 @@ def check_entries(name: str, chunk: Chunk, selected: Mask) -> None:
         first = selected[rows].argmax()
         error = CellError(
             f"{chunk.file}, column '{name}', {chunk.describe_row(rows[first])}: entry "
-            f"{columns[first]} is {matrix[rows[first], columns[first]]}. Values must be finite and "
-            f"within {LARGEST:g}."
+            f"{columns[first]} is {matrix[rows[first], columns[first]]}. Values must be finite, "
+            f"and at most {LARGEST:g} in absolute value."
         )
         error.row = rows[first]
         raise error

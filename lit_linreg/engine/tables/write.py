@@ -86,7 +86,8 @@ def _parquet_sink(path: Path, final_name: str) -> Iterator[Sink]:
             writer.write_table(table.cast(writer.schema))
         except pa.ArrowInvalid as error:
             raise InputError(
-                f"A --keep column changes type, which {final_name} cannot: {error}"
+                f"A --keep column changes its type between rows, but {final_name} needs one type "
+                f"for each column: {error}"
             ) from None
 
     try:
@@ -128,7 +129,7 @@ def _as_floats(table: pa.Table, column: str, final_name: str) -> NDArray[np.floa
     except pa.ArrowException:
         named = column if column.startswith("predicted_") else f"--keep {column}"
         raise InputError(
-            f"{named} is not a column of numbers, and {final_name} holds only those. "
-            "Write .csv or .parquet."
+            f"{named} is not a column of numbers, and {final_name} can hold only numbers. Write "
+            ".csv or .parquet."
         ) from None
     return values

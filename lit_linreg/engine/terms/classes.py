@@ -87,7 +87,7 @@ def check_class_count(name: str, count: int) -> None:
     """Raise InputError if the target `name` has more than `MAX_CLASSES` classes."""
     if count > MAX_CLASSES:
         raise InputError(
-            f"{name} has at least {count:,} different values, and a fit takes at most "
+            f"{name} has at least {count:,} different values, but a fit allows at most "
             f"{MAX_CLASSES:,} classes. Merge the rare ones, or leave their rows out."
         )
 
@@ -97,9 +97,9 @@ def unseen_class_notes(name: str, rows_by_label: Mapping[str, int]) -> list[Note
     if not rows_by_label:
         return []
     message = (
-        f"No training row has the class of {counted(sum(rows_by_label.values()), 'row')} in "
-        f"{name}: {listing(sorted(rows_by_label), 4)}. The model cannot predict such a class, so "
-        "those rows count as wrong."
+        f"In {name}, the class of {counted(sum(rows_by_label.values()), 'row')} does not occur in "
+        f"the training rows: {listing(sorted(rows_by_label), 4)}. The model cannot predict such a "
+        "class, so those rows count as wrong."
     )
     return [Note("unseen_classes", message)]
 

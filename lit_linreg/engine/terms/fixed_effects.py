@@ -150,8 +150,8 @@ def unseen_levels(descriptions: list[str]) -> list[Note]:
     if not descriptions:
         return []
     message = (
-        "Levels unseen in the training rows are predicted at their column's average effect: "
-        f"{listing(descriptions)}."
+        "Some levels do not occur in the training rows, so their predictions use the average "
+        f"effect of their column: {listing(descriptions)}."
     )
     return [Note("unseen_levels", message)]
 
@@ -164,7 +164,8 @@ def effects_left_out(absorbed: Sequence[str]) -> list[Note]:
     if not absorbed:
         return []
     message = (
-        f"Terms alone are predicted at the average effect, without the effects of "
-        f"{listing(absorbed)}. For those, give predict or a Table the columns themselves."
+        "These predictions use the average effect in place of the absorbed effects of "
+        f"{listing(absorbed)}, because only the terms were given. To include those effects, give "
+        "the original columns to predict or to a Table."
     )
     return [Note("effects_left_out", message)]

@@ -332,25 +332,28 @@ class Formula:
         The limit is `MAX_WIDE_TERMS` if the objective `allows_wide`, or else `MAX_DENSE_TERMS`.
         """
         if self.products and self.width == 0:
-            raise InputError("--data.formula makes no terms: its labels have only one level each.")
+            raise InputError(
+                "--data.formula makes no terms: each of its columns of labels has only one level."
+            )
         if self.is_wide and not allows_wide:
             raise InputError(
-                f"--data.formula makes {sum(self.full_widths.values()):,} terms, and a dense solve "
-                f"takes at most {MAX_DENSE_TERMS:,}. The widest: {list_widest(self.full_widths)}. "
-                "To fit them all, use --model.ridge auto, with the squared loss and no lasso. Or "
-                "absorb labels of many levels: put them after |, or in --data.absorb."
+                f"--data.formula makes {sum(self.full_widths.values()):,} terms, but an ordinary "
+                f"(dense) fit allows at most {MAX_DENSE_TERMS:,}. The most terms come from "
+                f"{list_widest(self.full_widths)}. To fit them all, use --model.ridge auto, with "
+                "the squared loss and no lasso. Or absorb columns with many levels: put them after "
+                "|, or in --data.absorb."
             )
         for call in self.indicators if self.is_wide else ():
             if call.drops_reference and len(self.levels.keys() & call.product) > 1:
                 raise InputError(
                     f"--data.formula makes over {MAX_DENSE_TERMS:,} terms, and such a fit cannot "
-                    f"leave a reference level out of the cross {':'.join(call.product)}. Remove "
-                    "ref= from its i(...)."
+                    f"leave a reference level out of the interaction {':'.join(call.product)}. "
+                    "Remove ref= from its i(...)."
                 )
         if self.width > MAX_WIDE_TERMS:
             raise InputError(
-                f"--data.formula makes at least {self.width:,} terms, and a fit takes at most "
-                f"{MAX_WIDE_TERMS:,}. The widest: {list_widest(self.widths)}."
+                f"--data.formula makes at least {self.width:,} terms, but a fit allows at most "
+                f"{MAX_WIDE_TERMS:,}. The most terms come from {list_widest(self.widths)}."
             )
 
     def notes(self) -> list[Note]:
@@ -374,9 +377,9 @@ class Formula:
         if not missing_margins:
             return []
         message = (
-            f"As in R, {listing(missing_margins)} has no term for its reference level, though "
-            "nothing else stands for it. Unless that is meant, add "
-            f"{listing(missing_margins.values())} to the formula."
+            f"The formula may be missing a term: as in R, {listing(missing_margins)} has no term "
+            "for its reference level, and no other term represents that level. Unless you intend "
+            f"this, add {listing(missing_margins.values())} to the formula."
         )
         return [Note("margin_missing", message)]
 

@@ -160,7 +160,7 @@ class Schema:
         check_size({"x": features}, allows_wide=True)
         if targets > MAX_TERMS:
             raise InputError(
-                f"There are {targets:,} targets, and a fit takes at most {MAX_TERMS:,}."
+                f"There are {targets:,} targets, but a fit allows at most {MAX_TERMS:,}."
             )
         columns = [Column("x", width=features, entry_name="x{}")]
         if features <= MAX_TERMS:
@@ -374,7 +374,7 @@ class Schema:
         unnamed = [numbered("x", self.width)]
         if names not in unnamed and self.terms not in unnamed and names != self.terms:
             raise InputError(
-                f"The model takes the terms {listing(self.terms)}, in that order, but x has "
+                f"The model needs the terms {listing(self.terms)}, in that order, but x has "
                 f"{listing(names)}. A Table matches columns by name."
             )
 
@@ -438,10 +438,11 @@ class Schema:
     def _refuse_wide_with_effects(self, formula: Formula) -> None:
         if self.absorbed and formula.is_wide:
             raise InputError(
-                f"There are {sum(formula.full_widths.values()):,} terms beside the absorbed "
-                f"effects, and a dense solve takes at most {MAX_TERMS:,}. The widest: "
-                f"{list_widest(formula.full_widths)}. Give labels of many levels to --data.absorb "
-                f"too, or fit {listing(self.absorbed)} as labels with --model.ridge auto."
+                f"There are {sum(formula.full_widths.values()):,} terms besides the absorbed "
+                f"effects, but an ordinary (dense) fit allows at most {MAX_TERMS:,}. The most "
+                f"terms come from {list_widest(formula.full_widths)}. Name columns with many "
+                f"levels in --data.absorb too, or fit {listing(self.absorbed)} as labels with "
+                "--model.ridge auto."
             )
 
 
@@ -505,15 +506,15 @@ def check_size(terms: dict[str, int], allows_wide: bool = False) -> None:
         raise InputError("There are no features to fit on; see --data.features and --data.drop.")
     if total > MAX_WIDE_TERMS:
         raise InputError(
-            f"The columns make at least {total:,} terms, and a fit takes at most "
-            f"{MAX_WIDE_TERMS:,}. The widest: {list_widest(terms)}."
+            f"The columns make at least {total:,} terms, but a fit allows at most "
+            f"{MAX_WIDE_TERMS:,}. The most terms come from {list_widest(terms)}."
         )
     if total > MAX_TERMS and not allows_wide:
         raise InputError(
-            f"The columns make at least {total:,} terms, and a dense solve takes at most "
-            f"{MAX_TERMS:,}. The widest: {list_widest(terms)}. To fit them all, use --model.ridge "
-            "auto, with the squared loss and no lasso. Or leave some out with --data.drop or "
-            "--data.features, or give labels of many levels to --data.absorb."
+            f"The columns make at least {total:,} terms, but an ordinary (dense) fit allows at "
+            f"most {MAX_TERMS:,}. The most terms come from {list_widest(terms)}. To fit them all, "
+            "use --model.ridge auto, with the squared loss and no lasso. Or leave some out with "
+            "--data.drop or --data.features, or name columns with many levels in --data.absorb."
         )
 
 
@@ -523,7 +524,7 @@ def check_weight_count(schema: Schema) -> None:
     if weights > MAX_WEIGHTS:
         raise InputError(
             f"{schema.width:,} terms for each of {len(schema.targets):,} targets make {weights:,} "
-            f"weights, and a fit takes at most {MAX_WEIGHTS:,}. Fit fewer targets at a time."
+            f"weights, but a fit allows at most {MAX_WEIGHTS:,}. Fit fewer targets at a time."
         )
 
 

@@ -39,7 +39,10 @@ def test_a_missing_cluster_id(gap, stem):
 
 def test_namibia_is_a_cluster():
     path = written(text_of(PLAIN.assign(g=["NA", "ZA", "BW"] * 8)))
-    assert "NA is taken for a group" in same(read(path, cluster="g")).notes["cluster_named_missing"]
+    assert (
+        "NA is treated as the name of a group"
+        in same(read(path, cluster="g")).notes["cluster_named_missing"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_any_frame_of_arrow(convert):
 
 def test_what_is_not_a_frame():
     for table in (pl.from_pandas(PLAIN).lazy(), PLAIN.a, PLAIN.to_numpy()):
-        assert "A table is a path, or a frame" in refusal(table)
+        assert "A table must be a path, or a data frame" in refusal(table)
 
 
 def test_a_named_index_is_a_column_on_request():

@@ -153,7 +153,7 @@ def test_skip_rows_passes_over_anything():
         np.testing.assert_array_equal(read_for(schema, new, skip_rows=2)[0], PLAIN[["a", "b"]])
     assert "--data.skip_rows" in refusal(path, skip_rows=3)
     assert "quote on line 1" in refusal(path)
-    assert "no lines below the 99" in refusal(path, skip_rows=99)
+    assert "no lines left after the 99" in refusal(path, skip_rows=99)
 
 
 def test_empty_rows_are_predicted_but_not_at_the_end():

@@ -25,4 +25,4 @@ def test_merged_cells_count_in_each_row():
 
 def test_labels_written_once_draw_a_note():
     frame = SIDES.assign(g=SIDES.g.mask(SIDES.g.duplicated()))
-    assert "fill it down" in read(written(text_of(frame))).notes["merged_cells"]
+    assert "copy it into those rows" in read(written(text_of(frame))).notes["merged_cells"]

@@ -68,5 +68,5 @@ def test_vectors_that_are_missing_or_of_another_length():
     found = same(read(embeddings([None, *VECTORS[1:]])), SPREAD[1:])
     assert "data row 24: the list has 1 entries" in refusal(embeddings([*VECTORS[1:], [1.0]]))
     assert "data row 2: the list has 1" in refusal(embeddings([[1.0, 2], [1.0], *VECTORS[2:]]))
-    with pytest.raises(InputError, match="have 3 entries, but the model takes 2"):
+    with pytest.raises(InputError, match="have 3 entries, but the model needs 2"):
         read_for(found.schema, embeddings([[1.0, 2, 3]] * 24))

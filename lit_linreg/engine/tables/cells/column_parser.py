@@ -161,13 +161,16 @@ class ColumnParser:
             order = "" if self.day_first is None else f" with the {first} first (--data.day_first)"
             why = f"is not a date{order}. Write it like 2024-01-31"
         elif self.notation.unit == PERCENT:
-            why = "is not a percentage, as the other cells are. Correct the cell"
+            why = "is not a percentage, but the other cells are. Correct the cell"
         else:
             mark = " with a decimal comma (--data.decimal)" if self.notation.decimal == "," else ""
             why = f"is not a number{mark}. Correct the cell (a unit belongs in the header)"
         why += ", or declare it missing with --data.na_values."
         if self.is_optional:
-            why += " Or read the column as labels with --data.categorical, or use --data.drop."
+            why += (
+                " You can also read the column as labels with --data.categorical, or leave it out "
+                "with --data.drop."
+            )
         return chunk.cell_error(self.name, row, why)
 
 

@@ -33,7 +33,7 @@ _USUAL_MISSING = pa.array(["", "NA", "N/A", "NaN", "nan", "null", "NULL", "None"
 
 # The end of the error message about an ambiguous cell.
 AMBIGUOUS = (
-    "is ambiguous: the mark may be a decimal or a thousands mark. Name the decimal mark "
+    "is ambiguous: its point or comma may mark either decimals or thousands. Name the decimal mark "
     "with --data.decimal . or --data.decimal ,"
 )
 # The decimal mark that files with each of these separators usually have.
@@ -196,8 +196,8 @@ class DecimalMarks:
                 raise evidence.ambiguity
             if mark not in (None, in_file):
                 raise InputError(
-                    f"{evidence.ambiguity} The table's files disagree about it; if they are "
-                    "written differently, save them alike."
+                    f"{evidence.ambiguity} The table's files disagree about it; if they write "
+                    "numbers differently, save them all in one format."
                 )
             mark = in_file
         return mark

@@ -98,8 +98,8 @@ def id_notes(names: Sequence[str]) -> list[Note]:
     if not names:
         return []
     message = (
-        f"Fitted as numbers, but they look like ids or row numbers: {listing(names)}. Leave them "
-        "out with --data.drop, or give each value its own term with --data.categorical."
+        f"These columns look like ids or row numbers, but are fitted as numbers: {listing(names)}. "
+        "Leave them out with --data.drop, or give each value its own term with --data.categorical."
     )
     return [Note("looks_like_id", message)]
 

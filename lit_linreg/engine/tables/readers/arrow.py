@@ -147,8 +147,8 @@ def as_frame(frame: object) -> pd.DataFrame | pa.Table:
             if hasattr(frame, "columns"):
                 raise InputError(unsupported_type("The frame", error)) from None
     raise InputError(
-        f"A table is a path, or a frame of pandas, polars or Arrow, not {type(frame).__name__}. "
-        "Collect a lazy frame first; for arrays, use Arrays."
+        "A table must be a path, or a data frame of pandas, polars or Arrow, not "
+        f"{type(frame).__name__}. For a lazy frame, call collect() first. For arrays, use Arrays."
     )
 
 

@@ -145,7 +145,7 @@ class Layout:
 
     def __post_init__(self) -> None:
         if self.skip_rows is not None and self.skip_rows < 0:
-            raise InputError(f"--data.skip_rows cannot be negative, as {self.skip_rows} is.")
+            raise InputError(f"--data.skip_rows must be 0 or more, not {self.skip_rows}.")
         if self.escape is not None and len(self.escape) != 1:
             raise InputError("--data.escape takes one character, such as a backslash.")
 

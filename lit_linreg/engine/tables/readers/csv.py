@@ -243,7 +243,9 @@ def _guess_headers(
     with _explaining_encoding(file, layout):
         texts = _first_lines(file, layout, skipped)
     if skipped and not texts:
-        raise InputError(f"{file} has no lines below the {skipped:,} of --data.skip_rows.")
+        raise InputError(
+            f"{file} has no lines left after the {skipped:,} that --data.skip_rows skips."
+        )
     guesses = {}
     for dialect in dialects:
         rows, unfinished = dialect.split_lines(texts, first_line=skipped + 1)
@@ -349,8 +351,8 @@ def _explaining_encoding(file: File, layout: Layout) -> Iterator[None]:
     except UnicodeError:
         raise InputError(
             f"{file} is not {layout.encoding} text. Name its encoding with --data.encoding (Excel "
-            "on Windows saves cp1252 or utf-16), or save it as UTF-8. Other formats are known by "
-            "their suffix, such as .parquet."
+            "on Windows saves cp1252 or utf-16), or save it as UTF-8. Other formats are recognised "
+            "by the file's suffix, such as .parquet."
         ) from None
 
 

@@ -39,7 +39,10 @@ class ExcelReader(Reader):
         guess = accepted(name, _guess_sheet_header(sheet, layout))
         notes = guess.notes(name)
         if merged := _fill_merged_cells(name, sheet, cells, guess.lines_above):
-            message = f"A merged cell counts in each place that it covers: {listing(merged, 3)}."
+            message = (
+                "The value of a merged cell is used for every cell that it covers: "
+                f"{listing(merged, 3)}."
+            )
             notes.append(Note("merged_cells", message))
         super().__init__(Header(name, guess.names), notes=notes)
         self._layout = layout
@@ -126,7 +129,7 @@ def _fill_merged_cells(
         if rows and width > 1 and not isinstance(value, str):
             raise InputError(
                 f"{file}: the value in {address} is merged across columns, so it is not clear "
-                "which it belongs to. Unmerge it."
+                "which column it belongs to. Unmerge the cells."
             )
         if any(row[covered] != [value] * width for row in rows):
             filled.append(address)

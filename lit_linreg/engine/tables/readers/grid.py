@@ -102,8 +102,8 @@ class HeaderGuess:
         if not self.rows_skipped:
             return []
         message = (
-            f"The data of {file} are taken to start on line {self.lines_above + 1}, below a title "
-            "or header; --data.skip_rows overrides that."
+            f"{file} is read from line {self.lines_above + 1}, because the lines above look like a "
+            "title or header. To change that, use --data.skip_rows."
         )
         return [Note("lines_skipped", message)]
 
@@ -146,8 +146,8 @@ def guess_header(
     has_header = from_file.names_found > 0
     if has_header and moved and not layout.for_model and not _has_number(from_file.names):
         problem = (
-            f"has '{moved[0]}' in another place on line {from_file.lines_above} than "
-            "--data.columns has. To choose columns, use --data.features; to rename them, add "
+            f"has '{moved[0]}' on line {from_file.lines_above}, but at a different position than "
+            "in --data.columns. To choose columns, use --data.features. To rename them, add "
             f"--data.skip_rows {from_file.lines_above}."
         )
         return replace(from_file, problem=problem)
@@ -388,7 +388,7 @@ def _header_problem(header: GridRow, names: list[str], rows: list[GridRow], layo
     if multiline and len(multiline[0].texts) > MAX_HEADER_LINES:
         return (
             f"has a quote on line {multiline[0].line} that is not closed there, and may hide the "
-            "header. Remove it, or pass over the lines above the header with --data.skip_rows."
+            "header. Remove it, or skip the lines above the header with --data.skip_rows."
         )
     if 2 * _count_words(names) > _count_filled(names):
         return ""

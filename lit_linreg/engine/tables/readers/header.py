@@ -95,7 +95,7 @@ class Header:
         for key in difflib.get_close_matches(name_key(name), list(self._positions_by_key), n=1):
             hint = f" Did you mean '{self.names[self._positions_by_key[key][0]]}'?"
         if len(self.names) == 1:
-            hint += " It has one column only: see --data.separator."
+            hint += " The file was read as a single column, so check --data.separator."
         raise InputError(
             f"{self.file} has no column '{name}' ({purpose}).{hint} "
             f"Its columns: {listing(filter(None, self.names), 20)}."
@@ -133,7 +133,9 @@ def name_list(names: Names, header: Sequence[str] = ()) -> list[str]:
     if names is None:
         return []
     if isinstance(names, pd.Series) and pd.api.types.is_numeric_dtype(names):
-        raise InputError("A table's options take the names of its columns, and not their values.")
+        raise InputError(
+            "With a table, give the names of columns in the options, not their values."
+        )
     if not isinstance(names, str | int) and len(names) == 1:
         (names,) = names
     if not isinstance(names, str | int):

@@ -224,7 +224,7 @@ def _remote_array(file: File, stored: RemoteFile, allows_text: bool) -> _RemoteA
     if dtype.hasobject:
         raise ValueError("it holds Python objects")
     if offset + math.prod(shape) * dtype.itemsize > stored.size:
-        raise ValueError("it is cut short")
+        raise ValueError("the file is incomplete")
     # Broadcasting gives an array of the same shape and type to check, which takes no memory.
     like = _as_rows(np.broadcast_to(np.zeros((), dtype), shape), file, allows_text)
     return _RemoteArray(stored, offset=offset, like=like, by_columns=by_columns)

@@ -67,14 +67,14 @@ def _load(file: File) -> tuple[pd.DataFrame, Any]:
         import pyreadstat
     except ImportError:
         raise InputError(
-            f"Reading {file} takes pyreadstat: pip install 'lit-linreg[readstat]'."
+            f"Reading {file} needs the package pyreadstat: pip install 'lit-linreg[readstat]'."
         ) from None
     # pyreadstat would hide the error of a stream that fails while it reads.
     source = file.in_memory() if file.is_remote else file.seekable()
     try:
         frame, metadata = getattr(pyreadstat, paths.READSTAT[file.suffix])(source)
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
-        raise InputError(f"{file} cannot be read; is it damaged or cut short? {error}") from None
+        raise InputError(f"{file} cannot be read; is it damaged or incomplete? {error}") from None
     return frame, metadata
 
 

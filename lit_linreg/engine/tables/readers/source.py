@@ -379,8 +379,9 @@ class Source:
             return
         if target_files:
             raise InputError(
-                f"A .npy target goes with .npy or .npz features, which {table} is not. If it is a "
-                "folder with other files too, give a glob such as 'folder/*.npz'."
+                f"A .npy target needs features in .npy or .npz files, but {table} is not such a "
+                "file. If it is a folder that also has other files, give a glob such as "
+                "'folder/*.npz'."
             )
 
         root = common_folder(table, files) if isinstance(table, str) else table.full_path.parent
@@ -402,7 +403,11 @@ class Source:
         # A file with no rows may have lost its columns' types, so it is kept only as a last resort.
         self.readers = [reader for reader in self.readers if reader.rows != 0] or self.readers
         if empty:
-            self.notes.append(Note("empty_files", f"Passed over as empty: {listing(empty, 3)}."))
+            self.notes.append(
+                Note(
+                    "empty_files", f"These files are empty, and were skipped: {listing(empty, 3)}."
+                )
+            )
 
     def _add(self, reader: Reader, stamps: dict[File, Stamp]) -> None:
         self.readers.append(reader)
@@ -587,7 +592,7 @@ def _explaining_errors(file: File | Path | str) -> Iterator[None]:
     except pa.ArrowNotImplementedError as error:
         raise InputError(arrow.unsupported_type(str(file), error)) from None
     except _DAMAGE_ERRORS as error:
-        raise InputError(f"{file} cannot be read; is it damaged or cut short? {error}") from None
+        raise InputError(f"{file} cannot be read; is it damaged or incomplete? {error}") from None
 
 
 def _size_in_bytes(chunk: Chunk) -> int:

@@ -66,7 +66,7 @@ def compile_value(node: Node, kinds: Kinds) -> Value:
             return Value(_comparison(node, kinds), "truth")
         case "keyword":
             raise node.mistake("write == to compare.")
-    raise node.mistake(f"'{node.kind}' has a meaning only among a formula's terms.")
+    raise node.mistake(f"'{node.kind}' can be used only between the terms of a formula.")
 
 
 def compile_condition(node: Node, kinds: Kinds) -> Expression:
@@ -83,7 +83,7 @@ def compile_number(node: Node, kinds: Kinds) -> Value:
     compiled = compile_value(node, kinds)
     if compiled.holds in ("label", "weekday"):
         raise node.mistake(
-            f"{node} holds labels, and numbers are needed here. Labels can be compared with text, "
+            f"{node} holds labels, but numbers are needed here. Labels can be compared with text, "
             f"as in {node} == '{'Sat' if compiled.holds == 'weekday' else 'a'}'."
         )
     return compiled
@@ -114,7 +114,9 @@ def _call(node: Node, kinds: Kinds) -> Value:
         return compile_value(argument, kinds)
     if function == "is.na":
         if not argument.names():
-            raise argument.mistake("is.na(...) takes a column, bare or in `backticks`.")
+            raise argument.mistake(
+                "is.na(...) needs a column's name, without quotes or in `backticks`."
+            )
         return Value((function, compile_value(argument, kinds).expression), "truth")
     if function not in CALENDAR:
         return Value((function, compile_number(argument, kinds).expression), "number")
@@ -136,7 +138,9 @@ def _ifelse(node: Node, kinds: Kinds) -> Value:
     branches = [_branch(yes, kinds), _branch(no, kinds)]
     are_dates = [branch.holds == "date" for branch in branches]
     if any(are_dates) and not all(are_dates):
-        raise node.mistake("one branch is a date and the other is a number. Make them alike.")
+        raise node.mistake(
+            "one branch is a date and the other is a number. Make both dates or both numbers."
+        )
     expression = ("ifelse", condition, *(branch.expression for branch in branches))
     if all(branch.holds == "truth" or branch.expression in (0, 1) for branch in branches):
         return Value(expression, "truth")
@@ -148,8 +152,8 @@ def _branch(node: Node, kinds: Kinds) -> Value:
     is_text = bare.kind == "text" and not re.match(r"\d{4}-\d\d-\d\d", bare.value)
     if is_text or (bare.kind == "name" and kinds[bare.value] == "label"):
         raise node.mistake(
-            "labels as the branches of ifelse are not built in. Give each label a number, and "
-            "write factor(ifelse(condition, 1, 2))."
+            "the branches of ifelse cannot be labels. Give each label a number, and write "
+            "factor(ifelse(condition, 1, 2))."
         )
     return compile_number(node, kinds)
 
@@ -172,7 +176,10 @@ def _comparison(node: Node, kinds: Kinds) -> Expression:
     flipped = node.kind != "in" and not node.parts[0].names()
     subject, *others = reversed(node.parts) if flipped else node.parts
     if not subject.names():
-        raise node.mistake("this compares no column. A name goes bare or in `backticks`.")
+        raise node.mistake(
+            "this comparison uses no column. Write a column's name without quotes, or in "
+            "`backticks`."
+        )
     tested = compile_value(subject, kinds)
     is_equality = node.kind in ("==", "!=", "in")
     if tested.holds == "label" and not is_equality:
@@ -235,7 +242,7 @@ def _finite(node: Node) -> float:
     try:
         number = float({"true": "1", "false": "0"}.get(node.value.lower(), node.value))
     except ValueError:
-        raise node.mistake("this text is compared with numbers, but it is not one.") from None
+        raise node.mistake("this text is compared with numbers, but it is not a number.") from None
     if not math.isfinite(number):
         raise node.mistake("this number is not finite.")
     whole = re.fullmatch(r"\s*([-+]?[0-9]{1,308})(?:\.0*)?\s*", node.value)
@@ -248,8 +255,8 @@ def _days(node: Node) -> float:
         moment = datetime.fromisoformat(node.value)
     except ValueError:
         raise node.mistake(
-            "text here has to be a date, such as '2024-01-31' or '2024-01-31 09:30'. The name of "
-            "a column goes bare, or in `backticks`."
+            "text here has to be a date, such as '2024-01-31' or '2024-01-31 09:30'. Write a "
+            "column's name without quotes, or in `backticks`."
         ) from None
     since = moment.replace(tzinfo=moment.tzinfo or UTC) - datetime(1970, 1, 1, tzinfo=UTC)
     # Whole days and the fraction are added as they are for a table's cells, so that the same moment

@@ -46,8 +46,8 @@ MAX_PRODUCTS = 5000
 MAX_STEPS = 500_000
 
 _ONLY_EFFECTS = (
-    "after | come the columns to absorb, joined by +, and nothing else. For an effect of each pair "
-    "of levels, write a^b."
+    "only the columns to absorb, joined by +, can come after |. For an effect of each pair of "
+    "levels, write a^b."
 )
 
 # A product is a set of factors, held as a bit mask. Bit i is the i-th factor that is mentioned.
@@ -77,8 +77,8 @@ def parse_formula(typed: str) -> Node:
         effects, *more = after_bars
         if more:
             raise more[0].mistake(
-                "the columns to absorb follow one |, and are joined by +. Errors are clustered "
-                f"with --data.cluster. {INSTRUMENTS}"
+                "the columns to absorb must follow a single |, joined by +. To cluster the "
+                f"standard errors, use --data.cluster. {INSTRUMENTS}"
             )
         absorbed = tuple(map(_effect, effects.parts if effects.kind == "+" else (effects,)))
     for node in right.walk():
@@ -113,11 +113,11 @@ def draft_formula(
         targets = [Target(class_target, ("column", class_target))]
     predicted = [each.name for target in targets for each in (target, target.original) if each]
     if len(set(predicted)) < len(predicted):
-        raise left.mistake("a target is named twice, or beside its own logarithm.")
+        raise left.mistake("a target is named twice, or together with its own logarithm.")
     factors = _Factors(kinds, targets)
     right, *stage_nodes = right.parts if has_instruments(tree) else (right,)
     if stage_nodes and class_target is not None:
-        raise left.mistake("a target of classes cannot have instruments. Fit a number.")
+        raise left.mistake("a target of classes cannot have instruments. Use a numeric target.")
     taken = {name for node in stage_nodes for name in node.names()}
     others = [name for name in others if name not in taken]
     dot = next((node for node in right.walk() if node.kind == "."), right)
@@ -129,7 +129,7 @@ def draft_formula(
     if not products and (names_terms or not bias):
         raise right.mistake("there are no terms to fit on. For a bias alone, write y ~ 1.")
     if absorbed and not bias:
-        raise right.mistake("absorbed effects hold a constant, so the bias cannot be left out.")
+        raise right.mistake("absorbed effects include a constant, so the bias cannot be left out.")
     expanded = [factors.expand(product) for product in products]
     _refuse_repeats(right, expanded)
     used = [factors.by_name[name] for name in dict.fromkeys(chain(*expanded))]
@@ -166,7 +166,9 @@ def _with_instruments(controls: Node, instrumented: Node, instruments: Node) -> 
             if node.kind == "number":
                 raise node.mistake("both stages have the same bias, so write 0 or 1 before the |.")
         if any(node.kind == "." for node in part.walk()):
-            raise part.mistake("'.' stands only for controls. Write these columns out.")
+            raise part.mistake(
+                "'.' can be used only for the controls. Write the names of these columns out."
+            )
         products, _ = _multiply_out(part, factor_name=str, others=[])
         if not products:
             raise part.mistake("no term is left here.")
@@ -205,8 +207,8 @@ def _refuse_repeats(right: Node, products: list[tuple[str, ...]]) -> None:
     for product in products:
         if len(set(product)) < len(product) or frozenset(product) in seen:
             raise right.mistake(
-                f"i(...) repeats what the formula has already, in {':'.join(product)}. Keep one of "
-                "the two."
+                f"i(...) repeats terms that the formula already has, in {':'.join(product)}. Keep "
+                "one of the two."
             )
         seen.add(frozenset(product))
 
@@ -218,7 +220,9 @@ def _effect(node: Node) -> Node:
     columns = [each for each in node.walk() if each.kind not in ("^", ":")]
     for column in columns:
         if column.calls("C", "factor", "i"):
-            raise column.mistake("a column to absorb is taken as labels, so write its name alone.")
+            raise column.mistake(
+                "a column to absorb is always read as labels, so write only its name."
+            )
         if column.kind != "name":
             raise column.mistake(_ONLY_EFFECTS)
     if len(node.names()) < len(columns):
@@ -244,12 +248,15 @@ def _target(node: Node, kinds: Kinds) -> Target:
     if node.kind == "+" and all(part.names() and part.kind != "-" for part in node.parts):
         raise node.mistake("write I(a + b) for one target that is a sum, or cbind(a, b) for two.")
     if not node.names():
-        raise node.mistake("the target has to be a column, bare or in `backticks`.")
+        raise node.mistake(
+            "the target has to be a column's name, without quotes or in `backticks`."
+        )
     compiled = compile_value(node, kinds)
     if compiled.holds not in ("number", "truth"):
         raise node.mistake(
-            f"{node} holds labels or dates, but a target has to be a number. For the chance of one "
-            f"label, write I({node} == 'yes'). For classes, name its column in --data.categorical."
+            f"{node} holds labels or dates, but a target has to be a number. For the probability "
+            f"of one label, write I({node} == 'yes'). For classes, name its column in "
+            "--data.categorical."
         )
     if node.calls(*_SHIFTS):
         original = Original(str(node.parts[0].bare), _SHIFTS[node.value])
@@ -296,7 +303,7 @@ class _Factors:
     def _add_call(self, node: Node) -> str:
         x, multiplier, reference = IndicatorCall.of(node)
         if not x.names():
-            raise x.mistake("i(...) takes a column, bare or in `backticks`.")
+            raise x.mistake("i(...) needs a column's name, without quotes or in `backticks`.")
         names = [self._add(_levels(x, reference, self._kinds), node)]
         if multiplier is None and reference is None:  # fixest codes this as R codes any factor.
             return names[0]
@@ -308,7 +315,7 @@ class _Factors:
 
     def _add(self, factor: Factor, node: Node) -> str:
         if factor.value in self._targets:
-            raise node.mistake("this is the target, which cannot also explain itself.")
+            raise node.mistake("this is the target, so it cannot also be a feature.")
         # Two factors are the same if they differ only in their names or reference levels.
         identity = replace(factor, name="")
         if isinstance(identity, Levels):
@@ -332,7 +339,9 @@ class _Factors:
 
 def _factor(node: Node, kinds: Kinds) -> Factor:
     if not node.names():
-        raise node.mistake("this term uses no column. A name goes bare or in `backticks`.")
+        raise node.mistake(
+            "this term uses no column. Write a column's name without quotes, or in `backticks`."
+        )
     if node.calls("poly"):
         return _polynomial(node, kinds)
     if node.calls("ns"):
@@ -356,7 +365,7 @@ def _polynomial(node: Node, kinds: Kinds) -> Polynomial:
     x, (degree, raw) = node.arguments("poly(x, 3) or poly(x, 3, raw=true)", "degree", "raw")
     degree_value = _whole_number(node, degree, "poly(x, d) takes a degree", MAX_DEGREE)
     if raw is not None and str(raw) not in ("0", "1"):
-        raise raw.mistake("raw is true or false.")
+        raise raw.mistake("raw must be true or false.")
     is_raw = str(raw) == "1"
     name = f"poly({x},{degree_value}{',raw' if is_raw else ''})"
     value = compile_number(x, kinds).expression
@@ -379,7 +388,7 @@ def _multiplier(node: Node, kinds: Kinds) -> Number:
     if not isinstance(factor, Number):
         raise node.mistake(
             "the second argument of i(...) has to be a number, and fixest's pairs of levels are "
-            "not built in. One label is a number when written like I(group == 'treated')."
+            "not supported. To use one label as a number, write I(group == 'treated')."
         )
     return factor
 
@@ -466,8 +475,8 @@ class _Algebra:
         exponent = node.parts[1].bare
         if exponent.kind != "number" or not exponent.value.isdigit() or not float(exponent.value):
             raise node.mistake(
-                "^ after several terms crosses them, and takes a whole number from 1 up. For a "
-                f"power of their value, write I({node})."
+                "^ after several terms makes their interactions, and needs a whole number of 1 or "
+                f"more. For a power of their value, write I({node})."
             )
         once = self._crossable(base)
         expanded = once
@@ -479,7 +488,9 @@ class _Algebra:
         """Expand an operand of `:`, `*` or `^`. A number in it, as in `(a + 1):b`, is refused."""
         for part in _operands(node):
             if part.kind == "number":
-                raise part.mistake("a number cannot be crossed. Arithmetic goes in I(...).")
+                raise part.mistake(
+                    "a number cannot be part of an interaction. Put arithmetic in I(...)."
+                )
         return self.products(node)
 
     def _crossed(self, node: Node, left: list[Bits], right: list[Bits]) -> list[Bits]:
@@ -496,7 +507,8 @@ class _Algebra:
         self._steps += steps
         if products > MAX_PRODUCTS or self._steps > MAX_STEPS:
             raise node.mistake(
-                f"this multiplies out to too many terms: a dense solve takes {MAX_PRODUCTS:,}."
+                "this expands to too many terms: an ordinary (dense) fit allows at most "
+                f"{MAX_PRODUCTS:,}."
             )
 
     def _bit(self, name: str) -> Bits:
@@ -526,13 +538,13 @@ def _operands(node: Node) -> list[Node]:
 def _why_not_a_term(node: Node) -> str:
     if node.kind == "number":
         return (
-            "the only numbers among terms are 0 and 1, for the bias. Arithmetic goes in I(...), "
-            "and a column named by a number in `backticks`."
+            "the only numbers among terms are 0 and 1, for the bias. Put arithmetic in I(...). If "
+            "this is a column's name, put it in `backticks`."
         )
     if node.kind == "text":
-        return "this is text. The name of a column goes bare, or in `backticks`."
+        return "this is text. Write a column's name without quotes, or in `backticks`."
     if node.kind == "/":
         return "write I(a / b) for a ratio, or a + a:b to nest b in a."
     if _is_bar(node):
         return RANDOM_EFFECTS
-    return "a condition among terms goes in I(...), as in I(age > 40)."
+    return "to use a condition as a term, put it in I(...), as in I(age > 40)."

@@ -122,7 +122,7 @@ class Node:
             by_position = keywords[position] if position < len(keywords) else ""
             keyword = part.value if part.kind == "keyword" else by_position
             if keyword not in keywords or keyword in given:
-                raise part.mistake(f"this argument has no place in {usage}.")
+                raise part.mistake(f"this argument is not allowed in {usage}.")
             given[keyword] = part.parts[0] if part.kind == "keyword" else part
         return first, [given.get(keyword) for keyword in keywords]
 
@@ -205,7 +205,7 @@ class Text:
         """Split the text into tokens, the last of which has the kind "end"."""
         if len(self.typed) > MAX_CHARACTERS:
             raise InputError(
-                f"{self.flag} has {len(self.typed):,} characters, and may have at most "
+                f"{self.flag} has {len(self.typed):,} characters, but may have at most "
                 f"{MAX_CHARACTERS:,}. In a formula, '.' stands for all the other columns."
             )
         tokens = []
@@ -348,7 +348,9 @@ class _Parser:
         self._check_function(function)
         arguments = self._comma_separated(self._argument)
         if arguments[0].kind == "keyword":
-            raise arguments[0].mistake("the first argument has no keyword. To compare, write ==.")
+            raise arguments[0].mistake(
+                "the first argument cannot have a keyword. To compare, write ==."
+            )
         end = self._close(bracket)
         return self._node("call", function.start, end, value=function.value, parts=arguments)
 
@@ -443,12 +445,15 @@ class _Parser:
 
     def _unexpected(self) -> InputError:
         token = self._next
-        why = "a sign is missing before this. A name with spaces or signs goes in `backticks`."
+        why = (
+            "an operator, such as +, is missing before this. Put a name that contains spaces or "
+            "symbols in `backticks`."
+        )
         if token.kind == "sign":
             why = {
                 ")": "this bracket was never opened.",
                 "~": f"there is a '~' already. {INSTRUMENTS}",
                 "=": "write == to compare, and ~ after a formula's target.",
-                ",": "terms are joined by +, conditions by 'and', and decimals have a point.",
+                ",": "join terms with + and conditions with 'and'. Write decimals with a point.",
             }.get(token.value, why)
         return self._text.mistake(token.start, token.end, why)

@@ -26,7 +26,7 @@ class IndicatorCall(NamedTuple):
         for part in call.parts:
             if part.kind == "keyword" and part.value in _LACKING_ARGUMENTS:
                 raise part.mistake(
-                    f"fixest's {part.value}= is not built in. Add the levels that you want to the "
+                    f"fixest's {part.value}= is not supported. Add the levels that you want to the "
                     "table as a column."
                 )
         levels, (multiplier, reference) = call.arguments("i(x, number, ref=level)", "var", "ref")
@@ -35,12 +35,12 @@ class IndicatorCall(NamedTuple):
             reference = multiplier
             multiplier = None
         if multiplier is not None and multiplier.kind == "name" and multiplier.value[:2] == "i.":
-            raise multiplier.mistake("fixest's i(a, i.b), for pairs of levels, is not built in.")
+            raise multiplier.mistake("fixest's i(a, i.b), for pairs of levels, is not supported.")
         if reference is not None and reference.bare.kind == ":":
-            raise reference.mistake("several reference levels are not built in. Name one.")
+            raise reference.mistake("several reference levels are not supported. Name one.")
         if reference is not None and reference.typed.lower() == "true":
             raise reference.mistake(
-                "fixest's ref=TRUE, for the first level, is not built in. Name the level, in "
+                "fixest's ref=TRUE, for the first level, is not supported. Name the level, in "
                 "quotes if it is 'true'."
             )
         return cls(levels=levels, multiplier=multiplier, reference=reference)

@@ -26,7 +26,7 @@ def check_lags(tree: Node, *, has_time: bool) -> None:
     for node in tree.walk():
         if node.calls("lag", "diff") and not has_time:
             raise node.mistake(
-                f"{node.value}(...) needs the column of periods, in --data.time. If the table "
+                f"{node.value}(...) needs --data.time, to name the column of periods. If the table "
                 "holds several series, name their column in --data.unit too."
             )
 
@@ -47,7 +47,7 @@ class _Expander:
             return replace(node, parts=tuple(self.shifted(part, periods) for part in node.parts))
         if not node.parts[0].names():
             raise node.parts[0].mistake(
-                f"{node.value}(...) takes a column, bare or in `backticks`."
+                f"{node.value}(...) needs a column's name, without quotes or in `backticks`."
             )
         value = self._lag(node, periods) if node.calls("lag") else self._difference(node, periods)
         return replace(node, value="I", parts=(value,), label=str(node))
@@ -58,7 +58,7 @@ class _Expander:
             return self.shifted(x, periods + 1)
         if k.kind == "-":
             raise k.mistake(
-                "leads are not built in. Add the later values to the table as a column."
+                "leads are not supported. Add the later values to the table as a column."
             )
         if k.kind != "number" or not float(k.value).is_integer() or float(k.value) > MAX_LAG:
             raise k.mistake(
@@ -74,6 +74,6 @@ class _Expander:
         )
         current = self.shifted(x, periods)
         if 2 * current.size > MAX_DIFFERENCE_SIZE:
-            raise call.mistake("this takes too many differences.")
+            raise call.mistake("this has too many nested differences.")
         subtracted = replace(call, kind="-", value="", parts=(self.shifted(x, periods + 1),))
         return replace(call, kind="+", value="", parts=(current, subtracted))

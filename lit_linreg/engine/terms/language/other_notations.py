@@ -12,11 +12,11 @@ INSTRUMENTS = (
     "where z is the instrument for e. With no other term, write y ~ 1 | e ~ z."
 )
 RANDOM_EFFECTS = (
-    "random effects are not built in. Fixed effects are another model, and are written at the end "
-    "of the formula, as in y ~ x | a + b."
+    "random effects are not supported. Fixed effects are a different model, and are written at the "
+    "end of the formula, as in y ~ x | a + b."
 )
 _ADD_A_COLUMN = "Add the values to the table as a column."
-_CONTRASTS = "Only treatment contrasts are built in, written C(x) or C(x, 'reference')."
+_CONTRASTS = "Only treatment contrasts are supported, written C(x) or C(x, 'reference')."
 
 # Our spelling of other programs' functions. Each key lists the functions that share an answer.
 _EQUIVALENTS = {
@@ -42,39 +42,39 @@ _EQUIVALENTS = {
     "q": "`a name in backticks`",
 }
 _EXPLANATIONS = {
-    "f lead": f"Leads are not built in. {_ADD_A_COLUMN}",
+    "f lead": f"Leads are not supported. {_ADD_A_COLUMN}",
     "sw sw0 csw csw0 mvsw": (
-        "Stepwise formulas are not built in. Fit each model, and set them side by side with "
+        "Stepwise formulas are not supported. Fit each model, and set them side by side with "
         "compare."
     ),
-    "sunab sunab_att": "Sun and Abraham's estimator for staggered treatment is not built in.",
+    "sunab sunab_att": "Sun and Abraham's estimator for staggered treatment is not supported.",
     "bs cr cc cs s te ti t2 rcs lspline pspline lo": (
-        "This kind of spline or smooth is not built in. The natural cubic spline ns(x, df) is, but "
-        "it is another model."
+        "This kind of spline or smooth is not supported. You can use the natural cubic spline "
+        "ns(x, df), but it is a different model."
     ),
     "cut cut2 qcut ntile bin": (
-        "Binning is not built in. Add the bins to the table as a column of labels."
+        "Binning is not supported. Add the bins to the table as a column of labels."
     ),
     "scale center standardize zscore": (
-        "Centring and scaling are not built in. Write the mean and the standard deviation as "
+        "Centring and scaling are not supported. Write the mean and the standard deviation as "
         "numbers, as in I((x - 50) / 10)."
     ),
     "as.numeric as.integer as.double astype int float": (
         "Types are not converted. A column of numbers needs no function, and I(x > 0) is 1 or 0."
     ),
     "offset": (
-        "Offsets are not built in. I(y - x) ~ ... gives the coefficients of a model with the "
+        "Offsets are not supported. I(y - x) ~ ... gives the coefficients of a model with the "
         "offset x, but predicts y - x."
     ),
     "sum helmert contr.sum contr.helmert contr.poly contr.sas ordered": _CONTRASTS,
     "interaction": "For each combination of labels, write C(a):C(b), or a^b after |.",
     "c": (
-        "R's vectors are not built in, so knots and the order of levels cannot be given, and a "
+        "R's vectors are not supported, so knots and the order of levels cannot be given, and a "
         "reference is one level. Write x in (1, 2) for a choice of values, cbind(y, z) for several "
         "targets, and C(x) for numbers as labels."
     ),
-    "cluster": "Errors are clustered with --data.cluster.",
-    "weights": "Rows are weighted with --data.sample_weight.",
+    "cluster": "To cluster the standard errors, use --data.cluster.",
+    "weights": "To weight the rows, use --data.sample_weight.",
 }
 # Words that other programs know, and that would here be the names of columns.
 _WORDS = {
@@ -82,7 +82,7 @@ _WORDS = {
         "A missing value cannot be written. Test for one with is.na(x), and leave rows out with "
         "--data.where."
     ),
-    "T F": "True and false are written in full, and a label goes in quotes.",
+    "T F": "Write true and false in full, and put a label in quotes.",
     "_cons Intercept": "The bias (the intercept) is in the model already, and is written 1.",
     "EntityEffects TimeEffects FixedEffects": (
         "Fixed effects are written after |, by the names of their columns: y ~ x | firm + year."
@@ -95,11 +95,11 @@ _SIGNS = {
         "a choice of values is written like x in ('a', 'b'). Among terms, R's a %in% b is written "
         "a:b."
     ),
-    "%": f"remainders and R's other % operators are not built in. {_ADD_A_COLUMN}",
+    "%": f"remainders and R's other % operators are not supported. {_ADD_A_COLUMN}",
     "::": "a function is written without its package, and fixest's a::b is written i(b, a).",
     "##": "Stata's a##b is written a * b, with C(a) for i.a and a for c.a.",
     "#": "Stata's a#b is written a:b, with C(a) for i.a and a for c.a.",
-    "$": "a column is written without its table. A name that holds '$' goes in `backticks`.",
+    "$": "write a column's name without its table. Put a name that contains '$' in `backticks`.",
     "{": "arithmetic goes in I(...). A name that holds '{' goes in `backticks`.",
 }
 
@@ -132,8 +132,8 @@ def advice_for_function(typed: str, functions: Sequence[str]) -> str:
         if sorted(function.lower()) == sorted(typed.lower()):
             return f"Did you mean {function}?"
     return (
-        f"There are {', '.join(functions)}. Add any other to the table as a column. A name with "
-        "brackets goes in `backticks`."
+        f"The functions are {', '.join(functions)}. For any other, add its values to the table as "
+        "a column. Put a name that contains brackets in `backticks`."
     )
 
 
@@ -149,7 +149,7 @@ def advice_for_name(unknown: str, is_column: Callable[[str], object]) -> str:
     if match["time"]:
         return _advice_for_time_operators(match["time"].upper(), column)
     if match["other"]:
-        return f"Stata's choice of levels is not built in. One level is I({column} == 1)."
+        return f"Stata's choice of levels is not supported. One level is I({column} == 1)."
     written = f"C({column})" if match["levels"] else column
     if match["base"]:
         has_base = match["base"].isdigit()
@@ -164,13 +164,13 @@ def advice_for_sign(typed: str, position: int) -> str:
     for sign, advice in _SIGNS.items():
         if typed.startswith(sign, position):
             return advice
-    return f"'{typed[position]}' has no meaning here. A name that holds it goes in `backticks`."
+    return f"'{typed[position]}' has no meaning here. Put a name that contains it in `backticks`."
 
 
 def _advice_for_time_operators(operators: str, column: str) -> str:
     """Return our spelling of Stata's lags (L), differences (D) and seasonal differences (S)."""
     if "F" in operators:
-        return f"Stata's leads are not built in. {_ADD_A_COLUMN}"
+        return f"Stata's leads are not supported. {_ADD_A_COLUMN}"
     written = column
     for operator, digits in reversed(re.findall(r"([LDS])(\d*)", operators)):
         count = digits or "1"
@@ -196,18 +196,18 @@ def _advice_for_bracket(typed: str, position: int) -> str:
     if indexed is None and before.rstrip().endswith("in"):
         return "a choice of values is written like x in ('a', 'b')."
     if indexed is None:
-        return "lists and indices are not built in. A name that holds '[' goes in `backticks`."
+        return "lists and indices are not supported. Put a name that contains '[' in `backticks`."
     name = indexed[0]
     if name.endswith("."):
-        return "fixest's .[x] is not built in. Write the names of the columns out."
+        return "fixest's .[x] is not supported. Write the names of the columns out."
     if index.isdigit():
         return f"a name with square brackets goes in backticks: `{name}[{index}]`."
     if index.startswith("T."):
         return f"this is patsy's name for one level's term. Write I({name} == '{index[2:]}')."
     if index[:1] in "'\"":
-        return "a column is written by its name alone, or in `backticks` if it has signs."
+        return "write only the column's name, in `backticks` if it contains symbols."
     if not _NAMES.fullmatch(index):
-        return "a column cannot be indexed. Rows are chosen with --data.where."
+        return "a column cannot be indexed. To choose rows, use --data.where."
     slopes = " + ".join(each.strip() for each in index.split(","))
     factors = [f"({slopes})" if "," in index else slopes]
     factors += [f"C({column})" for column in name.split("^")]
