@@ -78,9 +78,10 @@ def check_ranks_agree(checksum: int, ranks: Ranks) -> None:
     if len(set(ranks.collect(checksum))) > 1:
         raise InputError(
             "Arrays.from_loader must give every rank the same rows in the same order, but they "
-            "differ. Give it a loader with shuffle=False, no DistributedSampler and no random "
-            "augmentation, and call eval() on any network, which turns dropout off. If the devices "
-            "round differently, compute the features once, save them, and give them to Arrays."
+            "differ. Call seed_everything before you make any random weights or data. Use a loader "
+            "with shuffle=False, no DistributedSampler and no random augmentation, and call eval() "
+            "on any network, which turns dropout off. If the devices round differently, compute "
+            "the features once, save them, and give them to Arrays."
         )
 
 

@@ -72,7 +72,7 @@ def test_connected_sets_are_counted():
     results = fit(frame, "y ~ x + z | worker + firm").results
     dummies = pd.get_dummies(frame[["worker", "firm"]].astype(str), dtype=float)
     assert results.analytic.degrees_of_freedom == len(frame) - 2 - np.linalg.matrix_rank(dummies)
-    assert "2 sets" in notes(results)["effects_disconnected"]
+    assert "2 separate sets" in notes(results)["effects_disconnected"]
 
 
 def test_columns_that_another_holds_cost_nothing():

@@ -199,7 +199,7 @@ def test_times_with_an_offset_draw_a_note():
         ("price ~ C(area):C(sold):district", {}, ["(dense) fit allows at most 5,000"]),
         ("price ~ area", {"drop": "area"}, ["»area«", "drop="]),
         ("price ~ area", {"features": "rooms"}, ["leave out"]),
-        ("price ~ area", {"sample_weight": "price"}, ["named by two options"]),
+        ("price ~ area", {"sample_weight": "price"}, ["both target= and sample_weight="]),
         ("price ~ area + empty", {}, ["missing values, in empty"]),
         ("price ~ 0", {}, ["no terms"]),
     ],

@@ -161,7 +161,7 @@ def test_years_of_unequal_size_get_a_fold_each(sizes):
     folds = [(np.flatnonzero(years < year), np.flatnonzero(years == year)) for year in range(1, 8)]
     check(cv, linear_model.LinearRegression(), folds)
     with pytest.raises(
-        InputError, match=r"needs 9 different times.* has 8 there. Use --data.folds 7"
+        InputError, match=r"needs 9 different times.* has only 8. Use --data.folds 7"
     ):
         analytic(Arrays(X, Y, test_fraction=0, split="time", split_by=years, folds=8))
 

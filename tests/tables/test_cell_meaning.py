@@ -76,7 +76,7 @@ def test_a_label_is_not_taken_for_another_that_its_table_has_too():
         with pytest.warns(FitWarning, match=r"do not occur in the training rows.*1\.10"):
             fit(frame[frame.code != "1.10"], formula).predict(frame)
     for formula in ("y ~ I(code == '1.10')", "y ~ C(code, '1.10')"):
-        assert "never '1.10'" in refusal(frame, None, formula=formula, where="code != '1.10'")
+        assert "the value '1.10'" in refusal(frame, None, formula=formula, where="code != '1.10'")
 
 
 def test_a_label_finds_its_level_among_very_many():

@@ -291,7 +291,7 @@ def test_mistakes_are_refused_before_the_data_is_read(refused, flags, message):
         ("y ~ lag(x)", {"drop": "x"}, "left out by drop="),
         ("y ~ lag(x, 2)", {}, r"has a column 'lag\(x,2\)'"),
         ("y ~ x", {"sample_weight": "1 / lag(x)"}, "cannot use lags"),
-        ("y ~ x", {"unit": "year"}, "named by two options"),
+        ("y ~ x", {"unit": "year"}, "'year' cannot be used for both time= and unit="),
         ("y ~ l(x)", {}, r"Did you mean lag\(x, k\)"),
         ("y ~ d(x)", {}, r"Did you mean diff\(x\)"),
         ("y ~ S12.x", {}, r"write I\(x - lag\(x, 12\)\)"),

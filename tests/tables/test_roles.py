@@ -29,7 +29,7 @@ def test_the_roles_name_only_options_that_a_table_has():
     ],
 )
 def test_roles_that_clash_are_refused(options):
-    with pytest.raises(InputError, match="'price' is named by two options"):
+    with pytest.raises(InputError, match="'price' cannot be used for both"):
         Table(houses(), **options).prepare()
 
 

@@ -373,11 +373,12 @@ def _refuse_clashes(columns: ColumnsByRole, *, has_formula: bool) -> None:
         if not has_formula:
             rivals += role.rules.clashes_without_formula
         for name in columns[role]:
-            if any(name in named_by[option] for option in rivals):
-                raise InputError(
-                    f"Column '{name}' is named by two options that exclude each other. Check the "
-                    "--data flags."
-                )
+            for rival in rivals:
+                if name in named_by[rival]:
+                    raise InputError(
+                        f"Column '{name}' cannot be used for both {role.flag} and --data.{rival}. "
+                        "Use it for only one of them."
+                    )
 
 
 def _refuse_dropped_names(formula: Node, dropped: set[str]) -> None:
