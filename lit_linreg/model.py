@@ -355,7 +355,7 @@ class LinearRegression(LightningModule, FittedWeights):
     def run(self) -> Run:
         """The fit that is under way."""
         if self._run is None:
-            raise InputError("This is known only while a Trainer is fitting the model.")
+            raise InputError("This value is available only while a Trainer is fitting the model.")
         return self._run
 
     @property

@@ -89,7 +89,7 @@ def test_auto_ridge_gives_all_classes_the_alpha_with_the_best_mean_score():
     x = frame[FEATURES].to_numpy()
     indicators = pd.get_dummies(frame.species).to_numpy(float)
     options = {"ridge": "auto", "split": "ordered", "val_fraction": 0.5}
-    with pytest.warns(FitWarning, match="edge of its grid"):
+    with pytest.warns(FitWarning, match="best ridge alpha .* that was tried"):
         assert len(set(lit_linreg.fit(x, indicators, **options).results.ridge)) > 1
     (alpha,) = set(lit_linreg.fit(x, list(frame.species), **options).results.ridge)
 

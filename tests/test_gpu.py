@@ -111,7 +111,7 @@ def test_rows_beside_effects_are_checked_there(gpu, lit):
     frame.assign(firm="f10", born=0).to_parquet("new.parquet")
     lit("fit --data.path panel.parquet --data.formula y~x+born|worker+firm --run_dir run")
     said = lit("predict --ckpt_path run --data.path new.parquet").prose
-    assert "born was fixed by the absorbed columns" in said
+    assert "born was determined by the absorbed columns" in said
     assert "no training rows connect" in said
 
 

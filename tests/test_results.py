@@ -175,7 +175,7 @@ def test_only_estimable_combinations_of_aliased_terms_have_numbers():
     assert results.cov_params().notna().sum(axis=None) == 4
     close(results.t_test("a + s, a - b, bias + 5*k"), plain.t_test("a, a - b, bias"))
     close(results.aic, plain.aic)
-    with pytest.warns(FitWarning, match="a, s, a \\+ b, k: .* aliased or not identified"):
+    with pytest.warns(FitWarning, match="a, s, a \\+ b, k, because .* aliased or not identified"):
         assert results.t_test("a, s, a + b, k").isna().all(axis=None)
 
 
@@ -193,7 +193,7 @@ def test_few_clusters_withhold_what_the_summary_does():
         assert np.isnan(results_of(frame, cluster="half").f_test("a = b = 0").f).all()
     results = results_of(frame, "y ~ firm", cluster="firm")
     assert results.bse.isna().all()
-    with pytest.warns(FitWarning, match="No standard error"):
+    with pytest.warns(FitWarning, match="no standard error"):
         assert results.t_test("firm[f01], firm[f01] = firm[f02]").se.isna().all()
 
 
@@ -203,7 +203,10 @@ def test_a_substitute_covariance_is_withheld(monkeypatch):
     monkeypatch.setattr(sandwich, "MAX_MEAT_ENTRIES", 1)
     too_large = results_of(frame, standard_errors="hc1")
     assert too_large.bse.notna().all()
-    for results, reason in [(indefinite, "two-way variance"), (too_large, "too many targets")]:
+    for results, reason in [
+        (indefinite, "two-way clustered variance"),
+        (too_large, "too many targets"),
+    ]:
         with pytest.warns(FitWarning, match=reason):
             assert results.cov_params().isna().all(axis=None)
         with pytest.warns(FitWarning, match=reason):
@@ -219,7 +222,7 @@ def test_mistakes_are_named():
         "t_test takes text": lambda: results.t_test(np.eye(4)),
         "f_test takes text": lambda: results.f_test(" ; "),
         "f_test takes one hypothesis": lambda: results.f_test("a; b"),
-        "t_test 'a = a' says nothing": lambda: results.t_test("b, a = a"),
+        "t_test 'a = a' does not restrict": lambda: results.t_test("b, a = a"),
         "alpha must be between 0 and 1": lambda: results.conf_int(95),
     }
     for message, call in mistakes.items():
@@ -269,7 +272,7 @@ def test_a_test_of_a_term_that_rests_on_one_row_is_distrusted(method):
     frame = panel().assign(first=[1] + [0] * 119)
     results = results_of(frame, "y ~ a + b + c + first", standard_errors="hc1")
     assert results.understated == ["first"]
-    with pytest.warns(FitWarning, match="Distrust the .* of first: .* single row"):
+    with pytest.warns(FitWarning, match="Do not trust the .* of first, because .* single row"):
         assert np.isfinite(getattr(results, method)("first").p).all()
 
 
@@ -279,7 +282,7 @@ def test_a_test_of_a_term_that_rests_on_one_row_is_distrusted(method):
         ("y ~ a * b", "b:a", "did you mean a:b"),
         ("y ~ a", "Intercept", "write bias"),
         ("y ~ a | firm", "bias", "it is absorbed"),
-        ("y ~ 1", "a", "the model has none"),
+        ("y ~ 1", "a", "the model has no terms"),
     ],
 )
 def test_an_unknown_name_gets_the_suggestion_that_means_the_same(formula, name, suggestion):

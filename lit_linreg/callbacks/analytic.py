@@ -182,7 +182,7 @@ class AnalyticSolution(Callback):
     def run(self) -> Run | UserModuleRun:
         """The fit that is under way, with its `data`, its `problem` and its current weights."""
         if self._run is None:
-            raise InputError("List AnalyticSolution() before the callbacks that use its work.")
+            raise InputError("List AnalyticSolution() before the callbacks that use its results.")
         return self._run
 
     def add_notes(self, notes: list[Note]) -> None:

@@ -218,14 +218,16 @@ def _inference(
         estimates = Estimates(
             analytic.fit, null_directions(problem), covariance=None, why_no_covariance=str(reason)
         )
-        return Inference([Note("no_standard_errors", f"No {missing}: {reason}.")], estimates)
+        return Inference(
+            [Note("no_standard_errors", f"There are no {missing}, because {reason}.")], estimates
+        )
     inference = infer(problem, estimated, data.schema, hypotheses)
     if not data.provenance.clusters or KINDS[kind].needs_clusters:
         return inference
     # In R's sandwich package, HC1 beside a cluster means clustered errors.
     message = (
-        f"The errors are {KINDS[kind].title}, which ignores the clusters of --data.cluster. For "
-        "clustered errors, leave out --analytic.standard_errors."
+        f"The standard errors are {KINDS[kind].title}, so they ignore the clusters of "
+        "--data.cluster. For clustered errors, leave out --analytic.standard_errors."
     )
     return replace(inference, notes=[*inference.notes, Note("clusters_unused", message)])
 

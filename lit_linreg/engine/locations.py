@@ -198,8 +198,8 @@ def _refuse_indirect_key(path: UPath, place: str) -> None:
 
     if isinstance(path, CloudPath | MemoryPath) and _INDIRECT_KEY.search(path.path):
         raise InputError(
-            f"{place} has '.', '..' or an extra slash, which a store takes as part of the name. "
-            "Give the URL without it."
+            f"{place} contains '.', '..' or an extra slash, which an object store treats as part "
+            "of the name. Remove it from the URL."
         )
 
 

@@ -99,7 +99,7 @@ def _load_data_only(source: Path | IO[bytes], name: str) -> Any:
     except Exception:  # What torch raises depends on where the bytes go wrong.
         raise InputError(
             f"{name} cannot be loaded: it is truncated or damaged, or is not a lit-linreg "
-            "checkpoint, which holds only tensors and plain values."
+            "checkpoint. Such a checkpoint holds only tensors and plain values."
         ) from None
 
 

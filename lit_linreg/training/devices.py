@@ -16,7 +16,7 @@ from lit_linreg.engine.stats.records import Rank, RanOn
 from lit_linreg.errors import InputError, Note
 
 BUILDS = "https://pytorch.org/get-started/locally"
-NO_FLOAT64 = "Apple's GPU has no float64"
+NO_FLOAT64 = "Apple's GPU does not support float64"
 
 
 def choose_accelerator(wanted: str, probe: bool = True) -> tuple[str, list[Note]]:
@@ -38,11 +38,11 @@ def choose_accelerator(wanted: str, probe: bool = True) -> tuple[str, list[Note]
     apple = MPSAccelerator.is_available()
     if wanted != "auto":
         reason = fault or (f"{NO_FLOAT64}." if apple else "No CUDA GPU was found.")
-        raise InputError(f"--trainer.accelerator {wanted} cannot be honoured. {reason}")
+        raise InputError(f"--trainer.accelerator {wanted} cannot be used. {reason}")
     if fault is not None:
         return "cpu", [Note("gpu_unusable", f"This ran on the CPU, though there is a GPU. {fault}")]
     if apple:
-        return "cpu", [Note("gpu_without_float64", f"This ran on the CPU, as {NO_FLOAT64}.")]
+        return "cpu", [Note("gpu_without_float64", f"This ran on the CPU, because {NO_FLOAT64}.")]
     return "cpu", []
 
 
@@ -97,7 +97,8 @@ def _missing_kernels() -> str | None:
             return (
                 f"torch's build for CUDA {torch.version.cuda} has no kernels for the "
                 f"{torch.cuda.get_device_name(device)} (compute capability {card[0]}.{card[1]}). "
-                f"Install one that has; older cards need a build for CUDA 12.6: {BUILDS}"
+                "Install a build that supports this card. Older cards need a build for CUDA 12.6: "
+                f"{BUILDS}"
             )
     return None
 

@@ -178,6 +178,6 @@ def _notes_on_what_it_lacks(results: Results) -> list[Note]:
         return []
     message = (
         f"This run is from an earlier release, and its files lack {', and '.join(lacking)}. Fit "
-        "the model again to get what is lacking."
+        "the model again to get complete results."
     )
     return [Note("earlier_release", message)]

@@ -71,8 +71,8 @@ class FittedHooks:
         if read is not None and len(read.terms) != len(fitted.terms):
             raise InputError(
                 f"The model takes the {counted(len(fitted.terms), 'term')} that {self.name} "
-                "returns, and these rows do not go through that hook. Use a Trainer with the "
-                "classes of the fit, or give `model.predict` an array of those terms."
+                "returns, and these rows do not go through that hook. Use a Trainer with the same "
+                "classes as the fit, or give `model.predict` an array of those terms."
             )
 
     def notes_on_terms(self) -> list[Note]:
@@ -96,9 +96,9 @@ class FittedHooks:
     def _warning(self) -> Note:
         return Note(
             "batch_hooks",
-            f"The result may be wrong, because this does not run {self.name}, which the fit had. "
-            "If the model relies on what that hook does, change the rows in the same way first, "
-            "or use a Trainer with the classes of the fit.",
+            f"The result may be wrong: the model was fitted with the hook {self.name}, which does "
+            "not run here. If the model relies on that hook, change the rows in the same way "
+            "first, or use a Trainer with the same classes as the fit.",
         )
 
 

@@ -40,16 +40,16 @@ def check_overrides(model: LightningModule, options: Options, overrides: Overrid
     """Refuse a user's own loss, optimizer or scheduler where the fit would have to ignore it."""
     given = [name for name in ("optimizer", "lr_scheduler") if getattr(model, name) is not None]
     if options.solver == "analytic" and given:
-        raise InputError(f"--{given[0]} has nothing to do under --model.solver analytic.")
+        raise InputError(f"--{given[0]} has no effect with --model.solver analytic.")
     if options.solver == "analytic" and overrides.has_own_loss:
         raise InputError(
-            f"--model.solver analytic solves our own objective, and would ignore "
-            f"{overrides.objective}. Train it with --model.solver sgd."
+            "--model.solver analytic solves only the built-in losses, and would ignore "
+            f"{overrides.objective}. Use --model.solver sgd."
         )
     if _absorbs(model.trainer) and overrides.has_own_loss:
         raise InputError(
-            f"--data.absorb goes with the squared loss, and not with {overrides.objective}. With "
-            "up to 5,000 levels, fit them as labels (--data.categorical)."
+            f"--data.absorb works only with the squared loss, not with {overrides.objective}. If "
+            "the columns have at most 5,000 levels, name them in --data.categorical instead."
         )
     if _has_instruments(model.trainer):
         _check_model_with_instruments(model.trainer, options, overrides)
@@ -70,7 +70,8 @@ def _check_model_with_instruments(trainer: Trainer, options: Options, overrides:
     for obstacle, is_present in obstacles.items():
         if is_present:
             raise InputError(
-                f"A formula with instruments goes with plain least squares, not with {obstacle}."
+                "A formula with instruments works only with plain least squares, not with "
+                f"{obstacle}."
             )
 
 
@@ -78,20 +79,25 @@ def check_no_sgd_settings(options: Options) -> None:
     """Refuse `--model.lr` and `--model.momentum`, which a user's optimizer would ignore."""
     if options.lr != "auto" or options.momentum:
         name = "momentum" if options.lr == "auto" else "lr"
-        raise InputError(f"--model.{name} is that of our own SGD. Give it to the --optimizer.")
+        raise InputError(
+            f"--model.{name} applies only to the built-in SGD. Set it on your --optimizer instead."
+        )
 
 
 def check_data_options(trainer: Trainer, options: Options) -> None:
     """Refuse the Trainer and model options that cannot be met with one of our DataModules."""
     if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise InputError(
-            "--trainer.overfit_batches cannot be honoured, as our batches are shuffled and the "
-            "answer is that of every row. Fit fewer rows, or use --trainer.limit_train_batches."
+            "--trainer.overfit_batches is not supported, because the batches are shuffled and the "
+            "solution is for all the rows. Fit fewer rows, or use --trainer.limit_train_batches."
         )
     if _absorbs(trainer) and not LOSSES[options.loss].is_quadratic:
-        raise InputError(f"--data.absorb goes only with --model.loss mse, not {options.loss}.")
+        raise InputError(f"--data.absorb works only with --model.loss mse, not {options.loss}.")
     if _absorbs(trainer) and not options.bias:
-        raise InputError("Absorbed effects hold a constant, so --model.bias false cannot be met.")
+        raise InputError(
+            "--model.bias false does not work with absorbed effects, because they include a "
+            "constant."
+        )
 
 
 def check_fit_without_terms(data: Dataset, options: Options) -> None:
@@ -102,7 +108,7 @@ def check_fit_without_terms(data: Dataset, options: Options) -> None:
         raise InputError("The formula has no terms, so --model.bias false leaves nothing to fit.")
     if options.objective.penalised:
         raise InputError(
-            f"--model.{'lasso' if options.lasso else 'ridge'} has nothing to act on. The formula "
+            f"--model.{'lasso' if options.lasso else 'ridge'} has nothing to penalise. The formula "
             "has no terms, and neither the bias nor an absorbed effect is ever penalised."
         )
 
@@ -118,8 +124,9 @@ def check_problem_size(data: Dataset, options: Options) -> None:
     is_preconditioned = options.solver == "sgd" and hessian_changes
     if is_preconditioned and targets > 1 and targets * terms**2 > MAX_PRECONDITIONER_ENTRIES:
         raise InputError(
-            f"Under a lasso or a robust loss, SGD keeps a matrix of {terms:,} x {terms:,} for each "
-            f"of the {targets:,} targets, which is too much. Use --model.solver analytic."
+            "SGD would need too much memory. With a lasso or a robust loss, it keeps a matrix of "
+            f"{terms:,} x {terms:,} for each of the {targets:,} targets. Use --model.solver "
+            "analytic."
         )
 
 
@@ -132,7 +139,7 @@ def check_wide_fit(data: Dataset, options: Options) -> None:
     check_weight_count(schema)
     if data.has_folds:
         raise InputError(
-            f"--data.folds takes at most {MAX_TERMS:,} terms. Hold rows out with "
+            f"--data.folds works with at most {MAX_TERMS:,} terms. Hold rows out with "
             "--data.test_fraction or --data.val_fraction."
         )
     if data.provenance.clusters:
@@ -189,12 +196,14 @@ def check_analytic_options(
         )
     if influence is True and (penalty or is_robust):
         other = f"--model.{penalty}" if penalty else f"--model.loss {loss}"
-        raise InputError(f"--analytic.influence is for plain least squares, not for {other}.")
+        raise InputError(
+            f"--analytic.influence works only with plain least squares, not with {other}."
+        )
     if kind is not None and kind.needs_least_squares and is_robust:
         sandwiches = [name for name, other in KINDS.items() if not other.needs_least_squares]
         raise InputError(
-            f"--analytic.standard_errors {standard_errors} is for least squares. With "
-            f"--model.loss {loss} they are a sandwich: {alternatives(['auto', *sandwiches])}."
+            f"--analytic.standard_errors {standard_errors} works only with least squares. With "
+            f"--model.loss {loss}, use a sandwich estimator: {alternatives(['auto', *sandwiches])}."
         )
     if kind is not None and kind.needs_time and not _has_time(trainer):
         raise InputError(
@@ -205,7 +214,7 @@ def check_analytic_options(
         _check_statistics_with_instruments(standard_errors, influence)
     if not _absorbs(trainer):
         return
-    cause = "needs each row's leverage, which is not computed beside absorbed effects"
+    cause = "needs each row's leverage, which is not computed when effects are absorbed"
     if kind is not None and kind.needs_leverage:
         raise InputError(
             f"--analytic.standard_errors {standard_errors} {cause}. Use hc1, or --data.cluster."
@@ -217,11 +226,11 @@ def check_analytic_options(
 def _check_statistics_with_instruments(standard_errors: KindOption, influence: str | bool) -> None:
     if standard_errors not in KINDS_WITH_INSTRUMENTS:
         raise InputError(
-            f"--analytic.standard_errors {standard_errors} does not go with instruments. Use "
+            f"--analytic.standard_errors {standard_errors} does not work with instruments. Use "
             f"{alternatives(KINDS_WITH_INSTRUMENTS)}."
         )
     if influence is True:
-        raise InputError("--analytic.influence true is for least squares without instruments.")
+        raise InputError("--analytic.influence true does not work with instruments.")
 
 
 def check_analytic_data(data: Dataset, standard_errors: KindOption, influence: str | bool) -> None:
@@ -232,18 +241,19 @@ def check_analytic_data(data: Dataset, standard_errors: KindOption, influence: s
     """
     if standard_errors != "auto" and data.schema.is_wide:
         raise InputError(
-            f"--analytic.standard_errors {standard_errors} cannot be met: a fit of over "
+            f"--analytic.standard_errors {standard_errors} cannot be used: a fit of over "
             f"{MAX_TERMS:,} terms has no standard errors."
         )
     needs_clusters = standard_errors != "auto" and KINDS[standard_errors].needs_clusters
     if needs_clusters and not data.provenance.clusters:
         raise InputError(
-            f"--analytic.standard_errors {standard_errors} needs group ids: see --data.cluster."
+            f"--analytic.standard_errors {standard_errors} needs group ids. Give them with "
+            "--data.cluster."
         )
     if influence is True and not data.has_row_numbers:
         raise InputError(
-            "--analytic.influence true needs to know which row is which, and this loader's "
-            "sampler or dataset does not tell."
+            "--analytic.influence true needs each row's number, and this loader's sampler or "
+            "dataset does not provide it."
         )
 
 

@@ -56,7 +56,10 @@ def _check_same_problem(model: LinearRegression, checkpoint: Checkpoint) -> None
     epochs = checkpoint[ENTRY]["epochs"]
     max_epochs = model.trainer.max_epochs
     if max_epochs is not None and 0 <= max_epochs < epochs:
-        raise InputError(f"--trainer.max_epochs is {max_epochs}, but {epochs} have been run.")
+        raise InputError(
+            f"--trainer.max_epochs is {max_epochs}, but {epochs} have been run already. Raise it "
+            "to resume."
+        )
 
     options = model.run.options.fixed_on_resume()
     for name, saved in Options.of(checkpoint["hyper_parameters"]).fixed_on_resume().items():
@@ -70,8 +73,8 @@ def _check_same_problem(model: LinearRegression, checkpoint: Checkpoint) -> None
     hooks = FittedHooks.of(trained_on).name
     if not same_schema and hooks != model.fitted_hooks.name:
         raise InputError(
-            f"The batch hooks cannot change on resume: the run's rows went through "
-            f"{hooks or 'none'}. Start a new run."
+            f"The batch hooks cannot change on resume: the run used {hooks or 'none'}. Start a new "
+            "run."
         )
     if not (same_data and same_schema):
         raise InputError(

@@ -134,7 +134,9 @@ class Run:
         With the analytic solver, this asks the Trainer to stop before the first epoch.
         """
         if self._model.linear.weight.dtype != torch.float64:
-            raise InputError("The arithmetic is float64: leave --trainer.precision at its default.")
+            raise InputError(
+                "The model always computes in float64. Leave --trainer.precision at its default."
+            )
         self._started = True
         skip_absent_validation(self._trainer)
         if not self.uses_sgd:

@@ -13,7 +13,7 @@ from lit_linreg.engine.linalg.ranks import raise_on_all_ranks
 from lit_linreg.engine.solvers.problem import Fit
 from lit_linreg.engine.stats.convergence import HistoryEntry, Training
 from lit_linreg.engine.store.dataset import Dataset
-from lit_linreg.errors import DivergedError, InputError
+from lit_linreg.errors import DivergedError, InputError, counted
 from lit_linreg.training.options import Options
 from lit_linreg.training.prepare_fit import load_dataset, problem_for, skip_absent_validation
 from lit_linreg.training.sgd.advice import what_stopped
@@ -67,8 +67,8 @@ class UserModuleRun:
 
     def _advice(self) -> str:
         return (
-            "The usual causes are minibatch noise, a rate that is too low, unscaled columns, and "
-            f"another loss or a weight decay. {what_stopped(self._trainer)}"
+            "The usual causes are minibatch noise, a learning rate that is too low, unscaled "
+            f"columns, a different loss, or weight decay. {what_stopped(self._trainer)}"
         )
 
 
@@ -115,7 +115,7 @@ class AffineReader:
         name = type(self._module).__name__
         if not all(bool(parameter.isfinite().all()) for parameter in self._module.parameters()):
             raise DivergedError(
-                f"{name} diverged: its weights are no longer finite. Lower its rate."
+                f"{name} diverged: its weights are no longer finite. Lower its learning rate."
             )
         with raise_on_all_ranks(self._ranks), eval_mode(self._module):
             bias = self._call(torch.zeros_like(self._centre)[None])[0]  # (targets,)
@@ -123,7 +123,9 @@ class AffineReader:
             error = self._call(self._sample) - (self._sample @ weight.T + bias)
             size = (self._sample.abs() @ weight.abs().T + bias.abs()).amax(0)
             if not (weight.isfinite().all() and size.isfinite().all()):
-                raise DivergedError(f"{name} diverged: its output overflows. Lower its rate.")
+                raise DivergedError(
+                    f"{name} diverged: its output overflows. Lower its learning rate."
+                )
             if not (error.abs() <= torch.finfo(self.dtype).eps ** AFFINE_DIGITS * size).all():
                 raise InputError(
                     f"AnalyticSolution compares a module with least squares, so its forward must "
@@ -138,7 +140,8 @@ class AffineReader:
         given = x[:, 0] if self._takes_vector else x
         wanted = (
             f"AnalyticSolution needs {type(self._module).__name__}.forward to take rows of "
-            f"{terms} terms and give a tensor of {self._targets} for each"
+            f"{counted(terms, 'term')} and return a tensor with {counted(self._targets, 'value')} "
+            "for each row"
         )
         try:
             output = self._module(given.to(self._module.device, self.dtype))

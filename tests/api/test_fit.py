@@ -64,7 +64,7 @@ def test_a_row_that_cannot_be_predicted_keeps_its_place():
 
 
 def test_a_row_beyond_the_training_rows_warns():
-    with pytest.warns(FitWarning, match="fixed never varied"):
+    with pytest.warns(FitWarning, match="fixed was constant"):
         fit(TRAIN.assign(fixed=20), "price").predict(NEW.assign(fixed=900))
 
 

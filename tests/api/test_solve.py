@@ -151,7 +151,7 @@ def test_doubtful_answers_warn():
     x, y, _ = planted()
     with pytest.warns(FitWarning, match="more parameters"):
         solve(x[:3], y[:3])
-    with pytest.warns(FitWarning, match="support only about"):
+    with pytest.warns(FitWarning, match="Only about .* of the weights"):
         solve(np.column_stack([x, x[:, 0] + 1e-8 * np.cos(y)]), y)
 
 

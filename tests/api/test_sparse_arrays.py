@@ -163,7 +163,7 @@ def test_a_batch_hook_on_sparse_batches_is_refused():
         bare_trainer().fit(Doubled(ridge=1.0), lit_linreg.Arrays(*sparse_data(40, WIDE)))
 
 
-@pytest.mark.filterwarnings("ignore:The best ridge")
+@pytest.mark.filterwarnings("ignore:.*the best ridge alpha")
 @pytest.mark.parametrize("solver", ["analytic", "sgd"])
 def test_the_estimator_takes_wide_rows_and_chooses_alpha(solver):
     x, y = sparse_data(100, WIDE)

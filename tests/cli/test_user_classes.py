@@ -115,7 +115,9 @@ def test_a_change_of_optimizer_on_resume_is_honoured_or_refused(lit, refused):
 
 
 def test_an_optimizer_that_diverges_exits_1(lit):
-    assert "optimizer's rate" in lit(f"{BOSTON} --optimizer SGD --optimizer.lr 5", status=1).err
+    assert "optimizer's learning rate" in (
+        lit(f"{BOSTON} --optimizer SGD --optimizer.lr 5", status=1).err
+    )
 
 
 @pytest.mark.slow
@@ -204,7 +206,7 @@ def test_a_name_in_a_checkpoint_is_never_imported(lit, refused, change, flags):
         ("--model own.Line", "LinearRegression"),
         ("--model own.Huber --model.detla 1", "Huber has no option --model.detla"),
         ("--model own.Fixed --optimizer Adam", "Fixed.configure_optimizers makes its own"),
-        ("--optimizer Adam --model.solver analytic", "nothing to do"),
+        ("--optimizer Adam --model.solver analytic", "has no effect"),
         ("--optimizer Adam --model.lr 0.1", "--model.lr"),
         ("--optimizer Adam --optimizer.lr -1", "--optimizer"),
         ("--optimizer SparseAdam", "dense gradients"),

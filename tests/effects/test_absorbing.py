@@ -78,7 +78,7 @@ def test_terms_that_the_effects_explain_are_aliased():
     frame = frame.eval("shifted = x * 3 + born").eval("slight = born + 1e-6 * w")
     results = fit(frame, "y ~ born + age + x + shifted + slight | worker + year + firm").results
     assert results.aliased == ["born", "age", "shifted"]
-    assert "absorbed effects explain them, so given weight 0: born, age" in str(results.notes)
+    assert "absorbed effects explain them completely (aliased): born, age" in str(results.notes)
 
 
 def test_weakly_connected_data_takes_the_coarse_solve(monkeypatch):
@@ -141,7 +141,7 @@ def test_an_absorbed_column_can_be_in_terms_and_filters():
     ("flags", "expected"),
     [
         ("--model.loss huber", "only with --model.loss mse"),
-        ("--model.bias false", "hold a constant"),
+        ("--model.bias false", "include a constant"),
         ("--data.folds 3", "--data.folds"),
         ("--analytic.standard_errors hc3", "Use hc1"),
         ("--analytic.influence true", "leverage"),
@@ -178,7 +178,7 @@ def test_a_row_beyond_the_training_rows_warns():
     model.predict(frame)
     with pytest.warns(FitWarning, match="z is over 100 standard deviations"):
         model.predict(frame.assign(z=frame.z * 10))
-    with pytest.warns(FitWarning, match="fixed never varied"):
+    with pytest.warns(FitWarning, match="fixed was constant"):
         model.predict(frame.assign(fixed=21))
 
 

@@ -37,7 +37,7 @@ def test_the_remedy_suits_a_formula_and_the_limit_on_terms(monkeypatch):
         results = fit(clicks(), "spend ~ price | user + ad", test_fraction=0.2).results
         return notes(results)["negative_test_r2"]
 
-    assert advice().endswith("added to the formula, each in C().")
+    assert advice().endswith("to the formula, each in C(), instead of absorbing them.")
     advised = fit(clicks(), "spend ~ price + C(user) + C(ad)", test_fraction=0.2, ridge="auto")
     assert advised.results.analytic.test.r2 > 0.1
     monkeypatch.setattr(notes_module, "MAX_WIDE_TERMS", 200)

@@ -15,7 +15,7 @@ from tests.support import notes, trainer
 def warns(model, rows):
     with warnings.catch_warnings(record=True, action="always") as caught:
         model.predict(rows)
-    return any("say nothing" in str(each.message) for each in caught)
+    return any("not trained on similar rows" in str(each.message) for each in caught)
 
 
 def determined(frame, new, terms, absorbed):
@@ -81,6 +81,6 @@ def test_a_checkpoint_counts_the_rows_and_names_the_causes(tmp_path):
     trainer().predict(model, Table(new))
     new.loc[:1, "firm"] = "f11"
     new.loc[1:2, "born"] += 0.01
-    expected = "3 rows to predict: one of born, mix was fixed.*; worker and firm have levels here"
+    expected = "3 rows cannot .*: one of born, mix was determined.*; worker and firm have levels"
     with pytest.warns(FitWarning, match=expected):
         trainer().predict(model, Table(new))

@@ -294,8 +294,8 @@ def test_a_stored_run_scores_and_predicts_with_the_actual_terms(lit):
         (FORMULA, {"ridge": 1.0}, "not with ridge"),
         (FORMULA, {"lasso": "auto"}, "not with lasso"),
         (FORMULA, {"loss": "huber"}, "not with loss"),
-        (FORMULA, {"standard_errors": "hc3"}, "does not go with instruments"),
-        (FORMULA, {"influence": True}, "without instruments"),
+        (FORMULA, {"standard_errors": "hc3"}, "hc3. does not work with instruments"),
+        (FORMULA, {"influence": True}, "influence=True does not work with instruments"),
     ],
 )
 def test_refusals(formula, options, message):

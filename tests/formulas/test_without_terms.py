@@ -89,8 +89,8 @@ def test_an_export_of_effects_alone_says_that_it_lacks_them():
     [
         ("y ~ 0", {}, "no terms to fit on"),
         ("y ~ 1", {"bias": False}, "leaves nothing to fit"),
-        ("y ~ 1", {"ridge": "auto"}, "ridge= has nothing to act on"),
-        ("y ~ 1 | shop", {"lasso": 0.1}, "lasso= has nothing to act on"),
+        ("y ~ 1", {"ridge": "auto"}, "ridge= has nothing to penalise"),
+        ("y ~ 1 | shop", {"lasso": 0.1}, "lasso= has nothing to penalise"),
     ],
 )
 def test_what_makes_no_sense_is_refused(formula, options, message):

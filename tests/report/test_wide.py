@@ -186,7 +186,7 @@ def test_noise_puts_the_alpha_at_the_edge():
     x, _ = wide_rows()
     y = np.random.default_rng(3).normal(size=90)
     message = notes(solved(x, y, ridge="auto").results)["ridge_at_edge"]
-    assert message.startswith("The best ridge is the largest that was tried")
+    assert "predict nothing: the best ridge alpha is the largest that was tried" in message
 
 
 @pytest.mark.parametrize(

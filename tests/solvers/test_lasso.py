@@ -160,7 +160,7 @@ def test_auto_finds_a_few_columns_among_many():
     [
         ({"lasso": -1}, "lasso"),
         ({"lasso": 1, "ridge": "auto"}, "must be a number"),
-        ({"lasso": 1, "loss": "huber"}, "goes only with"),
+        ({"lasso": 1, "loss": "huber"}, "works only with"),
         ({"quantile": 0.9}, "only with"),
         ({"loss": "quantile", "quantile": 1}, "between 0 and 1"),
         ({"loss": "mae"}, "mse, huber or quantile"),

@@ -58,7 +58,7 @@ def test_auto_uses_the_validation_rows_and_never_the_test_rows():
 
 def test_the_edge_of_the_grid_warns():
     x, _ = noisy()
-    with pytest.warns(FitWarning, match="edge of its grid"):
+    with pytest.warns(FitWarning, match="best ridge alpha .* that was tried"):
         solve(x, x[:, 0], ridge="auto")
 
 

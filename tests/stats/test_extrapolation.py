@@ -43,8 +43,8 @@ def test_broken_relations_are_counted_and_named(rows, ridge):
     flags, (message,) = checked(related(rows), new, ridge=ridge)
     assert flags == [False, True, True, False, False]
     assert "2 rows" in message
-    assert "x3 never varied" in message
-    assert "x2 was fixed by other terms" in message
+    assert "x3 was constant" in message
+    assert "x2 was determined by other terms" in message
 
 
 @pytest.mark.parametrize("bias", [True, False])

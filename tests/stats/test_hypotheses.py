@@ -68,13 +68,13 @@ def test_reading(text, restrictions):
     ("text", "message"),
     [
         ("log(z) = 0", r"no term 'log\(z\)' \(did you mean log\(x\)"),
-        ("g[p] = 0", r"those of g are g\[q=1;\], g\[r\]"),
-        ("g = 0", "those of g are"),
+        ("g[p] = 0", r"the terms of g are g\[q=1;\], g\[r\]"),
+        ("g = 0", "the terms of g are"),
         ("a * b = 0", "must be linear"),
         ("a > 0", "no term '>'|expected"),
         ("a = ", "at its end: expected a term"),
         ("a = 0 = 1", "contradicts itself"),
-        ("a = a", "says nothing"),
+        ("a = a", "does not restrict any term"),
         ("a / 0", "divides by zero"),
         ("bias = 0", "no term 'bias'"),
         ("(" * 500 + "a", "too many brackets"),
@@ -103,7 +103,7 @@ def test_only_what_is_identified_is_tested():
     results = lit_linreg.fit(frame, "price", features="area,rooms,twice", test=test).results
     plain = lit_linreg.fit(frame, "price", features="area,rooms", test="area = 150").results
     close([each.f[0] for each in results.analytic.tests], [np.nan, *plain.analytic.tests[0].f])
-    assert "No test of area = 0" in notes(results)["not_tested"]
+    assert "no test of area = 0" in notes(results)["not_tested"]
 
 
 @pytest.mark.parametrize("option", [{"test": "area = 0"}, {"influence": True}])

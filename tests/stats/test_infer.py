@@ -23,7 +23,7 @@ def test_terms_that_are_constant_within_a_person_are_not_identified():
     assert {"(bias)", "educ", "black"} <= set(results.unidentified)
     assert "union" not in results.unidentified
     assert (
-        "Not identified, so with no t, p or interval: educ, black," in notes(results)["collinear"]
+        "not identified, and have no t, p or interval: educ, black," in notes(results)["collinear"]
     )
     assert np.isnan(results.to_frame()[["t", "p", "lower", "upper"]][:3]).all(axis=None)
     assert line(results, "educ (not identified)").split()[-5:] == ["-"] * 5
@@ -43,7 +43,7 @@ def test_a_dependency_names_its_own_terms_and_no_others(rows, seed):
     scaled = x * np.r_[1, 10.0 ** random.integers(-9, 9, 3), 1]
     results = analytic(Arrays(scaled, random.normal(size=rows)))
     assert (results.aliased, results.unidentified) == (["x4"], ["x0", "x2"])
-    assert "that of x0 estimates x0 + 2 * x4" in notes(results)["collinear"]
+    assert "the weight of x0 estimates x0 + 2 * x4" in notes(results)["collinear"]
 
 
 @pytest.mark.parametrize("rows", [11, 120_000])

@@ -189,7 +189,7 @@ def test_absorbed_effects_are_held_fixed():
 def test_an_effect_that_absorbed_effects_may_share_is_called_partial(term):
     frame = FRAME.assign(treat=FRAME.firm % 2)
     model = fit(frame, f"y ~ x + {term} | firm")
-    with pytest.warns(FitWarning, match="effect of treat is only the part"):
+    with pytest.warns(FitWarning, match="effect of treat may be incomplete"):
         found = model.marginal_effects(frame)
     close(found.estimate.treat, model.weight[0, 1] * frame.x.mean())
 
@@ -197,12 +197,12 @@ def test_an_effect_that_absorbed_effects_may_share_is_called_partial(term):
 def test_a_slope_for_each_level_is_the_whole_effect():
     with pytest.warns(FitWarning) as caught:
         fit(FRAME, "y ~ x:g | g").marginal_effects(FRAME)
-    assert not any("only the part" in str(each.message) for each in caught)
+    assert not any("may be incomplete" in str(each.message) for each in caught)
 
 
 def test_several_targets_beside_an_undefined_effect():
     model = fit(FRAME, "cbind(y, I(2 * y)) ~ I(z > 0) + log(x)")
-    with pytest.warns(FitWarning, match="No marginal effect for z"):
+    with pytest.warns(FitWarning, match="no marginal effect for z"):
         found = model.marginal_effects(FRAME)
     wanted = expected(lambda r: [np.real(r["z"]) > 0, np.log(r["x"])], "x")
     close(found.loc[("y", "x")], wanted.loc["x"], 1e-8)
@@ -223,18 +223,18 @@ def test_rows_with_missing_values_are_left_out_or_filled():
 def test_a_row_that_does_not_read_a_missing_value_has_a_slope_of_zero():
     holed = FRAME.assign(x=FRAME.x.mask(FRAME.index < 100))
     model = fit(holed, "y ~ ifelse(is.na(x), 0, x) + is.na(x)")
-    with pytest.warns(FitWarning, match="slope counts as 0"):
+    with pytest.warns(FitWarning, match="slope of .* counts as 0"):
         close(model.marginal_effects(holed).estimate, model.weight[0, 0] * 2 / 3)
 
 
 @pytest.mark.parametrize(
     ("formula", "column", "reason"),
     [
-        ("y ~ z + x + I(x > 2)", "x", "jumps"),
-        ("y ~ z + ifelse(x > 2, x, 0)", "x", "jumps"),
-        ("y ~ z + C(k) + k:x", "k", "jumps"),
-        ("y ~ z + day + month(day)", "day", "jumps"),
-        ("y ~ z + weekday(day)", "day", "jumps"),
+        ("y ~ z + x + I(x > 2)", "x", "prediction jump"),
+        ("y ~ z + ifelse(x > 2, x, 0)", "x", "prediction jump"),
+        ("y ~ z + C(k) + k:x", "k", "prediction jump"),
+        ("y ~ z + day + month(day)", "day", "prediction jump"),
+        ("y ~ z + weekday(day)", "day", "prediction jump"),
         ("y ~ z + x + is.na(gap)", "gap", "only whether it is missing"),
         ("y ~ z + abs(k - 2)", "k", "no slope"),
         ("y ~ z + sqrt(k - 1)", "k", "no slope"),
@@ -249,7 +249,7 @@ def test_a_row_that_does_not_read_a_missing_value_has_a_slope_of_zero():
         ("y ~ z + x + w + total", "total", "aliased"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:The marginal effect of . is only the part")
+@pytest.mark.filterwarnings("ignore:The marginal effect of . may be incomplete")
 def test_an_undefined_effect_has_a_reason_and_no_number(formula, column, reason):
     frame = FRAME.assign(
         treat=FRAME.firm % 2, total=FRAME.x + FRAME.w, gap=FRAME.w.mask(FRAME.w > 1)
@@ -275,7 +275,7 @@ def test_a_contrast_that_needs_an_empty_cell_is_withheld():
 
 def test_a_penalised_fit_has_estimates_and_no_errors():
     model = fit(FRAME, "y ~ g + x", ridge=5)
-    with pytest.warns(FitWarning, match="No standard error"):
+    with pytest.warns(FitWarning, match="no standard error"):
         found = model.marginal_effects(FRAME)
     a, b, c, x = model.weight[0].tolist()
     close(found.estimate, [b - a, c - a, x])

@@ -240,7 +240,7 @@ def test_a_column_of_many_labels_is_left_out_unless_it_is_named():
     [
         ({"ridge": 0}, "at most 5,000.*ridge.*auto.*absorb"),
         ({"lasso": 0.1}, "at most 5,000.*no lasso"),
-        ({"folds": 3}, "folds.* takes at most 5,000 terms"),
+        ({"folds": 3}, "folds.* works with at most 5,000 terms"),
         ({"formula": "spend ~ C(ad):site:C(price) | user"}, "besides the absorbed effects"),
     ],
 )

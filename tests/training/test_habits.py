@@ -90,7 +90,7 @@ def test_a_loss_too_steep_for_the_automatic_rate_is_offered_a_lower_one():
         def loss(self, prediction, y):
             return 20 * (prediction - y).square()
 
-    with pytest.raises(DivergedError, match="is for the squared error") as raised:
+    with pytest.raises(DivergedError, match="is chosen for the squared error") as raised:
         train(Steep())
     lower = float(re.search(r"--model.lr (\S+)", str(raised.value))[1])
     assert train(Steep(lr=lower)).gap < 0.05

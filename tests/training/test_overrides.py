@@ -156,7 +156,7 @@ def test_the_loss_is_the_squared_errors():
     ("model", "message"),
     [
         (HuberLoss(solver="analytic"), "would ignore HuberLoss.loss"),
-        (LinearRegression(solver="analytic", optimizer=Adam), "nothing to do"),
+        (LinearRegression(solver="analytic", optimizer=Adam), "has no effect"),
         (LinearRegression(lr=0.1, optimizer=Adam), "--model.lr"),
         (LinearRegression(momentum=0.1, optimizer=Adam), "--model.momentum"),
     ],

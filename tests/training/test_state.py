@@ -172,7 +172,7 @@ def test_the_advice_names_what_stopped_the_run(callbacks, limit, named):
 
 def test_a_trainer_warns_of_rows_beyond_the_training_rows():
     model = fitted(Arrays(np.column_stack([X, np.full(60, 20)]), Y), solver="analytic")
-    with pytest.warns(FitWarning, match="x2 never varied"):
+    with pytest.warns(FitWarning, match="x2 was constant"):
         trainer().predict(model, Arrays([[0, 0, 900]], [0]))
 
 

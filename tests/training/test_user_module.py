@@ -123,7 +123,7 @@ def test_a_module_that_is_not_affine_is_refused_before_it_trains(bend):
 
 @pytest.mark.parametrize("shape", [(2, 1), (3, 2)])
 def test_a_module_of_the_wrong_size_is_refused(shape):
-    with pytest.raises(InputError, match="rows of 3 terms and give a tensor of 1"):
+    with pytest.raises(InputError, match="rows of 3 terms and return a tensor with 1 value"):
         judged(Theirs(nn.Linear(*shape)), loader())
 
 

@@ -46,10 +46,15 @@ def as_matrix(values: Values, name: str) -> Matrix:
             if matrix.dtype == object:
                 matrix = matrix.astype(np.float64)
         except (TypeError, ValueError) as error:
-            raise InputError(f"{name} must hold numbers ({error}); use Table for labels.") from None
+            raise InputError(
+                f"{name} must hold numbers ({error}). For categorical columns, use Table."
+            ) from None
         is_numeric = matrix.dtype.kind in "biuf"
     if not is_numeric:
-        raise InputError(f"{name} must hold dense real numbers, not {matrix.dtype}; see Table.")
+        raise InputError(
+            f"{name} must hold dense real numbers, not {matrix.dtype}. For other columns, use "
+            "Table."
+        )
     if matrix.ndim not in (1, 2):
         raise InputError(f"{name} must be rows by columns, but has shape {tuple(matrix.shape)}.")
     return matrix[:, None] if matrix.ndim == 1 else matrix

@@ -184,5 +184,7 @@ def _ridge_folds(folds: FoldMoments, objective: Objective) -> list[tuple[Problem
 def _lasso_folds(measure: Callable[[], FoldMoments] | None) -> FoldMoments:
     folds = None if measure is None else measure()
     if folds is None or len(folds.parts) < 2:
-        raise InputError("--model.lasso auto cannot make folds of 1 sample. Give a number.")
+        raise InputError(
+            "--model.lasso auto cannot make folds from 1 sample. Give --model.lasso a number."
+        )
     return folds

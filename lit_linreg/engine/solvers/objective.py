@@ -53,16 +53,17 @@ class Objective:
             raise InputError("--model.quantile has an effect only with --model.loss quantile.")
         if self.penalised and not loss.is_quadratic:
             penalty = "--model.lasso" if self.lasso else "--model.ridge"
-            raise InputError(f"{penalty} goes only with --model.loss mse, not {self.loss}.")
+            raise InputError(f"{penalty} works only with --model.loss mse, not {self.loss}.")
         if self.ridge == "auto" and self.lasso:
             raise InputError(
-                "Beside a lasso, --model.ridge must be a number: only the lasso is searched for."
+                "With a lasso, --model.ridge must be a number. Only the lasso's alpha can be "
+                "chosen automatically."
             )
 
     def check_suits_classes(self) -> None:
         """Raise InputError unless the indicators of classes can be fitted under this objective."""
         if not self.make_loss().is_quadratic:
-            raise InputError(f"Classes go only with --model.loss mse, not {self.loss}.")
+            raise InputError(f"Classes can be fitted only with --model.loss mse, not {self.loss}.")
 
     def make_loss(self) -> Loss:
         """Return the `Loss` that the options `loss` and `quantile` describe."""

@@ -193,7 +193,7 @@ def _why_undefined(schema: Schema, products: Mapping[str, list[_Product]]) -> di
         if column.name in in_targets:
             reasons[column.name] = "it is on both sides of the formula"
         elif column.name in absorbed:
-            reasons[column.name] = "the absorbed effects hold a part of its effect"
+            reasons[column.name] = "the absorbed effects include a part of its effect"
         elif reason := _why_terms_give_no_effect(column, products[column.name]):
             reasons[column.name] = reason
     return reasons
@@ -224,19 +224,21 @@ def _why_terms_give_no_effect(column: Column, products: Sequence[_Product]) -> s
     is_smooth = any(column.name in smooth_columns(each.value) for each in numeric)
     if _levels_of(column, factors) is not None and not is_smooth:
         shares_levels = any(len(columns_in(each.value)) > 1 for each in categorical)
-        return "it makes levels together with another column" if shares_levels else ""
+        return "its levels are defined together with another column" if shares_levels else ""
     if categorical or any(column.name in stepped_columns(each.value) for each in numeric):
-        return (
-            "the prediction jumps as it changes, because of a comparison, C(x) or a part of a date"
-        )
-    return "" if is_smooth else "the formula asks only whether it is missing"
+        return "a comparison, C(x) or a part of a date makes the prediction jump as it changes"
+    return "" if is_smooth else "the formula uses only whether it is missing"
 
 
 def _undefined_notes(reasons: Mapping[str, str]) -> list[Note]:
     notes = []
     for reason in dict.fromkeys(reasons.values()):
         names = listing(name for name in reasons if reasons[name] == reason)
-        notes.append(Note("no_marginal_effect", f"No marginal effect for {names}: {reason}."))
+        notes.append(
+            Note(
+                "no_marginal_effect", f"There is no marginal effect for {names}, because {reason}."
+            )
+        )
     return notes
 
 
@@ -246,8 +248,9 @@ def _partial_effect_notes(schema: Schema, products: Mapping[str, list[_Product]]
     if not schema.absorbed or not names:
         return []
     message = (
-        f"The marginal effect of {listing(names)} is only the part that comes through terms shared "
-        "with other columns. Any part that the absorbed effects hold is unknown, and is left out."
+        f"The marginal effect of {listing(names)} may be incomplete. It covers only the terms "
+        "shared with other columns. Any part that is in the absorbed effects is unknown, and is "
+        "left out."
     )
     return [Note("no_marginal_effect", message)]
 
@@ -259,8 +262,8 @@ def _missing_value_notes(table: ScannedTable, schema: Schema, slopes: Sequence[s
     if not names:
         return []
     message = (
-        f"Where {listing(names)} is missing and ifelse takes a branch that does not read it, its "
-        "slope counts as 0. For the mean over the other rows, select those first."
+        f"The slope of {listing(names)} counts as 0 in rows where it is missing and ifelse does "
+        "not use it. To get the mean slope of the other rows, select those rows first."
     )
     return [Note("no_marginal_effect", message)]
 
@@ -314,7 +317,7 @@ class _Slope:
     """Sums the derivative of each term by a column of numbers or dates."""
 
     why_not_finite = (
-        "in some of the rows the formula has no slope, as abs(x) and sqrt(x) have none at 0"
+        "the formula has no slope in some rows (for example, abs(x) and sqrt(x) have none at 0)"
     )
 
     def __init__(self, column: str, products: Sequence[_Product]) -> None:
@@ -345,7 +348,7 @@ class _Slope:
 class _Contrasts:
     """Sums how each term changes when a column goes from its reference level to each other one."""
 
-    why_not_finite = "in some of the rows the formula is undefined at another of its levels"
+    why_not_finite = "the formula is undefined in some rows when it is set to another of its levels"
 
     def __init__(self, factor: Levels, products: Sequence[_Product]) -> None:
         levels = factor.levels

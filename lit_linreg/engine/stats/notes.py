@@ -50,10 +50,16 @@ def remedy_for_many_effects(schema: Schema, absorbed_levels: int) -> str:
         return "absorbing only columns that have many rows for each level"
     columns = listing(schema.absorbed)
     if schema.pairs:
-        return f"--model.ridge auto, with {columns} not absorbed but in a formula, as C(a):C(b)"
+        return (
+            f"--model.ridge auto, and write {columns} in a formula as C(a):C(b) instead of "
+            "absorbing them"
+        )
     if schema.formula is None:
         return f"--model.ridge auto, with {columns} in --data.categorical instead of --data.absorb"
-    return f"--model.ridge auto, with {columns} not absorbed but added to the formula, each in C()"
+    return (
+        f"--model.ridge auto, and add {columns} to the formula, each in C(), instead of absorbing "
+        "them"
+    )
 
 
 def _dropped_term_notes(problem: Problem, schema: Schema) -> list[Note]:
@@ -64,10 +70,15 @@ def _dropped_term_notes(problem: Problem, schema: Schema) -> list[Note]:
     is_constant = (problem.moments.x_spread == 0) & (~problem.kept | problem.bias)
     names = _list_names(schema.terms, is_constant)
     if names and schema.absorbed:
-        message = f"Aliased, as the absorbed effects explain them, so given weight 0: {names}."
+        message = (
+            "These terms get weight 0, because the absorbed effects explain them completely "
+            f"(aliased): {names}."
+        )
         notes.append(Note("collinear", message))
     elif names:
-        message = f"Constant in the training rows, so given weight 0: {names}."
+        message = (
+            f"These terms get weight 0, because they are constant in the training rows: {names}."
+        )
         notes.append(Note("constant", message))
     # A penalty is there to cope with collinear terms, so with one they need no note.
     if not problem.penalised:
@@ -80,9 +91,12 @@ def _constant_target_notes(problem: Problem, schema: Schema) -> list[Note]:
     if not names:
         return []
     if schema.absorbed:
-        message = f"The absorbed effects explain all of {names}, and leave the terms nothing."
+        message = (
+            f"The absorbed effects explain {names} completely, so nothing is left for the terms to "
+            "explain."
+        )
     else:
-        message = f"The target is constant, so R2 is undefined: {names}."
+        message = f"R2 is undefined for {names}, because the target is constant."
     return [Note("constant_target", message)]
 
 
@@ -95,9 +109,8 @@ def _too_many_terms_notes(problem: Problem, schema: Schema, absorbed_levels: int
     if moments.absorbed > schema.width:
         remedy = remedy_for_many_effects(schema, absorbed_levels)
     message = (
-        f"There are more parameters ({parameters:,}) than training rows "
-        f"({moments.rows:,}), so many fits are equally good and this one may predict badly. "
-        f"Try {remedy}."
+        f"The model may predict badly: it has more parameters ({parameters:,}) than training rows "
+        f"({moments.rows:,}), so many different weights fit equally well. Try {remedy}."
     )
     return [Note("more_terms_than_rows", message)]
 
@@ -109,8 +122,8 @@ def _few_digits_notes(problem: Problem, analytic: ReferenceSolution) -> list[Not
     can_add_ridge = problem.loss.is_quadratic and not problem.penalised
     remedy = ", or use --model.ridge" if can_add_ridge else ""
     message = (
-        f"The data support only about {digits} of the weights: terms are nearly collinear "
-        f"(condition number {analytic.condition_number:.1e}) or vary little beside their "
+        f"Only about {digits} of the weights can be trusted. Some terms are nearly collinear "
+        f"(condition number {analytic.condition_number:.1e}), or vary little compared with their "
         f"size. Centre or drop terms{remedy}."
     )
     return [Note("few_digits", message)]
@@ -125,16 +138,16 @@ def _alpha_at_edge_notes(problem: Problem, schema: Schema) -> list[Note]:
     alphas = problem.lasso if problem.lasso.any() else problem.ridge
     at_smallest, at_largest = problem.path.at_edge
     edges = [
-        ("smallest", at_smallest, f"{penalty} does not seem to help"),
-        ("largest", at_largest, "the features seem to predict nothing"),
+        ("smallest", at_smallest, f"The {penalty} penalty does not seem to help"),
+        ("largest", at_largest, "The features seem to predict nothing"),
     ]
     notes = []
     for edge, is_at_edge, meaning in edges:
         names = _list_names(schema.targets, is_at_edge)
         if names:
             message = (
-                f"The best {penalty} for {names} is at the edge of its grid (the {edge}, "
-                f"{float(alphas[is_at_edge][0]):.3g}): {meaning}."
+                f"{meaning}: the best {penalty} alpha for {names} is the {edge} that was tried "
+                f"({float(alphas[is_at_edge][0]):.3g})."
             )
             notes.append(Note(f"{penalty}_at_edge", message))
     return notes
@@ -145,14 +158,14 @@ def _wide_alpha_at_edge_notes(path: PenaltyPath, alpha: float) -> list[Note]:
     at_smallest, at_largest = path.at_edge
     if at_smallest.any():
         edge = "smallest"
-        meaning = "a smaller --model.ridge may predict better"
+        meaning = "A smaller --model.ridge may predict better"
     elif at_largest.any():
         # The error is also flat there if a few strong terms predict well, and only the rest do not.
         edge = "largest"
-        meaning = "most of the terms, or all of them, seem to predict nothing"
+        meaning = "Most or all of the terms seem to predict nothing"
     else:
         return []
-    message = f"The best ridge is the {edge} that was tried ({alpha:.3g}): {meaning}."
+    message = f"{meaning}: the best ridge alpha is the {edge} that was tried ({alpha:.3g})."
     return [Note("ridge_at_edge", message)]
 
 
@@ -173,8 +186,9 @@ def _duality_gap_notes(analytic: ReferenceSolution, schema: Schema) -> list[Note
             "--model.standardize_penalty true."
         )
     message = (
-        f"The analytic solution for {names} is not proven to be the best: its duality gap is "
-        f"{gap:.1e}, where {wanted:.0e} is wanted. {cause}"
+        f"The analytic solution for {names} is not proven to be the best. Its duality gap, a bound "
+        f"on how much better a fit could be, is {gap:.1e} and should be at most {wanted:.0e}. "
+        f"{cause}"
     )
     return [Note("not_certified", message)]
 
@@ -186,8 +200,8 @@ def _collapsed_scale_notes(analytic: ReferenceSolution, schema: Schema) -> list[
     if not names:
         return []
     message = (
-        f"Huber's scale for {names} has collapsed to zero, as most rows can be fitted "
-        "exactly. All the others count as outliers, and the fit is the median's."
+        f"The fit of {names} has become a median regression. Most rows can be fitted exactly, so "
+        "Huber's scale has collapsed to zero, and all the other rows count as outliers."
     )
     return [Note("scale_collapsed", message)]
 

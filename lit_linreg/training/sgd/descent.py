@@ -334,7 +334,10 @@ class Descent:
             return f"{opening}. {self._own_objective_remedy()}"
         stable = f"{0.95 * self.stable_lr * 0.5**self.halvings:.2g}"
         if not self.owns_lr:
-            return f"{opening}. Lower the optimizer's rate: plain SGD is stable here at {stable}."
+            return (
+                f"{opening}. Lower the optimizer's learning rate. Plain SGD is stable here at "
+                f"{stable}."
+            )
         return (
             f"{opening} at learning rate {self.lr(epochs):.3g}. A stable rate for this data is "
             f"--model.lr {stable}. The defaults, --model.scaling whiten --model.lr auto, need no "
@@ -349,11 +352,14 @@ class Descent:
             f"{residual:.2g} and more."
         )
         if not self.owns_lr or self._last_lr_set is None:
-            return f"{overflow} If they do, lower the optimizer's rate."
+            return f"{overflow} If they do, lower the optimizer's learning rate."
         lower = f"{overflow} If they do, try --model.lr {self._last_lr_set / 10:.1g} or less"
         if self.options.lr != "auto":
             return f"{lower}."
-        return f"{lower}: the automatic rate, {self._last_lr_set:.2g}, is for {self.rate_is_for}."
+        return (
+            f"{lower}. The automatic learning rate, {self._last_lr_set:.2g}, is chosen for "
+            f"{self.rate_is_for}."
+        )
 
     @property
     def rate_is_for(self) -> str:

@@ -77,8 +77,8 @@ def hold_out_last_part(
     """
     if (row_count if parts is None else parts.parts) < 2:
         raise InputError(
-            "--model.ridge auto has to hold some training rows out, and these cannot be divided. "
-            "Give a number."
+            "--model.ridge auto must hold out some training rows, but these rows cannot be split. "
+            "Give --model.ridge a number."
         )
 
     def read(keeps_last: bool) -> Iterator[Batch]:
@@ -113,8 +113,8 @@ def _check_same_on_each_pass(held_out: Rows) -> None:
 
     if not torch.allclose(sum_targets(), sum_targets(), rtol=1e-12, atol=0):
         raise InputError(
-            "--model.ridge auto has to hold the same training rows out on every pass, but the "
-            "loader's order changes. Give a validation loader, or a number."
+            "--model.ridge auto must hold out the same training rows on every pass, but the "
+            "loader's order changes. Give a validation loader, or give --model.ridge a number."
         )
 
 

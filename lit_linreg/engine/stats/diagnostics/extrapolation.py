@@ -184,12 +184,12 @@ class SupportCheck:
             *_reason(
                 aliased,
                 self._was_broken & is_constant,
-                "never varied in the training rows, but does here",
+                "was constant in the training rows, but has another value here",
             ),
             *_reason(
                 aliased,
                 self._was_broken & ~is_constant,
-                "was fixed by other terms in the training rows, but is not here",
+                "was determined by other terms in the training rows, but breaks that relation here",
             ),
             *_reason(
                 self._terms,
@@ -200,9 +200,9 @@ class SupportCheck:
         if self._level_check is not None:
             reasons += self._level_check.reasons()
         message = (
-            f"The training rows say nothing about {counted(flagged_rows, 'row')} to predict: "
-            f"{'; '.join(reasons)}. Such a row's prediction and interval cannot be trusted. Check "
-            "its values, or fit on rows like it."
+            f"The predictions and intervals of {counted(flagged_rows, 'row')} cannot be trusted, "
+            f"because the model was not trained on similar rows: {'; '.join(reasons)}. Check the "
+            "values, or add similar rows to the training data."
         )
         return [Note("beyond_training", message)]
 
@@ -316,8 +316,9 @@ class LevelCheck:
         if broke_a_tie:
             terms = [self._schema.terms[index] for index in self._support.tied]
             reasons.append(
-                f"{'one of ' if len(terms) > 1 else ''}{listing(terms)} was fixed by the absorbed "
-                "columns or other terms in the training rows, but is not here"
+                f"{'one of ' if len(terms) > 1 else ''}{listing(terms)} was determined by the "
+                "absorbed columns or other terms in the training rows, but breaks that relation "
+                "here"
             )
         for pair in compress(self._support.sets, crossed_sets):
             first, second = (self._schema.absorbed[column] for column in pair)

@@ -79,15 +79,18 @@ def collinear_notes(problem: Problem, schema: Schema, aliased: Tensor) -> list[N
     if not aliased.any():
         return []
     names = listing(compress(schema.terms, aliased.tolist()))
-    message = f"Aliased (collinear with earlier terms), so given weight 0: {names}."
+    message = (
+        "These terms get weight 0, because they are linear combinations of earlier terms "
+        f"(aliased): {names}."
+    )
     involved = unidentified(problem)
     if involved.any():
         remedy = "--data.drop" if schema.formula is None else "--data.formula"
         message += (
-            " Not identified, so with no t, p or interval: "
-            f"{name_coefficients(schema, involved)}. Each of these coefficients also holds part of "
-            f"the aliased terms' effects{_example(problem, schema, involved)}. Leave out a column "
-            f"of each dependency ({remedy})."
+            " As a result, these coefficients are not identified, and have no t, p or interval: "
+            f"{name_coefficients(schema, involved)}. Each also includes part of the aliased terms' "
+            f"effects{_example(problem, schema, involved)}. Use {remedy} to leave out one column "
+            "of each collinear set."
         )
     return [Note("collinear", message)]
 
@@ -111,4 +114,4 @@ def _example(problem: Problem, schema: Schema, involved: Tensor) -> str:
         parts.append(f"{sign} {aliased_term}" if size == "1" else f"{sign} {size} * {aliased_term}")
     if len(parts) > MAX_EXAMPLE_TERMS:
         return ""
-    return f": that of {terms[first]} estimates {terms[first]} {' '.join(parts)}"
+    return f": the weight of {terms[first]} estimates {terms[first]} {' '.join(parts)}"

@@ -28,14 +28,14 @@ CONFIDENCE_LEVEL = 0.95
 ORTHOGONAL = 1e-8
 
 # These reasons for a missing or doubtful number are clauses for a note.
-NOT_ESTIMABLE = "it is about terms that are aliased or not identified"
-INVALID_ERRORS = "it takes in terms that have no valid standard error"
-UNDERSTATED_ERRORS = "it takes in terms that rest on a single row, cluster or short span of time"
-MEAT_TOO_LARGE = "there are too many targets and terms to hold their covariances"
-EXACT_FIT = "the fit is exact but for rounding"
+NOT_ESTIMABLE = "it involves terms that are aliased or not identified"
+INVALID_ERRORS = "it involves terms that have no valid standard error"
+UNDERSTATED_ERRORS = "it involves terms that depend on a single row, cluster or short span of time"
+MEAT_TOO_LARGE = "there are too many targets and terms to keep their covariances in memory"
+EXACT_FIT = "the fit is exact, up to rounding"
 INDEFINITE = (
-    "the two-way variance of some combination of the terms is negative, as can happen with few "
-    "clusters"
+    "the two-way clustered variance is negative for some combination of the terms, as can happen "
+    "with few clusters"
 )
 
 
@@ -72,7 +72,7 @@ class Estimates:
     def empty(cls) -> "Estimates":
         """Return the estimates of no targets and no terms."""
         fit = Fit.about(centre=zeros(0), value_at_centre=zeros(0), weight=zeros(0, 0))
-        return cls(fit, zeros(1, 0), covariance=None, why_no_covariance="none was given")
+        return cls(fit, zeros(1, 0), covariance=None, why_no_covariance="no covariance was given")
 
 
 @dataclass(frozen=True)
@@ -158,11 +158,13 @@ def estimate_combinations(
     covariance = estimates.covariance
     estimable = is_estimable(contrasts, estimates.null, estimates.fit.centre)
     estimate = (combine(estimates.fit, contrasts) + offsets).where(estimable, torch.nan)
-    notes = _notes("No estimate of", names, ~estimable, NOT_ESTIMABLE)
+    notes = _notes("There is no estimate of", names, ~estimable, NOT_ESTIMABLE)
 
     if covariance is None:
         se = torch.full_like(estimate, torch.nan)
-        notes += _notes("No standard error for", names, estimable, estimates.why_no_covariance)
+        notes += _notes(
+            "There is no standard error for", names, estimable, estimates.why_no_covariance
+        )
         return Statistics.of(estimate, se, t_freedom=torch.nan, notes=notes)
 
     coordinates = covariance.coordinates
@@ -170,10 +172,10 @@ def estimate_combinations(
     se = _standard_errors(covariance, contrasts, directions).where(estimable, torch.nan)
     pending = estimable.expand_as(se)
     for reason, applies in _reasons_to_withhold(covariance, contrasts, directions, se).items():
-        notes += _notes("No standard error for", names, (pending & applies).any(0), reason)
+        notes += _notes("There is no standard error for", names, (pending & applies).any(0), reason)
         pending = pending & ~applies
     is_understated = pending.any(0) & _involves(contrasts, covariance.understated)
-    notes += _notes("Distrust the standard error of", names, is_understated, UNDERSTATED_ERRORS)
+    notes += _notes("Do not trust the standard error of", names, is_understated, UNDERSTATED_ERRORS)
     return Statistics.of(
         estimate,
         se.where(pending, torch.nan),
@@ -251,7 +253,7 @@ def _reasons_to_withhold(
     takes_absorbed_bias &= ~covariance.estimated[0]
     return {
         "it depends on no coefficient": ~directions.any(1),
-        "it takes in the bias, which is only the mean of the absorbed effects": takes_absorbed_bias,
+        "it involves the bias, which is only the mean of the absorbed effects": takes_absorbed_bias,
         EXACT_FIT: covariance.is_exact_fit[:, None],
         INVALID_ERRORS: is_invalid,
         "its robust variance is only rounding error": se.isnan(),
@@ -266,4 +268,6 @@ def _involves(contrasts: Tensor, coefficients: Tensor) -> Tensor:
 def _notes(opening: str, names: Sequence[str], mask: Tensor, reason: str) -> list[Note]:
     if not mask.any():
         return []
-    return [Note("withheld", f"{opening} {listing(compress(names, mask.tolist()))}: {reason}.")]
+    return [
+        Note("withheld", f"{opening} {listing(compress(names, mask.tolist()))}, because {reason}.")
+    ]

@@ -169,7 +169,9 @@ def covariance(
     absorbed = 0 if absorption is None else absorption.counts.parameters
     degrees_of_freedom = problem.moments.rows - int(estimated.sum()) - absorbed
     if degrees_of_freedom <= 0:
-        raise UndefinedError("the fit has as many parameters as rows: no degrees of freedom remain")
+        raise UndefinedError(
+            "the fit has as many parameters as rows, so no degrees of freedom remain"
+        )
 
     coordinates = Orthonormal.of(problem)
     data = FittedRows(rows, analytic.fit, coordinates, cluster_counts, lags)
@@ -178,7 +180,9 @@ def covariance(
         estimator = LeastSquaresEstimator(problem, data, degrees_of_freedom, mse)
     else:
         if not can_hold_meat(data):
-            raise UndefinedError("there are too many targets and terms to hold their Hessians")
+            raise UndefinedError(
+                "there are too many targets and terms to keep their Hessians in memory"
+            )
         estimator = ROBUST_ESTIMATORS[type(problem.loss)](problem, data, analytic)
         if KINDS[kind].needs_least_squares:
             kind = "hc1"
@@ -204,11 +208,11 @@ def covariance(
 def _refuse_penalty(problem: Problem) -> None:
     if problem.lasso.any():
         raise UndefinedError(
-            "the lasso shrinks the weights and chooses its terms on these very rows, so "
-            "intervals about them would mislead"
+            "the lasso shrinks the weights and chooses its terms from these same rows, so "
+            "intervals would be misleading"
         )
     if problem.penalised:
-        raise UndefinedError("ridge biases the weights, so intervals about them would mislead")
+        raise UndefinedError("ridge biases the weights, so intervals would be misleading")
 
 
 def _with_sandwich(
@@ -222,8 +226,8 @@ def _with_sandwich(
     sums = kind.sum_meat(estimator)
     if kind.needs_leverage and sums.full_leverage_rows:
         raise UndefinedError(
-            f"{kind.title} divides by 1 - leverage, and a row has leverage 1 (a level seen once, "
-            "perhaps); try --analytic.standard_errors hc1"
+            f"{kind.title} divides by 1 - leverage, and a row has leverage 1 (perhaps it is the "
+            "only row of its level). Try --analytic.standard_errors hc1"
         )
 
     size = SampleSize(row_count, classical.degrees_of_freedom, sums.clusters)

@@ -168,7 +168,7 @@ class RobustEstimator(Estimator):
         extra_parameters: int,
     ) -> None:
         if (width <= negligible_residual(analytic)).any():
-            raise UndefinedError("too many rows lie exactly on the fit")
+            raise UndefinedError("too many rows are fitted exactly")
         root_mean_weight = math.sqrt(problem.moments.total_weight / problem.moments.rows)
         self.data = data
         self.residual_sd = spread.maximum(width) * root_mean_weight

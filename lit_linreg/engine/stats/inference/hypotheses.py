@@ -315,12 +315,12 @@ class _Parser:
             has_bias = BIAS in self._indices
             return " (write bias)" if has_bias else " (the model has no bias, or it is absorbed)"
         if not terms:
-            return " (the model has none)"
+            return " (the model has no terms)"
         if respelled := [term for term in terms if _factors_of(term) == _factors_of(unknown_name)]:
             return f" (did you mean {respelled[0]}?)"
         factor = unknown_name.partition("[")[0]
         if indices := self._schema.groups.get(factor):
-            return f" (those of {factor} are {listing(terms[index] for index in indices)})"
+            return f" (the terms of {factor} are {listing(terms[index] for index in indices)})"
         if close_matches := difflib.get_close_matches(unknown_name, terms, n=1):
             return f" (did you mean {close_matches[0]}?)"
         return f" (the terms are {listing(terms)})" if terms else ""
@@ -374,7 +374,7 @@ def _independent_forms(forms: list[Floats], place: str) -> list[int]:
     """
     table = np.array(forms)
     if not np.isfinite(table).all():
-        raise InputError(f"{place} divides by zero, or holds too large a number.")
+        raise InputError(f"{place} divides by zero, or contains a number that is too large.")
     is_constant_column = np.arange(table.shape[1]) == table.shape[1] - 1
     used = table[:, table.any(0) | is_constant_column]
     reduced = used / np.where(used.any(0), np.abs(used).max(0), 1)
@@ -388,5 +388,5 @@ def _independent_forms(forms: list[Floats], place: str) -> list[int]:
         elif abs(row[-1]) > ELIMINATION_TOLERANCE:
             raise InputError(f"{place} contradicts itself.")
     if not kept:
-        raise InputError(f"{place} says nothing about any term.")
+        raise InputError(f"{place} does not restrict any term.")
     return kept

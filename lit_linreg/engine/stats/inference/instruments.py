@@ -152,7 +152,7 @@ def _test_instruments_on(
     if f.isnan().any():
         notes += _untested_notes(test.why_absent)
     elif covariance.understated[-count:].any():
-        notes += _untested_notes("an instrument rests on a single row, cluster or span of time")
+        notes += _untested_notes("an instrument depends on a single row, cluster or span of time")
     return f, p, notes
 
 
@@ -185,14 +185,17 @@ def _weakness_notes(tests: list[FirstStageTest]) -> list[Note]:
     if not weak:
         return []
     message = (
-        f"The instruments are weak for {listing(weak)}. With an F under {WEAK_F}, the weights lean "
-        "towards those of least squares, and their p and intervals cannot be trusted."
+        "The weights, p-values and intervals cannot be trusted, because the instruments are weak "
+        f"for {listing(weak)}. With an F under {WEAK_F}, the weights are biased towards those of "
+        "ordinary least squares."
     )
     return [Note("weak_instruments", message)]
 
 
 def _untested_notes(reason: str) -> list[Note]:
-    message = f"The instruments may be weak, and the first stage's F cannot tell: {reason}."
+    message = (
+        f"The instruments may be weak. The first-stage F test cannot check this, because {reason}."
+    )
     return [Note("weak_instruments", message)]
 
 
@@ -200,8 +203,8 @@ def _few_digits_notes(solution: ReferenceSolution) -> list[Note]:
     if not solution.term_digits < FEW_DIGITS:
         return []
     message = (
-        f"The data support only about {counted(int(solution.term_digits), 'digit')} of the first "
-        "stage: the controls and the instruments are nearly collinear, or vary little beside their "
-        "size. Centre or drop some."
+        f"The first stage is reliable to only about {counted(int(solution.term_digits), 'digit')}. "
+        "The controls and the instruments are nearly collinear, or they vary little compared with "
+        "their size. Centre or drop some of them."
     )
     return [Note("few_digits", message)]

@@ -80,7 +80,12 @@ def f_tests(
         entry = _with_p_value(test, covariance, hypothesis.text)
         tests.append(_with_estimate(entry, Estimates.of(covariance, null), hypothesis))
         if test.why_absent:
-            notes.append(Note("not_tested", f"No test of {hypothesis.text}: {test.why_absent}."))
+            notes.append(
+                Note(
+                    "not_tested",
+                    f"There is no test of {hypothesis.text}, because {test.why_absent}.",
+                )
+            )
     for factor, terms in factors.items():
         if len(terms) > 1:
             test = _test_contrasts(covariance, _estimable_contrasts(problem, null, terms))
@@ -99,10 +104,14 @@ def f_test(estimates: Estimates, hypothesis: Hypothesis) -> tuple[FTest, list[No
         test = _test_hypothesis(covariance, hypothesis, estimates.null)
         entry = _with_p_value(test, covariance, hypothesis.text)
         reason = test.why_absent or (EXACT_FIT if covariance.is_exact_fit.any() else "")
-    notes = [Note("withheld", f"No test of {hypothesis.text}: {reason}.")] if reason else []
+    notes = (
+        [Note("withheld", f"There is no test of {hypothesis.text}, because {reason}.")]
+        if reason
+        else []
+    )
     is_tested = not np.isnan(entry.f).all()
     if covariance and is_tested and hypothesis.contrasts[:, covariance.understated].any():
-        message = f"Distrust the test of {hypothesis.text}: {UNDERSTATED_ERRORS}."
+        message = f"Do not trust the test of {hypothesis.text}, because {UNDERSTATED_ERRORS}."
         notes.append(Note("withheld", message))
     return _with_estimate(entry, estimates, hypothesis), notes
 
@@ -206,7 +215,9 @@ def _test_along_axes(
         return _no_test(covariance, df, MEAT_TOO_LARGE)
     if covariance.clusters is not None and df >= covariance.clusters:
         clusters = counted(covariance.clusters, "cluster")
-        return _no_test(covariance, df, f"{clusters} are too few to test {df:,} things at once")
+        return _no_test(
+            covariance, df, f"{clusters} are too few to test {df:,} restrictions at once"
+        )
     if (covariance.invalid & involved).any():
         return _no_test(covariance, df, INVALID_ERRORS)
 
