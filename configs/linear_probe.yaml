@@ -1,4 +1,4 @@
-# A linear probe: ridge from embeddings to one or more targets, with alpha chosen for each.
+# A linear probe: ridge from embeddings to one or more targets. Validation rows choose the penalty.
 #   lit-linreg fit --config configs/linear_probe.yaml --data.path x.npy --data.target y.npy
 data:
   class_path: Table

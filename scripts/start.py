@@ -1,6 +1,6 @@
-"""Makes .venv with the tested versions, then runs Boston or the tests. It needs only Python.
+"""Makes .venv with the tested versions, then runs a fit or the tests. It needs only Python.
 
-python scripts/start.py                       fit Boston housing
+python scripts/start.py                       fit y = 2x + 1
 python scripts/start.py test [PYTEST FLAGS]   run the tests
 """
 
@@ -51,7 +51,7 @@ def install(package: str) -> None:
 
 
 def main(words: list[str]) -> int:
-    """Set up .venv, run Boston or the tests, and return the exit status."""
+    """Set up .venv, run the first fit or the tests, and return the exit status."""
     if words[:1] not in ([], ["test"]):
         sys.exit(__doc__)
     if sys.version_info < (3, 11):  # noqa: UP036  Any Python may run this script.
@@ -61,7 +61,7 @@ def main(words: list[str]) -> int:
         venv.create(ROOT / ".venv", with_pip=True)
     install(".[dev]" if words else ".")
     if not words:
-        return module("lit_linreg", "fit", "--data", "Boston")
+        return module("lit_linreg", "fit", "--data", "Synthetic")
     parallel = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
     return module("pytest", *parallel, *words[1:])
 
