@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -129,6 +130,15 @@ def notes(results):
 def saved(folder="run", name="results.json"):
     """Read a JSON file, by default run/results.json."""
     return json.loads((Path(folder) / name).read_text(encoding="utf-8"))
+
+
+def same_text(first, second):
+    """Return whether two texts have the same words, and numbers that agree to three digits."""
+    number = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?")
+    if number.sub("#", first).split() != number.sub("#", second).split():
+        return False
+    numbers = [np.array(number.findall(text), dtype=float) for text in (first, second)]
+    return np.allclose(*numbers, rtol=1e-3, atol=0)
 
 
 def close(actual, desired, rtol=1e-10, atol=0.0):

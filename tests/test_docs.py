@@ -1,11 +1,13 @@
-"""The manual's commands and snippets run in the order of their page, and its facts are current."""
+"""The manual's commands and snippets run and print what it shows, and its facts are current."""
 
 import ast
 import dataclasses
+import io
 import re
 import shlex
 import shutil
 import sys
+from contextlib import redirect_stdout
 
 import numpy as np
 import pandas as pd
@@ -25,7 +27,7 @@ from lit_linreg.engine.stats.records import (
     SgdResult,
 )
 from lit_linreg.errors import Note
-from tests.support import ROOT, close, finish, start
+from tests.support import ROOT, close, finish, same_text, start
 
 MANUAL = sorted(page.relative_to(ROOT).as_posix() for page in ROOT.glob("docs/**/*.md"))
 PAGES = ["README.md", "data/README.md", *MANUAL]
@@ -38,6 +40,13 @@ ELSEWHERE = (
     "tensorboard",
     "torchrun",
     "srun",
+)
+# A newcomer repeats these pages' commands, so they must work where they have run before.
+RUN_TWICE = ("README.md", "docs/lessons/README.md")
+# These parts of a summary are times, numbers of runs, or rounding errors that depend on the CPU.
+VARIES = re.compile(
+    r"in \S+ s, at \S+ rows|version_\d+|Duality gap: \S+"
+    r"|(?<=converged to the analytic solution) .*|(?<=train  SGD) +\S+e-[23]\d .*"
 )
 pytestmark = pytest.mark.filterwarnings("ignore:::(torch|lightning|onnx|copyreg)")
 
@@ -71,29 +80,52 @@ def blocks(page):
 
 
 def run_line(lit, line):
-    """Run one shell line of the manual. Scripts and multi-device runs get their own process."""
+    """Run one shell line of the manual, and return what it prints.
+
+    Scripts and multi-device runs get their own process.
+    """
     program, *words = shlex.split(line, comments=True)
     if program == "python":
-        finish(start(" ".join(words[1:]), [sys.executable, ROOT / words[0]]))
-    elif "multi_gpu" in line or "--trainer.devices" in line:
-        finish(start(" ".join(words)))
-    else:
-        assert program == "lit-linreg"
-        lit("", *words, status=int("# exits 1" in line))
+        return finish(start(" ".join(words[1:]), [sys.executable, ROOT / words[0]])).out
+    if "multi_gpu" in line or "--trainer.devices" in line:
+        return finish(start(" ".join(words))).out
+    assert program == "lit-linreg"
+    return lit("", *words, status=int("# exits 1" in line)).out
+
+
+def assert_shows_real_lines(shown, printed):
+    """Assert that the lines of a sample were printed in that order. A sample may skip lines."""
+    real_lines = iter(VARIES.sub("", printed).splitlines())
+    for line in VARIES.sub("", shown).splitlines():
+        if line.strip() not in ("", "..."):
+            assert any(same_text(line, real) for real in real_lines), f"{line}\n\n{printed}"
+
+
+def run_page(lit, page):
+    """Run a page's commands and snippets, and compare each `output` block with what they print."""
+    names = {}
+    printed = ""
+    for language, text in blocks(page):
+        assert language in ("python", "sh", "output", "text")
+        if language == "python":
+            with redirect_stdout(io.StringIO()) as out:
+                exec(text, names)
+            printed = out.getvalue()
+        elif language == "sh":
+            lines = text.replace("\\\n", " ").splitlines()
+            printed = "".join(
+                run_line(lit, line) for line in lines if not line.startswith(ELSEWHERE)
+            )
+        elif language == "output":
+            assert_shows_real_lines(shown=text, printed=printed)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
 def test_page_runs(lit, page):
-    names = {}
-    for language, text in blocks(page):
-        assert language in ("python", "sh", "text")
-        if language == "python":
-            exec(text, names)
-        elif language == "sh":
-            for line in text.replace("\\\n", " ").splitlines():
-                if not line.startswith(ELSEWHERE):
-                    run_line(lit, line)
+    run_page(lit, page)
+    if page in RUN_TWICE:
+        run_page(lit, page)
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -105,26 +137,6 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", text_of(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-
-
-def words_and_numbers(summary):
-    """Return the words and the numbers of a printed summary.
-
-    The line that names the machine and the last digits of SGD's gap are left out, because they vary
-    between machines.
-    """
-    text = re.sub(r"Ran on .*|(?<=converged to the analytic solution) .*", "", summary)
-    number = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
-    return re.sub(number, "#", text).split(), [float(each) for each in re.findall(number, text)]
-
-
-@pytest.mark.slow
-def test_the_readme_shows_the_real_summary(lit):
-    (shown,) = (text for language, text in blocks("README.md") if language == "text")
-    words, numbers = words_and_numbers(lit("fit --data Boston").out)
-    their_words, their_numbers = words_and_numbers(shown)
-    assert words == their_words
-    close(numbers, their_numbers, 1e-3)
 
 
 @pytest.mark.slow

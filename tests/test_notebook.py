@@ -1,17 +1,15 @@
 """The first lesson's notebook runs, gets the right answers, and is stored with its real output."""
 
 import copy
-import re
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.support import ROOT, close, saved
+from tests.support import ROOT, close, same_text, saved
 
 PATH = ROOT / "docs" / "lessons" / "first_lesson.ipynb"
 STORED = nbformat.read(PATH, as_version=4)
-NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
 # This cell is run after the notebook's own, to hand its results to the test.
 SAVE_RESULTS = """
 import json, pathlib
@@ -52,10 +50,7 @@ def test_the_notebook_runs_and_shows_what_it_gives(tmp_path):
     assert found["converged"] == [True, True, False]
 
     fresh = printed(notebook.cells[:-1])
-    stored = printed(STORED.cells)
-    assert re.sub(NUMBER, "#", fresh).split() == re.sub(NUMBER, "#", stored).split()
-    numbers = [[float(each) for each in re.findall(NUMBER, text)] for text in (fresh, stored)]
-    close(*numbers, 1e-3)
+    assert same_text(fresh, printed(STORED.cells)), fresh
 
 
 def test_the_notebook_is_stored_with_its_pictures_and_no_warning():
