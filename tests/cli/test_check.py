@@ -65,7 +65,7 @@ def test_it_can_fail():
         "slow": None,
         "no_gradient": "SGD differs from the known answer",
         "averaged_badly": "those of rank 1 are",
-        "short_shard": "The analytic solution misses",
+        "short_shard": "The analytic solution differs",
     }.items():
         found = saved(".", f"{fault}.json")
         assert f"{fault} exits {int(bool(failure))}" in out

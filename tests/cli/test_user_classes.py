@@ -148,7 +148,7 @@ def test_an_own_model_in_all_four_commands(lit, refused):
     assert saved("run")["sgd"] == saved("whole")["sgd"]
     lit("test --ckpt_path run --config run/config.yaml --output scores.json")
     close(saved(".", "scores.json")["mse"], saved()["sgd"]["test"]["mse"])
-    assert "settled by the fit" in refused("test --ckpt_path run --model own.Huber --model.delta 9")
+    assert "fixed by the fit" in refused("test --ckpt_path run --model own.Huber --model.delta 9")
     assert "--model cannot change" in refused(f"{RESUME} --model own.Fixed")
 
 
@@ -227,7 +227,7 @@ def test_refusals(refused, flags, message):
 def test_no_spelling_of_an_option_slips_past_a_refusal(lit, refused, words):
     Path("other.yaml").write_text("model:\n  ridge: 5\n")
     lit(f"{BOSTON} --model.solver analytic --run_dir run")
-    assert "--model.ridge was settled" in refused("test --ckpt run", *words)
+    assert "--model.ridge was fixed" in refused("test --ckpt run", *words)
 
 
 @pytest.mark.slow

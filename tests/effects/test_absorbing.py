@@ -164,11 +164,11 @@ def test_nothing_predicts_without_the_effects_in_silence():
     bare.load_state_dict(model.state_dict())
     with pytest.raises(InputError, match="not in a state dict"):
         bare.predict(frame)
-    with pytest.warns(FitWarning, match="without the effects of worker"):
+    with pytest.warns(FitWarning, match="in place of the absorbed effects of worker"):
         model.to_linear()
     pairs = TensorDataset(torch.tensor(frame[["x"]].to_numpy()), torch.tensor(frame.y.to_numpy()))
     for use in (trainer().predict, partial(trainer().test, verbose=False)):
-        with pytest.warns(FitWarning, match="without the effects of worker"):
+        with pytest.warns(FitWarning, match="in place of the absorbed effects of worker"):
             use(model, DataLoader(pairs, batch_size=100))
 
 

@@ -8,7 +8,7 @@ from lit_linreg import FitWarning, fit
 from lit_linreg.engine.stats import notes as notes_module
 from tests.support import notes
 
-pytestmark = pytest.mark.filterwarnings("ignore:Levels unseen")
+pytestmark = pytest.mark.filterwarnings("ignore:Some levels do not occur")
 
 
 def clicks(rows=500, levels=120):
