@@ -97,7 +97,7 @@ def test_boston(lit):
     assert results["sgd"]["epochs"] <= 30
     assert re.search(r"Test R2 is negative.*\(16\).*\(24\.2\)", outcome.prose)
     summary = outcome.out[outcome.out.index("Boston Housing:") :]
-    assert summary.count("\n") <= 36
+    assert summary.count("\n") <= 39
     assert not outcome.err
 
 

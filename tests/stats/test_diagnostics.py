@@ -147,7 +147,7 @@ def test_a_row_moves_a_weight_by_the_errors_that_are_printed(kind):
     change = abs(theirs.params.x - sm.OLS(frame.y.drop(7), x.drop(7)).fit().params.x)
     assert notes(results)["influential_row"] == (
         f"Row 8 alone changes the weight of x by {change / theirs.bse.x:.2f} standard errors, or "
-        f"{change:.3g} in its own units. Check that this row is correct."
+        f"{change:.3g} in its own units. Check this row for mistakes."
     )
 
 

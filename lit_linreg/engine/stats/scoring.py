@@ -310,7 +310,7 @@ def negative_r2_notes(
     if not schema.width and not schema.absorbed:  # The fit is the baseline.
         return []
     if analytic.mse[worst] < baseline.mse[worst]:
-        ending = "so the model still beats that baseline"
+        ending = "which the model still beats"
     elif _effects_overfit(problem, scores, worst):
         moments = problem.moments
         ending = (
@@ -329,8 +329,8 @@ def negative_r2_notes(
     train_mean = float(problem.moments.y_mean[worst])
     message = (
         f"Test R2 is negative: the model predicts {schema.targets[worst]} worse than the test "
-        f"rows' own mean ({test_mean:.3g}), which no model can know in advance. Predicting the "
-        f"training mean ({train_mean:.3g}) gives R2 = {baseline.r2[worst]:z.2f}, {ending}."
+        f"rows' own mean ({test_mean:.3g}), which no model can know. Predicting the training mean "
+        f"({train_mean:.3g}) gives R2 = {baseline.r2[worst]:z.2f}, {ending}."
     )
     return [Note("negative_test_r2", message)]
 

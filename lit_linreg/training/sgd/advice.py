@@ -95,11 +95,11 @@ def _own_objective(descent: Descent, last_lr: float) -> str:
     name = descent.overrides.objective
     ours = descent.problem.loss.description
     if descent.gap > LITTLE_LEARNED:
-        opening = f"The model has learned little compared with {ours}, which is the reference."
+        opening = f"The model is compared with {ours}, and has learned little of what that finds."
     else:
         opening = (
-            f"Some gap is to be expected if {name} defines a different loss from {ours}, which is "
-            "the reference."
+            f"The model is compared with {ours}, so some gap is to be expected if {name} defines a "
+            "different loss."
         )
     unchecked = f"{opening} Nothing checks whether SGD has reached the minimum of your loss"
     if descent.gap < NEARLY_THE_SAME:

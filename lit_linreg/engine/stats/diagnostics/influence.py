@@ -246,7 +246,7 @@ class InfluenceTracker:
             return []
         location = provenance.describe_row(int(row.row))
         location = location.capitalize() if location.startswith("row ") else f"In {location}"
-        message = f"{location} alone {effect}. Check that this row is correct."
+        message = f"{location} alone {effect}. Check this row for mistakes."
         return [Note("influential_row", message)]
 
     def _table(self, cook_divisor: Tensor, provenance: Provenance) -> InfluenceTable | None:
