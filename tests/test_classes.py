@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import lit_linreg
 from lit_linreg import Arrays, FitWarning, InputError, LinearRegression, Table
+from tests.report.parsed_page import Page
 from tests.support import analytic, close, finish, fitted, notes, saved, start, trainer
 
 FEATURES = ["a", "b", "c"]
@@ -284,7 +285,7 @@ def test_every_command_reports_the_accuracy(lit, refused):
 
     close(saved()["sgd"]["test"]["accuracy"], accuracy)
     assert f"{accuracy:.2%}" in summary
-    assert f"accuracy of {accuracy:.1%}" in Path("run/report.html").read_text()
+    assert f"accuracy of {accuracy:.1%}" in Page("run").first_screen
     close(EventAccumulator("run").Reload().Scalars("test/accuracy")[-1].value, accuracy, 1e-6)
     assert saved(name="model.json")["classes"] == {"name": "species", "values": list(NAMES[:3])}
     assert "test accuracy" in lit("compare run").out

@@ -28,10 +28,10 @@ from lit_linreg.engine.report.markup import (
     as_latex,
     as_markdown,
     as_text,
-    html_page,
     note_paragraphs,
     number,
 )
+from lit_linreg.engine.report.page import element, html_page, page_sections
 from lit_linreg.engine.report.term_patterns import matching_terms
 from lit_linreg.errors import FitWarning, InputError, counted, python_errors
 
@@ -132,7 +132,7 @@ class Comparison:
             case ".tex":
                 text = as_latex(self._sections())
             case ".html" | ".htm":
-                text = html_page("Runs side by side", as_html(self._sections()))
+                text = self._html_page()
             case ".csv":
                 text = self._csv_text()
             case _:
@@ -201,6 +201,20 @@ class Comparison:
             more = counted(hidden_terms, "more term")
             remarks.append(Paragraph(f"{more} only in a saved table."))
         return remarks
+
+    def _html_page(self) -> str:
+        title = f"A comparison of {counted(len(self._runs), 'run')}"
+        introduction = (
+            "Each column is one run, or one target of a run. The coefficients come first, then the "
+            "scores, and then the options that differ. If the columns do not fit side by side, "
+            "they continue in another table below."
+        )
+        body = [
+            element("h1", title),
+            element("p", introduction, style="intro"),
+            page_sections(self._sections()),
+        ]
+        return html_page(title, body)
 
     def _csv_text(self) -> str:
         text = io.StringIO()

@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lit_linreg.engine.files import copy_file, files_under
 from lit_linreg.engine.locations import Location
+from lit_linreg.engine.report.tensorboard import DESCRIPTIONS, described_scalar
 
 # An object cannot be appended to, so each upload sends the whole log.
 SECONDS_BETWEEN_UPLOADS = 30
@@ -20,6 +21,8 @@ SECONDS_BETWEEN_UPLOADS = 30
 
 class FolderLogger(TensorBoardLogger):
     """The default logger, which writes TensorBoard's event file directly into `folder`.
+
+    It gives the curves of the gap a description, which TensorBoard shows beside them.
 
     If `folder` is a URL, the log is kept in a local temporary folder and uploaded from the main
     thread. TensorBoard's own thread would write the object again for each event, and would report
@@ -47,7 +50,11 @@ class FolderLogger(TensorBoardLogger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        super().log_metrics(metrics, step)
+        described = {tag: value for tag, value in metrics.items() if tag in DESCRIPTIONS}
+        super().log_metrics({tag: metrics[tag] for tag in metrics if tag not in described}, step)
+        for tag, value in described.items():
+            scalar = described_scalar(tag, float(value))
+            self.experiment.file_writer.add_summary(scalar, step)
         if not isinstance(self.folder, Path) and time.monotonic() >= self._next_upload:
             self.experiment.flush()
             self._upload()

@@ -9,6 +9,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_linreg.callbacks.analytic import analytic_solution
+from lit_linreg.callbacks.folder_logger import FolderLogger
 from lit_linreg.engine.files import remove_file
 from lit_linreg.engine.locations import Location, locate
 from lit_linreg.engine.report import tensorboard
@@ -58,7 +59,8 @@ class Report(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for logger in tensorboard_loggers(trainer):
-            logger.experiment.add_custom_scalars(tensorboard.OVERLAY)
+            logger.experiment.add_custom_scalars(tensorboard.CUSTOM_SCALARS)
+            logger.experiment.add_text("what_the_gap_is", tensorboard.GAP_EXPLANATION, 0)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         analytic = analytic_solution(trainer, self)
@@ -77,8 +79,12 @@ class Report(Callback):
         metrics = tensorboard.final_metrics(results)
         for any_logger in trainer.loggers:
             any_logger.log_metrics(metrics, step)
-        lr = 0.0 if results.sgd is None else results.sgd.lr
-        self._log_hparams(trainer, outcome=tensorboard.outcome(results), lr=lr)
+        self._log_hparams(
+            trainer,
+            outcome=tensorboard.outcome(results),
+            lr=0.0 if results.sgd is None else results.sgd.lr,
+            score=tensorboard.headline_score(results),
+        )
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -87,14 +93,16 @@ class Report(Callback):
             return
         if isinstance(exception, DivergedError):
             lr = float(trainer.optimizers[0].param_groups[0]["lr"])
-            self._log_hparams(trainer, outcome="diverged", lr=lr)
+            self._log_hparams(trainer, outcome="diverged", lr=lr, score={})
         trainer.enable_autolog_hparams = True
         self._hparams = None
 
     def _plain_hparams(self) -> dict[str, Any]:
         return {name: tensorboard.as_hparam(value) for name, value in (self._hparams or {}).items()}
 
-    def _log_hparams(self, trainer: Trainer, outcome: str, lr: float) -> None:
+    def _log_hparams(
+        self, trainer: Trainer, outcome: str, lr: float, score: dict[str, float]
+    ) -> None:
         if self._hparams is None:
             return
         hparams = {"outcome": outcome, "chosen_lr": lr, **self._plain_hparams()}
@@ -102,8 +110,11 @@ class Report(Callback):
             if not isinstance(logger, TensorBoardLogger):
                 logger.log_hyperparams(hparams)
             elif trainer.is_global_zero:
-                # The logger's own method would also log a value for each metric that is absent.
-                for entry in tensorboard.hparams_summaries(hparams):
+                # A resumed run that diverges keeps its earlier results, and so their outcome.
+                if outcome != "diverged":
+                    tensorboard.remove_earlier_hparams(_log_folder(logger))
+                # The logger's own method would fix the page's columns, whatever the runs differ in.
+                for entry in tensorboard.hparams_summaries(score | hparams):
                     logger.experiment.file_writer.add_summary(entry)
                 logger.hparams.update(hparams)
                 remove_file(locate(logger.log_dir) / logger.NAME_HPARAMS_FILE)
@@ -115,6 +126,11 @@ class Report(Callback):
 def tensorboard_loggers(trainer: Trainer) -> list[TensorBoardLogger]:
     """Return those of the Trainer's loggers that write to TensorBoard."""
     return [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+
+
+def _log_folder(logger: TensorBoardLogger) -> Location:
+    """Return the folder in which TensorBoard finds a logger's event files."""
+    return logger.folder if isinstance(logger, FolderLogger) else locate(logger.log_dir)
 
 
 def _log_summary_and_figures(

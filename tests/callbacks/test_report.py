@@ -2,19 +2,57 @@
 
 import html
 import io
+import json
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
+from lightning.pytorch.loggers import TensorBoardLogger
 from markdown import markdown
 from matplotlib.image import imread
+from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.plugins.hparams.metadata import (
-    parse_experiment_plugin_data,
-    parse_session_start_info_plugin_data,
-)
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+from tensorboard.plugins.base_plugin import TBContext
+from tensorboard.plugins.custom_scalar.custom_scalars_plugin import CustomScalarsPlugin
+from tensorboard.plugins.hparams import api_pb2
+from tensorboard.plugins.hparams.hparams_plugin import HParamsPlugin
+from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
+from tensorboard.plugins.scalar.scalars_plugin import ScalarsPlugin
+from werkzeug.test import Client
 
-from tests.support import close, houses, saved
+from lit_linreg import AnalyticSolution, LinearRegression, Synthetic
+from lit_linreg.callbacks import Report
+from tests.support import ROOT, close, houses, saved, trainer
+
+
+class Board:
+    """TensorBoard's own plugins, which answer as they would a browser, over a folder of runs."""
+
+    def __init__(self, logdir):
+        events = EventMultiplexer().AddRunsFromDirectory(logdir)
+        events.Reload()
+        plugins = {}
+        provider = MultiplexerDataProvider(events, logdir)
+        context = TBContext(data_provider=provider, plugin_name_to_instance=plugins)
+        for plugin in (HParamsPlugin, ScalarsPlugin, CustomScalarsPlugin):
+            plugins[plugin.plugin_name] = plugin(context)
+        self._plugins = plugins
+
+    def ask(self, plugin, route, **query):
+        application = self._plugins[plugin].get_plugin_apps()[route]
+        return Client(application).get(query_string=query).json
+
+    def columns(self):
+        """Return the descriptions of the HParams page's columns. It opens on the first five."""
+        return self.ask("hparams", "/experiment", request="{}")["hparamInfos"]
+
+    def rows(self):
+        """Return the hyperparameters of each row of the HParams page, by the name of its run."""
+        request = json.dumps({"allowedStatuses": api_pb2.Status.keys(), "sliceSize": 100})
+        groups = self.ask("hparams", "/session_groups", request=request)["sessionGroups"]
+        return {group["name"]: group["hparams"] for group in groups}
 
 
 @pytest.mark.slow
@@ -64,32 +102,93 @@ def test_only_the_first_20_weights_are_logged(lit):
     assert [tag for tag in tags if "weight" in tag] == [f"weight/x{n}" for n in range(20)]
 
 
-def hparams(folder):
-    """Return a run's hyperparameters and the names of its metrics, as the HParams page has them."""
-    content = EventAccumulator(folder).Reload().PluginTagToContent("hparams")
-    values = parse_session_start_info_plugin_data(content["_hparams_/session_start_info"]).hparams
-    experiment = parse_experiment_plugin_data(content["_hparams_/experiment"])
-    metrics = [each.name.tag for each in experiment.metric_infos]
-    return {name: getattr(each, each.WhichOneof("kind")) for name, each in values.items()}, metrics
-
-
 @pytest.mark.slow
 def test_hparams_has_every_kind_of_run_with_the_same_columns(lit):
     lit("fit --data Boston --model.ridge auto --data.val_fraction 0.1 --run_dir converged")
     lit("fit --data Boston --model.solver analytic --run_dir analytic")
     lit("fit --data Boston --model.lr 5 --run_dir diverged", status=1)
-    runs = {name: hparams(name) for name in ("converged", "analytic", "diverged")}
-    chosen, metrics = runs["converged"]
-    for outcome, (values, declared) in runs.items():
-        assert (values["outcome"], values.keys(), declared) == (outcome, chosen.keys(), metrics)
+    board = Board(".")
+    runs = board.rows()
+    chosen = runs["converged"]
+    assert runs.keys() == {"converged", "analytic", "diverged"}
+    for outcome, values in runs.items():
+        assert (values["outcome"], {*values, "Test R2"}) == (outcome, chosen.keys())
+        # The page would hide a run whose value has another type than the column.
+        assert all(type(value) is type(chosen[name]) for name, value in values.items())
     results = saved("converged")
     assert chosen["chosen_lr"] == results["sgd"]["lr"]
     assert chosen["chosen_ridge"] == results["ridge"][0]
     assert (chosen["data"], chosen["devices"]) == ("Boston Housing", 1)
-    assert runs["diverged"][0]["chosen_lr"] == 5
-    assert "val/r2" in metrics
+    assert runs["diverged"]["chosen_lr"] == 5
+    metrics = board.ask("hparams", "/experiment", request="{}")["metricInfos"]
+    assert "val/r2" in [metric["name"]["tag"] for metric in metrics]
     (logged,) = EventAccumulator("converged").Reload().Scalars("val/r2")
     close(logged.value, results["sgd"]["val"]["r2"], 1e-6)
+
+
+@pytest.mark.slow
+def test_hparams_opens_on_the_score_and_on_what_differs(lit):
+    fit = "fit --data Boston --trainer.max_epochs 12"
+    lit(f"{fit} --run_dir arrives")
+    lit(f"{fit} --model.variance_reduction false --model.scaling standardize --run_dir crawls")
+    board = Board(".")
+    first = [column["name"] for column in board.columns()[:5]]
+    assert first == ["Test R2", "chosen_lr", "outcome", "scaling", "variance_reduction"]
+    for run, values in board.rows().items():
+        assert values["Test R2"] == saved(run)["sgd"]["test"]["r2"][0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_store", [False, True])
+def test_hparams_after_a_resume_has_the_last_outcome(lit, tmp_path, in_store):
+    run = f"memory://{tmp_path.name}/long" if in_store else "long"
+
+    def row():
+        if in_store:
+            fsspec.filesystem("memory").get(f"{run}/", "long", recursive=True)
+        return Board(".").rows()["long"]
+
+    lit(f"fit --data Boston --run_dir {run} --trainer.max_epochs 3")
+    resume = f"fit --ckpt_path {run} --run_dir {run} --trainer.max_epochs 100"
+    assert row()["outcome"] == "not converged"
+    lit(f"{resume} --model.lr 50", status=1)  # This keeps the earlier results.
+    assert row()["outcome"] == "not converged"
+    lit(f"{resume} --data.batch_size 64")
+    values = row()
+    sgd = saved("long")["sgd"]
+    assert (values["outcome"], values["batch_size"]) == ("converged", 64)
+    assert (values["chosen_lr"], values["Test R2"]) == (sgd["lr"], sgd["test"]["r2"][0])
+    epochs = [event.step for event in EventAccumulator("long").Reload().Scalars("analytic/gap")]
+    assert sorted(set(epochs)) == list(range(sgd["epochs"]))  # The earlier curve is still there.
+
+
+@pytest.mark.filterwarnings("ignore::lit_linreg.FitWarning")
+def test_hparams_of_a_users_own_logger_follow_a_second_fit():
+    logger = TensorBoardLogger(".", name="", version="own")
+    for epochs, outcome in [(1, "not converged"), (100, "converged")]:
+        fitter = trainer(AnalyticSolution(), Report(), logger=logger, max_epochs=epochs)
+        fitter.fit(LinearRegression(), Synthetic(rows=100, noise=1))
+        assert Board(".").rows()["own"]["outcome"] == outcome
+
+
+def test_custom_scalars_draw_only_their_own_curves_and_the_gap_is_explained(lit):
+    lit("fit --data Synthetic --trainer.max_epochs 2 --trainer.log_every_n_steps 1 --run_dir run")
+    board = Board(".")
+    (category,) = board.ask("custom_scalars", "/layout")["category"]
+    curves = [
+        list(board.ask("custom_scalars", "/scalars", run="run", tag=pattern)["tag_to_events"])
+        for chart in category["chart"]
+        for pattern in chart["multiline"]["tag"]
+    ]
+    tags = board.ask("scalars", "/tags")["run"]
+    assert "train/loss_by_step" in tags
+    assert curves == [["train/loss"], ["analytic/loss"], ["analytic/log10_gap"]]
+
+    gaps = [tags[tag]["description"] for tag in tags if "gap" in tag]
+    assert len(gaps) == 6
+    assert all("gap is" in description for description in gaps)
+    (text,) = EventAccumulator("run").Reload().Tensors("what_the_gap_is/text_summary")
+    assert b"how far SGD's loss is above the analytic minimum" in text.tensor_proto.string_val[0]
 
 
 def test_the_summary_is_logged_as_text_that_stays_text(lit):
@@ -115,6 +214,19 @@ def test_the_fitted_line_moves(lit, model):
     assert (len(epochs), epochs[:2], epochs[-1]) == (10, [0, 1], 30)
     below_titles = {imread(io.BytesIO(each.encoded_image_string))[40:].tobytes() for each in frames}
     assert len(below_titles) == 10
+
+
+@pytest.mark.slow
+@pytest.mark.figures
+def test_the_lessons_line_shows_its_first_epoch_and_no_two_frames_alike(lit):
+    lesson = ROOT / "configs" / "synthetic.yaml"
+    lit("fit --run_dir run --config", str(lesson), "--trainer.max_epochs=150")
+    log = EventAccumulator("run", {"images": 0, "scalars": 0}).Reload()
+    epochs = [frame.step for frame in log.Images("by_epoch/fit")]
+    assert (epochs[:3], epochs[-1]) == ([0, 1, 2], 150)
+    slopes, biases = ([each.value for each in log.Scalars(tag)] for tag in ("weight/x", "bias"))
+    ends = np.array([np.polyval([slopes[n - 1], biases[n - 1]], [0, 10]) for n in epochs[1:]])
+    assert abs(np.diff(ends, axis=0)).max(axis=1).min() > 0.1  # That is about one pixel.
 
 
 @pytest.mark.parametrize(

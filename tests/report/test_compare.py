@@ -1,6 +1,5 @@
 """`compare`, from Python and from the command line: its table, warnings, files and figure."""
 
-import html
 import json
 import re
 import sys
@@ -15,6 +14,7 @@ from scipy import special
 import lit_linreg
 from lit_linreg import FitWarning, InputError, Table
 from lit_linreg.engine.report.finished_runs import gather_runs
+from tests.report.parsed_page import Page
 from tests.support import ROOT, close, finish, fitted, houses, notes, saved, start
 
 RELEASED = ROOT / "tests" / "formats" / "1"
@@ -242,6 +242,6 @@ def test_names_stay_text(tmp_path):
         comparison.save(f"table.{suffix}")
     table = pd.read_csv("table.csv")
     assert table.columns[2] == table.name[3] == f"'{name}"
-    assert (tmp_path / "table.html").read_text(encoding="utf-8").count(html.escape(name)) == 2
+    assert Page(name="table.html").texts.count(name) == 2
     for suffix in ("html", "md", "tex"):
         assert "<script" not in (tmp_path / f"table.{suffix}").read_text(encoding="utf-8")

@@ -127,5 +127,34 @@ def test_a_model_of_one_column_draws_its_curve(drawn):
 
 
 @pytest.mark.filterwarnings("ignore::lit_linreg.FitWarning")
+@pytest.mark.parametrize("target", ["log(price)", "log1p(price)"])
+def test_the_predictions_of_a_logarithm_are_drawn_in_the_targets_own_units(drawn, target):
+    frame = houses().assign(price=lambda f: f.price / 1e5)
+    model = fitted(Table(frame, formula=f"{target} ~ area", split="ordered"), solver="analytic")
+    axes = drawn(model.results)
+    test = frame.tail(model.results.rows["test"])
+    expected = np.c_[test.price, model.predict(test).predicted_price]
+    close(axes["predicted_vs_actual"].lines[0].get_xydata(), expected)
+    close(np.transpose([line.get_ydata() for line in axes["predictions"].lines]), expected)
+    rows, curve, _ = axes["fit"].lines
+    close(rows.get_ydata(), frame.price.head(model.results.rows["train"]))
+    along = pd.DataFrame({"area": curve.get_xdata()})
+    assert len(along) > 100
+    close(curve.get_ydata(), model.predict(along).predicted_price, 1e-8)
+    assert axes["fit"].get_ylabel() == axes["predictions"].get_ylabel() == "price"
+    assert axes["residuals"].get_xlabel().startswith(f"fitted {target}")
+
+
+def test_the_lasso_paths_legend_covers_no_curve_and_no_label(drawn):
+    frame = houses().drop(columns="sold").add_prefix("a rather long name of ")
+    axes = drawn(analytic(Table(frame, frame.columns[-1]), lasso="auto"))["lasso_path"]
+    legend = axes.get_legend().get_window_extent()
+    assert len(axes.get_legend().get_texts()) == 7
+    assert not legend.overlaps(axes.get_window_extent())
+    assert not legend.overlaps(axes.xaxis.label.get_window_extent())
+    assert axes.figure.bbox.count_contains(legend.corners()) == 4
+
+
+@pytest.mark.filterwarnings("ignore::lit_linreg.FitWarning")
 def test_a_ridge_path_with_no_scores(drawn):
     assert "ridge_path" in drawn(analytic(Arrays([1.0], [2.0], test_fraction=0), ridge="auto"))

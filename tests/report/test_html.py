@@ -1,6 +1,5 @@
 """report.html: what its first screen says, and that it is complete and self-contained."""
 
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -10,27 +9,8 @@ from sklearn.metrics import mean_pinball_loss
 
 from lit_linreg import Table
 from lit_linreg.engine.report.html import write_report
+from tests.report.parsed_page import Page
 from tests.support import close, fitted, houses
-
-
-class Page(HTMLParser):
-    """The report.html in a folder, parsed into its tags, its links and its text."""
-
-    def __init__(self, folder="."):
-        super().__init__()
-        self.tags = set()
-        self.links = []
-        self.texts = []
-        self.feed((Path(folder) / "report.html").read_text(encoding="utf-8"))
-        self.text = " ".join(self.texts)
-        self.first_screen = self.text.partition("What was fitted")[0]
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.texts.append(data)
 
 
 def page_of(data, **options):
@@ -44,9 +24,10 @@ def page_of(data, **options):
 def test_a_run_has_one_file_with_everything(lit):
     lit("fit --data Boston --run_dir run")
     page = Page("run")
-    assert "On 102 rows that the fit never saw, the model misses MEDV by 4.73" in page.first_screen
-    assert "worse than knowing these rows' own average" in page.first_screen
-    assert "Where RM is higher by 1, MEDV is higher by 4.76." in page.first_screen
+    assert "On 102 rows that the model was not trained on, its predictions" in page.first_screen
+    assert "of MEDV have an average error of 4.73." in page.first_screen
+    assert "the average of these particular rows would fit them better" in page.first_screen
+    assert "When RM is higher by 1, MEDV is higher by 4.76." in page.first_screen
     assert "Test R2 is negative" in page.text
     assert {"22.7784", "32.7999", "-14.9281"} <= set(page.texts)
     assert len(page.links) == len(list(Path("run/figures").iterdir()))
@@ -58,7 +39,7 @@ def test_names_stay_text():
     frame = houses().rename(columns={"price": name, "area": "<u>area"})
     page = page_of(Table(frame.replace({"South": "<iframe>"}), [name]), solver="analytic")
     assert not {"script", "u", "iframe"} & page.tags
-    assert f"and not <iframe>, {name} is lower" in page.text
+    assert f"instead of <iframe>, {name} is lower" in page.text
 
 
 def test_a_poor_fit_says_so_first():
@@ -68,21 +49,22 @@ def test_a_poor_fit_says_so_first():
     assert "No rows were held out" in page.first_screen
     assert "not converged" in page.first_screen
     assert "What matters most" not in page.text
+    assert "does not list the largest effects, because SGD has not converged." in page.first_screen
 
 
 def test_a_logarithm_is_judged_in_its_own_units():
     model = fitted(Table(houses(), formula="log(price) ~ log(area) + district"), solver="analytic")
     write_report(Path(), model.results, model.schema)
     miss = model.results.analytic.original_units["test"].mae[0]
-    assert f"misses price by {float(f'{miss:.3g}'):,.0f} on average" in Page().first_screen
+    assert f"of price have an average error of {float(f'{miss:.3g}'):,.0f}." in Page().first_screen
     rise = 100 * (1.1 ** model.results.analytic.weight[0, 0] - 1)
     assert f"area is higher by 10%, price is higher by {rise:.3g}%" in Page().first_screen
 
 
 def test_a_quantile_is_not_judged_as_an_average():
     page = page_of(Table(houses(400), "price"), solver="analytic", loss="quantile", quantile=0.9)
-    assert "a level that price stays below in 90% of the rows" in page.first_screen
-    assert "that level of price is higher" in page.first_screen
+    assert "a value that price stays below in 90% of the rows" in page.first_screen
+    assert "that quantile of price is higher" in page.first_screen
     assert "average" not in page.first_screen
 
 
@@ -98,6 +80,44 @@ def test_a_quantile_of_a_logarithm_is_judged_in_its_own_units():
     close(fit.original_units["train"].pinball, loss)
     close(fit.original_units["train"].below, fit.train.below, 0)
     assert f"Its loss is {int(100 * (1 - loss / constant))}% less" in Page().first_screen
+
+
+def test_a_lasso_names_what_matters_and_what_it_dropped():
+    frame = houses(200).drop(columns="sold")
+    frame = pd.concat([frame, frame[frame.district == "North"]])
+    model = fitted(Table(frame, "price", test_fraction=0), solver="analytic", lasso=1000.0)
+    write_report(Path(), model.results, model.schema)
+    page = Page()
+    weights = dict(zip(model.results.terms, model.results.analytic.weight[0], strict=True))
+    dropped = [term for term, weight in weights.items() if weight == 0]
+    assert {"w", "street"} <= set(dropped)
+    assert f"{len(dropped)} terms that the lasso set to zero: {', '.join(dropped)}." in page.text
+    assert "When area is higher by 1,000, price is higher by" in page.first_screen
+
+    # The lasso has no reference level, so a level is compared with the most common one.
+    pair = frame.head(2).assign(area=1000, rooms=1, district=["South", "North"])
+    south, other = model.predict(pair).predicted_price
+    change = float(f"{south - other:.3g}")
+    assert f"South instead of North, price is higher by {change:,.0f}." in page.first_screen
+
+
+@pytest.mark.parametrize(
+    ("formula", "reason"),
+    [
+        ("price ~ area * rooms", "some terms cannot change while the others stay the same"),
+        ("price ~ w", "no term has a p-value below 0.05"),
+    ],
+)
+def test_a_report_says_why_it_lists_no_effects(formula, reason):
+    page = page_of(Table(houses(), formula=formula), solver="analytic")
+    assert f"does not list the largest effects, because {reason}" in page.first_screen
+
+
+@pytest.mark.slow
+def test_a_caption_says_which_figures_show_a_logarithm():
+    fitted(Table(houses(), formula="log(price) ~ area"), solver="analytic").save("run")
+    captions = [text for text in Page("run").texts if "units of log(price), not of price" in text]
+    assert [text.split()[1] for text in captions] == ["effect", "residuals"]
 
 
 def test_every_term_of_every_target_is_listed():

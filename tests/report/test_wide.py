@@ -15,6 +15,7 @@ from lit_linreg.callbacks.report import Report
 from lit_linreg.engine.report import coefficients
 from lit_linreg.engine.solvers.wide import conjugate_gradients
 from tests import shortcuts
+from tests.report.parsed_page import Page
 from tests.support import close, fitted, notes, saved, trainer
 
 ALPHA = 2.0
@@ -85,8 +86,8 @@ def test_tensorboard_and_the_report_follow_the_largest_terms():
     assert len(weights) == 20
     assert {f"weight/x{term}" for term in STRONG} <= weights
     assert "figures/ridge_path" in tags["images"]
-    page = Path("run/report.html").read_text(encoding="utf-8")
-    assert "Where x4321 is higher by 100, y is higher by " in page
+    page = Page("run").text
+    assert "When x4321 is higher by 100, y is higher by " in page
     assert "... and 5,100 more, in coefficients.csv." in page
 
 

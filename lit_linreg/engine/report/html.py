@@ -9,27 +9,23 @@ from __future__ import annotations
 import base64
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING
 
 from lit_linreg import __version__
 from lit_linreg.engine.files import write_text
 from lit_linreg.engine.report.coefficients import coefficient_section
-from lit_linreg.engine.report.markup import (
-    Grid,
-    Paragraph,
-    Section,
-    as_html,
-    escape_html,
-    html_page,
-    note_paragraphs,
-)
+from lit_linreg.engine.report.markup import Grid, Paragraph, Section, escape_html, note_paragraphs
+from lit_linreg.engine.report.page import element, html_page, page_sections
 from lit_linreg.engine.report.plain_language import (
     Accuracy,
     accuracy_of,
     describe_accuracy,
     describe_classification,
+    describe_dropped_terms,
     describe_largest_effects,
+    describe_why_no_effects,
     rounded,
 )
 from lit_linreg.engine.report.summary import (
@@ -51,18 +47,30 @@ MAX_WIDE_LINES = 100
 MAX_FIRST_SCREEN_WARNINGS = 3
 # The figures appear in this order, and the first two that exist come before the details.
 CAPTIONS = {
-    "fit": "The data, and what the model makes of them.",
-    "predictions": "The predictions beside the true values.",
-    "coefficients": "The terms' effects, on one scale so that they can be compared.",
-    "predicted_vs_actual": "Each dot is a row. The nearer to the line, the better predicted.",
-    "residuals": "What the model missed. A bend or a funnel is a pattern that it has not caught.",
-    "qq": "The misses against a normal distribution. Dots off the line at the ends are outliers.",
-    "influence": "The rows that pull hardest on the fit, by their place in the table.",
-    "gap": "How far SGD was from the exact answer after each epoch.",
-    "ridge_path": "How the coefficients shrink as the penalty grows.",
-    "lasso_path": "How the coefficients shrink, and drop out, as the penalty grows.",
-    "loss_contours": "SGD's path down the loss.",
+    "fit": "The data, and the model that was fitted to them.",
+    "predictions": "The predictions, compared with the true values.",
+    "coefficients": "The effect of each term, on one scale so that you can compare them.",
+    "predicted_vs_actual": "Each dot is a row. The nearer to the line, the better its prediction.",
+    "residuals": (
+        "The residuals are the true values minus the fitted values. A curve or a funnel shape "
+        "shows a pattern that the model does not describe."
+    ),
+    "qq": (
+        "The residuals, compared with a normal distribution. Dots far from the line at either end "
+        "are outliers."
+    ),
+    "influence": "The rows with the most influence on the fit, labelled with their row numbers.",
+    "gap": "How far SGD was from the exact (analytic) solution after each epoch.",
+    "ridge_path": "The coefficients shrink as the penalty, alpha, grows.",
+    "lasso_path": "The coefficients shrink to zero, one by one, as the penalty, alpha, grows.",
+    "loss_contours": "The path that SGD took towards the lowest loss.",
 }
+# For a target log(y), these figures show the logarithm. The figures of the predictions show y.
+FIGURES_OF_LOGARITHM = ("coefficients", "residuals", "ridge_path", "lasso_path")
+SCORES_INTRODUCTION = (
+    "MAE is the average size of the errors. RMSE is similar, but gives more weight to large "
+    "errors. R2 is the share of the variation that the model explains."
+)
 
 
 def write_report(folder: Path, results: Results, schema: Schema) -> None:
@@ -78,28 +86,52 @@ def write_report(folder: Path, results: Results, schema: Schema) -> None:
         target_names = [schema.classes.name]
     title = f"A linear model of {listing(target_names, 3)}"
     targets = _shown_targets(results)
-    scores = [score_section(results, target) for target in targets]
-    full_table = in_files(results).coefficients
+    scores = [_scores(results, target) for target in targets]
     max_lines = MAX_WIDE_LINES if schema.is_wide else MAX_TERMS
-    coefficients = [coefficient_section(results, each, full_table, max_lines) for each in targets]
+    coefficients = [_coefficients(results, each, max_lines) for each in targets]
+    about_run = [data_section(results), note_paragraphs(results.notes), _run_section(results)]
     body = [
-        f"<h1>{escape_html(title)}</h1>",
-        f'<p class="quiet">{escape_html(_subtitle(source, results, schema))}</p>',
+        element("h1", title),
+        element("p", _subtitle(source, results, schema), style="quiet"),
         *_first_screen(results, schema),
-        _embedded_figures(figures[:2]),
-        "<h2>What was fitted</h2>",
-        as_html([data_section(results), note_paragraphs(results.notes), _run_section(results)]),
-        "<h2>Scores</h2>",
-        '<p class="quiet">MAE is the average miss, and RMSE counts large misses for more. R2 is '
-        "the share of the variation that is explained.</p>",
+        _embedded_figures(figures[:2], results),
+        element("h2", "What was fitted"),
+        page_sections(about_run),
+        element("h2", "Scores"),
+        element("p", SCORES_INTRODUCTION, style="intro"),
         *_under_target_headings(results, scores),
-        "<h2>More figures</h2>",
-        _embedded_figures(figures[2:]),
-        "<h2>Coefficients</h2>",
+        element("h2", "More figures") if figures[2:] else "",
+        _embedded_figures(figures[2:], results),
+        element("h2", "Coefficients"),
         *_under_target_headings(results, coefficients),
-        f'<p class="quiet">Made by lit-linreg {escape_html(__version__)}.</p>',
+        element("footer", f"Made by lit-linreg {__version__}."),
     ]
-    write_text(folder / "report.html", html_page(f"{title}, from {source}", "\n".join(body)))
+    write_text(folder / "report.html", html_page(f"{title}, from {source}", body))
+
+
+def _scores(results: Results, target: int) -> Section:
+    """Return a target's scores. Each heading stands alone, because the table may be split."""
+    grid, *rest = score_section(results, target)
+    assert isinstance(grid, Grid)
+    original = results.traces.originals[target]
+    if original is None:
+        return [grid, *rest]
+    header = [*grid.header[:-2], *(f"{original}: {name}" for name in grid.header[-2:])]
+    units = (
+        f'The scores marked "{original}:" are in the units of {original}. The others are those of '
+        f"{results.targets[target]}."
+    )
+    return [replace(grid, header=header), Paragraph(units), *rest]
+
+
+def _coefficients(results: Results, target: int, max_lines: int) -> Section:
+    """Return a target's coefficients. Each heading stands alone, because the table may be split."""
+    full_table = in_files(results).coefficients
+    grid, *rest = coefficient_section(results, target, full_table, max_lines)
+    assert isinstance(grid, Grid)
+    header = [grid.header[0], *("95% to" if each == "to" else each for each in grid.header[1:])]
+    dropped = describe_dropped_terms(results, target, full_table)
+    return [replace(grid, header=header), *([Paragraph(dropped)] if dropped else []), *rest]
 
 
 def _shown_targets(results: Results) -> range:
@@ -126,30 +158,38 @@ def _first_screen(results: Results, schema: Schema) -> list[str]:
         )
     else:
         lead = describe_classification(results, schema.classes.name)
-        headline = as_html([accuracy_section(results)])
-    parts = [
-        f'<p class="lead">{escape_html(lead)}</p>',
-        headline,
-        as_html([note_paragraphs(warnings)]),
-    ]
+        headline = page_sections([accuracy_section(results)])
+    parts = [element("p", lead, style="lead"), headline, page_sections([note_paragraphs(warnings)])]
     other_notes = len(results.notes) - len(warnings)
     if other_notes:
-        notes = counted(other_notes, "note")
-        parts.append(f'<p class="quiet">Further down: {notes} on this fit.</p>')
+        pointer = f"You will find {counted(other_notes, 'note')} on this fit further down."
+        parts.append(element("p", pointer, style="quiet"))
+    return [*parts, *_largest_effects(results, schema)]
+
+
+def _largest_effects(results: Results, schema: Schema) -> list[str]:
+    """Return the HTML of the list of the largest effects, or of the reason why there is none."""
+    if not results.terms:
+        return []
     effects = describe_largest_effects(results, schema)
-    if effects:
-        items = "".join(f"<li>{escape_html(effect)}</li>" for effect in effects)
-        parts += [
-            f"<h3>What matters most, other things being equal</h3><ul>{items}</ul>",
-            '<p class="quiet">These are associations in the data, and need not be causes.</p>',
-        ]
-    return parts
+    if not effects:
+        return [element("p", describe_why_no_effects(results, schema), style="quiet")]
+    caution = "These are associations in the data. They do not prove cause and effect."
+    if results.lasso.any() or results.ridge.any():
+        caution += " The model's penalty shrinks the effects towards zero."
+    return [
+        element("h3", "What matters most, if everything else stays the same"),
+        f"<ul>{''.join(element('li', effect) for effect in effects)}</ul>",
+        element("p", caution, style="quiet"),
+    ]
 
 
 def _headline_cards(accuracy: Accuracy) -> str:
     held_out_rows = accuracy.rows if accuracy.held_out else 0
-    cards = _headline_numbers(accuracy) | {"rows held out to check it": f"{held_out_rows:,}"}
-    boxes = "".join(f"<div><b>{value}</b>{caption}</div>" for caption, value in cards.items())
+    cards = _headline_numbers(accuracy) | {"rows held out to test it": f"{held_out_rows:,}"}
+    boxes = "".join(
+        f"<div>{element('b', value)}{caption}</div>" for caption, value in cards.items()
+    )
     return f'<div class="cards">{boxes}</div>'
 
 
@@ -157,18 +197,18 @@ def _headline_table(results: Results) -> str:
     accuracies = [accuracy_of(results, target) for target in _shown_targets(results)]
     header = ["", *_headline_numbers(accuracies[0])]
     rows = [[each.target, *_headline_numbers(each).values()] for each in accuracies]
-    return as_html([[Grid(header, rows)]])
+    return page_sections([[Grid(header, rows)]])
 
 
 def _headline_numbers(accuracy: Accuracy) -> dict[str, str]:
     """Return the two numbers that sum up one target, formatted and keyed by their captions."""
     if accuracy.share_below is not None:
         return {
-            "were below it": f"{accuracy.share_below:.0%}",
-            "less loss than one level": f"{accuracy.percent_improvement}%",
+            "of the rows were below it": f"{accuracy.share_below:.0%}",
+            "less loss than a constant": f"{accuracy.percent_improvement}%",
         }
     return {
-        "average miss": rounded(accuracy.error),
+        "average error": rounded(accuracy.error),
         "of the variation explained (R2)": _r2_as_percent(accuracy.r2),
     }
 
@@ -194,21 +234,24 @@ def _under_target_headings(results: Results, sections: list[Section]) -> list[st
     parts = []
     for target, section in zip(results.targets, sections, strict=False):
         if len(results.targets) > 1:
-            parts.append(f"<h3>{escape_html(target)}</h3>")
-        parts.append(as_html([section]))
+            parts.append(element("h3", target))
+        parts.append(page_sections([section]))
     omitted = len(results.targets) - len(sections)
     if omitted:
-        parts.append(f"<p>... and {counted(omitted, 'more target')}, in results.json.</p>")
+        parts.append(element("p", f"results.json has {counted(omitted, 'more target')}."))
     return parts
 
 
-def _embedded_figures(files: Iterable[Path]) -> str:
+def _embedded_figures(files: Iterable[Path], results: Results) -> str:
+    original = results.traces.originals[0]
     figures = []
     for file in files:
         caption = CAPTIONS.get(file.stem, "")
+        if original is not None and file.stem in FIGURES_OF_LOGARITHM:
+            caption += f" This figure is in the units of {results.targets[0]}, not of {original}."
         image = base64.b64encode(file.read_bytes()).decode()
         figures.append(
             f'<figure><img alt="{escape_html(file.stem)}" src="data:image/png;base64,{image}">'
-            f"<figcaption>{escape_html(caption)}</figcaption></figure>"
+            f"{element('figcaption', caption)}</figure>"
         )
     return f'<div class="figures">{"".join(figures)}</div>'

@@ -8,20 +8,23 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lit_linreg.engine.report.coefficients import largest_terms, standardised_weights
+from lit_linreg.engine.array_types import Floats
+from lit_linreg.engine.report.coefficients import largest_terms
 from lit_linreg.engine.report.markup import number
 from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.records import Metrics, QuantileMetrics
 from lit_linreg.engine.terms.formula import Levels, Number, Vector
 from lit_linreg.engine.terms.schema import Schema
 from lit_linreg.engine.terms.tensor_expressions import columns_in
-from lit_linreg.errors import counted
+from lit_linreg.errors import counted, listing
 
 if TYPE_CHECKING:
     from lit_linreg.engine.results import Results
 
 MAX_EFFECTS = 3
+MAX_DROPPED_TERMS = 100
 SIGNIFICANCE_LEVEL = 0.05
+NOTHING_HELD_OUT = "No rows were held out, so expect the model to do worse on new rows."
 
 
 @dataclass(frozen=True)
@@ -88,31 +91,27 @@ def accuracy_of(results: Results, target: int) -> Accuracy:
 
 def describe_accuracy(results: Results, accuracy: Accuracy) -> str:
     """Return a short paragraph on the model's typical error, and how it compares with guessing."""
-    rows = counted(accuracy.rows, "row")
-    if accuracy.held_out:
-        on_rows = f"On {rows} that the fit never saw"
-    else:
-        on_rows = f"On the {rows} it was fitted to"
+    on_rows = _on_rows(accuracy.rows, held_out=accuracy.held_out)
     if results.quantile is not None:
         sentences = [
-            f"The model predicts a quantile: a level that {accuracy.target} stays below in "
+            f"The model predicts a quantile: a value that {accuracy.target} stays below in "
             f"{100 * results.quantile:g}% of the rows.",
             f"{on_rows}, {accuracy.share_below:.0%} were below it.",
-            f"Its loss is {accuracy.percent_improvement}% less than that of one level for all "
-            "rows.",
+            f"Its loss is {accuracy.percent_improvement}% less than that of predicting the same "
+            "value for every row.",
         ]
     else:
         error = rounded(accuracy.error)
         guess = "the average" if LOSSES[results.loss].is_quadratic else "a typical value"
         sentences = [
-            f"{on_rows}, the model misses {accuracy.target} by {error} on average.",
+            f"{on_rows}, its predictions of {accuracy.target} have an average error of {error}.",
             _compare_with_guessing(accuracy, guess),
         ]
     if not accuracy.held_out and accuracy.cv_error is not None and results.quantile is None:
         error = rounded(accuracy.cv_error)
-        sentences.append(f"Checked on rows that were left out in turn, it misses by {error}.")
+        sentences.append(f"In cross-validation, which tests on unseen rows, the error is {error}.")
     elif not accuracy.held_out:
-        sentences.append("No rows were held out, and on new rows it will tend to do worse.")
+        sentences.append(NOTHING_HELD_OUT)
     return " ".join(sentences)
 
 
@@ -120,20 +119,15 @@ def describe_classification(results: Results, name: str) -> str:
     """Return a short paragraph on how often the model predicts the class in column `name`."""
     saved = results.sgd or results.analytic
     split = next(each for each in ("test", "val", "train") if results.rows[each])
-    rows = counted(results.rows[split], "row")
-    on_rows = (
-        f"On the {rows} it was fitted to"
-        if split == "train"
-        else f"On {rows} that the fit never saw"
-    )
+    on_rows = _on_rows(results.rows[split], held_out=split != "train")
     sentences = [
-        f"{on_rows}, the model picks the right {name} out of {len(results.targets):,} with an "
+        f"{on_rows}, it predicts {name}, which has {len(results.targets):,} classes, with an "
         f"accuracy of {getattr(saved, split).accuracy:.1%}.",
-        "Always guessing the most common class scores "
+        "Always guessing the most common class has an accuracy of "
         f"{getattr(results.baseline, split).accuracy:.1%}.",
     ]
     if split == "train":
-        sentences.append("No rows were held out, and on new rows it will tend to do worse.")
+        sentences.append(NOTHING_HELD_OUT)
     return " ".join(sentences)
 
 
@@ -141,12 +135,12 @@ def describe_largest_effects(results: Results, schema: Schema) -> list[str]:
     """Return a sentence for each of up to three terms with the largest effect on the first target.
 
     Terms are ranked by standardised weight. If there are p-values, a term needs one below 0.05.
-    The list is empty if SGD has not converged, or if a weight cannot be read as the effect of
-    changing one column while the others stay the same.
+    If the list is empty, `describe_why_no_effects` gives the reason.
     """
-    if results.converged is False or not _terms_can_vary_alone(schema):
+    if _obstacle_to_effects(results, schema):
         return []
-    sizes = np.abs(standardised_weights(results, target=0))
+    weights, references = _weights_against_references(results, schema)
+    sizes = np.abs(weights * results.traces.x_spread)
     p_values = results.analytic.weight_p
     if p_values is not None:
         sizes = np.where(p_values[0] < SIGNIFICANCE_LEVEL, sizes, 0)
@@ -160,21 +154,97 @@ def describe_largest_effects(results: Results, schema: Schema) -> list[str]:
         if name in logged_column_of:
             step = math.log(1.1)
             condition = f"{logged_column_of[name]} is higher by 10%"
-        elif group not in schema.effective_formula.levels:
+        elif group in references:
+            step = 1.0
+            condition = f"{group} is {_level_of(name, group)} instead of {references[group]}"
+        else:
             step = _round_step(results.traces.x_mean[term], results.traces.x_spread[term])
             if results.columns.get(name) == "date":
                 condition = f"{name} is later by {rounded(step)} days"
             else:
                 condition = f"{name} is higher by {rounded(step)}"
-        elif group in results.reference_levels:
-            step = 1.0
-            level = name.removeprefix(f"{group}[").removesuffix("]")
-            condition = f"{group} is {level} and not {results.reference_levels[group]}"
-        else:  # Without a reference level, a level's weight is not a difference between levels.
-            return []
-        change = float(results.analytic.weight[0, term]) * step
-        sentences.append(f"Where {condition}, {_describe_change(change, results, schema)}.")
+        change = float(weights[term]) * step
+        sentences.append(f"When {condition}, {_describe_change(change, results, schema)}.")
     return sentences
+
+
+def describe_why_no_effects(results: Results, schema: Schema) -> str:
+    """Return the sentence that stands in for an empty list of `describe_largest_effects`."""
+    reason = _obstacle_to_effects(results, schema)
+    if not reason and results.analytic.weight_p is not None:
+        reason = f"no term has a p-value below {SIGNIFICANCE_LEVEL}"
+    return f"This report does not list the largest effects, because {reason or 'all are zero'}."
+
+
+def describe_dropped_terms(results: Results, target: int, full_table: str) -> str:
+    """Name the terms that a lasso set to zero, which the table leaves out. Without any, return "".
+
+    `full_table` names the file that has every term.
+    """
+    if not results.lasso.any():
+        return ""
+    is_dropped = results.analytic.weight[target] == 0
+    if results.sgd is not None:
+        is_dropped &= results.sgd.weight[target] == 0
+    names = [results.terms[term] for term in np.flatnonzero(is_dropped).tolist()]
+    if not names:
+        return ""
+    return (
+        f"The table leaves out {counted(len(names), 'term')} that the lasso set to zero: "
+        f"{listing(names, MAX_DROPPED_TERMS)}. Every term is in {full_table}."
+    )
+
+
+def _obstacle_to_effects(results: Results, schema: Schema) -> str:
+    """Return why a weight cannot be read as the effect of one column, or "" if it can."""
+    if results.converged is False:
+        return "SGD has not converged"
+    if not _terms_can_vary_alone(schema):
+        return (
+            "some terms cannot change while the others stay the same, as with powers, splines and "
+            "interactions"
+        )
+    if results.analytic.weight_p is not None and _factors_without_reference(results, schema):
+        # The p-values then compare each level with zero, and not with another level.
+        return "a column of labels has no reference level to compare its other levels with"
+    return ""
+
+
+def _factors_without_reference(results: Results, schema: Schema) -> dict[str, range]:
+    """Return the terms of each column of labels that has a term for every one of its levels."""
+    return {
+        group: terms
+        for group, terms in results.traces.groups.items()
+        if terms and group in schema.effective_formula.levels
+        if group not in results.reference_levels
+    }
+
+
+def _weights_against_references(results: Results, schema: Schema) -> tuple[Floats, dict[str, str]]:
+    """Return the first target's weights, and the level that each column of labels is measured from.
+
+    A fit with a penalty has no reference level. Its levels are measured from the most common one,
+    because only the differences between levels have a meaning.
+    """
+    weights = results.analytic.weight[0].copy()
+    references = dict(results.reference_levels)
+    for group, terms in _factors_without_reference(results, schema).items():
+        levels = slice(terms.start, terms.stop)
+        commonest = terms[int(results.traces.x_mean[levels].argmax())]
+        weights[levels] -= weights[commonest]
+        references[group] = _level_of(results.terms[commonest], group)
+    return weights, references
+
+
+def _level_of(term: str, group: str) -> str:
+    return term.removeprefix(f"{group}[").removesuffix("]")
+
+
+def _on_rows(count: int, held_out: bool) -> str:
+    rows = counted(count, "row")
+    if held_out:
+        return f"On {rows} that the model was not trained on"
+    return f"On the {rows} that the model was trained on"
 
 
 def rounded(value: float) -> str:
@@ -186,12 +256,12 @@ def rounded(value: float) -> str:
 
 
 def _compare_with_guessing(accuracy: Accuracy, guess: str) -> str:
-    guessing = f"Always guessing {guess} misses by {rounded(accuracy.baseline_error)}"
+    guessing = f"Always guessing {guess} gives an error of {rounded(accuracy.baseline_error)}"
     if accuracy.percent_improvement == 0:
         return f"{guessing}, so the model is no better than that."
     sentence = f"{guessing}, so the model removes {accuracy.percent_improvement}% of that error."
     if accuracy.r2 < 0:
-        sentence += " Even so, it does worse than knowing these rows' own average would."
+        sentence += " Even so, the average of these particular rows would fit them better (R2 < 0)."
     return sentence
 
 
@@ -219,7 +289,7 @@ def _describe_change(change: float, results: Results, schema: Schema) -> str:
     """Describe a change in the first target. A moderate one in log(y) becomes a percentage of y."""
     original = schema.originals[0]
     direction = "higher" if change > 0 else "lower"
-    prefix = "" if results.quantile is None else "that level of "
+    prefix = "" if results.quantile is None else "that quantile of "
     if original is not None and not original.shift and abs(change) < 5:
         percent = abs(100 * math.expm1(change))
         return f"{prefix}{original.name} is {direction} by {rounded(percent)}%"

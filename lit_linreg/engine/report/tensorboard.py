@@ -1,22 +1,27 @@
 """What TensorBoard shows of a fit: the final metrics, the hyperparameters, images and text.
 
-This module only builds the values and the protocol buffers. The callbacks write them to the log.
+This module builds the values and the protocol buffers, and the callbacks write them to the log.
 """
 
 from __future__ import annotations
 
+import fnmatch
 import io
 import math
 import textwrap
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
-from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData  # type: ignore[import-untyped]
+from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
+from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR, Summary, SummaryMetadata  # type: ignore[import-untyped]
 from torch.utils.tensorboard import summary
 
+from lit_linreg.engine.files import list_folder, read_bytes, replacing
+from lit_linreg.engine.locations import Location
+from lit_linreg.engine.report.folder import EVENTS
 from lit_linreg.engine.stats.records import Metrics
 from lit_linreg.errors import printable
 
@@ -26,22 +31,38 @@ if TYPE_CHECKING:
 # These curves are also logged under a second tag. TensorBoard sorts its groups by name, so the
 # copies appear at the top of the page.
 HEADLINES = {"train/loss": "1_progress/loss", "analytic/log10_gap": "1_progress/log10_gap"}
-# The layout of the Custom Scalars page, which draws two curves in one chart.
-OVERLAY = {"Loss": {"SGD and its analytic floor": ["Multiline", ["train/loss", "analytic/loss"]]}}
-# The columns that the HParams page shows when it opens.
-FIRST_HPARAMS = ("outcome", "data", "optimizer", "chosen_lr", "chosen_ridge")
-# The HParams page takes its metric columns from a single run, so every run declares all of them.
-HPARAMS_METRICS = (
-    "final/log10_gap",
-    "final/gap",
-    "final/epochs",
-    "final/train_mse",
-    *(
-        f"{split}/{name}"
-        for split in ("val", "test", "cv")
-        for name in ("mse", "rmse", "mae", "r2", "accuracy")
-    ),
+# The layout of the Custom Scalars page. It matches each pattern with the start of every tag.
+CUSTOM_SCALARS = {
+    "SGD beside the analytic solution": {
+        "Loss of SGD, and the analytic minimum": ["Multiline", ["train/loss$", "analytic/loss$"]],
+        "Relative gap between the two (log10)": ["Multiline", ["analytic/log10_gap$"]],
+    }
+}
+_GAP = (
+    "The gap is how far SGD's loss is above the analytic minimum, as a share of the loss of "
+    "predicting a constant. It is 0 when SGD has reached the analytic solution."
 )
+_LOG10_GAP = f"{_GAP} This curve is its base-10 logarithm, so -6 means a gap of 0.000001."
+# TensorBoard shows these beside the curves, and the Text page has them all.
+DESCRIPTIONS = {
+    "analytic/gap": _GAP,
+    "analytic/log10_gap": _LOG10_GAP,
+    "1_progress/log10_gap": _LOG10_GAP,
+    "final/gap": _GAP,
+    "final/log10_gap": _LOG10_GAP,
+    "analytic/coefficient_gap": (
+        "The coefficient gap is the largest difference between a standardised coefficient of SGD "
+        "and the same coefficient of the analytic solution."
+    ),
+}
+GAP_EXPLANATION = (
+    f"{_GAP} The curves named `log10_gap` show its base-10 logarithm, so -6 means a gap of "
+    f"0.000001.\n\n{DESCRIPTIONS['analytic/coefficient_gap']}"
+)
+# These options are a number or "auto". The HParams page hides the runs whose value has another type
+# than the column, so they are always logged as text. The numbers are in `chosen_lr` and its like.
+NUMBER_OR_AUTO = ("lr", "ridge", "lasso", "standardize_penalty")
+HPARAMS_TAG = "_hparams_/"  # The tags of the HParams page start with this.
 SMALLEST_GAP = 1e-32  # This is about the square of float64's rounding error.
 PNG_COMPRESSION = 3  # The scale goes to 9. Pillow's default is slower, and saves little space.
 
@@ -89,16 +110,74 @@ def outcome(results: Results) -> str:
     return "converged" if results.converged else "not converged"
 
 
+def headline_score(results: Results) -> dict[str, float]:
+    """Return the one score that the HParams page shows first, by a name such as "Test R2".
+
+    The page opens on five hyperparameters, which leave no room for a metric on a laptop's screen.
+    The score is therefore logged as a hyperparameter, and its capital letter sorts it first.
+    """
+    split = next(name for name in ("test", "val", "train") if results.rows[name])
+    scores = vars(getattr(results.sgd or results.analytic, split))
+    name = next(name for name in ("accuracy", "pinball", "r2") if name in scores)
+    value = float(np.mean(scores[name]))
+    title = "R2" if name == "r2" else name
+    return {f"{split.capitalize()} {title}": value} if math.isfinite(value) else {}
+
+
 def hparams_summaries(hparams: dict[str, Any]) -> list[Any]:
-    """Return the `Summary` protocol buffers that put one run on TensorBoard's HParams page."""
-    experiment, *session = summary.hparams(hparams, dict.fromkeys(HPARAMS_METRICS, 0))
-    # The page opens with five columns, and prefers those that are marked as differing between runs.
-    plugin_data = experiment.value[0].metadata.plugin_data
-    declaration = HParamsPluginData.FromString(plugin_data.content)
-    for column in declaration.experiment.hparam_infos:
-        column.differs = column.name in FIRST_HPARAMS
-    plugin_data.content = declaration.SerializeToString()
-    return [experiment, *session]
+    """Return the `Summary` protocol buffers that put one run on TensorBoard's HParams page.
+
+    They do not declare the page's columns. TensorBoard then finds the columns itself, and opens on
+    those that differ between the runs.
+    """
+    texts = {name: str(hparams[name]) for name in NUMBER_OR_AUTO if name in hparams}
+    _, *session = summary.hparams(hparams | texts, metric_dict={})
+    return session
+
+
+def remove_earlier_hparams(folder: Location) -> None:
+    """Delete the hyperparameters that earlier fits logged in `folder`, and keep all other events.
+
+    TensorBoard reads only the first hyperparameters of a run, so a resumed run would otherwise keep
+    its earlier outcome.
+    """
+    for name in fnmatch.filter(list_folder(folder), EVENTS):
+        records = list(_records(read_bytes(folder / name)))
+        hparams = set(filter(_has_hparams, records))
+        # Hyperparameters without our `outcome` are the user's own, and their file may be open.
+        if any(b"outcome" in record for record in hparams):
+            with replacing(folder / name) as temporary:
+                temporary.write_bytes(b"".join(each for each in records if each not in hparams))
+
+
+def _records(log: bytes) -> Iterator[bytes]:
+    """Split an event file into its records, which are in the TFRecord format.
+
+    A record is 8 bytes of length, 4 of checksum, the event, and 4 more of checksum.
+    """
+    start = 0
+    while start < len(log):
+        end = start + 16 + int.from_bytes(log[start : start + 8], "little")
+        yield log[start:end]
+        start = end
+
+
+def _has_hparams(record: bytes) -> bool:
+    is_whole = len(record) == 16 + int.from_bytes(record[:8], "little")  # A crash may cut it short.
+    if not is_whole or HPARAMS_TAG.encode() not in record:
+        return False
+    values = Event.FromString(record[12:-4]).summary.value
+    return any(value.tag.startswith(HPARAMS_TAG) for value in values)
+
+
+def described_scalar(tag: str, value: float) -> Any:
+    """Return the `Summary` protocol buffer of a scalar, with its text from `DESCRIPTIONS`."""
+    metadata = SummaryMetadata(
+        plugin_data=SummaryMetadata.PluginData(plugin_name="scalars"),
+        summary_description=DESCRIPTIONS[tag],
+        data_class=DATA_CLASS_SCALAR,
+    )
+    return Summary(value=[Summary.Value(tag=tag, simple_value=value, metadata=metadata)])
 
 
 def as_hparam(value: Any) -> Any:

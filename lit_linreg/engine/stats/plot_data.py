@@ -155,6 +155,7 @@ class Traces:
             it.
         is_wide: Whether the fit is wide. Reports then show only its largest terms.
         is_weighted: Whether the training rows have weights other than 1.
+        shift: If the first target is log(y + shift), that shift, and otherwise 0.
     """
 
     train: Sample
@@ -172,6 +173,7 @@ class Traces:
     influence: InfluenceTable | None = None
     is_wide: bool = False
     is_weighted: bool = False
+    shift: float = 0.0
 
     @classmethod
     def without_rows(
@@ -227,6 +229,7 @@ def make_traces(
         influence=influence,
         is_wide=schema.is_wide,
         is_weighted=bool((samples["train"].weight != 1).any()),
+        shift=0.0 if schema.originals[0] is None else schema.originals[0].shift,
     )
 
 

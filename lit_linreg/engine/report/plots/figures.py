@@ -71,7 +71,8 @@ def draw_frames(results: Results, lines: dict[int, Floats]) -> dict[int, RgbImag
         for epoch, predicted in lines.items():
             canvas.restore_region(background)
             line.set_ydata(predicted)
-            title.set_text(f"SGD after epoch {epoch}, and the analytic fit in grey")
+            moment = f"after epoch {epoch}" if epoch else "at the start"
+            title.set_text(f"SGD {moment}, and the analytic fit in grey")
             axes.draw_artist(line)
             axes.draw_artist(title)
             frames[epoch] = _pixels(canvas)

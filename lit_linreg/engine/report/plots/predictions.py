@@ -1,6 +1,7 @@
 """Plots of the rows: their true values beside their predictions, and their residuals.
 
 The residual plots are the usual diagnostics, and show the analytic solution on the training rows.
+For a target log(y), they show the logarithm, and the plots of the predictions show y itself.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ from scipy import special
 
 from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.report.plots.axes import describe_rows, scatter, set_labels, shorten
-from lit_linreg.engine.stats.plot_data import EXTREMES, Sample
+from lit_linreg.engine.stats.plot_data import CURVE_POINTS, EXTREMES, Sample
+from lit_linreg.engine.stats.records import Scored
 
 if TYPE_CHECKING:
     from lit_linreg.engine.results import Results
@@ -33,6 +35,8 @@ COOKS_CONTOURS = {0.5: "--", 1.0: ":"}
 # The room that a label such as "row 1235" needs, in pixels.
 LABEL_WIDTH = 70
 LABEL_HEIGHT = 13
+# matplotlib's ticks overflow near the largest float, so exp() is given no more than this.
+LARGEST_LOGARITHM = 600
 
 
 def fitted_line(axes: Axes, results: Results) -> None:
@@ -41,17 +45,23 @@ def fitted_line(axes: Axes, results: Results) -> None:
     held_out = results.traces.held_out
     curve = results.traces.curve
     assert curve is not None
-    shape = "line" if len(curve.x) == 2 else "curve"
-    scatter(axes, train.x, train.y[:, 0], color="green", label="data")
+    x = curve.x
+    if len(x) == 2 and results.traces.originals[0] is not None:  # A line in log(y) bends in y.
+        x = np.linspace(x[0], x[1], CURVE_POINTS)
+    shape = "line" if len(x) == 2 else "curve"
+    y = _in_own_units(results, train.y[:, 0])
+    scatter(axes, train.x, y, color="green", label="data")
     if results.sgd is not None:
-        axes.plot(curve.x, curve.analytic, color="0.6", lw=1, label="analytic")
+        analytic = _in_own_units(results, np.interp(x, curve.x, curve.analytic), results.analytic)
+        axes.plot(x, analytic, color="0.6", lw=1, label="analytic")
     solver = "SGD" if results.sgd else "analytic"
-    axes.plot(curve.x, curve.model, "b--", zorder=3, label=f"fitted {shape} ({solver})")
-    y = train.y[:, 0]
+    fitted = _in_own_units(results, np.interp(x, curve.x, curve.model), _saved(results))
+    axes.plot(x, fitted, "b--", zorder=3, label=f"fitted {shape} ({solver})")
     if held_out is not None:
         label = describe_rows(results, held_out).removesuffix(", with the extremes")
-        scatter(axes, held_out.x, held_out.y[:, 0], color="darkorange", label=label)
-        y = np.r_[y, held_out.y[:, 0]]
+        held_out_y = _in_own_units(results, held_out.y[:, 0])
+        scatter(axes, held_out.x, held_out_y, color="darkorange", label=label)
+        y = np.r_[y, held_out_y]
 
     # An overfitted curve can swing far beyond the rows, so the view stays near them.
     span = np.ptp(y)
@@ -68,7 +78,7 @@ def fitted_line(axes: Axes, results: Results) -> None:
         results,
         title=f"Data and Fitted {shape.title()}",
         x=f"{shorten(curve.column)} ({describe_rows(results, train)})",
-        y=shorten(results.targets[0]),
+        y=_own_name(results),
     )
     axes.legend()
 
@@ -79,8 +89,8 @@ def by_row(axes: Axes, results: Results) -> None:
     The rows are the held-out ones if there are any. With many, only a selection is drawn.
     """
     sample = results.traces.held_out or results.traces.train
-    y = sample.y[:, 0]
-    predicted = sample.model[:, 0]
+    y = _in_own_units(results, sample.y[:, 0])
+    predicted = _in_own_units(results, sample.model[:, 0], _saved(results))
     drawn: Any = np.arange(0, len(y), math.ceil(len(y) / MAX_LINE_POINTS))
     for values in (y, predicted, y - predicted):
         order = values.argsort()
@@ -94,7 +104,7 @@ def by_row(axes: Axes, results: Results) -> None:
         results,
         title="Prediction vs True Value",
         x=f"sample index ({describe_rows(results, sample, len(drawn))})",
-        y=shorten(results.targets[0]),
+        y=_own_name(results),
     )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.margins(y=0.12)
@@ -104,9 +114,9 @@ def by_row(axes: Axes, results: Results) -> None:
 def predicted_vs_actual(axes: Axes, results: Results) -> None:
     """Plot the predictions against the true values, for the held-out rows if there are any."""
     sample = results.traces.held_out or results.traces.train
-    target = shorten(results.targets[0])
-    y = sample.y[:, 0]
-    scatter(axes, y, sample.model[:, 0])
+    target = _own_name(results)
+    y = _in_own_units(results, sample.y[:, 0])
+    scatter(axes, y, _in_own_units(results, sample.model[:, 0], _saved(results)))
     ends = [y.min(), y.max()]
     axes.plot(ends, ends, "k", lw=1, label="a perfect prediction")
     x_label = f"actual {target} ({describe_rows(results, sample)})"
@@ -204,6 +214,28 @@ def _label_points(axes: Axes, points: list[tuple[float, float]], labels: list[st
             verticalalignment="center",
             fontsize=8,
         )
+
+
+def _saved(results: Results) -> Scored:
+    return results.sgd or results.analytic
+
+
+def _own_name(results: Results) -> str:
+    """Return the first target's name for an axis, which is y for a target log(y)."""
+    return shorten(results.traces.originals[0] or results.targets[0])
+
+
+def _in_own_units(results: Results, values: Floats, predicted_by: Scored | None = None) -> Floats:
+    """Convert values of the first target from log(y) to y, if that target is a logarithm.
+
+    Predictions are multiplied by the smearing factor of the fit that made them, as in `predict`.
+    """
+    if results.traces.originals[0] is None:
+        return values
+    if predicted_by is not None and predicted_by.smearing is not None:
+        values = values + np.log(predicted_by.smearing[0])
+    unlogged: Floats = np.exp(np.minimum(values, LARGEST_LOGARITHM)) - results.traces.shift
+    return unlogged
 
 
 def _weighted_residuals(sample: Sample) -> Floats:

@@ -97,7 +97,7 @@ def penalty_path(axes: Axes, results: Results) -> None:
     axes.axvline(alpha, color="k", linestyle="--", label=f"alpha = {alpha:.3g}")
     title = "Lasso Path" if is_lasso else "Ridge Path"
     set_labels(axes, results, title=title, x="alpha", y="weight per standard deviation of the term")
-    axes.set_position((0.11, 0.12, 0.77, 0.78))
+    axes.set_position((0.11, 0.23, 0.77, 0.67))  # This leaves room for the legend below.
 
     error_axes = axes.twinx()
     error_axes.plot(path.alphas, path.scores, "k:")
@@ -107,7 +107,7 @@ def penalty_path(axes: Axes, results: Results) -> None:
         error_axes.set_ylim(0.9 * lowest, min(1.05 * path.scores.max(), 5 * lowest))
     error_axes.spines["right"].set_visible(True)
     format_log_axis(axes.xaxis)
-    axes.legend(loc="lower right", fontsize=8)
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=4, fontsize=8, frameon=False)
 
 
 def gap_by_epoch(axes: Axes, results: Results) -> None:
