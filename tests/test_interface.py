@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+from functools import cached_property
 
 import pytest
 
@@ -9,7 +10,7 @@ import lit_linreg
 from tests.support import ROOT, saved
 
 # This maps each released name to its parameters, in order and with their defaults. A star marks a
-# keyword-only parameter, and an exception class maps to None.
+# keyword-only parameter. An exception class maps to None, and a property to "property".
 RELEASED = saved(ROOT / "tests", "released_interface.json")
 
 
@@ -25,6 +26,9 @@ def test_a_released_signature_has_only_gained_options(name):
     found = pkgutil.resolve_name(name)
     if RELEASED[name] is None:
         assert issubclass(found, Exception)
+        return
+    if RELEASED[name] == "property":
+        assert isinstance(found, property | cached_property)
         return
     now = [
         spelled(parameter)
