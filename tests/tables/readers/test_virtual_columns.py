@@ -70,3 +70,10 @@ def test_vectors_that_are_missing_or_of_another_length():
     assert "data row 2: the list has 1" in refusal(embeddings([[1.0, 2], [1.0], *VECTORS[2:]]))
     with pytest.raises(InputError, match="have 3 entries, but the model needs 2"):
         read_for(found.schema, embeddings([[1.0, 2, 3]] * 24))
+
+
+def test_a_column_of_vectors_is_not_called_absent_where_one_column_is_needed():
+    path = embeddings(VECTORS)
+    for message in refusal(path, None, formula="y ~ e"), refusal(path, where="e > 0"):
+        assert "holds vectors" in message
+        assert "such as e[0]" in message

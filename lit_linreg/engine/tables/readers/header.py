@@ -64,6 +64,7 @@ class Header:
         self.names = list(names)
         self.on_request = set(on_request)
         self.lists = dict(lists or {})
+        self._entries_by_key = {name_key(name): entries for name, entries in self.lists.items()}
         self.coded = dict(coded or {})
         self.vectors = dict(vectors or {})
         self.aliases: dict[str, str] = {}
@@ -91,6 +92,11 @@ class Header:
         """
         if found := self.matches(name):
             return found
+        if entries := self._entries_by_key.get(name_key(name)):
+            raise InputError(
+                f"{self.file}: '{name}' ({purpose}) holds vectors, but a single column is needed. "
+                f"Name one of its entries, such as {entries[0]}. In a formula, put it in backticks."
+            )
         hint = ""
         for key in difflib.get_close_matches(name_key(name), list(self._positions_by_key), n=1):
             hint = f" Did you mean '{self.names[self._positions_by_key[key][0]]}'?"
@@ -120,9 +126,10 @@ class Header:
 
     def expand(self, names: Names) -> list[str]:
         """Return the names that an option lists, with a column of lists replaced by its entries."""
-        lists = {name_key(name): entries for name, entries in self.lists.items()}
         given = name_list(names, [*self.names, *self.lists])
-        return [entry for name in given for entry in lists.get(name_key(name), [name])]
+        return [
+            entry for name in given for entry in self._entries_by_key.get(name_key(name), [name])
+        ]
 
 
 def name_list(names: Names, header: Sequence[str] = ()) -> list[str]:
