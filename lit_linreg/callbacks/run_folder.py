@@ -126,15 +126,12 @@ class RunFolder(Callback):
             write_text(self._written / folder.CONFIG, self._config)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # Lightning calls this hook only after a fit that has succeeded.
-        if self._lock is None:
-            return
-        self._lock.check()
-        if isinstance(trainer.logger, FolderLogger):
-            trainer.logger.finalize("success")  # The log must be whole before the run is finished.
-            trainer.logger.folder = self.path
-        folder.finish_run(self.path, self._written)
-        self._unlock()
+        # Lightning calls this hook only after a fit that has succeeded. The other ranks wait here
+        # for rank 0, or their next command could read the run that this one is about to replace.
+        with raise_on_all_ranks(ranks_of(trainer)):
+            if self._lock is not None:
+                self._lock.check()
+                self._finish(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -164,6 +161,13 @@ class RunFolder(Callback):
             if error.errno in NO_ROOM or not isinstance(self.path, Path):
                 raise
             raise InputError(f"Cannot write the run to {self.path} (--run_dir): {error}") from None
+
+    def _finish(self, trainer: Trainer) -> None:
+        if isinstance(trainer.logger, FolderLogger):
+            trainer.logger.finalize("success")  # The log must be whole before the run is finished.
+            trainer.logger.folder = self.path
+        folder.finish_run(self.path, self._written)
+        self._unlock()
 
     def _direct_checkpoints(self) -> None:
         for callback in self._checkpoints_without_dirpath:
