@@ -140,7 +140,7 @@ def test_compare_finds_each_runs_weights_wherever_they_are_kept(low_limit, refus
     in_memory = solved(x, y)
     in_memory.save("parquet")
     narrow = solved(x[:, :2].toarray(), y[:, 0])
-    with pytest.warns(match="The targets are different"):
+    with pytest.warns(match="the targets are different"):
         comparison = compare("listed", "parquet", in_memory, narrow)
     table = comparison.to_frame().loc["coefficient"]
     assert len(table) < 64
