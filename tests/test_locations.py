@@ -38,7 +38,7 @@ def test_a_file_url_is_local(url):
 
 @pytest.mark.parametrize("key", ["data/../run", "./run", "/run"])
 def test_a_key_with_dots_or_a_leading_slash_is_refused(s3, key):
-    with pytest.raises(InputError, match=r"\(--run_dir\) has .* or an extra slash"):
+    with pytest.raises(InputError, match=r"\(--run_dir\) contains .* or an extra slash"):
         locate(f"{s3.url}/{key}", "--run_dir")
     assert not s3.server.requests
 

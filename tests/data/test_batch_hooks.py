@@ -405,7 +405,9 @@ def test_a_hook_that_the_passes_cannot_follow_cannot_add_terms():
 
 def test_the_model_is_not_used_without_its_hooks_in_silence():
     model = fit(with_hook(Table, double_area)(HOUSES, formula="price ~ area + district"))
-    warns = partial(pytest.warns, FitWarning, match="does not run Own.on_after_batch_transfer")
+    warns = partial(
+        pytest.warns, FitWarning, match="fitted with the hook Own.on_after_batch_transfer"
+    )
     doubled = HOUSES.assign(area=2 * HOUSES.area)
     with warns():
         terms = model.to_terms(doubled).to_numpy()
@@ -456,7 +458,7 @@ def test_a_run_resumes_only_with_its_hooks():
 @pytest.mark.slow
 def test_onnx_takes_the_terms_that_the_hook_returns():
     model = fit(arrays(), with_hook(LinearRegression, widen)(solver="analytic"))
-    with pytest.warns(FitWarning, match="does not run Own"):
+    with pytest.warns(FitWarning, match="fitted with the hook Own"):
         model.to_onnx("model.onnx")
     session = onnxruntime.InferenceSession("model.onnx")
     (predicted,) = session.run(None, {"x": squares(torch.tensor(X)).numpy()})

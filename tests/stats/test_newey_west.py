@@ -208,7 +208,7 @@ def test_lags_that_do_not_suit_the_series_draw_a_warning():
     assert "unsuitable_lags" not in notes(fit(frame))
     with pytest.warns(FitWarning, match="60 training rows are too few for 30 lags"):
         fit(frame, lags=30)
-    with pytest.warns(FitWarning, match="Only 1 of 60 training rows have an earlier row within 3"):
+    with pytest.warns(FitWarning, match="only 1 of 60 training rows have an earlier row within 3"):
         fit(frame.assign(t=np.maximum(100 * frame.t, 99)))
 
 
