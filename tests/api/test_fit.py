@@ -118,7 +118,7 @@ def test_a_run_saved_from_a_frame_asks_for_a_path(lit, refused):
         (lambda: fit(TRAIN, "price", ridge=-1), "^ridge= must be"),
         (lambda: solve([1, 2], [1, 2], ridge=-1), "^ridge= must be"),
         (lambda: fit(TRAIN, "price", test_fraction=1), "test_fraction="),
-        (lambda: fit(TRAIN, "price", standard_errors="cluster"), "see cluster="),
+        (lambda: fit(TRAIN, "price", standard_errors="cluster"), "with cluster="),
         (lambda: fit(TRAIN, "price", rigde=1), "Did you mean ridge="),
         (lambda: fit(TRAIN, "prize"), "Did you mean 'price'"),
         (lambda: fit(TRAIN, "price", lr=0.1), 'Add solver="sgd"'),
