@@ -158,7 +158,8 @@ def test_compare_finds_each_runs_weights_wherever_they_are_kept(low_limit, refus
 
 def test_a_checkpoint_of_dense_rows_is_small_and_resumes_where_it_stopped():
     x, y = wide_rows(rows=40)
-    x = x.toarray() + np.outer(y, np.linspace(-1, 1, TERMS))
+    # A far steeper direction would magnify one rounding error of the weights to about 1e-12.
+    x = x.toarray() + np.outer(y, np.linspace(-0.01, 0.01, TERMS))
 
     def train(epochs, resumed=None):
         model = LinearRegression(ridge=ALPHA)
