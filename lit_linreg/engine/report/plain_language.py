@@ -290,6 +290,8 @@ def _describe_change(change: float, results: Results, schema: Schema) -> str:
     original = schema.originals[0]
     direction = "higher" if change > 0 else "lower"
     prefix = "" if results.quantile is None else "that quantile of "
+    if schema.classes is not None:
+        prefix = "the model's score for "
     if original is not None and not original.shift and abs(change) < 5:
         percent = abs(100 * math.expm1(change))
         return f"{prefix}{original.name} is {direction} by {rounded(percent)}%"

@@ -131,8 +131,8 @@ def hparams_summaries(hparams: dict[str, Any]) -> list[Any]:
     those that differ between the runs.
     """
     texts = {name: str(hparams[name]) for name in NUMBER_OR_AUTO if name in hparams}
-    _, *session = summary.hparams(hparams | texts, metric_dict={})
-    return session
+    _, start, end = summary.hparams(hparams | texts, metric_dict={})
+    return [start, end]
 
 
 def remove_earlier_hparams(folder: Location) -> None:
