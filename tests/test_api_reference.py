@@ -30,7 +30,7 @@ COMPUTED = {"LinearRegression": {"weight", "bias"}}
 # users. Each is listed under the class that defines it.
 INTERNAL = {
     # `training/` and `serving/` keep the state of a fit in these, and read rows by them.
-    "LinearRegression": """add_unseen build evaluation fitted_hooks fitted_schema forget_fills
+    "LinearRegression": """build evaluation fitted_hooks fitted_schema forget_fills
         input_schema options record run schema trained_on uncertainty""",
     # The other callbacks follow the fit through this.
     "AnalyticSolution": "run",
