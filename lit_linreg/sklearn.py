@@ -164,8 +164,8 @@ class LitRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ig
         allowed = by_cluster if has_clusters else by_row
         if chosen is None or chosen == "auto" or chosen not in allowed:
             raise InputError(
-                f"standard_errors must be {alternatives(map(repr, by_row))}, or be "
-                f"{alternatives(map(repr, by_cluster))} and go with fit(..., cluster=ids); it is "
+                f"standard_errors must be {alternatives(map(repr, by_row))} without clusters, and "
+                f"{alternatives(map(repr, by_cluster))} with fit(..., cluster=ids). It is "
                 f"{self.standard_errors!r}."
             )
         # The default, `classical`, is accepted with any loss, and then stands for the sandwich.

@@ -193,7 +193,7 @@ def test_few_clusters_withhold_what_the_summary_does():
         assert np.isnan(results_of(frame, cluster="half").f_test("a = b = 0").f).all()
     results = results_of(frame, "y ~ firm", cluster="firm")
     assert results.bse.isna().all()
-    with pytest.warns(FitWarning, match="no standard error"):
+    with pytest.warns(FitWarning, match="There is no standard error"):
         assert results.t_test("firm[f01], firm[f01] = firm[f02]").se.isna().all()
 
 

@@ -194,7 +194,7 @@ class Comparison:
         if self._stars:
             levels = enumerate(STAR_LEVELS, start=1)
             key = ", ".join(f"{'*' * count} p < {level}" for count, level in levels)
-            remarks.append(Paragraph(f"Stars: {key}. A term with no standard error has none."))
+            remarks.append(Paragraph(f"Stars: {key}. A term with no standard error gets no stars."))
         if self._terms_left_out:
             remarks.append(Paragraph(f"Not shown: {counted(self._terms_left_out, 'term')}."))
         if hidden_terms:

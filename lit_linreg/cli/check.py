@@ -197,7 +197,9 @@ def _find_failures(reports: list[RankReport], results: Results, expected_gpus: i
     failures = []
     gpus = len({(each.host, each.device) for each in reports if each.device.startswith("cuda")})
     if gpus < expected_gpus:
-        failures.append(f"It ran on {counted(gpus, 'GPU')}, but --expect_gpus is {expected_gpus}.")
+        failures.append(
+            f"The check ran on {counted(gpus, 'GPU')}, but --expect_gpus is {expected_gpus}."
+        )
 
     trained = np.array([each.parameters for each in reports])  # (ranks, 1 + terms)
     differences = abs(trained - trained[0]).max(1)

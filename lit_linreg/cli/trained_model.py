@@ -74,7 +74,7 @@ def caveats(cli: RegressionCLI) -> list[Note]:
     limit = cli.flags[flag]
     if limit is not None:
         notes.append(
-            Note("batches_limited", f"Rows may have been left out, as --{flag} is {limit}.")
+            Note("batches_limited", f"Rows may have been left out, because --{flag} is {limit}.")
         )
     return notes
 

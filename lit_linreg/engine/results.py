@@ -223,7 +223,8 @@ class Results:
         """Return the covariance of the coefficients. If there is none, a warning says why."""
         frame = covariance_frame(self)
         if reason := self.estimates.why_no_covariance:
-            warn_of([Note("withheld", f"No covariance: {reason}.")], stacklevel=2)
+            message = f"There is no covariance, because {reason}."
+            warn_of([Note("withheld", message)], stacklevel=2)
         return frame
 
     def plot_coefficients(self, keep: str | Sequence[str] | None = None) -> "Axes":

@@ -87,7 +87,7 @@ def ignored_options_message(function: str, options: Mapping[str, Any]) -> str | 
         return None
     message = (
         f"{function} ignores {listing(f'{name}=' for name in ignored)}. It reads the columns as "
-        "the fit did, and takes every row."
+        "the fit did, and uses every row."
     )
     return f"{message} Select the rows first." if "where" in ignored else message
 

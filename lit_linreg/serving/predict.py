@@ -224,7 +224,7 @@ def _check_interval(schema: Schema, record: Record, level: float, loss: str) -> 
         )
     if schema.classes is not None:
         raise InputError(
-            f"--interval is for a target of numbers, and {schema.classes.name} holds classes."
+            f"--interval is for a target of numbers, but {schema.classes.name} holds classes."
         )
     if not LOSSES[loss].is_quadratic:
         raise InputError(

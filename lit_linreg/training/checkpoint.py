@@ -99,7 +99,7 @@ def _load_data_only(source: Path | IO[bytes], name: str) -> Any:
     except Exception:  # What torch raises depends on where the bytes go wrong.
         raise InputError(
             f"{name} cannot be loaded: it is truncated or damaged, or is not a lit-linreg "
-            "checkpoint. Such a checkpoint holds only tensors and plain values."
+            "checkpoint. For safety, only tensors and plain values are loaded."
         ) from None
 
 
@@ -184,7 +184,10 @@ def migrate(checkpoint: Any, name: str = "The file") -> Checkpoint:
             f"reads up to format {FORMAT}. Upgrade lit-linreg."
         )
     if not is_plain(checkpoint.get("hyper_parameters", {})) or not is_plain(entry.get("options")):
-        raise InputError(f"{name} names code to run, which no lit-linreg checkpoint does.")
+        raise InputError(
+            f"{name} cannot be loaded: it names code to run, which a lit-linreg checkpoint never "
+            "does."
+        )
     if entry["format"] == 1:
         _migrate_format_1(entry, checkpoint["state_dict"])
         entry["format"] = 2

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from lit_linreg.engine.store.dataset import same_rows, same_split
-from lit_linreg.errors import InputError
+from lit_linreg.errors import InputError, counted
 from lit_linreg.training.checkpoint import (
     ENTRY,
     EXTRA_STATE,
@@ -57,8 +57,8 @@ def _check_same_problem(model: LinearRegression, checkpoint: Checkpoint) -> None
     max_epochs = model.trainer.max_epochs
     if max_epochs is not None and 0 <= max_epochs < epochs:
         raise InputError(
-            f"--trainer.max_epochs is {max_epochs}, but {epochs} have been run already. Raise it "
-            "to resume."
+            f"--trainer.max_epochs is {max_epochs}, but the run has already finished "
+            f"{counted(epochs, 'epoch')}. Raise the limit to resume."
         )
 
     options = model.run.options.fixed_on_resume()

@@ -103,7 +103,7 @@ class _UnavailableFactory:
 
     def __call__(self, *args: Any) -> NoReturn:
         raise InputError(
-            f"The run was trained with {self.description['class_path']}. For safety, code that a "
-            f"checkpoint names is never imported. To resume, give --{self.kind} again, with its "
-            "options."
+            f"The run was trained with {self.description['class_path']}, which cannot be rebuilt "
+            "from the checkpoint. For safety, only torch's own classes with plain options are "
+            f"rebuilt. To resume, give --{self.kind} again, with its options."
         )

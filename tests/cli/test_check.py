@@ -51,7 +51,7 @@ def test_it_passes_and_writes_nothing(lit):
 
 def test_too_few_gpus(lit, refused):
     outcome = lit("check --trainer.accelerator cpu --expect_gpus 1", status=1)
-    assert "FAILED: It ran on 0 GPUs, but --expect_gpus is 1" in outcome.out
+    assert "FAILED: The check ran on 0 GPUs, but --expect_gpus is 1" in outcome.out
     assert "expect_gpus" in refused("check --expect_gpus many")
 
 

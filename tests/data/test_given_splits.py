@@ -263,7 +263,10 @@ def test_the_test_rows_may_be_piped_in(tables, lit, monkeypatch):
         ("--data.val_path none.csv", "There is no file none.csv (--data.val_path)"),
         ("--data.test_path test.csv --data.path t*.csv", "--data.path includes it too"),
         ("--data.val_path val.csv --data.test_path [tv][ea]*.csv", "--data.val_path includes it"),
-        (f"{BOTH} --data.split group --data.split_by street", "as --data.test_path gives the test"),
+        (
+            f"{BOTH} --data.split group --data.split_by street",
+            "because --data.test_path gives the test",
+        ),
         ("--data.val_path=", "--data.val_path is empty"),
         ("--data.test_path x.npy", "--data.test_path cannot be used with .npy"),
         (

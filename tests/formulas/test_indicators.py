@@ -124,7 +124,7 @@ def test_the_reference_is_dropped_in_a_wide_fit():
         ("i(t, ref=0) + i(t, x, ref=2)", "'0' already"),
         ("i(t, y)", "the target"),
         ("x + i(3)", "needs a column's name"),
-        ("log(i(t))", "by itself"),
+        ("log(i(t))", "cannot be inside an expression"),
     ],
 )
 def test_a_mistake_is_refused(right, why):

@@ -128,5 +128,5 @@ def test_a_tiny_p_is_not_printed_as_zero():
 def test_ridge_auto_is_not_advised_to_those_who_used_it():
     x = np.arange(100.0)
     data = Arrays(x, np.where(x < 80, x, 0) + 9 * np.cos(x), split="ordered")
-    assert "ridge" in notes(analytic(data))["negative_test_r2"].rpartition("try")[2]
-    assert "try" not in notes(analytic(data, ridge="auto"))["negative_test_r2"]
+    assert notes(analytic(data))["negative_test_r2"].endswith("Try --model.ridge auto.")
+    assert "Try" not in notes(analytic(data, ridge="auto"))["negative_test_r2"]

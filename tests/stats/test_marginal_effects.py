@@ -202,7 +202,7 @@ def test_a_slope_for_each_level_is_the_whole_effect():
 
 def test_several_targets_beside_an_undefined_effect():
     model = fit(FRAME, "cbind(y, I(2 * y)) ~ I(z > 0) + log(x)")
-    with pytest.warns(FitWarning, match="no marginal effect for z"):
+    with pytest.warns(FitWarning, match="There is no marginal effect for z"):
         found = model.marginal_effects(FRAME)
     wanted = expected(lambda r: [np.real(r["z"]) > 0, np.log(r["x"])], "x")
     close(found.loc[("y", "x")], wanted.loc["x"], 1e-8)
@@ -275,7 +275,7 @@ def test_a_contrast_that_needs_an_empty_cell_is_withheld():
 
 def test_a_penalised_fit_has_estimates_and_no_errors():
     model = fit(FRAME, "y ~ g + x", ridge=5)
-    with pytest.warns(FitWarning, match="no standard error"):
+    with pytest.warns(FitWarning, match="There is no standard error"):
         found = model.marginal_effects(FRAME)
     a, b, c, x = model.weight[0].tolist()
     close(found.estimate, [b - a, c - a, x])

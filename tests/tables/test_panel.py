@@ -264,7 +264,7 @@ def test_a_repeated_period_is_refused_with_its_rows():
     ("flags", "message"),
     [
         ("--data.formula y~lag(x)", "needs --data.time, to name the column of periods"),
-        ("--data.target y --data.where diff(x)>0", "needs --data.time"),
+        ("--data.target y --data.where diff(x)>0", "diff(...) needs --data.time"),
         ("--data.target y --data.unit firm", "--data.unit also needs"),
         ("--data.time year --data.formula y~lag(x,-1)", "leads are not supported"),
         ("--data.time year --data.formula y~lag(x,1:3)", "lag(x, 1) + lag(x, 2)"),

@@ -150,6 +150,6 @@ def test_dates_that_run_backwards_draw_a_note():
     def found(frame):
         return notes(analytic(Table(frame, "price", split="ordered"))).get("dates_run_backwards")
 
-    assert "--data.split time --data.split_by sold" in found(FRAME.sort_values("sold")[::-1])
+    assert '--data.split time with --data.split_by "sold"' in found(FRAME.sort_values("sold")[::-1])
     assert not found(FRAME.sort_values("sold"))
     assert not found(FRAME)

@@ -103,7 +103,7 @@ def test_the_bias(right, bias):
         ("y ~ log(a)", "»a«", "holds labels"),
         ("y ~ a^2", "»a«", "holds labels"),
         ("y ~ month(x)", "»x«", "takes a date"),
-        ("y ~ log(poly(x, 2))", "»poly(x, 2)«", "by itself"),
+        ("y ~ log(poly(x, 2))", "»poly(x, 2)«", "cannot be inside an expression"),
         ("y ~ poly(x)", "»poly(x)«", "degree"),
         ("y ~ poly(x, 1e9)", "»1e9«", "1 to 30"),
         ("y ~ ns(x, knots=3)", "»knots=3«", "ns(x, 4)"),

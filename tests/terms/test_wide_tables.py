@@ -272,5 +272,5 @@ def test_too_many_terms_for_any_fit_are_refused(frame, monkeypatch, module, form
 def test_a_cross_with_too_many_possible_combinations_is_refused():
     frame = pd.DataFrame(np.random.default_rng(0).random((500, 9)), columns=list("abcdefghy"))
     formula = "y ~ " + ":".join(f"C({name})" for name in "abcdefgh")
-    with pytest.raises(InputError, match="Cross fewer columns"):
+    with pytest.raises(InputError, match="Put fewer columns in the interaction"):
         fit(frame, formula=formula, sample_weight=None)

@@ -117,7 +117,7 @@ def test_an_earlier_run_gives_what_its_files_hold(run):
         close(np.diag(results.cov_params()), results.bse**2)
         assert "earlier release, and its files lack the log-likelihood" in results.summary()
     else:
-        with pytest.warns(FitWarning, match="No covariance"):
+        with pytest.warns(FitWarning, match="There is no covariance"):
             assert results.cov_params().isna().all(axis=None)
         assert ("earlier_release" in notes(results)) == (run == "2/quantile")
 

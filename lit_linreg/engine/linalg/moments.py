@@ -49,7 +49,7 @@ CONSTANT_SPREAD = 4 * EPSILON
 CLEAR_SHARE = 1e-4
 # The squares of a column that is smaller than this lose their digits to underflow.
 SMALLEST = 1e-150
-NOT_FINITE = "a value is missing, infinite or beyond 1e150 in size"
+NOT_FINITE = "a value is missing, infinite, or larger than 1e150 in absolute value"
 
 
 class UnusableRowsError(ValueError):

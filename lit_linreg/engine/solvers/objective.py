@@ -93,4 +93,6 @@ class Objective:
 
 def _check_strength(name: str, strength: Strength) -> None:
     if strength != "auto" and (isinstance(strength, str) or not 0 <= strength < math.inf):
-        raise InputError(f"--model.{name} must be 'auto' or a number from 0 up, not {strength!r}.")
+        raise InputError(
+            f"--model.{name} must be 'auto' or a number of 0 or more, not {strength!r}."
+        )

@@ -141,8 +141,8 @@ def _refuse_explained_instruments(stage: FirstStage, schema: Schema, explainers:
         ):
             raise InputError(
                 f"--data.formula cannot use {name} as an instrument: it is constant in the "
-                f"training rows, or {explainers} explain it exactly. An instrument must vary "
-                "apart from them."
+                f"training rows, or {explainers} explain it exactly. An instrument needs some "
+                "variation of its own."
             )
 
 

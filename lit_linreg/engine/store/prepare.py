@@ -130,7 +130,8 @@ def _absorb_columns(
     if sum(levels) * (train.terms + train.targets) > MAX_EFFECT_ENTRIES:
         raise InputError(
             f"The effects of {sum(levels):,} levels (--data.absorb) on {train.terms:,} terms would "
-            "take over 4 GB. Fit fewer terms, or absorb their columns of labels too."
+            "need over 4 GB of memory. Fit fewer terms, or absorb the other categorical columns "
+            "too."
         )
     hold = _can_hold_demeaned_rows(provenance, train)
     absorption = absorb(train, levels, provenance.clusters, hold=hold)
@@ -200,8 +201,8 @@ def _absorption_notes(absorption: Absorption, columns: list[str]) -> list[Note]:
     if counts.singletons:
         message = (
             "The training scores are too optimistic for "
-            f"{counted(counts.singletons, 'singleton row')}. A singleton has an absorbed effect to "
-            "itself, so it is fitted exactly. The standard errors leave such rows out."
+            f"{counted(counts.singletons, 'singleton row')}. A singleton has an absorbed effect of "
+            "its own, so it is fitted exactly. The standard errors leave such rows out."
         )
         notes.append(Note("singletons", message))
     if counts.sets > 1:

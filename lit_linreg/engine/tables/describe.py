@@ -217,9 +217,9 @@ def _missing_label_notes(table: ScannedTable) -> list[Note]:
     notes = []
     if in_targets:
         name, label = next(iter(in_targets))
-        taker = "The target" if table.plan.has_classes else "The target's condition"
+        place = "The target" if table.plan.has_classes else "A column of the target's condition"
         message = (
-            f"{taker} contains a label that looks like a missing value, but is treated as an "
+            f"{place} contains a label that looks like a missing value, but is treated as an "
             f"ordinary label: {listing(in_targets.values(), 4)}. If it means missing, drop those "
             f'rows with --data.na_values "{name}={label}".'
         )
@@ -288,7 +288,7 @@ def _lagged_target_notes(plan: Plan, partition: Partition) -> list[Note]:
     message = (
         "The scores may be too optimistic: a lag of the target is among the terms, so the random "
         "split lets the model train on the held-out rows' targets. To score on later periods, use "
-        f"--data.split time with --data.split_by {timeline.time}."
+        f'--data.split time with --data.split_by "{timeline.time}".'
     )
     return [Note("lagged_target_split", message)]
 
@@ -315,8 +315,8 @@ def _backwards_notes(table: ScannedTable, partition: Partition) -> list[Note]:
         return []
     message = (
         "The model trains on later rows and is scored on earlier ones, because the split is "
-        f"ordered and the dates in {listing(backwards)} run backwards. Use --data.split time "
-        f"--data.split_by {backwards[0]}."
+        f"ordered and the dates in {listing(backwards)} run backwards. Use --data.split time with "
+        f'--data.split_by "{backwards[0]}".'
     )
     return [Note("dates_run_backwards", message)]
 

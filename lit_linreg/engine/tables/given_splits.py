@@ -49,8 +49,8 @@ def check_given_options(
             raise _no_targets_error(split)
     if "test" in given and options.is_keyed and not options.holds_out:
         raise InputError(
-            f"--data.split {options.order} has nothing to split, as --data.test_path gives the "
-            "test rows. Leave it out, or set --data.folds."
+            f"--data.split {options.order} has nothing to split, because --data.test_path gives "
+            "the test rows. Leave it out, or set --data.folds."
         )
     pipes = [location.path for location in (training, *given.values()) if location.is_pipe]
     if len(set(pipes)) < len(pipes):

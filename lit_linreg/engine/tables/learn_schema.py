@@ -418,7 +418,8 @@ def _refuse_unnumbered_crosses(level_counts: dict[str, list[int]]) -> None:
         if math.prod(counts) > MAX_KEY:
             raise InputError(
                 f"--data.formula: the levels of {name} can be combined in over {MAX_KEY:.0e} ways. "
-                "Cross fewer columns, or join some of them into one column of labels."
+                "Put fewer columns in the interaction, or join some of them into one column of "
+                "labels."
             )
 
 

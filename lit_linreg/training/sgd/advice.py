@@ -30,8 +30,8 @@ def advice(descent: Descent, trainer: Trainer, last_lr: float) -> str:
         )
     if descent.should_stop:
         return (
-            "It stopped because its gradient was nearly zero. To train for longer, try "
-            "--model.tolerance 0."
+            "It stopped because its gradient suggested that it had reached the minimum. To train "
+            "for longer, try --model.tolerance 0."
         )
     if descent.halvings > MAX_HALVINGS:
         return (

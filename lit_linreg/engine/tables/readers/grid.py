@@ -102,8 +102,8 @@ class HeaderGuess:
         if not self.rows_skipped:
             return []
         message = (
-            f"{file} is read from line {self.lines_above + 1}, because the lines above look like a "
-            "title or header. To change that, use --data.skip_rows."
+            f"The data rows of {file} are read from line {self.lines_above + 1}, because the lines "
+            "above look like a title or header. To change that, use --data.skip_rows."
         )
         return [Note("lines_skipped", message)]
 

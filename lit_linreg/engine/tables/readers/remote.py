@@ -229,7 +229,9 @@ def _files_among(entries: dict[PurePath, dict[str, Any]], folder: UPath) -> List
 
 def _described(path: UPath, details: dict[str, Any]) -> RemoteFile:
     if details["size"] is None:
-        raise InputError(f"{path} cannot be read in parts, as its size is unknown. Download it.")
+        raise InputError(
+            f"{path} cannot be read in parts, because its size is unknown. Download it."
+        )
     versions = (str(details[field]) for field in _VERSION_FIELDS if details.get(field))
     return RemoteFile(path=path, size=int(details["size"]), version=next(versions, ""))
 

@@ -104,7 +104,9 @@ def label_text(node: Node) -> str:
 def _call(node: Node, kinds: Kinds) -> Value:
     function = node.value
     if function in ("poly", "ns", "C", "factor", "i", "cbind"):
-        raise node.mistake(f"{function}(...) makes several columns, so it has to stand by itself.")
+        raise node.mistake(
+            f"{function}(...) makes several columns, so it cannot be inside an expression."
+        )
     if function == "ifelse":
         return _ifelse(node, kinds)
     if len(node.parts) > 1:

@@ -100,7 +100,7 @@ _SIGNS = {
     "##": "Stata's a##b is written a * b, with C(a) for i.a and a for c.a.",
     "#": "Stata's a#b is written a:b, with C(a) for i.a and a for c.a.",
     "$": "write a column's name without its table. Put a name that contains '$' in `backticks`.",
-    "{": "arithmetic goes in I(...). A name that holds '{' goes in `backticks`.",
+    "{": "put arithmetic in I(...). Put a name that contains '{' in `backticks`.",
 }
 
 _STATA_OPERATOR = re.compile(
