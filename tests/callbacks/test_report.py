@@ -3,6 +3,7 @@
 import html
 import io
 import json
+import time
 from pathlib import Path
 
 import fsspec
@@ -151,6 +152,8 @@ def test_hparams_after_a_resume_has_the_last_outcome(lit, tmp_path, in_store):
     lit(f"fit --data Boston --run_dir {run} --trainer.max_epochs 3")
     resume = f"fit --ckpt_path {run} --run_dir {run} --trainer.max_epochs 100"
     assert row()["outcome"] == "not converged"
+    # TensorBoard sorts the event files by their names, which give the time only to the second.
+    time.sleep(1 - time.time() % 1)
     lit(f"{resume} --model.lr 50", status=1)  # This keeps the earlier results.
     assert row()["outcome"] == "not converged"
     lit(f"{resume} --data.batch_size 64")
@@ -169,6 +172,28 @@ def test_hparams_of_a_users_own_logger_follow_a_second_fit():
         fitter = trainer(AnalyticSolution(), Report(), logger=logger, max_epochs=epochs)
         fitter.fit(LinearRegression(), Synthetic(rows=100, noise=1))
         assert Board(".").rows()["own"]["outcome"] == outcome
+
+
+@pytest.mark.filterwarnings("ignore::lit_linreg.FitWarning")
+def test_a_second_fit_deletes_nothing_that_the_user_logged():
+    logger = TensorBoardLogger(".", name="", version="own")
+
+    def fit():
+        logger.log_hyperparams({"target": "outcome", "note": "my chosen_lr and chosen_ridge"})
+        logger.experiment.flush()
+        logged = {file: file.read_bytes() for file in Path("own").glob("events.*")}
+        fitter = trainer(AnalyticSolution(), Report(), logger=logger, max_epochs=1)
+        fitter.fit(LinearRegression(), Synthetic(rows=100, noise=1))
+        return logged
+
+    ((file, users_part),) = fit().items()
+    assert file.read_bytes().startswith(users_part)
+    cut_short = users_part[:20]  # A crash can leave a part of a record at the end of a file.
+    file.write_bytes(file.read_bytes() + cut_short)
+    assert b"not converged" in fit()[file]
+    assert b"chosen_lasso" not in file.read_bytes()
+    assert file.read_bytes().startswith(users_part)
+    assert file.read_bytes().endswith(cut_short)
 
 
 def test_custom_scalars_draw_only_their_own_curves_and_the_gap_is_explained(lit):

@@ -82,6 +82,27 @@ def test_a_quantile_of_a_logarithm_is_judged_in_its_own_units():
     assert f"Its loss is {int(100 * (1 - loss / constant))}% less" in Page().first_screen
 
 
+def test_a_quantile_that_is_worse_than_a_constant_says_so():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 16))).add_prefix("x")
+    model = fitted(Table(frame, "x0"), solver="analytic", loss="quantile", quantile=0.9)
+    write_report(Path(), model.results, model.schema)
+    assert model.results.analytic.test.pinball[0] > model.results.baseline.test.pinball[0]
+    assert "no better than predicting the same value for every row." in Page().first_screen
+
+
+def test_a_weighted_average_error_is_called_weighted():
+    frame = houses()
+    data = Table(frame, formula="price ~ area", sample_weight="w", split="ordered")
+    model = fitted(data, solver="analytic")
+    write_report(Path(), model.results, model.schema)
+    test = frame.tail(model.results.rows["test"])
+    errors = abs(test.price - model.predict(test).predicted_price)
+    error = float(f"{np.average(errors, weights=test.w):.3g}")
+    assert f"an average error of {error:,.0f}." in Page().first_screen
+    assert "each row counts as much as its sample weight" in Page().first_screen
+    assert "sample weight" not in page_of(Table(frame, "price"), solver="analytic").first_screen
+
+
 def test_a_lasso_names_what_matters_and_what_it_dropped():
     frame = houses(200).drop(columns="sold")
     frame = pd.concat([frame, frame[frame.district == "North"]])
@@ -105,11 +126,14 @@ def test_a_lasso_names_what_matters_and_what_it_dropped():
     ("formula", "reason"),
     [
         ("price ~ area * rooms", "some terms cannot change while the others stay the same"),
-        ("price ~ w", "no term has a p-value below 0.05"),
+        ("price ~ w", "no term has a p-value below 0.05."),
+        ("cbind(w, price) ~ area", "no term has a p-value below 0.05 for w."),
+        ("exact ~ rooms", "it chooses them by their p-values, and this fit has none."),
     ],
 )
 def test_a_report_says_why_it_lists_no_effects(formula, reason):
-    page = page_of(Table(houses(), formula=formula), solver="analytic")
+    frame = houses().assign(exact=lambda rows: 2 * rows.rooms + 1)
+    page = page_of(Table(frame, formula=formula), solver="analytic")
     assert f"does not list the largest effects, because {reason}" in page.first_screen
 
 

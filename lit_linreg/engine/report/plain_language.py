@@ -25,6 +25,7 @@ MAX_EFFECTS = 3
 MAX_DROPPED_TERMS = 100
 SIGNIFICANCE_LEVEL = 0.05
 NOTHING_HELD_OUT = "No rows were held out, so expect the model to do worse on new rows."
+WEIGHTED = "In these scores, each row counts as much as its sample weight."
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,16 @@ class Accuracy:
         return math.floor(100 * (1 - self.error / self.baseline_error))
 
 
+def headline_split(results: Results) -> str:
+    """Return the split that a fit is judged on: "test" if it has rows, or else "val" or "train"."""
+    return next(name for name in ("test", "val", "train") if results.rows[name])
+
+
 def accuracy_of(results: Results, target: int) -> Accuracy:
     """Return one target's accuracy on the test rows, or else the validation or training rows."""
     saved = results.sgd or results.analytic
     original = results.traces.originals[target]
-    split = next(name for name in ("test", "val", "train") if results.rows[name])
+    split = headline_split(results)
     scores: Metrics = getattr(saved, split)
     baseline: Metrics = getattr(results.baseline, split)
     if original is not None and saved.original_units and results.baseline.original_units:
@@ -93,12 +99,15 @@ def describe_accuracy(results: Results, accuracy: Accuracy) -> str:
     """Return a short paragraph on the model's typical error, and how it compares with guessing."""
     on_rows = _on_rows(accuracy.rows, held_out=accuracy.held_out)
     if results.quantile is not None:
+        guessing = "predicting the same value for every row"
+        comparison = f"Its loss is {accuracy.percent_improvement}% less than that of {guessing}."
+        if accuracy.percent_improvement == 0:
+            comparison = f"The model is no better than {guessing}."
         sentences = [
             f"The model predicts a quantile: a value that {accuracy.target} stays below in "
             f"{100 * results.quantile:g}% of the rows.",
             f"{on_rows}, {accuracy.share_below:.0%} were below it.",
-            f"Its loss is {accuracy.percent_improvement}% less than that of predicting the same "
-            "value for every row.",
+            comparison,
         ]
     else:
         error = rounded(accuracy.error)
@@ -107,6 +116,8 @@ def describe_accuracy(results: Results, accuracy: Accuracy) -> str:
             f"{on_rows}, its predictions of {accuracy.target} have an average error of {error}.",
             _compare_with_guessing(accuracy, guess),
         ]
+    if results.traces.is_weighted:
+        sentences.append(WEIGHTED)
     if not accuracy.held_out and accuracy.cv_error is not None and results.quantile is None:
         error = rounded(accuracy.cv_error)
         sentences.append(f"In cross-validation, which tests on unseen rows, the error is {error}.")
@@ -118,7 +129,7 @@ def describe_accuracy(results: Results, accuracy: Accuracy) -> str:
 def describe_classification(results: Results, name: str) -> str:
     """Return a short paragraph on how often the model predicts the class in column `name`."""
     saved = results.sgd or results.analytic
-    split = next(each for each in ("test", "val", "train") if results.rows[each])
+    split = headline_split(results)
     on_rows = _on_rows(results.rows[split], held_out=split != "train")
     sentences = [
         f"{on_rows}, it predicts {name}, which has {len(results.targets):,} classes, with an "
@@ -126,6 +137,8 @@ def describe_classification(results: Results, name: str) -> str:
         "Always guessing the most common class has an accuracy of "
         f"{getattr(results.baseline, split).accuracy:.1%}.",
     ]
+    if results.traces.is_weighted:
+        sentences.append(WEIGHTED)
     if split == "train":
         sentences.append(NOTHING_HELD_OUT)
     return " ".join(sentences)
@@ -170,10 +183,8 @@ def describe_largest_effects(results: Results, schema: Schema) -> list[str]:
 
 def describe_why_no_effects(results: Results, schema: Schema) -> str:
     """Return the sentence that stands in for an empty list of `describe_largest_effects`."""
-    reason = _obstacle_to_effects(results, schema)
-    if not reason and results.analytic.weight_p is not None:
-        reason = f"no term has a p-value below {SIGNIFICANCE_LEVEL}"
-    return f"This report does not list the largest effects, because {reason or 'all are zero'}."
+    reason = _obstacle_to_effects(results, schema) or _why_no_term_qualifies(results)
+    return f"This report does not list the largest effects, because {reason}."
 
 
 def describe_dropped_terms(results: Results, target: int, full_table: str) -> str:
@@ -208,6 +219,18 @@ def _obstacle_to_effects(results: Results, schema: Schema) -> str:
         # The p-values then compare each level with zero, and not with another level.
         return "a column of labels has no reference level to compare its other levels with"
     return ""
+
+
+def _why_no_term_qualifies(results: Results) -> str:
+    """Return why no term has an effect to list. This is only known of the first target."""
+    p_values = results.analytic.weight_p
+    if p_values is None:
+        reason = "all are zero"
+    elif np.isnan(p_values[0]).all():  # An exact fit has none, however large its effects are.
+        reason = "it chooses them by their p-values, and this fit has none"
+    else:
+        reason = f"no term has a p-value below {SIGNIFICANCE_LEVEL}"
+    return f"{reason} for {results.targets[0]}" if len(results.targets) > 1 else reason
 
 
 def _factors_without_reference(results: Results, schema: Schema) -> dict[str, range]:

@@ -8,20 +8,25 @@ from __future__ import annotations
 import fnmatch
 import io
 import math
+import tempfile
 import textwrap
-from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader  # type: ignore[import-untyped]
 from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
 from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR, Summary, SummaryMetadata  # type: ignore[import-untyped]
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData  # type: ignore[import-untyped]
+from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 from torch.utils.tensorboard import summary
 
 from lit_linreg.engine.files import list_folder, read_bytes, replacing
 from lit_linreg.engine.locations import Location
 from lit_linreg.engine.report.folder import EVENTS
+from lit_linreg.engine.report.plain_language import headline_split
 from lit_linreg.engine.stats.records import Metrics
 from lit_linreg.errors import printable
 
@@ -62,7 +67,8 @@ GAP_EXPLANATION = (
 # These options are a number or "auto". The HParams page hides the runs whose value has another type
 # than the column, so they are always logged as text. The numbers are in `chosen_lr` and its like.
 NUMBER_OR_AUTO = ("lr", "ridge", "lasso", "standardize_penalty")
-HPARAMS_TAG = "_hparams_/"  # The tags of the HParams page start with this.
+# These names tell the hyperparameters that `Report` logs from those that a user logs.
+OUR_HPARAMS = {"outcome", "chosen_lr", "chosen_ridge"}
 SMALLEST_GAP = 1e-32  # This is about the square of float64's rounding error.
 PNG_COMPRESSION = 3  # The scale goes to 9. Pillow's default is slower, and saves little space.
 
@@ -116,7 +122,7 @@ def headline_score(results: Results) -> dict[str, float]:
     The page opens on five hyperparameters, which leave no room for a metric on a laptop's screen.
     The score is therefore logged as a hyperparameter, and its capital letter sorts it first.
     """
-    split = next(name for name in ("test", "val", "train") if results.rows[name])
+    split = headline_split(results)
     scores = vars(getattr(results.sgd or results.analytic, split))
     name = next(name for name in ("accuracy", "pinball", "r2") if name in scores)
     value = float(np.mean(scores[name]))
@@ -136,38 +142,49 @@ def hparams_summaries(hparams: dict[str, Any]) -> list[Any]:
 
 
 def remove_earlier_hparams(folder: Location) -> None:
-    """Delete the hyperparameters that earlier fits logged in `folder`, and keep all other events.
+    """Delete the hyperparameters that earlier fits logged in `folder`, and keep every other byte.
 
     TensorBoard reads only the first hyperparameters of a run, so a resumed run would otherwise keep
-    its earlier outcome.
+    its earlier outcome. A fit logs them just before it closes its file, so no open file is changed.
     """
     for name in fnmatch.filter(list_folder(folder), EVENTS):
-        records = list(_records(read_bytes(folder / name)))
-        hparams = set(filter(_has_hparams, records))
-        # Hyperparameters without our `outcome` are the user's own, and their file may be open.
-        if any(b"outcome" in record for record in hparams):
+        log = read_bytes(folder / name)
+        events = _our_hparams_events(log)
+        if events:
+            for event in events:
+                log = log.replace(_as_record(event), b"")
             with replacing(folder / name) as temporary:
-                temporary.write_bytes(b"".join(each for each in records if each not in hparams))
+                temporary.write_bytes(log)
 
 
-def _records(log: bytes) -> Iterator[bytes]:
-    """Split an event file into its records, which are in the TFRecord format.
+def _our_hparams_events(log: bytes) -> list[bytes]:
+    """Return the serialised events of an event file that hold the hyperparameters of our fits."""
+    if not all(name.encode() in log for name in OUR_HPARAMS):  # Reading the events is much slower.
+        return []
+    with tempfile.TemporaryDirectory() as folder:  # The loader reads only from a file.
+        file = Path(folder, "events")
+        file.write_bytes(log)
+        events = RawEventFileLoader(str(file)).Load()
+        return [event for event in events if _hparam_names(event) >= OUR_HPARAMS]
 
-    A record is 8 bytes of length, 4 of checksum, the event, and 4 more of checksum.
-    """
-    start = 0
-    while start < len(log):
-        end = start + 16 + int.from_bytes(log[start : start + 8], "little")
-        yield log[start:end]
-        start = end
+
+def _hparam_names(event: bytes) -> set[str]:
+    """Return the names of the hyperparameters that an event gives values to, or declares."""
+    names: set[str] = set()
+    for value in Event.FromString(event).summary.value:
+        plugin = value.metadata.plugin_data
+        if plugin.plugin_name == "hparams":
+            data = HParamsPluginData.FromString(plugin.content)
+            names.update(data.session_start_info.hparams)
+            names.update(column.name for column in data.experiment.hparam_infos)
+    return names
 
 
-def _has_hparams(record: bytes) -> bool:
-    is_whole = len(record) == 16 + int.from_bytes(record[:8], "little")  # A crash may cut it short.
-    if not is_whole or HPARAMS_TAG.encode() not in record:
-        return False
-    values = Event.FromString(record[12:-4]).summary.value
-    return any(value.tag.startswith(HPARAMS_TAG) for value in values)
+def _as_record(event: bytes) -> bytes:
+    """Return a serialised event as an event file stores it, with its length and its checksums."""
+    record = io.BytesIO()
+    RecordWriter(record).write(event)
+    return record.getvalue()
 
 
 def described_scalar(tag: str, value: float) -> Any:
