@@ -79,6 +79,15 @@ PUSH_TO_FOOT = """(elements, room) => {
   }
 }"""
 
+# This returns the position on the screen of a word in an element.
+LEFT_EDGE = """(element, word) => {
+  const text = [...element.childNodes].find(node => node.data?.includes(word));
+  const range = new Range();
+  range.setStart(text, text.data.indexOf(word));
+  range.setEnd(text, text.data.indexOf(word) + word.length);
+  return range.getBoundingClientRect().left;
+}"""
+
 
 def program(*names):
     """Return the path of the first of these programs that is installed, or skip the test."""
@@ -191,6 +200,17 @@ def test_every_number_can_be_read(tab, make):
     faults["absent from paper"] = expected - numbers_in(printed)
     assert {name: found for name, found in faults.items() if found} == {}
     assert tab.locator("h1").count() == 1
+
+
+def test_names_that_read_from_right_to_left_keep_their_places_in_a_sentence(tab):
+    level = "צפון"
+    target = "מחיר"
+    frame = houses().rename(columns={"price": target})
+    frame["district"] = frame.district.map(lambda name: level if name == "North" else "תל")
+    path, _ = report(Table(frame, formula=f"{target} ~ area + district"), solver="analytic")
+    tab.goto(path.resolve().as_uri())
+    sentence = tab.locator("li", has_text=f"instead of {level}")
+    assert sentence.evaluate(LEFT_EDGE, level) < sentence.evaluate(LEFT_EDGE, target)
 
 
 @pytest.mark.parametrize("make", [lasso, several_targets])

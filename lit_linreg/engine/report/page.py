@@ -7,6 +7,7 @@ in digits, and the tables' font shrinks until that many digits fit on the screen
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from rich.cells import cell_len
@@ -55,7 +56,11 @@ def html_page(title: str, body: Iterable[str]) -> str:
 def element(tag: str, text: str, style: str = "") -> str:
     """Return an element of plain `text`, with `style` as its class. No number in it can wrap."""
     attribute = f' class="{style}"' if style else ""
-    return f"<{tag}{attribute}>{_with_whole_numbers(text)}</{tag}>"
+    html = _with_whole_numbers(text)
+    if any(unicodedata.bidirectional(character) in ("R", "AL") for character in text):
+        # A browser would swap two Hebrew or Arabic names that have only a comma between them.
+        html = html.replace(", ", ",&lrm; ")
+    return f"<{tag}{attribute}>{html}</{tag}>"
 
 
 def page_sections(sections: Iterable[Section]) -> str:
