@@ -68,6 +68,7 @@ class RegressionCLI(LightningCLI):
         config_tree: The same options, nested as in config.yaml.
         given: The options that the user set, on the command line or in a `--config` file.
         typed: The options on the command line itself, except any that repeat a `--config` file.
+        spelled_out: The names of the flags on the command line, even those that repeat a file.
         saved: The options stored in the checkpoint, if there is one.
         config_files: The files named by `--config`.
         checkpoint_path: The file that `--ckpt_path` leads to, if that flag was given.
@@ -80,6 +81,11 @@ class RegressionCLI(LightningCLI):
         self.command = command
         self.given: Flags = {}
         self.typed: Flags = {}
+        self.spelled_out = {
+            word.partition("=")[0].removeprefix("--").replace(".init_args", "")
+            for word in args
+            if word.startswith("--")
+        }
         self.saved: Flags = {}
         self.checkpoint: Checkpoint | None = None
         self.checkpoint_path: Location | None = None

@@ -107,12 +107,16 @@ def _refuse_two_tables_to_score(cli: RegressionCLI) -> None:
 
     A fit's config file may have both, because its `data.path` only records the training table.
     """
-    if "data.path" not in cli.given or _names_table_to_score(cli):
+    split_flag = f"data.{_SPLITS[cli.command]}_path"
+    if not {"data.path", split_flag} <= cli.given.keys():
         return
-    if "data.path" in cli.typed or cli.flags["data.path"] != cli.saved.get("data.path"):
+    are_both_typed = {"data.path", split_flag} <= cli.spelled_out
+    is_training_table = cli.flags["data.path"] == cli.saved.get("data.path")
+    is_only_a_record = is_training_table and "data.path" not in cli.typed
+    if are_both_typed or not (_names_table_to_score(cli) or is_only_a_record):
         raise InputError(
             f"{cli.command} scores one table, but it was given both --data.path and "
-            f"--data.{_SPLITS[cli.command]}_path. Leave one of them out."
+            f"--{split_flag}. Leave one of them out."
         )
 
 

@@ -211,6 +211,11 @@ def test_two_tables_to_score_are_refused(tables, lit, refused, command, split):
     assert f"{len(pd.read_csv(f'{split}.csv'))} held-out rows" in lit(line).out
     assert "all 17 rows" in lit(f"{line} --data.path new.csv").out
     assert "all 17 rows" in lit(f"{line} --data.{split}_path new.csv").out
+    train = Path("train.csv").resolve()
+    # The config file has absolute paths, so in each pair one flag only repeats it.
+    for path, given in [("new.csv", Path(f"{split}.csv").resolve()), (train, "new.csv")]:
+        message = refused(line, f"--data.path={path}", f"--data.{split}_path", str(given))
+        assert f"given both --data.path and --data.{split}_path" in message
 
 
 def test_a_changed_file_is_noticed(tables, lit, refused):
