@@ -18,6 +18,8 @@ found = {{
     "plain_gap": line_check.gaps[-1],
     "judged_gap": judge.results.gap,
     "plain_mse": boston_check.best_mse.item(),
+    "exact_test_mse": nn.functional.mse_loss(exact, y).item(),
+    "our_test_mse": float(boston.results.analytic.test.mse[0]),
     "our_mse": float(boston.results.analytic.train.mse[0]),
     "converged": [line.results.converged, boston.results.converged, judge.results.converged],
 }}
@@ -47,6 +49,7 @@ def test_the_notebook_runs_and_shows_what_it_gives(tmp_path):
     close(found["plain_gap"], found["judged_gap"], 1e-9)
     close(found["plain_mse"], found["our_mse"], 1e-9)
     close(found["plain_mse"], 22.7784, 1e-5)
+    close(found["exact_test_mse"], found["our_test_mse"], 1e-9)
     assert found["converged"] == [True, True, False]
 
     fresh = printed(notebook.cells[:-1])

@@ -132,7 +132,7 @@ def logging_cost(setting: Setting) -> None:
     """
     lessons = {
         "Boston": ["--data", "Boston"],
-        "the first lesson": ["--config", str(ROOT / "configs" / "synthetic.yaml")],
+        "y = 2x + 1": ["--config", str(ROOT / "configs" / "synthetic.yaml")],
     }
     print_head("", "seconds of the command", "of which logging", "share")
     for name, flags in lessons.items():

@@ -20,6 +20,18 @@ def test_the_lesson_on_overfitting():
         assert f"| `{name}` | {cells} |" in lesson
 
 
+def test_the_lasso_of_that_lesson():
+    lesson = " ".join(text_of("docs/lessons/README.md").split())
+    wild = "y ~ poly(x, 10, raw=true)"
+    options = {"split": "ordered", "test_fraction": 0.75}
+    alpha = float(re.search(r"--model.lasso ([\d.]+)", lesson)[1])
+    by_hand = fit(ROOT / "data" / "wave.csv", wild, lasso=alpha, **options).results.analytic
+    assert by_hand.weight[0].nonzero()[0].tolist() == [0, 2]
+    assert f"Its test RMSE is {by_hand.test.rmse[0]:.2f}." in lesson
+    automatic = fit(ROOT / "data" / "wave.csv", wild, lasso="auto", **options).results.analytic
+    assert automatic.weight[0].nonzero()[0].tolist() == [0]
+
+
 def test_the_analysis_of_boston():
     page = text_of("docs/guides/formulas.md")
     formula = re.search(r'"(log\(MEDV\) ~ .*?)"', page)[1]
