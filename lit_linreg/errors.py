@@ -79,6 +79,7 @@ _SERIOUS_CODES = frozenset(
         "split_changed",
         "splits_overlap",
         "splits_pooled",
+        "subtotal_rows",
         "suspect_code",
         "target_named_missing",
         "target_not_classes",
@@ -157,8 +158,8 @@ _CHOICES = (
 _NAME = r"(?:data|model|analytic|trainer)\.(?P<name>\w+)"
 _BARE = r"(?P<bare>interval_for|interval|keep|drop|stars|optimizer|lr_scheduler)"
 _NUMBER = r"(?P<number>-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
-# A text value is one of the choices, a list such as a,b,c, or a decimal mark.
-_TEXT = rf"(?P<text>(?:{_CHOICES}|\w+(?:,\w+)+)\b|[.,](?=[ .]|$))"
+# A text value is one of the choices, or a list such as a,b,c. A value in quotes stays as it is.
+_TEXT = rf"(?P<text>(?:{_CHOICES}|\w+(?:,\w+)+)\b)"
 _VALUE = rf"{_NUMBER}\b|(?P<truth>true|false)\b|{_TEXT}"
 _FLAG = re.compile(rf"--(?:{_NAME}|{_BARE})(?: (?:{_VALUE}|(?=[\"'])))?")
 

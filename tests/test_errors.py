@@ -4,6 +4,7 @@ import pytest
 
 from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.inference.kinds import KINDS
+from lit_linreg.engine.tables.cells.numbers import AMBIGUOUS
 from lit_linreg.errors import in_python
 
 
@@ -14,7 +15,7 @@ from lit_linreg.errors import in_python
         ("See --data.drop and --data.features.", "See drop= and features=."),
         ("at --model.tolerance 5e-06; try", "at tolerance=5e-06; try"),
         ("--model.variance_reduction true", "variance_reduction=True"),
-        ("--data.decimal . or --data.decimal ,", 'decimal="." or decimal=","'),
+        (AMBIGUOUS.partition(" with ")[2], 'decimal="." or decimal=",".'),
         ("give --data.columns a,b,c.", 'give columns="a,b,c".'),
         ("--data.missing means nothing", "missing= means nothing"),
     ],

@@ -8,6 +8,7 @@ each into one line that names the flag.
 
 import json
 import re
+import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -175,6 +176,13 @@ def _stray_word(text: str) -> str | None:
     found = re.search(r"[Uu]nrecognized arguments: ([^-\s].*)", text)
     if found is None:
         return None
+    *earlier, last = found[1].split()
+    # Several files are what the shell has made of a glob, which needs the advice about quotes.
+    if _TABLE_FILE.fullmatch(last) and not any(map(_TABLE_FILE.fullmatch, earlier)):
+        return (
+            f"'{found[1]}' does not belong to any flag. Write --data.path {shlex.quote(found[1])} "
+            "to read it as the table."
+        )
     return (
         f"'{found[1]}' does not belong to any flag. Write several names as a,b, and put quotes "
         "around a value with spaces."

@@ -22,6 +22,11 @@ FAILED = 1
 BAD_INPUT = 2
 GRACE_SECONDS = 5
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|not enough memory|bad_alloc")
+# This follows any advice to use backticks, which a shell takes for a command in double quotes.
+_SHELL_QUOTES = (
+    "In a shell, also put the whole formula or condition in single quotes, as in "
+    "'y ~ `sale price`', because a name in backticks is lost inside double quotes."
+)
 _BAD_PATH_ERRORS = (
     PermissionError,
     FileNotFoundError,
@@ -133,12 +138,15 @@ def _out_of_memory_message(error: Exception) -> str | None:
 def _exit_reporting_once(status: int, error: Exception, is_on_all_ranks: bool) -> NoReturn:
     """Exit with an error that rank 0 prints, unless it may be this rank's alone."""
     rank = process_rank()
+    message = f"Error: {error}"
+    if "backticks" in message:
+        message += f" {_SHELL_QUOTES}"
     if rank == 0:
-        _exit(status, f"Error: {error}")
+        _exit(status, message)
     # A launcher kills all ranks as soon as one has exited, so give rank 0 time to print. If this
     # rank is still alive after that, rank 0 may know nothing of the error.
     time.sleep(GRACE_SECONDS)
-    _exit(status, "" if is_on_all_ranks else f"Error: {error} (on rank {rank})")
+    _exit(status, "" if is_on_all_ranks else f"{message} (on rank {rank})")
 
 
 def _exit(status: int, message: str) -> NoReturn:

@@ -159,6 +159,9 @@ def test_lists_of_names(lit, names):
     ("line", "message"),
     [
         ("fit", "Name the data"),
+        ("fit houses.csv", "Write --data.path houses.csv to read"),
+        ("fit houses.csv --data.target price", "Write --data.path houses.csv to read"),
+        ("fit --data.path houses.csv --data.formula price~area$", "condition in single quotes"),
         ("fit --data Boston --data.drop B ZN", "several names as a,b"),
         ("train --data Boston", "must be a command"),
         ("fit --data houses.csv", "--data.path houses.csv"),

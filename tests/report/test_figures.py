@@ -93,6 +93,13 @@ def test_the_worst_residuals_of_a_long_table_are_drawn_at_their_quantiles(drawn)
     close(found[100:-100], wanted[100:-100], 0, 0.15)
 
 
+def test_the_legend_tells_training_rows_from_test_rows(drawn):
+    axes = drawn(analytic(Table(houses(), "price", features="area")))["fit"]
+    assert axes.get_xlabel() == "area"
+    entries = [text.get_text() for text in axes.get_legend().get_texts()]
+    assert entries == ["training rows", "fitted line (analytic)", "test rows"]
+
+
 def test_a_random_split_gets_predicted_against_actual(drawn):
     results = analytic(Table(houses(), "price"))
     actual, predicted = drawn(results)["predictions"].lines[0].get_data()

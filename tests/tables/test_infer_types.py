@@ -78,3 +78,16 @@ def test_ids_that_are_fitted_draw_a_note():
     ames = public_table("openintro", "ames")[["Order", "PID", "area", "Year.Built", "price"]]
     assert "numbers: Order, PID. " in read(ames, "price").notes["looks_like_id"]
     assert not read(pd.DataFrame({"week": range(50), "y": 1.0})).notes
+
+
+def test_mixed_currencies_are_named_as_the_cause():
+    message = refusal(column_of(["€5.10", "€7.50", "$962.10", "€3.20"]))
+    assert "'$962.10' has the currency symbol $, but other cells of the column have €" in message
+
+
+@pytest.mark.parametrize("spelling", ["{}:30", "0{}:05:59", "{}:15 PM"])
+def test_clock_times_get_a_note_unless_they_are_meant_as_labels(spelling):
+    times = [spelling.format(hour) for hour in range(1, 9)]
+    assert "a (8 levels)" in read(column_of(times * 3)).notes["times_as_labels"]
+    assert not read("t.csv", categorical="a").notes
+    assert not read(column_of(times[:3] * 8)).notes

@@ -1,6 +1,6 @@
 """What the user is told about a table: its provenance, and notes on its rows and on its split."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_linreg.engine.array_types import Floats, Indices
-from lit_linreg.engine.tables.cells.suspects import id_notes
+from lit_linreg.engine.tables.cells.suspects import id_notes, summary_labels
 from lit_linreg.engine.tables.given_splits import pooled_notes
 from lit_linreg.engine.tables.plan import Plan
 from lit_linreg.engine.tables.provenance import Provenance
@@ -16,7 +16,7 @@ from lit_linreg.engine.tables.roles import Role
 from lit_linreg.engine.tables.scan import ScannedTable
 from lit_linreg.engine.tables.split import Partition
 from lit_linreg.engine.terms.formula import MISSING_WORDS
-from lit_linreg.engine.terms.language.formula_parser import quoted_name
+from lit_linreg.engine.terms.language.formula_parser import where_without
 from lit_linreg.engine.terms.schema import Grouping
 from lit_linreg.engine.terms.tensor_expressions import columns_in
 from lit_linreg.errors import Note, counted, listing
@@ -163,6 +163,7 @@ def _suspicious_value_notes(table: ScannedTable) -> list[Note]:
         *_absorbed_number_notes(table),
         *_missing_code_notes(table),
         *_missing_label_notes(table),
+        *_subtotal_notes(table),
         *_time_zone_notes(table),
         *id_notes(id_like),
     ]
@@ -226,13 +227,32 @@ def _missing_label_notes(table: ScannedTable) -> list[Note]:
         notes.append(Note("target_named_missing", message))
     if elsewhere and table.plan.for_fit:
         name, label = next(iter(elsewhere))
-        condition = f"{quoted_name(name)} != '{label}'"
         message = (
             "A label that looks like a missing value is treated as an ordinary label: "
             f"{listing(elsewhere.values(), 4)}. If it means missing, leave its rows out with "
-            f'--data.where "{condition}", or declare it with --data.na_values.'
+            f"{where_without(name, [label])}, or declare it with --data.na_values."
         )
         notes.append(Note("label_named_missing", message))
+    return notes
+
+
+def _subtotal_notes(table: ScannedTable) -> list[Note]:
+    """Return a warning for each feature of a new fit whose labels seem to mark rows of totals."""
+    plan = table.plan
+    if not plan.for_fit:
+        return []
+    notes = []
+    for parser in plan.features:
+        label_rows = table.counts.labels.get(parser.name, Counter())
+        if labels := summary_labels(label_rows):
+            found = (f"{label} ({counted(label_rows[label], 'row')})" for label in labels)
+            joined = "" if plan.where is None else " Join that to your own condition with 'and'."
+            message = (
+                f"Rows that look like totals or averages are used as data: in {parser.name}, "
+                f"{listing(found, 4)}. If they summarise other rows, leave them out with "
+                f"{where_without(parser.name, labels)}.{joined}"
+            )
+            notes.append(Note("subtotal_rows", message))
     return notes
 
 

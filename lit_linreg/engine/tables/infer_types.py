@@ -288,6 +288,15 @@ def parsing_notes(parsers: Sequence[ColumnParser], profiles: Mapping[str, Profil
     if short := [name for name in dates if profiles[name].counts.short_years]:
         message = f"Two-digit years are read as {FIRST_YEAR} to {LAST_YEAR}: {listing(short)}."
         notes.append(Note("century_assumed", message))
+    labels = [profiles[parser.name] for parser in parsers if parser.kind == "label"]
+    if times := [profile for profile in labels if profile.has_clock_times]:
+        columns = (f"{profile.name} ({len(profile.labels):,} levels)" for profile in times)
+        message = (
+            "Times or durations are read as labels, so each value gets its own term: "
+            f"{listing(columns)}. For a single slope, write them as numbers, such as 7.5 for 7:30. "
+            "If you want labels, name the column in --data.categorical."
+        )
+        notes.append(Note("times_as_labels", message))
     return notes
 
 

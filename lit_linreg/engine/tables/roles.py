@@ -213,7 +213,7 @@ def check_table_options(spec: ColumnSpec, split: Split) -> None:
 
     if spec.missing not in ("drop", "mean", "error") or spec.locale.decimal not in (None, ".", ","):
         raise InputError(
-            "--data.missing must be drop, mean or error, and --data.decimal must be . or ,"
+            '--data.missing must be drop, mean or error, and --data.decimal must be "." or ",".'
         )
 
     for option, text in (("formula", spec.formula), ("where", spec.where)):

@@ -1,9 +1,12 @@
-"""Codes for a missing value, such as -200, whether the user has declared them or not."""
+"""Rows of totals, and codes for a missing value such as -200, whether declared or not."""
+
+import shlex
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from lit_linreg.engine.tables.cells.suspects import summary_labels
 from tests.support import saved
 from tests.tables.reading import PLAIN, column_of, read, read_for, refusal, same, with_cells
 
@@ -70,3 +73,49 @@ def test_what_is_no_code(cells):
 def test_a_date_that_is_a_code():
     cells = ["2024-01-05", "2024-03-01", "2024-02-11", "1900-01-01", "1900-01-01"]
     assert "1900-01-01 in a (2 rows)" in read(column_of(cells)).notes["suspect_code"]
+
+
+COURSES = {"Guitar": 40, "Piano": 30, "Violin": 35}
+
+
+@pytest.mark.parametrize(
+    "summaries",
+    [
+        {"Guitar Total": 4, "Piano Total": 4, "Violin Total": 4},
+        {"Total for Piano": 1},
+        {"Grand Total": 1, "Subtotal": 20},
+        {"TOTAL:": 3},
+        {"Average": 1},
+    ],
+)
+def test_labels_of_totals(summaries):
+    assert summary_labels(COURSES | summaries) == list(summaries)
+
+
+@pytest.mark.parametrize(
+    "label_rows",
+    [
+        {"Good": 40, "Average": 1, "Poor": 30},
+        {"Shell": 60, "BP": 50, "Total": 10},
+        {"Colgate": 60, "Colgate Total": 15, "Crest": 50},
+        COURSES | {"Total Recall": 1},
+        {"Total": 5},
+    ],
+)
+def test_ordinary_labels_are_no_totals(label_rows):
+    assert summary_labels(label_rows) == []
+
+
+@pytest.mark.parametrize("column", ["g", "Course name"])
+@pytest.mark.parametrize("group", ["Guitar", "Kid's $5"])
+def test_the_advised_condition_leaves_out_exactly_the_subtotals(column, group):
+    labels = [*[group] * 10, f"{group} Total", *["Piano"] * 11, "", "Piano Total"]
+    frame = PLAIN.assign(**{column: labels})
+    warning = read(frame).notes["subtotal_rows"]
+    assert f"in {column}, {group} Total (1 row), Piano Total (1 row)." in warning
+    quoted = warning.partition("--data.where ")[2].removesuffix(".")
+    assert quoted.startswith("'") == ("`" in quoted or "$" in quoted)
+    (condition,) = shlex.split(quoted)
+    found = read(frame, where=condition)
+    assert list(found.frame.y) == list(PLAIN.y.drop([10, 23]))
+    assert "subtotal_rows" not in found.notes

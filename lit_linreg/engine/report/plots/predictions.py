@@ -50,7 +50,12 @@ def fitted_line(axes: Axes, results: Results) -> None:
         x = np.linspace(x[0], x[1], CURVE_POINTS)
     shape = "line" if len(x) == 2 else "curve"
     y = _in_own_units(results, train.y[:, 0])
-    scatter(axes, train.x, y, color="green", label="data")
+    # The rows are described on the axis if they are all of one split, and else in the legend.
+    x_label = shorten(curve.column)
+    if held_out is None:
+        x_label += f" ({describe_rows(results, train)})"
+    label = "data" if held_out is None else _legend_entry(results, train)
+    scatter(axes, train.x, y, color="green", label=label)
     if results.sgd is not None:
         analytic = _in_own_units(results, np.interp(x, curve.x, curve.analytic), results.analytic)
         axes.plot(x, analytic, color="0.6", lw=1, label="analytic")
@@ -58,7 +63,7 @@ def fitted_line(axes: Axes, results: Results) -> None:
     fitted = _in_own_units(results, np.interp(x, curve.x, curve.model), _saved(results))
     axes.plot(x, fitted, "b--", zorder=3, label=f"fitted {shape} ({solver})")
     if held_out is not None:
-        label = describe_rows(results, held_out).removesuffix(", with the extremes")
+        label = _legend_entry(results, held_out)
         held_out_y = _in_own_units(results, held_out.y[:, 0])
         scatter(axes, held_out.x, held_out_y, color="darkorange", label=label)
         y = np.r_[y, held_out_y]
@@ -77,10 +82,14 @@ def fitted_line(axes: Axes, results: Results) -> None:
         axes,
         results,
         title=f"Data and Fitted {shape.title()}",
-        x=f"{shorten(curve.column)} ({describe_rows(results, train)})",
+        x=x_label,
         y=_own_name(results),
     )
     axes.legend()
+
+
+def _legend_entry(results: Results, sample: Sample) -> str:
+    return describe_rows(results, sample).removesuffix(", with the extremes")
 
 
 def by_row(axes: Axes, results: Results) -> None:

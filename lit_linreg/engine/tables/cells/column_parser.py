@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lit_linreg.engine.array_types import Floats, Mask
 from lit_linreg.engine.tables.cells.dates import has_unclear_century, is_date, parse_dates, to_days
 from lit_linreg.engine.tables.cells.labels import Labels, numeric_na_values
-from lit_linreg.engine.tables.cells.numbers import PERCENT, exact_number, parse_numbers
+from lit_linreg.engine.tables.cells.numbers import CURRENCIES, PERCENT, exact_number, parse_numbers
 from lit_linreg.engine.tables.cells.text import decoded, is_text, mask_na_values, value_type
 from lit_linreg.engine.tables.readers.chunk import CellError, Chunk
 from lit_linreg.engine.tables.readers.header import WideVector
@@ -154,13 +154,21 @@ class ColumnParser:
         return values / 100 if is_percentage else values
 
     def _cell_error(self, chunk: Chunk, row: int) -> CellError:
+        unit = self.notation.unit
+        symbols = set(CURRENCIES) & set(str(chunk.columns[self.name][row]))
+        if unit and unit in CURRENCIES and symbols - {unit}:
+            why = (
+                f"has the currency symbol {min(symbols - {unit})}, but other cells of the column "
+                f"have {unit}. Convert all the amounts to one currency."
+            )
+            return chunk.cell_error(self.name, row, why)
         if self.kind == "date" and has_unclear_century(str(chunk.columns[self.name][row])):
             why = "does not show its century. Write the years with four digits"
         elif self.kind == "date":
             first = "day" if self.day_first else "month"
             order = "" if self.day_first is None else f" with the {first} first (--data.day_first)"
             why = f"is not a date{order}. Write it like 2024-01-31"
-        elif self.notation.unit == PERCENT:
+        elif unit == PERCENT:
             why = "is not a percentage, but the other cells are. Correct the cell"
         else:
             mark = " with a decimal comma (--data.decimal)" if self.notation.decimal == "," else ""

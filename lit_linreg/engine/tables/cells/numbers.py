@@ -24,7 +24,8 @@ PERCENT = "%"
 PROBE_CELLS = 64
 
 # These patterns are for cells that have been `cleaned`.
-SYMBOL = "[$€£¥₹%]"
+CURRENCIES = "$€£¥₹"
+SYMBOL = f"[{CURRENCIES}{PERCENT}]"
 BOOLEAN = "true|false"
 WITH_UNIT = r"^[-+]?\d[\d., ]*?\s?(?P<unit>[%°\pL][^\d\s]{0,7}[23]?)$"  # 12 kg, 80 m2
 
@@ -34,7 +35,7 @@ _USUAL_MISSING = pa.array(["", "NA", "N/A", "NaN", "nan", "null", "NULL", "None"
 # The end of the error message about an ambiguous cell.
 AMBIGUOUS = (
     "is ambiguous: its point or comma may mark either decimals or thousands. Name the decimal mark "
-    "with --data.decimal . or --data.decimal ,"
+    'with --data.decimal "." or --data.decimal ",".'
 )
 # The decimal mark that files with each of these separators usually have.
 _USUAL_MARKS: dict[str | None, Mark] = {",": ".", ";": ","}

@@ -28,6 +28,9 @@ from lit_linreg.engine.terms.formula import MISSING_LEVEL
 from lit_linreg.engine.terms.schema import MAX_TERMS, ColumnKind
 from lit_linreg.errors import InputError
 
+# A few times, such as the starts of three shifts, are probably meant as labels.
+MAX_TIMES_AS_LABELS = 5
+_CLOCK_TIME = r"(?i)-?\d+:[0-5]\d(:[0-5]\d)?([.,]\d+)? ?([ap]\.?m\.?|h|min)?"
 # A few values with a unit, such as "36 months" and "60 months", are labels. More distinct values
 # than this, such as "12 kg", "13 kg" and so on, are numbers.
 MAX_LABELS_WITH_A_UNIT = 20
@@ -130,6 +133,14 @@ class Profile:
         if 2 * counts.dates >= counts.present:
             return "date"
         return "number" if self._is_numbers_with_unit or self._is_measurements else "label"
+
+    @property
+    def has_clock_times(self) -> bool:
+        """Whether most labels are times such as 7:30, and the user has not asked for labels."""
+        if self.as_labels or len(self.labels) <= MAX_TIMES_AS_LABELS:
+            return False
+        times = fullmatch(pa.array(list(self.labels), pa.string()), _CLOCK_TIME).true_count
+        return bool(2 * times > len(self.labels))
 
     @property
     def unit(self) -> str:

@@ -1,4 +1,4 @@
-"""Spotting data that the user probably does not want to fit: ids, and undeclared missing values.
+"""Spotting data that the user probably does not want to fit: ids, subtotals and missing values.
 
 An id identifies a row, as a customer number does. A column that is almost certainly ids is left
 out, and one that only may be is fitted with a note. In this module a "code" is a value that stands
@@ -7,8 +7,9 @@ for a missing one, such as -200 or 9999. What looks like a code is fitted with a
 
 import datetime
 import re
+import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -32,6 +33,16 @@ _SEQUENCE_NAME = re.compile(
     r"[txn]\d*|.*(time|trend|da[ty]|week|month|quarter|qtr|year|period|hour|min|sec|step|age|rank).*",
     re.IGNORECASE,
 )
+
+# These patterns are for labels in lower case. Spreadsheets write "Guitar Total" or "Total Guitar".
+_SUBTOTAL = re.compile(r"(sub[ -]?|grand )totals?|(grand|overall) (average|mean)")
+_SUMMARY = re.compile(r"totals?|sum|average|avg|mean")
+_SUMMARY_WORD = r"(?:(?:sub[ -]?)?totals?|sum|average|avg|mean)"
+_GROUP_SUMMARY = re.compile(rf"(.+?)[ :-]+{_SUMMARY_WORD}|{_SUMMARY_WORD}(?: for| of)?[ :-]+(.+)")
+# Beside one of these words, "average" is a grade on a scale.
+_GRADE = re.compile(r"\b(good|poor|bad|fair|excellent|high|low|above|below)\b")
+# A label such as "Total" is rare if the column's median label has this many times as many rows.
+RARITY = 3
 
 # This many distinct values are remembered at each end of a column's range. That leaves room for a
 # few codes for a missing value, such as 97, 98 and 99, and for real values next to them.
@@ -102,6 +113,44 @@ def id_notes(names: Sequence[str]) -> list[Note]:
         "Leave them out with --data.drop, or give each value its own term with --data.categorical."
     )
     return [Note("looks_like_id", message)]
+
+
+def summary_labels(label_rows: Mapping[str, int]) -> list[str]:
+    """Return those labels of a column that seem to mark rows of totals or averages.
+
+    "Subtotal" and "Grand Total" always do. "Total" may be a brand, so it has to be rare. So does
+    "Guitar Total", unless other groups have such a label too, and "Guitar" has to be a label.
+
+    Args:
+        label_rows: The number of rows that have each label. With more than `MAX_TERMS` labels, the
+            column holds ids, and is not searched.
+    """
+    if len(label_rows) > MAX_TERMS:
+        return []
+    words = {label: label.lower().strip(" :.") for label in label_rows if label}
+    known = set(words.values())
+    is_scale = any(map(_GRADE.search, known))
+    certain = set()
+    possible = set()
+    of_groups = set()
+    for label, word in words.items():
+        if _SUBTOTAL.fullmatch(word):
+            certain.add(label)
+        elif is_scale and re.search("average|avg", word):
+            continue
+        elif _SUMMARY.fullmatch(word):
+            possible.add(label)
+        elif (found := _GROUP_SUMMARY.fullmatch(word)) and (found[1] or found[2]) in known:
+            of_groups.add(label)
+    if len(of_groups) > 1:
+        certain |= of_groups
+    possible |= of_groups
+    others = [label_rows[label] for label in words.keys() - certain - possible]
+    if not others:
+        return sorted(certain)
+    # There is at most one row of totals for each of the other labels.
+    most_rows = max(1, min(len(others), statistics.median(others) / RARITY))
+    return sorted(certain | {label for label in possible if label_rows[label] <= most_rows})
 
 
 @dataclass

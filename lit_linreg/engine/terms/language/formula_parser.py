@@ -8,7 +8,8 @@ Every token and node knows its position in the user's text, so that an error can
 """
 
 import re
-from collections.abc import Callable, Iterator
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -46,6 +47,7 @@ _TOKEN = re.compile(
 _SYNONYMS = {"**": "^", "\u2212": "-", "&": "and", "&&": "and", "|": "or", "||": "or", "!": "not"}
 _WORD_SIGNS = ("and", "or", "not", "in", ".")
 _TRUTHS = {"true": "1", "false": "0"}
+_SPECIAL_IN_DOUBLE_QUOTES = re.compile(r'[`$"\\]|!(?!=)')  # A shell such as bash acts on these.
 
 
 def parse(text: "Text") -> "Node":
@@ -58,6 +60,22 @@ def quoted_name(column: str) -> str:
     is_word = bool(re.fullmatch(r"[^\W\d][\w.]*", column))
     is_reserved = column in _WORD_SIGNS or column.lower() in _TRUTHS
     return column if is_word and not is_reserved else "`" + column.replace("`", "\\`") + "`"
+
+
+def where_option(condition: str) -> str:
+    """Return `--data.where` with a condition, quoted so that a shell passes it on unchanged."""
+    is_changed = _SPECIAL_IN_DOUBLE_QUOTES.search(condition)
+    return "--data.where " + (shlex.quote(condition) if is_changed else f'"{condition}"')
+
+
+def where_without(column: str, labels: Sequence[str]) -> str:
+    """Return the `where_option` that leaves out the rows with these labels in a column."""
+    name = quoted_name(column)
+    # The labels get the kind of quotes that the whole condition does not need.
+    quote = '"' if _SPECIAL_IN_DOUBLE_QUOTES.search("".join([name, *labels])) else "'"
+    texts = [quote + label.replace(quote, "\\" + quote) + quote for label in labels]
+    test = f"!= {texts[0]}" if len(texts) == 1 else f"not in ({', '.join(texts)})"
+    return where_option(f"{name} {test}")
 
 
 @dataclass(frozen=True)
