@@ -340,8 +340,8 @@ class ResidualSums:
         evidence = _describe_evidence(reset, curvature > MIN_CURVATURE, schema)
         if evidence:
             message = (
-                f"The relationship looks curved (RESET test, {evidence}). Try ns(), a*b, or more "
-                "or fewer logs in --data.formula."
+                f"The relationship looks curved, not straight (RESET test, {evidence}). Try other "
+                "terms in --data.formula, such as log(), ns() or a*b."
             )
             notes.append(Note("curved_residuals", message))
         return ResidualTests(breusch_pagan=breusch_pagan, reset=reset, notes=notes)
