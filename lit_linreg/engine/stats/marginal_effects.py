@@ -234,11 +234,8 @@ def _undefined_notes(reasons: Mapping[str, str]) -> list[Note]:
     notes = []
     for reason in dict.fromkeys(reasons.values()):
         names = listing(name for name in reasons if reasons[name] == reason)
-        notes.append(
-            Note(
-                "no_marginal_effect", f"There is no marginal effect for {names}, because {reason}."
-            )
-        )
+        message = f"There is no marginal effect for {names}, because {reason}."
+        notes.append(Note("no_marginal_effect", message))
     return notes
 
 

@@ -268,6 +268,5 @@ def _involves(contrasts: Tensor, coefficients: Tensor) -> Tensor:
 def _notes(opening: str, names: Sequence[str], mask: Tensor, reason: str) -> list[Note]:
     if not mask.any():
         return []
-    return [
-        Note("withheld", f"{opening} {listing(compress(names, mask.tolist()))}, because {reason}.")
-    ]
+    affected = listing(compress(names, mask.tolist()))
+    return [Note("withheld", f"{opening} {affected}, because {reason}.")]

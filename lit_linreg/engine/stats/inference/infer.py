@@ -70,11 +70,8 @@ def infer(
     tests, test_notes = f_tests(problem, covariance, hypotheses, schema.groups)
     notes = _standard_error_notes(problem, covariance, schema)
     if overall.why_absent:
-        notes.append(
-            Note(
-                "no_f_test", f"There is no F test of the whole model, because {overall.why_absent}."
-            )
-        )
+        message = f"There is no F test of the whole model, because {overall.why_absent}."
+        notes.append(Note("no_f_test", message))
 
     # Only least squares has a model of the noise, which these three rest on.
     residual_sd = None

@@ -80,12 +80,8 @@ def f_tests(
         entry = _with_p_value(test, covariance, hypothesis.text)
         tests.append(_with_estimate(entry, Estimates.of(covariance, null), hypothesis))
         if test.why_absent:
-            notes.append(
-                Note(
-                    "not_tested",
-                    f"There is no test of {hypothesis.text}, because {test.why_absent}.",
-                )
-            )
+            message = f"There is no test of {hypothesis.text}, because {test.why_absent}."
+            notes.append(Note("not_tested", message))
     for factor, terms in factors.items():
         if len(terms) > 1:
             test = _test_contrasts(covariance, _estimable_contrasts(problem, null, terms))
@@ -104,11 +100,9 @@ def f_test(estimates: Estimates, hypothesis: Hypothesis) -> tuple[FTest, list[No
         test = _test_hypothesis(covariance, hypothesis, estimates.null)
         entry = _with_p_value(test, covariance, hypothesis.text)
         reason = test.why_absent or (EXACT_FIT if covariance.is_exact_fit.any() else "")
-    notes = (
-        [Note("withheld", f"There is no test of {hypothesis.text}, because {reason}.")]
-        if reason
-        else []
-    )
+    notes = []
+    if reason:
+        notes.append(Note("withheld", f"There is no test of {hypothesis.text}, because {reason}."))
     is_tested = not np.isnan(entry.f).all()
     if covariance and is_tested and hypothesis.contrasts[:, covariance.understated].any():
         message = f"Do not trust the test of {hypothesis.text}, because {UNDERSTATED_ERRORS}."

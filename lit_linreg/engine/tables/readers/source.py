@@ -403,11 +403,8 @@ class Source:
         # A file with no rows may have lost its columns' types, so it is kept only as a last resort.
         self.readers = [reader for reader in self.readers if reader.rows != 0] or self.readers
         if empty:
-            self.notes.append(
-                Note(
-                    "empty_files", f"These files are empty, and were skipped: {listing(empty, 3)}."
-                )
-            )
+            message = f"These files are empty, and were skipped: {listing(empty, 3)}."
+            self.notes.append(Note("empty_files", message))
 
     def _add(self, reader: Reader, stamps: dict[File, Stamp]) -> None:
         self.readers.append(reader)
