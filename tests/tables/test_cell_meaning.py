@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import json
+import shlex
 import warnings
 
 import numpy as np
@@ -294,7 +295,9 @@ def test_rows_with_no_id_can_be_left_out(where, gap):
 def test_the_note_on_text_ids_names_a_filter_that_works():
     frame = table(**{"shop id": ["a", "b", "NA", None]})
     note = read(frame, absorb="shop id").notes["level_named_missing"]
-    assert len(read(frame, absorb="shop id", where=note.split('"')[1]).frame) == 30
+    option = note[note.index("--data.where") :].removesuffix(".")
+    assert option == """--data.where '`shop id` not in ("NA", "")'"""
+    assert len(read(frame, absorb="shop id", where=shlex.split(option)[1]).frame) == 30
 
 
 @pytest.mark.parametrize("values", [[1.5, None, 2], ["a", None, "b"], [DAYS[0], None, DAYS[1]]])

@@ -37,7 +37,7 @@ from lit_linreg.engine.tables.roles import Role
 from lit_linreg.engine.terms.fixed_effects import Effects, Offsets
 from lit_linreg.engine.terms.formula import UNSEEN, level_name
 from lit_linreg.engine.terms.ids import GroupIds, Ids, Pairs, Texts, pair_keys
-from lit_linreg.engine.terms.language.formula_parser import quoted_name, where_option
+from lit_linreg.engine.terms.language.formula_parser import quoted_name, where_option, where_without
 from lit_linreg.errors import InputError, Note, listing
 
 T = TypeVar("T", bound=np.generic)
@@ -324,13 +324,13 @@ def _check_missing_ids(
     if not missing_ids:
         return []
     if role.rules.allows_missing_id:
-        condition = f"{quoted_name(column)} not in ({', '.join(map(repr, missing_ids))})"
         if set(missing_ids) == {""} or len(ids.texts) == len(missing_ids):
-            condition = f"not is.na({quoted_name(column)})"
+            option = where_option(f"not is.na({quoted_name(column)})")
+        else:
+            option = where_without(column, list(missing_ids))
         message = (
             f"In {column}, the rows with no id are treated as a separate group: "
-            f"{listing(map(level_name, missing_ids))}. To leave them out, use "
-            f"{where_option(condition)}."
+            f"{listing(map(level_name, missing_ids))}. To leave them out, use {option}."
         )
         return [Note("level_named_missing", message)]
     mostly_digits = _mostly_have_digits(ids, missing_ids)
