@@ -215,7 +215,7 @@ def test_names_that_read_from_right_to_left_keep_their_places_in_a_sentence(tab)
 
 @pytest.mark.parametrize("make", [lasso, several_targets])
 def test_no_sheet_ends_in_a_heading_or_has_only_the_footer(tab, make):
-    """The headings, and then the last paragraph, is pushed to the foot of a sheet."""
+    """The headings, and then the last paragraph, are pushed to the foot of a sheet."""
     path, _ = make()
     last_paragraph = "xpath=(//p[following::*[starts-with(., 'Made by')]])[last()]"
     tab.set_viewport_size({"width": 690, "height": 800})  # This is about A4's width.
