@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from lit_linreg.engine.files import replacing
 from lit_linreg.engine.locations import Location
 from lit_linreg.engine.report.finished_runs import FinishedRun
-from lit_linreg.engine.report.results_fields import BIAS, SPLITS
+from lit_linreg.engine.report.results_fields import BIAS, SPLITS, headline_split
 from lit_linreg.errors import InputError, Note, listing, printable
 
 if TYPE_CHECKING:
@@ -350,8 +350,8 @@ def _why_scored_rows_differ(first: FinishedRun, second: FinishedRun) -> str | No
     The rows themselves are not stored. The evidence is their number, the options that chose them,
     and the variance of the targets in them.
     """
-    split = _scored_split(first)
-    second_split = _scored_split(second)
+    split = headline_split(first.results["rows"])
+    second_split = headline_split(second.results["rows"])
     rows = first.results["rows"][split]
     second_rows = second.results["rows"][second_split]
     if split != second_split or rows != second_rows:
@@ -376,11 +376,6 @@ def _why_scored_rows_differ(first: FinishedRun, second: FinishedRun) -> str | No
         if not math.isclose(variances[target], second_variances[target], rel_tol=1e-8):
             return "the target's values or the rows' weights differ"
     return None
-
-
-def _scored_split(run: FinishedRun) -> str:
-    """Return the split that a run is judged by: "test" if it has rows, else "val", else "train"."""
-    return next(split for split in reversed(SPLITS) if run.results["rows"][split])
 
 
 def _total_rows(run: FinishedRun) -> int:

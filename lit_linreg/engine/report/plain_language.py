@@ -11,6 +11,7 @@ import numpy as np
 from lit_linreg.engine.array_types import Floats
 from lit_linreg.engine.report.coefficients import largest_terms
 from lit_linreg.engine.report.markup import number
+from lit_linreg.engine.report.results_fields import headline_split
 from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.records import Metrics, QuantileMetrics
 from lit_linreg.engine.terms.formula import Levels, Number, Vector
@@ -60,16 +61,11 @@ class Accuracy:
         return math.floor(100 * (1 - self.error / self.baseline_error))
 
 
-def headline_split(results: Results) -> str:
-    """Return the split that a fit is judged on: "test" if it has rows, or else "val" or "train"."""
-    return next(name for name in ("test", "val", "train") if results.rows[name])
-
-
 def accuracy_of(results: Results, target: int) -> Accuracy:
     """Return one target's accuracy on the test rows, or else the validation or training rows."""
     saved = results.sgd or results.analytic
     original = results.traces.originals[target]
-    split = headline_split(results)
+    split = headline_split(results.rows)
     scores: Metrics = getattr(saved, split)
     baseline: Metrics = getattr(results.baseline, split)
     if original is not None and saved.original_units and results.baseline.original_units:
@@ -129,7 +125,7 @@ def describe_accuracy(results: Results, accuracy: Accuracy) -> str:
 def describe_classification(results: Results, name: str) -> str:
     """Return a short paragraph on how often the model predicts the class in column `name`."""
     saved = results.sgd or results.analytic
-    split = headline_split(results)
+    split = headline_split(results.rows)
     on_rows = _on_rows(results.rows[split], held_out=split != "train")
     sentences = [
         f"{on_rows}, it predicts {name}, which has {len(results.targets):,} classes, with an "

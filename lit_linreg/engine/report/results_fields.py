@@ -15,6 +15,11 @@ BIAS = "(bias)"
 SPLITS = ("train", "val", "test")
 
 
+def headline_split(row_counts: Mapping[str, int]) -> str:
+    """Return the split that a fit is judged on: "test" if it has rows, or else "val" or "train"."""
+    return next(split for split in reversed(SPLITS) if row_counts[split])
+
+
 class Shape(Protocol):
     """What a JSON value has to look like."""
 

@@ -31,7 +31,7 @@ from lit_linreg.engine.report.markup import (
     number,
     text_lines,
 )
-from lit_linreg.engine.report.plain_language import headline_split
+from lit_linreg.engine.report.results_fields import headline_split
 from lit_linreg.engine.solvers.losses import LOSSES
 from lit_linreg.engine.stats.records import ClassMetrics, CrossValidation, Metrics, RanOn
 from lit_linreg.engine.terms.formula import list_widest
@@ -270,7 +270,7 @@ def _many_targets_section(results: Results, full: FullResults) -> Section:
     is the first of these to exist.
     """
     saved = results.sgd or results.analytic
-    split = headline_split(results)
+    split = headline_split(results.rows)
     metrics: Metrics = getattr(saved, split)
     targets = range(min(len(results.targets), MAX_TARGET_ROWS))
 

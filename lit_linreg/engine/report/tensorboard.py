@@ -26,7 +26,7 @@ from torch.utils.tensorboard import summary
 from lit_linreg.engine.files import list_folder, read_bytes, replacing
 from lit_linreg.engine.locations import Location
 from lit_linreg.engine.report.folder import EVENTS
-from lit_linreg.engine.report.plain_language import headline_split
+from lit_linreg.engine.report.results_fields import headline_split
 from lit_linreg.engine.stats.records import Metrics
 from lit_linreg.errors import printable
 
@@ -122,7 +122,7 @@ def headline_score(results: Results) -> dict[str, float]:
     The page opens on five hyperparameters, which leave no room for a metric on a laptop's screen.
     The score is therefore logged as a hyperparameter, and its capital letter sorts it first.
     """
-    split = headline_split(results)
+    split = headline_split(results.rows)
     scores = vars(getattr(results.sgd or results.analytic, split))
     name = next(name for name in ("accuracy", "pinball", "r2") if name in scores)
     value = float(np.mean(scores[name]))
