@@ -141,7 +141,7 @@ def estimate_combinations(
     values: Tensor | float = 0.0,
     offsets: Tensor | float = 0.0,
 ) -> Statistics:
-    """Return the statistics (k, r) of contrasts @ [bias, weight] + offsets, with notes on any NaN.
+    """Return each target's statistics of contrasts @ [bias, weight] + offsets, and notes on NaN.
 
     A combination that the training rows do not determine has no estimate. One that they do
     determine has a standard error even if its single terms are not identified, because its
@@ -202,7 +202,7 @@ def is_estimable(contrasts: Tensor, null: Tensor, centre: Tensor) -> Tensor:
 
 
 def combine(fit: Fit, contrasts: Tensor) -> Tensor:
-    """Return contrasts @ [bias, weight] for each target, (k, r).
+    """Return contrasts @ [bias, weight], shaped (targets, combinations).
 
     With terms far from zero, the bias and the other parts of a combination may nearly cancel. The
     same sum is then taken about the fit's centre. Whichever form has the smaller parts is used.
@@ -221,7 +221,7 @@ def centre_contrasts(contrasts: Tensor, centre: Tensor) -> Tensor:
 
 
 def _standard_errors(covariance: Covariance, contrasts: Tensor, directions: Tensor) -> Tensor:
-    """Return the combinations' standard errors (k, r), or NaN where one is only rounding error.
+    """Return the standard errors, shaped (targets, combinations), or NaN if only rounding error.
 
     `directions` (r, m) are the contrasts in the covariance's orthonormal coordinates.
     """
@@ -242,7 +242,7 @@ def _standard_errors(covariance: Covariance, contrasts: Tensor, directions: Tens
 def _reasons_to_withhold(
     covariance: Covariance, contrasts: Tensor, directions: Tensor, se: Tensor
 ) -> dict[str, Tensor]:
-    """Return a mask for each reason to withhold an error, which broadcasts to the shape (k, r)."""
+    """Return a mask for each reason to withhold an error, broadcast as (targets, combinations)."""
     classical = covariance.residual_sd.outer(norms(directions.T))
     vanishes = se < MIN_SHARE_OF_CLASSICAL * classical
     is_invalid = _involves(contrasts, covariance.invalid) | (
@@ -261,7 +261,7 @@ def _reasons_to_withhold(
 
 
 def _involves(contrasts: Tensor, coefficients: Tensor) -> Tensor:
-    """Return a mask (r,) of the contrasts that take in any coefficient of the mask (1 + p,)."""
+    """Return which contrasts use any of the coefficients that the mask `coefficients` marks."""
     return contrasts[:, coefficients].any(1)
 
 

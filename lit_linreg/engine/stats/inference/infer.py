@@ -117,7 +117,10 @@ def _coefficient_table(covariance: Covariance, withheld: Tensor) -> Statistics:
 
 
 def _adjusted_r2(problem: Problem, covariance: Covariance) -> Tensor:
-    """Return adjusted R2 (k,). With no bias it compares with zero, as in R and statsmodels."""
+    """Return the adjusted R2 of each target.
+
+    A model with no bias is compared with predicting zero, not the mean, as in R and statsmodels.
+    """
     moments = problem.moments
     if not len(problem.kept) and not moments.absorbed:  # The formula would leave a rounding error.
         return torch.zeros_like(moments.y_variance).masked_fill(moments.y_variance == 0, torch.nan)
@@ -169,7 +172,7 @@ class Uncertainty:
 
     @property
     def weight_se(self) -> Tensor:
-        """The standard errors of the weights, (k, p). An aliased term has NaN."""
+        """The standard errors of the weights, shaped (targets, terms). An aliased term has NaN."""
         if self.errors is not None:
             return self.errors[:, 1:]
         errors = self.scale[:, None] * self.root[:, 1:].square().sum(2).sqrt()
@@ -177,14 +180,14 @@ class Uncertainty:
 
     @property
     def bias_se(self) -> Tensor:
-        """The standard error of each target's bias, (k,), or NaN if no bias was estimated."""
+        """The standard error of each target's bias, or NaN if no bias was estimated."""
         if self.errors is not None:
             return self.errors[:, 0]
         origin = torch.zeros_like(self.fit.centre)[None]
         return self.mean_se(origin)[0].where(self.kept[0], torch.nan)
 
     def mean_se(self, x: Tensor) -> Tensor:
-        """Return the standard error (n, k) of the fitted value at each row of terms `x` (n, p)."""
+        """Return the standard errors of the fitted values at `x`, shaped (rows, targets)."""
         centred = x.to(self.root.device) - self.fit.centre
         # One target at a time, because a single product would hold k copies of the batch.
         lengths = [torch.addmm(root[0], centred, root[1:]).norm(dim=1) for root in self.root]
@@ -195,7 +198,7 @@ class Uncertainty:
         return float(special.stdtrit(self.t_freedom, (1 + level) / 2))
 
     def interval(self, block: Batch, level: float) -> tuple[Tensor, Tensor]:
-        """Return the lower and upper bounds (n, k) of each row's prediction interval.
+        """Return the lower and upper bounds of the prediction intervals, shaped (rows, targets).
 
         A new row's target lies between them with probability `level`, if its noise is normal and
         has the variance residual_sd^2 divided by the row's weight.
@@ -285,7 +288,7 @@ def _understated_error_notes(covariance: Covariance, schema: Schema) -> list[Not
 
 
 def _non_positive_variance_notes(covariance: Covariance, schema: Schema) -> list[Note]:
-    """Return a note if a sandwich gave a variance that is negative, or zero but for rounding."""
+    """Return a note if a robust or clustered variance is negative, or is only rounding error."""
     missing = covariance.errors.isnan().any(0) & covariance.estimated & ~covariance.understated
     if missing.any() and covariance.two_way:
         message = (

@@ -117,7 +117,7 @@ def zero_weights_test(covariance: Covariance, terms: range) -> WaldTest:
 
 
 def t_tests(estimates: Estimates, restrictions: Sequence[Restriction]) -> Statistics:
-    """Estimate the left side of each restriction, and test it against the right side."""
+    """Return a t test of each equation in the weights, such as `area = 2 * rooms`."""
     return estimate_combinations(
         estimates,
         contrasts=torch.from_numpy(np.array([each.contrast for each in restrictions])),
@@ -151,8 +151,9 @@ def _test_hypothesis(covariance: Covariance, hypothesis: Hypothesis, null: Tenso
 
 
 def _estimable_contrasts(problem: Problem, null: Tensor, terms: range) -> Tensor:
-    """Return a basis (df, 1 + p) of the combinations of these terms that the data determine.
+    """Return a basis of the combinations of these terms' weights that the data determine.
 
+    Each row is one combination, with a column for the bias and one for each term of the model.
     Testing that they are all zero is the same as comparing with a fit that lacks the terms.
     """
     coefficients = slice(1 + terms.start, 1 + terms.stop)

@@ -363,7 +363,7 @@ class Source:
 
     @property
     def separator(self) -> str | None:
-        """The separator of the table's files, or None unless they are text with the same one."""
+        """The separator that the table's text files share, or None if they have no common one."""
         separators = {reader.separator for reader in self.readers}
         return separators.pop() if len(separators) == 1 else None
 
